@@ -1,0 +1,1 @@
+//! Runs mixture-of-experts language models larger than memory.

@@ -1,0 +1,68 @@
+//! The ways in which a row of weights is stored.
+
+/// A floating-point element type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Float {
+    F32,
+    F16,
+    Bf16,
+}
+
+impl Float {
+    pub const fn bytes(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 | Self::Bf16 => 2,
+        }
+    }
+}
+
+/// How weights are stored. A row is always a whole number of blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Encoding {
+    Float(Float),
+    Q8_0,
+    Q4_0,
+    Q5_0,
+    Q5_1,
+    Q4K,
+    Q5K,
+    Q6K,
+    /// MLX's `scale * q + bias`, with `bits` of 4 or 8 and a `group` of 32, 64 or 128.
+    /// The quants, the scales and the biases are three planes; the last two hold `float`s.
+    Affine { bits: u8, group: u16, float: Float },
+}
+
+impl Encoding {
+    /// Weights in one block.
+    pub const fn block_weights(self) -> usize {
+        match self {
+            Self::Float(_) => 1,
+            Self::Q8_0 | Self::Q4_0 | Self::Q5_0 | Self::Q5_1 => 32,
+            Self::Q4K | Self::Q5K | Self::Q6K => 256,
+            Self::Affine { group, .. } => group as usize,
+        }
+    }
+
+    /// Bytes that one block takes in each plane; zero for a plane that the encoding lacks.
+    pub const fn block_bytes(self) -> [usize; 3] {
+        match self {
+            Self::Float(float) => [float.bytes(), 0, 0],
+            Self::Q8_0 => [34, 0, 0],
+            Self::Q4_0 => [18, 0, 0],
+            Self::Q5_0 => [22, 0, 0],
+            Self::Q5_1 => [24, 0, 0],
+            Self::Q4K => [144, 0, 0],
+            Self::Q5K => [176, 0, 0],
+            Self::Q6K => [210, 0, 0],
+            Self::Affine { bits, group, float } => {
+                [group as usize * bits as usize / 8, float.bytes(), float.bytes()]
+            }
+        }
+    }
+
+    /// Bytes that a row of `columns` weights takes in each plane.
+    pub fn row_bytes(self, columns: usize) -> [usize; 3] {
+        self.block_bytes().map(|bytes| columns / self.block_weights() * bytes)
+    }
+}

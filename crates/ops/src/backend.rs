@@ -1,0 +1,65 @@
+//! The interface of a loaded model's arithmetic.
+
+use spillway_store::Store;
+
+use crate::{Attention, GatedDelta, MatrixId, MixtureId, Norm, Result, Rows, Shares, StateId};
+
+/// The arithmetic of a forward pass.
+///
+/// Operations take effect in order, but may be queued: a device's failure surfaces in the next one
+/// that returns a `Result`. After an error, or a pass that was dropped half way, the back end is
+/// usable again from position zero or from restored state. The `Rows` of one call never overlap.
+///
+/// A token's result must not depend on the thread count, on the [`Shares`], on what is cached, or
+/// on how many other tokens are in the call, be it one or thousands.
+pub trait Operations {
+    /// Copies floats from the host into `rows`.
+    fn write(&mut self, rows: Rows, floats: &[f32]);
+
+    /// Copies `rows` to the host, waiting for the operations before it.
+    fn read(&mut self, rows: Rows, floats: &mut [f32]) -> Result<()>;
+
+    fn rms_norm(&mut self, out: Rows, x: Rows, norm: Norm);
+
+    /// `out = x · matrixᵀ`.
+    fn project(&mut self, out: Rows, x: Rows, matrix: MatrixId);
+
+    /// `x += scale * y`.
+    fn add_scaled(&mut self, x: Rows, y: Rows, scale: f32);
+
+    /// `gate = silu(gate) * up`.
+    fn swiglu(&mut self, gate: Rows, up: Rows);
+
+    /// `x += sigmoid(gate) * y`, where `gate` has one float a row.
+    fn add_gated(&mut self, x: Rows, y: Rows, gate: Rows);
+
+    fn attend(&mut self, out: Rows, attention: &Attention);
+
+    fn gated_delta(&mut self, out: Rows, delta: &GatedDelta);
+
+    /// Picks each token's experts by the softmax of `logits`, and starts reading the missing ones.
+    /// Router order is by falling logit, the lower expert first in a tie; a NaN counts as lowest.
+    /// Work queued between this and [`Self::mix`] overlaps with the reads.
+    fn route(&mut self, mixture: MixtureId, logits: Rows) -> Result<()>;
+
+    /// `residual += scale * Σ weight * expert(x)` over the experts that [`Self::route`] last
+    /// picked. The sum runs in router order, so it does not depend on which read finished first.
+    fn mix(&mut self, residual: Rows, x: Rows, scale: f32) -> Result<()>;
+}
+
+/// A loaded model: its operations, and the memory and state behind them.
+pub trait Backend: Operations + Send {
+    /// Divides the memory anew, between passes. What shrinks is given back before anything grows.
+    /// Scratch memory loses its contents; state keeps the positions that still fit.
+    fn reserve(&mut self, shares: Shares) -> Result<()>;
+
+    /// Copies out a layer's state after `positions` tokens: [`crate::State::bytes`] bytes, in a
+    /// layout of the back end's own.
+    fn save(&mut self, state: StateId, positions: usize, bytes: &mut [u8]) -> Result<()>;
+
+    /// The inverse of [`Self::save`]. The positions must have been reserved.
+    fn restore(&mut self, state: StateId, positions: usize, bytes: &[u8]) -> Result<()>;
+
+    /// The store that streams the experts, for its counters and its trace.
+    fn store(&mut self) -> &mut Store;
+}

@@ -1,0 +1,31 @@
+//! The operations that models are made of and back ends implement.
+//!
+//! A model describes its weights and state in a [`Manifest`]. A [`Device`] says what that would
+//! cost, and loads it as a [`Backend`], which the model then drives through handles. So a model
+//! names no back end, and a back end names no model.
+
+mod backend;
+mod device;
+mod layers;
+mod manifest;
+mod rows;
+
+pub use backend::{Backend, Operations};
+pub use device::{Costs, Device, Shares};
+pub use layers::{Attention, DeltaHeads, GatedDelta, HeadPairing, Norm, Rotation};
+pub use manifest::{
+    Expert, Manifest, MatrixId, Mixture, MixtureId, State, StateId, Transform, Vector, VectorId,
+};
+pub use rows::Rows;
+
+/// Why a back end could not load or run a model.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Store(#[from] spillway_store::Error),
+    /// The device is missing, failed, or cannot run this model. The text names the fix.
+    #[error("{0}")]
+    Device(String),
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,0 +1,25 @@
+//! Handles to activations.
+
+use std::ops::Range;
+
+/// `count` rows of `width` floats, one row a token, packed in the back end's scratch memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rows {
+    /// Floats from the start of the scratch memory. It has no particular alignment.
+    pub start: usize,
+    pub count: usize,
+    pub width: usize,
+}
+
+impl Rows {
+    /// The rows of some of the tokens.
+    pub fn slice(self, tokens: Range<usize>) -> Self {
+        assert!(tokens.start <= tokens.end && tokens.end <= self.count);
+        Self { start: self.start + tokens.start * self.width, count: tokens.len(), ..self }
+    }
+
+    /// The floats of scratch memory that these rows cover.
+    pub fn floats(self) -> Range<usize> {
+        self.start..self.start + self.count * self.width
+    }
+}

@@ -1,0 +1,1 @@
+//! The expert cache, its read lanes and route traces.

@@ -1,0 +1,1 @@
+//! A compact byte-pair tokenizer.
