@@ -1,5 +1,7 @@
 //! The ways in which a row of weights is stored.
 
+use std::fmt;
+
 /// A floating-point element type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Float {
@@ -30,7 +32,11 @@ pub enum Encoding {
     Q6K,
     /// MLX's `scale * q + bias`, with `bits` of 4 or 8 and a `group` of 32, 64 or 128.
     /// The quants, the scales and the biases are three planes; the last two hold `float`s.
-    Affine { bits: u8, group: u16, float: Float },
+    Affine {
+        bits: u8,
+        group: u16,
+        float: Float,
+    },
 }
 
 impl Encoding {
@@ -64,5 +70,33 @@ impl Encoding {
     /// Bytes that a row of `columns` weights takes in each plane.
     pub fn row_bytes(self, columns: usize) -> [usize; 3] {
         self.block_bytes().map(|bytes| columns / self.block_weights() * bytes)
+    }
+}
+
+impl fmt::Display for Float {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::F32 => "F32",
+            Self::F16 => "F16",
+            Self::Bf16 => "BF16",
+        })
+    }
+}
+
+impl fmt::Display for Encoding {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Float(float) => float.fmt(formatter),
+            Self::Q8_0 => formatter.pad("Q8_0"),
+            Self::Q4_0 => formatter.pad("Q4_0"),
+            Self::Q5_0 => formatter.pad("Q5_0"),
+            Self::Q5_1 => formatter.pad("Q5_1"),
+            Self::Q4K => formatter.pad("Q4_K"),
+            Self::Q5K => formatter.pad("Q5_K"),
+            Self::Q6K => formatter.pad("Q6_K"),
+            Self::Affine { bits, group, float } => {
+                formatter.pad(&format!("MLX {bits}-bit (groups of {group}, {float} scales)"))
+            }
+        }
     }
 }
