@@ -1,1 +1,13 @@
-//! A scalar back end, and the conformance suite that holds the others to it.
+//! A scalar back end, and the conformance suite that holds the others to it. For tests only.
+
+#![forbid(unsafe_code)]
+
+mod attention;
+mod backend;
+pub mod conformance;
+mod delta;
+mod device;
+mod experts;
+mod math;
+
+pub use device::Reference;

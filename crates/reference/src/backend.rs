@@ -1,0 +1,157 @@
+//! The loaded reference. It panics where a caller breaks the interface's rules.
+
+use std::sync::Arc;
+
+use half::f16;
+use spillway_ops::{
+    Attention, Backend, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations, Result, Rows,
+    Shares, State, StateId,
+};
+use spillway_store::{Files, Store};
+
+use crate::experts::Route;
+use crate::math;
+
+pub struct Scalar {
+    pub manifest: Manifest,
+    pub files: Arc<Files>,
+    /// Only there to be handed out: it stays empty.
+    pub store: Store,
+    pub matrices: Vec<Vec<f32>>,
+    pub vectors: Vec<Vec<f32>>,
+    pub states: Vec<Vec<f32>>,
+    pub scratch: Vec<f32>,
+    pub shares: Shares,
+    pub ceiling: Shares,
+    pub route: Option<Route>,
+}
+
+impl Scalar {
+    pub fn row(&self, rows: Rows, token: usize) -> Vec<f32> {
+        self.scratch[rows.slice(token..token + 1).floats()].to_vec()
+    }
+
+    pub fn row_mut(&mut self, rows: Rows, token: usize) -> &mut [f32] {
+        assert!(rows.count <= self.shares.tokens, "more rows than were reserved");
+        &mut self.scratch[rows.slice(token..token + 1).floats()]
+    }
+
+    /// Replaces each float of `x` by `change(token, x, y)`.
+    fn combine(&mut self, x: Rows, y: Rows, change: impl Fn(usize, f32, f32) -> f32) {
+        assert_eq!((x.count, x.width), (y.count, y.width));
+        for token in 0..x.count {
+            let y = self.row(y, token);
+            for (x, y) in self.row_mut(x, token).iter_mut().zip(y) {
+                *x = change(token, *x, y);
+            }
+        }
+    }
+}
+
+impl Operations for Scalar {
+    fn write(&mut self, rows: Rows, floats: &[f32]) {
+        self.scratch[rows.floats()].copy_from_slice(floats);
+    }
+
+    fn read(&mut self, rows: Rows, floats: &mut [f32]) -> Result<()> {
+        floats.copy_from_slice(&self.scratch[rows.floats()]);
+        Ok(())
+    }
+
+    fn rms_norm(&mut self, out: Rows, x: Rows, norm: Norm) {
+        for token in 0..x.count {
+            let mut row = self.row(x, token);
+            math::rms_norm(&mut row, &self.vectors[norm.weight.0], norm.epsilon);
+            self.row_mut(out, token).copy_from_slice(&row);
+        }
+    }
+
+    fn project(&mut self, out: Rows, x: Rows, matrix: MatrixId) {
+        assert_eq!(x.width, self.manifest.matrices[matrix.0].columns);
+        for token in 0..x.count {
+            let row = math::project(&self.matrices[matrix.0], &self.row(x, token));
+            self.row_mut(out, token).copy_from_slice(&row);
+        }
+    }
+
+    fn add_scaled(&mut self, x: Rows, y: Rows, scale: f32) {
+        self.combine(x, y, |_, x, y| x + scale * y);
+    }
+
+    fn swiglu(&mut self, gate: Rows, up: Rows) {
+        self.combine(gate, up, |_, gate, up| math::silu(gate) * up);
+    }
+
+    fn add_gated(&mut self, x: Rows, y: Rows, gate: Rows) {
+        let gates = self.scratch[gate.floats()].to_vec();
+        self.combine(x, y, |token, x, y| x + math::sigmoid(gates[token]) * y);
+    }
+
+    fn attend(&mut self, out: Rows, attention: &Attention) {
+        self.attention(out, attention);
+    }
+
+    fn gated_delta(&mut self, out: Rows, delta: &GatedDelta) {
+        self.delta(out, delta);
+    }
+
+    fn route(&mut self, mixture: MixtureId, logits: Rows) -> Result<()> {
+        self.route = Some(self.pick_experts(mixture, logits));
+        Ok(())
+    }
+
+    fn mix(&mut self, residual: Rows, x: Rows, scale: f32) -> Result<()> {
+        let route = self.route.take().expect("`route` comes before `mix`");
+        self.add_experts(&route, residual, x, scale)
+    }
+}
+
+impl Backend for Scalar {
+    fn reserve(&mut self, shares: Shares) -> Result<()> {
+        let fields = |of: Shares| [of.positions, of.tokens, of.scratch_floats, of.slots];
+        let fits = fields(shares).into_iter().zip(fields(self.ceiling)).all(|(a, b)| a <= b);
+        assert!(fits, "{shares:?} exceeds {:?}", self.ceiling);
+        self.shares = shares;
+        // NaN exposes a caller that relies on scratch memory that it has not written.
+        self.scratch = vec![f32::NAN; shares.scratch_floats];
+        for (floats, state) in self.states.iter_mut().zip(&self.manifest.states) {
+            floats.resize(state.bytes(shares.positions) / element_bytes(state), f32::NAN);
+        }
+        Ok(())
+    }
+
+    fn save(&mut self, state: StateId, positions: usize, bytes: &mut [u8]) -> Result<()> {
+        let (shape, floats) = (&self.manifest.states[state.0], &self.states[state.0]);
+        assert_eq!(bytes.len(), shape.bytes(positions));
+        for (index, bytes) in bytes.chunks_mut(element_bytes(shape)).enumerate() {
+            match bytes.len() {
+                2 => bytes.copy_from_slice(&f16::from_f32(floats[index]).to_le_bytes()),
+                _ => bytes.copy_from_slice(&floats[index].to_le_bytes()),
+            }
+        }
+        Ok(())
+    }
+
+    fn restore(&mut self, state: StateId, positions: usize, bytes: &[u8]) -> Result<()> {
+        let shape = &self.manifest.states[state.0];
+        assert_eq!(bytes.len(), shape.bytes(positions));
+        for (index, bytes) in bytes.chunks(element_bytes(shape)).enumerate() {
+            self.states[state.0][index] = match *bytes {
+                [a, b, c, d] => f32::from_le_bytes([a, b, c, d]),
+                _ => f16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
+            };
+        }
+        Ok(())
+    }
+
+    fn store(&mut self) -> &mut Store {
+        &mut self.store
+    }
+}
+
+fn element_bytes(state: &State) -> usize {
+    match state {
+        State::KeyValues { .. } => 2,
+        State::Delta(_) => 4,
+    }
+}

@@ -1,0 +1,57 @@
+//! The behaviours that every back end must have, as one suite: see [`crate::conformance_tests`].
+
+mod behaviours;
+mod rig;
+mod scenes;
+mod weights;
+
+pub use behaviours::*;
+pub use rig::Subject;
+pub use weights::{Weights, encodings};
+
+/// Expands to one `#[test]` for each behaviour that a back end must have.
+///
+/// `factory` is called with no arguments and gives `Option<impl Device>`; on `None` the test prints
+/// that it was skipped. `quantized_tolerance` is the relative error (root mean square) allowed in
+/// one product with a quantized matrix, for back ends that round their activations.
+///
+/// ```text
+/// conformance_tests!(|| Some(Cpu::new(2)), quantized_tolerance = 0.01);
+/// ```
+#[macro_export]
+macro_rules! conformance_tests {
+    ($factory:expr) => {
+        $crate::conformance_tests!($factory, quantized_tolerance = 0.0);
+    };
+    ($factory:expr, quantized_tolerance = $tolerance:expr) => {
+        $crate::conformance_tests!(@tests $factory, $tolerance,
+            elementwise_operations_match_the_reference_in_any_pieces
+            float_products_match_the_reference_in_any_pieces
+            block_products_match_the_reference_in_any_pieces
+            affine_products_match_the_reference_in_any_pieces
+            attention_matches_the_reference_in_any_pieces
+            long_attention_matches_the_reference_in_any_pieces
+            the_delta_rule_matches_the_reference_in_any_pieces
+            real_head_shapes_match_the_reference_in_any_pieces
+            mixtures_match_the_reference_in_any_pieces
+            mixtures_do_not_depend_on_the_slots_or_on_what_is_cached
+            ties_and_nan_logits_follow_router_order
+            logits_that_are_all_nan_spoil_only_their_token
+            growing_and_shrinking_keeps_state
+            restored_state_continues_exactly
+            going_back_forgets_what_came_later
+            a_shrunken_file_is_an_error_until_it_is_whole_again
+            a_shrunken_file_fails_the_load
+            a_pass_dropped_after_routing_leaves_no_trace
+        );
+    };
+    (@tests $factory:expr, $tolerance:expr, $($behaviour:ident)*) => {$(
+        #[test]
+        fn $behaviour() {
+            let name = concat!(module_path!(), "::", stringify!($behaviour));
+            if let Some(subject) = $crate::conformance::Subject::new(name, $factory, $tolerance) {
+                $crate::conformance::$behaviour(&subject);
+            }
+        }
+    )*};
+}

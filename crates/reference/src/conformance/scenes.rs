@@ -1,0 +1,241 @@
+//! The operations under test, with their weights and inputs.
+
+use spillway_formats::{Encoding, Float};
+use spillway_ops::{
+    Attention, Backend, DeltaHeads, GatedDelta, HeadPairing, Mixture, Result, Rotation, Rows,
+    State, Transform,
+};
+
+use super::Weights;
+
+/// Runs an operation on its operands' rows, the first of which is at the given position.
+type Apply = dyn Fn(&mut dyn Backend, &[Rows], usize) -> Result<()>;
+
+/// What limits the agreement of two correct back ends.
+#[derive(Clone, Copy)]
+pub enum Precision {
+    Float,
+    /// A key or value may round to the neighbouring `f16`.
+    Half,
+    /// The error of this many products with quantized matrices.
+    Quantized {
+        products: f32,
+    },
+}
+
+/// One operation over a run of tokens.
+pub struct Case {
+    pub name: String,
+    pub tokens: usize,
+    /// One row a token. The result is left in the first.
+    pub operands: Vec<Vec<f32>>,
+    pub precision: Precision,
+    pub apply: Box<Apply>,
+}
+
+impl Case {
+    pub fn width(&self) -> usize {
+        self.operands[0].len() / self.tokens
+    }
+
+    pub fn locate(&self, index: usize) -> String {
+        format!("float {} of row {}", index % self.width(), index / self.width())
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct AttentionShape {
+    pub key_heads: usize,
+    pub group: usize,
+    pub head_width: usize,
+    pub angles: usize,
+    pub gated: bool,
+    pub normed: bool,
+    pub rotation: Rotation,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct MixtureShape {
+    pub experts: usize,
+    pub picks: usize,
+    pub width: usize,
+    pub hidden: usize,
+    pub encodings: [Encoding; 3],
+    pub normalize: bool,
+}
+
+/// Cases that are loaded together, as one model.
+pub struct Scene {
+    pub weights: Weights,
+    pub cases: Vec<Case>,
+}
+
+impl Scene {
+    pub fn new(seed: u64) -> Self {
+        Self { weights: Weights::new(seed), cases: Vec::new() }
+    }
+
+    /// Adds a case whose operands have the given widths and bounds. A bound of NaN makes an output.
+    fn add(
+        &mut self,
+        name: String,
+        tokens: usize,
+        operands: &[(usize, f32)],
+        precision: Precision,
+        apply: impl Fn(&mut dyn Backend, &[Rows], usize) -> Result<()> + 'static,
+    ) -> &mut Case {
+        let floats = |&(width, bound): &(usize, f32)| self.weights.floats(tokens * width, bound);
+        let operands = operands.iter().map(floats).collect();
+        self.cases.push_mut(Case { name, tokens, operands, precision, apply: Box::new(apply) })
+    }
+
+    pub fn elementwise(&mut self, tokens: usize, width: usize) {
+        let name = |operation: &str| format!("{operation} of width {width}");
+        let exact = Precision::Float;
+        let operands = [(width, 1.0), (width, 1.0)];
+        self.add(name("add_scaled"), tokens, &operands, exact, |backend, rows, _| {
+            backend.add_scaled(rows[0], rows[1], 0.22);
+            Ok(())
+        });
+        // Gates of 100 overflow a careless exponential.
+        for bound in [4.0, 100.0] {
+            let operands = [(width, bound), (width, 1.0)];
+            self.add(name("swiglu"), tokens, &operands, exact, |backend, rows, _| {
+                backend.swiglu(rows[0], rows[1]);
+                Ok(())
+            });
+            let operands = [(width, 1.0), (width, 1.0), (1, bound)];
+            self.add(name("add_gated"), tokens, &operands, exact, |backend, rows, _| {
+                backend.add_gated(rows[0], rows[1], rows[2]);
+                Ok(())
+            });
+        }
+    }
+
+    pub fn rms_norm(&mut self, tokens: usize, width: usize) {
+        let norm = self.weights.norm(width);
+        let (name, operands) = (format!("rms_norm of {width}"), [(width, f32::NAN), (width, 3.0)]);
+        self.add(name, tokens, &operands, Precision::Float, move |backend, rows, _| {
+            backend.rms_norm(rows[0], rows[1], norm);
+            Ok(())
+        });
+    }
+
+    pub fn product(&mut self, tokens: usize, outputs: usize, columns: usize, encoding: Encoding) {
+        let matrix = self.weights.dense(outputs, columns, encoding);
+        let name = format!("{outputs} x {columns} of {encoding:?}");
+        let operands = [(outputs, f32::NAN), (columns, 1.0)];
+        let precision = precision(&[encoding], 1.0);
+        let case = self.add(name, tokens, &operands, precision, move |backend, rows, _| {
+            backend.project(rows[0], rows[1], matrix);
+            Ok(())
+        });
+        // Zeros have no scale, which a back end that quantizes them must survive.
+        case.operands[1][3 * columns..4 * columns].fill(0.0);
+    }
+
+    pub fn attention(&mut self, tokens: usize, shape: AttentionShape) {
+        let AttentionShape { key_heads, group, head_width, angles, gated, normed, rotation } =
+            shape;
+        let state = self.weights.state(State::KeyValues { heads: key_heads, head_width });
+        let query_norm = normed.then(|| self.weights.norm(head_width));
+        let key_norm = normed.then(|| self.weights.norm(head_width));
+        let (heads, key_floats) = (key_heads * group, key_heads * head_width);
+        let operands = [
+            (heads * head_width, f32::NAN),
+            (heads * head_width * if gated { 2 } else { 1 }, 2.0),
+            (key_floats, 2.0),
+            (key_floats, 1.0),
+            (2 * angles, 3.0),
+        ];
+        let name = format!("{shape:?}");
+        let case =
+            self.add(name, tokens, &operands, Precision::Half, move |backend, rows, position| {
+                let attention = Attention {
+                    queries: rows[1],
+                    keys: rows[2],
+                    values: rows[3],
+                    angles: rows[4],
+                    state,
+                    position,
+                    heads,
+                    gated,
+                    query_norm,
+                    key_norm,
+                    rotation,
+                    scale: 1.5 / (head_width as f32).sqrt(),
+                };
+                backend.attend(rows[0], &attention);
+                Ok(())
+            });
+        for row in case.operands[4].chunks_mut(2 * angles) {
+            for index in 0..angles {
+                (row[angles + index], row[index]) = row[index].sin_cos();
+            }
+        }
+    }
+
+    pub fn delta(&mut self, tokens: usize, heads: DeltaHeads, pairing: HeadPairing) {
+        let state = self.weights.state(State::Delta(heads));
+        let convolution = self.weights.vector(heads.channels(), heads.taps, Transform::None);
+        let decay_rate = self.weights.vector(heads.value_heads, 1, Transform::NegativeExp);
+        let decay_bias = self.weights.vector(heads.value_heads, 1, Transform::None);
+        let norm = self.weights.norm(heads.value_width);
+        let width = heads.value_heads * heads.value_width;
+        let operands = [
+            (width, f32::NAN),
+            (heads.channels(), 2.0),
+            (width, 3.0),
+            (heads.value_heads, 3.0),
+            (heads.value_heads, 3.0),
+        ];
+        let name = format!("{heads:?}, {pairing:?}");
+        let case =
+            self.add(name, tokens, &operands, Precision::Float, move |backend, rows, position| {
+                let delta = GatedDelta {
+                    mixed: rows[1],
+                    gate: rows[2],
+                    alpha: rows[3],
+                    beta: rows[4],
+                    state,
+                    position,
+                    convolution,
+                    decay_rate,
+                    decay_bias,
+                    norm,
+                    pairing,
+                };
+                backend.gated_delta(rows[0], &delta);
+                Ok(())
+            });
+        // Slow decay, so that old tokens matter; and two steps that overflow a careless softplus.
+        case.operands[3].iter_mut().for_each(|alpha| *alpha -= 4.0);
+        case.operands[3][heads.value_heads] = 100.0;
+        case.operands[3][2 * heads.value_heads] = -100.0;
+    }
+
+    /// The operands are the residual, the input, the logits, and rows for work that overlaps.
+    pub fn mixture(&mut self, tokens: usize, shape: MixtureShape) -> &mut Case {
+        let MixtureShape { experts, picks, width, hidden, encodings, normalize } = shape;
+        let mixture = Mixture {
+            experts: (0..experts).map(|_| self.weights.expert(width, hidden, encodings)).collect(),
+            experts_per_token: picks,
+            normalize,
+        };
+        let mixture = self.weights.mixture(mixture);
+        let shared = self.weights.dense(width, width, Encoding::Float(Float::F32));
+        let operands = [(width, 0.1), (width, 2.0), (experts, 2.0), (width, f32::NAN)];
+        let (name, precision) = (format!("{shape:?}"), precision(&encodings, 2.5));
+        self.add(name, tokens, &operands, precision, move |backend, rows, _| {
+            backend.route(mixture, rows[2])?;
+            backend.project(rows[3], rows[1], shared);
+            backend.add_scaled(rows[0], rows[3], 0.05);
+            backend.mix(rows[0], rows[1], 0.7)
+        })
+    }
+}
+
+fn precision(encodings: &[Encoding], products: f32) -> Precision {
+    let floats = encodings.iter().all(|encoding| matches!(encoding, Encoding::Float(_)));
+    if floats { Precision::Float } else { Precision::Quantized { products } }
+}

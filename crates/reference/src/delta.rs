@@ -1,0 +1,72 @@
+//! The gated delta rule. The state is the history, oldest token first, then `[head][value][key]`.
+
+use spillway_ops::{GatedDelta, Rows, State};
+
+use crate::backend::Scalar;
+use crate::math;
+
+impl Scalar {
+    pub(crate) fn delta(&mut self, out: Rows, delta: &GatedDelta) {
+        let State::Delta(heads) = self.manifest.states[delta.state.0] else {
+            panic!("the delta rule needs a delta state");
+        };
+        let mut state = std::mem::take(&mut self.states[delta.state.0]);
+        if delta.position == 0 {
+            state.fill(0.0);
+        }
+        let (history, matrices) = state.split_at_mut(heads.history_floats());
+        for token in 0..out.count {
+            let taps = &self.vectors[delta.convolution.0];
+            let mixed = convolve(history, &self.row(delta.mixed, token), taps);
+            let (queries, rest) = mixed.split_at(heads.key_heads * heads.key_width);
+            let (keys, values) = rest.split_at(queries.len());
+            let (alpha, beta) = (self.row(delta.alpha, token), self.row(delta.beta, token));
+
+            let mut result = Vec::new();
+            let matrix_floats = heads.key_width * heads.value_width;
+            for (head, matrix) in matrices.chunks_mut(matrix_floats).enumerate() {
+                let start = delta.pairing.key_head(head, &heads) * heads.key_width;
+                let length = 1.0 / (heads.key_width as f64).sqrt();
+                let query = with_length(&queries[start..][..heads.key_width], length);
+                let key = with_length(&keys[start..][..heads.key_width], 1.0);
+                let step = math::softplus(alpha[head] + self.vectors[delta.decay_bias.0][head]);
+                let decay = (self.vectors[delta.decay_rate.0][head] * step).exp();
+
+                let values = &values[head * heads.value_width..];
+                let mut output = Vec::new();
+                for (column, value) in matrix.chunks_mut(heads.key_width).zip(values) {
+                    column.iter_mut().for_each(|cell| *cell *= decay);
+                    let error = value - math::dot(column, &key) as f32;
+                    let change = error * math::sigmoid(beta[head]);
+                    column.iter_mut().zip(&key).for_each(|(cell, key)| *cell += key * change);
+                    output.push(math::dot(column, &query) as f32);
+                }
+                math::rms_norm(&mut output, &self.vectors[delta.norm.weight.0], delta.norm.epsilon);
+                result.extend(output);
+            }
+            for (result, gate) in result.iter_mut().zip(self.row(delta.gate, token)) {
+                *result *= math::silu(gate);
+            }
+            self.row_mut(out, token).copy_from_slice(&result);
+        }
+        self.states[delta.state.0] = state;
+    }
+}
+
+/// `silu(convolution(input))`, which also moves `input` into `history`.
+fn convolve(history: &mut [f32], input: &[f32], taps: &[f32]) -> Vec<f32> {
+    let channels = input.len();
+    let window = [history, input].concat();
+    history.copy_from_slice(&window[channels..]);
+    let mut output = Vec::new();
+    for (channel, taps) in taps.chunks(window.len() / channels).enumerate() {
+        let inputs: Vec<f32> = window[channel..].iter().step_by(channels).copied().collect();
+        output.push(math::silu(math::dot(&inputs, taps) as f32));
+    }
+    output
+}
+
+fn with_length(head: &[f32], length: f64) -> Vec<f32> {
+    let factor = length / (math::dot(head, head) + 1e-6).sqrt();
+    head.iter().map(|&x| (f64::from(x) * factor) as f32).collect()
+}

@@ -1,0 +1,84 @@
+//! Loading the reference.
+
+use std::sync::Arc;
+
+use spillway_formats::Matrix;
+use spillway_ops::{Backend, Costs, Device, Manifest, Result, Shares, Transform, Vector};
+use spillway_store::{Files, Landing, Store};
+
+use crate::backend::Scalar;
+
+/// The plainest code that computes every operation. It holds the dense weights as `f32`, caches no
+/// expert, and leaves its store's counters and trace empty.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reference;
+
+impl Device for Reference {
+    fn backend(&self) -> &'static str {
+        "reference"
+    }
+
+    fn description(&self) -> String {
+        "scalar code".into()
+    }
+
+    /// Rough: enough for a planner to work with, and no promise about memory.
+    fn costs(&self, manifest: &Manifest) -> Result<Costs> {
+        let matrices = manifest.matrices.iter().map(|matrix| matrix.rows * matrix.columns);
+        let floats = matrices.chain(manifest.vectors.iter().map(Vector::floats)).sum::<usize>();
+        let state_bytes = |positions| -> u64 {
+            manifest.states.iter().map(|state| state.bytes(positions) as u64).sum()
+        };
+        Ok(Costs {
+            dense_bytes: 4 * floats as u64,
+            recurrent_bytes: state_bytes(0),
+            position_bytes: 2 * (state_bytes(1) - state_bytes(0)),
+            position_step: 1,
+            slot_bytes: manifest.layout().slot_bytes() as u64,
+            minimum_slots: 1,
+            maximum_tokens: 1 << 20,
+            maximum_scratch_floats: 1 << 30,
+            block_tokens: 16,
+            ..Costs::default()
+        })
+    }
+
+    fn load(
+        self: Box<Self>,
+        manifest: &Manifest,
+        files: Arc<Files>,
+        ceiling: Shares,
+        progress: &mut dyn FnMut(usize),
+    ) -> Result<Box<dyn Backend>> {
+        let mut read =
+            |matrix: &Matrix| read_floats(&files, matrix).inspect(|_| progress(matrix.bytes()));
+        let matrices = manifest.matrices.iter().map(&mut read).collect::<Result<_>>()?;
+        let mut vectors = Vec::new();
+        for vector in &manifest.vectors {
+            let transform = |float: f32| match vector.transform {
+                Transform::None => float,
+                Transform::PlusOne => float + 1.0,
+                Transform::NegativeExp => -float.exp(),
+            };
+            vectors.push(read(&vector.source)?.into_iter().map(transform).collect());
+        }
+        Ok(Box::new(Scalar {
+            store: Store::new(files.clone(), manifest.layout(), 0, Landing::InSlots)?,
+            manifest: manifest.clone(),
+            files,
+            matrices,
+            vectors,
+            states: vec![Vec::new(); manifest.states.len()],
+            scratch: Vec::new(),
+            shares: Shares::default(),
+            ceiling,
+            route: None,
+        }))
+    }
+}
+
+pub fn read_floats(files: &Files, matrix: &Matrix) -> Result<Vec<f32>> {
+    let mut floats = vec![0.0; matrix.rows * matrix.columns];
+    files.read_floats(matrix, &mut Vec::new(), &mut floats)?;
+    Ok(floats)
+}

@@ -1,0 +1,72 @@
+//! Routing, and the experts. They are read straight from the files, so that a fault in the store
+//! cannot hide in both sides of a comparison.
+
+use spillway_ops::{Mixture, MixtureId, Result, Rows};
+
+use crate::backend::Scalar;
+use crate::device::read_floats;
+use crate::math;
+
+/// Each token's experts and their weights, in router order.
+pub struct Route {
+    mixture: MixtureId,
+    picks: Vec<Vec<(usize, f32)>>,
+}
+
+impl Scalar {
+    pub(crate) fn pick_experts(&self, mixture: MixtureId, logits: Rows) -> Route {
+        let layer = &self.manifest.mixtures[mixture.0];
+        let picks = (0..logits.count).map(|token| pick(layer, &self.row(logits, token))).collect();
+        Route { mixture, picks }
+    }
+
+    pub(crate) fn add_experts(
+        &mut self,
+        route: &Route,
+        residual: Rows,
+        x: Rows,
+        scale: f32,
+    ) -> Result<()> {
+        assert_eq!(route.picks.len(), x.count);
+        let mut outputs: Vec<_> =
+            route.picks.iter().map(|picks| vec![vec![]; picks.len()]).collect();
+        for (index, expert) in self.manifest.mixtures[route.mixture.0].experts.iter().enumerate() {
+            let rank = |token: usize| route.picks[token].iter().position(|pick| pick.0 == index);
+            let users: Vec<_> =
+                (0..x.count).filter_map(|token| Some((token, rank(token)?))).collect();
+            if users.is_empty() {
+                continue;
+            }
+            let gate = read_floats(&self.files, &expert.gate)?;
+            let up = read_floats(&self.files, &expert.up)?;
+            let down = read_floats(&self.files, &expert.down)?;
+            for (token, rank) in users {
+                let x = self.row(x, token);
+                let both = math::project(&gate, &x).into_iter().zip(math::project(&up, &x));
+                let hidden: Vec<f32> = both.map(|(gate, up)| math::silu(gate) * up).collect();
+                outputs[token][rank] = math::project(&down, &hidden);
+            }
+        }
+        for (token, (picks, outputs)) in route.picks.iter().zip(&outputs).enumerate() {
+            for (column, residual) in self.row_mut(residual, token).iter_mut().enumerate() {
+                let terms = picks.iter().zip(outputs).map(|(pick, output)| pick.1 * output[column]);
+                *residual += scale * terms.sum::<f32>();
+            }
+        }
+        Ok(())
+    }
+}
+
+fn pick(mixture: &Mixture, logits: &[f32]) -> Vec<(usize, f32)> {
+    assert_eq!(logits.len(), mixture.experts.len());
+    // `max` turns a NaN into minus infinity; adding zero makes the two zeros tie.
+    let logits: Vec<f64> =
+        logits.iter().map(|&logit| f64::from(logit).max(f64::NEG_INFINITY) + 0.0).collect();
+    let mut order: Vec<usize> = (0..logits.len()).collect();
+    order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+    order.truncate(mixture.experts_per_token);
+    let shares = math::softmax(&logits);
+    let picked: f64 = order.iter().map(|&expert| shares[expert]).sum();
+    let total = if mixture.normalize { picked } else { 1.0 };
+    order.into_iter().map(|expert| (expert, (shares[expert] / total) as f32)).collect()
+}
