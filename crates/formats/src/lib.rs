@@ -1,15 +1,29 @@
 //! GGUF, safetensors and MLX readers that yield one tensor catalogue.
+//!
+//! Files are untrusted: every count and size is checked against a limit, and against the file's
+//! length, before anything is allocated for it. Only headers are read, and they leave no page cache.
 
 #![forbid(unsafe_code)]
 
+mod catalog;
 mod dequantize;
 mod encoding;
 mod error;
+mod folder;
+mod gguf;
+mod index;
 mod input;
 mod matrix;
+mod metadata;
+mod safetensors;
+mod shards;
+mod tensor;
 
+pub use catalog::{Catalog, Source};
 pub use dequantize::dequantize;
 pub use encoding::{Encoding, Float};
 pub use error::{Error, ErrorKind, Result};
+pub use folder::Folder;
 pub use input::read_text;
 pub use matrix::{Extent, FileId, Matrix};
+pub use metadata::{Metadata, Strings};

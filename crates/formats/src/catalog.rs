@@ -1,0 +1,173 @@
+//! A model's tensors by name, whatever the format.
+
+use std::fmt::Display;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::tensor::{Element, Tensor, Tensors};
+use crate::{Encoding, Error, Extent, Folder, Matrix, Metadata, Result, folder, gguf};
+
+/// What describes the model, besides its tensors.
+#[derive(Debug)]
+pub enum Source {
+    Gguf(Metadata),
+    Folder(Folder),
+}
+
+/// The headers of a model's files. Every tensor lies inside its file, apart from the others.
+///
+/// It keeps no file open. A GGUF's vocabulary is in here, so drop it once the model is loaded.
+#[derive(Debug)]
+pub struct Catalog {
+    tensors: Tensors,
+    source: Source,
+}
+
+impl Catalog {
+    /// Opens a GGUF file, any shard of a split set, a folder that holds one such set, or a Hugging
+    /// Face or MLX folder (which its `config.json` or a safetensors file may stand for).
+    pub fn open(path: &Path) -> Result<Self> {
+        let metadata = fs::metadata(path).map_err(|error| Error::io(path, &error))?;
+        let (tensors, source) = if metadata.is_dir() {
+            folder::open(path)?
+        } else if folder::is_member(path) {
+            let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());
+            folder::open(parent.unwrap_or(Path::new(".")))?
+        } else {
+            let (tensors, metadata) = gguf::open(path)?;
+            (tensors, Source::Gguf(metadata))
+        };
+        Ok(Self { tensors, source })
+    }
+
+    /// The folder, or the first GGUF file.
+    pub fn path(&self) -> &Path {
+        match &self.source {
+            Source::Gguf(metadata) => metadata.path(),
+            Source::Folder(folder) => &folder.path,
+        }
+    }
+
+    /// The weight files, indexed by [`crate::FileId`].
+    pub fn files(&self) -> &[PathBuf] {
+        &self.tensors.files
+    }
+
+    pub fn source(&self) -> &Source {
+        &self.source
+    }
+
+    /// Every tensor's name, in alphabetical order.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.by_name.keys().map(|name| &**name)
+    }
+
+    /// A tensor's shape as stored, the outermost dimension first.
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.tensors.by_name.get(name).map(|tensor| &*tensor.shape)
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.tensors.by_name.contains_key(name)
+    }
+
+    /// The tensor `name`, which must have `shape` (outermost first) but for dimensions of one.
+    /// The last dimension gives the columns, and the others together give the rows.
+    /// An MLX `.weight` comes with its `.scales` and `.biases`.
+    pub fn matrix(&self, name: &str, shape: &[usize]) -> Result<Matrix> {
+        let tensor = self.tensor(name)?;
+        let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
+        let (encoding, planes) = match &tensor.element {
+            Element::Encoded(encoding) => {
+                let whole_blocks = columns.is_multiple_of(encoding.block_weights());
+                if !whole_blocks || !same_shape(&tensor.shape, shape) {
+                    return Err(self.wrong_shape(name, tensor, shape));
+                }
+                (*encoding, [tensor.extent, Extent::default(), Extent::default()])
+            }
+            Element::Packed => self.affine(name, tensor, shape)?,
+            Element::Unsupported(kind) => return Err(self.unsupported(name, tensor, kind)),
+        };
+        Ok(Matrix { rows: outer.iter().product(), columns, encoding, planes })
+    }
+
+    /// The bits and the group size follow from the shapes, as they do in mlx-lm. The keys of the
+    /// configuration's own list do not always match the tensors' names.
+    fn affine(
+        &self,
+        name: &str,
+        quants: &Tensor,
+        shape: &[usize],
+    ) -> Result<(Encoding, [Extent; 3])> {
+        let Some(stem) = name.strip_suffix(".weight") else {
+            return Err(self.unsupported(name, quants, "U32"));
+        };
+        let scales = self.tensor(&format!("{stem}.scales"))?;
+        let biases = self.tensor(&format!("{stem}.biases"))?;
+        let float = match (&scales.element, &biases.element) {
+            (Element::Encoded(Encoding::Float(float)), Element::Encoded(other))
+                if *other == Encoding::Float(*float) =>
+            {
+                *float
+            }
+            _ => return Err(self.unsupported(name, quants, "MLX with scales of an unusual type")),
+        };
+        let sizes = || {
+            let (&columns, outer) = shape.split_last()?;
+            let row_length = |tensor: &Tensor| {
+                let (&length, stored_outer) = tensor.shape.split_last()?;
+                same_shape(stored_outer, outer).then_some(length)
+            };
+            let exact =
+                |total: usize, parts| total.checked_div(parts).filter(|n| n * parts == total);
+            let bits = exact(row_length(quants)?.checked_mul(32)?, columns)?;
+            let group = exact(columns, row_length(scales)?)?;
+            (scales.shape == biases.shape).then_some((bits, group))
+        };
+        match sizes() {
+            Some((bits @ (4 | 8), group @ (32 | 64 | 128))) => {
+                let encoding = Encoding::Affine { bits: bits as u8, group: group as u16, float };
+                Ok((encoding, [quants.extent, scales.extent, biases.extent]))
+            }
+            Some((bits @ 1..=8, group)) => {
+                Err(self.unsupported(name, quants, format!("MLX {bits}-bit in groups of {group}")))
+            }
+            _ => Err(self.wrong_shape(name, quants, shape)),
+        }
+    }
+
+    fn tensor(&self, name: &str) -> Result<&Tensor> {
+        let missing = || Error::damaged(self.path(), format_args!("has no tensor `{name}`"));
+        self.tensors.by_name.get(name).ok_or_else(missing)
+    }
+
+    fn file_of(&self, tensor: &Tensor) -> &Path {
+        &self.files()[tensor.extent.file.0 as usize]
+    }
+
+    fn wrong_shape(&self, name: &str, tensor: &Tensor, expected: &[usize]) -> Error {
+        let found = &tensor.shape;
+        let cause =
+            format!("tensor `{name}` has shape {found:?}, but the model needs {expected:?}");
+        Error::damaged(self.file_of(tensor), cause)
+    }
+
+    fn unsupported(&self, name: &str, tensor: &Tensor, kind: impl Display) -> Error {
+        let fix = match self.source {
+            Source::Gguf(_) => {
+                "Use a file made of F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q5_1, Q4_K, Q5_K and Q6_K, \
+                 such as a Q4_K_M"
+            }
+            Source::Folder(_) => {
+                "Use F32, F16 or BF16 weights, or MLX 4-bit or 8-bit in groups of 32, 64 or 128"
+            }
+        };
+        let cause = format!("tensor `{name}` is stored as {kind}, which is not supported");
+        Error::unsupported(self.file_of(tensor), cause, fix)
+    }
+}
+
+/// Formats disagree on where dimensions of one go, and they do not change the bytes.
+fn same_shape(left: &[usize], right: &[usize]) -> bool {
+    left.iter().filter(|&&size| size != 1).eq(right.iter().filter(|&&size| size != 1))
+}

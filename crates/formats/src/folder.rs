@@ -1,0 +1,139 @@
+//! Finding the model in a folder.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use crate::shards::{self, ShardName};
+use crate::tensor::Tensors;
+use crate::{Error, ErrorKind, Result, Source, gguf, index, read_text, safetensors};
+
+const CONFIG: &str = "config.json";
+const INDEX: &str = "model.safetensors.index.json";
+const SINGLE_FILE: &str = "model.safetensors";
+/// MLX configurations that list every tensor's quantization reach a few hundred kilobytes.
+const MAXIMUM_CONFIG_BYTES: usize = 2 << 20;
+
+/// A Hugging Face or MLX folder.
+#[derive(Debug)]
+pub struct Folder {
+    pub path: PathBuf,
+    /// The object in `config.json`.
+    pub config: Value,
+    /// Whether MLX wrote the weights, quantized or not.
+    pub mlx: bool,
+}
+
+impl Folder {
+    pub fn config_path(&self) -> PathBuf {
+        self.path.join(CONFIG)
+    }
+}
+
+/// Whether `path` names a file that only makes sense with the rest of its folder.
+pub(crate) fn is_member(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    name == CONFIG || name == INDEX || name.ends_with(".safetensors")
+}
+
+pub(crate) fn open(path: &Path) -> Result<(Tensors, Source)> {
+    let names = list(path)?;
+    let Some(shard_names) = safetensors_names(path, &names)? else {
+        let (tensors, metadata) = gguf::open(&only_gguf(path, &names)?)?;
+        return Ok((tensors, Source::Gguf(metadata)));
+    };
+    let config = read_config(&path.join(CONFIG))?;
+    let mut mlx = config["quantization"].is_object();
+    let mut tensors = Tensors::default();
+    for shard in shards::locate(path, &shard_names)? {
+        mlx |= safetensors::add_file(&shard, &mut tensors)?;
+    }
+    Ok((tensors, Source::Folder(Folder { path: path.to_owned(), config, mlx })))
+}
+
+/// Leaves out hidden files, such as the `._` twins that macOS writes on other file systems.
+fn list(path: &Path) -> Result<BTreeSet<String>> {
+    let failed = |error| Error::io(path, &error);
+    let mut names = BTreeSet::new();
+    for entry in fs::read_dir(path).map_err(failed)? {
+        let name = entry.map_err(failed)?.file_name().into_string().ok();
+        names.extend(name.filter(|name| !name.starts_with('.')));
+    }
+    Ok(names)
+}
+
+fn safetensors_names(path: &Path, names: &BTreeSet<String>) -> Result<Option<Vec<String>>> {
+    // The order is that of transformers; mlx-lm needs no index.
+    if names.contains(SINGLE_FILE) {
+        return Ok(Some(vec![SINGLE_FILE.to_owned()]));
+    }
+    if names.contains(INDEX) {
+        return index::shard_names(&path.join(INDEX)).map(Some);
+    }
+    let mut shards = names.iter().filter(|name| name.ends_with(".safetensors"));
+    Ok(shards.find_map(|name| ShardName::parse(name)).map(|shard| shard.all()))
+}
+
+/// A file of the folder's one GGUF set. Vision projectors, which are published beside it, do not count.
+fn only_gguf(path: &Path, names: &BTreeSet<String>) -> Result<PathBuf> {
+    let set_of = |name: &str| ShardName::parse(name).map_or(name.into(), |shard| shard.sibling(1));
+    let mut files = names.iter().filter(|name| name.ends_with(".gguf") && !name.contains("mmproj"));
+    let Some(first) = files.next() else { return Err(no_weights(path, names)) };
+    match files.find(|name| set_of(name) != set_of(first)) {
+        None => Ok(path.join(first)),
+        Some(other) => {
+            let cause = format!("holds more than one GGUF model (`{first}`, `{other}`)");
+            Err(Error::unsupported(path, cause, "Give the path of the one to use"))
+        }
+    }
+}
+
+fn no_weights(path: &Path, names: &BTreeSet<String>) -> Error {
+    let is_pickle = |name: &&String| {
+        name.starts_with("pytorch_model") || [".pt", ".pth"].iter().any(|end| name.ends_with(end))
+    };
+    match names.iter().find(is_pickle) {
+        Some(name) => {
+            let cause = format!("has its weights only as a PyTorch pickle (`{name}`)");
+            Error::unsupported(path, cause, "Download a safetensors or GGUF version of the model")
+        }
+        None => {
+            let cause = format!("holds no {SINGLE_FILE}, safetensors shards or GGUF file");
+            let fix = "Check the path, and that the download finished";
+            Error::new(ErrorKind::Missing, path, cause, fix)
+        }
+    }
+}
+
+fn read_config(path: &Path) -> Result<Value> {
+    let config: Value = serde_json::from_str(&read_text(path, MAXIMUM_CONFIG_BYTES)?)
+        .map_err(|error| Error::damaged(path, format_args!("is not valid JSON: {error}")))?;
+    if !config.is_object() {
+        return Err(Error::damaged(path, "is not a JSON object"));
+    }
+    let sections = [&config, &config["text_config"]];
+    let settings = sections.map(|at| [&at["quantization"], &at["quantization_config"]]);
+    match settings.as_flattened().iter().copied().find_map(unsupported_quantization) {
+        Some(method) => {
+            let fix = "Use the original weights, a GGUF, or an MLX affine 4-bit or 8-bit version";
+            Err(Error::unsupported(path, format!("{method} quantization is not supported"), fix))
+        }
+        None => Ok(config),
+    }
+}
+
+/// The name of the method, unless there is none or it is MLX's affine one throughout.
+fn unsupported_quantization(settings: &Value) -> Option<String> {
+    let entries = settings.as_object().filter(|entries| !entries.is_empty())?;
+    let names = ["quant_method", "quant_algo", "format"].map(|key| settings[key].as_str());
+    if names[..2].iter().any(Option::is_some) {
+        return Some(names.into_iter().flatten().collect::<Vec<_>>().join(" "));
+    }
+    if !entries.contains_key("bits") {
+        return Some("this kind of".to_owned());
+    }
+    let mut modes = entries.values().chain([settings]).filter_map(|entry| entry["mode"].as_str());
+    modes.find(|&mode| mode != "affine").map(|mode| format!("MLX {mode}"))
+}

@@ -1,0 +1,98 @@
+//! Tensors as their files describe them, and the checks that every format shares.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::path::{Path, PathBuf};
+
+use crate::{Encoding, Error, Extent, FileId, Result};
+
+/// Tensors in one model. The largest published models have about 140,000, stored expert by expert.
+pub(crate) const MAXIMUM_TENSORS: usize = 500_000;
+/// Files in one model. The largest published models have a few hundred.
+pub(crate) const MAXIMUM_FILES: usize = 4096;
+pub(crate) const MAXIMUM_DIMENSIONS: usize = 8;
+pub(crate) const MAXIMUM_NAME_BYTES: usize = 512;
+/// One file's header. A GGUF with a vocabulary of 250,000 tokens has about 11 MB.
+pub(crate) const MAXIMUM_HEADER_BYTES: u64 = 100_000_000;
+
+#[derive(Debug)]
+pub(crate) struct Tensor {
+    /// The outermost dimension first.
+    pub shape: Box<[usize]>,
+    pub element: Element,
+    pub extent: Extent,
+}
+
+#[derive(Debug)]
+pub(crate) enum Element {
+    Encoded(Encoding),
+    /// Words of MLX quants, whose scales and biases are tensors of their own.
+    Packed,
+    /// The file's name for the type.
+    Unsupported(Box<str>),
+}
+
+impl Tensor {
+    /// The bytes that the shape calls for, if the element's size is known; or what is wrong with it.
+    pub fn shape_bytes(&self) -> Result<Option<usize>, &'static str> {
+        let (block_weights, block_bytes) = match self.element {
+            Element::Encoded(encoding) => (encoding.block_weights(), encoding.block_bytes()[0]),
+            Element::Packed => (1, 4),
+            Element::Unsupported(_) => return Ok(None),
+        };
+        if !self.shape.last().unwrap_or(&1).is_multiple_of(block_weights) {
+            return Err("has rows that end inside a block");
+        }
+        let weights = self.shape.iter().try_fold(1_usize, |total, &size| total.checked_mul(size));
+        let bytes = weights.and_then(|weights| (weights / block_weights).checked_mul(block_bytes));
+        bytes.map(Some).ok_or("has an impossibly large shape")
+    }
+}
+
+/// A model's weight files and the tensors in them.
+#[derive(Debug, Default)]
+pub(crate) struct Tensors {
+    pub files: Vec<PathBuf>,
+    pub by_name: BTreeMap<Box<str>, Tensor>,
+}
+
+impl Tensors {
+    /// Adds a file's tensors, whose offsets count from `data_start`.
+    pub fn add_file(
+        &mut self,
+        path: &Path,
+        file_bytes: u64,
+        data_start: u64,
+        mut tensors: Vec<(Box<str>, Tensor)>,
+    ) -> Result<()> {
+        let damaged = |cause: String| Err(Error::damaged(path, cause));
+        if self.by_name.len() + tensors.len() > MAXIMUM_TENSORS {
+            return damaged(format!("takes the model over the limit of {MAXIMUM_TENSORS} tensors"));
+        }
+        tensors.sort_unstable_by_key(|(_, tensor)| (tensor.extent.offset, tensor.extent.bytes));
+        let mut previous_end = 0;
+        for (name, mut tensor) in tensors {
+            let start = data_start.saturating_add(tensor.extent.offset);
+            let end = start.saturating_add(tensor.extent.bytes as u64);
+            if end > file_bytes {
+                return damaged(format!(
+                    "is truncated: it has {file_bytes} bytes, but tensor `{name}` ends at {end}"
+                ));
+            }
+            if start < previous_end {
+                return damaged(format!("tensor `{name}` overlaps another"));
+            }
+            previous_end = end;
+            tensor.extent.file = FileId(self.files.len() as u32);
+            tensor.extent.offset = start;
+            match self.by_name.entry(name) {
+                Entry::Vacant(entry) => entry.insert(tensor),
+                Entry::Occupied(entry) => {
+                    return damaged(format!("tensor `{}` appears twice in the model", entry.key()));
+                }
+            };
+        }
+        self.files.push(path.to_owned());
+        Ok(())
+    }
+}
