@@ -1,1 +1,27 @@
-//! The expert cache, its read lanes and route traces.
+//! The expert cache, its read lanes and route traces. It knows extents and bytes, not tensors.
+//!
+//! A back end tells the [`Store`] which experts a layer picked, then takes a [`Lease`] on each:
+//! the cached ones at once, the others as their reads land.
+
+#[cfg(target_os = "linux")]
+mod aio;
+mod cache;
+mod error;
+mod files;
+mod lanes;
+mod layout;
+mod lease;
+mod reader;
+mod region;
+mod replay;
+mod store;
+mod trace;
+
+pub use error::{Error, Result};
+pub use files::{ALIGNMENT, Access, Files};
+pub use layout::{ExpertId, Layout, PARTS};
+pub use lease::{Lease, SlotId};
+pub use region::Region;
+pub use replay::Policy;
+pub use store::{Counters, Landing, Store};
+pub use trace::Trace;

@@ -1,0 +1,25 @@
+use std::io;
+use std::path::PathBuf;
+
+/// Why bytes could not be read, written or held.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot open {path:?}: {cause}. Check that the file is there and readable.")]
+    Open { path: PathBuf, cause: io::Error },
+    #[error("reading {path:?} failed at byte {offset}: {cause}. Check the disk, then try again.")]
+    Read { path: PathBuf, offset: u64, cause: io::Error },
+    #[error(
+        "{path:?} now ends before byte {end}: it was cut short while in use. Restore or download the file, then try again."
+    )]
+    Shrunk { path: PathBuf, end: u64 },
+    #[error("the system refused {bytes} bytes of memory: {cause}. Use a smaller --memory.")]
+    Memory { bytes: usize, cause: io::Error },
+    #[error("cannot start a thread: {0}. Raise the limit on processes, or use fewer --threads.")]
+    Thread(io::Error),
+    #[error("cannot write the trace {path:?}: {cause}. Free some space or choose another path.")]
+    TraceWrite { path: PathBuf, cause: io::Error },
+    #[error("{path:?} is not a usable route trace: {reason}. Record one with `bench --trace`.")]
+    TraceFormat { path: PathBuf, reason: String },
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,0 +1,131 @@
+//! Where each expert lies in the files, and where its parts land in a slot.
+
+use spillway_formats::{Extent, FileId};
+
+use crate::ALIGNMENT;
+
+/// The most extents that make up one expert.
+pub const PARTS: usize = 9;
+
+/// An expert's number within its layer.
+pub type ExpertId = u16;
+
+/// An expert's number among all layers' experts.
+pub(crate) type Key = usize;
+
+/// One aligned read into a slot.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Read {
+    pub file: FileId,
+    pub offset: u64,
+    /// Bytes from `offset` to the end of the last part.
+    pub needed: usize,
+    /// Where in the slot it lands.
+    pub at: usize,
+}
+
+impl Read {
+    pub fn padded_bytes(&self) -> usize {
+        self.needed.next_multiple_of(ALIGNMENT)
+    }
+}
+
+/// The reads that fetch one expert, and where they leave its parts.
+pub(crate) struct Placement {
+    reads: [Read; PARTS],
+    read_count: usize,
+    pub offsets: [usize; PARTS],
+}
+
+impl Placement {
+    /// Parts that follow each other in a file share a read. Each keeps its offset within a
+    /// sector, so nothing is copied after the read.
+    fn new(parts: &[Extent; PARTS]) -> Self {
+        let mut order: [usize; PARTS] = std::array::from_fn(|part| part);
+        order.sort_unstable_by_key(|&part| (parts[part].file.0, parts[part].offset));
+        let mut placement =
+            Self { reads: [Read::default(); PARTS], read_count: 0, offsets: [0; PARTS] };
+        for part in order.into_iter().filter(|&part| parts[part].bytes > 0) {
+            let Extent { file, offset, bytes } = parts[part];
+            let joins = placement.reads().last().is_some_and(|last| {
+                last.file == file && offset <= last.offset + last.padded_bytes() as u64
+            });
+            if !joins {
+                let (at, offset) = (placement.bytes(), offset - offset % ALIGNMENT as u64);
+                placement.reads[placement.read_count] = Read { file, offset, needed: 0, at };
+                placement.read_count += 1;
+            }
+            let read = &mut placement.reads[placement.read_count - 1];
+            let lead = (offset - read.offset) as usize;
+            read.needed = read.needed.max(lead + bytes);
+            placement.offsets[part] = read.at + lead;
+        }
+        placement
+    }
+
+    pub fn reads(&self) -> &[Read] {
+        &self.reads[..self.read_count]
+    }
+
+    fn bytes(&self) -> usize {
+        self.reads().last().map_or(0, |last| last.at + last.padded_bytes())
+    }
+}
+
+/// Every layer's experts, as extents.
+#[derive(Clone, Debug)]
+pub struct Layout {
+    experts: Vec<[Extent; PARTS]>,
+    /// Each layer's first key, then the number of keys.
+    starts: Vec<Key>,
+    slot_bytes: usize,
+}
+
+impl Layout {
+    /// Unused parts are empty extents.
+    pub fn new(
+        layers: impl IntoIterator<Item = impl IntoIterator<Item = [Extent; PARTS]>>,
+    ) -> Self {
+        let (mut experts, mut starts) = (Vec::new(), vec![0]);
+        for layer in layers {
+            experts.extend(layer);
+            starts.push(experts.len());
+        }
+        experts.shrink_to_fit();
+        let slot_bytes = experts.iter().map(|parts| Placement::new(parts).bytes()).max();
+        Self { slot_bytes: slot_bytes.unwrap_or(0), experts, starts }
+    }
+
+    /// Room for the largest expert with its alignment; a multiple of [`ALIGNMENT`].
+    pub fn slot_bytes(&self) -> usize {
+        self.slot_bytes
+    }
+
+    /// Experts in all layers.
+    pub fn experts(&self) -> usize {
+        self.experts.len()
+    }
+
+    pub fn layers(&self) -> usize {
+        self.starts.len() - 1
+    }
+
+    /// Experts in the widest layer.
+    pub fn layer_experts(&self) -> usize {
+        self.starts.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0)
+    }
+
+    pub(crate) fn key(&self, layer: usize, expert: ExpertId) -> Key {
+        let key = self.starts[layer] + usize::from(expert);
+        assert!(key < self.starts[layer + 1], "layer {layer} has no expert {expert}");
+        key
+    }
+
+    pub(crate) fn parts(&self, key: Key) -> &[Extent; PARTS] {
+        &self.experts[key]
+    }
+
+    pub(crate) fn placement(&self, key: Key) -> Placement {
+        Placement::new(&self.experts[key])
+    }
+}
