@@ -1,0 +1,212 @@
+//! A router, the experts that it picks from, and perhaps one that every token goes through.
+
+use spillway_formats::{Error, Matrix, Result};
+use spillway_ops::{Expert, Mixture, MixtureId, Norm, Rows};
+
+use super::Projection;
+use crate::loader::Loader;
+use crate::settings::Setting::{Flag, Number, Text};
+use crate::settings::{MAXIMUM_WIDTH, Name, Settings};
+use crate::step::Step;
+
+const MAXIMUM_EXPERTS: usize = 1024;
+const MAXIMUM_EXPERTS_PER_TOKEN: usize = 32;
+
+// Qwen's spellings, then Granite's; among them those of transformers 4 and 5, and of mlx-lm.
+const ROUTER: [Name; 3] = [
+    Name("mlp.gate.weight", "ffn_gate_inp.weight"),
+    Name("block_sparse_moe.router.layer.weight", ""),
+    Name("block_sparse_moe.router.weight", ""),
+];
+const STACKED_GATE_AND_UP: [Name; 3] = [
+    Name("mlp.experts.gate_up_proj", "ffn_gate_up_exps.weight"),
+    Name("block_sparse_moe.input_linear.weight", ""),
+    Name("block_sparse_moe.experts.gate_up_proj", ""),
+];
+const STACKED_GATE: [Name; 2] = [
+    Name("mlp.switch_mlp.gate_proj.weight", "ffn_gate_exps.weight"),
+    Name("block_sparse_moe.switch_mlp.gate_proj.weight", ""),
+];
+const STACKED_UP: [Name; 2] = [
+    Name("mlp.switch_mlp.up_proj.weight", "ffn_up_exps.weight"),
+    Name("block_sparse_moe.switch_mlp.up_proj.weight", ""),
+];
+const STACKED_DOWN: [Name; 5] = [
+    Name("mlp.experts.down_proj", "ffn_down_exps.weight"),
+    Name("mlp.switch_mlp.down_proj.weight", ""),
+    Name("block_sparse_moe.output_linear.weight", ""),
+    Name("block_sparse_moe.experts.down_proj", ""),
+    Name("block_sparse_moe.switch_mlp.down_proj.weight", ""),
+];
+
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertsConfig {
+    experts: usize,
+    experts_per_token: usize,
+    inner_width: usize,
+    normalize: bool,
+}
+
+impl ExpertsConfig {
+    /// `normalize` says whether the picked experts' probabilities are scaled to sum to one.
+    pub fn read(settings: &Settings, inner_width: Name, normalize: bool) -> Result<Self> {
+        let activations = [Text("silu"), Text("swish")];
+        settings.refuse("an activation other than SiLU", Name("hidden_act", ""), &activations)?;
+        settings.refuse("biases", Name("mlp_bias", ""), &[Flag(false)])?;
+        let dense = "layers without experts";
+        settings.refuse(
+            dense,
+            Name("mlp_only_layers", "leading_dense_block_count"),
+            &[Number(0.0)],
+        )?;
+        settings.refuse(dense, Name("decoder_sparse_step", ""), &[Number(1.0)])?;
+        settings.refuse(
+            "a router without softmax",
+            Name("", "expert_gating_func"),
+            &[Number(1.0)],
+        )?;
+        let scale = Name("routed_scaling_factor", "expert_weights_scale");
+        settings.refuse("a scale on the routed experts", scale, &[Number(0.0), Number(1.0)])?;
+
+        let experts = [Name("num_experts", "expert_count"), Name("num_local_experts", "")];
+        let experts = settings.count(settings.first_of(&experts), 1..=MAXIMUM_EXPERTS)?;
+        let picked = Name("num_experts_per_tok", "expert_used_count");
+        Ok(Self {
+            experts,
+            experts_per_token: settings
+                .count(picked, 1..=experts.min(MAXIMUM_EXPERTS_PER_TOKEN))?,
+            inner_width: settings.count(inner_width, 1..=MAXIMUM_WIDTH)?,
+            normalize,
+        })
+    }
+
+    pub fn load(self, loader: &mut Loader, shared: Option<SharedExpert>) -> Result<Experts> {
+        let Self { experts_per_token, normalize, .. } = self;
+        let router = loader.projection(loader.first_of(&ROUTER), self.experts, loader.width)?;
+        let experts = if loader.has(Name("mlp.experts.0.down_proj.weight", "")) {
+            self.one_by_one(loader)?
+        } else {
+            self.stacked(loader)?
+        };
+        let mixture = loader.mixture(Mixture { experts, experts_per_token, normalize });
+        Ok(Experts { router, mixture, shared })
+    }
+
+    fn stacked(self, loader: &mut Loader) -> Result<Vec<Expert>> {
+        let (inner, width) = (self.inner_width, loader.width);
+        let fused = STACKED_GATE_AND_UP.iter().any(|&name| loader.has(name));
+        let mut stack = |names: &[Name], rows: usize, columns: usize| {
+            let name = loader.full_name(loader.first_of(names));
+            let stack = loader.find(name, &[self.experts, rows, columns]);
+            stack.map(|stack| move |index: usize| stack.slice(index * rows..(index + 1) * rows))
+        };
+        let down = stack(&STACKED_DOWN, width, inner)?;
+        if fused {
+            let both = stack(&STACKED_GATE_AND_UP, 2 * inner, width)?;
+            let expert = |index| Expert {
+                gate: both(index).slice(0..inner),
+                up: both(index).slice(inner..2 * inner),
+                down: down(index),
+            };
+            Ok((0..self.experts).map(expert).collect())
+        } else {
+            let (gate, up) =
+                (stack(&STACKED_GATE, inner, width)?, stack(&STACKED_UP, inner, width)?);
+            let expert = |index| Expert { gate: gate(index), up: up(index), down: down(index) };
+            Ok((0..self.experts).map(expert).collect())
+        }
+    }
+
+    fn one_by_one(self, loader: &mut Loader) -> Result<Vec<Expert>> {
+        let (inner, width) = (self.inner_width, loader.width);
+        let prefix = loader.full_name(Name("mlp.experts", ""));
+        let encodings = |expert: &Expert| [expert.gate, expert.up, expert.down].map(|m| m.encoding);
+        let mut experts: Vec<Expert> = Vec::with_capacity(self.experts);
+        for index in 0..self.experts {
+            let mut find = |part: &str, shape: [usize; 2]| -> Result<Matrix> {
+                loader.find(format!("{prefix}.{index}.{part}_proj.weight"), &shape)
+            };
+            let expert = Expert {
+                gate: find("gate", [inner, width])?,
+                up: find("up", [inner, width])?,
+                down: find("down", [width, inner])?,
+            };
+            if experts.first().is_some_and(|first| encodings(first) != encodings(&expert)) {
+                let cause =
+                    format!("`{prefix}.{index}` is encoded unlike its layer's first expert");
+                let fix = "Convert the model with one encoding for each layer's experts";
+                return Err(Error::unsupported(loader.catalog.path(), cause, fix));
+            }
+            experts.push(expert);
+        }
+        Ok(experts)
+    }
+}
+
+#[derive(Debug)]
+pub struct Experts {
+    router: Projection,
+    mixture: MixtureId,
+    shared: Option<SharedExpert>,
+}
+
+impl Experts {
+    /// `x += shared(norm(x)) + scale * routed(norm(x))`. The routed experts are given the whole
+    /// pass at once, so that each is read from the disk only once.
+    pub fn add_to(
+        &self,
+        step: &mut Step,
+        x: Rows,
+        norm: Norm,
+        scale: f32,
+    ) -> spillway_ops::Result<()> {
+        let normed = step.rows(x.count, x.width);
+        let logits = step.rows(x.count, self.router.outputs);
+        step.for_each_block(|step, block| {
+            let normed = normed.slice(block.clone());
+            step.ops.rms_norm(normed, x.slice(block.clone()), norm);
+            step.ops.project(logits.slice(block), normed, self.router.matrix);
+        });
+        step.ops.route(self.mixture, logits)?;
+        // Computed while the routed experts are being read.
+        if let Some(shared) = &self.shared {
+            step.for_each_block(|step, block| {
+                shared.add_to(step, x.slice(block.clone()), normed.slice(block));
+            });
+        }
+        step.ops.mix(x, normed, scale)
+    }
+}
+
+/// A resident expert that each token weighs by a sigmoid of its own.
+#[derive(Debug)]
+pub struct SharedExpert {
+    gate: Projection,
+    up: Projection,
+    down: Projection,
+    weight: Projection,
+}
+
+impl SharedExpert {
+    pub fn load(loader: &mut Loader, inner_width: usize) -> Result<Self> {
+        let gate = Name("mlp.shared_expert.gate_proj.weight", "ffn_gate_shexp.weight");
+        let up = Name("mlp.shared_expert.up_proj.weight", "ffn_up_shexp.weight");
+        let down = Name("mlp.shared_expert.down_proj.weight", "ffn_down_shexp.weight");
+        let weight = Name("mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight");
+        Ok(Self {
+            gate: loader.projection(gate, inner_width, loader.width)?,
+            up: loader.projection(up, inner_width, loader.width)?,
+            down: loader.projection(down, loader.width, inner_width)?,
+            weight: loader.projection(weight, 1, loader.width)?,
+        })
+    }
+
+    fn add_to(&self, step: &mut Step, x: Rows, normed: Rows) {
+        let weight = step.project(normed, self.weight);
+        let gate = step.project(normed, self.gate);
+        let up = step.project(normed, self.up);
+        step.ops.swiglu(gate, up);
+        let down = step.project(gate, self.down);
+        step.ops.add_gated(x, down, weight);
+    }
+}

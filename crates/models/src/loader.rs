@@ -1,0 +1,191 @@
+//! Finds a model's tensors in the catalogue and lists them in the manifest.
+
+use std::collections::HashSet;
+
+use spillway_formats::{Catalog, Error, Matrix, Result};
+use spillway_ops::{
+    Manifest, MatrixId, Mixture, MixtureId, Norm, State, StateId, Transform, Vector, VectorId,
+};
+
+use crate::blocks::Projection;
+use crate::settings::{MAXIMUM_WIDTH, Name, Settings};
+
+pub const EMBEDDING: Name = Name("embed_tokens.weight", "token_embd.weight");
+/// Where folders keep the decoder: text-only, with a vision tower, and as MLX renames that.
+const ROOTS: [&str; 3] = ["model.", "model.language_model.", "language_model.model."];
+const HEADS: [&str; 3] = ["lm_head.weight", "language_model.lm_head.weight", "output.weight"];
+const COLUMN_STEP: usize = 32;
+
+pub struct Loader<'a> {
+    pub catalog: &'a Catalog,
+    pub settings: Settings<'a>,
+    /// The width of the residual stream.
+    pub width: usize,
+    /// How this file stores the weights of [`Self::norm`].
+    pub norm_transform: Transform,
+    pub epsilon: f32,
+    root: &'static str,
+    /// What names are relative to: the root, or a layer.
+    prefix: String,
+    manifest: Manifest,
+    used: HashSet<String>,
+}
+
+impl<'a> Loader<'a> {
+    pub fn new(catalog: &'a Catalog, settings: Settings<'a>) -> Result<Self> {
+        let has_embedding = |root: &&str| catalog.contains(&format!("{root}{}", EMBEDDING.0));
+        let root = match settings.gguf() {
+            Some(_) => "",
+            None => ROOTS.into_iter().find(has_embedding).unwrap_or(ROOTS[0]),
+        };
+        let epsilon = Name("rms_norm_eps", "attention.layer_norm_rms_epsilon");
+        Ok(Self {
+            catalog,
+            settings,
+            width: settings.count(Name("hidden_size", "embedding_length"), 1..=MAXIMUM_WIDTH)?,
+            norm_transform: Transform::None,
+            epsilon: settings.positive(epsilon, 1e-6)?,
+            root,
+            prefix: root.to_owned(),
+            manifest: Manifest::default(),
+            used: HashSet::new(),
+        })
+    }
+
+    pub fn is_gguf(&self) -> bool {
+        self.settings.gguf().is_some()
+    }
+
+    /// Runs `load` with names relative to one layer.
+    pub fn in_layer<T>(&mut self, layer: usize, load: impl FnOnce(&mut Self) -> T) -> T {
+        self.prefix = format!("{}{layer}.", self.layers_prefix());
+        let loaded = load(self);
+        self.prefix = self.root.to_owned();
+        loaded
+    }
+
+    fn layers_prefix(&self) -> String {
+        if self.is_gguf() { "blk.".to_owned() } else { format!("{}layers.", self.root) }
+    }
+
+    pub fn full_name(&self, name: Name) -> String {
+        format!("{}{}", self.prefix, if self.is_gguf() { name.1 } else { name.0 })
+    }
+
+    pub fn has(&self, name: Name) -> bool {
+        self.catalog.contains(&self.full_name(name))
+    }
+
+    /// The first of several spellings that is present, or else the first of all.
+    pub fn first_of(&self, names: &[Name]) -> Name {
+        *names.iter().find(|&&name| self.has(name)).unwrap_or(&names[0])
+    }
+
+    /// The output head's full name, unless the files have none.
+    pub fn head_name(&self) -> Option<String> {
+        HEADS.into_iter().find(|name| self.catalog.contains(name)).map(str::to_owned)
+    }
+
+    /// Finds a matrix, or a stack of them, without making it resident.
+    pub fn find(&mut self, full_name: String, shape: &[usize]) -> Result<Matrix> {
+        let matrix = self.catalog.matrix(&full_name, shape)?;
+        if !matrix.columns.is_multiple_of(COLUMN_STEP) {
+            return Err(self.settings.beyond_limits(format_args!(
+                "tensor `{full_name}` must have a multiple of {COLUMN_STEP} columns, but has {}",
+                matrix.columns
+            )));
+        }
+        self.used.insert(full_name);
+        Ok(matrix)
+    }
+
+    pub fn keep(&mut self, matrix: Matrix) -> Projection {
+        self.manifest.matrices.push(matrix);
+        Projection { matrix: MatrixId(self.manifest.matrices.len() - 1), outputs: matrix.rows }
+    }
+
+    pub fn projection(&mut self, name: Name, outputs: usize, inputs: usize) -> Result<Projection> {
+        let matrix = self.find(self.full_name(name), &[outputs, inputs])?;
+        Ok(self.keep(matrix))
+    }
+
+    /// Projections of the residual stream, each with its outputs. They are stored apart, or one
+    /// after another in the tensor `fused`.
+    pub fn projections<const N: usize>(
+        &mut self,
+        fused: Name,
+        parts: [(Name, usize); N],
+    ) -> Result<[Projection; N]> {
+        let outputs = parts.iter().map(|(_, outputs)| outputs).sum();
+        let whole =
+            self.has(fused).then(|| self.find(self.full_name(fused), &[outputs, self.width]));
+        let whole = whole.transpose()?;
+        let (mut projections, mut start) = (Vec::new(), 0);
+        for (name, outputs) in parts {
+            projections.push(match whole {
+                Some(whole) => self.keep(whole.slice(start..start + outputs)),
+                None => self.projection(name, outputs, self.width)?,
+            });
+            start += outputs;
+        }
+        Ok(std::array::from_fn(|part| projections[part]))
+    }
+
+    pub fn vector(
+        &mut self,
+        name: Name,
+        shape: &[usize],
+        transform: Transform,
+    ) -> Result<VectorId> {
+        let name = self.full_name(name);
+        let source = self.catalog.matrix(&name, shape)?;
+        self.used.insert(name);
+        self.manifest.vectors.push(Vector { source, transform });
+        Ok(VectorId(self.manifest.vectors.len() - 1))
+    }
+
+    pub fn norm(&mut self, name: Name, width: usize) -> Result<Norm> {
+        Ok(Norm {
+            weight: self.vector(name, &[width], self.norm_transform)?,
+            epsilon: self.epsilon,
+        })
+    }
+
+    pub fn state(&mut self, state: State) -> StateId {
+        self.manifest.states.push(state);
+        StateId(self.manifest.states.len() - 1)
+    }
+
+    pub fn mixture(&mut self, mixture: Mixture) -> MixtureId {
+        self.manifest.mixtures.push(mixture);
+        MixtureId(self.manifest.mixtures.len() - 1)
+    }
+
+    /// A tensor of the decoder that nothing asked for, such as a bias, would change the logits if
+    /// it were used. So it is refused, whatever the settings say. Other towers and the draft
+    /// layers, which follow the decoder's `layers`, are left alone.
+    pub fn finish(self, layers: usize) -> Result<Manifest> {
+        let layers_prefix = self.layers_prefix();
+        let in_decoder = |name: &str| match name.strip_prefix(&layers_prefix) {
+            Some(rest) => {
+                let layer = rest.split('.').next().and_then(|layer| layer.parse().ok());
+                layer.is_some_and(|layer: usize| layer < layers)
+            }
+            None => ["output.", "rope_", "lm_head."].iter().any(|start| name.starts_with(start)),
+        };
+        let accounted_for = |name: &str| match name.rsplit_once('.') {
+            Some((stem, "scales" | "biases")) => self.used.contains(&format!("{stem}.weight")),
+            // Older checkpoints hold a copy of the rotation's frequencies.
+            Some((_, "inv_freq")) => true,
+            _ => self.used.contains(name),
+        };
+        match self.catalog.names().find(|name| in_decoder(name) && !accounted_for(name)) {
+            None => Ok(self.manifest),
+            Some(name) => {
+                let cause = format!("tensor `{name}` belongs to a feature that is not supported");
+                let fix = "Use a version of the model without it";
+                Err(Error::unsupported(self.catalog.path(), cause, fix))
+            }
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! A model's configuration, from `config.json` or GGUF metadata.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+use serde_json::Value;
+use spillway_formats::{Error, Metadata, Result, Source};
+
+/// What a setting or a tensor is called in a Hugging Face or MLX folder, and then in a GGUF.
+/// It is empty where a format does not have it.
+#[derive(Clone, Copy, Debug)]
+pub struct Name(pub &'static str, pub &'static str);
+
+/// The most floats in one token's activations; real models stay under 20,000.
+pub const MAXIMUM_WIDTH: usize = 1 << 17;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Setting<'a> {
+    /// Missing, null, or an empty list.
+    Absent,
+    Flag(bool),
+    Number(f64),
+    Text(&'a str),
+    Other,
+}
+
+#[derive(Clone, Copy)]
+pub struct Settings<'a> {
+    source: &'a Source,
+    /// The `model_type`, or the GGUF's architecture.
+    pub architecture: &'a str,
+}
+
+impl<'a> Settings<'a> {
+    pub fn new(source: &'a Source) -> Result<Self> {
+        let (key, architecture) = match source {
+            Source::Folder(folder) => ("model_type", folder.config["model_type"].as_str()),
+            Source::Gguf(gguf) => ("general.architecture", gguf.string("general.architecture")),
+        };
+        let settings = Self { source, architecture: architecture.unwrap_or_default() };
+        match architecture {
+            Some(_) => Ok(settings),
+            None => Err(Error::damaged(&settings.path(), format!("has no `{key}`"))),
+        }
+    }
+
+    pub fn path(&self) -> PathBuf {
+        match self.source {
+            Source::Folder(folder) => folder.config_path(),
+            Source::Gguf(gguf) => gguf.path().to_owned(),
+        }
+    }
+
+    pub fn gguf(&self) -> Option<&'a Metadata> {
+        match self.source {
+            Source::Folder(_) => None,
+            Source::Gguf(gguf) => Some(gguf),
+        }
+    }
+
+    /// The key as the file spells it.
+    pub fn key(&self, name: Name) -> String {
+        match self.source {
+            Source::Folder(_) => name.0.to_owned(),
+            Source::Gguf(_) => format!("{}.{}", self.architecture, name.1),
+        }
+    }
+
+    /// The value at a dotted path of `config.json`, where `text_config` overrides the top level.
+    pub fn json(&self, path: &str) -> &'a Value {
+        let Source::Folder(folder) = self.source else { return &Value::Null };
+        let at = |section: &'a Value| path.split('.').fold(section, |value, key| &value[key]);
+        match at(&folder.config["text_config"]) {
+            Value::Null => at(&folder.config),
+            value => value,
+        }
+    }
+
+    pub fn get(&self, name: Name) -> Setting<'a> {
+        let Some(gguf) = self.gguf() else {
+            return match self.json(name.0) {
+                Value::Null => Setting::Absent,
+                Value::Array(list) if list.is_empty() => Setting::Absent,
+                Value::Bool(flag) => Setting::Flag(*flag),
+                Value::String(text) => Setting::Text(text),
+                value => value.as_f64().map_or(Setting::Other, Setting::Number),
+            };
+        };
+        let key = self.key(name);
+        (gguf.float(&key).map(Setting::Number))
+            .or(gguf.boolean(&key).map(Setting::Flag))
+            .or(gguf.string(&key).map(Setting::Text))
+            .unwrap_or(if gguf.contains(&key) { Setting::Other } else { Setting::Absent })
+    }
+
+    /// The first of several spellings that is present, or else the first of all.
+    pub fn first_of(&self, names: &[Name]) -> Name {
+        *names.iter().find(|&&name| self.get(name) != Setting::Absent).unwrap_or(&names[0])
+    }
+
+    pub fn count(&self, name: Name, range: RangeInclusive<usize>) -> Result<usize> {
+        let missing = || Error::damaged(&self.path(), format!("has no `{}`", self.key(name)));
+        self.optional_count(name, range)?.ok_or_else(missing)
+    }
+
+    pub fn optional_count(
+        &self,
+        name: Name,
+        range: RangeInclusive<usize>,
+    ) -> Result<Option<usize>> {
+        let (least, most) = range.into_inner();
+        match self.get(name) {
+            Setting::Absent => Ok(None),
+            Setting::Number(number)
+                if number.fract() == 0.0 && (least as f64..=most as f64).contains(&number) =>
+            {
+                Ok(Some(number as usize))
+            }
+            _ => Err(self.invalid(name, format_args!("a whole number from {least} to {most}"))),
+        }
+    }
+
+    /// A number above zero. In a GGUF, zero stands for the default.
+    pub fn positive(&self, name: Name, default: f32) -> Result<f32> {
+        match self.get(name) {
+            Setting::Absent => Ok(default),
+            Setting::Number(0.0) if self.gguf().is_some() => Ok(default),
+            Setting::Number(number) if number > 0.0 && (number as f32).is_normal() => {
+                Ok(number as f32)
+            }
+            _ => Err(self.invalid(name, "a number above zero")),
+        }
+    }
+
+    pub fn flag(&self, name: Name, default: bool) -> Result<bool> {
+        match self.get(name) {
+            Setting::Absent => Ok(default),
+            Setting::Flag(flag) => Ok(flag),
+            _ => Err(self.invalid(name, "true or false")),
+        }
+    }
+
+    /// Refuses a `feature` that is not implemented, unless the setting is absent or `harmless`.
+    pub fn refuse(&self, feature: &str, name: Name, harmless: &[Setting]) -> Result<()> {
+        let setting = self.get(name);
+        if setting == Setting::Absent || harmless.contains(&setting) {
+            return Ok(());
+        }
+        let cause = format!("{} asks for {feature}, which is not supported", self.quote(name));
+        Err(Error::unsupported(&self.path(), cause, "Use a version of the model without it"))
+    }
+
+    pub fn invalid(&self, name: Name, expected: impl Display) -> Error {
+        self.beyond_limits(format_args!("{} must be {expected}", self.quote(name)))
+    }
+
+    pub fn beyond_limits(&self, cause: impl Display) -> Error {
+        let fix =
+            "If the file was edited or damaged, download it again; otherwise use another model";
+        Error::unsupported(&self.path(), cause, fix)
+    }
+
+    fn quote(&self, name: Name) -> String {
+        let key = self.key(name);
+        match self.get(name) {
+            Setting::Flag(flag) => format!("`{key}` ({flag})"),
+            Setting::Number(number) if number.abs() < 1e20 => format!("`{key}` ({number})"),
+            Setting::Number(number) => format!("`{key}` ({number:e})"),
+            Setting::Text(text) => format!("`{key}` ({text})"),
+            Setting::Absent | Setting::Other => format!("`{key}`"),
+        }
+    }
+}
