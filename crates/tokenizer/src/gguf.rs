@@ -1,0 +1,136 @@
+//! The tokenizer in a GGUF file's metadata.
+
+use spillway_formats::Metadata;
+
+use crate::added::AddedToken;
+use crate::alphabet::Alphabet;
+use crate::error::excerpt;
+use crate::merges::MergeList;
+use crate::split::{DIGIT, GPT2, Split};
+use crate::tokenizer::{Roles, Rules};
+use crate::vocabulary::Vocabulary;
+use crate::{Error, TokenId, Tokenizer};
+
+const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN35: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const GPT4O: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const LLAMA3_NAMES: [&str; 6] = ["llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "lfm2"];
+
+/// GGUF has room for three stop tokens and converters seldom fill it, so these count by spelling.
+const TURN_ENDS: [&str; 12] = [
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|eot|>",
+    "<|return|>",
+    "<|call|>",
+    "<end_of_turn>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+];
+
+/// Control tokens of Gemma 4 that llama.cpp's converter retypes, to have them printed.
+const RETYPED_CONTROLS: [&str; 7] = [
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    "<|\"|>",
+];
+
+// Values of `tokenizer.ggml.token_type`.
+const UNKNOWN: i64 = 2;
+const CONTROL: i64 = 3;
+const USER_DEFINED: i64 = 4;
+const UNUSED: i64 = 5;
+
+pub(crate) fn load(metadata: &Metadata) -> Result<Tokenizer, Error> {
+    let pre = metadata.string("tokenizer.ggml.pre").unwrap_or("default");
+    let (alphabet, rules) = match metadata.string("tokenizer.ggml.model") {
+        None | Some("none" | "no_vocab") => return Err(Error::Missing),
+        Some("gpt2") => (Alphabet::Bytes, rules(pre)?),
+        Some("gemma4") => (Alphabet::Characters, Rules::default()),
+        Some(other) => return Err(Error::Unsupported(format!("it is `{}`", excerpt(other)))),
+    };
+    let absent = |key: &str| Error::Damaged(format!("tokenizer.ggml.{key} is missing"));
+    let spellings = metadata.strings("tokenizer.ggml.tokens").filter(|all| !all.is_empty());
+    let spellings = spellings.ok_or_else(|| absent("tokens"))?;
+    let types = metadata.integers("tokenizer.ggml.token_type");
+    if types.as_ref().is_some_and(|types| types.len() != spellings.len()) {
+        return Err(Error::Damaged("its tokens and their types differ in number".into()));
+    }
+
+    let mut vocabulary = Vocabulary::new(alphabet);
+    let mut added = Vec::new();
+    for (id, spelling) in (0..).zip(spellings.iter()) {
+        let token_type = types.as_ref().map(|types| types[id as usize]);
+        let (is_added, special) = match token_type {
+            Some(UNKNOWN | CONTROL) => (true, true),
+            Some(USER_DEFINED) => {
+                (true, RETYPED_CONTROLS.contains(&spelling) || TURN_ENDS.contains(&spelling))
+            }
+            _ => (TURN_ENDS.contains(&spelling), true),
+        };
+        // Padding has a made-up spelling, and a byte-level added token is spelled as plain text.
+        let is_plain = is_added && alphabet == Alphabet::Bytes && !spelling.is_ascii();
+        let is_padding = token_type == Some(UNUSED) && spelling.starts_with("[PAD");
+        vocabulary.insert(id, if is_plain || is_padding { "" } else { spelling })?;
+        if is_added {
+            let token = AddedToken { id, content: spelling.into(), special, ..Default::default() };
+            vocabulary.insert_added(&token)?;
+            added.push(token);
+        }
+    }
+    let mut merges = MergeList::default();
+    for line in metadata.strings("tokenizer.ggml.merges").ok_or_else(|| absent("merges"))?.iter() {
+        merges.push_line(&vocabulary, line)?;
+    }
+
+    let id = |role: &str| {
+        let id = metadata.integer(&format!("tokenizer.ggml.{role}_token_id"))?;
+        TokenId::try_from(id).ok().filter(|&id| (id as usize) < spellings.len())
+    };
+    // Early Gemma 4 conversions say that it takes no BOS, and it does not work without one.
+    let adds_bos = alphabet == Alphabet::Characters
+        || metadata.boolean("tokenizer.ggml.add_bos_token").unwrap_or(LLAMA3_NAMES.contains(&pre));
+    let turn_ends = added.iter().filter(|token| TURN_ENDS.contains(&token.content.as_str()));
+    let named_stops = ["eos", "eot", "eom"].into_iter().filter_map(id);
+    let roles = Roles {
+        bos: id("bos"),
+        eos: id("eos"),
+        prefix: id("bos").filter(|_| adds_bos).into_iter().collect(),
+        stops: turn_ends.map(|token| token.id).chain(named_stops).collect(),
+    };
+    Tokenizer::assemble(vocabulary, merges, added, rules)?.with_roles(roles)
+}
+
+/// GGUF names the word pattern and does not store it. It stores no normalizer either, and
+/// llama.cpp applies none.
+fn rules(pre: &str) -> Result<Rules, Error> {
+    let (patterns, whole_words): (&[&str], bool) = match pre {
+        "qwen2" | "deepseek-r1-qwen" | "megrez" | "stablelm2" | "hunyuan" => (&[QWEN2], false),
+        "qwen35" => (&[QWEN35], false),
+        "refact" | "starcoder" | "smollm" | "command-r" | "codeshell" | "exaone" => {
+            (&[DIGIT, GPT2], false)
+        }
+        "gpt-2" | "phi-2" | "mpt" | "olmo" | "exaone4" | "granite-docling" => (&[GPT2], false),
+        "dbrx" | "smaug-bpe" | "chatglm-bpe" => (&[LLAMA3], false),
+        "glm4" | "glm5" => (&[LLAMA3], true),
+        _ if LLAMA3_NAMES.contains(&pre) => (&[LLAMA3], true),
+        "gpt-4o" | "llama4" | "minimax-m2" => (&[GPT4O], false),
+        "default" => (&[r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}"], false),
+        _ => return Err(Error::Unsupported(format!("its pre-tokenizer is `{}`", excerpt(pre)))),
+    };
+    let splits = patterns.iter().map(|pattern| Split::new(pattern)).collect::<Result<_, _>>()?;
+    Ok(Rules { nfc: false, splits, whole_words })
+}
