@@ -1,0 +1,64 @@
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+/// Who speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    System,
+    Developer,
+    User,
+    Assistant,
+    Tool,
+}
+
+/// One turn of a conversation.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub struct Message {
+    pub role: Role,
+    pub content: String,
+    /// What an assistant thought before it answered. The template decides whether it is shown.
+    pub reasoning: Option<String>,
+}
+
+impl Message {
+    pub fn new(role: Role, content: impl Into<String>) -> Self {
+        Self { role, content: content.into(), reasoning: None }
+    }
+
+    /// The message as templates expect it.
+    pub(crate) fn to_json(&self) -> Value {
+        let mut fields = serde_json::json!({ "role": self.role, "content": self.content });
+        if let Some(reasoning) = &self.reasoning {
+            // Qwen and Gemma read the first name, gpt-oss the second.
+            for name in ["reasoning_content", "thinking"] {
+                fields[name] = reasoning.as_str().into();
+            }
+        }
+        fields
+    }
+}
+
+/// How a conversation is rendered.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Whether the prompt ends by opening the assistant's turn. True by default.
+    pub add_generation_prompt: bool,
+    /// The template's variables, such as `enable_thinking`, `preserve_thinking` or `tools`.
+    pub variables: Map<String, Value>,
+}
+
+impl Options {
+    /// Sets a template variable.
+    #[must_use]
+    pub fn with(mut self, name: &str, value: impl Into<Value>) -> Self {
+        self.variables.insert(name.into(), value.into());
+        self
+    }
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { add_generation_prompt: true, variables: Map::new() }
+    }
+}

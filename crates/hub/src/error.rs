@@ -1,0 +1,67 @@
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// Why a model could not be found or downloaded.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "{0:?} does not exist. Give a GGUF file, a model folder, or owner/name[:quant] on Hugging \
+         Face."
+    )]
+    NoSuchPath(PathBuf),
+    #[error(
+        "{model} is not a path here, and Hugging Face does not offer it (status {status}). Check \
+         the spelling; for a private or gated model, accept its terms and set HF_TOKEN."
+    )]
+    Unavailable { model: String, status: u16 },
+    #[error("{0} has no GGUF file and no safetensors with a config.json. Choose another model.")]
+    NoWeights(String),
+    #[error("{model} has no {wanted}. Add one of these after a colon: {offered}.")]
+    NoSuchQuant { model: String, wanted: String, offered: String },
+    #[error("{0} has no GGUF files to choose from. Leave out the colon and what follows it.")]
+    NoQuants(String),
+    #[error(
+        "cannot download {what}: {cause}. Check the connection and run the command again; a \
+         download resumes where it stopped."
+    )]
+    Network { what: String, cause: String },
+    #[error("the hub's answer is unusable: {0}. Check HF_ENDPOINT, or choose another model.")]
+    BadAnswer(String),
+    #[error("{0} does not have the size or checksum that the hub lists. Run the command again.")]
+    Mismatch(String),
+    #[error(
+        "the download needs {:.2} GB and {folder:?} has {:.2} GB free. Make room, or set \
+         SPILLWAY_HOME to a folder on a larger disk.",
+        *needed_bytes as f64 / 1e9,
+        *free_bytes as f64 / 1e9
+    )]
+    NoSpace { folder: PathBuf, needed_bytes: u64, free_bytes: u64 },
+    #[error("the disk filled up at {0:?}. Make room and run the command again to resume.")]
+    DiskFull(PathBuf),
+    #[error("cannot use {path:?}: {cause}. Fix that, or set SPILLWAY_HOME to another folder.")]
+    Cache { path: PathBuf, cause: io::Error },
+    #[error("cannot open {path:?}: {cause}. Check the path and its permissions.")]
+    Unreadable { path: PathBuf, cause: io::Error },
+    #[error("there is no home folder to download into. Set SPILLWAY_HOME.")]
+    NoHome,
+}
+
+impl Error {
+    pub(crate) fn at(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| match cause.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+                Self::DiskFull(path.into())
+            }
+            _ => Self::Cache { path: path.into(), cause },
+        }
+    }
+
+    pub(crate) fn network(what: &str, cause: impl ToString) -> Self {
+        Self::Network { what: excerpt(what), cause: excerpt(cause) }
+    }
+}
+
+/// Text from a server, made short and single-line for an error message.
+pub(crate) fn excerpt(text: impl ToString) -> String {
+    text.to_string().chars().take(400).map(|c| if c.is_control() { '?' } else { c }).collect()
+}

@@ -1,0 +1,104 @@
+//! What a repository holds at its newest commit.
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::Error;
+use crate::client::{Client, follow, header};
+use crate::error::excerpt;
+
+/// A page lists a thousand files in about 300 KB.
+const MAX_PAGE_BYTES: u64 = 8 << 20;
+const MAX_PAGES: usize = 50;
+const MAX_FILES: usize = 50_000;
+
+pub(crate) struct Listing {
+    pub commit: String,
+    pub files: Vec<RemoteFile>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct RemoteFile {
+    #[serde(rename = "type")]
+    kind: String,
+    pub path: String,
+    #[serde(default, rename = "size")]
+    pub size_bytes: u64,
+    /// Git's id for the content.
+    #[serde(default)]
+    pub oid: String,
+    lfs: Option<LargeFile>,
+}
+
+#[derive(Deserialize)]
+struct LargeFile {
+    oid: String,
+}
+
+#[derive(Deserialize)]
+struct Revision {
+    sha: String,
+}
+
+impl RemoteFile {
+    /// The hub gives it for large files only, and masks it until a gated model's terms are met.
+    pub fn sha256(&self) -> Option<&str> {
+        let digest = self.lfs.as_ref().map(|large| large.oid.as_str());
+        digest.filter(|digest| digest.len() == 64 && is_hex(digest))
+    }
+}
+
+fn is_hex(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+impl Listing {
+    pub fn fetch(client: &Client, repository: &str) -> Result<Self, Error> {
+        let base = format!("{}/api/models/{repository}", client.endpoint);
+        let (Revision { sha: commit }, _) =
+            page(client, &format!("{base}/revision/main"), repository)?;
+        if !is_hex(&commit) {
+            return Err(Error::BadAnswer(format!("`{}` is not a commit", excerpt(commit))));
+        }
+        let mut files = Vec::new();
+        let mut url = format!("{base}/tree/{commit}?recursive=true");
+        for _ in 0..MAX_PAGES {
+            let (entries, next): (Vec<RemoteFile>, _) = page(client, &url, repository)?;
+            files.extend(entries.into_iter().filter(|entry| entry.kind == "file"));
+            match next {
+                _ if files.len() > MAX_FILES => break,
+                Some(next) => url = follow(&url, &next)?,
+                None => return Ok(Self { commit, files }),
+            }
+        }
+        Err(Error::BadAnswer(format!("it lists over {MAX_FILES} files or {MAX_PAGES} pages")))
+    }
+}
+
+/// A JSON answer, and the link to the one after it.
+fn page<T: DeserializeOwned>(
+    client: &Client,
+    url: &str,
+    repository: &str,
+) -> Result<(T, Option<String>), Error> {
+    let mut response = client.get(url, 0, repository)?;
+    if response.status() != 200 {
+        return Err(refusal(response.status().as_u16(), repository));
+    }
+    let next = header(&response, "link").and_then(|links| {
+        let link = links.split('<').find(|link| link.contains("rel=\"next\""))?;
+        Some(link.split_once('>')?.0.to_owned())
+    });
+    let body = response.body_mut().with_config().limit(MAX_PAGE_BYTES).read_to_vec();
+    let body = body.map_err(|error| Error::network(repository, error))?;
+    let value = serde_json::from_slice(&body)
+        .map_err(|error| Error::BadAnswer(format!("it is not a listing ({})", excerpt(error))))?;
+    Ok((value, next))
+}
+
+pub(crate) fn refusal(status: u16, what: &str) -> Error {
+    match status {
+        401 | 403 | 404 => Error::Unavailable { model: excerpt(what), status },
+        _ => Error::network(what, format!("the server answered with status {status}")),
+    }
+}
