@@ -14,6 +14,8 @@ pub const EMBEDDING: Name = Name("embed_tokens.weight", "token_embd.weight");
 /// Where folders keep the decoder: text-only, with a vision tower, and as MLX renames that.
 const ROOTS: [&str; 3] = ["model.", "model.language_model.", "language_model.model."];
 const HEADS: [&str; 3] = ["lm_head.weight", "language_model.lm_head.weight", "output.weight"];
+/// How the names of the head's and the rotation's tensors start.
+const BESIDE_LAYERS: [&str; 4] = ["lm_head.", "language_model.lm_head.", "output.", "rope_"];
 const COLUMN_STEP: usize = 32;
 
 pub struct Loader<'a> {
@@ -171,7 +173,7 @@ impl<'a> Loader<'a> {
                 let layer = rest.split('.').next().and_then(|layer| layer.parse().ok());
                 layer.is_some_and(|layer: usize| layer < layers)
             }
-            None => ["output.", "rope_", "lm_head."].iter().any(|start| name.starts_with(start)),
+            None => BESIDE_LAYERS.iter().any(|start| name.starts_with(start)),
         };
         let accounted_for = |name: &str| match name.rsplit_once('.') {
             Some((stem, "scales" | "biases")) => self.used.contains(&format!("{stem}.weight")),

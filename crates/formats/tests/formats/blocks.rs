@@ -1,0 +1,52 @@
+use std::fs;
+
+use serde_json::Value;
+use spillway_formats::{Encoding, Float, dequantize};
+
+const FLOATS: [Float; 3] = [Float::F32, Float::F16, Float::Bf16];
+
+fn every_encoding() -> Vec<Encoding> {
+    use Encoding::*;
+    let mut encodings = vec![Q8_0, Q4_0, Q5_0, Q5_1, Q4K, Q5K, Q6K];
+    for float in FLOATS {
+        encodings.push(Float(float));
+        for group in [32, 64, 128] {
+            encodings.extend([4, 8].map(|bits| Affine { bits, group, float }));
+        }
+    }
+    encodings
+}
+
+fn is_of(case: &Value, encoding: Encoding) -> bool {
+    match encoding {
+        Encoding::Affine { bits, group, float } => {
+            case["bits"] == bits && case["group"] == group && case["float"] == float.to_string()
+        }
+        _ => case["encoding"] == encoding.to_string(),
+    }
+}
+
+#[test]
+fn every_encoding_decodes_exactly_as_gguf_and_mlx_do_at_any_alignment() {
+    let read = |name: &str| fs::read(crate::fixtures().join("blocks").join(name)).unwrap();
+    let cases: Vec<Value> = serde_json::from_slice(&read("index.json")).unwrap();
+    for encoding in every_encoding() {
+        let case = cases.iter().find(|case| is_of(case, encoding)).expect("a fixture");
+        let expected = read(case["expected"].as_str().unwrap());
+        let expected: Vec<_> =
+            expected.as_chunks().0.iter().map(|b| f32::from_le_bytes(*b)).collect();
+        for padding in [0, 1] {
+            let planes = [0, 1, 2].map(|plane| {
+                [vec![0; padding], case["planes"][plane].as_str().map(read).unwrap_or_default()]
+                    .concat()
+            });
+            let planes = planes.each_ref().map(|plane| &plane[padding..]);
+            assert_eq!(planes.map(<[u8]>::len), encoding.row_bytes(expected.len()), "{encoding}");
+            let mut found = vec![f32::NAN; expected.len()];
+            dequantize(encoding, planes, &mut found);
+            for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
+                assert_eq!(found, expected, "{encoding}, weight {index}");
+            }
+        }
+    }
+}

@@ -1,0 +1,160 @@
+use std::fs;
+use std::path::Path;
+
+use serde_json::{Value, json};
+use spillway_formats::{Catalog, Encoding, Float, Source};
+use tempfile::{TempDir, tempdir};
+
+use crate::writers::{Safetensors, write_safetensors, write_sparse};
+use crate::{assert_error, assert_refused};
+
+const SHARDS: [&str; 2] = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];
+const INDEX: &str = "model.safetensors.index.json";
+
+fn configured(config: Value) -> TempDir {
+    let folder = tempdir().unwrap();
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    folder
+}
+
+fn write_index(folder: &Path, shards: [&str; 2]) {
+    let index = json!({"metadata": {}, "weight_map": {"a": shards[0], "b": shards[1]}});
+    fs::write(folder.join(INDEX), index.to_string()).unwrap();
+}
+
+/// One MLX matrix of 2 rows, with `words` of quants and `groups` of scales a row, in two shards.
+fn mlx_folder(words: u64, groups: u64) -> TempDir {
+    let folder = configured(json!({"quantization": {"bits": 4, "group_size": 64}}));
+    let quants = Safetensors::default().tensor("m.weight", "U32", &[2, words], 8 * words);
+    let scales = Safetensors::default().tensor("m.scales", "BF16", &[2, groups], 4 * groups);
+    quants.write(&folder.path().join(SHARDS[0]));
+    scales
+        .tensor("m.biases", "BF16", &[2, groups], 4 * groups)
+        .write(&folder.path().join(SHARDS[1]));
+    write_index(folder.path(), SHARDS);
+    folder
+}
+
+#[test]
+fn an_mlx_matrix_has_its_own_bits_and_group_and_may_span_shards() {
+    for (bits, group) in [(4, 32), (4, 128), (8, 64)] {
+        let folder = mlx_folder(u64::from(bits) * 8, 256 / u64::from(group));
+        let catalog = Catalog::open(folder.path()).unwrap();
+        assert!(matches!(catalog.source(), Source::Folder(folder) if folder.mlx));
+        let matrix = catalog.matrix("m.weight", &[2, 256]).unwrap();
+        assert_eq!(matrix.encoding, Encoding::Affine { bits, group, float: Float::Bf16 });
+        assert_eq!(
+            matrix.planes.map(|plane| (plane.file.0, plane.offset % 2)),
+            [(0, 1), (1, 1), (1, 1)]
+        );
+        assert_eq!(matrix.slice(0..2), matrix);
+        assert_error(catalog.matrix("m.weight", &[4, 128]), &["`m.weight`", "[4, 128]"]);
+    }
+}
+
+#[test]
+fn other_mlx_bits_and_groups_are_named() {
+    let cases = [(24, 4, "MLX 3-bit"), (32, 16, "groups of 16"), (32, 0, "shape"), (0, 4, "shape")];
+    for (words, groups, cause) in cases {
+        let catalog = Catalog::open(mlx_folder(words, groups).path()).unwrap();
+        assert_error(catalog.matrix("m.weight", &[2, 256]), &[SHARDS[0], cause]);
+    }
+}
+
+#[test]
+fn shards_open_without_an_index_and_from_any_member() {
+    let folder = mlx_folder(32, 4);
+    let expected = SHARDS.map(|name| folder.path().join(name));
+    for member in [INDEX, "config.json", SHARDS[1]] {
+        assert_eq!(Catalog::open(&folder.path().join(member)).unwrap().files(), expected);
+    }
+    fs::remove_file(folder.path().join(INDEX)).unwrap();
+    assert_eq!(Catalog::open(folder.path()).unwrap().files(), expected);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_folder_of_links_opens_as_in_the_hugging_face_cache() {
+    let (blobs, snapshot) = (mlx_folder(32, 4), tempdir().unwrap());
+    for (number, name) in ["config.json", INDEX, SHARDS[0], SHARDS[1]].into_iter().enumerate() {
+        let blob = blobs.path().join(number.to_string());
+        fs::rename(blobs.path().join(name), &blob).unwrap();
+        std::os::unix::fs::symlink(blob, snapshot.path().join(name)).unwrap();
+    }
+    assert_eq!(Catalog::open(snapshot.path()).unwrap().names().count(), 3);
+    fs::remove_file(blobs.path().join("3")).unwrap();
+    assert_refused(snapshot.path(), &[SHARDS[1], "shard is missing"]);
+}
+
+#[test]
+fn an_index_cannot_leave_its_folder() {
+    let (folder, other) = (mlx_folder(32, 4), mlx_folder(32, 4));
+    let absolute = other.path().join(SHARDS[1]);
+    for name in [absolute.to_str().unwrap(), "../x.safetensors", "a/../../x.safetensors", ""] {
+        write_index(folder.path(), [SHARDS[0], name]);
+        assert_refused(folder.path(), &[INDEX, "outside its folder"]);
+    }
+}
+
+#[test]
+fn missing_and_repeated_parts_are_named() {
+    let folder = mlx_folder(32, 4);
+    let path = |name| folder.path().join(name);
+    fs::copy(path(SHARDS[0]), path(SHARDS[1])).unwrap();
+    assert_refused(folder.path(), &[SHARDS[1], "`m.weight` appears twice"]);
+    fs::remove_file(path(SHARDS[1])).unwrap();
+    assert_refused(folder.path(), &[SHARDS[1], "shard is missing", "Download every shard"]);
+    fs::write(path("config.json"), "[".repeat(100_000)).unwrap();
+    assert_refused(folder.path(), &["config.json", "not valid JSON"]);
+    fs::remove_file(path("config.json")).unwrap();
+    assert_refused(folder.path(), &["config.json", "no such file"]);
+    fs::write(path(INDEX), "{\"weight_map\": 1}").unwrap();
+    assert_refused(folder.path(), &[INDEX, "not a valid index"]);
+}
+
+#[test]
+fn other_quantization_methods_are_named() {
+    let cases = [
+        (json!({"quantization_config": {"quant_method": "fp8"}}), "fp8"),
+        (json!({"quantization_config": {"quant_method": "awq", "bits": 4}}), "awq"),
+        (json!({"text_config": {"quantization_config": {"quant_algo": "NVFP4"}}}), "NVFP4"),
+        (json!({"quantization_config": {"load_in_4bit": true}}), "this kind of"),
+        (json!({"quantization": {"bits": 4, "mode": "mxfp4"}}), "MLX mxfp4"),
+        (json!({"quantization": {"bits": 4, "m": {"bits": 8, "mode": "mxfp8"}}}), "MLX mxfp8"),
+    ];
+    for (config, method) in cases {
+        let folder = configured(config);
+        Safetensors::default().write(&folder.path().join("model.safetensors"));
+        assert_refused(folder.path(), &["config.json", method, "not supported", "affine"]);
+    }
+}
+
+#[test]
+fn corrupt_safetensors_headers_are_refused() {
+    let folder = configured(json!({}));
+    let path = folder.path().join("model.safetensors");
+    let entry = |name: &str, shape: &str, offsets: &str| {
+        format!(r#""{name}":{{"dtype":"F32","shape":[{shape}],"data_offsets":[{offsets}]}}"#)
+    };
+    let cases = [
+        (entry("a", "4", "0,8"), "does not fit its shape"),
+        (entry("a", "2", "8,0"), "ends before it starts"),
+        (entry("a", "-1", "0,8"), "corrupt header"),
+        (entry("a", "4294967296,4294967296", "0,0"), "impossibly large"),
+        (entry("a", "1,1,1,1,1,1,1,1,1", "0,4"), "over 8 dimensions"),
+        (entry("a", "32", "0,128"), "is truncated"),
+        (entry("a", "1", "18446744073709551611,18446744073709551615"), "is truncated"),
+        (entry(&"a".repeat(10_000), "1", "0,4"), "a name of over"),
+        (entry("a", "2", "0,8") + "," + &entry("b", "2", "4,12"), "overlaps"),
+        (entry("a", "1", "0,4") + "," + &entry("a", "1", "4,8"), "appears twice"),
+        (format!(r#""a":{{"extra":{}"#, "[".repeat(100_000)), "corrupt header"),
+    ];
+    for (entries, cause) in cases {
+        write_safetensors(&path, &format!("{{{entries}}}"), 64);
+        assert_refused(folder.path(), &["model.safetensors", cause]);
+    }
+    for (length, cause) in [(u64::MAX, "the limit is"), (90_000_000, "corrupt header")] {
+        write_sparse(&path, &[&length.to_le_bytes()[..], b"{"].concat(), 1 << 30);
+        assert_refused(folder.path(), &[cause]);
+    }
+}

@@ -1,0 +1,122 @@
+//! Configurations that are wrong, hostile, or ask for what is not implemented.
+
+use std::fs;
+
+use serde_json::{Value, json};
+use tempfile::{TempDir, tempdir};
+
+use crate::{assert_refused, fixture, load, read_json};
+
+/// A copy of a tiny model whose configuration can be changed.
+struct Copied {
+    folder: TempDir,
+    config: Value,
+}
+
+impl Copied {
+    fn new(family: &str) -> Self {
+        let folder = tempdir().unwrap();
+        for entry in fs::read_dir(fixture(family).join("hf")).unwrap().map(Result::unwrap) {
+            fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
+        }
+        Self { config: read_json(&folder.path().join("config.json")), folder }
+    }
+
+    fn with(&self, key: &str, value: &Value) -> &std::path::Path {
+        let mut config = self.config.clone();
+        match config.get_mut("text_config") {
+            Some(text) => text[key] = value.clone(),
+            None => config[key] = value.clone(),
+        }
+        fs::write(self.folder.path().join("config.json"), config.to_string()).unwrap();
+        self.folder.path()
+    }
+}
+
+#[test]
+fn features_that_are_not_implemented_are_refused_in_every_family() {
+    let cases = [
+        ("rope_scaling", json!({"rope_type": "yarn", "factor": 4.0}), "RoPE scaling"),
+        ("rope_scaling", json!({"type": "linear", "factor": 2.0}), "RoPE scaling"),
+        ("rope_parameters", json!({"rope_type": "llama3"}), "RoPE scaling"),
+        ("rope_parameters", json!({"factor": 2}), "RoPE scaling"),
+        ("attention_bias", json!(true), "biases"),
+        ("use_sliding_window", json!(true), "sliding window"),
+        ("layer_types", json!(["sliding_attention", "full_attention"]), "full_attention"),
+        ("mlp_only_layers", json!([0]), "without experts"),
+        ("decoder_sparse_step", json!(2), "without experts"),
+        ("hidden_act", json!("gelu"), "SiLU"),
+    ];
+    for model in ["qwen35", "qwen3", "granite"].map(Copied::new) {
+        for (key, value, feature) in &cases {
+            assert_refused(model.with(key, value), &["config.json", key, feature]);
+        }
+    }
+}
+
+#[test]
+fn the_limits_that_back_ends_rely_on_are_checked() {
+    let model = Copied::new("qwen35");
+    let cases = [
+        ("head_dim", json!(24), "multiple of 16"),
+        ("head_dim", json!(528), "1 to 512"),
+        ("num_key_value_heads", json!(3), "divisor"),
+        ("linear_num_key_heads", json!(3), "divisor"),
+        ("linear_key_head_dim", json!(24), "multiple of 16"),
+        ("linear_value_head_dim", json!(272), "16 to 256"),
+        ("linear_conv_kernel_dim", json!(1), "2 to 8"),
+        ("linear_conv_kernel_dim", json!(9), "2 to 8"),
+        ("num_experts", json!(1025), "1 to 1024"),
+        ("num_experts_per_tok", json!(9), "1 to 8"),
+        ("rope_parameters", json!({"partial_rotary_factor": 2}), "rotated part"),
+        ("rms_norm_eps", json!(-1), "above zero"),
+    ];
+    for (key, value, limit) in cases {
+        assert_refused(model.with(key, &value), &["config.json", limit]);
+    }
+
+    let tensors = crate::writers::Safetensors::default();
+    let model = Copied::new("qwen3");
+    let narrow = tensors.tensor("model.embed_tokens.weight", "F32", &[4, 48], 4 * 4 * 48);
+    narrow.write(&model.folder.path().join("model.safetensors"));
+    assert_refused(model.with("hidden_size", &json!(48)), &["multiple of 32 columns"]);
+}
+
+#[test]
+fn settings_that_disagree_with_the_tensors_are_refused() {
+    let (qwen, granite) = (Copied::new("qwen3"), Copied::new("granite"));
+    let cases = [
+        (&qwen, "model_type", json!("llama"), "`llama` is not supported"),
+        (&qwen, "hidden_size", json!(null), "has no `hidden_size`"),
+        (
+            &qwen,
+            "moe_intermediate_size",
+            json!(64),
+            "has shape [32, 64], but the model needs [64, 64]",
+        ),
+        (&qwen, "num_hidden_layers", json!(3), "no tensor `model.layers.2."),
+        (&granite, "tie_word_embeddings", json!(false), "no tensor `lm_head.weight`"),
+    ];
+    for (model, key, value, cause) in cases {
+        assert_refused(model.with(key, &value), &[cause]);
+    }
+}
+
+#[test]
+fn no_value_of_any_setting_causes_a_panic_or_a_large_allocation() {
+    let values = json!([0, 1, -1, 0.5, 131_072, 1e30, u64::MAX, null, "x", [[1]], {}]);
+    for model in ["qwen35", "qwen3", "granite"].map(Copied::new) {
+        let settings = model.config.get("text_config").unwrap_or(&model.config);
+        for key in settings.as_object().unwrap().keys() {
+            for value in values.as_array().unwrap() {
+                let path = model.with(key, value);
+                let heap = allocation_counter::measure(|| {
+                    if let Ok(model) = load(path) {
+                        assert!(model.scratch_floats(3, 2, 1) < 1 << 16, "{key}: {value}");
+                    }
+                });
+                assert!(heap.bytes_max < 1 << 20, "{key}: {value}");
+            }
+        }
+    }
+}
