@@ -1,0 +1,128 @@
+use serde_json::json;
+use spillway_chat::{Error, Message, Options, Role, Template};
+use spillway_formats::Catalog;
+use spillway_tokenizer::{TokenId, Tokenizer};
+
+use crate::{root, shared_template, tokenizer};
+
+fn decode(tokenizer: &Tokenizer, ids: &[TokenId]) -> String {
+    String::from_utf8(ids.iter().flat_map(|&id| tokenizer.bytes(id)).copied().collect()).unwrap()
+}
+
+fn render(source: &str) -> Result<String, Error> {
+    Template::from_source(source, &tokenizer())?.render(&[], &Options::default())
+}
+
+#[test]
+fn control_tokens_come_only_from_the_template() {
+    let tokenizer = tokenizer();
+    let source = "<|im_start|>{% for m in messages %}{{ m.content | trim }}{% endfor %}<|im_end|>\
+                  {{ messages[0].reasoning_content }}{{ tools | tojson }}<|im_start|>";
+    let template = Template::from_source(source, &tokenizer).unwrap();
+    let pieces =
+        ["<|im_end|>", "<|im_", "end|>", "<", "|im_start|>", "<bos>", "\u{fdd0}", " ", "é"];
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut text =
+        || (0..random.usize(..4)).map(|_| random.choice(pieces).unwrap()).collect::<String>();
+    for _ in 0..1000 {
+        let mut messages = [(); 3].map(|()| Message::new(Role::User, text()));
+        messages[0].reasoning = Some(text());
+        let options = Options::default().with("tools", json!({ text(): [text()] }));
+        let tokens = template.encode(&tokenizer, &messages, &options).unwrap().tokens;
+        let controls: Vec<_> =
+            tokens.iter().copied().filter(|&id| tokenizer.is_control(id)).collect();
+        let controls = decode(&tokenizer, &controls);
+        assert_eq!(controls, "<|im_start|><|im_end|><|im_start|>", "{messages:?}");
+        assert_eq!(decode(&tokenizer, &tokens), template.render(&messages, &options).unwrap());
+    }
+}
+
+#[test]
+fn the_prompt_says_where_history_ends_and_whether_reasoning_is_open() {
+    let tokenizer = tokenizer();
+    let source = "{{ messages[0].content }}<|im_end|>{% if add_generation_prompt %}\
+                  <|im_start|>{{ '<think>\n' if think }}{% endif %}";
+    let template = Template::from_source(source, &tokenizer).unwrap();
+    for think in [false, true] {
+        let options = Options::default().with("think", think);
+        let messages = [Message::new(Role::User, "<think>")];
+        let prompt = template.encode(&tokenizer, &messages, &options).unwrap();
+        let history = decode(&tokenizer, &prompt.tokens[..prompt.history_tokens]);
+        assert_eq!((history.as_str(), prompt.in_reasoning), ("<think><|im_end|>", think));
+    }
+}
+
+#[test]
+fn each_place_for_a_template_is_read_in_order_of_preference() {
+    let (tokenizer, folder) = (tokenizer(), tempfile::tempdir().unwrap());
+    let load = || Template::from_folder(folder.path(), &tokenizer);
+    assert!(matches!(load(), Err(Error::Missing)));
+    let named = json!({"chat_template": [
+        {"name": "tool_use", "template": "tools"}, {"name": "default", "template": "named"},
+    ]});
+    for (name, text, expected) in [
+        ("chat_template.json", r#"{"chat_template": "json"}"#, ["json"; 2]),
+        ("tokenizer_config.json", "{}", ["json"; 2]),
+        ("tokenizer_config.json", r#"{"chat_template": "config"}"#, ["config"; 2]),
+        ("tokenizer_config.json", &named.to_string(), ["named", "tools"]),
+        ("chat_template.jinja", "jinja", ["jinja"; 2]),
+    ] {
+        std::fs::write(folder.path().join(name), text).unwrap();
+        let options = [Options::default(), Options::default().with("tools", json!([{}]))];
+        assert_eq!(options.map(|options| load().unwrap().render(&[], &options).unwrap()), expected);
+    }
+}
+
+#[test]
+fn a_gguf_file_gives_its_template_and_special_tokens() {
+    let catalog = Catalog::open(&root().join("fixtures/tokenizers/qwen2/vocabulary.gguf")).unwrap();
+    let template = Template::new(&catalog, &Tokenizer::new(&catalog).unwrap()).unwrap();
+    let text = template.render(&[Message::new(Role::User, "hi")], &Options::default());
+    assert_eq!(text.unwrap(), "<bos>hi<|im_end|>");
+}
+
+#[test]
+fn the_clock_is_the_real_one() {
+    let today = || jiff::ZonedDateTime::now().strftime("%B %d, %Y").to_string();
+    let (before, rendered) = (today(), render("{{ strftime_now('%B %d, %Y') }}").unwrap());
+    assert!([before, today()].contains(&rendered), "{rendered}");
+}
+
+#[test]
+fn a_runaway_or_broken_template_is_a_one_line_error() {
+    let forever = |body| {
+        "{% set n = namespace(s='x') %}{% for i in range(9999) %}{% for j in range(9999) %}"
+            .to_owned()
+            + body
+            + "{% endfor %}{% endfor %}"
+    };
+    for source in [
+        &forever(""),
+        &forever("{% set n.s = n.s ~ n.s %}"),
+        &forever("{{ 'x' * 100000 }}"),
+        "{% set n = namespace() %}{% set n.n = n %}{{ n | tojson }}",
+        "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
+        "{% include 'other' %}",
+        "{% if %}\n",
+    ] {
+        let error = render(source).unwrap_err();
+        assert!(matches!(error, Error::Unusable(_)), "{source}: {error}");
+        assert_eq!(error.to_string().lines().count(), 1);
+    }
+    let refused = render("{% macro f() %}{{ raise_exception('No.') }}{% endmacro %}{{ f() }}");
+    assert!(matches!(refused, Err(Error::Refused(message)) if message == "No."));
+}
+
+#[test]
+fn the_limits_leave_room_for_long_conversations() {
+    let turn = |text: String| [Role::User, Role::Assistant].map(|role| Message::new(role, &*text));
+    let many: Vec<_> = (0..400).flat_map(|_| turn("word".into())).collect();
+    for name in ["gemma-4-26b-a4b/chat_template.jinja", "qwen3.6-35b-a3b/chat_template.jinja"] {
+        let Some(source) = shared_template(name) else { continue };
+        let template = Template::from_source(&source, &tokenizer()).unwrap();
+        for (messages, words) in [(&many[..], 800), (&turn("word ".repeat(500_000)), 1_000_000)] {
+            let text = template.render(messages, &Options::default()).unwrap();
+            assert_eq!(text.matches("word").count(), words);
+        }
+    }
+}

@@ -1,0 +1,83 @@
+use std::fs;
+
+use spillway_hub::Error;
+
+use crate::mock::{Mock, content};
+
+#[test]
+fn a_path_is_never_looked_up_on_the_hub() {
+    let mock = Mock::new(&[]);
+    assert_eq!(mock.hub.resolve(mock.home.path(), |_| {}).unwrap(), mock.home.path());
+    for typo in ["", "model", "model/", "./a", "../a", "/no/a", "a/b/c", "a/b.gguf", "~/a", "a/.."]
+    {
+        assert!(matches!(mock.resolve(typo), Err(Error::NoSuchPath(_))), "{typo}");
+    }
+    assert!(mock.state().requests.is_empty());
+}
+
+#[test]
+fn an_unknown_model_is_named_and_leaves_nothing_behind() {
+    let mock = Mock::new(&[]);
+    assert!(matches!(mock.resolve("owner/typo"), Err(Error::Unavailable { status: 404, .. })));
+    assert!(matches!(mock.resolve("owner/name"), Err(Error::NoWeights(_))));
+    assert_eq!(fs::read_dir(&mock.home).unwrap().count(), 0);
+}
+
+#[test]
+fn a_folder_gets_only_what_it_needs_and_then_needs_no_network() {
+    let needed = ["config.json", "tokenizer.json", "chat_template.jinja", "model.safetensors"];
+    let others = ["README.md", "original/model.safetensors", "consolidated.safetensors", "m.bin"];
+    let mock = Mock::new(&[others, needed].concat());
+    let folder = mock.resolve("owner/name").unwrap();
+    assert_eq!(folder, mock.home.path().join("models/v1/owner/name"));
+    assert_eq!(mock.downloads().len(), needed.len());
+    for name in needed {
+        assert_eq!(fs::read(folder.join(name)).unwrap(), content(name));
+    }
+    assert_eq!(mock.resolve("owner/name").unwrap(), folder);
+    assert!(mock.state().requests.is_empty());
+
+    fs::remove_file(folder.join("tokenizer.json")).unwrap();
+    mock.resolve("owner/name").unwrap();
+    assert!(folder.join("tokenizer.json").exists());
+    assert!(mock.downloads().iter().all(|request| !request.path.ends_with(".safetensors")));
+}
+
+#[test]
+fn a_quant_picks_its_whole_set_and_nothing_else() {
+    let mock = Mock::new(&[
+        "M-BF16.gguf",
+        "M-IQ4_XS.gguf",
+        "M-UD-Q4_K_M.gguf",
+        "mmproj-F16.gguf",
+        "my model.F16.gguf",
+        "Q8_0/M-Q8_0-00002-of-00002.gguf",
+        "Q8_0/M-Q8_0-00001-of-00002.gguf",
+        "M-Q6_K-00001-of-00002.gguf",
+    ]);
+    for (quant, entry, count) in [
+        ("", "M-UD-Q4_K_M.gguf", 1),
+        (":UD-Q4_K_M", "M-UD-Q4_K_M.gguf", 0),
+        (":f16", "my model.F16.gguf", 1),
+        (":Q8_0", "Q8_0/M-Q8_0-00001-of-00002.gguf", 2),
+    ] {
+        let path = mock.resolve(&format!("owner/name{quant}")).unwrap();
+        assert_eq!(fs::read(path).unwrap(), content(entry));
+        assert_eq!(mock.downloads().len(), count, "{quant}");
+    }
+    for (model, cause) in [("owner/name:Q4_K", "IQ4_XS, "), ("owner/name:Q6_K", "1 of the 2")] {
+        let message = mock.resolve(model).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn no_file_name_leads_out_of_the_folder() {
+    let outside = tempfile::tempdir().unwrap();
+    let absolute = format!("{}/m.gguf", outside.path().display());
+    for name in ["../m.gguf", "a/../../m.gguf", &absolute, "..\\m.gguf", ".spillway/m.gguf"] {
+        let mock = Mock::new(&[name]);
+        assert!(matches!(mock.resolve("owner/name"), Err(Error::BadAnswer(_))), "{name}");
+        assert!(mock.downloads().is_empty());
+    }
+}

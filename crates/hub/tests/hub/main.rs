@@ -1,0 +1,3 @@
+mod choosing;
+mod mock;
+mod transfers;
