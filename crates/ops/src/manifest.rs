@@ -64,6 +64,16 @@ pub enum Transform {
     NegativeExp,
 }
 
+impl Transform {
+    pub fn apply(self, value: f32) -> f32 {
+        match self {
+            Self::None => value,
+            Self::PlusOne => value + 1.0,
+            Self::NegativeExp => -value.exp(),
+        }
+    }
+}
+
 /// One layer's routed experts. They share their shapes, and each projection's encoding.
 #[derive(Clone, Debug)]
 pub struct Mixture {
