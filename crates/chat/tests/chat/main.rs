@@ -17,7 +17,7 @@ fn tokenizer() -> Tokenizer {
 
 /// A model's own file, which the repository does not hold.
 fn read_or_skip(path: &Path) -> Option<String> {
-    let skip = |_: &_| writeln!(std::io::stderr(), "skipped: no {}", path.display()).unwrap();
+    let skip = |_: &_| drop(writeln!(std::io::stderr(), "skipped: no {}", path.display()));
     std::fs::read_to_string(path).inspect_err(skip).ok()
 }
 

@@ -42,7 +42,7 @@ fn real_vocabularies_match_llama_cpp_and_stay_small() {
     for (name, stops) in [("qwen35", [151_643, 151_645].as_slice()), ("gemma-4", &[1, 50, 106])] {
         let path = |end| root().join(format!("../shared/vocab/ggml-vocab-{name}.gguf{end}"));
         if !path("").exists() {
-            writeln!(std::io::stderr(), "skipped: ../shared/vocab has no {name}").unwrap();
+            let _ = writeln!(std::io::stderr(), "skipped: ../shared/vocab has no {name}");
             continue;
         }
         let tokenizer = from_gguf(&path(""));
