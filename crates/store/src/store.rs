@@ -181,6 +181,19 @@ impl Store {
         self.start_reads();
     }
 
+    /// Adds experts that nobody picked to the current layer. They are leased like the others, but
+    /// not counted or traced.
+    pub fn request_also(&mut self, experts: impl IntoIterator<Item = ExpertId>) {
+        let counters = self.counters;
+        for expert in experts.into_iter().map(usize::from) {
+            if !std::mem::replace(&mut self.wanted[expert], true) {
+                self.demand(self.first_key + expert);
+            }
+        }
+        self.counters = counters;
+        self.start_reads();
+    }
+
     /// Counts and traces picks without reading anything. [`Self::request`] includes this.
     pub fn record(&mut self, layer: usize, picks: &[ExpertId], per_token: usize) {
         if layer == 0 {
@@ -234,6 +247,10 @@ impl Store {
     pub fn take(&mut self) -> Result<Option<Lease>> {
         if let Some(error) = self.error.take() {
             self.abandon();
+            // The other reads may have met the same fault, and a retry must not inherit them.
+            while self.in_flight(|_| true) > 0 {
+                self.collect(true);
+            }
             return Err(error);
         }
         Ok(self.ready.pop_front().map(|(key, place)| Lease {
