@@ -44,7 +44,7 @@ pub struct Attention {
 }
 
 /// The shape of a gated delta layer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DeltaHeads {
     pub key_heads: usize,
     pub value_heads: usize,
