@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use spillway_formats::Matrix;
-use spillway_ops::{Backend, Costs, Device, Manifest, Result, Shares, Transform, Vector};
+use spillway_ops::{Backend, Costs, Device, Manifest, Result, Shares, Vector};
 use spillway_store::{Files, Landing, Store};
 
 use crate::backend::Scalar;
@@ -55,11 +55,7 @@ impl Device for Reference {
         let matrices = manifest.matrices.iter().map(&mut read).collect::<Result<_>>()?;
         let mut vectors = Vec::new();
         for vector in &manifest.vectors {
-            let transform = |float: f32| match vector.transform {
-                Transform::None => float,
-                Transform::PlusOne => float + 1.0,
-                Transform::NegativeExp => -float.exp(),
-            };
+            let transform = |float| vector.transform.apply(float);
             vectors.push(read(&vector.source)?.into_iter().map(transform).collect());
         }
         Ok(Box::new(Scalar {

@@ -14,6 +14,7 @@ pub use weights::{Weights, encodings};
 /// `factory` is called with no arguments and gives `Option<impl Device>`; on `None` the test prints
 /// that it was skipped. `quantized_tolerance` is the relative error (root mean square) allowed in
 /// one product with a quantized matrix, for back ends that round their activations.
+/// `only = [behaviour, ...]` in its place repeats some tests for another form of a device.
 ///
 /// ```text
 /// conformance_tests!(|| Some(Cpu::new(2)), quantized_tolerance = 0.01);
@@ -22,6 +23,9 @@ pub use weights::{Weights, encodings};
 macro_rules! conformance_tests {
     ($factory:expr) => {
         $crate::conformance_tests!($factory, quantized_tolerance = 0.0);
+    };
+    ($factory:expr, only = [$($behaviour:ident),*]) => {
+        $crate::conformance_tests!(@tests $factory, 0.0, $($behaviour)*);
     };
     ($factory:expr, quantized_tolerance = $tolerance:expr) => {
         $crate::conformance_tests!(@tests $factory, $tolerance,
