@@ -1,1 +1,17 @@
-//! The wgpu back end.
+//! The GPU back end, on wgpu. `docs/gpu.md` describes how it works and what it was measured at.
+
+mod backend;
+mod banks;
+mod context;
+mod dense;
+mod device;
+mod footprint;
+mod kernels;
+mod mixer;
+mod platform;
+mod shaders;
+mod state;
+mod stream;
+
+pub use device::Gpu;
+pub use platform::quiet_drivers;

@@ -1,0 +1,155 @@
+//! Times each operation at the shapes of Qwen3.6-35B-A3B, on random weights.
+//!
+//!     cargo run --release -p spillway-gpu --example kernels
+//!
+//! A time includes the launch. Small matrices stay in the device's cache; the head does not.
+
+use std::time::Instant;
+
+use spillway_formats::{Encoding, Float};
+use spillway_gpu::Gpu;
+use spillway_ops::{
+    Attention, Backend, DeltaHeads, Device, GatedDelta, HeadPairing, Mixture, Result, Rotation,
+    Rows, Shares, State, Transform,
+};
+use spillway_reference::conformance::Weights;
+
+const WIDTH: usize = 2048;
+const EXPERTS: usize = 256;
+const POSITION: usize = 3000;
+const SHARES: Shares =
+    Shares { positions: 4096, tokens: 1024, scratch_floats: 4 * OPERAND_FLOATS, slots: EXPERTS };
+const OPERAND_FLOATS: usize = 1024 * 8192;
+
+/// An operation on the given number of tokens.
+type Work = Box<dyn Fn(&mut dyn Backend, usize) -> Result<()>>;
+
+fn main() -> Result<()> {
+    let gpu = Gpu::find(false)?;
+    println!("{}", gpu.description());
+    let mut weights = Weights::new(1);
+    let mut works = products(&mut weights);
+    works.push(("attention at 3,000".into(), true, attention(&mut weights)));
+    works.push(("gated delta".into(), true, delta(&mut weights)));
+    works.push(("8 of 256 experts".into(), true, mixture(&mut weights)));
+
+    let mut backend = Box::new(gpu).load(&weights.manifest, weights.open(), SHARES, &mut |_| ())?;
+    backend.reserve(SHARES)?;
+    let floats = weights.floats(SHARES.scratch_floats, 1.0);
+    println!("{:32} {:>14} {:>14}", "microseconds for", "1,024 tokens", "1 token");
+    for (name, in_prefill, work) in works {
+        backend.write(operand(0, 1, floats.len()), &floats);
+        let prefill = if in_prefill { time(backend.as_mut(), &work, 1024, 10)? } else { f64::NAN };
+        println!("{name:32} {prefill:14.1} {:14.1}", time(backend.as_mut(), &work, 1, 500)?);
+    }
+    Ok(())
+}
+
+/// The second of two rounds, so that compiling and reading are left out.
+fn time(backend: &mut dyn Backend, work: &Work, tokens: usize, repeats: usize) -> Result<f64> {
+    let mut seconds = 0.0;
+    for _ in 0..2 {
+        let start = Instant::now();
+        (0..repeats).try_for_each(|_| work(backend, tokens))?;
+        backend.read(operand(0, 1, 1), &mut [0.0])?;
+        seconds = start.elapsed().as_secs_f64();
+    }
+    Ok(seconds * 1e6 / repeats as f64)
+}
+
+fn operand(index: usize, count: usize, width: usize) -> Rows {
+    Rows { start: index * OPERAND_FLOATS, count, width }
+}
+
+/// The last operand's room, shared among several small ones.
+fn small_operand(index: usize, count: usize, width: usize) -> Rows {
+    Rows { start: 3 * OPERAND_FLOATS + index * OPERAND_FLOATS / 4, count, width }
+}
+
+fn products(weights: &mut Weights) -> Vec<(String, bool, Work)> {
+    let norm = weights.norm(WIDTH);
+    let rms_norm: Work = Box::new(move |backend, tokens| {
+        backend.rms_norm(operand(0, tokens, WIDTH), operand(1, tokens, WIDTH), norm);
+        Ok(())
+    });
+    let mut works = vec![("rms_norm".into(), true, rms_norm)];
+    for (rows, columns, encoding) in [
+        (32, WIDTH, Encoding::Float(Float::F32)),
+        (EXPERTS, WIDTH, Encoding::Float(Float::F32)),
+        (512, WIDTH, Encoding::Q4K),
+        (WIDTH, 512, Encoding::Q4K),
+        (WIDTH, 4096, Encoding::Q4K),
+        (8192, WIDTH, Encoding::Q4K),
+        (8192, WIDTH, Encoding::Q8_0),
+        (8192, WIDTH, Encoding::Affine { bits: 4, group: 64, float: Float::Bf16 }),
+        (248_320, WIDTH, Encoding::Q4K),
+        (248_320, WIDTH, Encoding::Q6K),
+    ] {
+        let matrix = weights.dense(rows, columns, encoding);
+        let work: Work = Box::new(move |backend, tokens| {
+            backend.project(operand(0, tokens, rows), operand(1, tokens, columns), matrix);
+            Ok(())
+        });
+        works.push((format!("{rows} x {columns} {encoding}"), rows <= 8192, work));
+    }
+    works
+}
+
+fn attention(weights: &mut Weights) -> Work {
+    let state = weights.state(State::KeyValues { heads: 2, head_width: 256 });
+    let norm = Some(weights.norm(256));
+    Box::new(move |backend, tokens| {
+        let attention = Attention {
+            queries: operand(1, tokens, 8192),
+            keys: small_operand(0, tokens, 512),
+            values: small_operand(1, tokens, 512),
+            angles: small_operand(2, tokens, 64),
+            state,
+            position: POSITION - tokens,
+            heads: 16,
+            gated: true,
+            query_norm: norm,
+            key_norm: norm,
+            rotation: Rotation::Halves,
+            scale: 1.0 / 16.0,
+        };
+        backend.attend(operand(0, tokens, 4096), &attention);
+        Ok(())
+    })
+}
+
+fn delta(weights: &mut Weights) -> Work {
+    let heads =
+        DeltaHeads { key_heads: 16, value_heads: 32, key_width: 128, value_width: 128, taps: 4 };
+    let state = weights.state(State::Delta(heads));
+    let convolution = weights.vector(heads.channels(), heads.taps, Transform::None);
+    let decay_rate = weights.vector(32, 1, Transform::NegativeExp);
+    let decay_bias = weights.vector(32, 1, Transform::None);
+    let norm = weights.norm(128);
+    Box::new(move |backend, tokens| {
+        let delta = GatedDelta {
+            mixed: operand(1, tokens, 8192),
+            gate: operand(2, tokens, 4096),
+            alpha: small_operand(0, tokens, 32),
+            beta: small_operand(1, tokens, 32),
+            state,
+            position: usize::from(tokens == 1),
+            convolution,
+            decay_rate,
+            decay_bias,
+            norm,
+            pairing: HeadPairing::Tiled,
+        };
+        backend.gated_delta(operand(0, tokens, 4096), &delta);
+        Ok(())
+    })
+}
+
+fn mixture(weights: &mut Weights) -> Work {
+    let experts = (0..EXPERTS).map(|_| weights.expert(WIDTH, 512, [Encoding::Q4K; 3])).collect();
+    let mixture = weights.mixture(Mixture { experts, experts_per_token: 8, normalize: true });
+    Box::new(move |backend, tokens| {
+        backend.route(mixture, operand(2, tokens, EXPERTS))?;
+        backend.mix(operand(0, tokens, WIDTH), operand(1, tokens, WIDTH), 1.0)
+    })
+}

@@ -1,0 +1,156 @@
+//! Finding a GPU, and loading a model onto it.
+
+use std::sync::Arc;
+
+use spillway_ops::{Backend, Costs, Device, Error, Manifest, Result, Shares};
+use spillway_store::{Files, Region};
+use wgpu::DeviceType;
+
+use crate::backend::Loaded;
+use crate::context::{ALLOCATOR_BLOCK_BYTES, ARGUMENT_BYTES, Context};
+use crate::footprint::{Footprint, Hardware};
+use crate::platform;
+
+/// The most workgroup memory that a kernel uses, which is what Metal allows.
+pub(crate) const WORKGROUP_BYTES: usize = 32 << 10;
+
+/// An open GPU with nothing loaded.
+pub struct Gpu {
+    info: wgpu::AdapterInfo,
+    hardware: Hardware,
+    context: Context,
+}
+
+impl Gpu {
+    /// Opens the best adapter: a discrete card, else an integrated one. An adapter that runs on
+    /// the CPU is far slower than the CPU back end, and is taken only if `allow_software`.
+    pub fn find(allow_software: bool) -> Result<Self> {
+        platform::quiet_drivers();
+        let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
+            flags: wgpu::InstanceFlags::empty(),
+            ..wgpu::InstanceDescriptor::new_without_display_handle()
+        });
+        let mut adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::PRIMARY));
+        adapters.sort_by_key(|adapter| preference(&adapter.get_info()));
+        let mut first_error = None;
+        for adapter in &adapters {
+            match check(adapter, allow_software).and_then(|()| Self::open(adapter)) {
+                Ok(gpu) => return Ok(gpu),
+                Err(error) => first_error = first_error.or(Some(error)),
+            }
+        }
+        Err(first_error.unwrap_or_else(|| {
+            Error::Device(
+                "no GPU was found. Install its Vulkan driver, or use --backend cpu.".into(),
+            )
+        }))
+    }
+
+    /// Whether expert reads land in memory that the GPU uses directly, with no copy.
+    pub fn reads_in_place(&self) -> bool {
+        self.hardware.imports
+    }
+
+    /// Copies experts to the GPU even if it could use them in place, as a discrete card does.
+    pub fn with_staged_reads(mut self) -> Self {
+        self.hardware.imports = false;
+        self
+    }
+
+    /// Splits weights into buffers of at most `bytes`, as a device with a lower limit would.
+    pub fn with_bank_limit(mut self, bytes: usize) -> Self {
+        self.hardware.bank_bytes = self.hardware.bank_bytes.min(bytes);
+        self
+    }
+
+    fn open(adapter: &wgpu::Adapter) -> Result<Self> {
+        let (info, limits) = (adapter.get_info(), adapter.limits());
+        let context = Context::open(adapter)?;
+        let discrete = info.device_type == DeviceType::DiscreteGpu;
+        // Kernels address bytes with 32 bits.
+        let binding_bytes = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size);
+        let binding_bytes = binding_bytes.min(1 << 31) as usize / Region::GRAIN * Region::GRAIN;
+        let hardware = Hardware {
+            // A card that does not tell its size can at least hold its largest buffer.
+            card_bytes: discrete
+                .then(|| platform::card_bytes(&context.device).unwrap_or(binding_bytes as u64)),
+            software: info.device_type == DeviceType::Cpu,
+            imports: !discrete && can_import(&context),
+            binding_bytes,
+            bank_bytes: binding_bytes,
+            grain_bytes: match (info.backend, info.device_type) {
+                (wgpu::Backend::Dx12, _) => ALLOCATOR_BLOCK_BYTES,
+                (wgpu::Backend::Metal, _) | (_, DeviceType::Cpu) => 64 << 10,
+                _ => 2 << 20,
+            },
+        };
+        Ok(Self { info, hardware, context })
+    }
+}
+
+impl Device for Gpu {
+    fn backend(&self) -> &'static str {
+        "gpu"
+    }
+
+    fn description(&self) -> String {
+        format!("{} through {:?}", self.info.name, self.info.backend)
+    }
+
+    fn costs(&self, manifest: &Manifest) -> Result<Costs> {
+        Ok(Footprint::new(manifest, self.hardware)?.costs)
+    }
+
+    fn load(
+        self: Box<Self>,
+        manifest: &Manifest,
+        files: Arc<Files>,
+        ceiling: Shares,
+        progress: &mut dyn FnMut(usize),
+    ) -> Result<Box<dyn Backend>> {
+        let footprint = Footprint::new(manifest, self.hardware)?;
+        footprint.check_context(ceiling.positions)?;
+        Ok(Box::new(Loaded::new(self.context, footprint, manifest, files, ceiling, progress)?))
+    }
+}
+
+/// Lower is better. Only Vulkan tells a card's free memory, so it goes before DirectX.
+fn preference(info: &wgpu::AdapterInfo) -> (u8, bool) {
+    let kind = match info.device_type {
+        DeviceType::DiscreteGpu => 0,
+        DeviceType::IntegratedGpu => 1,
+        DeviceType::VirtualGpu | DeviceType::Other => 2,
+        DeviceType::Cpu => 3,
+    };
+    (kind, info.backend == wgpu::Backend::Dx12)
+}
+
+fn check(adapter: &wgpu::Adapter, allow_software: bool) -> Result<()> {
+    let (info, limits) = (adapter.get_info(), adapter.limits());
+    let name = info.name;
+    if info.device_type == DeviceType::Cpu && !allow_software {
+        return Err(Error::Device(format!(
+            "no GPU was found: {name} runs in software. Install the GPU's Vulkan driver, or use --backend cpu."
+        )));
+    }
+    let capable = adapter.features().contains(wgpu::Features::IMMEDIATES)
+        && limits.max_immediate_size as usize >= ARGUMENT_BYTES
+        && limits.max_compute_workgroup_storage_size as usize >= WORKGROUP_BYTES
+        && limits.max_compute_invocations_per_workgroup >= 256
+        && limits.max_storage_buffer_binding_size >= 128 << 20;
+    capable.then_some(()).ok_or_else(|| {
+        Error::Device(format!(
+            "{name} is too limited for the GPU kernels. Update its driver, or use --backend cpu."
+        ))
+    })
+}
+
+/// Drivers may offer the import and still refuse memory like the store's, so try it.
+#[allow(unsafe_code)]
+fn can_import(context: &Context) -> bool {
+    Region::new(Region::GRAIN).is_ok_and(|region| {
+        // SAFETY: a region is aligned, and the buffer is dropped unused before it.
+        unsafe { platform::import(&context.device, region.as_ptr(), platform::IMPORT_ALIGNMENT) }
+            .is_some()
+    })
+}

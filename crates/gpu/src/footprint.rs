@@ -1,0 +1,220 @@
+//! Where a model's bytes go on a device. `costs` and `load` both start from this, so they agree.
+
+use spillway_ops::{Costs, Error, Manifest, Result, Shares, State};
+use spillway_store::{Landing, Layout, Store};
+
+use crate::banks::{self, MOST_SMALL_BANKS};
+use crate::context::ALLOCATOR_BLOCK_BYTES;
+use crate::dense::DensePlan;
+use crate::kernels::experts::JOB_WORDS;
+use crate::kernels::{MOST_WORKGROUPS, attention, delta, matvec};
+use crate::platform::IMPORT_ALIGNMENT;
+use crate::state;
+use crate::stream::{CHUNK_BYTES, UPLOAD_CHUNKS};
+
+/// Host memory of the driver with its shader compiler, and of wgpu. `docs/gpu.md` has the
+/// measurements behind these three.
+const DRIVER_HOST_BYTES: usize = 256 << 20;
+/// The same for a driver that runs in software, and keeps all its code on the host.
+const SOFTWARE_HOST_BYTES: usize = 192 << 20;
+/// A card's context, with its code, command buffers and thread stacks.
+const CARD_CONTEXT_BYTES: usize = 128 << 20;
+
+/// Host buffers that staged reads land in: enough to keep a disk busy while the first is copied.
+const STAGING_BYTES: usize = 32 << 20;
+/// Working floats that attention has even in decode, so that a short append is one dispatch.
+const ATTENTION_FLOATS: usize = 2 << 20;
+/// Growing the keys and values copies them, so it should be rare.
+const POSITION_STEP: usize = 256;
+/// Enough tiles to fill a large card in a product of 2,048 rows.
+const BLOCK_TOKENS: usize = 1024;
+
+/// What the layout depends on.
+#[derive(Clone, Copy, Debug)]
+pub struct Hardware {
+    pub card_bytes: Option<u64>,
+    pub software: bool,
+    /// Whether the store's slots can be bound as they are.
+    pub imports: bool,
+    /// The largest buffer that a kernel can bind, and the largest that should hold weights.
+    pub binding_bytes: usize,
+    pub bank_bytes: usize,
+    /// The most that the driver adds to one allocation.
+    pub grain_bytes: usize,
+}
+
+/// Where each table starts in the control buffer, in words.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ControlLayout {
+    /// Picked experts that the store has not been told of. A job for every expert comes before.
+    pub log: usize,
+    pub weights: usize,
+    pub sorted_picks: usize,
+    pub jobs: usize,
+    pub end: usize,
+}
+
+pub struct Footprint {
+    pub costs: Costs,
+    pub hardware: Hardware,
+    pub dense: DensePlan,
+    pub layout: Layout,
+    pub landing: Landing,
+    pub slot_bytes: usize,
+    /// Slots in a full bank.
+    pub bank_slots: usize,
+    pub most_picks: usize,
+    token_floats: usize,
+    position_floats: usize,
+    /// One position of the largest layer of keys and values.
+    layer_position_bytes: usize,
+}
+
+impl Footprint {
+    pub fn new(manifest: &Manifest, hardware: Hardware) -> Result<Self> {
+        let layout = manifest.layout();
+        let staging = (STAGING_BYTES / layout.slot_bytes().max(1)).clamp(2, 32);
+        let (landing, slot_bytes, spare_bytes) = if hardware.imports {
+            (Landing::InSlots, layout.slot_bytes(), 2 * IMPORT_ALIGNMENT)
+        } else {
+            let experts = manifest.mixtures.iter().flat_map(|mixture| mixture.experts.first());
+            let slot_bytes = experts.map(|expert| banks::pack(expert).1).max().unwrap_or(0);
+            (Landing::Staged { buffers: staging }, slot_bytes, 0)
+        };
+
+        let (mut token_floats, mut position_floats, mut layer_position_bytes) = (0, 0, 0);
+        for state in &manifest.states {
+            match *state {
+                State::Delta(heads) => token_floats = token_floats.max(delta::token_floats(&heads)),
+                State::KeyValues { head_width, .. } => {
+                    position_floats = position_floats.max(attention::position_floats(head_width));
+                    layer_position_bytes = layer_position_bytes.max(state.bytes(1));
+                }
+            }
+        }
+        let mut most_picks = 0;
+        for mixture in &manifest.mixtures {
+            let (expert, picks) = (&mixture.experts[0], mixture.experts_per_token);
+            if expert.gate.rows.max(expert.down.rows) > matvec::MOST_ROWS {
+                return Err(too_large("an expert"));
+            }
+            token_floats = token_floats.max(picks * (2 * expert.gate.rows + expert.down.rows));
+            most_picks = most_picks.max(picks);
+        }
+
+        let mut footprint = Self {
+            costs: Costs::default(),
+            hardware,
+            dense: DensePlan::new(manifest, hardware.bank_bytes)?,
+            layout,
+            landing,
+            slot_bytes,
+            bank_slots: hardware.bank_bytes.saturating_sub(spare_bytes) / slot_bytes.max(1),
+            most_picks,
+            token_floats,
+            position_floats,
+            layer_position_bytes,
+        };
+        footprint.costs = footprint.count(manifest)?;
+        Ok(footprint)
+    }
+
+    /// The scratch floats, and the working floats after them. Attention, the delta rule and the
+    /// experts take turns in those.
+    pub fn arena_floats(&self, shares: Shares) -> usize {
+        let attention_floats = ATTENTION_FLOATS + shares.positions * self.position_floats;
+        shares.scratch_floats + attention_floats.max(shares.tokens * self.token_floats)
+    }
+
+    pub fn control_layout(&self, tokens: usize) -> ControlLayout {
+        let picks = tokens * self.most_picks;
+        let log = self.layout.experts() * JOB_WORDS;
+        let weights = log + picks + self.layout.layers() * matvec::MOST_TOKENS * self.most_picks;
+        let jobs = weights + 2 * picks;
+        let end = jobs + picks * JOB_WORDS;
+        ControlLayout { log, weights, sorted_picks: weights + picks, jobs, end }
+    }
+
+    /// A layer's keys and values are one binding, and its spans one dimension of a grid.
+    pub fn check_context(&self, positions: usize) -> Result<()> {
+        let bound = self.hardware.binding_bytes / self.layer_position_bytes.max(1);
+        let working = (self.half_arena_floats() - ATTENTION_FLOATS) / self.position_floats.max(1);
+        let most = bound.min(working).min(MOST_WORKGROUPS * attention::SPAN);
+        let most = most / POSITION_STEP * POSITION_STEP;
+        (positions <= most).then_some(()).ok_or_else(|| {
+            Error::Device(format!(
+                "this GPU can hold at most {most} tokens of this model's context. Use --context {most}, or --backend cpu."
+            ))
+        })
+    }
+
+    /// The scratch floats and the working floats may each fill half of a binding.
+    fn half_arena_floats(&self) -> usize {
+        self.hardware.binding_bytes / 8
+    }
+
+    fn count(&self, manifest: &Manifest) -> Result<Costs> {
+        let Hardware { card_bytes, software, grain_bytes, binding_bytes, .. } = self.hardware;
+        let recurrent_bytes = manifest.states.iter().map(state::recurrent_bytes).sum::<usize>();
+        let fixed_control_bytes = 4 * self.control_layout(0).end;
+        let token_control_bytes = 4 * self.control_layout(1).end - fixed_control_bytes;
+        // A tile holds many picks, so a wave has fewer jobs than a grid has rows.
+        let maximum_tokens = (self.half_arena_floats() / self.token_floats.max(1))
+            .min(binding_bytes.saturating_sub(fixed_control_bytes) / token_control_bytes.max(1))
+            .min(MOST_WORKGROUPS / 2);
+        if self.bank_slots == 0 || maximum_tokens == 0 {
+            return Err(too_large("an expert"));
+        }
+        if recurrent_bytes.max(self.dense.vector_bytes) > binding_bytes {
+            return Err(too_large("the state"));
+        }
+
+        let key_value_layers = manifest.states.iter().filter(|state| state.bytes(0) == 0);
+        let position_bytes = key_value_layers.clone().map(|state| state.bytes(1)).sum::<usize>();
+        // The arena, the control words, the vectors, the recurrent state, and one layer in transit.
+        let buffers = 5 + self.dense.bank_bytes.len() + key_value_layers.count() + MOST_SMALL_BANKS;
+        // Drivers may place these on either side, so both budgets of a card count them.
+        let transfer_bytes = (UPLOAD_CHUNKS + 1) * CHUNK_BYTES + 2 * ALLOCATOR_BLOCK_BYTES;
+        let card_overhead_bytes = card_bytes.map_or(0, |_| CARD_CONTEXT_BYTES + transfer_bytes);
+        let staging_bytes = match self.landing {
+            Landing::InSlots => 0,
+            Landing::Staged { buffers } => buffers * self.layout.slot_bytes(),
+        };
+        let driver_bytes = if software { SOFTWARE_HOST_BYTES } else { DRIVER_HOST_BYTES };
+        let loading_bytes = CHUNK_BYTES + self.dense.loading_bytes;
+        // The mixer mirrors the control words; their part for each token is in `token_bytes`,
+        // except on a card.
+        let mirror_bytes =
+            fixed_control_bytes + card_bytes.map_or(0, |_| maximum_tokens * token_control_bytes);
+        let host_bytes =
+            driver_bytes + transfer_bytes + staging_bytes + loading_bytes + mirror_bytes;
+        let overhead_bytes = card_overhead_bytes
+            + buffers * grain_bytes
+            + 4 * ATTENTION_FLOATS
+            + fixed_control_bytes;
+        Ok(Costs {
+            card_bytes,
+            host_bytes: host_bytes as u64 + Store::overhead_bytes(&self.layout),
+            overhead_bytes: overhead_bytes as u64,
+            dense_bytes: (self.dense.bank_bytes.iter().sum::<usize>() + self.dense.vector_bytes)
+                as u64,
+            recurrent_bytes: recurrent_bytes as u64,
+            // While a layer is copied to a buffer of its new size it exists twice. The arena is
+            // gone at that time, so attention's working floats can have the same room.
+            position_bytes: (position_bytes
+                + self.layer_position_bytes.max(4 * self.position_floats))
+                as u64,
+            position_step: POSITION_STEP,
+            token_bytes: (4 * self.token_floats + 2 * token_control_bytes) as u64,
+            slot_bytes: (self.slot_bytes + grain_bytes.div_ceil(self.bank_slots)) as u64,
+            minimum_slots: self.layout.experts().min(2),
+            maximum_tokens,
+            maximum_scratch_floats: self.half_arena_floats(),
+            block_tokens: if software { BLOCK_TOKENS / 8 } else { BLOCK_TOKENS },
+        })
+    }
+}
+
+pub fn too_large(what: &str) -> Error {
+    Error::Device(format!("{what} of this model is too large for this GPU. Use --backend cpu."))
+}

@@ -1,0 +1,78 @@
+//! Launches `delta.wgsl`.
+
+use bytemuck::{Pod, Zeroable};
+use spillway_ops::{DeltaHeads, GatedDelta, HeadPairing, Rows, State};
+
+use crate::backend::Launcher;
+use crate::shaders::Shader;
+use crate::state::States;
+
+/// Drivers end a thread that runs too long; lavapipe does after 65,535 turns of its loops.
+const MOST_TOKENS: usize = 1024;
+
+/// Columns of a head's matrix for one workgroup.
+const COLUMNS: usize = 16;
+
+/// Working floats for each token.
+pub fn token_floats(heads: &DeltaHeads) -> usize {
+    heads.channels() + 2 * heads.value_heads
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Arguments {
+    out: u32,
+    mixed: u32,
+    gate: u32,
+    alpha: u32,
+    beta: u32,
+    prepared: u32,
+    convolution: u32,
+    decay_rate: u32,
+    decay_bias: u32,
+    norm: u32,
+    epsilon: f32,
+    tokens: u32,
+    fresh: u32,
+    tiled: u32,
+}
+
+impl Launcher<'_> {
+    pub fn gated_delta(&mut self, out: Rows, delta: &GatedDelta, states: &States) {
+        let State::Delta(heads) = states.shape(delta.state) else {
+            panic!("the delta rule needs a delta state");
+        };
+        let DeltaHeads { key_heads, value_heads, value_width, taps, .. } = heads;
+        let state = Some(&states.home(delta.state, 0).group);
+        let dense = &self.footprint.dense;
+        for first in (0..out.count).step_by(MOST_TOKENS) {
+            let tokens = MOST_TOKENS.min(out.count - first);
+            let address = |rows: Rows, width| {
+                self.arena.address(rows.slice(first..first + tokens), tokens, width)
+            };
+            let arguments = Arguments {
+                out: address(out, value_heads * value_width),
+                mixed: address(delta.mixed, heads.channels()),
+                gate: address(delta.gate, value_heads * value_width),
+                alpha: address(delta.alpha, value_heads),
+                beta: address(delta.beta, value_heads),
+                prepared: self.arena.work.start as u32,
+                convolution: dense.vector(delta.convolution, heads.channels() * taps),
+                decay_rate: dense.vector(delta.decay_rate, value_heads),
+                decay_bias: dense.vector(delta.decay_bias, value_heads),
+                norm: dense.vector(delta.norm.weight, value_width),
+                epsilon: delta.norm.epsilon,
+                tokens: tokens as u32,
+                fresh: u32::from(delta.position + first == 0),
+                tiled: u32::from(delta.pairing == HeadPairing::Tiled),
+            };
+            for (shader, grid) in [
+                (Shader::Prepare(heads), [2 * key_heads + value_heads, tokens, 1]),
+                (Shader::Recur(heads), [value_width / COLUMNS, value_heads, 1]),
+                (Shader::Finish(heads), [value_heads, tokens, 1]),
+            ] {
+                self.stream.dispatch(shader, state, &arguments, grid);
+            }
+        }
+    }
+}

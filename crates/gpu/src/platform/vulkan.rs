@@ -1,0 +1,171 @@
+//! Vulkan, through wgpu-hal.
+
+use ash::{ext, vk};
+use wgpu::hal::api::Vulkan;
+use wgpu::hal::vulkan as hal;
+
+use super::storage;
+
+/// Imported memory starts and ends on multiples of this.
+pub const IMPORT_ALIGNMENT: usize = 4096;
+
+const HOST_MEMORY: vk::ExternalMemoryHandleTypeFlags =
+    vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
+
+/// Opens the device with the extension that imports host memory.
+pub fn open(
+    adapter: &wgpu::Adapter,
+    wanted: &wgpu::DeviceDescriptor,
+) -> Option<(wgpu::Device, wgpu::Queue)> {
+    // SAFETY: the adapter is not destroyed through this handle.
+    let raw = unsafe { adapter.as_hal::<Vulkan>() }?;
+    if !raw.physical_device_capabilities().supports_extension(ext::external_memory_host::NAME) {
+        return None;
+    }
+    let extend = Box::new(|arguments: hal::CreateDeviceCallbackArgs| {
+        arguments.extensions.push(ext::external_memory_host::NAME);
+    });
+    let wgpu::DeviceDescriptor { required_features, required_limits, memory_hints, .. } = wanted;
+    // SAFETY: the caller checked the features and limits, and the extension is supported. The
+    // device comes from this adapter, with the features that `wanted` names.
+    unsafe {
+        let opened =
+            raw.open_with_callback(*required_features, required_limits, memory_hints, Some(extend));
+        adapter.create_device_from_hal(opened.ok()?, wanted).ok()
+    }
+}
+
+/// What this process may use of the card's memory, counting what it uses already.
+pub fn card_bytes(device: &wgpu::Device) -> Option<u64> {
+    // SAFETY: the device is not destroyed through this handle.
+    let device = unsafe { device.as_hal::<Vulkan>() }?;
+    let memory = memory_properties(&device);
+    let heap = memory.memory_types[local_type(&memory, u32::MAX)? as usize].heap_index as usize;
+    if !device.enabled_device_extensions().contains(&ext::memory_budget::NAME) {
+        return Some(memory.memory_heaps[heap].size);
+    }
+    let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+    let mut properties = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
+    let instance = device.shared_instance().raw_instance();
+    // SAFETY: the extension is enabled, and it requires this query.
+    unsafe {
+        instance
+            .get_physical_device_memory_properties2(device.raw_physical_device(), &mut properties)
+    };
+    Some(budget.heap_budget[heap])
+}
+
+/// A buffer with device memory of its own, which goes back to the driver with the buffer. wgpu
+/// would place a small one in a larger block that outlives it.
+pub fn allocate(device: &wgpu::Device, bytes: usize) -> Option<Result<wgpu::Buffer, String>> {
+    // SAFETY: the device is not destroyed through this handle.
+    let raw = unsafe { device.as_hal::<Vulkan>() }?;
+    let buffer = create(device, &raw, buffer_info(bytes), |needs| {
+        let kind = local_type(&memory_properties(&raw), needs.memory_type_bits)
+            .ok_or(vk::Result::ERROR_OUT_OF_DEVICE_MEMORY)?;
+        let info =
+            vk::MemoryAllocateInfo::default().allocation_size(needs.size).memory_type_index(kind);
+        // SAFETY: the size and the type are ones that the device asked for.
+        unsafe { raw.raw_device().allocate_memory(&info, None) }
+    });
+    Some(buffer.map_err(|cause| cause.to_string()))
+}
+
+/// A buffer over host memory.
+///
+/// # Safety
+/// `start` and `bytes` are multiples of [`IMPORT_ALIGNMENT`], and the memory stays mapped until the
+/// buffer is destroyed and the device is done with it.
+pub unsafe fn import(device: &wgpu::Device, start: *mut u8, bytes: usize) -> Option<wgpu::Buffer> {
+    // SAFETY: the device is not destroyed through this handle.
+    let raw = unsafe { device.as_hal::<Vulkan>() }?;
+    if !raw.enabled_device_extensions().contains(&ext::external_memory_host::NAME) {
+        return None;
+    }
+    let instance = raw.shared_instance().raw_instance();
+    let mut limits = vk::PhysicalDeviceExternalMemoryHostPropertiesEXT::default();
+    let mut properties = vk::PhysicalDeviceProperties2::default().push_next(&mut limits);
+    // SAFETY: the extension is enabled, and it requires this query.
+    unsafe { instance.get_physical_device_properties2(raw.raw_physical_device(), &mut properties) };
+    if limits.min_imported_host_pointer_alignment > IMPORT_ALIGNMENT as u64 {
+        return None;
+    }
+
+    let extension = ext::external_memory_host::Device::new(instance, raw.raw_device());
+    let query = extension.fp().get_memory_host_pointer_properties_ext;
+    let mut accepted = vk::MemoryHostPointerPropertiesEXT::default();
+    // SAFETY: `start` is aligned and mapped.
+    unsafe { query(extension.device(), HOST_MEMORY, start.cast(), &mut accepted) }.result().ok()?;
+
+    let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(HOST_MEMORY);
+    let buffer = create(device, &raw, buffer_info(bytes).push_next(&mut external), |needs| {
+        // Coherent, so that a submission sees what the disk wrote before it.
+        let types = needs.memory_type_bits & accepted.memory_type_bits;
+        let coherent = vk::MemoryPropertyFlags::HOST_COHERENT;
+        let kind = find_type(&memory_properties(&raw), types, coherent)
+            .filter(|_| needs.size <= bytes as u64)
+            .ok_or(vk::Result::ERROR_INVALID_EXTERNAL_HANDLE)?;
+        let mut pointer = vk::ImportMemoryHostPointerInfoEXT::default()
+            .handle_type(HOST_MEMORY)
+            .host_pointer(start.cast());
+        let info = vk::MemoryAllocateInfo::default()
+            .allocation_size(bytes as u64)
+            .memory_type_index(kind)
+            .push_next(&mut pointer);
+        // SAFETY: the range is aligned, and outlives the allocation by the caller's promise.
+        unsafe { raw.raw_device().allocate_memory(&info, None) }
+    });
+    buffer.ok()
+}
+
+/// Makes a buffer over the memory that `allocate` gives, and hands both to wgpu.
+fn create(
+    device: &wgpu::Device,
+    raw: &hal::Device,
+    info: vk::BufferCreateInfo,
+    allocate: impl FnOnce(vk::MemoryRequirements) -> Result<vk::DeviceMemory, vk::Result>,
+) -> Result<wgpu::Buffer, vk::Result> {
+    let raw = raw.raw_device();
+    // SAFETY: every handle is made here from this device, and is either destroyed here or owned by
+    // wgpu from then on. The usages match `storage`. The contents are unspecified bits, which
+    // kernels may read but which never become an address.
+    unsafe {
+        let buffer = raw.create_buffer(&info, None)?;
+        let memory = allocate(raw.get_buffer_memory_requirements(buffer))
+            .and_then(|memory| {
+                let bound = raw.bind_buffer_memory(buffer, memory, 0);
+                bound.map(|()| memory).inspect_err(|_| raw.free_memory(memory, None))
+            })
+            .inspect_err(|_| raw.destroy_buffer(buffer, None))?;
+        let buffer = hal::Buffer::from_raw_managed(buffer, memory, 0, info.size);
+        Ok(device.create_buffer_from_hal::<Vulkan>(buffer, &storage(info.size as usize)))
+    }
+}
+
+fn buffer_info<'a>(bytes: usize) -> vk::BufferCreateInfo<'a> {
+    use vk::BufferUsageFlags as Usage;
+    let usage = Usage::STORAGE_BUFFER | Usage::TRANSFER_SRC | Usage::TRANSFER_DST;
+    vk::BufferCreateInfo::default().size(bytes as u64).usage(usage)
+}
+
+fn memory_properties(device: &hal::Device) -> vk::PhysicalDeviceMemoryProperties {
+    let instance = device.shared_instance().raw_instance();
+    // SAFETY: the physical device is this instance's.
+    unsafe { instance.get_physical_device_memory_properties(device.raw_physical_device()) }
+}
+
+fn local_type(memory: &vk::PhysicalDeviceMemoryProperties, allowed: u32) -> Option<u32> {
+    find_type(memory, allowed, vk::MemoryPropertyFlags::DEVICE_LOCAL)
+}
+
+/// Drivers list the types best first.
+fn find_type(
+    memory: &vk::PhysicalDeviceMemoryProperties,
+    allowed: u32,
+    flags: vk::MemoryPropertyFlags,
+) -> Option<u32> {
+    (0..memory.memory_type_count).find(|&kind| {
+        allowed >> kind & 1 == 1
+            && memory.memory_types[kind as usize].property_flags.contains(flags)
+    })
+}

@@ -1,0 +1,111 @@
+//! What only the GPU back end has: adapters, residency, and limits.
+
+use std::io::Write;
+
+use spillway_formats::{Encoding, Float};
+use spillway_gpu::Gpu;
+use spillway_ops::{Backend, Device, Mixture, MixtureId, Rows, Shares, State};
+use spillway_reference::conformance::Weights;
+use spillway_store::Counters;
+
+const F32: Encoding = Encoding::Float(Float::F32);
+
+fn gpu_or_skip(test: &str) -> Option<Gpu> {
+    let gpu = super::gpu();
+    if gpu.is_none() {
+        let _ = writeln!(std::io::stderr(), "skipped {test}: this machine has no GPU adapter");
+    }
+    gpu
+}
+
+fn is_lavapipe(gpu: &Gpu) -> bool {
+    gpu.description().contains("llvmpipe")
+}
+
+#[test]
+fn a_software_adapter_is_taken_only_when_allowed() {
+    match Gpu::find(false) {
+        Ok(gpu) => assert!(!is_lavapipe(&gpu)),
+        Err(error) => assert!(error.to_string().ends_with("or use --backend cpu."), "{error}"),
+    }
+}
+
+#[test]
+fn unified_memory_is_read_into_directly_and_has_no_budget_of_its_own() {
+    let Some(gpu) = gpu_or_skip("unified_memory_is_read_into_directly") else { return };
+    let card_bytes = gpu.costs(&Weights::new(0).manifest).unwrap().card_bytes;
+    assert!(!(card_bytes.is_some() && gpu.reads_in_place()));
+    assert!(!is_lavapipe(&gpu) || gpu.reads_in_place());
+}
+
+#[test]
+fn a_context_that_cannot_be_bound_is_refused_before_loading() {
+    let Some(gpu) = gpu_or_skip("a_context_that_cannot_be_bound_is_refused") else { return };
+    let mut weights = Weights::new(0);
+    weights.state(State::KeyValues { heads: 8, head_width: 512 });
+    let ceiling = Shares { positions: 1 << 20, ..Shares::default() };
+    let loaded = Box::new(gpu).load(&weights.manifest, weights.open(), ceiling, &mut |_| ());
+    let error = loaded.err().expect("sixteen gigabytes in one binding").to_string();
+    assert!(error.contains("Use --context "), "{error}");
+}
+
+#[test]
+fn a_matrix_split_over_banks_gives_the_same_bits() {
+    let mut weights = Weights::new(1);
+    let matrix = weights.dense(301, 96, Encoding::Affine { bits: 8, group: 32, float: Float::F16 });
+    let x = Rows { start: 0, count: 11, width: 96 };
+    let out = Rows { start: x.floats().end, count: 11, width: 301 };
+    let floats = weights.floats(x.floats().len(), 1.0);
+    let shares = Shares { tokens: 11, scratch_floats: out.floats().end, ..Shares::default() };
+    let results = [usize::MAX, 9000].map(|limit| {
+        let gpu = Box::new(gpu_or_skip("a_matrix_split_over_banks")?.with_bank_limit(limit));
+        let mut backend = gpu.load(&weights.manifest, weights.open(), shares, &mut |_| ()).unwrap();
+        backend.reserve(shares).unwrap();
+        backend.write(x, &floats);
+        backend.project(out, x, matrix);
+        let mut result = vec![0.0; out.floats().len()];
+        backend.read(out, &mut result).unwrap();
+        Some(result)
+    });
+    assert_eq!(results[0], results[1]);
+}
+
+/// One token that picks `expert`. Gives the output.
+fn run_expert(backend: &mut dyn Backend, mixture: MixtureId, expert: usize) -> [f32; 32] {
+    let rows = |start, width| Rows { start, count: 1, width };
+    let mut floats = [0.5; 72];
+    floats[64 + expert] = 1.0;
+    backend.write(rows(0, 72), &floats);
+    backend.route(mixture, rows(64, 8)).unwrap();
+    backend.mix(rows(0, 32), rows(32, 32), 1.0).unwrap();
+    let mut output = [0.0; 32];
+    backend.read(rows(0, 32), &mut output).unwrap();
+    output
+}
+
+#[test]
+fn a_layer_that_is_mostly_cached_becomes_resident_and_is_still_counted() {
+    let mut weights = Weights::new(2);
+    let experts = (0..8).map(|_| weights.expert(32, 32, [F32; 3])).collect();
+    let mixture = weights.mixture(Mixture { experts, experts_per_token: 1, normalize: true });
+    let shares = Shares { tokens: 1, scratch_floats: 72, slots: 8, ..Shares::default() };
+    for variant in [|gpu| gpu, Gpu::with_staged_reads] {
+        let Some(gpu) = gpu_or_skip("a_layer_that_is_mostly_cached").map(variant) else { return };
+        let gpu = Box::new(gpu.with_bank_limit(100_000));
+        let mut backend = gpu.load(&weights.manifest, weights.open(), shares, &mut |_| ()).unwrap();
+        // With too few slots first, so that what the back end knew of its experts goes stale.
+        backend.reserve(Shares { slots: 2, ..shares }).unwrap();
+        let expected: Vec<_> = (0..8).map(|it| run_expert(backend.as_mut(), mixture, it)).collect();
+        backend.reserve(shares).unwrap();
+        for (expert, expected) in expected.iter().enumerate().take(6) {
+            assert_eq!(&run_expert(backend.as_mut(), mixture, expert), expected);
+        }
+
+        weights.write_files(0);
+        let before = backend.store().counters();
+        for (expert, expected) in expected.iter().enumerate().cycle().take(40) {
+            assert_eq!(&run_expert(backend.as_mut(), mixture, expert), expected);
+        }
+        assert_eq!(backend.store().counters(), Counters { hits: before.hits + 40, ..before });
+    }
+}

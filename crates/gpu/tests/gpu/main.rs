@@ -1,0 +1,33 @@
+//! The GPU back end on whatever adapter there is, which in CI is lavapipe.
+
+mod device;
+
+use spillway_gpu::Gpu;
+
+/// `None` if there is no adapter, except in CI, where a skip would hide the whole back end.
+fn gpu() -> Option<Gpu> {
+    match Gpu::find(true) {
+        Ok(gpu) => Some(gpu),
+        Err(error) if std::env::var_os("CI").is_some() => panic!("{error}"),
+        Err(_) => None,
+    }
+}
+
+mod conformance {
+    spillway_reference::conformance_tests!(super::gpu);
+}
+
+/// What a discrete card does, with banks so small that matrices and layers span several.
+mod staged_in_small_banks {
+    spillway_reference::conformance_tests!(
+        || super::gpu().map(|gpu| gpu.with_staged_reads().with_bank_limit(BANK_BYTES)),
+        only = [
+            mixtures_do_not_depend_on_the_slots_or_on_what_is_cached,
+            mixtures_match_the_reference_in_any_pieces,
+            a_shrunken_file_is_an_error_until_it_is_whole_again,
+            a_pass_dropped_after_routing_leaves_no_trace
+        ]
+    );
+
+    const BANK_BYTES: usize = 200_000;
+}
