@@ -36,11 +36,11 @@ fn main() -> Result<()> {
     let mut backend = Box::new(gpu).load(&weights.manifest, weights.open(), SHARES, &mut |_| ())?;
     backend.reserve(SHARES)?;
     let floats = weights.floats(SHARES.scratch_floats, 1.0);
-    println!("{:32} {:>14} {:>14}", "microseconds for", "1,024 tokens", "1 token");
+    println!("{:52} {:>14} {:>14}", "microseconds for", "1,024 tokens", "1 token");
     for (name, in_prefill, work) in works {
         backend.write(operand(0, 1, floats.len()), &floats);
-        let prefill = if in_prefill { time(backend.as_mut(), &work, 1024, 10)? } else { f64::NAN };
-        println!("{name:32} {prefill:14.1} {:14.1}", time(backend.as_mut(), &work, 1, 500)?);
+        let prefill = if in_prefill { time(backend.as_mut(), &work, 1024, 50)? } else { f64::NAN };
+        println!("{name:52} {prefill:14.1} {:14.1}", time(backend.as_mut(), &work, 1, 500)?);
     }
     Ok(())
 }

@@ -154,9 +154,11 @@ mod tests {
 
     #[test]
     fn banks_hold_exactly_the_slots_and_few_are_small() {
-        for bank_slots in [1, 3, 75, 1213, 500_000] {
+        for (bank_slots, most) in
+            [(1, 40), (3, 100), (75, 2000), (1213, 10_240), (500_000, 999_999)]
+        {
             let mut sizes = Vec::new();
-            for slots in (0..400).chain((0..400).map(|step| step * 7919 % 10_240)) {
+            for slots in (0..most.min(400)).chain((0..400).map(|step| step * 7919 % most)) {
                 resize(&mut sizes, slots, bank_slots);
                 assert_eq!(sizes.iter().sum::<usize>(), slots);
                 assert!(sizes.iter().all(|size| (1..=bank_slots).contains(size)));

@@ -1,11 +1,9 @@
 //! The launch geometry of `matmul.wgsl`. It does not affect the result.
 
-const THREADS: usize = 64;
+/// Rows in a tile, and threads in a workgroup.
+pub const ROWS: usize = 128;
 
-/// Vectors in a tile. An expert gets about a hundred tokens of a long prompt.
-pub const TILE: usize = 32;
+/// Vectors in a tile: a thread has four. An expert gets about a hundred tokens of a long prompt.
+pub const TILE: usize = ROWS / 4;
 
-/// Rows in a tile.
-pub const ROWS: usize = 2 * THREADS;
-
-pub const CONSTANTS: [(&str, usize); 2] = [("THREADS", THREADS), ("TILE", TILE)];
+pub const CONSTANTS: [(&str, usize); 2] = [("THREADS", ROWS), ("TILE", TILE)];

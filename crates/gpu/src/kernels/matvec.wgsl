@@ -8,6 +8,29 @@
 var<workgroup> inputs: array<vec4<f32>, MOST_LANES * 9u>;
 var<workgroup> sums: array<f32, MOST_DEPTH * (THREADS + THREADS / FEWEST_LANES)>;
 
+fn input_run(at: u32) -> Run {
+    return Run(
+        mat4x4(inputs[at], inputs[at + 1u], inputs[at + 2u], inputs[at + 3u]),
+        mat4x4(inputs[at + 4u], inputs[at + 5u], inputs[at + 6u], inputs[at + 7u]),
+    );
+}
+
+fn chain4(w: vec4<f32>, x: vec4<f32>, sum: f32) -> f32 {
+    return fma(w.w, x.w, fma(w.z, x.z, fma(w.y, x.y, fma(w.x, x.x, sum))));
+}
+
+fn chain16(w: mat4x4<f32>, x: mat4x4<f32>, sum: f32) -> f32 {
+    return chain4(w[3], x[3], chain4(w[2], x[2], chain4(w[1], x[1], chain4(w[0], x[0], sum))));
+}
+
+fn run_sum(w: Run, x: Run) -> f32 {
+    return chain16(w.high, x.high, chain16(w.low, x.low, 0.0));
+}
+
+fn add_run(total: f32, sum: f32) -> f32 {
+    return fma(sum, arguments.one, total);
+}
+
 @compute @workgroup_size(THREADS)
 fn matvec(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let task = find_task(group, 1u);

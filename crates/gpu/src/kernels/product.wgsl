@@ -1,4 +1,4 @@
-// What the two matrix products share, which is all of their arithmetic.
+// What the two matrix products share, and the order of arithmetic that both keep.
 //
 // A row is cut into runs of 32 weights. A run's sum is one chain of 32 fused multiply-adds that
 // starts from zero, and an output is the sum of its runs from left to right. Which thread computes
@@ -80,30 +80,6 @@ fn input4(at: u32) -> vec4<f32> {
     }
     let up = arena4(at + arguments.up);
     return x * up / (1.0 + exp(min(-x, vec4(80.0))));
-}
-
-// Eight vectors of `inputs`, which each kernel fills in its own way.
-fn input_run(at: u32) -> Run {
-    return Run(
-        mat4x4(inputs[at], inputs[at + 1u], inputs[at + 2u], inputs[at + 3u]),
-        mat4x4(inputs[at + 4u], inputs[at + 5u], inputs[at + 6u], inputs[at + 7u]),
-    );
-}
-
-fn chain4(w: vec4<f32>, x: vec4<f32>, sum: f32) -> f32 {
-    return fma(w.w, x.w, fma(w.z, x.z, fma(w.y, x.y, fma(w.x, x.x, sum))));
-}
-
-fn chain16(w: mat4x4<f32>, x: mat4x4<f32>, sum: f32) -> f32 {
-    return chain4(w[3], x[3], chain4(w[2], x[2], chain4(w[1], x[1], chain4(w[0], x[0], sum))));
-}
-
-fn run_sum(w: Run, x: Run) -> f32 {
-    return chain16(w.high, x.high, chain16(w.low, x.low, 0.0));
-}
-
-fn add_run(total: f32, sum: f32) -> f32 {
-    return fma(sum, arguments.one, total);
 }
 
 // For the block decoders: `scale * q + bias` for each of sixteen unsigned bytes.
