@@ -1,1 +1,21 @@
-//! The CPU back end.
+//! The CPU back end: threads, and kernels for AVX-512 VNNI, AVX2 and NEON chosen at run time.
+//!
+//! [`kernels`] does the arithmetic on one thread. The modules beside it cut each operation into
+//! tasks, and no cut ever divides a sum. Decode and prefill round alike.
+
+#![allow(unsafe_code)]
+
+mod attention;
+mod backend;
+mod delta;
+mod device;
+mod experts;
+mod grid;
+mod kernels;
+mod memory;
+mod pool;
+mod projection;
+mod routing;
+mod weights;
+
+pub use device::{Cpu, InstructionSet};

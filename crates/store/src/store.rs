@@ -152,9 +152,7 @@ impl Store {
         assert!(slots <= self.maximum_slots);
         if slots < self.slots() {
             self.abandon();
-            while self.in_flight(|_| true) > 0 {
-                self.collect(true);
-            }
+            self.settle();
             assert!((slots..self.slots()).all(|slot| self.buffers.slot_pins.is_free(slot)));
             if self.landing == Landing::InSlots {
                 let kept_bytes = slots * self.layout.slot_bytes();
@@ -315,13 +313,20 @@ impl Store {
         self.guessed.fill(false);
         self.flights.iter_mut().flatten().for_each(|flight| flight.demanded = false);
         // A staged expert that nobody takes never reaches its slot.
-        while self.landing != Landing::InSlots && self.in_flight(|_| true) > 0 {
-            self.collect(true);
+        if self.landing != Landing::InSlots {
+            self.settle();
         }
         while let Some((_, place)) = self.ready.pop_front() {
             self.discard(place);
         }
         self.error = None;
+    }
+
+    /// Waits for every read in flight.
+    fn settle(&mut self) {
+        while self.in_flight(|_| true) > 0 {
+            self.collect(true);
+        }
     }
 
     fn discard(&mut self, place: Place) {

@@ -1,0 +1,279 @@
+//! The key/value cache, and attention over it.
+//!
+//! The cache is `[span][layer][head]`, so the memory in use is always one prefix of its region.
+
+use spillway_ops::{Attention, Rotation};
+
+use crate::grid::{Grid, run};
+use crate::kernels::attention::{
+    Queries, SPAN, STATISTICS, attend_span, key_index, remember, span_elements, value_index,
+};
+use crate::kernels::elementwise::{blend, gate_by_sigmoid, scale};
+use crate::kernels::simd::Isa;
+use crate::memory::{carve, room};
+use crate::pool::Pool;
+use crate::weights::Dense;
+
+/// The most tokens, and query heads, that a task takes through a span while it is in the cache.
+const TASK_TOKENS: usize = 16;
+const TASK_HEADS: usize = 8;
+const MOST_WIDTH: usize = 512;
+
+/// Pairs of a span and a group of heads that one token's tasks cover between two merges.
+const ROUND_TASKS: usize = 64;
+
+/// The workspace that attention needs, besides a token's own queries.
+pub fn workspace_bytes() -> usize {
+    room::<f32>(ROUND_TASKS * TASK_HEADS * (MOST_WIDTH + STATISTICS))
+}
+
+/// Where one layer's keys and values lie in the cache, in 16-bit elements.
+#[derive(Clone, Copy)]
+pub struct KeyValues {
+    pub heads: usize,
+    pub width: usize,
+    /// From the start of a span to this layer, and to the next span.
+    pub offset: usize,
+    pub stride: usize,
+}
+
+impl KeyValues {
+    pub fn elements_per_span(&self) -> usize {
+        self.heads * span_elements(self.width)
+    }
+
+    fn span_start(&self, span: usize, head: usize) -> usize {
+        span * self.stride + self.offset + head * span_elements(self.width)
+    }
+
+    /// The index of every element of the first `positions`, in the order in which they are saved.
+    pub fn indices(self, positions: usize) -> impl Iterator<Item = usize> {
+        (0..positions * self.heads).flat_map(move |number| {
+            let (position, head) = (number / self.heads, number % self.heads);
+            let (start, within) = (self.span_start(position / SPAN, head), position % SPAN);
+            (0..self.width).flat_map(move |element| {
+                [key_index, value_index].map(|index| start + index(self.width, within, element))
+            })
+        })
+    }
+}
+
+/// An attention operation with its rows resolved.
+pub struct Attend<'a, S> {
+    pub isa: S,
+    pub operation: &'a Attention,
+    pub layer: KeyValues,
+}
+
+/// Some query heads that share a key/value head.
+struct Group {
+    first: usize,
+    heads: usize,
+    stored_head: usize,
+}
+
+impl<S: Isa> Attend<'_, S> {
+    /// Norms, rotates and scales the queries and the keys, and stores the keys and the values.
+    pub fn store(
+        &self,
+        pool: &mut Pool,
+        dense: &Dense,
+        cache: &mut [u16],
+        [queries, keys, values, angles]: [&mut [f32]; 4],
+    ) {
+        let Self { isa, operation, layer } = *self;
+        let width = layer.width;
+        let angles = &*angles;
+        let prepare = |token: usize, head: &mut [f32], norm: Option<_>| {
+            norm.inspect(|&norm| dense.normalize(isa, head, norm));
+            let angles = &angles[token * operation.angles.width..][..operation.angles.width];
+            rotate(head, angles, operation.rotation);
+        };
+        let row_width = operation.queries.width;
+        pool.for_each_row(Grid::new(queries, row_width), row_width, |token, row| {
+            for head in row.chunks_exact_mut(self.query_stride()) {
+                prepare(token, &mut head[..width], operation.query_norm);
+                scale(&mut head[..width], operation.scale);
+            }
+        });
+        for (number, (key, value)) in
+            keys.chunks_exact_mut(width).zip(values.chunks_exact(width)).enumerate()
+        {
+            let (token, head) = (number / layer.heads, number % layer.heads);
+            prepare(token, key, operation.key_norm);
+            let position = operation.position + token;
+            let span =
+                &mut cache[layer.span_start(position / SPAN, head)..][..span_elements(width)];
+            remember(isa, span, position % SPAN, key, value);
+        }
+    }
+
+    /// Both ways of dividing the work merge the same spans in the same order.
+    pub fn attend(
+        &self,
+        pool: &mut Pool,
+        mut workspace: &mut [u8],
+        cache: &[u16],
+        (out, queries): (&mut [f32], &[f32]),
+    ) {
+        let row_width = self.operation.heads * self.layer.width;
+        if self.operation.queries.count * self.groups() >= 4 * pool.threads() {
+            return self.by_tokens(pool, cache, Grid::new(out, row_width), queries);
+        }
+        let partials = carve(&mut workspace, workspace_bytes() / 4);
+        for (token, out) in out.chunks_exact_mut(row_width).enumerate() {
+            self.by_spans(pool, cache, (out, partials), (queries, token));
+        }
+    }
+
+    fn by_tokens(&self, pool: &mut Pool, cache: &[u16], out: Grid, queries: &[f32]) {
+        let (width, groups) = (self.layer.width, self.groups());
+        let size = (out.rows() * groups / (4 * pool.threads())).clamp(1, TASK_TOKENS);
+        let runs = out.rows().div_ceil(size);
+        pool.run(runs * groups, |task| {
+            // The last tokens have the most to do, so they start first.
+            let tokens = run(runs - 1 - task / groups, size, out.rows());
+            let group = self.group(task % groups);
+            let columns = group.first * width..(group.first + group.heads) * width;
+            // SAFETY: each task has its own pair of a run of tokens and a group of heads.
+            let mut out = unsafe { out.part(tokens.clone(), columns) };
+            let mut statistics = [[[0.0; STATISTICS]; TASK_HEADS]; TASK_TOKENS];
+            let mut partial = [0.0; TASK_HEADS * (MOST_WIDTH + STATISTICS)];
+            for span in 0..self.spans(tokens.end - 1) {
+                for (row, token) in tokens.clone().enumerate() {
+                    if span < self.spans(token) {
+                        self.partial(&mut partial, cache, (queries, token), &group, span);
+                        self.merge(out.row(row), &mut statistics[row], &partial, span);
+                    }
+                }
+            }
+            for (row, token) in tokens.enumerate() {
+                self.finish(out.row(row), &statistics[row], (queries, token), &group);
+            }
+        });
+    }
+
+    fn by_spans(
+        &self,
+        pool: &mut Pool,
+        cache: &[u16],
+        (out, partials): (&mut [f32], &mut [f32]),
+        query: (&[f32], usize),
+    ) {
+        let (width, spans) = (self.layer.width, self.spans(query.1));
+        let (tasks, task_floats) = (self.groups() * spans, TASK_HEADS * (width + STATISTICS));
+        let mut statistics = [[0.0; STATISTICS]; TASK_HEADS];
+        for first in (0..tasks).step_by(ROUND_TASKS) {
+            let partials = &mut partials[..ROUND_TASKS.min(tasks - first) * task_floats];
+            pool.for_each_row(Grid::new(partials, task_floats), usize::MAX, |task, partial| {
+                let (group, span) = (self.group((first + task) / spans), (first + task) % spans);
+                self.partial(partial, cache, query, &group, span);
+            });
+            for (task, partial) in (first..).zip(partials.chunks_exact(task_floats)) {
+                let (group, span) = (self.group(task / spans), task % spans);
+                let out = &mut out[group.first * width..][..group.heads * width];
+                self.merge(out, &mut statistics, partial, span);
+                if span + 1 == spans {
+                    self.finish(out, &statistics, query, &group);
+                }
+            }
+        }
+    }
+
+    fn partial(
+        &self,
+        out: &mut [f32],
+        cache: &[u16],
+        (queries, token): (&[f32], usize),
+        group: &Group,
+        span: usize,
+    ) {
+        let (width, stride, heads) = (self.layer.width, self.query_stride(), group.heads);
+        let floats = &queries[(token * self.operation.heads + group.first) * stride..];
+        let stored =
+            &cache[self.layer.span_start(span, group.stored_head)..][..span_elements(width)];
+        let positions = SPAN.min(self.operation.position + token + 1 - span * SPAN);
+        let out = &mut out[..heads * (width + STATISTICS)];
+        attend_span(self.isa, out, Queries { floats, heads, width, stride }, stored, positions);
+    }
+
+    /// Adds a span's result to that of the spans before it, on the scale of their largest score.
+    fn merge(
+        &self,
+        out: &mut [f32],
+        statistics: &mut [[f32; STATISTICS]],
+        partial: &[f32],
+        span: usize,
+    ) {
+        let width = self.layer.width;
+        let heads = out.chunks_exact_mut(width).zip(partial.chunks_exact(width + STATISTICS));
+        for ((out, partial), [largest, total]) in heads.zip(statistics) {
+            let (values, span_largest, span_total) =
+                (&partial[..width], partial[width], partial[width + 1]);
+            if span == 0 {
+                out.copy_from_slice(values);
+                (*largest, *total) = (span_largest, span_total);
+                continue;
+            }
+            let new_largest = largest.max(span_largest);
+            let (keep, add) = ((*largest - new_largest).exp(), (span_largest - new_largest).exp());
+            blend(self.isa, out, values, keep, add);
+            (*largest, *total) = (new_largest, *total * keep + span_total * add);
+        }
+    }
+
+    fn finish(
+        &self,
+        out: &mut [f32],
+        statistics: &[[f32; STATISTICS]],
+        (queries, token): (&[f32], usize),
+        group: &Group,
+    ) {
+        let width = self.layer.width;
+        for (head, (out, [_, total])) in
+            (group.first..).zip(out.chunks_exact_mut(width).zip(statistics))
+        {
+            scale(out, total.recip());
+            if self.operation.gated {
+                let gate = (token * self.operation.heads + head) * self.query_stride() + width;
+                gate_by_sigmoid(self.isa, out, &queries[gate..gate + width]);
+            }
+        }
+    }
+
+    fn query_stride(&self) -> usize {
+        self.operation.queries.width / self.operation.heads
+    }
+
+    fn spans(&self, token: usize) -> usize {
+        (self.operation.position + token) / SPAN + 1
+    }
+
+    fn groups(&self) -> usize {
+        self.layer.heads * (self.operation.heads / self.layer.heads).div_ceil(TASK_HEADS)
+    }
+
+    fn group(&self, number: usize) -> Group {
+        let sharing = self.operation.heads / self.layer.heads;
+        let parts = sharing.div_ceil(TASK_HEADS);
+        let (stored_head, heads) = (number / parts, run(number % parts, TASK_HEADS, sharing));
+        Group { first: stored_head * sharing + heads.start, heads: heads.len(), stored_head }
+    }
+}
+
+fn rotate(head: &mut [f32], angles: &[f32], rotation: Rotation) {
+    let (cosines, sines) = angles.split_at(angles.len() / 2);
+    let turn = |((a, b), (cosine, sine)): ((&mut f32, &mut f32), (&f32, &f32))| {
+        (*a, *b) = (*a * cosine - *b * sine, *b * cosine + *a * sine);
+    };
+    let angles = cosines.iter().zip(sines);
+    match rotation {
+        Rotation::Halves => {
+            let (first, second) = head.split_at_mut(cosines.len());
+            first.iter_mut().zip(second).zip(angles).for_each(turn);
+        }
+        Rotation::Adjacent => {
+            head.as_chunks_mut().0.iter_mut().map(|[a, b]| (a, b)).zip(angles).for_each(turn);
+        }
+    }
+}

@@ -1,0 +1,266 @@
+//! A model loaded on the processor: its memory, and each operation's way to the kernels.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use spillway_ops::{
+    Attention, Backend, DeltaHeads, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations,
+    Result, Rows, Shares, State, StateId,
+};
+use spillway_store::{Files, Landing, Region, Store};
+
+use crate::attention::{self, Attend, KeyValues};
+use crate::delta::Delta;
+use crate::experts::Experts;
+use crate::grid::Grid;
+use crate::kernels::attention::SPAN;
+use crate::kernels::elementwise::{add_scaled, sigmoid, swiglu};
+use crate::kernels::simd::Isa;
+use crate::memory::{Share, room};
+use crate::pool::Pool;
+use crate::projection::{BLOCK_TOKENS, project, quantized_bytes};
+use crate::routing::Routing;
+use crate::weights::Dense;
+
+/// Where a layer's state lies.
+#[derive(Clone)]
+enum Place {
+    KeyValues(KeyValues),
+    /// With its bytes in the recurrent region.
+    Delta(DeltaHeads, Range<usize>),
+}
+
+/// The sizes that both the plan and the allocation follow from.
+pub struct Sizes {
+    places: Vec<Place>,
+    pub recurrent_bytes: usize,
+    /// The 16-bit elements in one span of every layer's keys and values.
+    pub span_elements: usize,
+    pub workspace_bytes: usize,
+    pub workspace_bytes_per_token: usize,
+    pub picks_per_token: usize,
+}
+
+impl Sizes {
+    pub fn of(manifest: &Manifest) -> Self {
+        let (mut recurrent_bytes, mut span_elements) = (0, 0);
+        let place = |state: &State| match *state {
+            State::KeyValues { heads, head_width: width } => {
+                let layer = KeyValues { heads, width, offset: span_elements, stride: 0 };
+                span_elements += layer.elements_per_span();
+                Place::KeyValues(layer)
+            }
+            State::Delta(heads) => {
+                let start = recurrent_bytes;
+                recurrent_bytes += room::<u8>(state.bytes(0));
+                Place::Delta(heads, start..start + state.bytes(0))
+            }
+        };
+        let mut places: Vec<_> = manifest.states.iter().map(place).collect();
+        for place in &mut places {
+            if let Place::KeyValues(layer) = place {
+                layer.stride = span_elements;
+            }
+        }
+        let layers = || manifest.mixtures.iter().map(Experts::of);
+        let projections =
+            manifest.matrices.iter().map(|m| quantized_bytes(BLOCK_TOKENS, m.columns));
+        let waves = layers().map(|experts| experts.workspace_bytes().0);
+        Self {
+            places,
+            recurrent_bytes,
+            span_elements,
+            workspace_bytes: projections
+                .chain(waves)
+                .fold(attention::workspace_bytes(), usize::max),
+            workspace_bytes_per_token: layers().map(|e| e.workspace_bytes().1).fold(0, usize::max),
+            picks_per_token: layers().map(|experts| experts.per_token).fold(0, usize::max),
+        }
+    }
+
+    /// The bytes of keys and values, of scratch, and of workspace.
+    fn bytes(&self, shares: Shares) -> [usize; 3] {
+        [
+            shares.positions.div_ceil(SPAN) * 2 * self.span_elements,
+            shares.scratch_floats * 4,
+            self.workspace_bytes + shares.tokens * self.workspace_bytes_per_token,
+        ]
+    }
+}
+
+pub struct CpuBackend<S> {
+    isa: S,
+    pool: Pool,
+    store: Store,
+    dense: Dense,
+    sizes: Sizes,
+    recurrent: Region,
+    key_values: Share,
+    /// The activations that the model names.
+    scratch: Share,
+    /// What one operation needs while it runs.
+    workspace: Share,
+    layers: Vec<Experts>,
+    routed: MixtureId,
+    routing: Routing,
+}
+
+impl<S: Isa> CpuBackend<S> {
+    pub fn load(
+        threads: usize,
+        manifest: &Manifest,
+        files: Arc<Files>,
+        ceiling: Shares,
+        progress: &mut dyn FnMut(usize),
+    ) -> Result<Box<dyn Backend>> {
+        let (sizes, layout) = (Sizes::of(manifest), manifest.layout());
+        let [key_values, scratch, workspace] = sizes.bytes(ceiling).map(Share::new);
+        let picks = ceiling.tokens * sizes.picks_per_token;
+        Ok(Box::new(Self {
+            isa: S::detect().expect("the device checked the instruction set"),
+            pool: Pool::new(threads).map_err(spillway_store::Error::Thread)?,
+            dense: Dense::load(manifest, &files, progress)?,
+            routing: Routing::with_capacity(picks, layout.layer_experts()),
+            store: Store::new(files, layout, ceiling.slots, Landing::InSlots)?,
+            recurrent: Region::new(sizes.recurrent_bytes)?,
+            key_values: key_values?,
+            scratch: scratch?,
+            workspace: workspace?,
+            sizes,
+            layers: manifest.mixtures.iter().map(Experts::of).collect(),
+            routed: MixtureId(0),
+        }))
+    }
+
+    /// Calls `kernel` with each row of `x` and the same row of `y`.
+    fn combine(&mut self, x: Rows, y: Rows, kernel: impl Fn(&mut [f32], &[f32]) + Sync) {
+        let (width, [x, y]) = (x.width, self.scratch.split([x, y]));
+        let row = |token: usize, x: &mut [f32]| kernel(x, &y[token * width..][..width]);
+        self.pool.for_each_row(Grid::new(x, width), width, row);
+    }
+}
+
+impl<S: Isa> Operations for CpuBackend<S> {
+    fn write(&mut self, rows: Rows, floats: &[f32]) {
+        self.scratch.as_mut()[rows.floats()].copy_from_slice(floats);
+    }
+
+    fn read(&mut self, rows: Rows, floats: &mut [f32]) -> Result<()> {
+        floats.copy_from_slice(&self.scratch.as_mut()[rows.floats()]);
+        Ok(())
+    }
+
+    fn rms_norm(&mut self, out: Rows, x: Rows, norm: Norm) {
+        let (width, [out, x]) = (x.width, self.scratch.split([out, x]));
+        self.pool.for_each_row(Grid::new(out, width), width, |token, out| {
+            out.copy_from_slice(&x[token * width..][..width]);
+            self.dense.normalize(self.isa, out, norm);
+        });
+    }
+
+    fn project(&mut self, out: Rows, x: Rows, matrix: MatrixId) {
+        let ([out, x], weights) = (self.scratch.split([out, x]), self.dense.matrix(matrix));
+        let poll = || self.store.poll();
+        project(self.isa, &mut self.pool, self.workspace.as_mut(), (out, x), weights, poll);
+    }
+
+    fn add_scaled(&mut self, x: Rows, y: Rows, scale: f32) {
+        let isa = self.isa;
+        self.combine(x, y, |x, y| add_scaled(isa, x, y, scale));
+    }
+
+    fn swiglu(&mut self, gate: Rows, up: Rows) {
+        let isa = self.isa;
+        self.combine(gate, up, |gate, up| swiglu(isa, gate, up));
+    }
+
+    fn add_gated(&mut self, x: Rows, y: Rows, gate: Rows) {
+        let (width, [x, y, gate]) = (x.width, self.scratch.split([x, y, gate]));
+        self.pool.for_each_row(Grid::new(x, width), width, |token, x| {
+            add_scaled(self.isa, x, &y[token * width..][..width], sigmoid(gate[token]));
+        });
+    }
+
+    fn attend(&mut self, out: Rows, operation: &Attention) {
+        let Place::KeyValues(layer) = self.sizes.places[operation.state.0] else {
+            unreachable!("attention keeps keys and values")
+        };
+        let Attention { queries, keys, values, angles, .. } = *operation;
+        let [out, queries, keys, values, angles] =
+            self.scratch.split([out, queries, keys, values, angles]);
+        let (attend, cache) =
+            (Attend { isa: self.isa, operation, layer }, self.key_values.as_mut());
+        attend.store(&mut self.pool, &self.dense, cache, [queries, keys, values, angles]);
+        attend.attend(&mut self.pool, self.workspace.as_mut(), cache, (out, queries));
+    }
+
+    fn gated_delta(&mut self, out: Rows, operation: &GatedDelta) {
+        let Place::Delta(heads, bytes) = self.sizes.places[operation.state.0].clone() else {
+            unreachable!("the delta rule keeps recurrent state")
+        };
+        let GatedDelta { mixed, gate, alpha, beta, .. } = *operation;
+        let rows = self.scratch.split([out, mixed, gate, alpha, beta]);
+        let state = bytemuck::cast_slice_mut(&mut self.recurrent[bytes]);
+        Delta { isa: self.isa, operation, heads, dense: &self.dense }.run(
+            &mut self.pool,
+            state,
+            rows,
+        );
+    }
+
+    fn route(&mut self, mixture: MixtureId, logits: Rows) -> Result<()> {
+        let Experts { count, per_token, normalize, .. } = self.layers[mixture.0];
+        self.routing.route(&self.scratch.as_mut()[logits.floats()], count, per_token, normalize);
+        self.store.request(mixture.0, &self.routing.picks, per_token);
+        self.routed = mixture;
+        Ok(())
+    }
+
+    fn mix(&mut self, residual: Rows, x: Rows, scale: f32) -> Result<()> {
+        let [residual, x] = self.scratch.split([residual, x]);
+        let machine = (self.isa, &mut self.pool, &mut self.store);
+        let experts = &self.layers[self.routed.0];
+        experts.mix(machine, self.workspace.as_mut(), &self.routing, (residual, x), scale)
+    }
+}
+
+impl<S: Isa> Backend for CpuBackend<S> {
+    fn reserve(&mut self, shares: Shares) -> Result<()> {
+        // Growing commits nothing until a pass writes, so the order does not matter here.
+        self.store.resize(shares.slots);
+        let regions = [&mut self.key_values, &mut self.scratch, &mut self.workspace];
+        regions
+            .into_iter()
+            .zip(self.sizes.bytes(shares))
+            .for_each(|(share, bytes)| share.resize(bytes));
+        Ok(())
+    }
+
+    fn save(&mut self, state: StateId, positions: usize, bytes: &mut [u8]) -> Result<()> {
+        match self.sizes.places[state.0].clone() {
+            Place::Delta(_, place) => bytes.copy_from_slice(&self.recurrent[place]),
+            Place::KeyValues(layer) => {
+                let cache = self.key_values.as_mut::<[u8; 2]>();
+                let elements = layer.indices(positions).zip(bytes.as_chunks_mut().0);
+                elements.for_each(|(index, saved)| *saved = cache[index]);
+            }
+        }
+        Ok(())
+    }
+
+    fn restore(&mut self, state: StateId, positions: usize, bytes: &[u8]) -> Result<()> {
+        match self.sizes.places[state.0].clone() {
+            Place::Delta(_, place) => self.recurrent[place].copy_from_slice(bytes),
+            Place::KeyValues(layer) => {
+                let cache = self.key_values.as_mut::<[u8; 2]>();
+                let elements = layer.indices(positions).zip(bytes.as_chunks().0);
+                elements.for_each(|(index, saved)| cache[index] = *saved);
+            }
+        }
+        Ok(())
+    }
+
+    fn store(&mut self) -> &mut Store {
+        &mut self.store
+    }
+}

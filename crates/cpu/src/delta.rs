@@ -1,0 +1,123 @@
+//! The gated delta rule, cut into tasks by heads.
+
+use spillway_ops::{DeltaHeads, GatedDelta};
+
+use crate::grid::{Grid, run};
+use crate::kernels::delta::{Step, convolve, recur};
+use crate::kernels::elementwise::{gate_by_silu, scale, sigmoid, sum_of_squares};
+use crate::kernels::simd::Isa;
+use crate::pool::Pool;
+use crate::weights::Dense;
+
+/// Tokens whose queries and keys fit in the first-level cache beside a strip of the state.
+const BATCH_TOKENS: usize = 8;
+
+/// A gated delta operation with its weights resolved.
+pub struct Delta<'a, S> {
+    pub isa: S,
+    pub operation: &'a GatedDelta,
+    pub heads: DeltaHeads,
+    pub dense: &'a Dense,
+}
+
+impl<S: Isa> Delta<'_, S> {
+    /// `state` is each head's convolution history, then each value head's matrix.
+    pub fn run(
+        &self,
+        pool: &mut Pool,
+        state: &mut [f32],
+        [out, mixed, gate, alpha, beta]: [&mut [f32]; 5],
+    ) {
+        if self.operation.position == 0 {
+            state.fill(0.0);
+        }
+        let (history, matrices) = state.split_at_mut(self.heads.history_floats());
+        self.convolve(pool, history, mixed);
+        self.recur(pool, matrices, out, [mixed, gate, alpha, beta]);
+    }
+
+    fn convolve(&self, pool: &mut Pool, history: &mut [f32], mixed: &mut [f32]) {
+        let DeltaHeads { key_heads, value_heads, key_width, value_width, taps } = self.heads;
+        let weights = self.dense.vector(self.operation.convolution);
+        let history = Grid::new(history, self.heads.history_floats());
+        let mixed = Grid::new(mixed, self.heads.channels());
+        pool.run(2 * key_heads + value_heads, |head| {
+            let (start, width) = match head.checked_sub(2 * key_heads) {
+                None => (head * key_width, key_width),
+                Some(value_head) => {
+                    (2 * key_heads * key_width + value_head * value_width, value_width)
+                }
+            };
+            let kept = start * (taps - 1)..(start + width) * (taps - 1);
+            // SAFETY: each task has its own head's channels, and their history.
+            let (mut channels, mut history) = unsafe {
+                (mixed.part(0..mixed.rows(), start..start + width), history.part(0..1, kept))
+            };
+            convolve(
+                self.isa,
+                &mut channels,
+                &weights[start * taps..][..width * taps],
+                history.row(0),
+            );
+            if head < 2 * key_heads {
+                let length = if head < key_heads { (key_width as f32).sqrt().recip() } else { 1.0 };
+                for token in 0..channels.rows() {
+                    let row = channels.row(token);
+                    scale(row, length / (sum_of_squares(self.isa, row) + 1e-6).sqrt());
+                }
+            }
+        });
+    }
+
+    fn recur(
+        &self,
+        pool: &mut Pool,
+        matrices: &mut [f32],
+        out: &mut [f32],
+        [mixed, gate, alpha, beta]: [&[f32]; 4],
+    ) {
+        let DeltaHeads { key_heads, value_heads, key_width, value_width, .. } = self.heads;
+        let Self { isa, operation, dense, .. } = *self;
+        let (rates, biases) =
+            (dense.vector(operation.decay_rate), dense.vector(operation.decay_bias));
+        let out = Grid::new(out, value_heads * value_width);
+        let matrices = Grid::new(matrices, key_width * value_width);
+        pool.for_each_row(matrices, usize::MAX, |head, matrix| {
+            let key_head = operation.pairing.key_head(head, &self.heads);
+            let columns = head * value_width..(head + 1) * value_width;
+            let mut steps = [Step::BLANK; BATCH_TOKENS];
+            for number in 0..out.rows().div_ceil(BATCH_TOKENS) {
+                let tokens = run(number, BATCH_TOKENS, out.rows());
+                // SAFETY: each task has its own head's columns.
+                let mut values = unsafe { out.part(tokens.clone(), columns.clone()) };
+                for (row, (token, step)) in tokens.clone().zip(&mut steps).enumerate() {
+                    let (queries, rest) =
+                        mixed[token * self.heads.channels()..].split_at(key_heads * key_width);
+                    let (keys, all_values) = rest.split_at(key_heads * key_width);
+                    step.query[..key_width]
+                        .copy_from_slice(&queries[key_head * key_width..][..key_width]);
+                    step.key[..key_width]
+                        .copy_from_slice(&keys[key_head * key_width..][..key_width]);
+                    step.decay = (rates[head]
+                        * softplus(alpha[token * value_heads + head] + biases[head]))
+                    .exp();
+                    step.beta = sigmoid(beta[token * value_heads + head]);
+                    values.row(row).copy_from_slice(&all_values[columns.clone()]);
+                }
+                recur(isa, matrix, &mut values, &steps[..tokens.len()]);
+                for (row, token) in tokens.enumerate() {
+                    dense.normalize(isa, values.row(row), operation.norm);
+                    gate_by_silu(
+                        isa,
+                        values.row(row),
+                        &gate[token * out.width()..][columns.clone()],
+                    );
+                }
+            }
+        });
+    }
+}
+
+fn softplus(x: f32) -> f32 {
+    if x > 20.0 { x } else { x.exp().ln_1p() }
+}

@@ -1,0 +1,121 @@
+//! The processor as a [`Device`]: its instruction set, and what a model costs on it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use spillway_ops::{Backend, Costs, Device, Error, Manifest, Result, Shares};
+use spillway_store::{Files, Region, Store};
+
+use crate::backend::{CpuBackend, Sizes};
+use crate::kernels::attention::SPAN;
+use crate::kernels::simd::{self, Isa};
+use crate::pool::STACK_BYTES;
+use crate::projection::BLOCK_TOKENS;
+use crate::routing::Routing;
+use crate::weights::Dense;
+
+/// At this length every expert already has hundreds of tokens, and its read is hidden.
+const MAXIMUM_TOKENS: usize = 8192;
+
+/// Weights, recurrent state, keys and values, scratch, workspace and slots.
+const REGIONS: usize = 6;
+
+/// The kernels that a processor can run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InstructionSet {
+    Avx512Vnni,
+    Avx2,
+    Neon,
+}
+
+impl fmt::Display for InstructionSet {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Avx512Vnni => "AVX-512 VNNI",
+            Self::Avx2 => "AVX2",
+            Self::Neon => "NEON",
+        })
+    }
+}
+
+type Load =
+    fn(usize, &Manifest, Arc<Files>, Shares, &mut dyn FnMut(usize)) -> Result<Box<dyn Backend>>;
+
+/// The processor, with a number of threads.
+pub struct Cpu {
+    instruction_set: InstructionSet,
+    load: Load,
+    threads: usize,
+}
+
+impl Cpu {
+    /// With the fastest kernels that this processor can run.
+    pub fn new(threads: usize) -> Result<Self> {
+        let best_first = [InstructionSet::Avx512Vnni, InstructionSet::Avx2, InstructionSet::Neon];
+        best_first.into_iter().find_map(|set| Self::with(set, threads)).ok_or_else(|| {
+            let text = "this processor has neither AVX2 nor NEON dot products. Use --backend gpu.";
+            Error::Device(text.into())
+        })
+    }
+
+    /// `None` if this processor lacks the instructions.
+    pub fn with(instruction_set: InstructionSet, threads: usize) -> Option<Self> {
+        fn loader<S: Isa>() -> Option<Load> {
+            S::detect().map(|_| CpuBackend::<S>::load as Load)
+        }
+        let load = match instruction_set {
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx512Vnni => loader::<simd::Avx512>(),
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx2 => loader::<simd::Avx2>(),
+            #[cfg(target_arch = "aarch64")]
+            InstructionSet::Neon => loader::<simd::Neon>(),
+            _ => None,
+        }?;
+        Some(Self { instruction_set, load, threads: threads.max(1) })
+    }
+}
+
+impl Device for Cpu {
+    fn backend(&self) -> &'static str {
+        "cpu"
+    }
+
+    fn description(&self) -> String {
+        let plural = if self.threads == 1 { "" } else { "s" };
+        format!("{} thread{plural}, {}", self.threads, self.instruction_set)
+    }
+
+    fn costs(&self, manifest: &Manifest) -> Result<Costs> {
+        let (sizes, layout) = (Sizes::of(manifest), manifest.layout());
+        let routing_bytes = MAXIMUM_TOKENS * sizes.picks_per_token * Routing::BYTES_PER_PICK;
+        let staging_bytes = manifest.vectors.iter().map(|vector| vector.source.bytes()).max();
+        let host_bytes = self.threads * STACK_BYTES + routing_bytes + staging_bytes.unwrap_or(0);
+        Ok(Costs {
+            card_bytes: None,
+            host_bytes: host_bytes as u64 + Store::overhead_bytes(&layout),
+            overhead_bytes: (REGIONS * Region::GRAIN + sizes.workspace_bytes) as u64,
+            dense_bytes: Dense::bytes(manifest) as u64,
+            recurrent_bytes: sizes.recurrent_bytes as u64,
+            position_bytes: (2 * sizes.span_elements / SPAN) as u64,
+            position_step: SPAN,
+            token_bytes: sizes.workspace_bytes_per_token as u64,
+            slot_bytes: layout.slot_bytes() as u64,
+            // One layer's picks can all be in flight at once.
+            minimum_slots: sizes.picks_per_token,
+            maximum_tokens: MAXIMUM_TOKENS,
+            maximum_scratch_floats: usize::MAX,
+            block_tokens: BLOCK_TOKENS,
+        })
+    }
+
+    fn load(
+        self: Box<Self>,
+        manifest: &Manifest,
+        files: Arc<Files>,
+        ceiling: Shares,
+        progress: &mut dyn FnMut(usize),
+    ) -> Result<Box<dyn Backend>> {
+        (self.load)(self.threads, manifest, files, ceiling, progress)
+    }
+}

@@ -1,0 +1,179 @@
+//! The routed experts: the cached ones while the reads fly, then each miss as it lands.
+//!
+//! Every assignment's output is kept until the layer ends, so that experts can run in any order
+//! and still be summed in router order.
+
+use std::ops::Range;
+
+use spillway_ops::{Expert, Mixture, Result};
+use spillway_store::{Lease, Store};
+
+use crate::grid::{Grid, run};
+use crate::kernels::elementwise::{add_scaled, swiglu};
+use crate::kernels::product::{Input, Weights, product};
+use crate::kernels::quantize::Grain;
+use crate::kernels::simd::Isa;
+use crate::memory::{carve, room};
+use crate::pool::Pool;
+use crate::projection::{IN_ORDER, TASK_TOKENS, prepare, quantized_bytes, task_rows};
+use crate::routing::Routing;
+
+/// The most experts, and the most assignments, that go through each phase together.
+const WAVE_EXPERTS: usize = 16;
+const WAVE_ROWS: usize = IN_ORDER.len();
+
+/// One layer's experts, which all have the shape of the first.
+#[derive(Clone, Copy)]
+pub struct Experts {
+    shape: Expert,
+    pub count: usize,
+    pub per_token: usize,
+    pub normalize: bool,
+}
+
+impl Experts {
+    pub fn of(mixture: &Mixture) -> Self {
+        let (count, per_token) = (mixture.experts.len(), mixture.experts_per_token);
+        Self { shape: mixture.experts[0], count, per_token, normalize: mixture.normalize }
+    }
+
+    /// The workspace that `mix` needs for any number of tokens, and for each token.
+    pub fn workspace_bytes(&self) -> (usize, usize) {
+        let (width, hidden) = (self.shape.gate.rows, self.shape.gate.columns);
+        let wave = 2 * room::<f32>(WAVE_ROWS * width) + quantized_bytes(WAVE_ROWS, width);
+        (wave, room::<f32>(self.per_token * hidden) + 2 * quantized_bytes(1, hidden))
+    }
+
+    /// `residual += scale * Σ weight * expert(x)`, once the store has been asked for the experts.
+    pub fn mix<'a, S: Isa>(
+        &self,
+        (isa, pool, store): (S, &mut Pool, &mut Store),
+        mut workspace: &'a mut [u8],
+        routing: &Routing,
+        (residual, x): (&mut [f32], &'a [f32]),
+        scale: f32,
+    ) -> Result<()> {
+        let Expert { gate, up, .. } = self.shape;
+        let hidden = gate.columns;
+        let outputs = carve::<f32>(&mut workspace, routing.picks.len() * hidden);
+        let grains = [gate, up].map(|matrix| Grain::of(matrix.encoding));
+        let for_gate = prepare(isa, pool, &mut workspace, (x, hidden), grains[0]);
+        let for_up = match grains[1] {
+            same if same == grains[0] => for_gate,
+            other => prepare(isa, pool, &mut workspace, (x, hidden), other),
+        };
+        let (inputs, shape) = ([for_gate, for_up], self.shape);
+        let mut layer = Layer { isa, pool, shape, routing, inputs, outputs, workspace };
+        // Half of a small cache stays free for the reads that come next.
+        let wave_experts = WAVE_EXPERTS.min(store.slots().div_ceil(2));
+        while let Some(first) = store.wait()? {
+            let mut leases = [const { None }; WAVE_EXPERTS];
+            leases[0] = Some(first);
+            store.poll();
+            for lease in &mut leases[1..wave_experts] {
+                *lease = store.take()?;
+            }
+            layer.run_experts(store, leases.iter().flatten());
+        }
+        assert_eq!(store.remaining(), 0, "a cache with a slot can always make progress");
+
+        let (outputs, per_token) = (&*layer.outputs, routing.per_token);
+        layer.pool.for_each_row(
+            Grid::new(residual, hidden),
+            per_token * hidden,
+            |token, residual| {
+                for pick in token * per_token..(token + 1) * per_token {
+                    let output = &outputs[routing.assignments[pick] as usize * hidden..][..hidden];
+                    add_scaled(isa, residual, output, scale * routing.weights[pick]);
+                }
+            },
+        );
+        Ok(())
+    }
+}
+
+/// One expert and some of its assignments, which have a wave's rows from `row` on.
+#[derive(Clone)]
+struct Job<'a> {
+    weights: [Weights<'a>; 3],
+    assignments: Range<usize>,
+    row: usize,
+}
+
+impl Job<'_> {
+    fn rows(&self) -> Range<usize> {
+        self.row..self.row + self.assignments.len()
+    }
+}
+
+struct Layer<'a, S> {
+    isa: S,
+    pool: &'a mut Pool,
+    shape: Expert,
+    routing: &'a Routing,
+    /// For the gate and for the up projection.
+    inputs: [Input<'a>; 2],
+    /// A row for each assignment.
+    outputs: &'a mut [f32],
+    workspace: &'a mut [u8],
+}
+
+impl<S: Isa> Layer<'_, S> {
+    fn run_experts<'a>(&mut self, store: &mut Store, leases: impl Iterator<Item = &'a Lease>) {
+        let mut jobs = [const { None }; WAVE_EXPERTS];
+        let (mut count, mut row) = (0, 0);
+        for lease in leases {
+            let parts = lease.parts().expect("the slots are in host memory");
+            let matrices = [self.shape.gate, self.shape.up, self.shape.down];
+            let weights = [0, 1, 2].map(|at| Weights::new(&matrices[at], parts.as_chunks().0[at]));
+            let all = self.routing.assignments_of(lease.expert());
+            let size = all.len().div_ceil(all.len().div_ceil(TASK_TOKENS));
+            for start in all.clone().step_by(size) {
+                if count == jobs.len() || row + size > WAVE_ROWS {
+                    self.run_wave(store, &jobs[..count], row);
+                    (count, row) = (0, 0);
+                }
+                let job = Job { weights, assignments: start..all.end.min(start + size), row };
+                row = job.rows().end;
+                jobs[count] = Some(job);
+                count += 1;
+            }
+        }
+        self.run_wave(store, &jobs[..count], row);
+    }
+
+    fn run_wave(&mut self, store: &mut Store, jobs: &[Option<Job>], rows: usize) {
+        let Self { isa, inputs, routing, .. } = *self;
+        let (width, hidden) = (self.shape.gate.rows, self.shape.gate.columns);
+        let mut workspace = &mut *self.workspace;
+        let gates = carve::<f32>(&mut workspace, rows * width);
+        let ups = Grid::new(carve::<f32>(&mut workspace, rows * width), width);
+        let threads = self.pool.threads();
+        let parts = (8 * threads).div_ceil(jobs.len()).min(threads);
+        let job_of = |task: usize| jobs[task / parts].as_ref().expect("a wave has no gaps");
+
+        let activations = Grid::new(&mut *gates, width);
+        let widen = |task| {
+            let (job, part) = (job_of(task), run(task % parts, task_rows(width, parts), width));
+            let tokens = &routing.tokens[job.assignments.clone()];
+            // SAFETY: each task has its own pair of a job's rows and a run of columns.
+            let [mut gates, mut ups] =
+                [&activations, &ups].map(|grid| unsafe { grid.part(job.rows(), part.clone()) });
+            product(isa, &mut gates, job.weights[0].slice(part.clone()), inputs[0], tokens);
+            product(isa, &mut ups, job.weights[1].slice(part), inputs[1], tokens);
+            (0..tokens.len()).for_each(|row| swiglu(isa, gates.row(row), ups.row(row)));
+        };
+        self.pool.run_beside(jobs.len() * parts, widen, || store.poll());
+
+        let grain = Grain::of(self.shape.down.encoding);
+        let input = prepare(isa, self.pool, &mut workspace, (gates, width), grain);
+        let outputs = Grid::new(self.outputs, hidden);
+        let narrow = |task| {
+            let (job, part) = (job_of(task), run(task % parts, task_rows(hidden, parts), hidden));
+            // SAFETY: each task has its own pair of a job's assignments and a run of columns.
+            let mut out = unsafe { outputs.part(job.assignments.clone(), part.clone()) };
+            product(isa, &mut out, job.weights[2].slice(part), input, &IN_ORDER[job.rows()]);
+        };
+        self.pool.run_beside(jobs.len() * parts, narrow, || store.poll());
+    }
+}

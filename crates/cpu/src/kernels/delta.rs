@@ -1,0 +1,135 @@
+//! The convolution and the recurrence of a gated delta layer, one head at a time.
+//!
+//! A value head's matrix is stored as `[values / 16][key][value % 16]`. Its columns are
+//! independent, so a strip of 16 stays in the first-level cache for a batch of tokens. In prefill
+//! the recurrence is bound by the multipliers, and in decode by reading and writing the matrix.
+
+use super::elementwise::times_sigmoid;
+use super::simd::{Isa, Lanes, prefetch};
+use crate::grid::Grid;
+
+const STRIP: usize = 16;
+
+/// The widest head, and the longest convolution.
+const MOST_WIDTH: usize = 256;
+const MOST_TAPS: usize = 8;
+
+/// Keys taken together, each with its own running sum, to cover the latency of the additions.
+const CHAINS: usize = 4;
+
+/// Replaces each token's channels with `silu(convolution)`. `weights` is `[channel][tap]`, and
+/// `history` is `[earlier token][channel]`, the oldest first.
+pub fn convolve<S: Isa>(isa: S, channels: &mut Grid, weights: &[f32], history: &mut [f32]) {
+    #[inline(always)]
+    unsafe fn token<L: Lanes>(row: &mut [f32], taps: &[[f32; MOST_WIDTH]], history: *mut f32) {
+        let (width, earlier) = (row.len(), taps.len() - 1);
+        for start in (0..width).step_by(L::COUNT) {
+            let mut input = L::load(row.as_ptr().add(start));
+            let mut sum = L::mul(input, L::load(taps[earlier].as_ptr().add(start)));
+            for tap in (0..earlier).rev() {
+                let kept = history.add(tap * width + start);
+                let older = L::load(kept);
+                L::store(kept, input);
+                sum = L::fma(older, L::load(taps[tap].as_ptr().add(start)), sum);
+                input = older;
+            }
+            L::store(row.as_mut_ptr().add(start), times_sigmoid::<L>(sum, sum));
+        }
+    }
+    let (width, tap_count) = (channels.width(), weights.len() / channels.width());
+    assert!(width.is_multiple_of(STRIP) && history.len() == (tap_count - 1) * width);
+    let mut taps = [[0.0; MOST_WIDTH]; MOST_TAPS];
+    let taps = &mut taps[..tap_count];
+    for (channel, weights) in weights.chunks_exact(tap_count).enumerate() {
+        taps.iter_mut().zip(weights).for_each(|(tap, &weight)| tap[channel] = weight);
+    }
+    isa.enter(
+        #[inline(always)]
+        || {
+            for row in 0..channels.rows() {
+                // SAFETY: `isa` vouches for the instructions. The width is whole vectors, and
+                // indexing `taps` above showed that it fits.
+                unsafe { token::<S::Wide>(channels.row(row), taps, history.as_mut_ptr()) };
+            }
+        },
+    );
+}
+
+/// What one token brings to one value head. The query and key are copied here because the rows of
+/// different tokens are a power of two apart, and would evict each other from the cache.
+pub struct Step {
+    pub query: [f32; MOST_WIDTH],
+    pub key: [f32; MOST_WIDTH],
+    pub decay: f32,
+    pub beta: f32,
+}
+
+impl Step {
+    pub const BLANK: Self =
+        Self { query: [0.0; MOST_WIDTH], key: [0.0; MOST_WIDTH], decay: 0.0, beta: 0.0 };
+}
+
+/// Runs the steps over a head's matrix. Each row of `values` is replaced with that token's output.
+pub fn recur<S: Isa>(isa: S, matrix: &mut [f32], values: &mut Grid, steps: &[Step]) {
+    let key_width = matrix.len() / values.width();
+    assert!(values.width().is_multiple_of(STRIP) && values.rows() == steps.len());
+    assert!(key_width.is_multiple_of(CHAINS) && key_width <= MOST_WIDTH);
+    isa.enter(
+        #[inline(always)]
+        || {
+            for (number, strip) in matrix.chunks_exact_mut(key_width * STRIP).enumerate() {
+                for (token, step) in steps.iter().enumerate() {
+                    let values = values.row(token)[number * STRIP..][..STRIP].as_mut_ptr();
+                    // SAFETY: `isa` vouches for the instructions, and the sizes were checked above.
+                    unsafe { update::<S::Wide>(strip.as_mut_ptr(), key_width, values, step) };
+                }
+            }
+        },
+    );
+}
+
+#[inline(always)]
+unsafe fn update<L: Lanes>(strip: *mut f32, key_width: usize, values: *mut f32, step: &Step) {
+    let (vectors, decay) = (STRIP / L::COUNT, L::splat(step.decay));
+    let mut sums = [[L::splat(0.0); CHAINS]; 2];
+    for first in 0..key_width / CHAINS {
+        for chain in 0..CHAINS {
+            let element = first * CHAINS + chain;
+            let key = L::splat(*step.key.get_unchecked(element));
+            for vector in 0..vectors {
+                let state = L::load(strip.add(element * STRIP + vector * L::COUNT));
+                sums[vector][chain] = L::fma(state, key, sums[vector][chain]);
+            }
+        }
+    }
+    let mut corrections = [L::splat(0.0); 2];
+    for vector in 0..vectors {
+        let recalled = L::mul(fold::<L>(sums[vector]), decay);
+        let error = L::sub(L::load(values.add(vector * L::COUNT)), recalled);
+        corrections[vector] = L::mul(error, L::splat(step.beta));
+    }
+
+    let mut sums = [[L::splat(0.0); CHAINS]; 2];
+    for first in 0..key_width / CHAINS {
+        for chain in 0..CHAINS {
+            let element = first * CHAINS + chain;
+            prefetch(strip.wrapping_add((key_width + element) * STRIP).cast());
+            let key = L::splat(*step.key.get_unchecked(element));
+            let query = L::splat(*step.query.get_unchecked(element));
+            for vector in 0..vectors {
+                let at = strip.add(element * STRIP + vector * L::COUNT);
+                let state = L::fma(key, corrections[vector], L::mul(L::load(at), decay));
+                L::store(at, state);
+                sums[vector][chain] = L::fma(state, query, sums[vector][chain]);
+            }
+        }
+    }
+    for vector in 0..vectors {
+        L::store(values.add(vector * L::COUNT), fold::<L>(sums[vector]));
+    }
+}
+
+#[inline(always)]
+unsafe fn fold<L: Lanes>([a, b, c, d]: [L::F; CHAINS]) -> L::F {
+    L::add(L::add(a, b), L::add(c, d))
+}

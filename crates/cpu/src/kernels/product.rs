@@ -1,0 +1,121 @@
+//! The product of some rows of weights and some tokens: the checks, and the choice of kernel.
+
+use std::ops::Range;
+
+use spillway_formats::{Encoding, Float, Matrix};
+
+use super::blocks::{Affine, Blocks, Format, Q4_0, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0};
+use super::floats::float_product;
+use super::matmul::{matmul, panel_rows};
+use super::matvec::matvec;
+use super::quantize::{STRETCH, Stretch};
+use super::simd::Isa;
+use crate::grid::Grid;
+
+/// From this many tokens on, rearranging the weights for the tiled kernel pays for itself.
+const TILED_TOKENS: usize = 3;
+
+/// A matrix in memory, in its file encoding.
+#[derive(Clone, Copy)]
+pub struct Weights<'a> {
+    pub rows: usize,
+    pub columns: usize,
+    pub encoding: Encoding,
+    planes: [&'a [u8]; 3],
+    strides: [usize; 3],
+}
+
+impl<'a> Weights<'a> {
+    pub fn new(matrix: &Matrix, planes: [&'a [u8]; 3]) -> Self {
+        let Matrix { rows, columns, encoding, .. } = *matrix;
+        let strides = encoding.row_bytes(columns);
+        assert!(columns.is_multiple_of(encoding.block_weights().max(32)));
+        assert!(planes.iter().zip(strides).all(|(plane, stride)| plane.len() == rows * stride));
+        Self { rows, columns, encoding, planes, strides }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.planes.iter().map(|plane| plane.len()).sum()
+    }
+
+    pub fn slice(&self, rows: Range<usize>) -> Self {
+        let planes = std::array::from_fn(|plane| {
+            &self.planes[plane][rows.start * self.strides[plane]..rows.end * self.strides[plane]]
+        });
+        Self { rows: rows.len(), planes, ..*self }
+    }
+
+    /// The first blocks of the rows from `row` on.
+    #[inline(always)]
+    pub(super) fn blocks(&self, row: usize) -> Blocks {
+        let float = match self.encoding {
+            Encoding::Affine { float, .. } | Encoding::Float(float) => float,
+            _ => Float::F16,
+        };
+        let mut planes = [std::ptr::null(); 3];
+        for plane in 0..3 {
+            planes[plane] = self.planes[plane][row * self.strides[plane]..].as_ptr();
+        }
+        Blocks { planes, strides: self.strides, float }
+    }
+}
+
+/// Rows of activations, in both forms. Quantized weights read `stretches`, which must have their
+/// [`super::quantize::Grain`]; float weights read `floats`.
+#[derive(Clone, Copy)]
+pub struct Input<'a> {
+    pub floats: &'a [f32],
+    pub stretches: &'a [Stretch],
+}
+
+/// Row `n` of `out` becomes the products of the weights with input row `tokens[n]`.
+pub fn product<S: Isa>(isa: S, out: &mut Grid, weights: Weights, input: Input, tokens: &[u32]) {
+    assert!(out.rows() == tokens.len() && out.width() == weights.rows);
+    let kernel = match weights.encoding {
+        Encoding::Float(_) => return float_product(isa, out, weights, input.floats, tokens),
+        Encoding::Q8_0 => quantized::<S, Q8_0>,
+        Encoding::Q4_0 => quantized::<S, Q4_0>,
+        Encoding::Q5_0 => quantized::<S, Q5_0>,
+        Encoding::Q5_1 => quantized::<S, Q5_1>,
+        Encoding::Q4K => quantized::<S, Q4K>,
+        Encoding::Q5K => quantized::<S, Q5K>,
+        Encoding::Q6K => quantized::<S, Q6K>,
+        Encoding::Affine { bits, group, .. } => match (bits, group) {
+            (4, 32) => quantized::<S, Affine<4, 32>>,
+            (4, 64) => quantized::<S, Affine<4, 64>>,
+            (4, 128) => quantized::<S, Affine<4, 128>>,
+            (8, 32) => quantized::<S, Affine<8, 32>>,
+            (8, 64) => quantized::<S, Affine<8, 64>>,
+            (8, 128) => quantized::<S, Affine<8, 128>>,
+            _ => unreachable!("the readers refuse other affine encodings"),
+        },
+    };
+    kernel(isa, out, weights, input.stretches, tokens);
+}
+
+fn quantized<S: Isa, B: Format>(
+    isa: S,
+    out: &mut Grid,
+    weights: Weights,
+    input: &[Stretch],
+    tokens: &[u32],
+) {
+    assert!(B::WEIGHTS == weights.encoding.block_weights());
+    assert!(B::BYTES == weights.encoding.block_bytes()[0]);
+    let tiled_rows = if tokens.len() < TILED_TOKENS {
+        0
+    } else {
+        weights.rows - weights.rows % panel_rows::<S>()
+    };
+    if tiled_rows > 0 {
+        matmul::<S, B>(isa, out, weights.slice(0..tiled_rows), input, tokens);
+    }
+    if tiled_rows < weights.rows {
+        let rest = weights.slice(tiled_rows..weights.rows);
+        let stretches = weights.columns.div_ceil(STRETCH);
+        for (row, &token) in tokens.iter().enumerate() {
+            let input = &input[token as usize * stretches..][..stretches];
+            matvec::<S, B>(isa, &mut out.row(row)[tiled_rows..], rest, input);
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! AVX2 with FMA and F16C: x86 processors since 2013.
+
+use std::arch::x86_64::*;
+
+use super::{Isa, Lanes, Octet};
+
+#[derive(Clone, Copy)]
+pub struct Avx2(());
+
+impl Isa for Avx2 {
+    type Wide = Ymm;
+    type Narrow = Ymm;
+
+    fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `self` came from `detect`.
+        unsafe { enabled(kernel) }
+    }
+}
+
+/// 256-bit vectors.
+pub struct Ymm;
+
+impl Lanes for Ymm {
+    const COUNT: usize = 8;
+    const SHORT_SUMS: bool = true;
+    const SHIFTS_SIGNED: bool = false;
+
+    type F = __m256;
+    type I = __m256i;
+
+    inlined! {
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn load(from: *const f32) -> __m256 { _mm256_loadu_ps(from) }
+        fn load_f16(from: *const u16) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
+        fn load_bf16(from: *const u16) -> __m256 {
+            let words = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words))
+        }
+        fn store(to: *mut f32, value: __m256) { _mm256_storeu_ps(to, value) }
+        fn store_f16(to: *mut u16, value: __m256) {
+            _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value))
+        }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn fma(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
+        fn sum(a: __m256) -> f32 {
+            let four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+        fn largest(a: __m256) -> f32 {
+            let four = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+        fn round(a: __m256) -> __m256i { _mm256_cvtps_epi32(a) }
+        fn to_float(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
+        fn power_of_two(n: __m256i) -> __m256 {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_add_epi32(n, _mm256_set1_epi32(127))))
+        }
+
+        fn splat_int(value: i32) -> __m256i { _mm256_set1_epi32(value) }
+        fn load_int(from: *const u8) -> __m256i { _mm256_loadu_si256(from.cast()) }
+        fn store_int(to: *mut u8, value: __m256i) { _mm256_storeu_si256(to.cast(), value) }
+        fn add_int(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
+        fn pair_dot(total: __m256i, a: __m256i, b: __m256i) -> __m256i {
+            _mm256_add_epi32(total, _mm256_madd_epi16(a, b))
+        }
+
+        fn dot_add(partial: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
+            _mm256_add_epi16(partial, _mm256_maddubs_epi16(weights, inputs))
+        }
+        fn dot_add_signed(partial: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
+            // The instruction takes one unsigned operand, so the inputs take the weights' signs.
+            Self::dot_add(partial, _mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights))
+        }
+        fn dot_finish(total: __m256i, partial: __m256i) -> __m256i {
+            Self::pair_dot(total, partial, _mm256_set1_epi16(1))
+        }
+        fn dot_finish_scaled(total: __m256i, partial: __m256i, multiplier: __m256i) -> __m256i {
+            Self::pair_dot(total, partial, multiplier)
+        }
+        fn multiplier(value: __m256i) -> __m256i {
+            _mm256_blend_epi16::<0xaa>(value, _mm256_slli_epi32::<16>(value))
+        }
+    }
+}
+
+impl Octet for Ymm {
+    inlined! {
+        fn and(a: __m256i, mask: u32) -> __m256i { _mm256_and_si256(a, Self::splat_int(mask as i32)) }
+        fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+        fn xor(a: __m256i, mask: u32) -> __m256i { _mm256_xor_si256(a, Self::splat_int(mask as i32)) }
+        fn shift_left(a: __m256i, bits: usize) -> __m256i {
+            _mm256_sll_epi32(a, _mm_cvtsi32_si128(bits as i32))
+        }
+        fn shift_right(a: __m256i, bits: usize) -> __m256i {
+            _mm256_srl_epi32(a, _mm_cvtsi32_si128(bits as i32))
+        }
+        fn shift_right_signed(a: __m256i, bits: usize) -> __m256i {
+            _mm256_sra_epi32(a, _mm_cvtsi32_si128(bits as i32))
+        }
+        fn splat_halves(low: i32, high: i32) -> __m256i {
+            _mm256_blend_epi32::<0xf0>(Self::splat_int(low), Self::splat_int(high))
+        }
+        fn split_f16(a: __m256i) -> [__m256; 2] {
+            let order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+            let sorted = _mm256_shuffle_epi8(a, _mm256_broadcastsi128_si256(order));
+            let (low, high) = (_mm256_castsi256_si128(sorted), _mm256_extracti128_si256::<1>(sorted));
+            [
+                _mm256_cvtph_ps(_mm_unpacklo_epi64(low, high)),
+                _mm256_cvtph_ps(_mm_unpackhi_epi64(low, high)),
+            ]
+        }
+
+        fn nibbles_apart(from: *const u8) -> __m256i {
+            let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(from.cast()));
+            Self::and(_mm256_srlv_epi32(twice, Self::splat_halves(0, 4)), 0x0f0f_0f0f)
+        }
+        fn nibbles_in_order(from: *const u8) -> __m256i {
+            let words = _mm256_cvtepu8_epi16(_mm_loadu_si128(from.cast()));
+            Self::and(_mm256_or_si256(words, _mm256_slli_epi16::<4>(words)), 0x0f0f_0f0f)
+        }
+        fn fifth_bits(from: *const u8) -> __m256i {
+            const EACH_BYTE: i64 = 0x0101_0101_0101_0101;
+            let bits = Self::splat_int(from.cast::<i32>().read_unaligned());
+            let sources = _mm256_setr_epi64x(0, EACH_BYTE, 2 * EACH_BYTE, 3 * EACH_BYTE);
+            let own_bit = _mm256_set1_epi64x(0x8040_2010_0804_0201_u64 as i64);
+            let kept = _mm256_and_si256(_mm256_shuffle_epi8(bits, sources), own_bit);
+            Self::and(_mm256_cmpeq_epi8(kept, own_bit), 0x1010_1010)
+        }
+        fn pack_bytes(lanes: [__m256i; 4]) -> __m256i {
+            let [a, b, c, d] = lanes;
+            let bytes = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
+            _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
+        }
+
+        fn load_columns(from: *const u8, stride: usize) -> [__m256i; 4] {
+            let mut rows = [_mm256_setzero_si256(); 4];
+            for row in 0..4 {
+                let (low, high) = (from.add(row * stride), from.add((row + 4) * stride));
+                rows[row] = _mm256_loadu2_m128i(high.cast(), low.cast());
+            }
+            transpose_halves(rows)
+        }
+        fn transpose(rows: [__m256i; 8]) -> [__m256i; 8] {
+            let upper = transpose_halves([rows[0], rows[1], rows[2], rows[3]]);
+            let lower = transpose_halves([rows[4], rows[5], rows[6], rows[7]]);
+            let mut columns = rows;
+            for word in 0..4 {
+                columns[word] = _mm256_permute2x128_si256::<0x20>(upper[word], lower[word]);
+                columns[word + 4] = _mm256_permute2x128_si256::<0x31>(upper[word], lower[word]);
+            }
+            columns
+        }
+        fn sum_rows(rows: [__m256i; 8]) -> __m256i {
+            let upper = sum_halves([rows[0], rows[1], rows[2], rows[3]]);
+            let lower = sum_halves([rows[4], rows[5], rows[6], rows[7]]);
+            let crossed = _mm256_permute2x128_si256::<0x21>(upper, lower);
+            _mm256_add_epi32(_mm256_blend_epi32::<0xf0>(upper, lower), crossed)
+        }
+        fn sum_int(a: __m256i) -> i32 {
+            let four = _mm_add_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a));
+            let two = _mm_add_epi32(four, _mm_shuffle_epi32::<0b1110>(four));
+            _mm_cvtsi128_si32(_mm_add_epi32(two, _mm_shuffle_epi32::<1>(two)))
+        }
+    }
+}
+
+inlined! {
+    // A four by four transposition in each 128-bit half.
+    fn transpose_halves(rows: [__m256i; 4]) -> [__m256i; 4] {
+        let [a, b, c, d] = rows;
+        let (ab_low, ab_high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+        let (cd_low, cd_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+        [
+            _mm256_unpacklo_epi64(ab_low, cd_low),
+            _mm256_unpackhi_epi64(ab_low, cd_low),
+            _mm256_unpacklo_epi64(ab_high, cd_high),
+            _mm256_unpackhi_epi64(ab_high, cd_high),
+        ]
+    }
+
+    // In each 128-bit half, lane `r` is the sum of that half of `rows[r]`.
+    fn sum_halves(rows: [__m256i; 4]) -> __m256i {
+        let [a, b, c, d] = rows;
+        let ab = _mm256_add_epi32(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+        let cd = _mm256_add_epi32(_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+        _mm256_add_epi32(_mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd))
+    }
+}

@@ -1,0 +1,154 @@
+//! The vector operations that kernels are made of.
+
+/// Marks each function `unsafe`, and inlines it into the caller that enables the instructions.
+macro_rules! inlined {
+    ($(fn $name:ident $(<const $flag:ident: $kind:ty>)? ($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {
+        $(#[inline(always)] unsafe fn $name $(<const $flag: $kind>)? ($($argument: $type),*) $(-> $result)? $body)*
+    };
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
+#[cfg(target_arch = "x86_64")]
+pub use {avx2::Avx2, avx512::Avx512};
+
+/// An instruction set. A value is proof that this processor has it.
+pub trait Isa: Copy + Send + Sync + 'static {
+    /// The widest vectors, for whatever is bound by arithmetic.
+    type Wide: Lanes;
+    /// Vectors of 32 bytes, the unit in which every block format is laid out.
+    type Narrow: Octet;
+
+    fn detect() -> Option<Self>;
+
+    /// Runs `kernel`, which must be `#[inline(always)]`, compiled for this instruction set.
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+}
+
+/// Vectors of 32-bit lanes.
+///
+/// Every function is unsafe on the same terms: the processor has the instruction set, and a pointer
+/// is valid for what is loaded or stored. No pointer needs to be aligned.
+pub trait Lanes {
+    /// 8 or 16.
+    const COUNT: usize;
+    /// Whether [`Self::dot_add`] sums in 16 bits, so that it must be finished every few steps.
+    const SHORT_SUMS: bool;
+    /// Whether [`Self::dot_add_signed`] adds 128 to each weight.
+    const SHIFTS_SIGNED: bool;
+
+    type F: Copy;
+    type I: Copy;
+
+    unsafe fn splat(value: f32) -> Self::F;
+    unsafe fn load(from: *const f32) -> Self::F;
+    unsafe fn load_f16(from: *const u16) -> Self::F;
+    unsafe fn load_bf16(from: *const u16) -> Self::F;
+    unsafe fn store(to: *mut f32, value: Self::F);
+    unsafe fn store_f16(to: *mut u16, value: Self::F);
+    unsafe fn add(a: Self::F, b: Self::F) -> Self::F;
+    unsafe fn sub(a: Self::F, b: Self::F) -> Self::F;
+    unsafe fn mul(a: Self::F, b: Self::F) -> Self::F;
+    unsafe fn div(a: Self::F, b: Self::F) -> Self::F;
+    /// `a * b + c`, rounded once.
+    unsafe fn fma(a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    /// A NaN in `b` is passed on, by this and by [`Self::min`].
+    unsafe fn max(a: Self::F, b: Self::F) -> Self::F;
+    unsafe fn min(a: Self::F, b: Self::F) -> Self::F;
+    unsafe fn sum(a: Self::F) -> f32;
+    unsafe fn largest(a: Self::F) -> f32;
+    /// To the nearest, ties to even.
+    unsafe fn round(a: Self::F) -> Self::I;
+    unsafe fn to_float(a: Self::I) -> Self::F;
+    /// `2^n` for `n` in -126 to 127, and zero for -127.
+    unsafe fn power_of_two(n: Self::I) -> Self::F;
+
+    unsafe fn splat_int(value: i32) -> Self::I;
+    unsafe fn load_int(from: *const u8) -> Self::I;
+    unsafe fn store_int(to: *mut u8, value: Self::I);
+    unsafe fn add_int(a: Self::I, b: Self::I) -> Self::I;
+    /// Adds to each lane of `total` the products of its two signed 16-bit halves in `a` and `b`.
+    unsafe fn pair_dot(total: Self::I, a: Self::I, b: Self::I) -> Self::I;
+
+    /// Adds to each lane of a partial sum the products of its four `weights`, which are under 64,
+    /// and its four signed `inputs`. A partial sum starts at zero, and only `dot_finish` reads it.
+    unsafe fn dot_add(partial: Self::I, weights: Self::I, inputs: Self::I) -> Self::I;
+    /// The same for signed weights of any size.
+    unsafe fn dot_add_signed(partial: Self::I, weights: Self::I, inputs: Self::I) -> Self::I;
+    /// `total + partial`.
+    unsafe fn dot_finish(total: Self::I, partial: Self::I) -> Self::I;
+    /// `total + partial * multiplier`, for a multiplier that went through [`Self::multiplier`].
+    unsafe fn dot_finish_scaled(total: Self::I, partial: Self::I, multiplier: Self::I) -> Self::I;
+    /// Prepares lanes that hold small signed numbers.
+    unsafe fn multiplier(value: Self::I) -> Self::I;
+}
+
+/// Eight lanes, and the shuffles that take blocks apart. Unsafe as [`Lanes`] is.
+pub trait Octet: Lanes {
+    unsafe fn and(a: Self::I, mask: u32) -> Self::I;
+    unsafe fn or(a: Self::I, b: Self::I) -> Self::I;
+    unsafe fn xor(a: Self::I, mask: u32) -> Self::I;
+    unsafe fn shift_left(a: Self::I, bits: usize) -> Self::I;
+    unsafe fn shift_right(a: Self::I, bits: usize) -> Self::I;
+    unsafe fn shift_right_signed(a: Self::I, bits: usize) -> Self::I;
+    /// Four lanes of `low`, then four of `high`.
+    unsafe fn splat_halves(low: i32, high: i32) -> Self::I;
+    /// The `f16` in each lane's low half, and the one in its high half.
+    unsafe fn split_f16(a: Self::I) -> [Self::F; 2];
+
+    /// 16 bytes as their 16 low nibbles, then their 16 high ones.
+    unsafe fn nibbles_apart(from: *const u8) -> Self::I;
+    /// 16 bytes as 32 nibbles in order, the low one first.
+    unsafe fn nibbles_in_order(from: *const u8) -> Self::I;
+    /// 32 bits as 32 bytes, each 0 or 16.
+    unsafe fn fifth_bits(from: *const u8) -> Self::I;
+    /// 32 lanes as 32 saturated bytes.
+    unsafe fn pack_bytes(lanes: [Self::I; 4]) -> Self::I;
+
+    /// 16 bytes from each of 8 rows: lane `r` of result `w` is word `w` of row `r`.
+    unsafe fn load_columns(from: *const u8, stride: usize) -> [Self::I; 4];
+    unsafe fn transpose(rows: [Self::I; 8]) -> [Self::I; 8];
+    /// Lane `r` is the sum of `rows[r]`.
+    unsafe fn sum_rows(rows: [Self::I; 8]) -> Self::I;
+    unsafe fn sum_int(a: Self::I) -> i32;
+}
+
+/// How many steps of weights of `bits` bits a partial sum can take. Two products of 15 and 127,
+/// eight times over, just fit in 16 bits.
+pub const fn dot_steps<L: Lanes>(bits: usize) -> usize {
+    match (L::SHORT_SUMS, bits) {
+        (false, _) => usize::MAX,
+        (true, 8) => 1,
+        (true, _) => 128 >> bits,
+    }
+}
+
+/// Asks for the cache line of an address, which need not be valid.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch never faults, and SSE is part of x86-64.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast())
+    };
+    // SAFETY: a prefetch never faults.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+    };
+}
+
+/// Prefetches `bytes` bytes.
+#[inline(always)]
+pub fn prefetch_bytes(start: *const u8, bytes: usize) {
+    for line in 0..bytes.div_ceil(64) {
+        prefetch(start.wrapping_add(64 * line));
+    }
+}

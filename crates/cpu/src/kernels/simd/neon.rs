@@ -1,0 +1,223 @@
+//! NEON with dot products: Apple Silicon, and Arm cores since 2018.
+//!
+//! Registers go in pairs, so the kernels see the same 16 vectors of 32 bytes as with AVX2.
+
+use std::arch::aarch64::*;
+use std::arch::{asm, is_aarch64_feature_detected};
+
+use super::{Isa, Lanes, Octet};
+
+#[derive(Clone, Copy)]
+pub struct Neon(());
+
+impl Isa for Neon {
+    type Wide = Pair;
+    type Narrow = Pair;
+
+    fn detect() -> Option<Self> {
+        is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "dotprod")]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `self` came from `detect`.
+        unsafe { enabled(kernel) }
+    }
+}
+
+pub struct Pair;
+
+type F = [float32x4_t; 2];
+type I = [int32x4_t; 2];
+
+/// Applies an instruction to both registers of its operands.
+macro_rules! both {
+    ($instruction:expr, $($pair:expr),+) => {
+        [$instruction($($pair[0]),+), $instruction($($pair[1]),+)]
+    };
+}
+
+impl Lanes for Pair {
+    const COUNT: usize = 8;
+    const SHORT_SUMS: bool = false;
+    const SHIFTS_SIGNED: bool = false;
+
+    type F = F;
+    type I = I;
+
+    inlined! {
+        fn splat(value: f32) -> F { [vdupq_n_f32(value); 2] }
+        fn load(from: *const f32) -> F { from.cast::<F>().read_unaligned() }
+        fn load_f16(from: *const u16) -> F { widen_f16(from.cast::<uint16x8_t>().read_unaligned()) }
+        fn load_bf16(from: *const u16) -> F {
+            let words = from.cast::<uint16x8_t>().read_unaligned();
+            let wide = [vshll_n_u16::<16>(vget_low_u16(words)), vshll_high_n_u16::<16>(words)];
+            both!(vreinterpretq_f32_u32, wide)
+        }
+        fn store(to: *mut f32, value: F) { to.cast::<F>().write_unaligned(value) }
+        fn store_f16(to: *mut u16, value: F) {
+            let halves: uint16x8_t;
+            asm!(
+                "fcvtn {0:v}.4h, {1:v}.4s",
+                "fcvtn2 {0:v}.8h, {2:v}.4s",
+                out(vreg) halves, in(vreg) value[0], in(vreg) value[1],
+                options(pure, nomem, nostack),
+            );
+            to.cast::<uint16x8_t>().write_unaligned(halves)
+        }
+        fn add(a: F, b: F) -> F { both!(vaddq_f32, a, b) }
+        fn sub(a: F, b: F) -> F { both!(vsubq_f32, a, b) }
+        fn mul(a: F, b: F) -> F { both!(vmulq_f32, a, b) }
+        fn div(a: F, b: F) -> F { both!(vdivq_f32, a, b) }
+        fn fma(a: F, b: F, c: F) -> F { both!(vfmaq_f32, c, a, b) }
+        fn max(a: F, b: F) -> F { both!(vmaxq_f32, a, b) }
+        fn min(a: F, b: F) -> F { both!(vminq_f32, a, b) }
+        fn sum(a: F) -> f32 { vaddvq_f32(vaddq_f32(a[0], a[1])) }
+        fn largest(a: F) -> f32 { vmaxvq_f32(vmaxq_f32(a[0], a[1])) }
+        fn round(a: F) -> I { both!(vcvtnq_s32_f32, a) }
+        fn to_float(a: I) -> F { both!(vcvtq_f32_s32, a) }
+        fn power_of_two(n: I) -> F {
+            let bits = Self::shift_left(Self::add_int(n, Self::splat_int(127)), 23);
+            both!(vreinterpretq_f32_s32, bits)
+        }
+
+        fn splat_int(value: i32) -> I { [vdupq_n_s32(value); 2] }
+        fn load_int(from: *const u8) -> I { from.cast::<I>().read_unaligned() }
+        fn store_int(to: *mut u8, value: I) { to.cast::<I>().write_unaligned(value) }
+        fn add_int(a: I, b: I) -> I { both!(vaddq_s32, a, b) }
+        fn pair_dot(total: I, a: I, b: I) -> I { Self::add_int(total, both!(pair_products, a, b)) }
+
+        fn dot_add(partial: I, weights: I, inputs: I) -> I { both!(signed_dot, partial, weights, inputs) }
+        fn dot_add_signed(partial: I, weights: I, inputs: I) -> I { Self::dot_add(partial, weights, inputs) }
+        fn dot_finish(total: I, partial: I) -> I { Self::add_int(total, partial) }
+        fn dot_finish_scaled(total: I, partial: I, multiplier: I) -> I {
+            both!(vmlaq_s32, total, partial, multiplier)
+        }
+        fn multiplier(value: I) -> I { value }
+    }
+}
+
+impl Octet for Pair {
+    inlined! {
+        fn and(a: I, mask: u32) -> I { both!(vandq_s32, a, Self::splat_int(mask as i32)) }
+        fn or(a: I, b: I) -> I { both!(vorrq_s32, a, b) }
+        fn xor(a: I, mask: u32) -> I { both!(veorq_s32, a, Self::splat_int(mask as i32)) }
+        fn shift_left(a: I, bits: usize) -> I { both!(vshlq_s32, a, Self::splat_int(bits as i32)) }
+        fn shift_right(a: I, bits: usize) -> I {
+            let unsigned = both!(vreinterpretq_u32_s32, a);
+            let shifted = both!(vshlq_u32, unsigned, Self::splat_int(-(bits as i32)));
+            both!(vreinterpretq_s32_u32, shifted)
+        }
+        fn shift_right_signed(a: I, bits: usize) -> I {
+            both!(vshlq_s32, a, Self::splat_int(-(bits as i32)))
+        }
+        fn splat_halves(low: i32, high: i32) -> I { [vdupq_n_s32(low), vdupq_n_s32(high)] }
+        fn split_f16(a: I) -> [F; 2] {
+            let [low, high] = both!(vreinterpretq_u16_s32, a);
+            [widen_f16(vuzp1q_u16(low, high)), widen_f16(vuzp2q_u16(low, high))]
+        }
+
+        fn nibbles_apart(from: *const u8) -> I { both!(vreinterpretq_s32_u8, nibbles(from)) }
+        fn nibbles_in_order(from: *const u8) -> I {
+            let [low, high] = nibbles(from);
+            both!(vreinterpretq_s32_u8, [vzip1q_u8(low, high), vzip2q_u8(low, high)])
+        }
+        fn fifth_bits(from: *const u8) -> I {
+            let own_bit = [vreinterpretq_u8_u64(vdupq_n_u64(0x8040_2010_0804_0201)); 2];
+            let spread = [
+                vcombine_u8(vld1_dup_u8(from), vld1_dup_u8(from.add(1))),
+                vcombine_u8(vld1_dup_u8(from.add(2)), vld1_dup_u8(from.add(3))),
+            ];
+            let set = both!(vtstq_u8, spread, own_bit);
+            Self::and(both!(vreinterpretq_s32_u8, set), 0x1010_1010)
+        }
+        fn pack_bytes(lanes: [I; 4]) -> I {
+            both!(narrow_to_bytes, [lanes[0], lanes[2]], [lanes[1], lanes[3]])
+        }
+
+        fn load_columns(from: *const u8, stride: usize) -> [I; 4] {
+            let mut rows = [Self::splat_int(0); 8];
+            for row in 0..8 {
+                rows[row][0] = from.add(row * stride).cast::<int32x4_t>().read_unaligned();
+            }
+            columns_of(&rows, 0)
+        }
+        fn transpose(rows: [I; 8]) -> [I; 8] {
+            let ([a, b, c, d], [e, f, g, h]) = (columns_of(&rows, 0), columns_of(&rows, 1));
+            [a, b, c, d, e, f, g, h]
+        }
+        fn sum_rows(rows: [I; 8]) -> I {
+            let mut sums = [vdupq_n_s32(0); 8];
+            for row in 0..8 {
+                sums[row] = vaddq_s32(rows[row][0], rows[row][1]);
+            }
+            let [a, b, c, d, e, f, g, h] = sums;
+            [
+                vpaddq_s32(vpaddq_s32(a, b), vpaddq_s32(c, d)),
+                vpaddq_s32(vpaddq_s32(e, f), vpaddq_s32(g, h)),
+            ]
+        }
+        fn sum_int(a: I) -> i32 { vaddvq_s32(vaddq_s32(a[0], a[1])) }
+    }
+}
+
+/// The intrinsic for this instruction is not stable.
+#[inline]
+#[target_feature(enable = "dotprod")]
+unsafe fn signed_dot(mut total: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
+    asm!(
+        "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b",
+        inout(vreg) total, in(vreg) a, in(vreg) b,
+        options(pure, nomem, nostack, preserves_flags),
+    );
+    total
+}
+
+inlined! {
+    fn widen_f16(halves: uint16x8_t) -> F {
+        let (low, high): (float32x4_t, float32x4_t);
+        asm!(
+            "fcvtl {0:v}.4s, {2:v}.4h",
+            "fcvtl2 {1:v}.4s, {2:v}.8h",
+            out(vreg) low, lateout(vreg) high, in(vreg) halves,
+            options(pure, nomem, nostack),
+        );
+        [low, high]
+    }
+
+    fn pair_products(a: int32x4_t, b: int32x4_t) -> int32x4_t {
+        let (a, b) = (vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b));
+        vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b))
+    }
+
+    fn nibbles(from: *const u8) -> [uint8x16_t; 2] {
+        let bytes = vld1q_u8(from);
+        [vandq_u8(bytes, vdupq_n_u8(15)), vshrq_n_u8::<4>(bytes)]
+    }
+
+    fn narrow_to_bytes(first: I, second: I) -> int32x4_t {
+        let first = vqmovn_high_s32(vqmovn_s32(first[0]), first[1]);
+        let second = vqmovn_high_s32(vqmovn_s32(second[0]), second[1]);
+        vreinterpretq_s32_s8(vqmovn_high_s16(vqmovn_s16(first), second))
+    }
+
+    // The four columns that one register of each row's pair holds.
+    fn columns_of(rows: &[I; 8], register: usize) -> [I; 4] {
+        let mut columns = [Pair::splat_int(0); 4];
+        for half in 0..2 {
+            let (a, b) = (rows[4 * half][register], rows[4 * half + 1][register]);
+            let (c, d) = (rows[4 * half + 2][register], rows[4 * half + 3][register]);
+            let (ac_low, ac_high) = (vzip1q_s32(a, c), vzip2q_s32(a, c));
+            let (bd_low, bd_high) = (vzip1q_s32(b, d), vzip2q_s32(b, d));
+            columns[0][half] = vzip1q_s32(ac_low, bd_low);
+            columns[1][half] = vzip2q_s32(ac_low, bd_low);
+            columns[2][half] = vzip1q_s32(ac_high, bd_high);
+            columns[3][half] = vzip2q_s32(ac_high, bd_high);
+        }
+        columns
+    }
+}

@@ -1,0 +1,50 @@
+//! Typed views of the back end's regions.
+
+use bytemuck::Pod;
+use spillway_ops::Rows;
+use spillway_store::Region;
+
+/// Everything is placed on a cache line.
+const LINE_BYTES: usize = 64;
+
+/// The room that `count` elements take in a region.
+pub fn room<T>(count: usize) -> usize {
+    (count * size_of::<T>()).next_multiple_of(LINE_BYTES)
+}
+
+/// Takes `count` elements off the front of `bytes`.
+pub fn carve<'a, T: Pod>(bytes: &mut &'a mut [u8], count: usize) -> &'a mut [T] {
+    let (front, rest) = std::mem::take(bytes).split_at_mut(room::<T>(count));
+    *bytes = rest;
+    bytemuck::cast_slice_mut(&mut front[..count * size_of::<T>()])
+}
+
+/// A region of which only a part may be in use.
+pub struct Share {
+    region: Region,
+    bytes: usize,
+}
+
+impl Share {
+    pub fn new(ceiling_bytes: usize) -> spillway_store::Result<Self> {
+        Ok(Self { region: Region::new(ceiling_bytes)?, bytes: 0 })
+    }
+
+    pub fn resize(&mut self, bytes: usize) {
+        assert!(bytes <= self.region.len());
+        if bytes < self.bytes {
+            self.region.release_after(bytes);
+        }
+        self.bytes = bytes;
+    }
+
+    pub fn as_mut<T: Pod>(&mut self) -> &mut [T] {
+        bytemuck::cast_slice_mut(&mut self.region[..self.bytes])
+    }
+
+    /// The floats of some rows that do not overlap.
+    pub fn split<const N: usize>(&mut self, rows: [Rows; N]) -> [&mut [f32]; N] {
+        let floats = self.as_mut().get_disjoint_mut(rows.map(Rows::floats));
+        floats.expect("an operation's rows are reserved and do not overlap")
+    }
+}
