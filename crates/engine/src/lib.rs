@@ -1,1 +1,57 @@
-//! Runs mixture-of-experts language models larger than memory.
+//! Runs mixture-of-experts language models far larger than memory. The dense weights stay in
+//! memory, and the routed experts are read from the model's own file into a bounded cache.
+//!
+//! Open a [`Model`], make a [`Plan`] for a memory budget, and load it as a [`Session`]:
+//!
+//! ```no_run
+//! use std::ops::ControlFlow;
+//! use spillway_engine::{ChatOptions, Message, Model, Options, Role};
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let model = Model::open("Qwen3.6-35B-A3B-UD-Q4_K_M.gguf")?;
+//! let mut options = Options::default();
+//! options.memory = Some("4GB".parse()?);
+//! let mut session = model.plan(&options)?.load(|_done_bytes, _total_bytes| {})?;
+//!
+//! let messages = [Message::new(Role::User, "Why is the sky blue?")];
+//! let prompt = model.chat_prompt(&messages, &ChatOptions::default())?;
+//! let answer = session.generate(&prompt, &model.sampling(), |_| ControlFlow::Continue(()))?;
+//! println!("{}", answer.text);
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! On one back end, the logits are bit-identical at every budget and thread count, and whether a
+//! prefix was reused or read afresh.
+
+#![warn(missing_docs)]
+
+mod arena;
+mod defaults;
+mod device;
+mod error;
+mod estimate;
+mod generate;
+mod machine;
+mod model;
+mod options;
+mod plan;
+mod planner;
+mod sampling;
+mod sequence;
+mod session;
+mod size;
+
+pub use error::{Error, ErrorKind, Result};
+pub use estimate::Estimate;
+pub use generate::{Answer, Event, FinishReason};
+pub use model::{ChatOptions, Model, Prompt};
+pub use options::{Backend, Options};
+pub use plan::{Item, Plan};
+pub use sampling::Sampling;
+pub use session::{Session, Stats};
+pub use size::{Bytes, Size};
+pub use spillway_chat::{Message, Role};
+
+/// A token's number in the model's vocabulary.
+pub type TokenId = u32;

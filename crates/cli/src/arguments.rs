@@ -1,0 +1,224 @@
+//! The command line. Outside scripts rely on these spellings.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, Parser, Subcommand};
+use spillway_engine::{Backend, Options, Sampling, Size};
+
+const MODEL_HELP: &str =
+    "A GGUF file, a Hugging Face or MLX folder, or owner/name[:quant] on Hugging Face";
+
+/// Runs mixture-of-experts language models far larger than memory
+#[derive(Parser)]
+#[command(name = "spillway", version)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Answer PROMPT or standard input; with neither, chat
+    Run(Run),
+    /// Show where every byte would go, and the expected speed
+    Plan(Plan),
+    /// Time prefill and decode on seeded random tokens
+    Bench(Bench),
+    /// Measure the perplexity of a text, and write its logits
+    Score(Score),
+    /// Turn the text on standard input into a JSON array of ids, adding no special tokens
+    Tokenize {
+        #[arg(help = MODEL_HELP)]
+        model: PathBuf,
+    },
+    /// Count a route trace's misses by cache size and policy
+    Replay(Replay),
+}
+
+/// A mistake in the arguments that only shows after parsing them.
+#[derive(Debug)]
+pub struct Usage(pub String);
+
+impl fmt::Display for Usage {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+fn count(lowest: u64, highest: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(lowest..=highest)
+}
+
+/// No model has a longer context.
+const MOST_TOKENS: u64 = 1 << 24;
+
+#[derive(Args)]
+pub struct Load {
+    #[arg(help = MODEL_HELP)]
+    pub model: PathBuf,
+    /// The whole footprint, page cache included: 2.5GB, 2560MiB, 8g or 50% [default: 60% of what is free]
+    #[arg(long, value_name = "SIZE", help_heading = "Resources")]
+    memory: Option<Size>,
+    /// The same for a discrete GPU [default: 90% of what is free on it]
+    #[arg(long, value_name = "SIZE", help_heading = "Resources")]
+    gpu_memory: Option<Size>,
+    /// The most tokens in a prompt and its answer [default: what the budget leaves room for]
+    #[arg(long, value_name = "N", value_parser = count(1, MOST_TOKENS), help_heading = "Resources")]
+    context: Option<usize>,
+    /// Compute threads [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = count(1, 256), help_heading = "Resources")]
+    threads: Option<usize>,
+    /// auto, cpu or gpu; auto never picks a software adapter
+    #[arg(long, default_value = "auto", help_heading = "Resources")]
+    backend: Backend,
+}
+
+impl Load {
+    pub fn options(&self) -> Options {
+        let mut options = Options::default();
+        options.memory = self.memory;
+        options.gpu_memory = self.gpu_memory;
+        options.context = self.context;
+        options.threads = self.threads;
+        options.backend = self.backend;
+        options
+    }
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub load: Load,
+    /// What to answer. `-` stands for standard input
+    pub prompt: Option<String>,
+    /// Continue the prompt as plain text, without the chat template
+    #[arg(long, conflicts_with_all = ["system", "no_reasoning"])]
+    pub raw: bool,
+    /// A system message for the conversation
+    #[arg(long, value_name = "TEXT")]
+    pub system: Option<String>,
+    /// Ask a reasoning model to answer at once
+    #[arg(long)]
+    pub no_reasoning: bool,
+    /// Print one JSON object when the answer is done
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub sampling: SamplingFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sampling (the defaults are the model's own)")]
+pub struct SamplingFlags {
+    /// End the answer after so many tokens
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// 0 always takes the likeliest token
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f32>,
+    /// Keep so many of the likeliest tokens; 0 is off
+    #[arg(long, value_name = "N")]
+    top_k: Option<usize>,
+    /// Keep the likeliest tokens up to this probability; 1 is off
+    #[arg(long, value_name = "P")]
+    top_p: Option<f32>,
+    /// Drop tokens under this share of the likeliest; 0 is off
+    #[arg(long, value_name = "P")]
+    min_p: Option<f32>,
+    /// Divide the logits of tokens in the prompt or the answer; 1 is off
+    #[arg(long, value_name = "X")]
+    repetition_penalty: Option<f32>,
+    /// Subtract from the logits of tokens in the answer
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    presence_penalty: Option<f32>,
+    /// The same, for each use
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    frequency_penalty: Option<f32>,
+    /// The same seed gives the same answer
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+}
+
+impl SamplingFlags {
+    pub fn over(&self, mut sampling: Sampling) -> Result<Sampling, Usage> {
+        sampling.temperature = self.temperature.unwrap_or(sampling.temperature);
+        sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
+        sampling.top_p = self.top_p.unwrap_or(sampling.top_p);
+        sampling.min_p = self.min_p.unwrap_or(sampling.min_p);
+        sampling.repetition_penalty =
+            self.repetition_penalty.unwrap_or(sampling.repetition_penalty);
+        sampling.presence_penalty = self.presence_penalty.unwrap_or(sampling.presence_penalty);
+        sampling.frequency_penalty = self.frequency_penalty.unwrap_or(sampling.frequency_penalty);
+        sampling.seed = self.seed;
+        sampling.max_tokens = self.max_tokens;
+        sampling.check().map_err(|error| Usage(error.to_string()))?;
+        Ok(sampling)
+    }
+}
+
+#[derive(Args)]
+pub struct Plan {
+    #[command(flatten)]
+    pub load: Load,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    #[command(flatten)]
+    pub load: Load,
+    /// The length of the prompt
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = count(1, MOST_TOKENS))]
+    pub prompt_tokens: usize,
+    /// Tokens to decode after it
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = count(0, MOST_TOKENS))]
+    pub decode_tokens: usize,
+    /// Chooses the tokens
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    /// Record each token's experts, for `replay`
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Score {
+    #[command(flatten)]
+    pub load: Load,
+    /// Text, to which no special tokens are added
+    #[arg(long, value_name = "FILE", required_unless_present = "tokens_file")]
+    pub text_file: Option<PathBuf>,
+    /// A JSON array of token ids
+    #[arg(long, value_name = "FILE", conflicts_with = "text_file")]
+    pub tokens_file: Option<PathBuf>,
+    /// Write one row of little-endian f32 logits for each token
+    #[arg(long, value_name = "FILE")]
+    pub logits_out: Option<PathBuf>,
+    /// Record each token's experts, for `replay`
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Replay {
+    /// A file from `bench --trace` or `score --trace`
+    pub trace: PathBuf,
+    /// Cache sizes, in experts [default: from a sixty-fourth of the experts to three quarters]
+    #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = count(1, 1 << 20))]
+    pub slots: Vec<usize>,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+}

@@ -1,0 +1,44 @@
+//! `spillway bench`: random tokens, so that routing cannot collapse into a loop.
+
+use anyhow::Result;
+use serde_json::json;
+use spillway_engine::{Event, Prompt, TokenId};
+
+use crate::arguments::Bench;
+use crate::interrupt::Interrupt;
+use crate::load;
+use crate::output::{self, Bar};
+
+pub fn bench(arguments: &Bench) -> Result<()> {
+    let model = load::open(&arguments.load.model)?;
+    let mut session =
+        load::start(&model, &arguments.load, arguments.prompt_tokens + arguments.decode_tokens)?;
+    let mut random = fastrand::Rng::with_seed(arguments.seed);
+    let mut draw =
+        |count| (0..count).map(|_| random.u32(..model.vocabulary_size() as TokenId)).collect();
+    let (prompt, continuation) =
+        (Prompt::from_tokens(draw(arguments.prompt_tokens)), draw(arguments.decode_tokens));
+    if let Some(path) = &arguments.trace {
+        session.start_trace(path)?;
+    }
+
+    let (mut prefill, mut decode) = (Bar::of_tokens("Prefill"), Bar::of_tokens("Decode"));
+    let (interrupt, mut decoded) = (Interrupt::listen(), 0);
+    let stats = session.benchmark(&prompt, &continuation, |event| {
+        if let Event::Prefill { done_tokens, total_tokens, .. } = event {
+            prefill.set(done_tokens as u64, total_tokens as u64);
+        } else {
+            prefill.clear();
+            decode.set(decoded, continuation.len() as u64);
+            decoded += 1;
+        }
+        interrupt.flow()
+    })?;
+    drop((prefill, decode));
+    session.finish_trace()?;
+    if arguments.json {
+        output::json(&json!({ "stats": stats }))
+    } else {
+        output::line(format_args!("{}: {}", stats.backend, output::summary(&stats)))
+    }
+}

@@ -1,0 +1,38 @@
+//! Text from files and from standard input.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use anyhow::{Result, anyhow, bail};
+
+/// Four times the text that fills a context of a million tokens.
+const MAXIMUM_BYTES: u64 = 16 << 20;
+
+pub fn standard_input() -> Result<String> {
+    read(Ok(io::stdin()), "standard input")
+}
+
+pub fn file(path: &Path) -> Result<String> {
+    read(File::open(path), &format!("{path:?}"))
+}
+
+fn read(source: io::Result<impl Read>, name: &str) -> Result<String> {
+    let mut bytes = Vec::new();
+    source.and_then(|source| source.take(MAXIMUM_BYTES + 1).read_to_end(&mut bytes)).map_err(
+        |cause| anyhow!("cannot read {name}: {cause}. Check that it is a readable file."),
+    )?;
+    if bytes.len() as u64 > MAXIMUM_BYTES {
+        bail!("{name} is longer than {} MiB. Shorten it.", MAXIMUM_BYTES >> 20);
+    }
+    let text = String::from_utf8(bytes).map_err(|cause| {
+        let offset = cause.utf8_error().valid_up_to();
+        anyhow!("{name} is not UTF-8 text at byte {offset}. Convert it, for example with iconv.")
+    })?;
+    Ok(text)
+}
+
+/// Editors put a byte-order mark before the text, and nobody means it as a part of a prompt.
+pub fn without_mark(text: &str) -> &str {
+    text.strip_prefix('\u{feff}').unwrap_or(text)
+}

@@ -1,0 +1,49 @@
+//! From MODEL on the command line to a session, with progress.
+
+use std::path::Path;
+
+use anyhow::Result;
+use spillway_engine::{Model, Session};
+use spillway_hub::Progress;
+
+use crate::arguments::Load;
+use crate::output::{Bar, note};
+
+/// Opens a model, downloading it first if it is named and not yet here.
+pub fn open(model: &Path) -> Result<Model> {
+    let (mut bar, mut announced) = (Bar::of_bytes("Downloading"), false);
+    let path = spillway_hub::resolve(model, |progress| match progress {
+        Progress::Waiting => note("Waiting for another download of this model to end."),
+        Progress::Verifying { .. } => {}
+        Progress::Downloading { done_bytes, total_bytes, .. } => {
+            if !std::mem::replace(&mut announced, true) {
+                note(format_args!("Downloading {}.", model.display()));
+            }
+            bar.set(done_bytes, total_bytes);
+        }
+    })?;
+    Ok(Model::open(path)?)
+}
+
+/// Loads a model, unless a first prompt of `tokens` would not fit.
+pub fn start(model: &Model, arguments: &Load, tokens: usize) -> Result<Session> {
+    let mut options = arguments.options();
+    let mut plan = model.plan(&options)?;
+    // An automatic context is a guess, and now more is known: leave the answer some room too.
+    const ANSWER_TOKENS: usize = 2048;
+    let wanted = (tokens + ANSWER_TOKENS).min(model.maximum_context());
+    if options.context.is_none() && plan.context() < wanted {
+        options.context = Some(wanted);
+        plan = model.plan(&options).unwrap_or(plan);
+    }
+    plan.check_prompt(tokens)?;
+    let mut bar = Bar::of_bytes("Loading");
+    let session = plan.load(|done_bytes, total_bytes| bar.set(done_bytes, total_bytes))?;
+    bar.clear();
+    if !session.reads_directly() {
+        note(
+            "This file system refuses direct reads, so experts are read more slowly through the page cache.",
+        );
+    }
+    Ok(session)
+}

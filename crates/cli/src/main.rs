@@ -1,0 +1,51 @@
+//! The `spillway` command. Results go to standard output, and progress to standard error.
+
+#![forbid(unsafe_code)]
+
+mod arguments;
+mod bench;
+mod chat;
+mod input;
+mod interrupt;
+mod load;
+mod output;
+mod plan;
+mod replay;
+mod run;
+mod score;
+
+use std::io;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::arguments::{Arguments, Command};
+
+fn main() -> ExitCode {
+    let Err(error) = dispatch(Arguments::parse().command) else { return ExitCode::SUCCESS };
+    // A reader that has seen enough, such as `head`, is no failure.
+    if error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    output::note(format_args!("error: {}", output::one_line(&error.to_string())));
+    let is_usage = error.is::<arguments::Usage>();
+    ExitCode::from(if is_usage { 2 } else { 1 })
+}
+
+fn dispatch(command: Command) -> Result<()> {
+    match command {
+        Command::Run(arguments) => run::run(&arguments),
+        Command::Plan(arguments) => plan::plan(&arguments),
+        Command::Bench(arguments) => bench::bench(&arguments),
+        Command::Score(arguments) => score::score(&arguments),
+        Command::Replay(arguments) => replay::replay(&arguments),
+        Command::Tokenize { model } => {
+            let model = load::open(&model)?;
+            output::json(&model.tokenize(&input::standard_input()?)?.into())
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Writing to the terminal. Unlike `println!`, none of this panics when a pipe closes.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use spillway_engine::{Bytes, Stats};
+
+pub fn line(text: impl Display) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{text}")?)
+}
+
+pub fn json(value: &serde_json::Value) -> Result<()> {
+    line(value)
+}
+
+/// A line on standard error.
+pub fn note(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// Names from a model's files may be in an error's text.
+pub fn one_line(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+/// Model output without the control characters that could drive a terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "")
+}
+
+/// A bar on standard error, if that is a terminal. It appears with its first position.
+pub struct Bar {
+    label: &'static str,
+    counts: &'static str,
+    bar: Option<ProgressBar>,
+}
+
+impl Bar {
+    pub fn of_bytes(label: &'static str) -> Self {
+        Self { label, counts: "{decimal_bytes} of {decimal_total_bytes}", bar: None }
+    }
+
+    pub fn of_tokens(label: &'static str) -> Self {
+        Self { label, counts: "{pos} of {len} tokens", bar: None }
+    }
+
+    pub fn set(&mut self, done: u64, total: u64) {
+        let bar = self.bar.get_or_insert_with(|| {
+            let template = format!("{} [{{bar:30}}] {}, {{eta}} left", self.label, self.counts);
+            let style = ProgressStyle::with_template(&template).expect("the template is ours");
+            ProgressBar::new(total)
+                .with_style(style.progress_chars("=> "))
+                .with_finish(ProgressFinish::AndClear)
+        });
+        bar.set_length(total);
+        bar.set_position(done);
+    }
+
+    pub fn clear(&mut self) {
+        self.bar = None;
+    }
+}
+
+pub fn summary(stats: &Stats) -> String {
+    let picks = (stats.expert_hits + stats.expert_misses).max(1);
+    format!(
+        "{} prompt tokens ({} reused) at {:.1}/s, {} generated at {:.1}/s, {}% of experts cached, {} read, peak {}",
+        stats.prompt_tokens,
+        stats.cached_tokens,
+        stats.prefill_tokens_per_second,
+        stats.generated_tokens,
+        stats.decode_tokens_per_second,
+        100 * stats.expert_hits / picks,
+        Bytes(stats.disk_bytes_read),
+        Bytes(stats.peak_memory_bytes),
+    )
+}

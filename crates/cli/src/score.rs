@@ -1,0 +1,111 @@
+//! `spillway score`: perplexity and logits.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::Path;
+
+use anyhow::{Result, anyhow, bail};
+use serde_json::json;
+use spillway_engine::{Model, TokenId};
+
+use crate::arguments::Score;
+use crate::output::{self, Bar};
+use crate::{input, load};
+
+pub fn score(arguments: &Score) -> Result<()> {
+    let model = load::open(&arguments.load.model)?;
+    let tokens = tokens(&model, arguments)?;
+    let unwritable = |cause| {
+        let path = arguments.logits_out.clone().unwrap_or_default();
+        anyhow!(
+            "cannot write the logits to {path:?}: {cause}. Free some space or choose another path."
+        )
+    };
+    let mut session = load::start(&model, &arguments.load, tokens.len())?;
+    let mut file =
+        arguments.logits_out.as_deref().map(Logits::create).transpose().map_err(unwritable)?;
+    if let Some(path) = &arguments.trace {
+        session.start_trace(path)?;
+    }
+
+    let (mut bar, mut surprise, mut written) = (Bar::of_tokens("Scoring"), 0.0, Ok(()));
+    session.score(&tokens, |position, logits| {
+        bar.set(position as u64 + 1, tokens.len() as u64);
+        if let Some(&next) = tokens.get(position + 1) {
+            surprise += log_sum_exp(logits) - f64::from(logits[next as usize]);
+        }
+        if let Some(file) = file.as_mut().filter(|_| written.is_ok()) {
+            written = file.write(logits);
+        }
+    })?;
+    bar.clear();
+    written.map_err(unwritable)?;
+    session.finish_trace()?;
+
+    // The first token has no prediction, so a single token has no perplexity.
+    let perplexity = (surprise / (tokens.len() - 1) as f64).exp();
+    if arguments.json {
+        output::json(&json!({ "token_count": tokens.len(), "perplexity": perplexity }))
+    } else {
+        output::line(format_args!("{} tokens, perplexity {perplexity:.4}", tokens.len()))
+    }
+}
+
+fn tokens(model: &Model, arguments: &Score) -> Result<Vec<TokenId>> {
+    let tokens = match (&arguments.text_file, &arguments.tokens_file) {
+        (Some(path), _) => model.tokenize(input::without_mark(&input::file(path)?))?,
+        (_, Some(path)) => {
+            serde_json::from_str(input::without_mark(&input::file(path)?)).map_err(|cause| {
+                anyhow!(
+                    "{path:?} is not a JSON array of token ids: {cause}. Write it as [1, 2, 3]."
+                )
+            })?
+        }
+        (None, None) => unreachable!("the parser requires one"),
+    };
+    if tokens.is_empty() {
+        bail!("there is nothing to score. Give at least one token.");
+    }
+    Ok(tokens)
+}
+
+fn log_sum_exp(logits: &[f32]) -> f64 {
+    let top = logits.iter().copied().fold(f32::MIN, f32::max);
+    f64::from(top) + logits.iter().map(|logit| f64::from((logit - top).exp())).sum::<f64>().ln()
+}
+
+/// The logits' file. It can be gigabytes, which must not pile up in the page cache.
+struct Logits {
+    file: File,
+    cached_bytes: usize,
+}
+
+impl Logits {
+    const MOST_CACHED_BYTES: usize = 4 << 20;
+
+    fn create(path: &Path) -> io::Result<Self> {
+        // A slip of the hand must not cost the user a model.
+        let mut start = [0; 9];
+        let is_model = path.is_file()
+            && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+            && (start.starts_with(b"GGUF") || start.ends_with(b"\0\0\0\0{"));
+        if is_model {
+            return Err(io::Error::other("it would replace a model file"));
+        }
+        Ok(Self { file: File::create(path)?, cached_bytes: 0 })
+    }
+
+    fn write(&mut self, row: &[f32]) -> io::Result<()> {
+        const { assert!(cfg!(target_endian = "little")) };
+        self.file.write_all(bytemuck::cast_slice(row))?;
+        self.cached_bytes += size_of_val(row);
+        if self.cached_bytes >= Self::MOST_CACHED_BYTES {
+            self.cached_bytes = 0;
+            // A pipe refuses both calls, and has no pages to drop.
+            let _ = self.file.sync_data();
+            #[cfg(target_os = "linux")]
+            let _ = rustix::fs::fadvise(&self.file, 0, None, rustix::fs::Advice::DontNeed);
+        }
+        Ok(())
+    }
+}

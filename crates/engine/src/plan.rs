@@ -1,0 +1,164 @@
+//! A plan: where every byte will go.
+
+use spillway_ops::Device;
+
+use crate::arena::{Arena, Demand};
+use crate::machine::Machine;
+use crate::planner::{Budgets, PAGE_TABLE_SHARE, Planner};
+use crate::sequence::{check_length, checkpoint_bytes};
+use crate::{Bytes, Error, ErrorKind, Estimate, Model, Options, Result, Session, device};
+
+/// One use of memory.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Item {
+    /// What it is for, in words.
+    pub name: &'static str,
+    /// Its size with the context full.
+    pub bytes: u64,
+    /// Whether it counts against the budget of a discrete GPU instead of the host's.
+    pub on_gpu: bool,
+}
+
+/// Where every byte will go. The session that it loads obeys it.
+pub struct Plan {
+    pub(crate) device: Box<dyn Device>,
+    pub(crate) arena: Arena,
+    pub(crate) threads: usize,
+    budgets: Budgets,
+    machine: Machine,
+}
+
+impl Plan {
+    pub(crate) fn new(model: &Model, options: &Options) -> Result<Self> {
+        let (machine, threads) = (Machine::detect(), device::threads(options)?);
+        device::choose(options, |device| {
+            let costs = device.costs(model.network().manifest())?;
+            let (budgets, arena) = Planner { model, costs }.plan(options, machine)?;
+            Ok(Self { device, arena, threads, budgets, machine })
+        })
+    }
+
+    /// The back end that was chosen: `cpu` or `gpu`.
+    pub fn backend(&self) -> &'static str {
+        self.device.backend()
+    }
+
+    /// The hardware, in words.
+    pub fn device(&self) -> String {
+        self.device.description()
+    }
+
+    /// The budget for resident memory plus page cache.
+    pub fn memory_bytes(&self) -> u64 {
+        self.budgets.host_bytes
+    }
+
+    /// The smallest such budget that works at this context.
+    pub fn minimum_memory_bytes(&self) -> u64 {
+        self.planner().minimum(self.context()).host_bytes
+    }
+
+    /// The budget for the card, if the device has memory of its own.
+    pub fn gpu_memory_bytes(&self) -> Option<u64> {
+        self.budgets.card_bytes
+    }
+
+    /// The most tokens in a prompt and its answer.
+    pub fn context(&self) -> usize {
+        self.arena.context
+    }
+
+    /// The expert cache while decoding at the start of the context. It gives way as that fills.
+    pub fn expert_cache_bytes(&self) -> u64 {
+        self.expert_slots() as u64 * self.arena.costs.slot_bytes
+    }
+
+    /// How many experts that cache holds.
+    pub fn expert_slots(&self) -> usize {
+        self.arena.ceiling().slots.min(self.experts())
+    }
+
+    /// How many routed experts the model has, in all layers.
+    pub fn experts(&self) -> usize {
+        self.arena.experts
+    }
+
+    /// The longest run of a new prompt that goes through the layers together.
+    pub fn prefill_chunk_tokens(&self) -> usize {
+        self.arena
+            .chunk_tokens(Demand { position: 0, logit_rows: 1, borrowed_bytes: 0 }, self.context())
+    }
+
+    /// Every use of memory while decoding the last token of the context.
+    pub fn items(&self) -> Vec<Item> {
+        let (arena, costs, context) = (&self.arena, self.arena.costs, self.context());
+        let (on_gpu, borrowed_bytes) = (costs.card_bytes.is_some(), checkpoint_bytes(&arena.model));
+        let shares =
+            arena.shares(Demand { position: context - 1, logit_rows: 1, borrowed_bytes }, 1);
+        let working_bytes =
+            costs.overhead_bytes + costs.token_bytes + shares.scratch_floats as u64 * 4;
+        let device_items = [
+            ("dense weights", costs.dense_bytes),
+            ("expert cache", shares.slots as u64 * costs.slot_bytes),
+            ("keys and values", shares.positions as u64 * costs.position_bytes),
+            ("recurrent state", costs.recurrent_bytes),
+            ("checkpoint", if on_gpu { 0 } else { borrowed_bytes }),
+            ("working memory", working_bytes),
+        ];
+        let mut items = Vec::from(device_items.map(|(name, bytes)| Item { name, bytes, on_gpu }));
+        items.extend(self.planner().host_items(context));
+        let host_bytes: u64 = items.iter().filter(|item| !item.on_gpu).map(|item| item.bytes).sum();
+        items.push(Item {
+            name: "page tables",
+            bytes: host_bytes / PAGE_TABLE_SHARE,
+            on_gpu: false,
+        });
+        items.retain(|item| item.bytes > 0);
+        items
+    }
+
+    /// Times the disk and the memory for a fraction of a second, and predicts the decoding speed.
+    pub fn estimate(&self) -> Result<Estimate> {
+        Estimate::measure(self)
+    }
+
+    /// Refuses a prompt of so many tokens as a session would, without the wait for loading.
+    pub fn check_prompt(&self, tokens: usize) -> Result<()> {
+        check_length(&self.arena, tokens)
+    }
+
+    /// Reads the dense weights. `progress` is given the bytes done and the bytes in all.
+    pub fn load(self, mut progress: impl FnMut(u64, u64)) -> Result<Session> {
+        // Left to fill its cache, such a plan would be killed by the system, perhaps hours later.
+        let most = self.planner().maximum(self.context());
+        let limits = [
+            (
+                "--memory",
+                Some(self.budgets.host_bytes.min(most.host_bytes)),
+                Some(self.machine.total_bytes),
+                "this machine or container has",
+            ),
+            (
+                "--gpu-memory",
+                self.budgets.card_bytes.min(most.card_bytes),
+                self.arena.costs.card_bytes,
+                "is free on the GPU",
+            ),
+        ];
+        for (flag, peak, limit, what) in limits {
+            if let Some(limit) = limit.filter(|&limit| peak > Some(limit)) {
+                let message = format!(
+                    "{flag} is more than the {} that {what}. Use a smaller {flag}.",
+                    Bytes(limit)
+                );
+                return Err(Error::new(ErrorKind::Budget, message));
+            }
+        }
+        Session::load(self.device, self.arena, &mut progress)
+    }
+
+    fn planner(&self) -> Planner<'_> {
+        Planner { model: &self.arena.model, costs: self.arena.costs }
+    }
+}

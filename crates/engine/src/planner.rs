@@ -1,0 +1,190 @@
+//! The planner: from a model, a machine and a request to the budgets and the context.
+
+use spillway_ops::{Costs, Expert};
+
+use crate::arena::{Arena, MINIMUM_CHUNK_TOKENS};
+use crate::machine::Machine;
+use crate::sampling::Sampler;
+use crate::sequence::{checkpoint_bytes, scored_rows_bytes, staging_bytes};
+use crate::{Bytes, Error, ErrorKind, Item, Model, Options, Result};
+
+/// The program's code and libraries, its main stack, the chat template and the allocator's slack.
+/// The command measures 14 MB beyond the other items; the rest is margin.
+const PROGRAM_BYTES: u64 = 32_000_000;
+
+/// Copies of the conversation as tokens and as text, for each token of context.
+const CONVERSATION_BYTES_PER_TOKEN: u64 = 64;
+
+/// The kernel's page tables take 8 bytes for each 4 KiB, and containers count them.
+pub const PAGE_TABLE_SHARE: u64 = 500;
+
+/// Of the free memory, in percent: what an automatic budget takes, and what it stretches to if the
+/// model needs more.
+const AUTOMATIC_PERCENT: u64 = 60;
+const STRETCHED_PERCENT: u64 = 90;
+
+/// An automatic context is never shorter than this, unless the model's own is.
+const SHORTEST_AUTOMATIC_CONTEXT: usize = 2048;
+
+/// The budgets for the host, and for a discrete GPU.
+#[derive(Clone, Copy)]
+pub struct Budgets {
+    pub host_bytes: u64,
+    pub card_bytes: Option<u64>,
+}
+
+/// The arithmetic of a plan, for one model on one device.
+pub struct Planner<'a> {
+    pub model: &'a Model,
+    pub costs: Costs,
+}
+
+impl Planner<'_> {
+    /// What the host holds whatever the passes do.
+    pub fn host_items(&self, context: usize) -> Vec<Item> {
+        let model = self.model;
+        let tokenizer_bytes = model.tokenizer().map_or(0, |tokenizer| tokenizer.heap_bytes());
+        let tables = self.experts() * size_of::<Expert>()
+            + Sampler::bytes(model.vocabulary_size())
+            + staging_bytes(model);
+        let conversation_bytes = context as u64 * CONVERSATION_BYTES_PER_TOKEN;
+        let mut items = vec![
+            ("program and tables", PROGRAM_BYTES + tables as u64 + conversation_bytes),
+            ("tokenizer", tokenizer_bytes as u64),
+            ("threads, read buffers and drivers", self.costs.host_bytes),
+        ];
+        if self.costs.card_bytes.is_some() {
+            items.push(("checkpoint and scored rows", self.borrowed_bytes()));
+        }
+        items.into_iter().map(|(name, bytes)| Item { name, bytes, on_gpu: false }).collect()
+    }
+
+    fn host_bytes(&self, context: usize) -> u64 {
+        self.host_items(context).iter().map(|item| item.bytes).sum()
+    }
+
+    fn borrowed_bytes(&self) -> u64 {
+        checkpoint_bytes(self.model) + scored_rows_bytes(self.model)
+    }
+
+    fn experts(&self) -> usize {
+        self.model.network().manifest().mixtures.iter().map(|layer| layer.experts.len()).sum()
+    }
+
+    fn arena(&self, budgets: Budgets, context: usize) -> Arena {
+        let usable_bytes = budgets.host_bytes - budgets.host_bytes / PAGE_TABLE_SHARE;
+        let bytes =
+            budgets.card_bytes.unwrap_or(usable_bytes.saturating_sub(self.host_bytes(context)));
+        Arena {
+            model: self.model.clone(),
+            costs: self.costs,
+            bytes,
+            context,
+            experts: self.experts(),
+        }
+    }
+
+    /// The budgets under which a chunk of `tokens` has `slots` at the end of the context.
+    fn budgets_for(&self, context: usize, tokens: usize, slots: usize) -> Budgets {
+        let arena = self.arena(Budgets { host_bytes: 0, card_bytes: None }, context);
+        let device_bytes = arena.bytes_at_full_context(tokens, slots, self.borrowed_bytes());
+        let card_bytes = self.costs.card_bytes.map(|_| device_bytes);
+        let usable_bytes =
+            self.host_bytes(context) + if card_bytes.is_some() { 0 } else { device_bytes };
+        Budgets {
+            host_bytes: usable_bytes + usable_bytes.div_ceil(PAGE_TABLE_SHARE - 1),
+            card_bytes,
+        }
+    }
+
+    pub fn minimum(&self, context: usize) -> Budgets {
+        self.budgets_for(context, MINIMUM_CHUNK_TOKENS, self.costs.minimum_slots)
+    }
+
+    /// More than this would go unused.
+    pub fn maximum(&self, context: usize) -> Budgets {
+        self.budgets_for(context, usize::MAX, self.experts().max(self.costs.minimum_slots))
+    }
+
+    fn budgets(&self, options: &Options, machine: Machine, context: usize) -> Budgets {
+        let longest = options.context.unwrap_or(self.model.maximum_context());
+        let share = |percent: u64| machine.free_bytes / 100 * percent;
+        let automatic = share(AUTOMATIC_PERCENT)
+            .max(self.minimum(context).host_bytes.min(share(STRETCHED_PERCENT)))
+            .min(self.maximum(longest).host_bytes);
+        Budgets {
+            host_bytes: options.memory.map_or(automatic, |size| size.bytes_of(machine.total_bytes)),
+            card_bytes: self.costs.card_bytes.map(|free_bytes| {
+                let automatic = free_bytes / 100 * STRETCHED_PERCENT;
+                options.gpu_memory.map_or(automatic, |size| size.bytes_of(free_bytes))
+            }),
+        }
+    }
+
+    /// The longest context, in doublings from `shortest`, that leaves the cache half of its room.
+    fn automatic_context(&self, budgets: Budgets, shortest: usize) -> usize {
+        let spare = |context: usize| {
+            let minimum = self.minimum(context);
+            let host_spare = budgets.host_bytes.checked_sub(minimum.host_bytes)?;
+            budgets
+                .card_bytes
+                .zip(minimum.card_bytes)
+                .map_or(Some(host_spare), |(has, needs)| has.checked_sub(needs))
+        };
+        let (longest, half) = (self.model.maximum_context(), spare(shortest).unwrap_or(0) / 2);
+        let doublings = (1..usize::BITS / 2).map(|power| longest.min(shortest << power));
+        doublings
+            .take_while(|&context| spare(context).is_some_and(|spare| spare >= half))
+            .last()
+            .unwrap_or(shortest)
+    }
+
+    fn check(&self, options: &Options, budgets: Budgets, context: usize) -> Result<()> {
+        let on_card = budgets.card_bytes < self.minimum(context).card_bytes;
+        let pick = |budgets: Budgets| {
+            if on_card { budgets.card_bytes.unwrap_or(0) } else { budgets.host_bytes }
+        };
+        let needed = |context| Bytes(pick(self.minimum(context))).rounded_up();
+        if pick(budgets) >= pick(self.minimum(context)) {
+            return Ok(());
+        }
+        let (flag, given) = if on_card {
+            ("--gpu-memory", options.gpu_memory)
+        } else {
+            ("--memory", options.memory)
+        };
+        let budget = Bytes(pick(budgets));
+        let (cause, fix) = match given {
+            Some(_) => (format!("{flag} {budget}"), "Use"),
+            None => {
+                (format!("the free memory, of which {budget} can be used,"), "Free more and use")
+            }
+        };
+        let shorter = [4096, 512]
+            .into_iter()
+            .find(|&shorter| shorter < context && needed(shorter) != needed(context));
+        let other =
+            shorter.map(|shorter| format!(", or --context {shorter} with {}", needed(shorter)));
+        let message = format!(
+            "{cause} is too small for this model at {context} tokens of context. {fix} {flag} {}{}.",
+            needed(context),
+            other.unwrap_or_default(),
+        );
+        Err(Error::new(ErrorKind::Budget, message))
+    }
+
+    /// A pure function of its arguments.
+    pub fn plan(&self, options: &Options, machine: Machine) -> Result<(Budgets, Arena)> {
+        let longest = self.model.maximum_context();
+        let least = options.context.unwrap_or(SHORTEST_AUTOMATIC_CONTEXT.min(longest));
+        if !(1..=longest).contains(&least) {
+            let message =
+                format!("--context {least} is out of range for this model. Use 1 to {longest}.");
+            return Err(Error::new(ErrorKind::Request, message));
+        }
+        let budgets = self.budgets(options, machine, least);
+        self.check(options, budgets, least)?;
+        let context = options.context.unwrap_or_else(|| self.automatic_context(budgets, least));
+        Ok((budgets, self.arena(budgets, context)))
+    }
+}
