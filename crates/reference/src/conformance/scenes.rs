@@ -86,7 +86,8 @@ impl Scene {
     ) -> &mut Case {
         let floats = |&(width, bound): &(usize, f32)| self.weights.floats(tokens * width, bound);
         let operands = operands.iter().map(floats).collect();
-        self.cases.push_mut(Case { name, tokens, operands, precision, apply: Box::new(apply) })
+        self.cases.push(Case { name, tokens, operands, precision, apply: Box::new(apply) });
+        self.cases.last_mut().expect("a case was just added")
     }
 
     pub fn elementwise(&mut self, tokens: usize, width: usize) {
