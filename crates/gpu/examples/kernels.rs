@@ -45,14 +45,14 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// The second of two rounds, so that compiling and reading are left out.
+/// The best of a few rounds, so that compiling and reading are left out.
 fn time(backend: &mut dyn Backend, work: &Work, tokens: usize, repeats: usize) -> Result<f64> {
-    let mut seconds = 0.0;
-    for _ in 0..2 {
+    let mut seconds = f64::INFINITY;
+    for _ in 0..4 {
         let start = Instant::now();
         (0..repeats).try_for_each(|_| work(backend, tokens))?;
         backend.read(operand(0, 1, 1), &mut [0.0])?;
-        seconds = start.elapsed().as_secs_f64();
+        seconds = seconds.min(start.elapsed().as_secs_f64());
     }
     Ok(seconds * 1e6 / repeats as f64)
 }
@@ -72,7 +72,8 @@ fn products(weights: &mut Weights) -> Vec<(String, bool, Work)> {
         backend.rms_norm(operand(0, tokens, WIDTH), operand(1, tokens, WIDTH), norm);
         Ok(())
     });
-    let mut works = vec![("rms_norm".into(), true, rms_norm)];
+    let wait: Work = Box::new(|backend, _| backend.read(operand(0, 1, 1), &mut [0.0]));
+    let mut works = vec![("a wait".into(), false, wait), ("rms_norm".into(), true, rms_norm)];
     for (rows, columns, encoding) in [
         (32, WIDTH, Encoding::Float(Float::F32)),
         (EXPERTS, WIDTH, Encoding::Float(Float::F32)),

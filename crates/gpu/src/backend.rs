@@ -65,7 +65,7 @@ impl Loaded {
         ceiling: Shares,
         progress: &mut dyn FnMut(usize),
     ) -> Result<Self> {
-        let mixer = Mixer::new(manifest, &footprint, files.clone(), ceiling.slots)?;
+        let mixer = Mixer::new(&context, manifest, &footprint, files.clone(), ceiling.slots)?;
         // Compiled now, the kernels fail before the long read and do not delay the first token.
         // Attention's depend on the number of query heads, which only its first call tells.
         let dense = manifest.matrices.iter().map(|matrix| Decoder::new(matrix.encoding, true));

@@ -5,14 +5,17 @@
 
 use std::ops::Range;
 
+use bytemuck::Zeroable;
 use spillway_ops::{Error, Expert, Result};
-use spillway_store::{Landing, PARTS, SlotId, Store};
+use spillway_store::{Landing, Lease, PARTS, SlotId, Store};
 use wgpu::{BindGroup, Buffer};
 
 use crate::context::Context;
 use crate::dense::PLANE_ALIGNMENT;
 use crate::footprint::Footprint;
+use crate::kernels::experts::Job;
 use crate::platform::{self, IMPORT_ALIGNMENT};
+use crate::stream::Stream;
 
 /// The most banks that are not full.
 pub const MOST_SMALL_BANKS: usize = 12;
@@ -32,7 +35,7 @@ pub fn pack(expert: &Expert) -> ([usize; PARTS], usize) {
 }
 
 pub struct Bank {
-    pub buffer: Buffer,
+    buffer: Buffer,
     pub group: BindGroup,
     slots: Range<usize>,
     /// Bytes before the first slot, where imported memory had to start on a page.
@@ -43,13 +46,20 @@ pub struct Banks {
     pub list: Vec<Bank>,
     /// Whether the banks are the store's own memory.
     pub imported: bool,
+    /// If not, the store's staging buffers and their address, where the device can copy from them.
+    staging: Option<(Buffer, usize)>,
     slot_bytes: usize,
     bank_slots: usize,
 }
 
 impl Banks {
-    pub fn new(footprint: &Footprint) -> Self {
+    /// The banks must be dropped before `store`, with the device idle.
+    pub fn new(context: &Context, footprint: &Footprint, store: &Store) -> Self {
+        let staging_bytes = footprint.staging_bytes();
+        let staging = (1..=footprint.hardware.binding_bytes).contains(&staging_bytes);
+        let staging = staging.then(|| import(context, store, 0..staging_bytes).ok()).flatten();
         Self {
+            staging: staging.map(|(buffer, _)| (buffer, store.memory().addr())),
             list: Vec::new(),
             imported: footprint.landing == Landing::InSlots,
             slot_bytes: footprint.slot_bytes,
@@ -61,11 +71,36 @@ impl Banks {
         self.list.last().map_or(0, |bank| bank.slots.end)
     }
 
-    /// A slot's bank, and its offset there.
-    pub fn locate(&self, SlotId(slot): SlotId) -> (usize, usize) {
+    /// Where a leased expert is on the device. If it was staged, this queues its copy, and frees
+    /// its staging buffer unless the device is still to read that.
+    pub fn place(&self, stream: &mut Stream, lease: &mut Lease, shape: &Expert) -> Job {
+        let SlotId(slot) = lease.slot();
         let index = self.list.partition_point(|bank| bank.slots.end <= slot);
         let bank = &self.list[index];
-        (index, bank.lead_bytes + (slot - bank.slots.start) * self.slot_bytes)
+        let start = bank.lead_bytes + (slot - bank.slots.start) * self.slot_bytes;
+        let offsets = if self.imported { lease.offsets() } else { pack(shape).0 };
+        let offsets = offsets.map(|offset| start + offset);
+
+        if !self.imported
+            && let Some(parts) = lease.parts()
+        {
+            let mut lent = false;
+            for (part, offset) in parts.into_iter().zip(offsets).filter(|it| !it.0.is_empty()) {
+                match &self.staging {
+                    // The device copies whole words only.
+                    Some((staging, address)) if part.as_ptr().addr().is_multiple_of(4) => {
+                        let from = (staging, part.as_ptr().addr() - address);
+                        stream.copy(from, (&bank.buffer, offset), part.len().next_multiple_of(4));
+                        lent = true;
+                    }
+                    _ => stream.upload(&bank.buffer, offset, part),
+                }
+            }
+            if !lent {
+                lease.release_parts();
+            }
+        }
+        Job { planes: offsets.map(|offset| offset as u32), bank: index as u32, ..Job::zeroed() }
     }
 
     /// Frees the banks that have no place among `slots`. The device must be idle.
@@ -81,7 +116,7 @@ impl Banks {
         let grown = halves(slots - self.slots(), self.bank_slots).try_for_each(|count| {
             let slots = self.slots()..self.slots() + count;
             let (buffer, lead_bytes) = if self.imported {
-                self.import(context, store, &slots)?
+                import(context, store, slots.start * self.slot_bytes..slots.end * self.slot_bytes)?
             } else {
                 (context.allocate(count * self.slot_bytes)?, 0)
             };
@@ -96,27 +131,23 @@ impl Banks {
         store.resize(self.slots());
         grown
     }
+}
 
-    #[allow(unsafe_code)]
-    fn import(
-        &self,
-        context: &Context,
-        store: &Store,
-        slots: &Range<usize>,
-    ) -> Result<(Buffer, usize)> {
-        let lead_bytes = slots.start * self.slot_bytes % IMPORT_ALIGNMENT;
-        let start = store.memory().wrapping_add(slots.start * self.slot_bytes - lead_bytes);
-        let bytes = (lead_bytes + slots.len() * self.slot_bytes).next_multiple_of(IMPORT_ALIGNMENT);
-        // SAFETY: the store's memory is aligned and mapped to a larger grain than this. `trim` drops
-        // a bank before the store releases its memory, and the mixer drops the banks before the
-        // store, both with the device idle.
-        let buffer = unsafe { platform::import(&context.device, start, bytes) }.ok_or_else(|| {
-            Error::Device(format!(
-                "the GPU refused to map {bytes} bytes of memory. Use a smaller --memory, or --backend cpu."
-            ))
-        })?;
-        Ok((buffer, lead_bytes))
-    }
+/// A buffer over the pages that hold some of the store's memory, and where in it that starts.
+#[allow(unsafe_code)]
+fn import(context: &Context, store: &Store, range: Range<usize>) -> Result<(Buffer, usize)> {
+    let lead_bytes = range.start % IMPORT_ALIGNMENT;
+    let start = store.memory().wrapping_add(range.start - lead_bytes);
+    let bytes = (lead_bytes + range.len()).next_multiple_of(IMPORT_ALIGNMENT);
+    // SAFETY: the store's memory is aligned and mapped to a larger grain than this. `trim` drops a
+    // bank before the store releases its memory, and the mixer drops the banks before the store,
+    // both with the device idle.
+    let buffer = unsafe { platform::import(&context.device, start, bytes) }.ok_or_else(|| {
+        Error::Device(format!(
+            "the GPU refused to map {bytes} bytes of memory. Use a smaller --memory, or --backend cpu."
+        ))
+    })?;
+    Ok((buffer, lead_bytes))
 }
 
 /// The sizes of new banks that hold `slots`.

@@ -55,9 +55,7 @@ impl Context {
             },
             ..Default::default()
         };
-        let discrete = adapter.get_info().device_type == wgpu::DeviceType::DiscreteGpu;
-        let importing = if discrete { None } else { platform::open(adapter, &wanted) };
-        let (device, queue) = importing
+        let (device, queue) = platform::open(adapter, &wanted)
             .map_or_else(|| pollster::block_on(adapter.request_device(&wanted)), Ok)
             .map_err(|cause| {
                 let name = adapter.get_info().name;
@@ -135,7 +133,7 @@ impl Context {
         let source = wgpu::ShaderSource::Wgsl(shader.source().into());
         let label = Some(shader.entry_point());
         // SAFETY: every loop is bounded and no divisor is zero. Addresses come from rows that
-        // `Loaded::address` checked against the arena, from shapes that the launches assert, and
+        // `Arena::address` checked against the arena, from shapes that the launches assert, and
         // from picks, which `route` makes in range whatever the logits are.
         let module = unsafe {
             let descriptor = wgpu::ShaderModuleDescriptor { label, source };

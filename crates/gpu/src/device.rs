@@ -154,3 +154,59 @@ fn can_import(context: &Context) -> bool {
             .is_some()
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use spillway_formats::{Encoding, Float};
+    use spillway_ops::{Mixture, Rows};
+    use spillway_reference::conformance::Weights;
+
+    use super::*;
+
+    /// The integration tests are the ones that insist on an adapter in CI.
+    fn gpu_or_skip(test: &str) -> Option<Gpu> {
+        let skip = |error: &Error| _ = writeln!(std::io::stderr(), "skipped {test}: {error}");
+        Gpu::find(true).inspect_err(skip).ok()
+    }
+
+    fn assert_names_a_fix(result: Result<()>) {
+        let Err(Error::Device(text)) = result else { panic!("{result:?}") };
+        assert!(text.contains("--") && !text.contains('\n'), "{text}");
+    }
+
+    #[test]
+    fn memory_that_the_device_refuses_is_an_error() {
+        let Some(gpu) = gpu_or_skip("memory_that_the_device_refuses") else { return };
+        assert_names_a_fix(gpu.context.allocate(1 << 44).map(drop));
+    }
+
+    #[test]
+    fn a_lost_device_is_an_error_from_every_call_that_can_fail() {
+        let mut weights = Weights::new(0);
+        let expert = weights.expert(32, 32, [Encoding::Float(Float::F32); 3]);
+        let mixture = Mixture { experts: vec![expert; 2], experts_per_token: 2, normalize: true };
+        let mixture = weights.mixture(mixture);
+        let shares = Shares { tokens: 1, scratch_floats: 66, slots: 2, ..Shares::default() };
+        let rows = |start, width| Rows { start, count: 1, width };
+        for variant in [|gpu| gpu, Gpu::with_staged_reads] {
+            let Some(gpu) = gpu_or_skip("a_lost_device").map(variant) else { return };
+            let device = gpu.context.device.clone();
+            let loaded = Box::new(gpu).load(&weights.manifest, weights.open(), shares, &mut |_| ());
+            let mut backend = loaded.unwrap();
+            backend.reserve(shares).unwrap();
+            backend.write(rows(0, 66), &[1.0; 66]);
+            backend.route(mixture, rows(64, 2)).unwrap();
+
+            device.destroy();
+            let mixed = backend.mix(rows(0, 32), rows(32, 32), 1.0);
+            assert_names_a_fix(mixed.and_then(|()| backend.read(rows(0, 1), &mut [0.0])));
+            backend.write(rows(0, 66), &[1.0; 66]);
+            backend.swiglu(rows(0, 32), rows(32, 32));
+            assert_names_a_fix(backend.route(mixture, rows(64, 2)));
+            assert_names_a_fix(backend.read(rows(0, 1), &mut [0.0]));
+            assert_names_a_fix(backend.reserve(Shares { slots: 1, ..shares }));
+        }
+    }
+}

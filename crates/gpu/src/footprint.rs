@@ -126,6 +126,13 @@ impl Footprint {
         shares.scratch_floats + attention_floats.max(shares.tokens * self.token_floats)
     }
 
+    pub fn staging_bytes(&self) -> usize {
+        match self.landing {
+            Landing::InSlots => 0,
+            Landing::Staged { buffers } => buffers * self.layout.slot_bytes(),
+        }
+    }
+
     pub fn control_layout(&self, tokens: usize) -> ControlLayout {
         let picks = tokens * self.most_picks;
         let log = self.layout.experts() * JOB_WORDS;
@@ -176,10 +183,7 @@ impl Footprint {
         // Drivers may place these on either side, so both budgets of a card count them.
         let transfer_bytes = (UPLOAD_CHUNKS + 1) * CHUNK_BYTES + 2 * ALLOCATOR_BLOCK_BYTES;
         let card_overhead_bytes = card_bytes.map_or(0, |_| CARD_CONTEXT_BYTES + transfer_bytes);
-        let staging_bytes = match self.landing {
-            Landing::InSlots => 0,
-            Landing::Staged { buffers } => buffers * self.layout.slot_bytes(),
-        };
+        let staging_bytes = self.staging_bytes();
         let driver_bytes = if software { SOFTWARE_HOST_BYTES } else { DRIVER_HOST_BYTES };
         let loading_bytes = CHUNK_BYTES + self.dense.loading_bytes;
         // The mixer mirrors the control words; their part for each token is in `token_bytes`,

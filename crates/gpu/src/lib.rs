@@ -8,6 +8,7 @@ mod device;
 mod footprint;
 mod kernels;
 mod mixer;
+mod picks;
 mod platform;
 mod shaders;
 mod state;

@@ -3,21 +3,20 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use bytemuck::{cast_slice, cast_slice_mut};
 use spillway_ops::{Manifest, MixtureId, Result, Rows};
 use spillway_store::{ExpertId, Files, Lease, Store};
 use wgpu::Buffer;
 
 use crate::backend::Launcher;
-use crate::banks::{self, Banks};
+use crate::banks::Banks;
+use crate::context::Context;
 use crate::footprint::{ControlLayout, Footprint};
 use crate::kernels::experts::{JOB_WORDS, Job, Jobs, Shape};
-use crate::kernels::{matmul, matvec};
+use crate::kernels::matvec;
+use crate::picks::Picks;
 use crate::shaders::Decoder;
 use crate::stream::{Serial, Stream};
-
-/// Misses that are copied before the device is given work, when they land faster than that.
-const WAVE_MISSES: usize = 16;
 
 struct Layer {
     shape: Shape,
@@ -39,7 +38,7 @@ struct Routed {
 }
 
 pub struct Mixer {
-    /// Imported slots that submitted work reads, so that no read may land in them yet.
+    /// Host memory that submitted work reads, so that no read may land in it yet.
     held: VecDeque<(Serial, Lease)>,
     // Before `store`, whose memory the banks may be.
     banks: Banks,
@@ -49,23 +48,23 @@ pub struct Mixer {
     routed: Option<Routed>,
     /// The layer and the number of picks of each run in the device's log.
     logged: Vec<(usize, usize)>,
-    /// The picked experts of the layer that was last reported.
-    picks: Vec<ExpertId>,
-    /// That layer's picks sorted by expert, and where each expert's run of them starts.
-    sorted_picks: Vec<u32>,
-    starts: Vec<u32>,
+    /// The picks of the layer that was last reported.
+    picks: Picks,
+    /// The experts that are run together next.
     wave: Vec<Lease>,
     jobs: Vec<Job>,
 }
 
 impl Mixer {
     pub fn new(
+        context: &Context,
         manifest: &Manifest,
         footprint: &Footprint,
         files: Arc<Files>,
         maximum_slots: usize,
     ) -> Result<Self> {
-        let banks = Banks::new(footprint);
+        let store = Store::new(files, footprint.layout.clone(), maximum_slots, footprint.landing)?;
+        let banks = Banks::new(context, footprint, &store);
         let (mut layers, mut table) = (Vec::new(), 0);
         for mixture in &manifest.mixtures {
             let (shape, experts) = (Shape::new(mixture, banks.imported), mixture.experts.len());
@@ -80,14 +79,12 @@ impl Mixer {
         Ok(Self {
             held: VecDeque::new(),
             banks,
-            store: Store::new(files, footprint.layout.clone(), maximum_slots, footprint.landing)?,
+            store,
             layers,
             control: None,
             routed: None,
             logged: Vec::new(),
-            picks: Vec::new(),
-            sorted_picks: Vec::new(),
-            starts: Vec::new(),
+            picks: Picks::default(),
             wave: Vec::new(),
             jobs: Vec::new(),
         })
@@ -103,7 +100,7 @@ impl Mixer {
         stream.finish()?;
         self.held.clear();
         (self.control, self.routed) = (None, None);
-        (self.picks, self.sorted_picks, self.jobs) = Default::default();
+        (self.picks, self.jobs) = Default::default();
         let (banks, evicted) = (self.banks.list.len(), !self.evicts_nothing());
         self.banks.trim(&mut self.store, slots);
         for layer in &mut self.layers {
@@ -147,7 +144,7 @@ impl Mixer {
         self.logged.push((layer, picks));
         if !resident {
             self.report_picks(launcher.stream)?;
-            self.sort_picks(self.layers[layer].places.len());
+            self.picks.sort(self.layers[layer].places.len());
             self.complete(layer);
         }
         self.routed = Some(Routed { layer, tokens, resident });
@@ -171,7 +168,8 @@ impl Mixer {
                 launcher.run_experts(shape, x, layout, jobs, &self.banks.list[bank as usize].group);
             }
         } else {
-            self.stream_experts(launcher, layer, x).inspect_err(|_| self.wave.clear())?;
+            self.stream_experts(launcher, layer, x)
+                .inspect_err(|_| self.end_wave(launcher.stream))?;
         }
         launcher.combine(&self.layers[layer].shape, residual, layout, scale);
         launcher.stream.check()
@@ -183,14 +181,17 @@ impl Mixer {
             return Ok(());
         }
         let (buffer, layout) = self.control();
-        self.sorted_picks.resize(self.logged_picks(), 0);
-        stream.download(&buffer, 4 * layout.log, cast_slice_mut(&mut self.sorted_picks))?;
+        // The sorted picks are stale by now, and have the room.
+        let words = self.logged_picks();
+        let Picks { experts, sorted: log, .. } = &mut self.picks;
+        log.resize(words, 0);
+        stream.download(&buffer, 4 * layout.log, cast_slice_mut(log))?;
         self.held.clear();
-        let mut log = self.sorted_picks.iter().map(|&expert| expert as ExpertId);
+        let mut log = log.iter().map(|&expert| expert as ExpertId);
         for (layer, picks) in self.logged.drain(..) {
-            self.picks.clear();
-            self.picks.extend(log.by_ref().take(picks));
-            self.store.request(layer, &self.picks, self.layers[layer].shape.per_token);
+            experts.clear();
+            experts.extend(log.by_ref().take(picks));
+            self.store.request(layer, experts, self.layers[layer].shape.per_token);
         }
         Ok(())
     }
@@ -216,8 +217,7 @@ impl Mixer {
         }
         let experts = 0..places.len() as ExpertId;
         let absent = experts.clone().filter(|&expert| {
-            let unpicked = self.starts[usize::from(expert)] == self.starts[usize::from(expert) + 1];
-            unpicked && self.store.slot_of(layer, expert).is_none()
+            self.picks.of(expert).is_empty() && self.store.slot_of(layer, expert).is_none()
         });
         if absent.count() <= places.len() / 4 {
             self.store.request_also(experts);
@@ -242,121 +242,74 @@ impl Mixer {
     /// Runs the experts in waves: each is whatever is ready, and starts before the next is awaited.
     fn stream_experts(&mut self, launcher: &mut Launcher, layer: usize, x: Rows) -> Result<()> {
         let (control, layout) = self.control();
-        if x.count > matvec::MOST_TOKENS {
-            launcher.stream.upload(
-                &control,
-                4 * layout.sorted_picks,
-                cast_slice(&self.sorted_picks),
-            );
+        let tiled = x.count > matvec::MOST_TOKENS;
+        if tiled {
+            let sorted = cast_slice(&self.picks.sorted);
+            launcher.stream.upload(&control, 4 * layout.sorted_picks, sorted);
         }
         let mut next_job = layout.jobs;
         loop {
             self.store.poll();
-            self.gather(launcher.stream, layer)?;
-            self.make_jobs(layer, x.count);
+            while let Some(lease) = self.store.take()? {
+                self.admit(launcher.stream, layer, lease);
+            }
+            let Layer { shape, places, .. } = &self.layers[layer];
+            self.jobs.clear();
+            self.wave.sort_unstable_by_key(|lease| lease.slot().0);
+            for expert in self.wave.iter().map(Lease::expert) {
+                let place = places[usize::from(expert)].expect("it was admitted");
+                self.picks.push_jobs(&mut self.jobs, expert, place, tiled);
+            }
             launcher.stream.upload(&control, 4 * next_job, cast_slice(&self.jobs));
             for same_bank in self.jobs.chunk_by(|a, b| a.bank == b.bank) {
-                let jobs =
-                    Jobs { start: next_job, count: same_bank.len(), bank: same_bank[0].bank };
-                let group = &self.banks.list[jobs.bank as usize].group;
-                launcher.run_experts(&self.layers[layer].shape, x, layout, jobs, group);
-                next_job += same_bank.len() * JOB_WORDS;
+                let (count, bank) = (same_bank.len(), same_bank[0].bank);
+                let group = &self.banks.list[bank as usize].group;
+                launcher.run_experts(
+                    shape,
+                    x,
+                    layout,
+                    Jobs { start: next_job, count, bank },
+                    group,
+                );
+                next_job += count * JOB_WORDS;
             }
-            let done = self.store.remaining() == 0;
-            // A copy into a slot queues behind the work that reads it; a read from the disk does not.
-            if self.banks.imported {
-                let serial = launcher.stream.submit();
-                self.held.extend(self.wave.drain(..).map(|lease| (serial, lease)));
-            } else if !done {
-                launcher.stream.submit();
-            }
-            self.wave.clear();
-            if done {
+            self.end_wave(launcher.stream);
+            if self.store.remaining() == 0 {
                 return Ok(());
             }
             self.wait_for_expert(launcher.stream, layer)?;
         }
     }
 
-    /// Adds the experts that are ready to the wave.
-    fn gather(&mut self, stream: &mut Stream, layer: usize) -> Result<()> {
-        let mut misses = 0;
-        while misses < WAVE_MISSES
-            && let Some(lease) = self.store.take()?
-        {
-            if self.admit(stream, layer, lease) {
-                misses += 1;
-                self.store.poll();
-            }
-        }
-        Ok(())
+    fn admit(&mut self, stream: &mut Stream, layer: usize, mut lease: Lease) {
+        let Layer { shape, places, .. } = &mut self.layers[layer];
+        let place = self.banks.place(stream, &mut lease, &shape.expert);
+        places[usize::from(lease.expert())] = Some(place);
+        self.wave.push(lease);
     }
 
-    /// Adds one more expert to the wave, freeing slots for it if all are held.
+    /// Starts the wave. A copy into a slot queues behind the work that reads the slot, but a read
+    /// from the disk does not, so leases on host memory are held until that work has ended.
+    fn end_wave(&mut self, stream: &mut Stream) {
+        let serial = stream.submit();
+        let on_host = self.wave.drain(..).filter(|lease| lease.parts().is_some());
+        self.held.extend(on_host.map(|lease| (serial, lease)));
+    }
+
+    /// Adds one more expert to the wave, waiting for the device if it holds all the room for reads.
     fn wait_for_expert(&mut self, stream: &mut Stream, layer: usize) -> Result<()> {
         loop {
+            while let Some(&(oldest, _)) = self.held.front()
+                && stream.has_ended(oldest)
+            {
+                self.held.retain(|&(serial, _)| serial > oldest);
+            }
             stream.check()?;
-            self.held.retain(|&(serial, _)| !stream.has_ended(serial));
             if let Some(lease) = self.store.wait()? {
                 self.admit(stream, layer, lease);
                 return Ok(());
             }
             stream.wait(self.held.front().expect("only leases keep the store from reading").0);
-        }
-    }
-
-    /// Notes where an expert is, and copies it there if it was staged. Says whether it was.
-    fn admit(&mut self, stream: &mut Stream, layer: usize, mut lease: Lease) -> bool {
-        let (bank, start) = self.banks.locate(lease.slot());
-        let Layer { shape, places, .. } = &mut self.layers[layer];
-        let offsets =
-            if self.banks.imported { lease.offsets() } else { banks::pack(&shape.expert).0 };
-        let staged = lease.parts().filter(|_| !self.banks.imported);
-        let copied = staged.is_some();
-        for (part, offset) in staged.into_iter().flatten().zip(offsets) {
-            stream.upload(&self.banks.list[bank].buffer, start + offset, part);
-        }
-        if copied {
-            lease.release_parts();
-        }
-        let planes = offsets.map(|offset| (start + offset) as u32);
-        places[usize::from(lease.expert())] =
-            Some(Job { planes, bank: bank as u32, ..Job::zeroed() });
-        self.wave.push(lease);
-        copied
-    }
-
-    /// A counting sort.
-    fn sort_picks(&mut self, experts: usize) {
-        self.starts.clear();
-        self.starts.resize(experts + 1, 0);
-        self.picks.iter().for_each(|&expert| self.starts[usize::from(expert)] += 1);
-        (0..experts).for_each(|expert| self.starts[expert + 1] += self.starts[expert]);
-        self.sorted_picks.resize(self.picks.len(), 0);
-        for (pick, &expert) in self.picks.iter().enumerate().rev() {
-            let start = &mut self.starts[usize::from(expert)];
-            *start -= 1;
-            self.sorted_picks[*start as usize] = pick as u32;
-        }
-    }
-
-    /// The wave's jobs, bank by bank: one for each pick of a few tokens, else one for each tile.
-    fn make_jobs(&mut self, layer: usize, tokens: usize) {
-        self.jobs.clear();
-        self.wave.sort_unstable_by_key(|lease| lease.slot().0);
-        for expert in self.wave.iter().map(|lease| usize::from(lease.expert())) {
-            let place = self.layers[layer].places[expert].expect("it was admitted");
-            let (start, end) = (self.starts[expert], self.starts[expert + 1]);
-            if tokens <= matvec::MOST_TOKENS {
-                for &first in &self.sorted_picks[start as usize..end as usize] {
-                    self.jobs.push(Job { first, count: 1, ..place });
-                }
-            } else {
-                for first in (start..end).step_by(matmul::TILE) {
-                    let count = (end - first).min(matmul::TILE as u32);
-                    self.jobs.push(Job { first, count, ..place });
-                }
-            }
         }
     }
 }

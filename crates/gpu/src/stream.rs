@@ -1,9 +1,11 @@
 //! The ordered stream of dispatches and copies, and the fixed buffers that transfers go through.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use bytemuck::Pod;
 use spillway_ops::Result;
+use wgpu::wgc::device::WaitIdleError;
 use wgpu::wgt::PollType;
 use wgpu::{BindGroup, Buffer, BufferUsages, MapMode};
 
@@ -185,28 +187,33 @@ impl Stream {
     }
 
     pub fn wait(&mut self, serial: Serial) {
-        self.poll(PollType::Wait { submission_index: Some(serial), timeout: None });
+        self.poll(Some(serial), None);
         self.in_flight.retain(|&other| other > serial);
     }
 
     /// Runs everything that is queued. Buffers that are dropped after this are freed at once.
     pub fn finish(&mut self) -> Result<()> {
         self.submit();
-        self.poll(PollType::Wait { submission_index: None, timeout: None });
+        self.poll(None, None);
         self.in_flight.clear();
         self.check()
     }
 
-    /// Whether a submission is known to have ended.
+    /// Does not wait.
     pub fn has_ended(&self, serial: Serial) -> bool {
-        self.in_flight.front().is_none_or(|&first| first > serial)
+        self.poll(Some(serial), Some(Duration::ZERO))
     }
 
-    /// Goes to wgpu-core, because wgpu's own `poll` panics when the device is lost.
-    fn poll(&self, how: PollType<Serial>) {
-        if let Err(cause) = self.context.device.as_core().expect("a native device").poll(how) {
-            self.context.fault.set(cause);
+    /// Says whether the wait ended in time. It goes to wgpu-core, because wgpu's own `poll` panics
+    /// when the device is lost.
+    fn poll(&self, submission_index: Option<Serial>, timeout: Option<Duration>) -> bool {
+        let device = self.context.device.as_core().expect("a native device");
+        match device.poll(PollType::Wait { submission_index, timeout }) {
+            Err(WaitIdleError::Timeout) => return false,
+            Err(cause) => self.context.fault.set(cause),
+            Ok(_) => {}
         }
+        true
     }
 
     fn encoder(&mut self) -> &mut wgpu::CommandEncoder {

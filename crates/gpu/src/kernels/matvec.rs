@@ -1,12 +1,14 @@
 //! The launch geometry of `matvec.wgsl`. It does not affect the result.
 
 const THREADS: usize = 128;
-const FEWEST_LANES: usize = 16;
-const MOST_LANES: usize = 64;
+/// The lanes whose runs the threads fetch with one load each, and with four.
+const FEWEST_LANES: usize = THREADS / 8;
+const MOST_LANES: usize = THREADS / 2;
 const MOST_DEPTH: usize = 8;
 
-/// A thread takes more rows only while the launch keeps this many workgroups.
-const BUSY_WORKGROUPS: usize = 1024;
+/// A thread takes more rows only while the launch keeps this many workgroups. On an H100 a token
+/// takes about as long from 256 to 1,024.
+const BUSY_WORKGROUPS: usize = 512;
 
 /// Up to this many tokens each read the weights for themselves, mostly from the device's cache.
 pub const MOST_TOKENS: usize = 8;

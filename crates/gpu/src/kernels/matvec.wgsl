@@ -48,21 +48,45 @@ fn matvec(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
     var total = 0.0;
     for (var first_run = 0u; first_run < arguments.runs; first_run += lanes) {
         let runs = min(lanes, arguments.runs - first_run);
-        for (var index = thread; index < runs * 8u; index += THREADS) {
-            inputs[index + index / 8u] = input4(input + first_run * 32u + index * 4u);
+        // Past the last row or run a thread decodes the last again.
+        let lane_run = first_row * arguments.runs + first_run + min(lane, runs - 1u);
+        var row = thread >> shift;
+
+        // A small product is bound by latency, so all its loads start before any is needed.
+        let quads = thread + THREADS * vec4(0u, 1u, 2u, 3u);
+        let at = input + first_run * 32u + 4u * min(quads, vec4(runs * 8u - 1u));
+        var x = mat4x4<f32>();
+        x[0] = input4(at.x);
+        if lanes > FEWEST_LANES {
+            x = mat4x4(x[0], input4(at.y), input4(at.z), input4(at.w));
+        }
+        var w = decode(task.planes, lane_run + min(row, rows - 1u) * arguments.runs);
+        let places = quads + quads / 8u;
+        inputs[places.x] = x[0];
+        if lanes > FEWEST_LANES {
+            inputs[places.y] = x[1];
+            inputs[places.z] = x[2];
+            inputs[places.w] = x[3];
         }
         workgroupBarrier();
-        if lane < runs {
-            let x = input_run(lane * 9u);
-            for (var row = thread >> shift; row < rows; row += teams) {
-                let run = (first_row + row) * arguments.runs + first_run + lane;
-                sums[row * (lanes + 1u) + lane] = run_sum(decode(task.planes, run), x);
+
+        let run = input_run(lane * 9u);
+        loop {
+            sums[row * (lanes + 1u) + lane] = select(0.0, run_sum(w, run), lane < runs);
+            row += teams;
+            if row >= rows {
+                break;
             }
+            w = decode(task.planes, lane_run + row * arguments.runs);
         }
         workgroupBarrier();
+
         if thread < rows {
-            for (var run = 0u; run < runs; run++) {
-                total = add_run(total, sums[thread * (lanes + 1u) + run]);
+            // The zeros past the last run change nothing.
+            for (var first = 0u; first < runs; first += FEWEST_LANES) {
+                for (var step = 0u; step < FEWEST_LANES; step++) {
+                    total = add_run(total, sums[thread * (lanes + 1u) + first + step]);
+                }
             }
         }
     }
