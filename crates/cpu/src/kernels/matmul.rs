@@ -251,7 +251,7 @@ unsafe fn block_products<L: Lanes, B: Format, const T: usize>(
                 let input = L::splat_int(inputs[token].add(word).read());
                 for vector in 0..VECTORS {
                     let partial = &mut partials[token][vector];
-                    *partial = dot_add::<B, L>(*partial, weights[vector], input);
+                    *partial = L::settled(dot_add::<B, L>(*partial, weights[vector], input));
                 }
             }
         }

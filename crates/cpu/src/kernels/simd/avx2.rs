@@ -96,6 +96,7 @@ impl Lanes for Ymm {
         fn dot_finish_scaled(total: __m256i, partial: __m256i, multiplier: __m256i) -> __m256i {
             Self::pair_dot(total, partial, multiplier)
         }
+        fn settled(partial: __m256i) -> __m256i { opaque(partial) }
         fn multiplier(value: __m256i) -> __m256i {
             _mm256_blend_epi16::<0xaa>(value, _mm256_slli_epi32::<16>(value))
         }
@@ -181,6 +182,13 @@ impl Octet for Ymm {
             _mm_cvtsi128_si32(_mm_add_epi32(two, _mm_shuffle_epi32::<1>(two)))
         }
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn opaque(mut value: __m256i) -> __m256i {
+    std::arch::asm!("/* {} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags));
+    value
 }
 
 inlined! {

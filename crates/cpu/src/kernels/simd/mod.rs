@@ -86,6 +86,12 @@ pub trait Lanes {
     unsafe fn dot_finish(total: Self::I, partial: Self::I) -> Self::I;
     /// `total + partial * multiplier`, for a multiplier that went through [`Self::multiplier`].
     unsafe fn dot_finish_scaled(total: Self::I, partial: Self::I, multiplier: Self::I) -> Self::I;
+    /// `partial` itself, hidden from the optimiser where it would regroup a tile's sums and run out
+    /// of registers.
+    #[inline(always)]
+    unsafe fn settled(partial: Self::I) -> Self::I {
+        partial
+    }
     /// Prepares lanes that hold small signed numbers.
     unsafe fn multiplier(value: Self::I) -> Self::I;
 }
