@@ -1,31 +1,39 @@
 //! Which expert is in which slot, and which goes next: least frequently used, with aging.
+//!
+//! An expert has two counts, which age at different rates. The slow one knows what the
+//! conversation favours; the fast one knows that the last token's experts are likely to return,
+//! which is what matters in a cache of only a few tokens' worth.
 
+use std::ops::Range;
+
+use crate::ExpertId;
 use crate::layout::Key;
 
-/// Counts halve this often. Plain LFU clings to the start of a conversation.
-const HALF_LIFE_TOKENS: usize = 32;
+/// What a use adds to each count, and what is left of each after a token, out of 2¹⁶: half-lives
+/// of 1 and 64 tokens. Chosen on traces of Granite and of the Qwen3.6 stand-in.
+const USE: [u32; 2] = [12 << 20, 1 << 20];
+const KEPT: [u64; 2] = [32_768, 64_830];
 
-/// What one use adds to a count. Large, so that halving keeps a fraction.
-const USE: u32 = 1 << 12;
+fn aged([fast, slow]: [u32; 2]) -> [u32; 2] {
+    [((u64::from(fast) * KEPT[0]) >> 16) as u32, ((u64::from(slow) * KEPT[1]) >> 16) as u32]
+}
 
 /// One pool of slots for all layers. Counts outlive eviction, so a returning expert keeps its rank.
 pub(crate) struct Cache {
-    counts: Vec<u32>,
+    counts: Vec<[u32; 2]>,
     slot_of: Vec<Option<u32>>,
     key_in: Vec<Option<u32>>,
-    /// For each slot, its expert's count above the time of its last use; zero when empty.
-    ranks: Vec<u64>,
-    tokens: usize,
+    /// For each slot, one more than its expert's counts; zero when empty.
+    ranks: Vec<u32>,
 }
 
 impl Cache {
     pub fn new(keys: usize, slots: usize) -> Self {
         let mut cache = Self {
-            counts: vec![0; keys],
+            counts: vec![[0; 2]; keys],
             slot_of: vec![None; keys],
             key_in: Vec::with_capacity(keys),
             ranks: Vec::with_capacity(keys),
-            tokens: 0,
         };
         cache.resize(slots);
         cache
@@ -45,33 +53,27 @@ impl Cache {
         self.slot_of[key].map(|slot| slot as usize)
     }
 
-    /// Moves time on by the tokens of a pass.
-    pub fn advance(&mut self, tokens: usize) {
-        let halvings = (self.tokens + tokens) / HALF_LIFE_TOKENS - self.tokens / HALF_LIFE_TOKENS;
-        self.tokens += tokens;
-        if halvings == 0 {
-            return;
+    /// Counts a pass's picks in the layer that has these keys, as if its tokens had come one by
+    /// one. So a long prompt leaves the experts of its end in the cache.
+    pub fn record(&mut self, layer: Range<Key>, picks: &[ExpertId], per_token: usize) {
+        let counts = &mut self.counts[layer.clone()];
+        for token in picks.chunks_exact(per_token) {
+            counts.iter_mut().for_each(|counts| *counts = aged(*counts));
+            for &expert in token {
+                let [fast, slow] = &mut counts[usize::from(expert)];
+                (*fast, *slow) = (fast.saturating_add(USE[0]), slow.saturating_add(USE[1]));
+            }
         }
-        let shift = halvings.min(31);
-        self.counts.iter_mut().for_each(|count| *count >>= shift);
-        for rank in &mut self.ranks {
-            *rank = (*rank >> 32 >> shift) << 32 | *rank & u64::from(u32::MAX);
-        }
-    }
-
-    /// Counts a use by the token `age` tokens before the pass's last, so that a long prompt leaves
-    /// the experts of its end in the cache.
-    pub fn credit(&mut self, key: Key, age: usize) {
-        let worth = USE >> (age / HALF_LIFE_TOKENS).min(31);
-        self.counts[key] = self.counts[key].saturating_add(worth);
-        if let Some(slot) = self.slot_of(key) {
-            self.ranks[slot] = self.rank(key);
+        for key in layer {
+            if let Some(slot) = self.slot_of(key) {
+                self.ranks[slot] = self.rank(key);
+            }
         }
     }
 
     /// The slot to fill next, among the `usable` ones: the lowest empty one, if there is one.
     pub fn victim(&self, usable: impl Fn(usize) -> bool) -> Option<usize> {
-        let mut best = (u64::MAX, None);
+        let mut best = (u32::MAX, None);
         for (slot, &rank) in self.ranks.iter().enumerate() {
             if rank < best.0 && usable(slot) {
                 best = (rank, Some(slot));
@@ -94,8 +96,9 @@ impl Cache {
         self.ranks[slot] = 0;
     }
 
-    fn rank(&self, key: Key) -> u64 {
-        u64::from(self.counts[key]) << 32 | u64::from((self.tokens as u32).max(1))
+    fn rank(&self, key: Key) -> u32 {
+        let [fast, slow] = self.counts[key];
+        1 + fast / 4 + slow / 4
     }
 }
 
@@ -103,35 +106,32 @@ impl Cache {
 mod tests {
     use super::*;
 
-    fn use_for(cache: &mut Cache, key: Key, tokens: usize) {
-        for _ in 0..tokens {
-            cache.advance(1);
-            cache.credit(key, 0);
-        }
+    /// The expert that goes first out of a cache of experts 0 and 1, after runs of uses.
+    fn victim_after(runs: &[(ExpertId, usize)]) -> usize {
+        let mut cache = Cache::new(3, 2);
+        (0..2).for_each(|slot| cache.assign(slot, slot));
+        runs.iter().for_each(|&(expert, tokens)| cache.record(0..3, &vec![expert; tokens], 1));
+        cache.victim(|_| true).unwrap()
     }
 
     #[test]
-    fn the_least_used_expert_goes_first_until_its_rival_ages() {
-        let mut cache = Cache::new(3, 2);
+    fn the_last_tokens_expert_outranks_a_more_frequent_one_for_a_moment() {
+        assert_eq!(victim_after(&[(0, 5), (2, 9), (1, 1)]), 0);
+        assert_eq!(victim_after(&[(0, 5), (2, 9), (1, 1), (2, 5)]), 1);
+    }
+
+    #[test]
+    fn an_old_favourite_ages_away() {
+        assert_eq!(victim_after(&[(0, 100), (1, 3), (2, 9)]), 1);
+        assert_eq!(victim_after(&[(0, 100), (2, 500), (1, 3), (2, 9)]), 0);
+    }
+
+    #[test]
+    fn an_empty_slot_is_filled_first_and_an_unusable_one_never() {
+        let mut cache = Cache::new(3, 3);
         cache.assign(0, 0);
         assert_eq!(cache.victim(|_| true), Some(1));
-        cache.assign(1, 1);
-        use_for(&mut cache, 0, 20);
-        use_for(&mut cache, 1, 3);
-        assert_eq!(cache.victim(|_| true), Some(1));
-        assert_eq!(cache.victim(|slot| slot != 1), Some(0));
-        use_for(&mut cache, 2, 4 * HALF_LIFE_TOKENS);
-        use_for(&mut cache, 1, 2);
-        assert_eq!(cache.victim(|_| true), Some(0));
-    }
-
-    #[test]
-    fn the_end_of_a_prompt_counts_for_more_than_its_start() {
-        let mut cache = Cache::new(2, 2);
-        (0..2).for_each(|slot| cache.assign(slot, slot));
-        cache.advance(1000);
-        (900..1000).for_each(|age| cache.credit(1, age));
-        cache.credit(0, 0);
-        assert_eq!(cache.victim(|_| true), Some(1));
+        assert_eq!(cache.victim(|slot| slot == 0), Some(0));
+        assert_eq!(cache.victim(|_| false), None);
     }
 }

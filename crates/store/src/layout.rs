@@ -115,6 +115,10 @@ impl Layout {
         self.starts.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0)
     }
 
+    pub(crate) fn keys(&self, layer: usize) -> std::ops::Range<Key> {
+        self.starts[layer]..self.starts[layer + 1]
+    }
+
     pub(crate) fn key(&self, layer: usize, expert: ExpertId) -> Key {
         let key = self.starts[layer] + usize::from(expert);
         assert!(key < self.starts[layer + 1], "layer {layer} has no expert {expert}");

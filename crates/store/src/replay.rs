@@ -59,11 +59,10 @@ impl Trace {
         let mut cache = Cache::new(self.keys(), slots);
         let mut misses = 0;
         for (number, step) in self.steps().enumerate() {
-            if number % self.layers == 0 {
-                cache.advance(1);
-            }
+            let first_key = number % self.layers * self.layer_experts;
+            let layer = first_key..first_key + self.layer_experts;
+            cache.record(layer, &self.picks[step.clone()], step.len());
             let keys = step.map(|index| self.key(index));
-            keys.clone().for_each(|key| cache.credit(key, 0));
             for key in keys.clone() {
                 if cache.slot_of(key).is_none() {
                     let spare = |slot| keys.clone().all(|key| cache.slot_of(key) != Some(slot));

@@ -52,6 +52,9 @@ pub struct Store {
     layout: Layout,
     landing: Landing,
     maximum_slots: usize,
+    /// No read has gone to a slot from the first number on, and no write from the second.
+    used_slots: usize,
+    committed_slots: usize,
     cache: Cache,
     /// The key of the current layer's first expert.
     first_key: Key,
@@ -104,6 +107,8 @@ impl Store {
             buffers: Arc::new(buffers),
             landing,
             maximum_slots,
+            used_slots: 0,
+            committed_slots: 0,
             cache: Cache::new(layout.experts(), 0),
             first_key: 0,
             wanted: vec![false; layer_experts],
@@ -161,6 +166,24 @@ impl Store {
             }
         }
         self.cache.resize(slots);
+        self.used_slots = self.used_slots.min(slots);
+        self.committed_slots = self.committed_slots.min(slots);
+    }
+
+    /// The untouched memory of the next `slots` slots that will be filled. A read into it would
+    /// first wait while the system clears its pages; a caller with several threads can write to
+    /// each page sooner.
+    pub fn fresh_memory(&mut self, slots: usize) -> &mut [u8] {
+        let start = self.committed_slots.max(self.used_slots);
+        let end = (self.used_slots + slots).min(self.slots());
+        if self.landing != Landing::InSlots || end <= start {
+            return &mut [];
+        }
+        self.committed_slots = end;
+        let bytes = (end - start) * self.layout.slot_bytes();
+        // SAFETY: the slots are in the region, no read or lease has had them since they were last
+        // released, and the borrow of `self` keeps it so.
+        unsafe { std::slice::from_raw_parts_mut(self.buffers.start(start), bytes) }
     }
 
     /// Starts a layer, abandoning what is left of the last. `picks` holds `per_token` experts for
@@ -194,12 +217,7 @@ impl Store {
 
     /// Counts and traces picks without reading anything. [`Self::request`] includes this.
     pub fn record(&mut self, layer: usize, picks: &[ExpertId], per_token: usize) {
-        if layer == 0 {
-            self.cache.advance(picks.len() / per_token);
-        }
-        for (age, token) in picks.chunks_exact(per_token).rev().enumerate() {
-            token.iter().for_each(|&expert| self.cache.credit(self.layout.key(layer, expert), age));
-        }
+        self.cache.record(self.layout.keys(layer), picks, per_token);
         if let Some(recorder) = &mut self.recorder {
             recorder.record(layer, picks, per_token);
         }
@@ -368,6 +386,7 @@ impl Store {
         let place = Place { slot, buffer: Some(buffer) };
         self.buffers.pin(place);
         self.cache.assign(slot, key);
+        self.used_slots = self.used_slots.max(slot + 1);
         self.guessed[slot] = !demanded;
         self.guessed_read[slot] = !demanded;
         let placement = self.layout.placement(key);
