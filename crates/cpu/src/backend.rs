@@ -16,7 +16,8 @@ use crate::grid::Grid;
 use crate::kernels::attention::SPAN;
 use crate::kernels::elementwise::{add_scaled, sigmoid, swiglu};
 use crate::kernels::simd::Isa;
-use crate::memory::{Share, room};
+use crate::lookahead::{self, Lookahead};
+use crate::memory::{Share, carve, room};
 use crate::pool::Pool;
 use crate::projection::{BLOCK_TOKENS, project, quantized_bytes};
 use crate::routing::Routing;
@@ -65,7 +66,9 @@ impl Sizes {
         let layers = || manifest.mixtures.iter().map(Experts::of);
         let projections =
             manifest.matrices.iter().map(|m| quantized_bytes(BLOCK_TOKENS, m.columns));
-        let waves = layers().map(|experts| experts.workspace_bytes().0);
+        let waves = layers().flat_map(|experts| {
+            [experts.workspace_bytes().0, lookahead::workspace_bytes(&experts)]
+        });
         Self {
             places,
             recurrent_bytes,
@@ -103,6 +106,7 @@ pub struct CpuBackend<S> {
     layers: Vec<Experts>,
     routed: MixtureId,
     routing: Routing,
+    lookahead: Lookahead,
 }
 
 impl<S: Isa> CpuBackend<S> {
@@ -129,7 +133,22 @@ impl<S: Isa> CpuBackend<S> {
             sizes,
             layers: manifest.mixtures.iter().map(Experts::of).collect(),
             routed: MixtureId(0),
+            lookahead: Lookahead::default(),
         }))
+    }
+
+    /// Has all threads fault in the slots that the next reads will fill.
+    fn commit_slots(&mut self, slots: usize) {
+        const PAGE_BYTES: usize = 4096;
+        let fresh = self.store.fresh_memory(slots);
+        let lead = fresh.as_ptr().align_offset(Region::GRAIN).min(fresh.len());
+        self.pool.for_each_row(
+            Grid::new(&mut fresh[lead..], Region::GRAIN),
+            usize::MAX,
+            |_, grain| {
+                grain.iter_mut().step_by(PAGE_BYTES).for_each(|byte| *byte = 0);
+            },
+        );
     }
 
     /// Calls `kernel` with each row of `x` and the same row of `y`.
@@ -208,10 +227,33 @@ impl<S: Isa> Operations for CpuBackend<S> {
         );
     }
 
+    fn anticipate(&mut self, mixture: MixtureId, x: Rows, norm: Norm, router: MatrixId) {
+        let experts = self.layers[mixture.0];
+        self.commit_slots(experts.count.min(x.count * experts.per_token));
+        let x = &self.scratch.as_mut()[x.floats()];
+        let logits = |workspace, x: &[f32], logits: &mut [f32]| {
+            let (mut workspace, router) = (workspace, self.dense.matrix(router));
+            let normed = carve(&mut workspace, x.len());
+            normed.copy_from_slice(x);
+            normed
+                .chunks_exact_mut(router.columns)
+                .for_each(|row| self.dense.normalize(self.isa, row, norm));
+            project(self.isa, &mut self.pool, workspace, (logits, normed), router, || {});
+        };
+        self.lookahead.guess(
+            &mut self.store,
+            self.workspace.as_mut(),
+            (mixture, &experts),
+            x,
+            logits,
+        );
+    }
+
     fn route(&mut self, mixture: MixtureId, logits: Rows) -> Result<()> {
         let Experts { count, per_token, normalize, .. } = self.layers[mixture.0];
         self.routing.route(&self.scratch.as_mut()[logits.floats()], count, per_token, normalize);
         self.store.request(mixture.0, &self.routing.picks, per_token);
+        self.lookahead.observe(self.store.counters().misses);
         self.routed = mixture;
         Ok(())
     }

@@ -12,6 +12,7 @@ mod device;
 mod experts;
 mod grid;
 mod kernels;
+mod lookahead;
 mod memory;
 mod pool;
 mod projection;

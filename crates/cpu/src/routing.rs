@@ -5,7 +5,7 @@ use std::ops::Range;
 use spillway_store::ExpertId;
 
 /// The most experts that a token picks.
-const MOST_PICKS: usize = 32;
+pub const MOST_PICKS: usize = 32;
 
 /// Fills `picks` with the experts of the highest logits, in router order.
 pub fn pick(logits: &[f32], picks: &mut [ExpertId]) {

@@ -151,6 +151,11 @@ pub struct Experts {
 }
 
 impl Experts {
+    /// The mixer changes `x` only a little, so the router can guess its picks before the mixer runs.
+    pub fn anticipate(&self, step: &mut Step, x: Rows, norm: Norm) {
+        step.ops.anticipate(self.mixture, x, norm, self.router.matrix);
+    }
+
     /// `x += shared(norm(x)) + scale * routed(norm(x))`. The routed experts are given the whole
     /// pass at once, so that each is read from the disk only once.
     pub fn add_to(
