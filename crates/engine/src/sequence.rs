@@ -5,20 +5,18 @@ use std::sync::Arc;
 
 use spillway_models::Pass;
 use spillway_ops::{Backend, Shares, State, StateId};
-use spillway_store::{Files, Region};
+use spillway_store::{Files, Region, Table};
 
 use crate::arena::{Arena, Demand, SCORED_ROWS};
 use crate::{Error, ErrorKind, Model, Result, TokenId};
-
-/// Embedding rows that go to the back end at a time.
-const EMBEDDED_ROWS: usize = 32;
 
 /// Called with the tokens read so far, counting a part of a chunk by its layers. It may stop the read.
 pub type Progress<'a> = &'a mut dyn FnMut(usize) -> ControlFlow<()>;
 
 /// The host memory for embedding rows, as floats and in their encoding.
 pub fn staging_bytes(model: &Model) -> usize {
-    (EMBEDDED_ROWS + 1) * model.network().embedding().columns * 4
+    let embedding = model.network().embedding();
+    Table::BATCH_ROWS * embedding.columns * 4 + Table::bytes(&embedding)
 }
 
 /// Each state that cannot be rewound, with its bytes.
@@ -76,24 +74,24 @@ pub struct Sequence {
     settled: bool,
     checkpoint: Option<Checkpoint>,
     shares: Shares,
+    embedding: Table,
     embedded: Vec<f32>,
-    staging: Vec<u8>,
 }
 
 impl Sequence {
-    pub fn new(backend: Box<dyn Backend>, arena: Arena, files: Arc<Files>) -> Self {
-        let width = arena.model.network().embedding().columns;
-        Self {
+    pub fn new(backend: Box<dyn Backend>, arena: Arena, files: Arc<Files>) -> Result<Self> {
+        let embedding = arena.model.network().embedding();
+        Ok(Self {
             backend,
+            embedding: Table::new(&files, embedding)?,
             files,
             tokens: Vec::with_capacity(arena.context),
             settled: true,
             checkpoint: None,
             shares: Shares::default(),
-            embedded: vec![0.0; EMBEDDED_ROWS * width],
-            staging: Vec::with_capacity(4 * width),
+            embedded: vec![0.0; Table::BATCH_ROWS * embedding.columns],
             arena,
-        }
+        })
     }
 
     pub fn len(&self) -> usize {
@@ -220,14 +218,11 @@ impl Sequence {
     /// The table stays in the file: a token needs one row of it.
     fn embed(&mut self, tokens: &[TokenId]) -> Result<()> {
         let network = self.arena.model.network();
-        let (table, input) = (network.embedding(), network.input(tokens.len()));
-        for (number, tokens) in tokens.chunks(EMBEDDED_ROWS).enumerate() {
-            let floats = &mut self.embedded[..tokens.len() * table.columns];
-            for (&token, row) in tokens.iter().zip(floats.chunks_exact_mut(table.columns)) {
-                let token = token as usize;
-                self.files.read_floats(&table.slice(token..token + 1), &mut self.staging, row)?;
-            }
-            let first = number * EMBEDDED_ROWS;
+        let input = network.input(tokens.len());
+        for (number, tokens) in tokens.chunks(Table::BATCH_ROWS).enumerate() {
+            let floats = &mut self.embedded[..tokens.len() * input.width];
+            self.embedding.read(tokens, floats)?;
+            let first = number * Table::BATCH_ROWS;
             self.backend.write(input.slice(first..first + tokens.len()), floats);
         }
         Ok(())

@@ -90,7 +90,7 @@ impl Session {
         })?;
         Ok(Self {
             logits: vec![0.0; arena.model.vocabulary_size()],
-            sequence: Sequence::new(backend, arena, files),
+            sequence: Sequence::new(backend, arena, files)?,
             backend: name,
             load_seconds: start.elapsed().as_secs_f64(),
         })

@@ -15,6 +15,7 @@ mod reader;
 mod region;
 mod replay;
 mod store;
+mod table;
 mod trace;
 
 pub use error::{Error, Result};
@@ -24,4 +25,5 @@ pub use lease::{Lease, SlotId};
 pub use region::Region;
 pub use replay::Policy;
 pub use store::{Counters, Landing, Store};
+pub use table::Table;
 pub use trace::Trace;
