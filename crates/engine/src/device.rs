@@ -6,6 +6,7 @@ use spillway_ops::Device;
 use crate::{Backend, Error, ErrorKind, Options, Result, machine};
 
 const MAXIMUM_THREADS: usize = 256;
+const DRIVER_STEP_BYTES: u64 = 16 << 20;
 
 pub fn threads(options: &Options) -> Result<usize> {
     match options.threads {
@@ -19,17 +20,21 @@ pub fn threads(options: &Options) -> Result<usize> {
     }
 }
 
-/// Calls `plan` with the device that `options` ask for. `auto` tries a hardware GPU first.
-pub fn choose<T>(options: &Options, plan: impl Fn(Box<dyn Device>) -> Result<T>) -> Result<T> {
-    let threads = threads(options)?;
-    let on_cpu = || plan(Box::new(Cpu::new(threads)?));
+/// Calls `plan` with the device that `options` ask for, and with the bytes that looking for
+/// another has left resident. `auto` tries a hardware GPU first.
+pub fn choose<T>(options: &Options, plan: impl Fn(Box<dyn Device>, u64) -> Result<T>) -> Result<T> {
+    let (threads, before_bytes) = (threads(options)?, machine::resident_bytes());
     match options.backend {
-        Backend::Cpu => on_cpu(),
-        Backend::Gpu => plan(gpu(true)?),
+        Backend::Cpu => plan(Box::new(Cpu::new(threads)?), 0),
+        Backend::Gpu => plan(gpu(true)?, 0),
         Backend::Auto => match gpu(false) {
             // Someone who sized the card's budget wants to hear why it does not work.
-            Ok(gpu) if options.gpu_memory.is_some() => plan(gpu),
-            found => found.and_then(&plan).or_else(|_| on_cpu()),
+            Ok(gpu) if options.gpu_memory.is_some() => plan(gpu, 0),
+            found => found.and_then(|gpu| plan(gpu, 0)).or_else(|_| {
+                // Not every driver unloads. Whole steps keep the plan the same from run to run.
+                let left_bytes = machine::resident_bytes().saturating_sub(before_bytes);
+                plan(Box::new(Cpu::new(threads)?), left_bytes.next_multiple_of(DRIVER_STEP_BYTES))
+            }),
         },
     }
 }

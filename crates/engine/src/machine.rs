@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use sysinfo::System;
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Machine {
@@ -61,6 +61,15 @@ fn number_after(text: &str, label: &str) -> Option<u64> {
 pub fn cores() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
     System::physical_core_count().map_or(allowed, |cores| cores.clamp(1, allowed))
+}
+
+/// The memory that this process has resident, or zero if the system does not say.
+pub fn resident_bytes() -> u64 {
+    let Ok(id) = sysinfo::get_current_pid() else { return 0 };
+    let (mut system, memory) =
+        (System::new(), ProcessRefreshKind::nothing().without_tasks().with_memory());
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[id]), false, memory);
+    system.process(id).map_or(0, sysinfo::Process::memory)
 }
 
 /// The most memory that this process has had resident.

@@ -32,8 +32,9 @@ pub struct Plan {
 impl Plan {
     pub(crate) fn new(model: &Model, options: &Options) -> Result<Self> {
         let (machine, threads) = (Machine::detect(), device::threads(options)?);
-        device::choose(options, |device| {
-            let costs = device.costs(model.network().manifest())?;
+        device::choose(options, |device, driver_bytes| {
+            let mut costs = device.costs(model.network().manifest())?;
+            costs.host_bytes += driver_bytes;
             let (budgets, arena) = Planner { model, costs }.plan(options, machine)?;
             Ok(Self { device, arena, threads, budgets, machine })
         })
