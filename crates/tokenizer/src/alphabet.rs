@@ -17,12 +17,12 @@ impl Alphabet {
     pub fn decode(self, spelling: &str, bytes: &mut Vec<u8>) -> bool {
         let start = bytes.len();
         for character in spelling.chars() {
-            match (self, character) {
-                (Self::Characters, SPACE_MARK) => bytes.push(b' '),
-                (Self::Characters, _) if character != ' ' => {
+            match (self, character, byte_of(character)) {
+                (Self::Characters, SPACE_MARK, _) => bytes.push(b' '),
+                (Self::Characters, _, _) if character != ' ' => {
                     bytes.extend_from_slice(character.encode_utf8(&mut [0; 4]).as_bytes());
                 }
-                (Self::Bytes, _) if let Some(byte) = byte_of(character) => bytes.push(byte),
+                (Self::Bytes, _, Some(byte)) => bytes.push(byte),
                 _ => {
                     bytes.truncate(start);
                     return false;

@@ -1,0 +1,124 @@
+use std::fs;
+use std::ops::ControlFlow;
+
+use serde_json::Value;
+use spillway_engine::{
+    Backend, ChatOptions, ErrorKind, Event, FinishReason, Message, Model, Prompt, Role, TokenId,
+};
+
+use crate::fixtures::*;
+
+fn mean_kl(expected: &[f32], found: &[f32], width: usize) -> f64 {
+    let log_softmax = |row: &[f32]| {
+        let total = row.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
+        row.iter().map(|&logit| f64::from(logit) - total).collect::<Vec<_>>()
+    };
+    let rows = expected.chunks(width).map(log_softmax).zip(found.chunks(width).map(log_softmax));
+    let sum: f64 =
+        rows.map(|(p, q)| p.iter().zip(q).map(|(p, q)| p.exp() * (p - q)).sum::<f64>()).sum();
+    sum / (expected.len() / width) as f64
+}
+
+pub fn every_fixture_matches_its_oracle(backend: Backend) {
+    let read = |name: &Value| fs::read(path(name.as_str().unwrap())).unwrap();
+    let cases: Vec<Value> = serde_json::from_slice(&read(&"index.json".into())).unwrap();
+    assert!(cases.len() >= 17);
+    for case in cases {
+        let model = open(case["path"].as_str().unwrap());
+        let tokens: Vec<TokenId> = serde_json::from_slice(&read(&case["tokens"])).unwrap();
+        let found = all_logits(&mut load(&model, &options(backend)), &tokens);
+        let kl = |key: &str| {
+            let expected: Vec<_> =
+                read(&case[key]).as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
+            assert_eq!(expected.len(), found.len());
+            mean_kl(&expected, &found, model.vocabulary_size())
+        };
+        // llama.cpp's 8-bit activations cost it up to 0.0011 here, and the faintest mistake 0.037.
+        let rounds = case["quantized"] == true && backend == Backend::Cpu;
+        let limit = if rounds { 2e-3 } else { 1e-6 };
+        let (exact, oracle) = (kl("exact_logits"), kl("logits"));
+        let oracle_limit = limit + 1.5 * case["oracle_kl"].as_f64().unwrap_or(0.0);
+        assert!(exact < limit && oracle < oracle_limit, "{}: {exact}, {oracle}", case["name"]);
+    }
+}
+
+pub fn logits_do_not_depend_on_the_budget_or_the_threads(backend: Backend) {
+    let tokens = random_tokens(400);
+    for model in [HYBRID, PLAIN, "granite/mlx-4bit"].map(open) {
+        let (tight, mut roomy) = (tight_options(&model, backend), options(backend));
+        roomy.threads = Some(5);
+        let expected = bits(&all_logits(&mut load(&model, &roomy), &tokens));
+        let mut session = load(&model, &tight);
+        for _cold_then_warm in 0..2 {
+            assert!(bits(&all_logits(&mut session, &tokens)) == expected);
+        }
+    }
+    let model = open(PLAIN);
+    let chunk = |options| model.plan(&options).unwrap().prefill_chunk_tokens();
+    assert!(chunk(tight_options(&model, backend)) < chunk(options(backend)));
+}
+
+pub fn decoding_gives_the_logits_of_a_fresh_read(backend: Backend) {
+    let tokens = random_tokens(140);
+    for model in [HYBRID, PLAIN].map(open) {
+        let mut session = load(&model, &tight_options(&model, backend));
+        let expected = all_logits(&mut session, &tokens);
+        let rows: Vec<_> = expected.chunks(model.vocabulary_size()).collect();
+        for length in (120..=140).chain([140, 3]) {
+            let logits =
+                session.next_logits(&Prompt::from_tokens(tokens[..length].into())).unwrap();
+            assert!(bits(logits) == bits(rows[length - 1]), "at {length}");
+        }
+    }
+}
+
+pub fn a_conversation_reuses_its_history_and_answers_as_a_fresh_read_would(backend: Backend) {
+    for model in [HYBRID, PLAIN].map(open) {
+        let (mut session, mut sampling) = (load(&model, &options(backend)), model.sampling());
+        (sampling.seed, sampling.max_tokens) = (Some(4), Some(6));
+        let (mut turns, mut held) = (Vec::new(), 0);
+        for question in ["What is a spillway for?", "And a weir?", "Thanks."] {
+            turns.push(Message::new(Role::User, question));
+            let prompt = model.chat_prompt(&turns, &ChatOptions::default()).unwrap();
+            let answer = session.generate(&prompt, &sampling, go_on).unwrap();
+            let fresh =
+                load(&model, &options(backend)).generate(&prompt, &sampling, go_on).unwrap();
+            assert_eq!(answer.tokens, fresh.tokens);
+            // All of the last prompt but the opening of the assistant's turn.
+            assert!(answer.stats.cached_tokens + 12 >= held, "{:?} after {held}", answer.stats);
+            held = prompt.tokens().len();
+            turns.push(Message::new(Role::Assistant, "Not what was generated."));
+        }
+    }
+}
+
+pub fn a_stopped_prefill_leaves_no_trace(backend: Backend) {
+    let tokens = random_tokens(90);
+    let [start, whole] = [30, 90].map(|length| Prompt::from_tokens(tokens[..length].into()));
+    for model in [HYBRID, PLAIN].map(open) {
+        let expected = bits(load(&model, &options(backend)).next_logits(&whole).unwrap());
+        let mut session = load(&model, &options(backend));
+        session.next_logits(&start).unwrap();
+        let stop = |event: Event| {
+            assert!(matches!(event, Event::Prefill { total_tokens: 60, .. }));
+            ControlFlow::Break(())
+        };
+        let answer = session.generate(&whole, &model.sampling(), stop).unwrap();
+        assert!(answer.finish_reason == FinishReason::Cancelled && answer.tokens.is_empty());
+        assert!(bits(session.next_logits(&whole).unwrap()) == expected);
+    }
+}
+
+pub fn a_read_that_fails_is_an_error_and_the_session_recovers(backend: Backend) {
+    let (file, whole) = (tempfile::NamedTempFile::new().unwrap(), fs::read(path(HYBRID)).unwrap());
+    fs::write(&file, &whole).unwrap();
+    let (model, prompt) = (Model::open(&file).unwrap(), Prompt::from_tokens(random_tokens(40)));
+    let expected = bits(load(&model, &options(backend)).next_logits(&prompt).unwrap());
+
+    let mut session = load(&model, &tight_options(&model, backend));
+    file.as_file().set_len(whole.len() as u64 / 4).unwrap();
+    let error = session.next_logits(&prompt).unwrap_err();
+    assert!(error.kind() == ErrorKind::Io && error.to_string().contains("cut short"), "{error}");
+    fs::write(&file, &whole).unwrap();
+    assert!(bits(session.next_logits(&prompt).unwrap()) == expected);
+}

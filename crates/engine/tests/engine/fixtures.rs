@@ -1,0 +1,63 @@
+//! The tiny models, and ways to run them.
+
+use std::io::Write;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+
+use spillway_engine::{Backend, Event, Model, Options, Session, Size, TokenId};
+
+/// One with recurrent state, and one without.
+pub const HYBRID: &str = "qwen35/q8_0.gguf";
+pub const PLAIN: &str = "qwen3/hf";
+
+pub fn path(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/models").join(name)
+}
+
+pub fn open(name: &str) -> Model {
+    Model::open(path(name)).unwrap()
+}
+
+pub fn options(backend: Backend) -> Options {
+    let mut options = Options::default();
+    (options.backend, options.context, options.threads) = (backend, Some(400), Some(2));
+    options
+}
+
+/// The smallest budget that works.
+pub fn tight_options(model: &Model, backend: Backend) -> Options {
+    let mut options = options(backend);
+    options.threads = Some(1);
+    options.memory = Some(Size::Bytes(model.plan(&options).unwrap().minimum_memory_bytes()));
+    options
+}
+
+pub fn load(model: &Model, options: &Options) -> Session {
+    model.plan(options).unwrap().load(|_, _| {}).unwrap()
+}
+
+pub fn is_available(backend: Backend, test: &str) -> bool {
+    let Err(error) = open(PLAIN).plan(&options(backend)) else { return true };
+    assert!(std::env::var_os("CI").is_none() || cfg!(not(feature = "gpu")), "{error}");
+    writeln!(std::io::stderr(), "skipped {test} on {backend:?}: {error}").unwrap();
+    false
+}
+
+pub fn random_tokens(count: usize) -> Vec<TokenId> {
+    let mut random = fastrand::Rng::with_seed(count as u64);
+    (0..count).map(|_| random.u32(..256)).collect()
+}
+
+pub fn all_logits(session: &mut Session, tokens: &[TokenId]) -> Vec<f32> {
+    let mut all = Vec::new();
+    session.score(tokens, |_, logits| all.extend(logits)).unwrap();
+    all
+}
+
+pub fn bits(floats: &[f32]) -> Vec<u32> {
+    floats.iter().map(|float| float.to_bits()).collect()
+}
+
+pub fn go_on(_: Event) -> ControlFlow<()> {
+    ControlFlow::Continue(())
+}

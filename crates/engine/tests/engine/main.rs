@@ -1,0 +1,34 @@
+mod fixtures;
+mod planning;
+
+/// The behaviours that hold on every back end.
+macro_rules! on_backend {
+    ($module:ident, $backend:ident) => {
+        on_backend!(
+            $module,
+            $backend,
+            every_fixture_matches_its_oracle,
+            logits_do_not_depend_on_the_budget_or_the_threads,
+            decoding_gives_the_logits_of_a_fresh_read,
+            a_conversation_reuses_its_history_and_answers_as_a_fresh_read_would,
+            a_stopped_prefill_leaves_no_trace,
+            a_read_that_fails_is_an_error_and_the_session_recovers
+        );
+    };
+    ($module:ident, $backend:ident, $($behaviour:ident),*) => {
+        mod $module {$(
+            #[test]
+            fn $behaviour() {
+                if crate::fixtures::is_available(spillway_engine::Backend::$backend, stringify!($behaviour)) {
+                    crate::exactness::$behaviour(spillway_engine::Backend::$backend);
+                }
+            }
+        )*}
+    };
+}
+
+mod answers;
+mod exactness;
+
+on_backend!(cpu, Cpu);
+on_backend!(gpu, Gpu);

@@ -1,0 +1,128 @@
+use std::collections::HashMap;
+
+use spillway_store::{Access, Counters, Error, ExpertId, Landing, Result, Store};
+
+use crate::disk::{Disk, EXPERTS, LAYERS, picks};
+
+const ACCESSES: [Access; 2] = [Access::Direct, Access::Buffered];
+
+/// Takes a layer's experts as a back end would. `slots` plays the memory of a device.
+fn check_layer(
+    disk: &Disk,
+    store: &mut Store,
+    slots: &mut HashMap<usize, Vec<u8>>,
+    layer: usize,
+    picks: &[ExpertId],
+) -> Result<()> {
+    store.request(layer, picks, picks.len());
+    let mut leased = Vec::new();
+    while let Some(lease) = store.wait()? {
+        if let Some(parts) = lease.parts() {
+            slots.insert(lease.slot().0, parts.concat());
+        }
+        assert!(slots[&lease.slot().0] == disk.bytes(layer, lease.expert()));
+        leased.push(lease.expert());
+    }
+    assert!(leased.len() == picks.len() && picks.iter().all(|pick| leased.contains(pick)));
+    Ok(())
+}
+
+#[test]
+fn every_lease_has_its_experts_bytes_whatever_else_happens() {
+    let (disk, mut random) = (Disk::new(), fastrand::Rng::with_seed(1));
+    for access in ACCESSES {
+        for landing in [Landing::InSlots, Landing::Staged { buffers: 2 }] {
+            let (mut store, mut slots) = (disk.store(access, landing, 1), HashMap::new());
+            for _ in 0..400 {
+                let (layer, count) = (random.usize(..LAYERS), random.usize(1..=EXPERTS));
+                let picks = picks(&mut random, count);
+                match random.u8(..10) {
+                    0 => store.resize(random.usize(1..=LAYERS * EXPERTS)),
+                    1 => store.request(layer, &picks, count),
+                    2 | 3 => store.anticipate(layer, picks, random.usize(1..6)),
+                    4 => store.fresh_memory(count).fill(0xee),
+                    _ => check_layer(&disk, &mut store, &mut slots, layer, &picks).unwrap(),
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_leased_slot_is_not_evicted() {
+    let disk = Disk::new();
+    let mut store = disk.store(Access::Direct, Landing::InSlots, 1);
+    store.request(0, &[1, 2], 2);
+    let first = store.wait().unwrap().unwrap();
+    assert!(store.wait().unwrap().is_none() && store.remaining() == 1);
+    assert!(first.parts().unwrap().concat() == disk.bytes(0, 1));
+    drop(first);
+    assert_eq!(store.wait().unwrap().unwrap().expert(), 2);
+}
+
+#[test]
+fn a_guess_that_came_true_counts_as_a_miss_once() {
+    let (disk, mut slots) = (Disk::new(), HashMap::new());
+    let mut store = disk.store(Access::Direct, Landing::InSlots, 8);
+    store.anticipate(0, [1, 5], 2);
+    assert!(store.slot_of(0, 1).is_some());
+    (0..2).for_each(|_| check_layer(&disk, &mut store, &mut slots, 0, &[1, 2]).unwrap());
+    assert_eq!(store.counters(), Counters { hits: 2, misses: 2 });
+}
+
+#[test]
+fn a_file_that_shrinks_is_an_error_and_leaves_nothing_wrong_in_the_cache() {
+    let all: Vec<_> = (0..EXPERTS as ExpertId).collect();
+    for access in ACCESSES {
+        let (disk, mut slots) = (Disk::new(), HashMap::new());
+        let mut store = disk.store(access, Landing::InSlots, LAYERS * EXPERTS);
+        let file = std::fs::File::options().write(true).open(&disk.paths()[1]).unwrap();
+        file.set_len(disk.contents[1].len() as u64 * 9 / 10).unwrap();
+        let error = check_layer(&disk, &mut store, &mut slots, LAYERS - 1, &all).unwrap_err();
+        assert!(matches!(error, Error::Shrunk { .. }), "{error}");
+        disk.write();
+        check_layer(&disk, &mut store, &mut slots, LAYERS - 1, &all).unwrap();
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn reads_leave_no_page_cache() {
+    use std::io::Write;
+
+    use rustix::fs::{Advice, fadvise};
+
+    let disk = Disk::new();
+    let cached_bytes = || {
+        let output = std::process::Command::new("fincore")
+            .args(["-bno", "RES"])
+            .args(disk.paths())
+            .output()
+            .ok()?;
+        String::from_utf8_lossy(&output.stdout)
+            .split_whitespace()
+            .map(|bytes| bytes.parse::<u64>().ok())
+            .sum::<Option<u64>>()
+    };
+    for path in disk.paths() {
+        let file = std::fs::File::open(path).unwrap();
+        file.sync_all().unwrap();
+        fadvise(&file, 0, None, Advice::DontNeed).unwrap();
+    }
+    if cached_bytes() != Some(0) {
+        let note = "skipped reads_leave_no_page_cache: it needs fincore and a disk's file system";
+        return writeln!(std::io::stderr(), "{note}").unwrap();
+    }
+    for access in ACCESSES {
+        let mut store = disk.store(access, Landing::InSlots, 1);
+        for (layer, expert) in
+            (0..LAYERS).flat_map(|layer| (0..EXPERTS).map(move |expert| (layer, expert)))
+        {
+            check_layer(&disk, &mut store, &mut HashMap::new(), layer, &[expert as ExpertId])
+                .unwrap();
+        }
+        assert_eq!(cached_bytes(), Some(0), "{access:?}");
+    }
+    std::fs::read(&disk.paths()[0]).unwrap();
+    assert_ne!(cached_bytes(), Some(0));
+}

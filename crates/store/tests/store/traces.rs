@@ -1,0 +1,74 @@
+use std::path::PathBuf;
+
+use spillway_store::{Access, Landing, Policy, Trace};
+
+use crate::disk::{Disk, LAYERS, picks};
+
+const SLOTS: usize = 10;
+
+/// Decodes random picks, and returns the trace's path and the misses that the store had.
+fn record(disk: &Disk, tokens: usize) -> (PathBuf, u64) {
+    let (path, mut random) = (disk.folder.path().join("trace"), fastrand::Rng::with_seed(2));
+    let mut store = disk.store(Access::Direct, Landing::InSlots, SLOTS);
+    store.start_trace(&path).unwrap();
+    for step in 0..tokens * LAYERS {
+        let mut picks = picks(&mut random, 3);
+        picks.sort_unstable();
+        store.request(step % LAYERS, &picks, 3);
+        while store.wait().unwrap().is_some() {}
+    }
+    store.finish_trace().unwrap();
+    (path, store.counters().misses)
+}
+
+#[test]
+fn a_replay_counts_the_stores_own_misses_and_the_optimum_is_lower() {
+    let disk = Disk::new();
+    let (path, misses) = record(&disk, 200);
+    let trace = Trace::open(&path).unwrap();
+    let [own, lru, optimal] = [Policy::AgingLfu, Policy::Lru, Policy::Optimal]
+        .map(|policy| trace.misses_per_token(policy, SLOTS));
+    assert_eq!(own, misses as f64 / 200.0);
+    assert!(optimal < own && optimal < lru);
+}
+
+/// The reference string and the fault counts are those of Silberschatz, Galvin and Gagne's
+/// *Operating System Concepts*. The bytes are written by hand, to pin the format.
+#[test]
+fn lru_and_the_optimum_match_the_textbook() {
+    let pages: [u16; 20] = [7, 0, 1, 2, 0, 3, 0, 4, 2, 3, 0, 3, 2, 1, 2, 0, 1, 7, 0, 1];
+    let mut bytes = b"SPILLWAYROUT".to_vec();
+    bytes.extend([1_u32, 1, 8, 4096, 0, 0, 20, 1].iter().flat_map(|word| word.to_le_bytes()));
+    bytes.extend(pages.iter().flat_map(|page| page.to_le_bytes()));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    let trace = Trace::open(file.path()).unwrap();
+    assert_eq!(trace.misses_per_token(Policy::Lru, 3), 12.0 / 20.0);
+    assert_eq!(trace.misses_per_token(Policy::Optimal, 3), 9.0 / 20.0);
+}
+
+#[test]
+fn a_damaged_trace_is_refused_or_replayed_without_a_panic() {
+    let (disk, mut random) = (Disk::new(), fastrand::Rng::with_seed(3));
+    let (path, _) = record(&disk, 4);
+    let (whole, mut refused) = (std::fs::read(&path).unwrap(), 0);
+    for _ in 0..300 {
+        let mut bytes = whole.clone();
+        bytes[random.usize(..whole.len())] = random.u8(..);
+        bytes.truncate(random.usize(..2 * whole.len()));
+        std::fs::write(&path, bytes).unwrap();
+        match Trace::open(&path) {
+            Ok(trace) => assert!(trace.misses_per_token(Policy::AgingLfu, SLOTS) > 0.0),
+            Err(_) => refused += 1,
+        }
+    }
+    assert!(refused > 200);
+}
+
+#[test]
+fn a_trace_never_replaces_another_kind_of_file() {
+    let disk = Disk::new();
+    let mut store = disk.store(Access::Direct, Landing::InSlots, 1);
+    assert!(store.start_trace(&disk.paths()[0]).is_err());
+    assert!(std::fs::read(&disk.paths()[0]).unwrap() == disk.contents[0]);
+}
