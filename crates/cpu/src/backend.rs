@@ -7,7 +7,7 @@ use spillway_ops::{
     Attention, Backend, DeltaHeads, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations,
     Result, Rows, Shares, State, StateId,
 };
-use spillway_store::{Files, Landing, Region, Store};
+use spillway_store::{ExpertId, Files, Landing, Region, Store};
 
 use crate::attention::{self, Attend, KeyValues};
 use crate::delta::Delta;
@@ -16,12 +16,15 @@ use crate::grid::Grid;
 use crate::kernels::attention::SPAN;
 use crate::kernels::elementwise::{add_scaled, sigmoid, swiglu};
 use crate::kernels::simd::Isa;
-use crate::lookahead::{self, Lookahead};
-use crate::memory::{Share, carve, room};
+use crate::memory::{Share, room};
 use crate::pool::Pool;
 use crate::projection::{BLOCK_TOKENS, project, quantized_bytes};
 use crate::routing::Routing;
 use crate::weights::Dense;
+
+/// With this many picks for each expert, a pass needs over nine tenths of them on the stand-in, so
+/// all are read ahead.
+const PICKS_FOR_ALL: usize = 32;
 
 /// Where a layer's state lies.
 #[derive(Clone)]
@@ -66,9 +69,7 @@ impl Sizes {
         let layers = || manifest.mixtures.iter().map(Experts::of);
         let projections =
             manifest.matrices.iter().map(|m| quantized_bytes(BLOCK_TOKENS, m.columns));
-        let waves = layers().flat_map(|experts| {
-            [experts.workspace_bytes().0, lookahead::workspace_bytes(&experts)]
-        });
+        let waves = layers().map(|experts| experts.workspace_bytes().0);
         Self {
             places,
             recurrent_bytes,
@@ -106,7 +107,6 @@ pub struct CpuBackend<S> {
     layers: Vec<Experts>,
     routed: MixtureId,
     routing: Routing,
-    lookahead: Lookahead,
 }
 
 impl<S: Isa> CpuBackend<S> {
@@ -133,7 +133,6 @@ impl<S: Isa> CpuBackend<S> {
             sizes,
             layers: manifest.mixtures.iter().map(Experts::of).collect(),
             routed: MixtureId(0),
-            lookahead: Lookahead::default(),
         }))
     }
 
@@ -227,33 +226,18 @@ impl<S: Isa> Operations for CpuBackend<S> {
         );
     }
 
-    fn anticipate(&mut self, mixture: MixtureId, x: Rows, norm: Norm, router: MatrixId) {
-        let experts = self.layers[mixture.0];
-        self.commit_slots(experts.count.min(x.count * experts.per_token));
-        let x = &self.scratch.as_mut()[x.floats()];
-        let logits = |workspace, x: &[f32], logits: &mut [f32]| {
-            let (mut workspace, router) = (workspace, self.dense.matrix(router));
-            let normed = carve(&mut workspace, x.len());
-            normed.copy_from_slice(x);
-            normed
-                .chunks_exact_mut(router.columns)
-                .for_each(|row| self.dense.normalize(self.isa, row, norm));
-            project(self.isa, &mut self.pool, workspace, (logits, normed), router, || {});
-        };
-        self.lookahead.guess(
-            &mut self.store,
-            self.workspace.as_mut(),
-            (mixture, &experts),
-            x,
-            logits,
-        );
+    fn anticipate(&mut self, mixture: MixtureId, tokens: usize) {
+        let Experts { count, per_token, .. } = self.layers[mixture.0];
+        self.commit_slots(count.min(tokens * per_token));
+        if tokens * per_token >= PICKS_FOR_ALL * count {
+            self.store.anticipate(mixture.0, 0..count as ExpertId);
+        }
     }
 
     fn route(&mut self, mixture: MixtureId, logits: Rows) -> Result<()> {
         let Experts { count, per_token, normalize, .. } = self.layers[mixture.0];
         self.routing.route(&self.scratch.as_mut()[logits.floats()], count, per_token, normalize);
         self.store.request(mixture.0, &self.routing.picks, per_token);
-        self.lookahead.observe(self.store.counters().misses);
         self.routed = mixture;
         Ok(())
     }

@@ -37,11 +37,6 @@ impl Experts {
         Self { shape: mixture.experts[0], count, per_token, normalize: mixture.normalize }
     }
 
-    /// The floats in a token's row.
-    pub fn hidden(&self) -> usize {
-        self.shape.gate.columns
-    }
-
     /// The workspace that `mix` needs for any number of tokens, and for each token.
     pub fn workspace_bytes(&self) -> (usize, usize) {
         let (width, hidden) = (self.shape.gate.rows, self.shape.gate.columns);

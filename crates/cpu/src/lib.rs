@@ -12,7 +12,6 @@ mod device;
 mod experts;
 mod grid;
 mod kernels;
-mod lookahead;
 mod memory;
 mod pool;
 mod projection;

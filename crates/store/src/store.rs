@@ -68,7 +68,6 @@ pub struct Store {
     guessed: Vec<bool>,
     /// The slots that a guess filled, and that no layer has asked for since.
     guessed_read: Vec<bool>,
-    guess_flights: usize,
     error: Option<Error>,
     requests: Vec<Request>,
     completions: Vec<Completion>,
@@ -118,7 +117,6 @@ impl Store {
             guesses: VecDeque::with_capacity(layer_experts),
             guessed: vec![false; maximum_slots],
             guessed_read: vec![false; maximum_slots],
-            guess_flights: 0,
             error: None,
             requests: Vec::with_capacity(FLIGHTS * PARTS),
             completions: Vec::with_capacity(FLIGHTS * PARTS),
@@ -223,19 +221,12 @@ impl Store {
         }
     }
 
-    /// Guesses the next layer's experts, likeliest first. They are read, at most `flights` at a
-    /// time, once every demanded read has been started. A guess never changes a result. Staged
-    /// stores ignore guesses.
-    pub fn anticipate(
-        &mut self,
-        layer: usize,
-        experts: impl IntoIterator<Item = ExpertId>,
-        flights: usize,
-    ) {
+    /// Guesses the next layer's experts, likeliest first. They are read once every demanded read
+    /// has been started. A guess never changes a result. Staged stores ignore guesses.
+    pub fn anticipate(&mut self, layer: usize, experts: impl IntoIterator<Item = ExpertId>) {
         if self.landing != Landing::InSlots {
             return;
         }
-        self.guess_flights = flights;
         for expert in experts {
             let key = self.layout.key(layer, expert);
             match self.cache.slot_of(key) {
@@ -366,7 +357,6 @@ impl Store {
         }
         while let Some(&key) = self.guesses.front()
             && self.unread.is_empty()
-            && self.in_flight(|_| true) < self.guess_flights
             && (self.cache.slot_of(key).is_some() || self.start(key, false))
         {
             self.guesses.pop_front();

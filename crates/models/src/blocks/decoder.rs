@@ -64,7 +64,7 @@ impl Layer {
         angles: Rows,
         scale: f32,
     ) -> spillway_ops::Result<()> {
-        self.experts.anticipate(step, x, self.experts_norm);
+        self.experts.anticipate(step);
         step.for_each_block(|step, block| {
             let position = step.pass.position + block.start;
             let (x, angles) = (x.slice(block.clone()), angles.slice(block));

@@ -151,9 +151,9 @@ pub struct Experts {
 }
 
 impl Experts {
-    /// The mixer changes `x` only a little, so the router can guess its picks before the mixer runs.
-    pub fn anticipate(&self, step: &mut Step, x: Rows, norm: Norm) {
-        step.ops.anticipate(self.mixture, x, norm, self.router.matrix);
+    /// The disk is idle while the token mixer runs, so a back end hears of the experts before it.
+    pub fn anticipate(&self, step: &mut Step) {
+        step.ops.anticipate(self.mixture, step.pass.tokens);
     }
 
     /// `x += shared(norm(x)) + scale * routed(norm(x))`. The routed experts are given the whole

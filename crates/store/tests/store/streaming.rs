@@ -39,7 +39,7 @@ fn every_lease_has_its_experts_bytes_whatever_else_happens() {
                 match random.u8(..10) {
                     0 => store.resize(random.usize(1..=LAYERS * EXPERTS)),
                     1 => store.request(layer, &picks, count),
-                    2 | 3 => store.anticipate(layer, picks, random.usize(1..6)),
+                    2 | 3 => store.anticipate(layer, picks),
                     4 => store.fresh_memory(count).fill(0xee),
                     _ => check_layer(&disk, &mut store, &mut slots, layer, &picks).unwrap(),
                 }
@@ -64,7 +64,7 @@ fn a_leased_slot_is_not_evicted() {
 fn a_guess_that_came_true_counts_as_a_miss_once() {
     let (disk, mut slots) = (Disk::new(), HashMap::new());
     let mut store = disk.store(Access::Direct, Landing::InSlots, 8);
-    store.anticipate(0, [1, 5], 2);
+    store.anticipate(0, [1, 5]);
     assert!(store.slot_of(0, 1).is_some());
     (0..2).for_each(|_| check_layer(&disk, &mut store, &mut slots, 0, &[1, 2]).unwrap());
     assert_eq!(store.counters(), Counters { hits: 2, misses: 2 });
