@@ -9,7 +9,7 @@ use crate::sequence::{checkpoint_bytes, scored_rows_bytes, staging_bytes};
 use crate::{Bytes, Error, ErrorKind, Item, Model, Options, Result};
 
 /// The program's code and libraries, its main stack, the chat template and the allocator's slack.
-/// The command measures 14 MB beyond the other items; the rest is margin.
+/// With a tiny model the whole command takes 13 MB; the rest is margin.
 const PROGRAM_BYTES: u64 = 32_000_000;
 
 /// Copies of the conversation as tokens and as text, for each token of context.
