@@ -48,7 +48,10 @@ def disk_bytes_per_second(model: Path, seconds: float = 3) -> float:
     start = time.monotonic()
 
     def read(_: int) -> int:
-        buffer, total = mmap.mmap(-1, READ_BYTES), 0
+        # Into a huge page, as the engine reads: scattered small ones can be several times slower.
+        memory = mmap.mmap(-1, 4 << 20, flags=mmap.MAP_PRIVATE)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        buffer, total = memoryview(memory)[:READ_BYTES], 0
         while time.monotonic() - start < seconds:
             total += os.preadv(descriptor, [buffer], random.randrange(pages) * mmap.PAGESIZE)
         return total
