@@ -66,8 +66,6 @@ pub struct Store {
     /// Guesses that have not been started, and the slots that hold or await guesses.
     guesses: VecDeque<Key>,
     guessed: Vec<bool>,
-    /// The slots that a guess filled, and that no layer has asked for since.
-    guessed_read: Vec<bool>,
     error: Option<Error>,
     requests: Vec<Request>,
     completions: Vec<Completion>,
@@ -116,7 +114,6 @@ impl Store {
             flights: [const { None }; FLIGHTS],
             guesses: VecDeque::with_capacity(layer_experts),
             guessed: vec![false; maximum_slots],
-            guessed_read: vec![false; maximum_slots],
             error: None,
             requests: Vec::with_capacity(FLIGHTS * PARTS),
             completions: Vec::with_capacity(FLIGHTS * PARTS),
@@ -188,7 +185,10 @@ impl Store {
     /// each token of the pass, in router order.
     pub fn request(&mut self, layer: usize, picks: &[ExpertId], per_token: usize) {
         self.abandon();
-        self.record(layer, picks, per_token);
+        self.cache.record(self.layout.keys(layer), picks, per_token);
+        if let Some(recorder) = &mut self.recorder {
+            recorder.record(layer, picks, per_token);
+        }
         self.first_key = self.layout.key(layer, 0);
         self.wanted.fill(false);
         picks.iter().for_each(|&expert| self.wanted[usize::from(expert)] = true);
@@ -211,14 +211,6 @@ impl Store {
         }
         self.counters = counters;
         self.start_reads();
-    }
-
-    /// Counts and traces picks without reading anything. [`Self::request`] includes this.
-    pub fn record(&mut self, layer: usize, picks: &[ExpertId], per_token: usize) {
-        self.cache.record(self.layout.keys(layer), picks, per_token);
-        if let Some(recorder) = &mut self.recorder {
-            recorder.record(layer, picks, per_token);
-        }
     }
 
     /// Guesses the next layer's experts, likeliest first. They are read once every demanded read
@@ -300,12 +292,7 @@ impl Store {
             self.counters.misses += 1;
             return self.unread.push_back(key);
         };
-        // A guess that came true was still read from the disk.
-        if std::mem::take(&mut self.guessed_read[slot]) {
-            self.counters.misses += 1;
-        } else {
-            self.counters.hits += 1;
-        }
+        self.counters.hits += 1;
         if let Some(flight) = self.flights.iter_mut().flatten().find(|flight| flight.key == key) {
             flight.demanded = true;
         } else {
@@ -378,7 +365,6 @@ impl Store {
         self.cache.assign(slot, key);
         self.used_slots = self.used_slots.max(slot + 1);
         self.guessed[slot] = !demanded;
-        self.guessed_read[slot] = !demanded;
         let placement = self.layout.placement(key);
         let start = self.buffers.start(buffer);
         self.requests.extend(placement.reads().iter().map(|&read| Request {

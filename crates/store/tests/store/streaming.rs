@@ -61,13 +61,13 @@ fn a_leased_slot_is_not_evicted() {
 }
 
 #[test]
-fn a_guess_that_came_true_counts_as_a_miss_once() {
+fn only_an_expert_that_is_neither_cached_nor_guessed_is_a_miss() {
     let (disk, mut slots) = (Disk::new(), HashMap::new());
     let mut store = disk.store(Access::Direct, Landing::InSlots, 8);
     store.anticipate(0, [1, 5]);
     assert!(store.slot_of(0, 1).is_some());
     (0..2).for_each(|_| check_layer(&disk, &mut store, &mut slots, 0, &[1, 2]).unwrap());
-    assert_eq!(store.counters(), Counters { hits: 2, misses: 2 });
+    assert_eq!(store.counters(), Counters { hits: 3, misses: 1 });
 }
 
 #[test]
