@@ -37,7 +37,8 @@ def drop_cache(model: Path) -> None:
 
 
 def cached_bytes(model: Path) -> int:
-    command = ["fincore", "--bytes", "--noheadings", "--output", "RES", *model_files(model)]
+    command = ["fincore", "--bytes", "--noheadings", "--output", "RES"]
+    command += map(str, model_files(model))
     return sum(map(int, subprocess.check_output(command).split()))
 
 
