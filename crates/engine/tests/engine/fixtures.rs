@@ -39,7 +39,7 @@ pub fn load(model: &Model, options: &Options) -> Session {
 pub fn is_available(backend: Backend, test: &str) -> bool {
     let Err(error) = open(PLAIN).plan(&options(backend)) else { return true };
     assert!(std::env::var_os("CI").is_none() || cfg!(not(feature = "gpu")), "{error}");
-    writeln!(std::io::stderr(), "skipped {test} on {backend:?}: {error}").unwrap();
+    let _ = writeln!(std::io::stderr(), "skipped {test} on {backend:?}: {error}");
     false
 }
 

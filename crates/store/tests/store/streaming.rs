@@ -111,7 +111,8 @@ fn reads_leave_no_page_cache() {
     }
     if cached_bytes() != Some(0) {
         let note = "skipped reads_leave_no_page_cache: it needs fincore and a disk's file system";
-        return writeln!(std::io::stderr(), "{note}").unwrap();
+        let _ = writeln!(std::io::stderr(), "{note}");
+        return;
     }
     for access in ACCESSES {
         let mut store = disk.store(access, Landing::InSlots, 1);
