@@ -1,0 +1,57 @@
+"""Starts `spillway serve` on loopback, for the tests and tools that drive it from outside."""
+
+import http.client
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+HOST = "127.0.0.1"
+# Long enough to download a small model first.
+START_SECONDS = 900
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen[bytes]
+    port: int
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self.port}"
+
+    def is_healthy(self) -> bool:
+        with closing(http.client.HTTPConnection(HOST, self.port, timeout=10)) as connection:
+            try:
+                connection.request("GET", "/health")
+                return connection.getresponse().status == 200
+            except OSError:
+                return False
+
+
+def free_port() -> int:
+    with socket.create_server((HOST, 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+@contextmanager
+def serving(spillway: Path, model: str | Path, flags: list[str], state: Path) -> Iterator[Server]:
+    """A server that is ready for requests, and keeps its saved conversations in `state`."""
+    port = free_port()
+    command = [str(spillway), "serve", str(model), "--port", str(port), *flags]
+    environment = os.environ | {"SPILLWAY_STATE_DIR": str(state)}
+    environment.pop("SPILLWAY_API_KEY", None)
+    with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as process:
+        try:
+            server, deadline = Server(process, port), time.monotonic() + START_SECONDS
+            while not server.is_healthy():
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"{' '.join(command)} did not start")
+                time.sleep(0.05)
+            yield server
+        finally:
+            process.kill()
