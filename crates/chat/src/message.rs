@@ -1,6 +1,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::ToolCall;
+
 /// Who speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -21,11 +23,19 @@ pub struct Message {
     pub content: String,
     /// What an assistant thought before it answered. The template decides whether it is shown.
     pub reasoning: Option<String>,
+    /// The calls that an assistant made.
+    #[serde(default)]
+    pub tool_calls: Vec<ToolCall>,
+    /// The call that a [`Role::Tool`] message answers.
+    pub tool_call_id: Option<String>,
+    /// The tool that such a message comes from. If it is absent, it is found from the id.
+    pub name: Option<String>,
 }
 
 impl Message {
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), reasoning: None }
+        let (content, tool_calls) = (content.into(), Vec::new());
+        Self { role, content, reasoning: None, tool_calls, tool_call_id: None, name: None }
     }
 
     /// The message as templates expect it.

@@ -25,6 +25,7 @@ pub struct Prompt {
 
 /// A model's chat template.
 pub struct Template {
+    source: String,
     default: Program,
     tool_use: Option<Program>,
     special_tokens: Vec<(&'static str, String)>,
@@ -66,7 +67,13 @@ impl Template {
             tool_use: sources.tool_use.as_deref().map(program).transpose()?,
             special_tokens,
             guard: Guard::new(tokenizer.control_spellings()),
+            source: sources.default,
         })
+    }
+
+    /// The template's text.
+    pub fn source(&self) -> &str {
+        &self.source
     }
 
     /// The prompt as text, as transformers renders it. Text cannot say which control tokens came

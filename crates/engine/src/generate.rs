@@ -2,14 +2,11 @@
 
 use std::ops::ControlFlow;
 
-use spillway_chat::{Part, Splitter};
-use spillway_tokenizer::TextDecoder;
-
-use crate::sampling::Sampler;
-use crate::{Prompt, Result, Sampling, Session, Stats, TokenId};
+use crate::writer::Writer;
+use crate::{Message, Prompt, Result, Role, Sampling, Session, Stats, TokenId, ToolCall};
 
 /// What a call reports as it goes. Answering with `Break` stops it within a token or a layer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Event<'a> {
     /// So much has been read of the prompt's tokens that were not cached.
@@ -26,19 +23,37 @@ pub enum Event<'a> {
     Reasoning(&'a str),
     /// More of the answer.
     Text(&'a str),
+    /// A call, once it is whole.
+    ToolCall(&'a ToolCall),
+    /// One for each token of the answer's text, before that text, if [`Sampling::logprobs`] asks.
+    Logprobs(&'a Logprobs),
+}
+
+/// How likely the model itself found a token: before any bias, penalty, temperature or constraint.
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Logprobs {
+    /// The token that was drawn.
+    pub token: TokenId,
+    /// The natural logarithm of its probability.
+    pub logprob: f32,
+    /// The likeliest tokens and theirs, highest first.
+    pub alternatives: Vec<(TokenId, f32)>,
 }
 
 /// Why an answer ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum FinishReason {
-    /// The model ended it.
+    /// The model ended it, or it reached a stop string.
     Stop,
     /// It reached [`Sampling::max_tokens`] or the end of the context.
     Length,
     /// The caller stopped it.
     Cancelled,
+    /// The model ended it, and waits for the results of its calls.
+    ToolCalls,
 }
 
 /// A finished answer.
@@ -55,37 +70,23 @@ pub struct Answer {
     pub finish_reason: FinishReason,
     /// What it cost.
     pub stats: Stats,
+    /// The calls that it made.
+    pub tool_calls: Vec<ToolCall>,
+    /// The one of [`Sampling::stop`] that ended it.
+    pub stop_string: Option<String>,
+    /// How many of its tokens were reasoning.
+    pub reasoning_tokens: usize,
+    /// One for each token of the text, if [`Sampling::logprobs`] asks.
+    pub logprobs: Vec<Logprobs>,
 }
 
-/// Sorts an answer's text into its two parts, and passes them on.
-struct Transcript<F> {
-    on_event: F,
-    splitter: Option<Splitter>,
-    text: String,
-    reasoning: String,
-    cancelled: bool,
-}
-
-impl<F: FnMut(Event) -> ControlFlow<()>> Transcript<F> {
-    fn push(&mut self, text: &str) {
-        match &mut self.splitter {
-            Some(splitter) => splitter.push(text).into_iter().for_each(|part| self.keep(part)),
-            None if text.is_empty() => {}
-            None => self.keep(Part::Text(text.into())),
-        }
-    }
-
-    fn keep(&mut self, part: Part) {
-        let (whole, text, event) = match &part {
-            Part::Reasoning(text) => (&mut self.reasoning, text, Event::Reasoning(text)),
-            Part::Text(text) => (&mut self.text, text, Event::Text(text)),
-        };
-        whole.push_str(text);
-        self.report(event);
-    }
-
-    fn report(&mut self, event: Event) {
-        self.cancelled |= (self.on_event)(event).is_break();
+impl Answer {
+    /// The answer as the conversation's next message.
+    pub fn message(&self) -> Message {
+        let mut message = Message::new(Role::Assistant, &self.text);
+        message.reasoning = Some(self.reasoning.clone()).filter(|text| !text.is_empty());
+        message.tool_calls = self.tool_calls.clone();
+        message
     }
 }
 
@@ -97,46 +98,22 @@ impl Session {
         sampling: &Sampling,
         mut on_event: impl FnMut(Event) -> ControlFlow<()>,
     ) -> Result<Answer> {
-        sampling.check()?;
-        let model = self.model().clone();
-        let tokenizer = model.tokenizer()?;
+        let mut writer = Writer::new(self.model(), prompt, sampling, self.sequence.arena.context)?;
         let prefill = self.prefill(prompt, &mut on_event)?;
-        let room = self.sequence.arena.context - prompt.tokens.len();
-        let limit = sampling.max_tokens.map_or(room, |limit| limit.min(room));
-
-        let mut sampler = Sampler::new(sampling, model.vocabulary_size(), &prompt.tokens);
-        let (mut decoder, mut tokens) = (TextDecoder::default(), Vec::with_capacity(limit));
-        let mut transcript = Transcript {
-            on_event,
-            splitter: prompt.turn.map(|turn| Splitter::new(turn.in_reasoning)),
-            text: String::new(),
-            reasoning: String::new(),
-            cancelled: prefill.flow.is_break(),
-        };
-        let finish_reason = loop {
-            if transcript.cancelled {
+        let mut cancelled = prefill.flow.is_break();
+        let reason = loop {
+            if cancelled {
                 break FinishReason::Cancelled;
             }
-            if tokens.len() == limit {
-                break FinishReason::Length;
-            }
-            if let Some(&last) = tokens.last() {
+            if let Some(&last) = writer.tokens().last() {
                 self.decode(last)?;
             }
-            let token = sampler.draw(&mut self.logits, self.sequence.len());
-            if tokenizer.stop_tokens().contains(&token) {
-                break FinishReason::Stop;
+            let report = &mut |event: Event| cancelled |= on_event(event).is_break();
+            if let Some(reason) = writer.step(&mut self.logits, report)? {
+                break reason;
             }
-            tokens.push(token);
-            transcript.report(Event::Token(token));
-            transcript.push(decoder.push(tokenizer.bytes(token)));
         };
-        transcript.push(decoder.finish());
-        if let Some(part) = transcript.splitter.as_mut().and_then(Splitter::finish) {
-            transcript.keep(part);
-        }
-        let (Transcript { text, reasoning, .. }, stats) =
-            (transcript, self.stats(&prefill, tokens.len()));
-        Ok(Answer { text, reasoning, tokens, finish_reason, stats })
+        let stats = self.stats(&prefill, writer.tokens().len());
+        Ok(writer.finish(reason, stats, &mut |event| _ = on_event(event)))
     }
 }

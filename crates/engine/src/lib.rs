@@ -37,21 +37,24 @@ mod model;
 mod options;
 mod plan;
 mod planner;
+mod prompt;
 mod sampling;
 mod sequence;
 mod session;
 mod size;
+mod writer;
 
 pub use error::{Error, ErrorKind, Result};
 pub use estimate::Estimate;
-pub use generate::{Answer, Event, FinishReason};
-pub use model::{ChatOptions, Model, Prompt};
+pub use generate::{Answer, Event, FinishReason, Logprobs};
+pub use model::Model;
 pub use options::{Backend, Options};
 pub use plan::{Item, Plan};
+pub use prompt::Prompt;
 pub use sampling::Sampling;
 pub use session::{Session, Stats};
 pub use size::{Bytes, Size};
-pub use spillway_chat::{Message, Role};
+pub use spillway_chat::{ChatOptions, Effort, Message, Role, Tool, ToolCall, ToolChoice};
 
 /// A token's number in the model's vocabulary.
 pub type TokenId = u32;

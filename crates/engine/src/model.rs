@@ -7,7 +7,7 @@ use spillway_chat::Template;
 use spillway_formats::Catalog;
 use spillway_tokenizer::Tokenizer;
 
-use crate::{Error, ErrorKind, Message, Options, Plan, Result, Sampling, TokenId, defaults};
+use crate::{Error, ErrorKind, Options, Plan, Result, Sampling, TokenId, defaults};
 
 /// A model's structure, tokenizer and chat template. It holds no weights, and is cheap to clone.
 #[derive(Clone)]
@@ -20,41 +20,6 @@ struct Parts {
     tokenizer: Result<Tokenizer>,
     template: Result<Template>,
     sampling: Sampling,
-}
-
-/// How a conversation is put to the model.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct ChatOptions {
-    /// Whether a model that can reason before it answers should. By default, its template decides.
-    pub reasoning: Option<bool>,
-}
-
-/// The tokens that an answer follows.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Prompt {
-    pub(crate) tokens: Vec<TokenId>,
-    pub(crate) turn: Option<Turn>,
-}
-
-/// What a chat prompt knows of the answer's turn.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Turn {
-    /// The tokens before it, which the next prompt of the conversation will repeat.
-    pub history_tokens: usize,
-    pub in_reasoning: bool,
-}
-
-impl Prompt {
-    /// Tokens to be continued as they are.
-    pub fn from_tokens(tokens: Vec<TokenId>) -> Self {
-        Self { tokens, turn: None }
-    }
-
-    /// All the prompt's tokens.
-    pub fn tokens(&self) -> &[TokenId] {
-        &self.tokens
-    }
 }
 
 impl Model {
@@ -96,23 +61,24 @@ impl Model {
         Ok(self.tokenizer()?.encode(text))
     }
 
-    /// Text to be continued as it is, after the start token if the model has one.
-    pub fn raw_prompt(&self, text: &str) -> Result<Prompt> {
-        Ok(Prompt::from_tokens([self.tokenizer()?.prefix(), &self.tokenize(text)?].concat()))
+    /// A token's text, which may be part of a character. It is empty beyond the vocabulary.
+    pub fn token_bytes(&self, token: TokenId) -> &[u8] {
+        self.0.tokenizer.as_ref().map_or(&[], |tokenizer| tokenizer.bytes(token))
     }
 
-    /// A conversation, through the model's own template. A control token that a message spells
-    /// stays text.
-    pub fn chat_prompt(&self, messages: &[Message], options: &ChatOptions) -> Result<Prompt> {
-        let mut variables = spillway_chat::Options::default();
-        if let Some(reasoning) = options.reasoning {
-            variables = variables.with("enable_thinking", reasoning);
-        }
-        let template = self.0.template.as_ref().map_err(Error::clone)?;
-        let spillway_chat::Prompt { tokens, history_tokens, in_reasoning } = template
-            .encode(self.tokenizer()?, messages, &variables)
-            .map_err(|cause| Error::new(ErrorKind::Request, cause))?;
-        Ok(Prompt { tokens, turn: Some(Turn { history_tokens, in_reasoning }) })
+    /// Whether the model can reason before it answers.
+    pub fn reasons(&self) -> bool {
+        self.template_source().is_some_and(|source| source.contains("<think>"))
+    }
+
+    /// Whether the model's own template knows of tools.
+    pub fn calls_tools(&self) -> bool {
+        self.template_source().is_some_and(|source| source.contains("tools"))
+    }
+
+    /// The text of the model's chat template.
+    pub fn template_source(&self) -> Option<&str> {
+        self.0.template.as_ref().ok().map(Template::source)
     }
 
     /// Decides where every byte goes. A budget that cannot work is refused here, with the smallest
@@ -127,6 +93,16 @@ impl Model {
 
     pub(crate) fn files(&self) -> &[PathBuf] {
         &self.0.files
+    }
+
+    /// The most memory that constraints take, with so many answers running.
+    #[allow(dead_code)]
+    pub(crate) fn constraint_bytes(&self, answers: usize) -> u64 {
+        (self.vocabulary_size() * 200 + (answers + 1) * (16 << 20)) as u64
+    }
+
+    pub(crate) fn template(&self) -> Result<&Template> {
+        self.0.template.as_ref().map_err(Error::clone)
     }
 
     pub(crate) fn tokenizer(&self) -> Result<&Tokenizer> {

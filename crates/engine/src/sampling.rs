@@ -26,6 +26,13 @@ pub struct Sampling {
     pub seed: Option<u64>,
     /// The answer ends here, or at the end of the context if that comes first.
     pub max_tokens: Option<usize>,
+    /// The answer ends before the first of these that its text contains. At most 64, of at most
+    /// 1,024 bytes each.
+    pub stop: Vec<String>,
+    /// Reports each token's log-probability, with so many of the likeliest tokens': 0 to 20.
+    pub logprobs: Option<usize>,
+    /// Added to the logits of these tokens before any other step: -100 to 100, for at most 1,024.
+    pub logit_bias: Vec<(TokenId, f32)>,
 }
 
 impl Default for Sampling {
@@ -40,6 +47,9 @@ impl Default for Sampling {
             min_p: 0.0,
             seed: None,
             max_tokens: None,
+            stop: Vec::new(),
+            logprobs: None,
+            logit_bias: Vec::new(),
         }
     }
 }

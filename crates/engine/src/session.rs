@@ -180,7 +180,7 @@ impl Session {
             |held| on_event(Event::Prefill { done_tokens: held - start.tokens, total_tokens });
 
         // A template may rewrite this turn once it is history, so the next prompt resumes before it.
-        let history = prompt.turn.map(|turn| turn.history_tokens.min(tokens.len() - 1));
+        let history = Some(prompt.stable_tokens).filter(|&stable| stable < tokens.len());
         let mut flow = ControlFlow::Continue(());
         if let Some(history) =
             history.filter(|&history| history > start.tokens && self.sequence.is_recurrent())
