@@ -2,6 +2,8 @@
 //!
 //! The cache is `[span][layer][head]`, so the memory in use is always one prefix of its region.
 
+use std::ops::Range;
+
 use spillway_ops::{Attention, Rotation};
 
 use crate::grid::{Grid, run};
@@ -46,15 +48,18 @@ impl KeyValues {
         span * self.stride + self.offset + head * span_elements(self.width)
     }
 
-    /// The index of every element of the first `positions`, in the order in which they are saved.
-    pub fn indices(self, positions: usize) -> impl Iterator<Item = usize> {
-        (0..positions * self.heads).flat_map(move |number| {
-            let (position, head) = (number / self.heads, number % self.heads);
+    /// Calls `visit` with each element's number in the saved order, and its index in the cache.
+    pub fn each_element(self, positions: Range<usize>, mut visit: impl FnMut(usize, usize)) {
+        let heads =
+            positions.flat_map(|position| (0..self.heads).map(move |head| (position, head)));
+        for (number, (position, head)) in heads.enumerate() {
             let (start, within) = (self.span_start(position / SPAN, head), position % SPAN);
-            (0..self.width).flat_map(move |element| {
-                [key_index, value_index].map(|index| start + index(self.width, within, element))
-            })
-        })
+            let (key, value) = (2 * number * self.width, (2 * number + 1) * self.width);
+            for element in 0..self.width {
+                visit(key + element, start + key_index(self.width, within, element));
+                visit(value + element, start + value_index(self.width, within, element));
+            }
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use spillway_ops::{
     Attention, Backend, DeltaHeads, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations,
-    Result, Rows, Shares, State, StateId,
+    Result, Rows, SequenceId, Shares, State, StateId,
 };
 use spillway_store::{ExpertId, Files, Landing, Region, Store};
 
@@ -30,7 +30,7 @@ const PICKS_FOR_ALL: usize = 32;
 #[derive(Clone)]
 enum Place {
     KeyValues(KeyValues),
-    /// With its bytes in the recurrent region.
+    /// With its bytes in a sequence's region.
     Delta(DeltaHeads, Range<usize>),
 }
 
@@ -82,10 +82,16 @@ impl Sizes {
         }
     }
 
-    /// The bytes of keys and values, of scratch, and of workspace.
-    fn bytes(&self, shares: Shares) -> [usize; 3] {
+    fn sequence_bytes(&self, positions: usize) -> usize {
+        match positions {
+            0 => 0,
+            _ => self.recurrent_bytes + positions.div_ceil(SPAN) * 2 * self.span_elements,
+        }
+    }
+
+    /// The bytes of scratch, and of workspace.
+    fn bytes(&self, shares: Shares) -> [usize; 2] {
         [
-            shares.positions.div_ceil(SPAN) * 2 * self.span_elements,
             shares.scratch_floats * 4,
             self.workspace_bytes + shares.tokens * self.workspace_bytes_per_token,
         ]
@@ -98,8 +104,8 @@ pub struct CpuBackend<S> {
     store: Store,
     dense: Dense,
     sizes: Sizes,
-    recurrent: Region,
-    key_values: Share,
+    /// Each one's recurrent state, and then its keys and values.
+    sequences: Vec<Share>,
     /// The activations that the model names.
     scratch: Share,
     /// What one operation needs while it runs.
@@ -118,7 +124,9 @@ impl<S: Isa> CpuBackend<S> {
         progress: &mut dyn FnMut(usize),
     ) -> Result<Box<dyn Backend>> {
         let (sizes, layout) = (Sizes::of(manifest), manifest.layout());
-        let [key_values, scratch, workspace] = sizes.bytes(ceiling).map(Share::new);
+        let sequences =
+            ceiling.positions.map(|positions| Share::new(sizes.sequence_bytes(positions)));
+        let [scratch, workspace] = sizes.bytes(ceiling).map(Share::new);
         let picks = ceiling.tokens * sizes.picks_per_token;
         Ok(Box::new(Self {
             isa: S::detect().expect("the device checked the instruction set"),
@@ -126,8 +134,7 @@ impl<S: Isa> CpuBackend<S> {
             dense: Dense::load(manifest, &files, progress)?,
             routing: Routing::with_capacity(picks, layout.layer_experts()),
             store: Store::new(files, layout, ceiling.slots, Landing::InSlots)?,
-            recurrent: Region::new(sizes.recurrent_bytes)?,
-            key_values: key_values?,
+            sequences: sequences.into_iter().collect::<Result<_, _>>()?,
             scratch: scratch?,
             workspace: workspace?,
             sizes,
@@ -206,8 +213,9 @@ impl<S: Isa> Operations for CpuBackend<S> {
         let Attention { queries, keys, values, angles, .. } = *operation;
         let [out, queries, keys, values, angles] =
             self.scratch.split([out, queries, keys, values, angles]);
-        let (attend, cache) =
-            (Attend { isa: self.isa, operation, layer }, self.key_values.as_mut());
+        let attend = Attend { isa: self.isa, operation, layer };
+        let cache =
+            &mut self.sequences[operation.sequence.0].as_mut()[self.sizes.recurrent_bytes / 2..];
         attend.store(&mut self.pool, &self.dense, cache, [queries, keys, values, angles]);
         attend.attend(&mut self.pool, self.workspace.as_mut(), cache, (out, queries));
     }
@@ -218,7 +226,8 @@ impl<S: Isa> Operations for CpuBackend<S> {
         };
         let GatedDelta { mixed, gate, alpha, beta, .. } = *operation;
         let rows = self.scratch.split([out, mixed, gate, alpha, beta]);
-        let state = bytemuck::cast_slice_mut(&mut self.recurrent[bytes]);
+        let state = &mut self.sequences[operation.sequence.0].as_mut::<u8>()[bytes];
+        let state = bytemuck::cast_slice_mut(state);
         Delta { isa: self.isa, operation, heads, dense: &self.dense }.run(
             &mut self.pool,
             state,
@@ -254,7 +263,10 @@ impl<S: Isa> Backend for CpuBackend<S> {
     fn reserve(&mut self, shares: Shares) -> Result<()> {
         // Growing commits nothing until a pass writes, so the order does not matter here.
         self.store.resize(shares.slots);
-        let regions = [&mut self.key_values, &mut self.scratch, &mut self.workspace];
+        for (share, positions) in self.sequences.iter_mut().zip(shares.positions) {
+            share.resize(self.sizes.sequence_bytes(positions));
+        }
+        let regions = [&mut self.scratch, &mut self.workspace];
         regions
             .into_iter()
             .zip(self.sizes.bytes(shares))
@@ -262,27 +274,49 @@ impl<S: Isa> Backend for CpuBackend<S> {
         Ok(())
     }
 
-    fn save(&mut self, state: StateId, positions: usize, bytes: &mut [u8]) -> Result<()> {
+    fn save(
+        &mut self,
+        sequence: SequenceId,
+        state: StateId,
+        positions: Range<usize>,
+        bytes: &mut [u8],
+    ) -> Result<()> {
+        let held = self.sequences[sequence.0].as_mut::<u8>();
         match self.sizes.places[state.0].clone() {
-            Place::Delta(_, place) => bytes.copy_from_slice(&self.recurrent[place]),
+            Place::Delta(_, place) => bytes.copy_from_slice(&held[place]),
             Place::KeyValues(layer) => {
-                let cache = self.key_values.as_mut::<[u8; 2]>();
-                let elements = layer.indices(positions).zip(bytes.as_chunks_mut().0);
-                elements.for_each(|(index, saved)| *saved = cache[index]);
+                let cache = held[self.sizes.recurrent_bytes..].as_chunks::<2>().0;
+                let saved = bytes.as_chunks_mut().0;
+                layer.each_element(positions, |number, index| saved[number] = cache[index]);
             }
         }
         Ok(())
     }
 
-    fn restore(&mut self, state: StateId, positions: usize, bytes: &[u8]) -> Result<()> {
+    fn restore(
+        &mut self,
+        sequence: SequenceId,
+        state: StateId,
+        positions: Range<usize>,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let held = self.sequences[sequence.0].as_mut::<u8>();
         match self.sizes.places[state.0].clone() {
-            Place::Delta(_, place) => self.recurrent[place].copy_from_slice(bytes),
+            Place::Delta(_, place) => held[place].copy_from_slice(bytes),
             Place::KeyValues(layer) => {
-                let cache = self.key_values.as_mut::<[u8; 2]>();
-                let elements = layer.indices(positions).zip(bytes.as_chunks().0);
-                elements.for_each(|(index, saved)| cache[index] = *saved);
+                let cache = held[self.sizes.recurrent_bytes..].as_chunks_mut::<2>().0;
+                let saved = bytes.as_chunks().0;
+                layer.each_element(positions, |number, index| cache[index] = saved[number]);
             }
         }
+        Ok(())
+    }
+
+    fn preload(&mut self, mixture: MixtureId, experts: &[ExpertId]) -> Result<()> {
+        self.commit_slots(experts.len());
+        self.store.begin(mixture.0);
+        self.store.request_also(experts.iter().copied());
+        while self.store.wait()?.is_some() {}
         Ok(())
     }
 

@@ -17,8 +17,11 @@ use crate::weights::Dense;
 /// At this length every expert already has hundreds of tokens, and its read is hidden.
 const MAXIMUM_TOKENS: usize = 8192;
 
-/// Weights, recurrent state, keys and values, scratch, workspace and slots.
-const REGIONS: usize = 6;
+/// Weights, scratch, workspace and slots.
+const REGIONS: usize = 4;
+
+/// Raised whenever a kernel's rounding or the layout of saved state changes.
+const NUMERICS_VERSION: u32 = 1;
 
 /// The kernels that a processor can run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,6 +89,11 @@ impl Device for Cpu {
         format!("{} thread{plural}, {}", self.threads, self.instruction_set)
     }
 
+    fn numerics(&self) -> String {
+        // The system's own library computes some exponentials and sines.
+        format!("cpu {NUMERICS_VERSION}, {}, {}", self.instruction_set, std::env::consts::OS)
+    }
+
     fn costs(&self, manifest: &Manifest) -> Result<Costs> {
         let (sizes, layout) = (Sizes::of(manifest), manifest.layout());
         let routing_bytes = MAXIMUM_TOKENS * sizes.picks_per_token * Routing::BYTES_PER_PICK;
@@ -96,7 +104,7 @@ impl Device for Cpu {
             host_bytes: host_bytes as u64 + Store::overhead_bytes(&layout),
             overhead_bytes: (REGIONS * Region::GRAIN + sizes.workspace_bytes) as u64,
             dense_bytes: Dense::bytes(manifest) as u64,
-            recurrent_bytes: sizes.recurrent_bytes as u64,
+            recurrent_bytes: (sizes.recurrent_bytes + Region::GRAIN) as u64,
             position_bytes: (2 * sizes.span_elements / SPAN) as u64,
             position_step: SPAN,
             token_bytes: sizes.workspace_bytes_per_token as u64,

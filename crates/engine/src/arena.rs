@@ -71,7 +71,10 @@ impl Arena {
         let longest =
             self.bare_shares(demand, self.context.min(self.costs.maximum_tokens).min(affordable));
         Shares {
-            positions: self.context.next_multiple_of(self.costs.position_step),
+            positions: Shares::positions_for(
+                1,
+                self.context.next_multiple_of(self.costs.position_step),
+            ),
             tokens: longest.tokens,
             scratch_floats: longest.scratch_floats.min(self.costs.maximum_scratch_floats),
             slots: self.shares(Demand { logit_rows: 1, ..demand }, 1).slots,
@@ -94,7 +97,10 @@ impl Arena {
     fn bare_shares(&self, demand: Demand, tokens: usize) -> Shares {
         let network = self.model.network();
         Shares {
-            positions: (demand.position + tokens).next_multiple_of(self.costs.position_step),
+            positions: Shares::positions_for(
+                1,
+                (demand.position + tokens).next_multiple_of(self.costs.position_step),
+            ),
             tokens,
             scratch_floats: network.scratch_floats(
                 tokens,

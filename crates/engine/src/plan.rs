@@ -102,7 +102,7 @@ impl Plan {
         let device_items = [
             ("dense weights", costs.dense_bytes),
             ("expert cache", shares.slots as u64 * costs.slot_bytes),
-            ("keys and values", shares.positions as u64 * costs.position_bytes),
+            ("keys and values", shares.most_positions() as u64 * costs.position_bytes),
             ("recurrent state", costs.recurrent_bytes),
             ("checkpoint", if on_gpu { 0 } else { borrowed_bytes }),
             ("working memory", working_bytes),

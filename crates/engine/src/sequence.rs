@@ -3,8 +3,8 @@
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
-use spillway_models::Pass;
-use spillway_ops::{Backend, Shares, State, StateId};
+use spillway_models::{Pass, Run};
+use spillway_ops::{Backend, SequenceId, Shares, State, StateId};
 use spillway_store::{Files, Region, Table};
 
 use crate::arena::{Arena, Demand, SCORED_ROWS};
@@ -130,8 +130,9 @@ impl Sequence {
             let mut rest = &bytes[..];
             for (state, size) in recurrent_states(model) {
                 self.backend.restore(
+                    SequenceId(0),
                     state,
-                    *positions,
+                    0..*positions,
                     rest.split_off(..size).expect("sized alike"),
                 )?;
             }
@@ -150,8 +151,9 @@ impl Sequence {
         let mut rest = &mut bytes[..];
         for (state, size) in recurrent_states(&self.arena.model) {
             self.backend.save(
+                SequenceId(0),
                 state,
-                positions,
+                0..positions,
                 rest.split_off_mut(..size).expect("sized alike"),
             )?;
         }
@@ -180,8 +182,8 @@ impl Sequence {
             self.reserve(self.arena.shares(demand, chunk.len()))?;
             self.embed(chunk)?;
 
-            let pass =
-                Pass { position, tokens: chunk.len(), block_tokens: self.arena.costs.block_tokens };
+            let runs = &[Run { position, tokens: chunk.len(), ..Run::default() }];
+            let pass = Pass { runs, block_tokens: self.arena.costs.block_tokens };
             let mut after_layer =
                 |layers| progress(position + chunk.len() * layers / network.layers());
             self.settled = false;

@@ -118,11 +118,11 @@ impl Session {
         self.sequence.rewind(&[])?;
         let (vocabulary, mut logits) = (self.logits.len(), Vec::new());
         let mut after_pass = |sequence: &mut Sequence, pass: Pass| {
-            for first in (0..pass.tokens).step_by(SCORED_ROWS) {
-                let rows = first..pass.tokens.min(first + SCORED_ROWS);
+            for first in (0..pass.tokens()).step_by(SCORED_ROWS) {
+                let rows = first..pass.tokens().min(first + SCORED_ROWS);
                 logits.resize(rows.len() * vocabulary, 0.0);
                 sequence.logits(pass, rows, &mut logits)?;
-                (pass.position + first..)
+                (pass.runs[0].position + first..)
                     .zip(logits.chunks_exact(vocabulary))
                     .for_each(|(at, logits)| row(at, logits));
             }
@@ -225,7 +225,7 @@ impl Session {
 
     fn append(&mut self, tokens: &[TokenId], progress: Progress) -> Result<ControlFlow<()>> {
         self.sequence.append(tokens, 1, progress, &mut |sequence, pass| {
-            sequence.logits(pass, pass.tokens - 1..pass.tokens, &mut self.logits)
+            sequence.logits(pass, pass.tokens() - 1..pass.tokens(), &mut self.logits)
         })
     }
 

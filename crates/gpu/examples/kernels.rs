@@ -9,16 +9,20 @@ use std::time::Instant;
 use spillway_formats::{Encoding, Float};
 use spillway_gpu::Gpu;
 use spillway_ops::{
-    Attention, Backend, DeltaHeads, Device, GatedDelta, HeadPairing, Mixture, Result, Rotation,
-    Rows, Shares, State, Transform,
+    Attention, Backend, DeltaHeads, Device, GatedDelta, HeadPairing, MOST_SEQUENCES, Mixture,
+    Result, Rotation, Rows, SequenceId, Shares, State, Transform,
 };
 use spillway_reference::conformance::Weights;
 
 const WIDTH: usize = 2048;
 const EXPERTS: usize = 256;
 const POSITION: usize = 3000;
-const SHARES: Shares =
-    Shares { positions: 4096, tokens: 1024, scratch_floats: 4 * OPERAND_FLOATS, slots: EXPERTS };
+const SHARES: Shares = Shares {
+    positions: [4096; MOST_SEQUENCES],
+    tokens: 1024,
+    scratch_floats: 4 * OPERAND_FLOATS,
+    slots: EXPERTS,
+};
 const OPERAND_FLOATS: usize = 1024 * 8192;
 
 /// An operation on the given number of tokens.
@@ -106,6 +110,7 @@ fn attention(weights: &mut Weights) -> Work {
             values: small_operand(1, tokens, 512),
             angles: small_operand(2, tokens, 64),
             state,
+            sequence: SequenceId(0),
             position: POSITION - tokens,
             heads: 16,
             gated: true,
@@ -134,6 +139,7 @@ fn delta(weights: &mut Weights) -> Work {
             alpha: small_operand(0, tokens, 32),
             beta: small_operand(1, tokens, 32),
             state,
+            sequence: SequenceId(0),
             position: usize::from(tokens == 1),
             convolution,
             decay_rate,

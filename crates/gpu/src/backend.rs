@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use spillway_ops::{
     Attention, Backend, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations, Result, Rows,
-    Shares, State, StateId,
+    SequenceId, Shares, State, StateId,
 };
-use spillway_store::{Files, Store};
+use spillway_store::{ExpertId, Files, Store};
 use wgpu::Buffer;
 
 use crate::context::Context;
@@ -83,7 +83,7 @@ impl Loaded {
         let mut stream = Stream::new(context)?;
         Ok(Self {
             dense: Dense::load(&mut stream, &footprint.dense, manifest, &files, progress)?,
-            states: States::new(&stream, &manifest.states)?,
+            states: States::new(&manifest.states),
             arena: None,
             stream,
             footprint,
@@ -172,22 +172,33 @@ impl Backend for Loaded {
         stream.check()
     }
 
-    fn save(&mut self, state: StateId, positions: usize, bytes: &mut [u8]) -> Result<()> {
-        assert_eq!(bytes.len(), self.states.shape(state).bytes(positions));
-        if bytes.is_empty() {
-            return self.stream.check();
-        }
-        let home = self.states.home(state, positions);
-        self.stream.download(&home.buffer, home.offset, bytes)
+    fn save(
+        &mut self,
+        sequence: SequenceId,
+        state: StateId,
+        positions: Range<usize>,
+        bytes: &mut [u8],
+    ) -> Result<()> {
+        assert_eq!(bytes.len(), self.states.shape(state).bytes(positions.len()));
+        let (buffer, offset) = self.states.locate(sequence, state, positions);
+        self.stream.download(buffer, offset, bytes)
     }
 
-    fn restore(&mut self, state: StateId, positions: usize, bytes: &[u8]) -> Result<()> {
-        assert_eq!(bytes.len(), self.states.shape(state).bytes(positions));
-        if !bytes.is_empty() {
-            let home = self.states.home(state, positions);
-            self.stream.upload(&home.buffer, home.offset, bytes);
-        }
+    fn restore(
+        &mut self,
+        sequence: SequenceId,
+        state: StateId,
+        positions: Range<usize>,
+        bytes: &[u8],
+    ) -> Result<()> {
+        assert_eq!(bytes.len(), self.states.shape(state).bytes(positions.len()));
+        let (buffer, offset) = self.states.locate(sequence, state, positions);
+        self.stream.upload(buffer, offset, bytes);
         self.stream.check()
+    }
+
+    fn preload(&mut self, mixture: MixtureId, experts: &[ExpertId]) -> Result<()> {
+        self.mixer.preload(&mut self.stream, mixture.0, experts)
     }
 
     fn store(&mut self) -> &mut Store {

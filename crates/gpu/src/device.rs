@@ -88,6 +88,9 @@ impl Gpu {
     }
 }
 
+/// Raised whenever a kernel's rounding or the layout of saved state changes.
+const NUMERICS_VERSION: u32 = 1;
+
 impl Device for Gpu {
     fn backend(&self) -> &'static str {
         "gpu"
@@ -95,6 +98,12 @@ impl Device for Gpu {
 
     fn description(&self) -> String {
         format!("{} through {:?}", self.info.name, self.info.backend)
+    }
+
+    fn numerics(&self) -> String {
+        // The driver compiles the shaders, and chooses which multiplications to fuse.
+        let wgpu::AdapterInfo { driver, driver_info, .. } = &self.info;
+        format!("gpu {NUMERICS_VERSION}, {}, {driver} {driver_info}", self.description())
     }
 
     fn costs(&self, manifest: &Manifest) -> Result<Costs> {
@@ -109,7 +118,7 @@ impl Device for Gpu {
         progress: &mut dyn FnMut(usize),
     ) -> Result<Box<dyn Backend>> {
         let footprint = Footprint::new(manifest, self.hardware)?;
-        footprint.check_context(ceiling.positions)?;
+        footprint.check_context(ceiling.most_positions())?;
         Ok(Box::new(Loaded::new(self.context, footprint, manifest, files, ceiling, progress)?))
     }
 }

@@ -122,7 +122,7 @@ impl Footprint {
     /// The scratch floats, and the working floats after them. Attention, the delta rule and the
     /// experts take turns in those.
     pub fn arena_floats(&self, shares: Shares) -> usize {
-        let attention_floats = ATTENTION_FLOATS + shares.positions * self.position_floats;
+        let attention_floats = ATTENTION_FLOATS + shares.most_positions() * self.position_floats;
         shares.scratch_floats + attention_floats.max(shares.tokens * self.token_floats)
     }
 
@@ -178,8 +178,9 @@ impl Footprint {
 
         let key_value_layers = manifest.states.iter().filter(|state| state.bytes(0) == 0);
         let position_bytes = key_value_layers.clone().map(|state| state.bytes(1)).sum::<usize>();
-        // The arena, the control words, the vectors, the recurrent state, and one layer in transit.
-        let buffers = 5 + self.dense.bank_bytes.len() + key_value_layers.count() + MOST_SMALL_BANKS;
+        // The arena, the control words, the vectors, and one layer in transit.
+        let buffers = 4 + self.dense.bank_bytes.len() + MOST_SMALL_BANKS;
+        let sequence_buffers = 1 + key_value_layers.count();
         // Drivers may place these on either side, so both budgets of a card count them.
         let transfer_bytes = (UPLOAD_CHUNKS + 1) * CHUNK_BYTES + 2 * ALLOCATOR_BLOCK_BYTES;
         let card_overhead_bytes = card_bytes.map_or(0, |_| CARD_CONTEXT_BYTES + transfer_bytes);
@@ -202,7 +203,7 @@ impl Footprint {
             overhead_bytes: overhead_bytes as u64,
             dense_bytes: (self.dense.bank_bytes.iter().sum::<usize>() + self.dense.vector_bytes)
                 as u64,
-            recurrent_bytes: recurrent_bytes as u64,
+            recurrent_bytes: (recurrent_bytes + sequence_buffers * grain_bytes) as u64,
             // While a layer is copied to a buffer of its new size it exists twice. The arena is
             // gone at that time, so attention's working floats can have the same room.
             position_bytes: (position_bytes

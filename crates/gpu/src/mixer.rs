@@ -175,6 +175,22 @@ impl Mixer {
         launcher.stream.check()
     }
 
+    pub fn preload(
+        &mut self,
+        stream: &mut Stream,
+        layer: usize,
+        experts: &[ExpertId],
+    ) -> Result<()> {
+        self.report_picks(stream)?;
+        self.store.begin(layer);
+        self.store.request_also(experts.iter().copied());
+        while self.store.remaining() > 0 {
+            self.wait_for_expert(stream, layer)?;
+            self.end_wave(stream);
+        }
+        Ok(())
+    }
+
     /// Waits for the device's log of picks, and makes the store's current layer the last of them.
     pub fn report_picks(&mut self, stream: &mut Stream) -> Result<()> {
         if self.logged.is_empty() {

@@ -15,7 +15,7 @@ mod settings;
 mod step;
 
 pub use model::Model;
-pub use step::Pass;
+pub use step::{Pass, Run};
 
 /// Why the files do not make a model that can run: one line with the file, the cause and the fix.
 #[derive(Debug, thiserror::Error)]

@@ -10,7 +10,7 @@ use crate::loader::Loader;
 use crate::rehearsal::Rehearsal;
 use crate::settings::Settings;
 use crate::step::Step;
-use crate::{Error, Pass, families};
+use crate::{Error, Pass, Run, families};
 
 /// A model's structure. It holds no weights and no state: those are a back end's.
 #[derive(Debug)]
@@ -63,7 +63,8 @@ impl Model {
     /// up to `logit_rows` rows. It never falls as an argument grows.
     pub fn scratch_floats(&self, tokens: usize, block_tokens: usize, logit_rows: usize) -> usize {
         let (x, mut ops) = (self.input(tokens), Rehearsal);
-        let mut step = Step::new(&mut ops, Pass { position: 0, tokens, block_tokens }, x);
+        let runs = &[Run { tokens, ..Run::default() }];
+        let mut step = Step::new(&mut ops, Pass { runs, block_tokens }, x);
         step.rehearsal = true;
         let finished =
             step.scope(|step| self.decoder.forward(step, x, &mut |_| ControlFlow::Continue(())));
@@ -86,7 +87,7 @@ impl Model {
         pass: Pass,
         after_layer: &mut dyn FnMut(usize) -> ControlFlow<()>,
     ) -> spillway_ops::Result<ControlFlow<()>> {
-        let x = self.input(pass.tokens);
+        let x = self.input(pass.tokens());
         self.decoder.forward(&mut Step::new(ops, pass, x), x, after_layer)
     }
 
@@ -100,7 +101,7 @@ impl Model {
         out: &mut [f32],
     ) -> spillway_ops::Result<()> {
         assert_eq!(out.len(), rows.len() * self.vocabulary_size());
-        let x = self.input(pass.tokens);
+        let x = self.input(pass.tokens());
         self.decoder.logits(&mut Step::new(ops, pass, x), x.slice(rows), out)
     }
 }

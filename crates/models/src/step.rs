@@ -2,18 +2,48 @@
 
 use std::ops::Range;
 
-use spillway_ops::{Norm, Operations, Rows};
+use spillway_ops::{Norm, Operations, Rows, SequenceId};
 
 use crate::blocks::Projection;
 
-/// A run of tokens that go through the model together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Pass {
+/// Consecutive tokens of one sequence.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Run {
+    pub sequence: SequenceId,
     /// The position of the first token.
     pub position: usize,
     pub tokens: usize,
+}
+
+/// The tokens that go through the model together, a row each: a chunk of one prompt, or the next
+/// token of several sequences.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pass<'a> {
+    pub runs: &'a [Run],
     /// How many tokens go through the dense operations at a time; at least one.
     pub block_tokens: usize,
+}
+
+impl<'a> Pass<'a> {
+    pub fn tokens(self) -> usize {
+        self.runs.iter().map(|run| run.tokens).sum()
+    }
+
+    /// The part of each run that lies in `block`, with its rows counted from the block's start.
+    pub(crate) fn runs_in(
+        self,
+        block: Range<usize>,
+    ) -> impl Iterator<Item = (Run, Range<usize>)> + 'a {
+        let mut end = 0;
+        self.runs.iter().filter_map(move |run| {
+            let start = end;
+            end += run.tokens;
+            let rows = start.max(block.start)..end.min(block.end);
+            let part =
+                Run { position: run.position + (rows.start - start), tokens: rows.len(), ..*run };
+            (part.tokens > 0).then(|| (part, rows.start - block.start..rows.end - block.start))
+        })
+    }
 }
 
 /// Rows start on a cache line.
@@ -22,7 +52,7 @@ const ALIGNMENT_FLOATS: usize = 16;
 /// The operations, with a stack of scratch memory for their results.
 pub struct Step<'a> {
     pub ops: &'a mut dyn Operations,
-    pub pass: Pass,
+    pub pass: Pass<'a>,
     /// Only the scratch memory is being measured, so work that takes no more of it may be skipped.
     pub rehearsal: bool,
     pub peak_floats: usize,
@@ -31,7 +61,7 @@ pub struct Step<'a> {
 
 impl<'a> Step<'a> {
     /// Starts the stack above `kept`.
-    pub fn new(ops: &'a mut dyn Operations, pass: Pass, kept: Rows) -> Self {
+    pub fn new(ops: &'a mut dyn Operations, pass: Pass<'a>, kept: Rows) -> Self {
         assert!(pass.block_tokens > 0, "a block needs at least one token");
         let end = kept.floats().end;
         Self { ops, pass, rehearsal: false, peak_floats: end, top_floats: end }
@@ -55,7 +85,7 @@ impl<'a> Step<'a> {
 
     /// Runs `work` on each block of the pass's tokens, in order and in a scope of its own.
     pub fn for_each_block(&mut self, mut work: impl FnMut(&mut Self, Range<usize>)) {
-        let Pass { tokens, block_tokens, .. } = self.pass;
+        let (tokens, block_tokens) = (self.pass.tokens(), self.pass.block_tokens);
         // No block is larger than the first.
         let blocks = if self.rehearsal { 1 } else { usize::MAX };
         for start in (0..tokens).step_by(block_tokens).take(blocks) {

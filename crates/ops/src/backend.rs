@@ -1,8 +1,12 @@
 //! The interface of a loaded model's arithmetic.
 
-use spillway_store::Store;
+use std::ops::Range;
 
-use crate::{Attention, GatedDelta, MatrixId, MixtureId, Norm, Result, Rows, Shares, StateId};
+use spillway_store::{ExpertId, Store};
+
+use crate::{
+    Attention, GatedDelta, MatrixId, MixtureId, Norm, Result, Rows, SequenceId, Shares, StateId,
+};
 
 /// The arithmetic of a forward pass.
 ///
@@ -57,12 +61,28 @@ pub trait Backend: Operations + Send {
     /// Scratch memory loses its contents; state keeps the positions that still fit.
     fn reserve(&mut self, shares: Shares) -> Result<()>;
 
-    /// Copies out a layer's state after `positions` tokens: [`crate::State::bytes`] bytes, in a
-    /// layout of the back end's own.
-    fn save(&mut self, state: StateId, positions: usize, bytes: &mut [u8]) -> Result<()>;
+    /// Copies out one layer's keys and values at `positions`, or all of its recurrent state:
+    /// [`crate::State::bytes`] bytes, in a layout of the back end's own. Keys and values come
+    /// position after position, so the pieces of a range can be cut and joined.
+    fn save(
+        &mut self,
+        sequence: SequenceId,
+        state: StateId,
+        positions: Range<usize>,
+        bytes: &mut [u8],
+    ) -> Result<()>;
 
-    /// The inverse of [`Self::save`]. The positions must have been reserved.
-    fn restore(&mut self, state: StateId, positions: usize, bytes: &[u8]) -> Result<()>;
+    /// The inverse of [`Self::save`], into any sequence that has the positions reserved.
+    fn restore(
+        &mut self,
+        sequence: SequenceId,
+        state: StateId,
+        positions: Range<usize>,
+        bytes: &[u8],
+    ) -> Result<()>;
+
+    /// Brings experts into the cache, between passes. This changes no result.
+    fn preload(&mut self, mixture: MixtureId, experts: &[ExpertId]) -> Result<()>;
 
     /// The store that streams the experts, for its counters and its trace.
     fn store(&mut self) -> &mut Store;

@@ -14,6 +14,10 @@ pub trait Device {
     /// The hardware, in words.
     fn description(&self) -> String;
 
+    /// Names everything here that decides the rounding and the layout of saved state. State is
+    /// restored only under the name that it was saved with, so a change to either needs a new one.
+    fn numerics(&self) -> String;
+
     /// What running `manifest` costs here, or why it cannot run.
     fn costs(&self, manifest: &Manifest) -> Result<Costs>;
 
@@ -29,17 +33,36 @@ pub trait Device {
     ) -> Result<Box<dyn Backend>>;
 }
 
+/// The most sequences that have state at one time.
+pub const MOST_SEQUENCES: usize = 20;
+
+/// One of the conversations that have state in a back end, below [`MOST_SEQUENCES`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SequenceId(pub usize);
+
 /// How the memory that is not fixed is divided for a pass.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Shares {
-    /// Positions of keys and values.
-    pub positions: usize,
+    /// Each sequence's positions of keys and values. One with none has no recurrent state either.
+    pub positions: [usize; MOST_SEQUENCES],
     /// The most rows that any operation is given.
     pub tokens: usize,
     /// The end of the last [`crate::Rows`].
     pub scratch_floats: usize,
     /// Slots of the expert cache.
     pub slots: usize,
+}
+
+impl Shares {
+    /// [`Self::positions`] for the first `sequences` alike, and none for the others.
+    pub fn positions_for(sequences: usize, positions: usize) -> [usize; MOST_SEQUENCES] {
+        std::array::from_fn(|sequence| if sequence < sequences { positions } else { 0 })
+    }
+
+    /// The positions of the longest sequence.
+    pub fn most_positions(&self) -> usize {
+        self.positions.into_iter().fold(0, usize::max)
+    }
 }
 
 /// Upper bounds on the memory that a back end takes for one model.
@@ -54,11 +77,11 @@ pub struct Costs {
     pub overhead_bytes: u64,
     /// Matrices and vectors.
     pub dense_bytes: u64,
-    /// State whose size does not depend on the context.
+    /// What a sequence takes whatever its length: recurrent state, and rounding.
     pub recurrent_bytes: u64,
     /// Keys and values for one position.
     pub position_bytes: u64,
-    /// [`Shares::positions`] is always a multiple of this.
+    /// [`Shares::positions`] are always multiples of this.
     pub position_step: usize,
     /// The back end's own working memory for each of [`Shares::tokens`], besides the scratch floats.
     pub token_bytes: u64,
@@ -72,12 +95,20 @@ pub struct Costs {
 }
 
 impl Costs {
+    /// Device memory of a sequence that has so many positions reserved.
+    pub fn sequence_bytes(&self, positions: usize) -> u64 {
+        if positions == 0 {
+            0
+        } else {
+            self.recurrent_bytes + positions as u64 * self.position_bytes
+        }
+    }
+
     /// Device memory in use under `shares`.
     pub fn device_bytes(&self, shares: Shares) -> u64 {
         self.overhead_bytes
             + self.dense_bytes
-            + self.recurrent_bytes
-            + shares.positions as u64 * self.position_bytes
+            + shares.positions.map(|positions| self.sequence_bytes(positions)).iter().sum::<u64>()
             + shares.tokens as u64 * self.token_bytes
             + shares.scratch_floats as u64 * 4
             + shares.slots as u64 * self.slot_bytes

@@ -1,6 +1,6 @@
 //! The arguments of the token mixers.
 
-use crate::{Rows, StateId, VectorId};
+use crate::{Rows, SequenceId, StateId, VectorId};
 
 /// `x / sqrt(mean(x²) + epsilon) * weight`.
 #[derive(Clone, Copy, Debug)]
@@ -31,6 +31,7 @@ pub struct Attention {
     pub angles: Rows,
     /// A [`crate::State::KeyValues`]. Query head `h` reads its head `h / (heads / its heads)`.
     pub state: StateId,
+    pub sequence: SequenceId,
     /// The position of the first row. Whatever was stored from there on is forgotten.
     pub position: usize,
     pub heads: usize,
@@ -106,6 +107,7 @@ pub struct GatedDelta {
     pub beta: Rows,
     /// A [`crate::State::Delta`].
     pub state: StateId,
+    pub sequence: SequenceId,
     /// The position of the first row. At zero the state starts from zeros.
     pub position: usize,
     /// `[channel][tap]`; the last tap weighs the current token.

@@ -109,7 +109,7 @@ pub enum State {
 }
 
 impl State {
-    /// The size of the state after `positions` tokens, as [`crate::Backend::save`] writes it.
+    /// The size of the state of so many positions, as [`crate::Backend::save`] writes it.
     pub fn bytes(&self, positions: usize) -> usize {
         match *self {
             Self::KeyValues { heads, head_width } => positions * 2 * heads * head_width * 2,

@@ -12,7 +12,10 @@ impl Scalar {
             panic!("attention needs keys and values");
         };
         let position_floats = 2 * heads * head_width;
-        assert!(attention.position + out.count <= self.shares.positions, "too few positions");
+        assert!(
+            attention.position + out.count <= self.shares.positions[attention.sequence.0],
+            "too few positions"
+        );
         for token in 0..out.count {
             let position = attention.position + token;
             let angles = self.row(attention.angles, token);
@@ -21,12 +24,14 @@ impl Scalar {
                 self.prepare(key, attention.key_norm, &angles, attention.rotation);
             }
             entry.extend(self.row(attention.values, token));
-            let stored = &mut self.states[attention.state.0][position * position_floats..];
+            let stored = &mut self.states[attention.sequence.0][attention.state.0]
+                [position * position_floats..];
             for (stored, float) in stored.iter_mut().zip(entry) {
                 *stored = f16::from_f32(float).to_f32();
             }
 
-            let past = &self.states[attention.state.0][..(position + 1) * position_floats];
+            let past = &self.states[attention.sequence.0][attention.state.0]
+                [..(position + 1) * position_floats];
             let mut queries = self.row(attention.queries, token);
             let stride = if attention.gated { 2 * head_width } else { head_width };
             let mut result = Vec::new();

@@ -1,13 +1,14 @@
 //! The loaded reference. It panics where a caller breaks the interface's rules.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use half::f16;
 use spillway_ops::{
     Attention, Backend, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations, Result, Rows,
-    Shares, State, StateId,
+    SequenceId, Shares, State, StateId,
 };
-use spillway_store::{Files, Store};
+use spillway_store::{ExpertId, Files, Store};
 
 use crate::experts::Route;
 use crate::math;
@@ -19,7 +20,8 @@ pub struct Scalar {
     pub store: Store,
     pub matrices: Vec<Vec<f32>>,
     pub vectors: Vec<Vec<f32>>,
-    pub states: Vec<Vec<f32>>,
+    /// By sequence, then by layer.
+    pub states: Vec<Vec<Vec<f32>>>,
     pub scratch: Vec<f32>,
     pub shares: Shares,
     pub ceiling: Shares,
@@ -108,21 +110,32 @@ impl Operations for Scalar {
 
 impl Backend for Scalar {
     fn reserve(&mut self, shares: Shares) -> Result<()> {
-        let fields = |of: Shares| [of.positions, of.tokens, of.scratch_floats, of.slots];
-        let fits = fields(shares).into_iter().zip(fields(self.ceiling)).all(|(a, b)| a <= b);
+        let fields =
+            |of: Shares| of.positions.into_iter().chain([of.tokens, of.scratch_floats, of.slots]);
+        let fits = fields(shares).zip(fields(self.ceiling)).all(|(a, b)| a <= b);
         assert!(fits, "{shares:?} exceeds {:?}", self.ceiling);
         self.shares = shares;
         // NaN exposes a caller that relies on scratch memory that it has not written.
         self.scratch = vec![f32::NAN; shares.scratch_floats];
-        for (floats, state) in self.states.iter_mut().zip(&self.manifest.states) {
-            floats.resize(state.bytes(shares.positions) / element_bytes(state), f32::NAN);
+        for (layers, positions) in self.states.iter_mut().zip(shares.positions) {
+            for (floats, state) in layers.iter_mut().zip(&self.manifest.states) {
+                let bytes = if positions == 0 { 0 } else { state.bytes(positions) };
+                floats.resize(bytes / element_bytes(state), f32::NAN);
+            }
         }
         Ok(())
     }
 
-    fn save(&mut self, state: StateId, positions: usize, bytes: &mut [u8]) -> Result<()> {
-        let (shape, floats) = (&self.manifest.states[state.0], &self.states[state.0]);
-        assert_eq!(bytes.len(), shape.bytes(positions));
+    fn save(
+        &mut self,
+        sequence: SequenceId,
+        state: StateId,
+        positions: Range<usize>,
+        bytes: &mut [u8],
+    ) -> Result<()> {
+        let shape = &self.manifest.states[state.0];
+        let floats = &self.states[sequence.0][state.0][first_element(shape, positions.start)..];
+        assert_eq!(bytes.len(), shape.bytes(positions.len()));
         for (index, bytes) in bytes.chunks_mut(element_bytes(shape)).enumerate() {
             match bytes.len() {
                 2 => bytes.copy_from_slice(&f16::from_f32(floats[index]).to_le_bytes()),
@@ -132,11 +145,18 @@ impl Backend for Scalar {
         Ok(())
     }
 
-    fn restore(&mut self, state: StateId, positions: usize, bytes: &[u8]) -> Result<()> {
+    fn restore(
+        &mut self,
+        sequence: SequenceId,
+        state: StateId,
+        positions: Range<usize>,
+        bytes: &[u8],
+    ) -> Result<()> {
         let shape = &self.manifest.states[state.0];
-        assert_eq!(bytes.len(), shape.bytes(positions));
+        let floats = &mut self.states[sequence.0][state.0][first_element(shape, positions.start)..];
+        assert_eq!(bytes.len(), shape.bytes(positions.len()));
         for (index, bytes) in bytes.chunks(element_bytes(shape)).enumerate() {
-            self.states[state.0][index] = match *bytes {
+            floats[index] = match *bytes {
                 [a, b, c, d] => f32::from_le_bytes([a, b, c, d]),
                 _ => f16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
             };
@@ -144,9 +164,17 @@ impl Backend for Scalar {
         Ok(())
     }
 
+    fn preload(&mut self, _: MixtureId, _: &[ExpertId]) -> Result<()> {
+        Ok(())
+    }
+
     fn store(&mut self) -> &mut Store {
         &mut self.store
     }
+}
+
+fn first_element(state: &State, position: usize) -> usize {
+    (state.bytes(position) - state.bytes(0)) / element_bytes(state)
 }
 
 fn element_bytes(state: &State) -> usize {

@@ -10,7 +10,7 @@ impl Scalar {
         let State::Delta(heads) = self.manifest.states[delta.state.0] else {
             panic!("the delta rule needs a delta state");
         };
-        let mut state = std::mem::take(&mut self.states[delta.state.0]);
+        let mut state = std::mem::take(&mut self.states[delta.sequence.0][delta.state.0]);
         if delta.position == 0 {
             state.fill(0.0);
         }
@@ -49,7 +49,7 @@ impl Scalar {
             }
             self.row_mut(out, token).copy_from_slice(&result);
         }
-        self.states[delta.state.0] = state;
+        self.states[delta.sequence.0][delta.state.0] = state;
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use spillway_formats::Matrix;
-use spillway_ops::{Backend, Costs, Device, Manifest, Result, Shares, Vector};
+use spillway_ops::{Backend, Costs, Device, MOST_SEQUENCES, Manifest, Result, Shares, Vector};
 use spillway_store::{Files, Landing, Store};
 
 use crate::backend::Scalar;
@@ -20,6 +20,10 @@ impl Device for Reference {
 
     fn description(&self) -> String {
         "scalar code".into()
+    }
+
+    fn numerics(&self) -> String {
+        "reference".into()
     }
 
     /// Rough: enough for a planner to work with, and no promise about memory.
@@ -64,7 +68,7 @@ impl Device for Reference {
             files,
             matrices,
             vectors,
-            states: vec![Vec::new(); manifest.states.len()],
+            states: vec![vec![Vec::new(); manifest.states.len()]; MOST_SEQUENCES],
             scratch: Vec::new(),
             shares: Shares::default(),
             ceiling,

@@ -14,6 +14,9 @@ use crate::layout::Key;
 const USE: [u32; 2] = [12 << 20, 1 << 20];
 const KEPT: [u64; 2] = [32_768, 64_830];
 
+/// The slow count of an expert that every token picks is under 2²⁷.
+const HEAT_SHIFT: u32 = 11;
+
 fn aged([fast, slow]: [u32; 2]) -> [u32; 2] {
     [((u64::from(fast) * KEPT[0]) >> 16) as u32, ((u64::from(slow) * KEPT[1]) >> 16) as u32]
 }
@@ -64,11 +67,7 @@ impl Cache {
                 (*fast, *slow) = (fast.saturating_add(USE[0]), slow.saturating_add(USE[1]));
             }
         }
-        for key in layer {
-            if let Some(slot) = self.slot_of(key) {
-                self.ranks[slot] = self.rank(key);
-            }
-        }
+        self.rerank(layer);
     }
 
     /// The slot to fill next, among the `usable` ones: the lowest empty one, if there is one.
@@ -94,6 +93,36 @@ impl Cache {
             self.slot_of[key as usize] = None;
         }
         self.ranks[slot] = 0;
+    }
+
+    /// Every expert's slow count, in 16 bits.
+    pub fn heat(&self) -> impl Iterator<Item = u16> {
+        self.counts.iter().map(|&[_, slow]| (slow >> HEAT_SHIFT).min(u16::MAX.into()) as u16)
+    }
+
+    /// Takes up the counts of another conversation, beside half of the present ones.
+    pub fn recall(&mut self, heat: impl Iterator<Item = u16>) {
+        for (counts, heat) in self.counts.iter_mut().zip(heat) {
+            *counts = [0, (counts[1] / 2).max(u32::from(heat) << HEAT_SHIFT)];
+        }
+        self.rerank(0..self.counts.len());
+    }
+
+    /// The experts that have no slot, although they rank among the best that would fit.
+    pub fn missing_favourites(&self) -> Vec<Key> {
+        let mut keys: Vec<_> = (0..self.counts.len()).filter(|&key| self.rank(key) > 1).collect();
+        keys.sort_by_key(|&key| std::cmp::Reverse(self.rank(key)));
+        keys.truncate(self.slots());
+        keys.retain(|&key| self.slot_of[key].is_none());
+        keys
+    }
+
+    fn rerank(&mut self, keys: Range<Key>) {
+        for key in keys {
+            if let Some(slot) = self.slot_of(key) {
+                self.ranks[slot] = self.rank(key);
+            }
+        }
     }
 
     fn rank(&self, key: Key) -> u32 {
@@ -124,6 +153,17 @@ mod tests {
     fn an_old_favourite_ages_away() {
         assert_eq!(victim_after(&[(0, 100), (1, 3), (2, 9)]), 1);
         assert_eq!(victim_after(&[(0, 100), (2, 500), (1, 3), (2, 9)]), 0);
+    }
+
+    #[test]
+    fn recalled_heat_names_the_same_favourites() {
+        let (mut first, mut second) = (Cache::new(5, 2), Cache::new(5, 2));
+        first.record(0..5, &[3, 3, 3, 1, 1, 4], 1);
+        assert_eq!(second.missing_favourites(), []);
+        second.recall(first.heat());
+        assert_eq!(second.missing_favourites(), [3, 1]);
+        second.assign(0, 3);
+        assert_eq!(second.missing_favourites(), [1]);
     }
 
     #[test]

@@ -125,6 +125,12 @@ impl Layout {
         key
     }
 
+    /// The inverse of [`Self::key`].
+    pub(crate) fn expert(&self, key: Key) -> (usize, ExpertId) {
+        let layer = self.starts.partition_point(|&start| start <= key) - 1;
+        (layer, (key - self.starts[layer]) as ExpertId)
+    }
+
     pub(crate) fn parts(&self, key: Key) -> &[Extent; PARTS] {
         &self.experts[key]
     }

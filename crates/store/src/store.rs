@@ -181,16 +181,36 @@ impl Store {
         unsafe { std::slice::from_raw_parts_mut(self.buffers.start(start), bytes) }
     }
 
-    /// Starts a layer, abandoning what is left of the last. `picks` holds `per_token` experts for
+    /// How much each expert has been used of late, layer after layer, and whether it has a slot.
+    pub fn heat(&self) -> impl Iterator<Item = (u16, bool)> {
+        self.cache.heat().enumerate().map(|(key, heat)| (heat, self.cache.slot_of(key).is_some()))
+    }
+
+    /// Favours the experts that were hot in an earlier [`Self::heat`].
+    pub fn recall(&mut self, heat: impl Iterator<Item = u16>) {
+        self.cache.recall(heat);
+    }
+
+    /// The layer and number of each expert that is hot enough for a slot and has none, hottest first.
+    pub fn missing_favourites(&self) -> Vec<(usize, ExpertId)> {
+        self.cache.missing_favourites().into_iter().map(|key| self.layout.expert(key)).collect()
+    }
+
+    /// Starts a layer with no picks, abandoning what is left of the last.
+    pub fn begin(&mut self, layer: usize) {
+        self.abandon();
+        self.first_key = self.layout.key(layer, 0);
+        self.wanted.fill(false);
+    }
+
+    /// [Begins](Self::begin) a layer and asks for its experts. `picks` holds `per_token` experts for
     /// each token of the pass, in router order.
     pub fn request(&mut self, layer: usize, picks: &[ExpertId], per_token: usize) {
-        self.abandon();
+        self.begin(layer);
         self.cache.record(self.layout.keys(layer), picks, per_token);
         if let Some(recorder) = &mut self.recorder {
             recorder.record(layer, picks, per_token);
         }
-        self.first_key = self.layout.key(layer, 0);
-        self.wanted.fill(false);
         picks.iter().for_each(|&expert| self.wanted[usize::from(expert)] = true);
         for expert in 0..self.wanted.len() {
             if self.wanted[expert] {

@@ -66,7 +66,9 @@ impl Launcher<'_> {
         };
         assert!(attention.heads.is_multiple_of(key_heads));
         let tokens = out.count;
-        let state = Some(&states.home(attention.state, attention.position + tokens).group);
+        let state = Some(
+            &states.home(attention.sequence, attention.state, attention.position + tokens).group,
+        );
         let rotary = self.rotary_arguments(attention, tokens, key_heads, width);
         self.stream.dispatch(
             Shader::Rotary,

@@ -43,7 +43,7 @@ impl Launcher<'_> {
             panic!("the delta rule needs a delta state");
         };
         let DeltaHeads { key_heads, value_heads, value_width, taps, .. } = heads;
-        let state = Some(&states.home(delta.state, 0).group);
+        let state = Some(&states.home(delta.sequence, delta.state, 0).group);
         let dense = &self.footprint.dense;
         for first in (0..out.count).step_by(MOST_TOKENS) {
             let tokens = MOST_TOKENS.min(out.count - first);

@@ -43,7 +43,7 @@ fn a_context_that_cannot_be_bound_is_refused_before_loading() {
     let Some(gpu) = gpu_or_skip("a_context_that_cannot_be_bound_is_refused") else { return };
     let mut weights = Weights::new(0);
     weights.state(State::KeyValues { heads: 8, head_width: 512 });
-    let ceiling = Shares { positions: 1 << 20, ..Shares::default() };
+    let ceiling = Shares { positions: Shares::positions_for(1, 1 << 20), ..Shares::default() };
     let loaded = Box::new(gpu).load(&weights.manifest, weights.open(), ceiling, &mut |_| ());
     let error = loaded.err().expect("sixteen gigabytes in one binding").to_string();
     assert!(error.contains("Use --context "), "{error}");

@@ -1,5 +1,7 @@
 //! Causal grouped-query attention.
 
+use std::ops::Range;
+
 use spillway_formats::Result;
 use spillway_ops::{Norm, Rotation, Rows, State, StateId};
 
@@ -111,24 +113,31 @@ pub struct Attention {
 }
 
 impl Attention {
-    pub fn forward(&self, step: &mut Step, x: Rows, position: usize, angles: Rows) -> Rows {
+    pub fn forward(&self, step: &mut Step, x: Rows, block: Range<usize>, angles: Rows) -> Rows {
         let AttentionConfig { heads, head_width, gated, rotation, scale, .. } = self.config;
-        let attention = spillway_ops::Attention {
-            queries: step.project(x, self.queries),
-            keys: step.project(x, self.keys),
-            values: step.project(x, self.values),
-            angles,
-            state: self.state,
-            position,
-            heads,
-            gated,
-            query_norm: self.query_norm,
-            key_norm: self.key_norm,
-            rotation,
-            scale,
-        };
+        let [queries, keys, values] =
+            [self.queries, self.keys, self.values].map(|projection| step.project(x, projection));
         let attended = step.rows(x.count, heads * head_width);
-        step.ops.attend(attended, &attention);
+        for (run, rows) in step.pass.runs_in(block) {
+            let [attended, queries, keys, values, angles] =
+                [attended, queries, keys, values, angles].map(|all| all.slice(rows.clone()));
+            let attention = spillway_ops::Attention {
+                queries,
+                keys,
+                values,
+                angles,
+                state: self.state,
+                sequence: run.sequence,
+                position: run.position,
+                heads,
+                gated,
+                query_norm: self.query_norm,
+                key_norm: self.key_norm,
+                rotation,
+                scale,
+            };
+            step.ops.attend(attended, &attention);
+        }
         step.project(attended, self.output)
     }
 }

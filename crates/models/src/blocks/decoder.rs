@@ -66,12 +66,11 @@ impl Layer {
     ) -> spillway_ops::Result<()> {
         self.experts.anticipate(step);
         step.for_each_block(|step, block| {
-            let position = step.pass.position + block.start;
-            let (x, angles) = (x.slice(block.clone()), angles.slice(block));
+            let (x, angles) = (x.slice(block.clone()), angles.slice(block.clone()));
             let normed = step.rms_norm(x, self.mixer_norm);
             let mixed = match &self.mixer {
-                Mixer::Attention(attention) => attention.forward(step, normed, position, angles),
-                Mixer::GatedDelta(delta) => delta.forward(step, normed, position),
+                Mixer::Attention(attention) => attention.forward(step, normed, block, angles),
+                Mixer::GatedDelta(delta) => delta.forward(step, normed, block),
             };
             step.ops.add_scaled(x, mixed, scale);
         });

@@ -153,7 +153,7 @@ pub struct Experts {
 impl Experts {
     /// The disk is idle while the token mixer runs, so a back end hears of the experts before it.
     pub fn anticipate(&self, step: &mut Step) {
-        step.ops.anticipate(self.mixture, step.pass.tokens);
+        step.ops.anticipate(self.mixture, step.pass.tokens());
     }
 
     /// `x += shared(norm(x)) + scale * routed(norm(x))`. The routed experts are given the whole

@@ -1,5 +1,7 @@
 //! Linear attention by the gated delta rule.
 
+use std::ops::Range;
+
 use spillway_formats::Result;
 use spillway_ops::{DeltaHeads, HeadPairing, Norm, Rows, State, StateId, Transform, VectorId};
 
@@ -107,22 +109,29 @@ impl GatedDelta {
         })
     }
 
-    pub fn forward(&self, step: &mut Step, x: Rows, position: usize) -> Rows {
-        let delta = spillway_ops::GatedDelta {
-            mixed: step.project(x, self.mixed),
-            gate: step.project(x, self.gate),
-            alpha: step.project(x, self.alpha),
-            beta: step.project(x, self.beta),
-            state: self.state,
-            position,
-            convolution: self.convolution,
-            decay_rate: self.decay_rate,
-            decay_bias: self.decay_bias,
-            norm: self.norm,
-            pairing: self.pairing,
-        };
+    pub fn forward(&self, step: &mut Step, x: Rows, block: Range<usize>) -> Rows {
+        let [mixed, gate, alpha, beta] = [self.mixed, self.gate, self.alpha, self.beta]
+            .map(|projection| step.project(x, projection));
         let recalled = step.rows(x.count, self.gate.outputs);
-        step.ops.gated_delta(recalled, &delta);
+        for (run, rows) in step.pass.runs_in(block) {
+            let [recalled, mixed, gate, alpha, beta] =
+                [recalled, mixed, gate, alpha, beta].map(|all| all.slice(rows.clone()));
+            let delta = spillway_ops::GatedDelta {
+                mixed,
+                gate,
+                alpha,
+                beta,
+                state: self.state,
+                sequence: run.sequence,
+                position: run.position,
+                convolution: self.convolution,
+                decay_rate: self.decay_rate,
+                decay_bias: self.decay_bias,
+                norm: self.norm,
+                pairing: self.pairing,
+            };
+            step.ops.gated_delta(recalled, &delta);
+        }
         step.project(recalled, self.output)
     }
 }

@@ -58,7 +58,7 @@ impl Rotary {
 
     /// For each token of the pass, the cosines and then the sines.
     pub fn angles(&self, step: &mut Step) -> Rows {
-        let angles = step.rows(step.pass.tokens, 2 * self.frequencies.len());
+        let angles = step.rows(step.pass.tokens(), 2 * self.frequencies.len());
         if step.rehearsal {
             return angles;
         }
@@ -67,8 +67,10 @@ impl Rotary {
         for start in (0..angles.count).step_by(piece_tokens) {
             let piece = angles.slice(start..angles.count.min(start + piece_tokens));
             let floats = &mut buffer[..piece.floats().len()];
-            for (token, row) in floats.chunks_exact_mut(angles.width).enumerate() {
-                self.fill(row, step.pass.position + start + token);
+            let runs = step.pass.runs_in(start..start + piece.count);
+            let positions = runs.flat_map(|(run, _)| run.position..run.position + run.tokens);
+            for (row, position) in floats.chunks_exact_mut(angles.width).zip(positions) {
+                self.fill(row, position);
             }
             step.ops.write(piece, floats);
         }

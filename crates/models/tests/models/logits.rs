@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use spillway_formats::Catalog;
-use spillway_models::{Model, Pass};
+use spillway_models::{Model, Pass, Run};
 use spillway_ops::{Device, Shares};
 use spillway_reference::Reference;
 use spillway_store::Files;
@@ -24,7 +24,12 @@ fn run(path: &Path, tokens: &[usize], chunk_tokens: usize, block_tokens: usize) 
     let model = Model::new(&catalog).unwrap();
     let files = Arc::new(Files::open(catalog.files()).unwrap());
     let scratch_floats = model.scratch_floats(chunk_tokens, block_tokens, LOGIT_ROWS);
-    let shares = Shares { positions: tokens.len(), tokens: chunk_tokens, scratch_floats, slots: 1 };
+    let shares = Shares {
+        positions: Shares::positions_for(1, tokens.len()),
+        tokens: chunk_tokens,
+        scratch_floats,
+        slots: 1,
+    };
     let loaded = Box::new(Reference).load(model.manifest(), files.clone(), shares, &mut |_| {});
     let mut backend = loaded.unwrap();
     backend.reserve(shares).unwrap();
@@ -38,7 +43,8 @@ fn run(path: &Path, tokens: &[usize], chunk_tokens: usize, block_tokens: usize) 
             files.read_floats(&embedding.slice(token..token + 1), &mut Vec::new(), row).unwrap();
         }
         backend.write(model.input(chunk.len()), &rows);
-        let pass = Pass { position: index * chunk_tokens, tokens: chunk.len(), block_tokens };
+        let run = Run { position: index * chunk_tokens, tokens: chunk.len(), ..Run::default() };
+        let pass = Pass { runs: &[run], block_tokens };
         let flow = model.forward(&mut *backend, pass, &mut |_| ControlFlow::Continue(()));
         assert!(flow.unwrap().is_continue());
         for (index, out) in logits.chunks_mut(LOGIT_ROWS * vocabulary).enumerate() {

@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use spillway_models::{Model, Pass};
+use spillway_models::{Model, Pass, Run};
 use spillway_ops::{Attention, GatedDelta, MatrixId, MixtureId, Norm, Operations, Result, Rows};
 
 use crate::{fixture, load};
@@ -90,7 +90,8 @@ fn models() -> [Model; 3] {
 }
 
 fn watch(model: &Model, tokens: usize, block_tokens: usize, logits: &mut [f32]) -> Watcher {
-    let (mut watcher, pass) = (Watcher::default(), Pass { position: 3, tokens, block_tokens });
+    let runs = &[Run { position: 3, tokens, ..Run::default() }];
+    let (mut watcher, pass) = (Watcher::default(), Pass { runs, block_tokens });
     let flow = model.forward(&mut watcher, pass, &mut |_| ControlFlow::Continue(()));
     assert!(flow.unwrap().is_continue());
     let rows = tokens - logits.len() / model.vocabulary_size()..tokens;
@@ -143,7 +144,7 @@ fn a_pass_never_calls_the_allocator() {
 fn a_pass_stops_after_the_layer_that_is_asked() {
     let [model, ..] = models();
     let (mut watcher, mut seen) = (Watcher::default(), Vec::new());
-    let pass = Pass { position: 0, tokens: 4, block_tokens: 4 };
+    let pass = Pass { runs: &[Run { tokens: 4, ..Run::default() }], block_tokens: 4 };
     let flow = model.forward(&mut watcher, pass, &mut |layers| {
         seen.push(layers);
         if layers == 2 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }

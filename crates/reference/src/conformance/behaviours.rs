@@ -1,8 +1,10 @@
 //! One function for each test of the suite.
 
+use std::ops::Range;
+
 use spillway_formats::Encoding::{self, Affine, Q4_0, Q4K, Q5_1, Q5K, Q6K, Q8_0};
 use spillway_formats::Float;
-use spillway_ops::{DeltaHeads, Error, HeadPairing, MixtureId, Rotation, StateId};
+use spillway_ops::{DeltaHeads, Error, HeadPairing, MixtureId, Rotation, SequenceId, StateId};
 
 use super::rig::{self, Subject, assert_identical};
 use super::scenes::{AttentionShape, MixtureShape, Scene};
@@ -204,17 +206,26 @@ pub fn growing_and_shrinking_keeps_state(subject: &Subject) {
 pub fn restored_state_continues_exactly(subject: &Subject) {
     let scene = stateful(300);
     let (mut first, mut second) = (subject.load(&scene), subject.load(&scene));
+    second.sequence = SequenceId(2);
     for (state, case) in scene.cases.iter().enumerate() {
         for positions in [2, 271] {
             first.backend.reserve(first.ceiling).unwrap();
             first.run(case, 0..positions).unwrap();
-            let mut saved = vec![0; scene.weights.manifest.states[state].bytes(positions)];
-            first.backend.save(StateId(state), positions, &mut saved).unwrap();
+            let (shape, state) = (scene.weights.manifest.states[state], StateId(state));
+            let mut save = |positions: Range<usize>| {
+                let mut saved = vec![0; shape.bytes(positions.len())];
+                first.backend.save(SequenceId(0), state, positions, &mut saved).unwrap();
+                saved
+            };
+            let (whole, end) = (save(0..positions), save(positions / 2..positions));
+            assert!(whole.ends_with(&end), "{}: saved pieces can be cut", case.name);
+            let start = &whole[..shape.bytes(positions / 2)];
             let rest = positions..positions + 20;
             let expected = first.run(case, rest.clone()).unwrap();
             for rig in [&mut first, &mut second] {
                 rig.reserve_for(case, rest.clone(), rig.costs.minimum_slots);
-                rig.backend.restore(StateId(state), positions, &saved).unwrap();
+                rig.backend.restore(rig.sequence, state, 0..positions / 2, start).unwrap();
+                rig.backend.restore(rig.sequence, state, positions / 2..positions, &end).unwrap();
                 assert_identical(
                     case,
                     "restored",
@@ -223,6 +234,47 @@ pub fn restored_state_continues_exactly(subject: &Subject) {
                 );
             }
         }
+    }
+}
+
+pub fn sequences_keep_apart_and_outlive_each_other(subject: &Subject) {
+    let mut scene = stateful(160);
+    let mut rig = subject.load(&scene);
+    for case in &mut scene.cases {
+        rig.backend.reserve(rig.ceiling).unwrap();
+        rig.sequence = SequenceId(1);
+        let expected = rig.whole(case);
+        let mut actual = Vec::new();
+        for tokens in [0..130, 130..131, 131..150] {
+            rig.sequence = SequenceId(2);
+            actual.extend(rig.run(case, tokens.clone()).unwrap());
+            rig.sequence = SequenceId(0);
+            case.operands.iter_mut().for_each(|operand| operand.reverse());
+            rig.run(case, tokens).unwrap();
+            case.operands.iter_mut().for_each(|operand| operand.reverse());
+        }
+        let mut alone = rig.ceiling;
+        alone.positions[..2].fill(0);
+        rig.backend.reserve(alone).unwrap();
+        rig.sequence = SequenceId(2);
+        actual.extend(rig.run(case, 150..160).unwrap());
+        assert_identical(case, "beside another sequence", &actual, &expected);
+    }
+}
+
+pub fn preloaded_experts_change_nothing(subject: &Subject) {
+    let mut scene = Scene::new(12);
+    scene.mixture(3, MixtureShape { experts: 40, picks: 12, ..MIXTURE });
+    let case = &scene.cases[0];
+    let expected = subject.load(&scene).whole(case);
+    let mut rig = subject.load(&scene);
+    let all: Vec<_> = (0..40).collect();
+    for slots in [rig.costs.minimum_slots, rig.ceiling.slots] {
+        rig.reserve_for(case, 0..case.tokens, slots);
+        rig.backend.preload(MixtureId(0), &all).unwrap();
+        let misses = rig.backend.store().counters().misses;
+        assert_identical(case, "after preloading", &rig.whole(case), &expected);
+        assert!(slots < all.len() || rig.backend.store().counters().misses == misses);
     }
 }
 

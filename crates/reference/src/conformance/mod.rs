@@ -43,6 +43,8 @@ macro_rules! conformance_tests {
             logits_that_are_all_nan_spoil_only_their_token
             growing_and_shrinking_keeps_state
             restored_state_continues_exactly
+            sequences_keep_apart_and_outlive_each_other
+            preloaded_experts_change_nothing
             going_back_forgets_what_came_later
             a_shrunken_file_is_an_error_until_it_is_whole_again
             a_shrunken_file_fails_the_load

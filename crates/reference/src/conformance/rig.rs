@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::ops::Range;
 
-use spillway_ops::{Backend, Costs, Device, Result, Rows, Shares};
+use spillway_ops::{Backend, Costs, Device, Result, Rows, SequenceId, Shares};
 
 use super::scenes::{Case, Precision, Scene};
 use crate::Reference;
@@ -98,6 +98,8 @@ pub struct Rig {
     pub backend: Box<dyn Backend>,
     pub costs: Costs,
     pub ceiling: Shares,
+    /// The sequence that cases run in.
+    pub sequence: SequenceId,
     /// Calls so far, which shift the rows through every alignment.
     calls: usize,
 }
@@ -110,13 +112,16 @@ impl Rig {
         let mut backend =
             device.load(manifest, scene.weights.open(), ceiling, &mut |_| ()).unwrap();
         backend.reserve(ceiling).unwrap();
-        Self { backend, costs, ceiling, calls: 0 }
+        Self { backend, costs, ceiling, sequence: SequenceId(0), calls: 0 }
     }
 
     /// Reserves the least that lets `tokens` run in one call.
     pub fn reserve_for(&mut self, case: &Case, tokens: Range<usize>, slots: usize) {
         let shares = Shares {
-            positions: tokens.end.next_multiple_of(self.costs.position_step),
+            positions: Shares::positions_for(
+                self.sequence.0 + 1,
+                tokens.end.next_multiple_of(self.costs.position_step),
+            ),
             tokens: tokens.len(),
             scratch_floats: scratch_floats(case, tokens.len()),
             slots,
@@ -160,7 +165,7 @@ impl Rig {
     /// One call. Gives the rows of the first operand.
     pub fn run(&mut self, case: &Case, tokens: Range<usize>) -> Result<Vec<f32>> {
         let operands = self.stage(case, tokens.clone());
-        (case.apply)(self.backend.as_mut(), &operands, tokens.start)?;
+        (case.apply)(self.backend.as_mut(), &operands, (self.sequence, tokens.start))?;
         let end = operands[operands.len() - 1].floats().end + FENCE_FLOATS;
         let mut floats = vec![0.0; end];
         self.backend.read(Rows { start: 0, count: 1, width: end }, &mut floats)?;
@@ -174,14 +179,14 @@ impl Rig {
     }
 }
 
-/// Room for the largest case, and for every expert.
+/// Room for the largest case in three sequences, and for every expert.
 pub fn ceiling(scene: &Scene, costs: &Costs) -> Shares {
     let tokens = scene.cases.iter().map(|case| case.tokens).max().unwrap_or(1);
     let floats = scene.cases.iter().map(|case| scratch_floats(case, case.tokens));
     let mixtures = &scene.weights.manifest.mixtures;
     let experts: usize = mixtures.iter().map(|mixture| mixture.experts.len()).sum();
     Shares {
-        positions: tokens.next_multiple_of(costs.position_step),
+        positions: Shares::positions_for(3, tokens.next_multiple_of(costs.position_step)),
         tokens,
         scratch_floats: floats.max().unwrap_or(0),
         slots: experts.max(costs.minimum_slots),

@@ -3,13 +3,13 @@
 use spillway_formats::{Encoding, Float};
 use spillway_ops::{
     Attention, Backend, DeltaHeads, GatedDelta, HeadPairing, Mixture, Result, Rotation, Rows,
-    State, Transform,
+    SequenceId, State, Transform,
 };
 
 use super::Weights;
 
-/// Runs an operation on its operands' rows, the first of which is at the given position.
-type Apply = dyn Fn(&mut dyn Backend, &[Rows], usize) -> Result<()>;
+/// Runs an operation on its operands' rows, the first of which is at a position of a sequence.
+type Apply = dyn Fn(&mut dyn Backend, &[Rows], (SequenceId, usize)) -> Result<()>;
 
 /// What limits the agreement of two correct back ends.
 #[derive(Clone, Copy)]
@@ -82,7 +82,7 @@ impl Scene {
         tokens: usize,
         operands: &[(usize, f32)],
         precision: Precision,
-        apply: impl Fn(&mut dyn Backend, &[Rows], usize) -> Result<()> + 'static,
+        apply: impl Fn(&mut dyn Backend, &[Rows], (SequenceId, usize)) -> Result<()> + 'static,
     ) -> &mut Case {
         let floats = |&(width, bound): &(usize, f32)| self.weights.floats(tokens * width, bound);
         let operands = operands.iter().map(floats).collect();
@@ -150,14 +150,19 @@ impl Scene {
             (2 * angles, 3.0),
         ];
         let name = format!("{shape:?}");
-        let case =
-            self.add(name, tokens, &operands, Precision::Half, move |backend, rows, position| {
+        let case = self.add(
+            name,
+            tokens,
+            &operands,
+            Precision::Half,
+            move |backend, rows, (sequence, position)| {
                 let attention = Attention {
                     queries: rows[1],
                     keys: rows[2],
                     values: rows[3],
                     angles: rows[4],
                     state,
+                    sequence,
                     position,
                     heads,
                     gated,
@@ -168,7 +173,8 @@ impl Scene {
                 };
                 backend.attend(rows[0], &attention);
                 Ok(())
-            });
+            },
+        );
         for row in case.operands[4].chunks_mut(2 * angles) {
             for index in 0..angles {
                 (row[angles + index], row[index]) = row[index].sin_cos();
@@ -191,14 +197,19 @@ impl Scene {
             (heads.value_heads, 3.0),
         ];
         let name = format!("{heads:?}, {pairing:?}");
-        let case =
-            self.add(name, tokens, &operands, Precision::Float, move |backend, rows, position| {
+        let case = self.add(
+            name,
+            tokens,
+            &operands,
+            Precision::Float,
+            move |backend, rows, (sequence, position)| {
                 let delta = GatedDelta {
                     mixed: rows[1],
                     gate: rows[2],
                     alpha: rows[3],
                     beta: rows[4],
                     state,
+                    sequence,
                     position,
                     convolution,
                     decay_rate,
@@ -208,7 +219,8 @@ impl Scene {
                 };
                 backend.gated_delta(rows[0], &delta);
                 Ok(())
-            });
+            },
+        );
         // Slow decay, so that old tokens matter; and two steps that overflow a careless softplus.
         case.operands[3].iter_mut().for_each(|alpha| *alpha -= 4.0);
         case.operands[3][heads.value_heads] = 100.0;
