@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
-use spillway_engine::{Backend, Options, Sampling, Size};
+use spillway_engine::{Backend, Options, Sampling, Size, StateOptions};
 
 const MODEL_HELP: &str =
     "A GGUF file, a Hugging Face or MLX folder, or owner/name[:quant] on Hugging Face";
@@ -90,9 +90,48 @@ impl Load {
 }
 
 #[derive(Args)]
+pub struct State {
+    /// Where checkpoints of conversations are saved [default: in the user's cache folder]
+    #[arg(long, value_name = "DIR", env = "SPILLWAY_STATE_DIR", help_heading = "Checkpoints")]
+    state_dir: Option<PathBuf>,
+    /// The most that the folder holds [default: 10GB]
+    #[arg(long, value_name = "SIZE", value_parser = disk_bytes, help_heading = "Checkpoints")]
+    state_quota: Option<u64>,
+    /// The most that is written to it in a day [default: 50GB]
+    #[arg(long, value_name = "SIZE", value_parser = disk_bytes, help_heading = "Checkpoints")]
+    state_daily_limit: Option<u64>,
+    /// Neither read nor write checkpoints on the disk
+    #[arg(long, help_heading = "Checkpoints")]
+    no_state: bool,
+}
+
+fn disk_bytes(text: &str) -> Result<u64, String> {
+    match text.parse::<Size>().map_err(|error| error.to_string())? {
+        Size::Bytes(bytes) => Ok(bytes),
+        _ => Err("a share is not a size on disk. Write one such as 10GB.".into()),
+    }
+}
+
+impl State {
+    /// `options`, with checkpoints on the disk unless they are turned off or have no folder.
+    pub fn add_to(&self, mut options: Options) -> Options {
+        let default = || Some(spillway_hub::Hub::from_environment().home?.join("state"));
+        let folder = self.state_dir.clone().or_else(default).filter(|_| !self.no_state);
+        options.state = folder.map(StateOptions::new).map(|mut state| {
+            state.quota_bytes = self.state_quota.unwrap_or(state.quota_bytes);
+            state.daily_limit_bytes = self.state_daily_limit.unwrap_or(state.daily_limit_bytes);
+            state
+        });
+        options
+    }
+}
+
+#[derive(Args)]
 pub struct Run {
     #[command(flatten)]
     pub load: Load,
+    #[command(flatten)]
+    pub state: State,
     /// What to answer. `-` stands for standard input
     pub prompt: Option<String>,
     /// Continue the prompt as plain text, without the chat template

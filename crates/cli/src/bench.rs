@@ -11,8 +11,11 @@ use crate::output::{self, Bar};
 
 pub fn bench(arguments: &Bench) -> Result<()> {
     let model = load::open(&arguments.load.model)?;
-    let mut session =
-        load::start(&model, &arguments.load, arguments.prompt_tokens + arguments.decode_tokens)?;
+    let mut session = load::start(
+        &model,
+        arguments.load.options(),
+        arguments.prompt_tokens + arguments.decode_tokens,
+    )?;
     let mut random = fastrand::Rng::with_seed(arguments.seed);
     let mut draw =
         |count| (0..count).map(|_| random.u32(..model.vocabulary_size() as TokenId)).collect();

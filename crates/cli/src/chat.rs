@@ -15,7 +15,11 @@ pub fn chat(arguments: &Run) -> Result<()> {
     let model = load::open(&arguments.load.model)?;
     // A model without a template should say so before the wait for loading.
     let greeting = run::chat_prompt(&model, arguments, &[Message::new(Role::User, "Hello")])?;
-    let mut session = load::start(&model, &arguments.load, greeting.tokens().len())?;
+    let mut session = load::start(
+        &model,
+        arguments.state.add_to(arguments.load.options()),
+        greeting.tokens().len(),
+    )?;
     let (mut editor, mut turns) = (DefaultEditor::new()?, Vec::new());
     note(HELP);
     loop {

@@ -3,11 +3,10 @@
 use std::path::Path;
 
 use anyhow::Result;
-use spillway_engine::{Model, Session};
+use spillway_engine::{Model, Options, Session};
 use spillway_hub::Progress;
 
-use crate::arguments::Load;
-use crate::output::{Bar, note};
+use crate::output::{Bar, note, one_line};
 
 /// Opens a model, downloading it first if it is named and not yet here.
 pub fn open(model: &Path) -> Result<Model> {
@@ -26,8 +25,7 @@ pub fn open(model: &Path) -> Result<Model> {
 }
 
 /// Loads a model, unless a first prompt of `tokens` would not fit.
-pub fn start(model: &Model, arguments: &Load, tokens: usize) -> Result<Session> {
-    let mut options = arguments.options();
+pub fn start(model: &Model, mut options: Options, tokens: usize) -> Result<Session> {
     let mut plan = model.plan(&options)?;
     // An automatic context is a guess, and now more is known: leave the answer some room too.
     const ANSWER_TOKENS: usize = 2048;
@@ -38,8 +36,9 @@ pub fn start(model: &Model, arguments: &Load, tokens: usize) -> Result<Session> 
     }
     plan.check_prompt(tokens)?;
     let mut bar = Bar::of_bytes("Loading");
-    let session = plan.load(|done_bytes, total_bytes| bar.set(done_bytes, total_bytes))?;
+    let mut session = plan.load(|done_bytes, total_bytes| bar.set(done_bytes, total_bytes))?;
     bar.clear();
+    session.on_warning(|warning| note(format_args!("warning: {}", one_line(warning))));
     if !session.reads_directly() {
         note(
             "This file system refuses direct reads, so experts are read more slowly through the page cache.",

@@ -37,7 +37,11 @@ pub fn run(arguments: &Run) -> Result<()> {
     } else {
         chat_prompt(&model, arguments, &[Message::new(Role::User, text)])?
     };
-    let mut session = load::start(&model, &arguments.load, prompt.tokens().len())?;
+    let mut session = load::start(
+        &model,
+        arguments.state.add_to(arguments.load.options()),
+        prompt.tokens().len(),
+    )?;
     let answer = answer(&mut session, arguments, &prompt)?;
     if arguments.json { output::json(&serde_json::to_value(answer)?) } else { Ok(()) }
 }

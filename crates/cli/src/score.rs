@@ -21,7 +21,7 @@ pub fn score(arguments: &Score) -> Result<()> {
             "cannot write the logits to {path:?}: {cause}. Free some space or choose another path."
         )
     };
-    let mut session = load::start(&model, &arguments.load, tokens.len())?;
+    let mut session = load::start(&model, arguments.load.options(), tokens.len())?;
     let mut file =
         arguments.logits_out.as_deref().map(Logits::create).transpose().map_err(unwritable)?;
     if let Some(path) = &arguments.trace {

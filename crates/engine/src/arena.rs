@@ -1,28 +1,42 @@
-//! The memory that passes divide among keys and values, scratch and the expert cache. The cache
+//! The memory that passes divide among conversations, scratch and the expert cache. The cache
 //! holds whatever the others are not using, so a long context costs nothing until it fills.
 
-use spillway_ops::{Costs, Shares};
+use spillway_ops::{Costs, MOST_SEQUENCES, SequenceId, Shares};
 
-use crate::Model;
+use crate::{Error, ErrorKind, Model, Result, TokenId};
 
 /// The shortest chunk that a plan must be able to prefill at full context. Much shorter, and a
 /// prompt would be read no faster than it is decoded.
 pub const MINIMUM_CHUNK_TOKENS: usize = 64;
 
-/// Rows of logits that scoring takes at a time.
-pub const SCORED_ROWS: usize = 8;
+/// Rows of logits that scoring, or a batch, takes at a time.
+pub const LOGIT_ROWS: usize = 8;
 
 /// Slots that a chunk leaves for reads in flight, where they take under a quarter of the room.
 const PREFILL_SLOTS: usize = 48;
 
-/// What a pass needs besides its tokens.
+/// Conversations that can stay in memory beside those that are being answered.
+const IDLE_SEQUENCES: usize = 3;
+
+/// The most conversations in a batch.
+pub const MOST_PARALLEL: usize = 16;
+const _: () = assert!(MOST_PARALLEL + IDLE_SEQUENCES <= MOST_SEQUENCES);
+
+/// What a pass needs besides its scratch.
 #[derive(Clone, Copy)]
 pub struct Demand {
-    /// The position of its first token.
-    pub position: usize,
+    /// The tokens that each sequence holds.
+    pub positions: [usize; MOST_SEQUENCES],
     pub logit_rows: usize,
-    /// Host memory in use for a checkpoint and for scored rows.
+    /// Host memory in use for checkpoints and for scored rows.
     pub borrowed_bytes: u64,
+}
+
+impl Demand {
+    /// One sequence, and one row of logits.
+    pub fn alone(positions: usize, borrowed_bytes: u64) -> Self {
+        Self { positions: Shares::positions_for(1, positions), logit_rows: 1, borrowed_bytes }
+    }
 }
 
 #[derive(Clone)]
@@ -32,61 +46,91 @@ pub struct Arena {
     /// Everything that the device may hold, and what the host may borrow if they share memory.
     pub bytes: u64,
     pub context: usize,
+    pub parallel: usize,
     pub experts: usize,
+    /// The host memory of one checkpoint.
+    pub checkpoint_bytes: u64,
 }
 
 impl Arena {
-    /// The shares for a pass of `tokens`.
+    pub fn sequences(&self) -> usize {
+        self.parallel + IDLE_SEQUENCES
+    }
+
+    /// The shares for a pass of `tokens`, which `demand` already counts.
     pub fn shares(&self, demand: Demand, tokens: usize) -> Shares {
         let bare = self.bare_shares(demand, tokens);
-        let slots =
-            self.bytes.saturating_sub(self.used_bytes(demand, bare)) / self.costs.slot_bytes;
+        // Before the first conversation, the cache does not take the room that it will need.
+        let first_bytes = if bare.most_positions() == 0 { self.sequence_bytes(1) } else { 0 };
+        let used_bytes = self.used_bytes(demand, bare) + first_bytes;
+        let slots = self.bytes.saturating_sub(used_bytes) / self.costs.slot_bytes;
         Shares { slots: (slots as usize).min(self.most_slots()), ..bare }
     }
 
-    /// How many of the `remaining` tokens the next pass takes. Each pass reads nearly every expert
-    /// once, so there are as few as possible, and of even lengths.
-    pub fn chunk_tokens(&self, demand: Demand, remaining: usize) -> usize {
-        if remaining <= MINIMUM_CHUNK_TOKENS.min(self.costs.maximum_tokens) {
+    /// How many of the `remaining` tokens the next pass adds to `sequence`, at `most`. Each pass
+    /// reads nearly every expert once, so there are as few as possible, and of even lengths.
+    pub fn chunk_tokens(
+        &self,
+        demand: Demand,
+        sequence: SequenceId,
+        remaining: usize,
+        most: usize,
+    ) -> usize {
+        let most = most.min(self.costs.maximum_tokens);
+        if remaining <= MINIMUM_CHUNK_TOKENS.min(most) {
             return remaining;
         }
-        let all_slots = self.shares(demand, 1).slots;
+        let shares = |tokens: usize| {
+            let mut grown = demand;
+            grown.positions[sequence.0] += tokens;
+            self.shares(grown, tokens)
+        };
+        let all_slots = shares(1).slots;
         let slots = (all_slots / 4).min(PREFILL_SLOTS).max(self.costs.minimum_slots).min(all_slots);
-        let fits = |tokens: usize| {
-            let shares = self.shares(demand, tokens);
+        let fits = |shares: Shares| {
             shares.slots >= slots && shares.scratch_floats <= self.costs.maximum_scratch_floats
         };
-        let (mut longest, mut too_long) = (1, remaining.min(self.costs.maximum_tokens) + 1);
+        let (mut longest, mut too_long) = (1, remaining.min(most) + 1);
         while too_long - longest > 1 {
             let middle = longest.midpoint(too_long);
-            if fits(middle) { longest = middle } else { too_long = middle }
+            if fits(shares(middle)) { longest = middle } else { too_long = middle }
         }
         remaining.div_ceil(remaining.div_ceil(longest))
     }
 
     /// The most that any pass can ask of each share.
     pub fn ceiling(&self) -> Shares {
-        let demand = Demand { position: 0, logit_rows: SCORED_ROWS, borrowed_bytes: 0 };
+        let positions = Shares::positions_for(self.sequences(), self.context);
+        let demand = Demand { positions, logit_rows: LOGIT_ROWS, borrowed_bytes: 0 };
         let affordable = (self.bytes / self.costs.token_bytes.max(1)) as usize;
-        let longest =
-            self.bare_shares(demand, self.context.min(self.costs.maximum_tokens).min(affordable));
+        let longest = self.bare_shares(demand, self.pass_tokens(affordable));
         Shares {
-            positions: Shares::positions_for(
-                1,
-                self.context.next_multiple_of(self.costs.position_step),
-            ),
-            tokens: longest.tokens,
             scratch_floats: longest.scratch_floats.min(self.costs.maximum_scratch_floats),
-            slots: self.shares(Demand { logit_rows: 1, ..demand }, 1).slots,
+            slots: self.shares(Demand::alone(1, 0), 1).slots,
+            ..longest
         }
     }
 
-    /// The bytes in use at the very end of the context, in a chunk of `tokens`, with `slots`.
-    pub fn bytes_at_full_context(&self, tokens: usize, slots: usize, borrowed_bytes: u64) -> u64 {
-        let tokens = tokens.min(self.context).min(self.costs.maximum_tokens);
-        let demand =
-            Demand { position: self.context - tokens, logit_rows: SCORED_ROWS, borrowed_bytes };
-        self.used_bytes(demand, Shares { slots, ..self.bare_shares(demand, tokens) })
+    /// The bytes in use besides conversations, in a chunk of `tokens` with `slots`.
+    pub fn working_bytes(&self, tokens: usize, slots: usize) -> u64 {
+        let demand = Demand { logit_rows: LOGIT_ROWS, ..Demand::alone(0, 0) };
+        self.costs
+            .device_bytes(Shares { slots, ..self.bare_shares(demand, self.pass_tokens(tokens)) })
+    }
+
+    /// The most that conversations can take while passes still run.
+    pub fn conversation_bytes(&self) -> u64 {
+        self.bytes
+            .saturating_sub(self.working_bytes(MINIMUM_CHUNK_TOKENS, self.costs.minimum_slots))
+    }
+
+    pub fn sequence_bytes(&self, positions: usize) -> u64 {
+        self.costs.sequence_bytes(positions.next_multiple_of(self.costs.position_step))
+    }
+
+    /// What the arena loses to so many bytes on the host.
+    pub fn lent_bytes(&self, host_bytes: u64) -> u64 {
+        if self.costs.card_bytes.is_some() { 0 } else { host_bytes }
     }
 
     /// Slots beyond one for each expert would never be used.
@@ -94,17 +138,55 @@ impl Arena {
         self.experts.max(self.costs.minimum_slots)
     }
 
+    pub fn check_length(&self, tokens: usize) -> Result<()> {
+        let (context, longest) = (self.context, self.model.maximum_context());
+        if tokens == 0 {
+            return Err(Error::new(
+                ErrorKind::Request,
+                "the prompt is empty. Give at least one token.",
+            ));
+        }
+        if tokens <= context {
+            return Ok(());
+        }
+        let fix = if tokens <= longest {
+            format!(
+                "Use --context {}, or shorten it",
+                (tokens + 1).next_multiple_of(1024).min(longest)
+            )
+        } else {
+            format!("Shorten it: this model takes at most {longest}")
+        };
+        let message =
+            format!("the prompt has {tokens} tokens, but the context holds {context}. {fix}.");
+        Err(Error::new(ErrorKind::Context, message))
+    }
+
+    /// Refuses tokens that cannot be read.
+    pub fn check(&self, tokens: &[TokenId]) -> Result<()> {
+        self.check_length(tokens.len())?;
+        let size = self.model.vocabulary_size();
+        let Some(token) = tokens.iter().find(|&&token| token as usize >= size) else {
+            return Ok(());
+        };
+        let message =
+            format!("token {token} is not in this model's vocabulary. Use ids under {size}.");
+        Err(Error::new(ErrorKind::Request, message))
+    }
+
+    /// The rows of the longest pass that there can be, up to `tokens`.
+    fn pass_tokens(&self, tokens: usize) -> usize {
+        tokens.min(self.context).min(self.costs.maximum_tokens).max(self.parallel)
+    }
+
     fn bare_shares(&self, demand: Demand, tokens: usize) -> Shares {
-        let network = self.model.network();
+        let Costs { position_step, block_tokens, .. } = self.costs;
         Shares {
-            positions: Shares::positions_for(
-                1,
-                (demand.position + tokens).next_multiple_of(self.costs.position_step),
-            ),
+            positions: demand.positions.map(|positions| positions.next_multiple_of(position_step)),
             tokens,
-            scratch_floats: network.scratch_floats(
+            scratch_floats: self.model.network().scratch_floats(
                 tokens,
-                self.costs.block_tokens,
+                block_tokens,
                 demand.logit_rows,
             ),
             slots: 0,
@@ -112,8 +194,6 @@ impl Arena {
     }
 
     fn used_bytes(&self, demand: Demand, shares: Shares) -> u64 {
-        let borrowed_bytes =
-            if self.costs.card_bytes.is_some() { 0 } else { demand.borrowed_bytes };
-        self.costs.device_bytes(shares) + borrowed_bytes
+        self.costs.device_bytes(shares) + self.lent_bytes(demand.borrowed_bytes)
     }
 }

@@ -22,6 +22,10 @@ pub enum ErrorKind {
     Io,
     /// The back end is not available, or failed.
     Device,
+    /// Too many requests are waiting.
+    Busy,
+    /// The request was cancelled, or the service stopped, before it could start.
+    Cancelled,
 }
 
 /// The result of the engine's functions.

@@ -1,9 +1,6 @@
-//! The loop that turns a prompt into an answer.
+//! An answer, and the events that it is made of.
 
-use std::ops::ControlFlow;
-
-use crate::writer::Writer;
-use crate::{Message, Prompt, Result, Role, Sampling, Session, Stats, TokenId, ToolCall};
+use crate::{Message, Role, Stats, TokenId, ToolCall};
 
 /// What a call reports as it goes. Answering with `Break` stops it within a token or a layer.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -87,33 +84,5 @@ impl Answer {
         message.reasoning = Some(self.reasoning.clone()).filter(|text| !text.is_empty());
         message.tool_calls = self.tool_calls.clone();
         message
-    }
-}
-
-impl Session {
-    /// Answers a prompt, reusing whatever it shares with the last one and its answer.
-    pub fn generate(
-        &mut self,
-        prompt: &Prompt,
-        sampling: &Sampling,
-        mut on_event: impl FnMut(Event) -> ControlFlow<()>,
-    ) -> Result<Answer> {
-        let mut writer = Writer::new(self.model(), prompt, sampling, self.sequence.arena.context)?;
-        let prefill = self.prefill(prompt, &mut on_event)?;
-        let mut cancelled = prefill.flow.is_break();
-        let reason = loop {
-            if cancelled {
-                break FinishReason::Cancelled;
-            }
-            if let Some(&last) = writer.tokens().last() {
-                self.decode(last)?;
-            }
-            let report = &mut |event: Event| cancelled |= on_event(event).is_break();
-            if let Some(reason) = writer.step(&mut self.logits, report)? {
-                break reason;
-            }
-        };
-        let stats = self.stats(&prefill, writer.tokens().len());
-        Ok(writer.finish(reason, stats, &mut |event| _ = on_event(event)))
     }
 }

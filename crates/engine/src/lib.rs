@@ -26,35 +26,44 @@
 
 #![warn(missing_docs)]
 
+mod archive;
 mod arena;
+mod conversations;
 mod defaults;
 mod device;
 mod error;
 mod estimate;
 mod generate;
+mod job;
 mod machine;
 mod model;
 mod options;
 mod plan;
 mod planner;
 mod prompt;
+mod runner;
 mod sampling;
 mod sequence;
+mod service;
 mod session;
 mod size;
+mod state;
+mod stats;
 mod writer;
 
 pub use error::{Error, ErrorKind, Result};
 pub use estimate::Estimate;
 pub use generate::{Answer, Event, FinishReason, Logprobs};
 pub use model::Model;
-pub use options::{Backend, Options};
+pub use options::{Backend, Options, StateOptions};
 pub use plan::{Item, Plan};
 pub use prompt::Prompt;
 pub use sampling::Sampling;
-pub use session::{Session, Stats};
+pub use service::{Listener, Service, Status, Ticket};
+pub use session::Session;
 pub use size::{Bytes, Size};
 pub use spillway_chat::{ChatOptions, Effort, Message, Role, Tool, ToolCall, ToolChoice};
+pub use stats::Stats;
 
 /// A token's number in the model's vocabulary.
 pub type TokenId = u32;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use spillway_chat::Template;
-use spillway_formats::Catalog;
+use spillway_formats::{Catalog, Source};
 use spillway_tokenizer::Tokenizer;
 
 use crate::{Error, ErrorKind, Options, Plan, Result, Sampling, TokenId, defaults};
@@ -16,6 +16,8 @@ pub struct Model(Arc<Parts>);
 struct Parts {
     network: spillway_models::Model,
     files: Vec<PathBuf>,
+    /// The settings that are not in those files.
+    configuration: String,
     // A model can still score tokens without a tokenizer, and continue text without a template.
     tokenizer: Result<Tokenizer>,
     template: Result<Template>,
@@ -33,7 +35,11 @@ impl Model {
             Template::new(&catalog, tokenizer).map_err(|cause| Error::new(ErrorKind::Model, cause))
         });
         let (files, sampling) = (catalog.files().into(), defaults::recommended(catalog.source())?);
-        Ok(Self(Arc::new(Parts { network, files, tokenizer, template, sampling })))
+        let configuration = match catalog.source() {
+            Source::Folder(folder) => folder.config.to_string(),
+            Source::Gguf(_) => String::new(),
+        };
+        Ok(Self(Arc::new(Parts { network, files, configuration, tokenizer, template, sampling })))
     }
 
     /// The family's name, for people.
@@ -91,12 +97,15 @@ impl Model {
         &self.0.network
     }
 
+    pub(crate) fn configuration(&self) -> &str {
+        &self.0.configuration
+    }
+
     pub(crate) fn files(&self) -> &[PathBuf] {
         &self.0.files
     }
 
     /// The most memory that constraints take, with so many answers running.
-    #[allow(dead_code)]
     pub(crate) fn constraint_bytes(&self, answers: usize) -> u64 {
         (self.vocabulary_size() * 200 + (answers + 1) * (16 << 20)) as u64
     }

@@ -1,3 +1,4 @@
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use crate::{Error, ErrorKind, Size};
@@ -17,6 +18,37 @@ pub struct Options {
     pub threads: Option<usize>,
     /// Where the arithmetic runs.
     pub backend: Backend,
+    /// How many answers a [`crate::Service`] decodes in one batch, at most 16. By default, one.
+    pub parallel: Option<usize>,
+    /// Plans the memory that schemas and tools need. Without it, prompts that have them are refused.
+    pub constraints: bool,
+    /// The caller's own memory, which the budget is to cover too.
+    pub reserved_bytes: u64,
+    /// Where checkpoints outlive the process. By default, nothing is written.
+    pub state: Option<StateOptions>,
+}
+
+/// A folder of checkpoints, which several models and processes may share.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StateOptions {
+    /// It is made when the first checkpoint is saved.
+    pub folder: PathBuf,
+    /// The most that it holds. The checkpoints that were used longest ago go first.
+    pub quota_bytes: u64,
+    /// The most that is written in a day, for the sake of the disk's life.
+    pub daily_limit_bytes: u64,
+}
+
+impl StateOptions {
+    /// With a quota of 10 GB, and 50 GB a day.
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        Self {
+            folder: folder.into(),
+            quota_bytes: 10_000_000_000,
+            daily_limit_bytes: 50_000_000_000,
+        }
+    }
 }
 
 /// Where the arithmetic runs.

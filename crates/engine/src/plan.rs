@@ -1,11 +1,10 @@
 //! A plan: where every byte will go.
 
-use spillway_ops::Device;
+use spillway_ops::{Device, SequenceId};
 
 use crate::arena::{Arena, Demand};
 use crate::machine::Machine;
 use crate::planner::{Budgets, PAGE_TABLE_SHARE, Planner};
-use crate::sequence::{check_length, checkpoint_bytes};
 use crate::{Bytes, Error, ErrorKind, Estimate, Model, Options, Result, Session, device};
 
 /// One use of memory.
@@ -25,6 +24,7 @@ pub struct Plan {
     pub(crate) device: Box<dyn Device>,
     pub(crate) arena: Arena,
     pub(crate) threads: usize,
+    options: Options,
     budgets: Budgets,
     machine: Machine,
 }
@@ -35,8 +35,8 @@ impl Plan {
         device::choose(options, |device, driver_bytes| {
             let mut costs = device.costs(model.network().manifest())?;
             costs.host_bytes += driver_bytes;
-            let (budgets, arena) = Planner { model, costs }.plan(options, machine)?;
-            Ok(Self { device, arena, threads, budgets, machine })
+            let (budgets, arena) = Planner { model, options, costs }.plan(machine)?;
+            Ok(Self { device, arena, threads, options: options.clone(), budgets, machine })
         })
     }
 
@@ -87,16 +87,14 @@ impl Plan {
 
     /// The longest run of a new prompt that goes through the layers together.
     pub fn prefill_chunk_tokens(&self) -> usize {
-        self.arena
-            .chunk_tokens(Demand { position: 0, logit_rows: 1, borrowed_bytes: 0 }, self.context())
+        self.arena.chunk_tokens(Demand::alone(0, 0), SequenceId(0), self.context(), usize::MAX)
     }
 
     /// Every use of memory while decoding the last token of the context.
     pub fn items(&self) -> Vec<Item> {
         let (arena, costs, context) = (&self.arena, self.arena.costs, self.context());
-        let (on_gpu, borrowed_bytes) = (costs.card_bytes.is_some(), checkpoint_bytes(&arena.model));
-        let shares =
-            arena.shares(Demand { position: context - 1, logit_rows: 1, borrowed_bytes }, 1);
+        let (on_gpu, borrowed_bytes) = (costs.card_bytes.is_some(), arena.checkpoint_bytes);
+        let shares = arena.shares(Demand::alone(context, borrowed_bytes), 1);
         let working_bytes =
             costs.overhead_bytes + costs.token_bytes + shares.scratch_floats as u64 * 4;
         let device_items = [
@@ -126,7 +124,7 @@ impl Plan {
 
     /// Refuses a prompt of so many tokens as a session would, without the wait for loading.
     pub fn check_prompt(&self, tokens: usize) -> Result<()> {
-        check_length(&self.arena, tokens)
+        self.arena.check_length(tokens)
     }
 
     /// Reads the dense weights. `progress` is given the bytes done and the bytes in all.
@@ -156,10 +154,15 @@ impl Plan {
                 return Err(Error::new(ErrorKind::Budget, message));
             }
         }
-        Session::load(self.device, self.arena, &mut progress)
+        Session::load(
+            self.device,
+            self.arena,
+            (self.options, self.budgets.host_bytes),
+            &mut progress,
+        )
     }
 
     fn planner(&self) -> Planner<'_> {
-        Planner { model: &self.arena.model, costs: self.arena.costs }
+        Planner { model: &self.arena.model, options: &self.options, costs: self.arena.costs }
     }
 }

@@ -2,17 +2,19 @@
 
 use spillway_ops::{Costs, Expert};
 
-use crate::arena::{Arena, MINIMUM_CHUNK_TOKENS};
+use crate::arena::{Arena, MINIMUM_CHUNK_TOKENS, MOST_PARALLEL};
+use crate::conversations::EXTRA_CHECKPOINTS;
 use crate::machine::Machine;
+use crate::runner::{scored_rows_bytes, staging_bytes};
 use crate::sampling::Sampler;
-use crate::sequence::{checkpoint_bytes, scored_rows_bytes, staging_bytes};
-use crate::{Bytes, Error, ErrorKind, Item, Model, Options, Result};
+use crate::state::checkpoint_bytes;
+use crate::{Bytes, Error, ErrorKind, Item, Model, Options, Result, archive};
 
 /// The program's code and libraries, its main stack, the chat template and the allocator's slack.
 /// With a tiny model the whole command takes 13 MB; the rest is margin.
 const PROGRAM_BYTES: u64 = 32_000_000;
 
-/// Copies of the conversation as tokens and as text, for each token of context.
+/// Copies of a conversation as tokens and as text, for each token of context and each answer.
 const CONVERSATION_BYTES_PER_TOKEN: u64 = 64;
 
 /// The kernel's page tables take 8 bytes for each 4 KiB, and containers count them.
@@ -36,25 +38,38 @@ pub struct Budgets {
 /// The arithmetic of a plan, for one model on one device.
 pub struct Planner<'a> {
     pub model: &'a Model,
+    pub options: &'a Options,
     pub costs: Costs,
 }
 
 impl Planner<'_> {
     /// What the host holds whatever the passes do.
     pub fn host_items(&self, context: usize) -> Vec<Item> {
-        let model = self.model;
+        let (model, parallel) = (self.model, self.parallel());
         let tokenizer_bytes = model.tokenizer().map_or(0, |tokenizer| tokenizer.heap_bytes());
         let tables = self.experts() * size_of::<Expert>()
-            + Sampler::bytes(model.vocabulary_size())
-            + staging_bytes(model);
-        let conversation_bytes = context as u64 * CONVERSATION_BYTES_PER_TOKEN;
+            + parallel * Sampler::bytes(model.vocabulary_size())
+            + staging_bytes(model, parallel);
+        let conversation_bytes = (parallel * context) as u64 * CONVERSATION_BYTES_PER_TOKEN;
         let mut items = vec![
             ("program and tables", PROGRAM_BYTES + tables as u64 + conversation_bytes),
             ("tokenizer", tokenizer_bytes as u64),
             ("threads, read buffers and drivers", self.costs.host_bytes),
+            (
+                "schemas and tools",
+                if self.options.constraints { model.constraint_bytes(parallel) } else { 0 },
+            ),
+            (
+                "saving checkpoints",
+                self.options.state.as_ref().map_or(0, |_| archive::MEMORY_BYTES as u64),
+            ),
+            ("the server or other caller", self.options.reserved_bytes),
         ];
         if self.costs.card_bytes.is_some() {
-            items.push(("checkpoint and scored rows", self.borrowed_bytes()));
+            items.push((
+                "checkpoints and scored rows",
+                self.borrowed_bytes(parallel + EXTRA_CHECKPOINTS),
+            ));
         }
         items.into_iter().map(|(name, bytes)| Item { name, bytes, on_gpu: false }).collect()
     }
@@ -63,8 +78,12 @@ impl Planner<'_> {
         self.host_items(context).iter().map(|item| item.bytes).sum()
     }
 
-    fn borrowed_bytes(&self) -> u64 {
-        checkpoint_bytes(self.model) + scored_rows_bytes(self.model)
+    fn parallel(&self) -> usize {
+        self.options.parallel.unwrap_or(1)
+    }
+
+    fn borrowed_bytes(&self, checkpoints: usize) -> u64 {
+        checkpoints as u64 * checkpoint_bytes(self.model) + scored_rows_bytes(self.model)
     }
 
     fn experts(&self) -> usize {
@@ -80,14 +99,25 @@ impl Planner<'_> {
             costs: self.costs,
             bytes,
             context,
+            parallel: self.parallel(),
             experts: self.experts(),
+            checkpoint_bytes: checkpoint_bytes(self.model),
         }
     }
 
-    /// The budgets under which a chunk of `tokens` has `slots` at the end of the context.
-    fn budgets_for(&self, context: usize, tokens: usize, slots: usize) -> Budgets {
+    /// The budgets under which a chunk of `tokens` has `slots`, beside so many conversations that
+    /// fill the context and have a checkpoint each.
+    fn budgets_for(
+        &self,
+        context: usize,
+        tokens: usize,
+        slots: usize,
+        conversations: usize,
+    ) -> Budgets {
         let arena = self.arena(Budgets { host_bytes: 0, card_bytes: None }, context);
-        let device_bytes = arena.bytes_at_full_context(tokens, slots, self.borrowed_bytes());
+        let device_bytes = arena.working_bytes(tokens, slots)
+            + conversations as u64 * arena.sequence_bytes(context)
+            + arena.lent_bytes(self.borrowed_bytes(conversations));
         let card_bytes = self.costs.card_bytes.map(|_| device_bytes);
         let usable_bytes =
             self.host_bytes(context) + if card_bytes.is_some() { 0 } else { device_bytes };
@@ -98,15 +128,17 @@ impl Planner<'_> {
     }
 
     pub fn minimum(&self, context: usize) -> Budgets {
-        self.budgets_for(context, MINIMUM_CHUNK_TOKENS, self.costs.minimum_slots)
+        self.budgets_for(context, MINIMUM_CHUNK_TOKENS, self.costs.minimum_slots, 1)
     }
 
     /// More than this would go unused.
     pub fn maximum(&self, context: usize) -> Budgets {
-        self.budgets_for(context, usize::MAX, self.experts().max(self.costs.minimum_slots))
+        let arena = self.arena(Budgets { host_bytes: 0, card_bytes: None }, context);
+        self.budgets_for(context, usize::MAX, arena.most_slots(), arena.sequences())
     }
 
-    fn budgets(&self, options: &Options, machine: Machine, context: usize) -> Budgets {
+    fn budgets(&self, machine: Machine, context: usize) -> Budgets {
+        let options = self.options;
         let longest = options.context.unwrap_or(self.model.maximum_context());
         let share = |percent: u64| machine.free_bytes / 100 * percent;
         let automatic = share(AUTOMATIC_PERCENT)
@@ -139,7 +171,8 @@ impl Planner<'_> {
             .unwrap_or(shortest)
     }
 
-    fn check(&self, options: &Options, budgets: Budgets, context: usize) -> Result<()> {
+    fn check(&self, budgets: Budgets, context: usize) -> Result<()> {
+        let options = self.options;
         let on_card = budgets.card_bytes < self.minimum(context).card_bytes;
         let pick = |budgets: Budgets| {
             if on_card { budgets.card_bytes.unwrap_or(0) } else { budgets.host_bytes }
@@ -173,17 +206,24 @@ impl Planner<'_> {
         Err(Error::new(ErrorKind::Budget, message))
     }
 
-    /// A pure function of its arguments.
-    pub fn plan(&self, options: &Options, machine: Machine) -> Result<(Budgets, Arena)> {
-        let longest = self.model.maximum_context();
+    /// A pure function of the planner and the machine.
+    pub fn plan(&self, machine: Machine) -> Result<(Budgets, Arena)> {
+        if !(1..=MOST_PARALLEL).contains(&self.parallel()) {
+            let message = format!(
+                "--parallel {} is out of range. Use 1 to {MOST_PARALLEL}.",
+                self.parallel()
+            );
+            return Err(Error::new(ErrorKind::Request, message));
+        }
+        let (options, longest) = (self.options, self.model.maximum_context());
         let least = options.context.unwrap_or(SHORTEST_AUTOMATIC_CONTEXT.min(longest));
         if !(1..=longest).contains(&least) {
             let message =
                 format!("--context {least} is out of range for this model. Use 1 to {longest}.");
             return Err(Error::new(ErrorKind::Request, message));
         }
-        let budgets = self.budgets(options, machine, least);
-        self.check(options, budgets, least)?;
+        let budgets = self.budgets(machine, least);
+        self.check(budgets, least)?;
         let context = options.context.unwrap_or_else(|| self.automatic_context(budgets, least));
         Ok((budgets, self.arena(budgets, context)))
     }

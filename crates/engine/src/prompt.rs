@@ -7,7 +7,6 @@ use crate::{ChatOptions, Error, ErrorKind, Message, Model, Result, TokenId};
 pub struct Prompt {
     pub(crate) tokens: Vec<TokenId>,
     /// The prefix that every conversation with this system prompt and these tools shares.
-    #[allow(dead_code)]
     pub(crate) system_tokens: usize,
     /// The longest prefix that the next prompt of this conversation is sure to repeat.
     pub(crate) stable_tokens: usize,
@@ -26,7 +25,6 @@ impl Prompt {
     }
 
     /// Whether its answer may need the memory of [`Model::constraint_bytes`].
-    #[allow(dead_code)]
     pub(crate) fn is_constrained(&self) -> bool {
         false
     }

@@ -6,12 +6,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use sha2::{Digest, Sha256};
+use spillway_store::pages;
 
+use crate::Error;
 use crate::cache::{hex, size_of_file};
 use crate::client::{Client, header};
 use crate::error::excerpt;
 use crate::listing::{RemoteFile, refusal};
-use crate::{Error, disk};
 
 const BUFFER_BYTES: usize = 256 << 10;
 /// The most page cache that a download holds. Each sync stalls it for a few milliseconds.
@@ -45,7 +46,7 @@ pub(crate) fn download(
         let mut outcome = Ok(());
         if part.size_bytes < remote.size_bytes {
             outcome = transfer(client, url, remote, &mut part, part_path, progress);
-            disk::sync_and_drop_pages(&part.file).map_err(Error::at(part_path))?;
+            pages::sync_and_drop(&part.file).map_err(Error::at(part_path))?;
         }
         match outcome {
             Ok(()) if part.matches(remote) => return Ok(()),
@@ -126,13 +127,13 @@ struct Part {
 
 impl Part {
     fn read(file: File) -> io::Result<Self> {
-        disk::avoid_cache(&file);
+        pages::avoid_cache(&file);
         let mut part = Self { file, size_bytes: 0, hasher: Sha256::new() };
         let mut buffer = vec![0; BUFFER_BYTES];
         loop {
             let count = part.file.read(&mut buffer)?;
             if part.count(&buffer[..count]) || count == 0 {
-                disk::drop_pages(&part.file);
+                pages::drop_clean(&part.file);
             }
             if count == 0 {
                 return Ok(part);
@@ -142,7 +143,7 @@ impl Part {
 
     fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.file.write_all(bytes)?;
-        if self.count(bytes) { disk::sync_and_drop_pages(&self.file) } else { Ok(()) }
+        if self.count(bytes) { pages::sync_and_drop(&self.file) } else { Ok(()) }
     }
 
     /// Returns whether it is time to drop pages.

@@ -2,13 +2,13 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use crate::Error;
 use crate::cache::{Cache, size_of_file};
 use crate::client::Client;
 use crate::download::{download, is_present};
 use crate::listing::Listing;
 use crate::name::ModelName;
 use crate::select::{Selection, select};
-use crate::{Error, disk};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 
@@ -102,7 +102,8 @@ fn fill(
             missing.push((file, part, path));
         }
     }
-    if let Some(free_bytes) = disk::free_bytes(&cache.folder).filter(|&free| free < needed_bytes) {
+    let free_bytes = spillway_store::pages::space(&cache.folder).map(|space| space.free_bytes);
+    if let Some(free_bytes) = free_bytes.filter(|&free| free < needed_bytes) {
         return Err(Error::NoSpace { folder: cache.folder.clone(), needed_bytes, free_bytes });
     }
     let mut finished_bytes = 0;

@@ -4,7 +4,6 @@
 
 mod cache;
 mod client;
-mod disk;
 mod download;
 mod error;
 mod hub;

@@ -159,7 +159,7 @@ mod tests {
     fn recalled_heat_names_the_same_favourites() {
         let (mut first, mut second) = (Cache::new(5, 2), Cache::new(5, 2));
         first.record(0..5, &[3, 3, 3, 1, 1, 4], 1);
-        assert_eq!(second.missing_favourites(), []);
+        assert!(second.missing_favourites().is_empty());
         second.recall(first.heat());
         assert_eq!(second.missing_favourites(), [3, 1]);
         second.assign(0, 3);

@@ -11,6 +11,7 @@ mod files;
 mod lanes;
 mod layout;
 mod lease;
+pub mod pages;
 mod reader;
 mod region;
 mod replay;

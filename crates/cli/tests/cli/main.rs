@@ -16,6 +16,8 @@ const MODEL: &str = "models/qwen35/q8_0.gguf";
 fn spillway(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_spillway"));
     command.current_dir(fixtures()).args(arguments);
+    // Nothing goes to the user's own folder.
+    command.env("SPILLWAY_STATE_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("state"));
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }

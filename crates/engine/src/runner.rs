@@ -1,0 +1,230 @@
+//! A back end and its sequences: passes through the model, and state in and out.
+
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+
+use spillway_models::{Pass, Run};
+use spillway_ops::{Backend, MOST_SEQUENCES, MixtureId, SequenceId, Shares};
+use spillway_store::{Files, Table};
+
+use crate::arena::{Arena, Demand, LOGIT_ROWS};
+use crate::sequence::Sequence;
+use crate::state::{self, Part};
+use crate::{Error, ErrorKind, Model, Result, TokenId};
+
+/// Hot experts are read so many at a time, which gives each layer several reads in flight.
+const WARMING_EXPERTS: usize = 512;
+
+/// Called with the number of layers done. It may stop the pass.
+pub type AfterLayer<'a> = &'a mut dyn FnMut(usize) -> ControlFlow<()>;
+
+/// Called with a row of the pass, and the logits after its token.
+pub type EachRow<'a> = &'a mut dyn FnMut(usize, &mut [f32]);
+
+/// The host memory for embedding rows, for state on its way and for the logits of a batch.
+pub fn staging_bytes(model: &Model, parallel: usize) -> usize {
+    let embedding = model.network().embedding();
+    let embedding_bytes = Table::BATCH_ROWS * embedding.columns * 4 + Table::bytes(&embedding);
+    let logit_bytes = parallel.min(LOGIT_ROWS) * model.vocabulary_size() * 4;
+    embedding_bytes + state::layer_bytes(model) + logit_bytes
+}
+
+/// The host memory for the logits of a pass that is scored.
+pub fn scored_rows_bytes(model: &Model) -> u64 {
+    (LOGIT_ROWS * model.vocabulary_size() * 4) as u64
+}
+
+pub struct Runner {
+    pub backend: Box<dyn Backend>,
+    pub arena: Arena,
+    pub files: Arc<Files>,
+    pub sequences: Vec<Sequence>,
+    pub shares: Shares,
+    /// The rows that were last asked for.
+    pub logits: Vec<f32>,
+    embedding: Table,
+    embedded: Vec<f32>,
+    layer: Vec<u8>,
+}
+
+impl Runner {
+    pub fn new(backend: Box<dyn Backend>, arena: Arena, files: Arc<Files>) -> Result<Self> {
+        let (model, embedding) = (&arena.model, arena.model.network().embedding());
+        let sequence =
+            || Sequence { tokens: Vec::with_capacity(arena.context), ..Sequence::default() };
+        Ok(Self {
+            backend,
+            embedding: Table::new(&files, embedding)?,
+            files,
+            sequences: std::iter::repeat_with(sequence).take(arena.sequences()).collect(),
+            shares: Shares::default(),
+            logits: vec![0.0; arena.parallel.min(LOGIT_ROWS) * model.vocabulary_size()],
+            embedded: vec![0.0; Table::BATCH_ROWS * embedding.columns],
+            layer: vec![0; state::layer_bytes(model)],
+            arena,
+        })
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = SequenceId> + use<> {
+        (0..self.sequences.len()).map(SequenceId)
+    }
+
+    /// How many checkpoints are in memory, counting one that is shared once.
+    pub fn checkpoints(&self) -> usize {
+        let all = self.sequences.iter().flat_map(|sequence| &sequence.checkpoints);
+        all.map(|kept| (Arc::strong_count(&kept.bytes) as f64).recip()).sum::<f64>().round()
+            as usize
+    }
+
+    /// What the sequences hold now, for a pass that gives so many rows of logits.
+    pub fn demand(&self, logit_rows: usize) -> Demand {
+        let model = &self.arena.model;
+        let mut positions = [0; MOST_SEQUENCES];
+        positions
+            .iter_mut()
+            .zip(&self.sequences)
+            .for_each(|(held, sequence)| *held = sequence.len());
+        let is_scoring = logit_rows > self.arena.parallel;
+        let borrowed_bytes = self.checkpoints() as u64 * self.arena.checkpoint_bytes
+            + if is_scoring { scored_rows_bytes(model) } else { 0 };
+        Demand { positions, logit_rows: logit_rows.min(LOGIT_ROWS), borrowed_bytes }
+    }
+
+    /// Divides the memory for a pass of `tokens`, or with one token for the time between passes.
+    pub fn reserve(&mut self, demand: Demand, tokens: usize) -> Result<()> {
+        let shares = self.arena.shares(demand, tokens);
+        if shares != self.shares {
+            self.shares = Shares::default();
+            self.backend.reserve(shares)?;
+            self.shares = shares;
+        }
+        Ok(())
+    }
+
+    /// Adds `tokens` to the ends of the sequences of `runs`, and gives the logits of `rows`. If it
+    /// is stopped or fails, the sequences keep only the keys and values that they had.
+    pub fn pass(
+        &mut self,
+        runs: &[Run],
+        tokens: &[TokenId],
+        rows: Range<usize>,
+        after_layer: AfterLayer,
+        each_row: EachRow,
+    ) -> Result<ControlFlow<()>> {
+        let mut demand = self.demand(rows.len());
+        for run in runs {
+            demand.positions[run.sequence.0] = run.position + run.tokens;
+            self.sequences[run.sequence.0].settled = false;
+        }
+        self.reserve(demand, tokens.len())?;
+        self.embed(tokens)?;
+        let pass = Pass { runs, block_tokens: self.arena.costs.block_tokens };
+        if self.arena.model.network().forward(&mut *self.backend, pass, after_layer)?.is_break() {
+            return Ok(ControlFlow::Break(()));
+        }
+        // A device reports a failure only when it is next waited for, which this does.
+        self.give_logits(pass, rows, each_row)?;
+        let mut rest = tokens;
+        for run in runs {
+            let sequence = &mut self.sequences[run.sequence.0];
+            sequence.tokens.extend(rest.split_off(..run.tokens).expect("a token for each row"));
+            sequence.settled = true;
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+
+    /// Gives `sink` a part of a sequence's state, layer after layer.
+    pub fn export<E: From<Error>>(
+        &mut self,
+        sequence: SequenceId,
+        part: &Part,
+        mut sink: impl FnMut(&[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        for (id, state) in part.layers(&self.arena.model) {
+            let bytes = &mut self.layer[..state.bytes(part.positions().len())];
+            self.backend.save(sequence, id, part.positions(), bytes).map_err(Error::from)?;
+            sink(bytes)?;
+        }
+        Ok(())
+    }
+
+    /// The inverse of [`Self::export`]. Of keys and values, only those at `wanted` are taken.
+    pub fn import<E: From<Error>>(
+        &mut self,
+        sequence: SequenceId,
+        part: &Part,
+        wanted: Range<usize>,
+        mut source: impl FnMut(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        for (id, state) in part.layers(&self.arena.model) {
+            let bytes = &mut self.layer[..state.bytes(part.positions().len())];
+            source(bytes)?;
+            let skipped = state.bytes(wanted.start - part.positions().start) - state.bytes(0);
+            let bytes = &bytes[skipped..][..state.bytes(wanted.len())];
+            self.backend.restore(sequence, id, wanted.clone(), bytes).map_err(Error::from)?;
+        }
+        Ok(())
+    }
+
+    pub fn copy(&mut self, from: SequenceId, to: SequenceId, part: &Part) -> Result<()> {
+        for (id, state) in part.layers(&self.arena.model) {
+            let bytes = &mut self.layer[..state.bytes(part.positions().len())];
+            self.backend.save(from, id, part.positions(), bytes)?;
+            self.backend.restore(to, id, part.positions(), bytes)?;
+        }
+        Ok(())
+    }
+
+    /// Reads the hottest experts into the cache's empty slots, for as long as `go_on` says.
+    pub fn warm(&mut self, go_on: &dyn Fn() -> bool) -> Result<()> {
+        self.reserve(self.demand(1), 1)?;
+        let store = self.backend.store();
+        let mut missing = store.missing_favourites();
+        missing.truncate(store.slots() - store.heat().filter(|&(_, is_cached)| is_cached).count());
+        for round in missing.chunks_mut(WARMING_EXPERTS) {
+            round.sort_unstable();
+            for layer in round.chunk_by(|a, b| a.0 == b.0).take_while(|_| go_on()) {
+                let experts: Vec<_> = layer.iter().map(|&(_, expert)| expert).collect();
+                self.backend.preload(MixtureId(layer[0].0), &experts)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn give_logits(&mut self, pass: Pass, rows: Range<usize>, each_row: EachRow) -> Result<()> {
+        let (network, vocabulary) =
+            (self.arena.model.network(), self.arena.model.vocabulary_size());
+        // Only scoring needs more rows than a batch has, and it borrows them.
+        let (floats, mut borrowed) = (rows.len().min(LOGIT_ROWS) * vocabulary, Vec::new());
+        let buffer = if floats > self.logits.len() {
+            borrowed.resize(floats, 0.0);
+            &mut borrowed
+        } else {
+            &mut self.logits
+        };
+        for first in rows.clone().step_by(LOGIT_ROWS) {
+            let rows = first..rows.end.min(first + LOGIT_ROWS);
+            let logits = &mut buffer[..rows.len() * vocabulary];
+            network.logits(&mut *self.backend, pass, rows.clone(), logits)?;
+            if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
+                let message = "the model gave logits that are not finite, so its weights are damaged. Download it again.";
+                return Err(Error::new(ErrorKind::Model, message));
+            }
+            rows.zip(logits.chunks_exact_mut(vocabulary))
+                .for_each(|(row, logits)| each_row(row, logits));
+        }
+        Ok(())
+    }
+
+    /// The table stays in the file: a token needs one row of it.
+    fn embed(&mut self, tokens: &[TokenId]) -> Result<()> {
+        let input = self.arena.model.network().input(tokens.len());
+        for (number, tokens) in tokens.chunks(Table::BATCH_ROWS).enumerate() {
+            let floats = &mut self.embedded[..tokens.len() * input.width];
+            self.embedding.read(tokens, floats)?;
+            let first = number * Table::BATCH_ROWS;
+            self.backend.write(input.slice(first..first + tokens.len()), floats);
+        }
+        Ok(())
+    }
+}

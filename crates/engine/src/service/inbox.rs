@@ -1,0 +1,71 @@
+//! What callers and the engine's thread share.
+
+use std::collections::VecDeque;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+
+use super::Status;
+use super::request::Request;
+use crate::Prompt;
+
+/// Expected prompts that are remembered: a main thread's, and those of a few side requests.
+pub const MOST_EXPECTED: usize = 4;
+
+#[derive(Default)]
+pub struct Mail {
+    /// First come, first served.
+    pub queue: VecDeque<Request>,
+    pub expected: VecDeque<Prompt>,
+    pub is_closed: bool,
+}
+
+impl Mail {
+    /// Takes out the requests that nobody waits for. Drop them outside the lock: that tells their
+    /// listeners.
+    #[must_use]
+    pub fn sweep(&mut self) -> VecDeque<Request> {
+        if !self.queue.iter().any(Request::is_cancelled) {
+            return VecDeque::new();
+        }
+        let cancelled;
+        (cancelled, self.queue) = self.queue.drain(..).partition(Request::is_cancelled);
+        cancelled
+    }
+}
+
+pub struct Inbox {
+    mail: Mutex<Mail>,
+    pub arrival: Condvar,
+    status: Mutex<Status>,
+}
+
+impl Inbox {
+    pub fn new(status: Status) -> Self {
+        Self { mail: Mutex::default(), arrival: Condvar::new(), status: Mutex::new(status) }
+    }
+
+    pub fn mail(&self) -> MutexGuard<'_, Mail> {
+        self.mail.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn status(&self) -> MutexGuard<'_, Status> {
+        self.status.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Sleeps until there is something to do, or nothing ever will be.
+    pub fn wait(&self) {
+        let is_quiet =
+            |mail: &mut Mail| mail.queue.is_empty() && mail.expected.is_empty() && !mail.is_closed;
+        drop(self.arrival.wait_while(self.mail(), is_quiet));
+    }
+
+    /// Refuses further requests, and fails those that wait.
+    pub fn close(&self) {
+        let waiting = {
+            let mut mail = self.mail();
+            mail.is_closed = true;
+            std::mem::take(&mut mail.queue)
+        };
+        self.arrival.notify_all();
+        drop(waiting);
+    }
+}

@@ -1,0 +1,127 @@
+//! A session that many callers share.
+
+mod idle;
+mod inbox;
+mod pace;
+mod request;
+mod scheduler;
+mod status;
+
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use self::inbox::{Inbox, MOST_EXPECTED};
+use self::request::{Request, stopped};
+use self::scheduler::Scheduler;
+use crate::arena::Arena;
+use crate::session::check_constraints;
+use crate::{Error, ErrorKind, Model, Prompt, Result, Sampling, Session, machine};
+
+pub use request::{Listener, Ticket};
+pub use status::Status;
+
+/// Answers requests from any thread, in order of arrival and [`crate::Options::parallel`] at a
+/// time. An answer does not depend on what else is served. Dropping the service cancels what is
+/// left, and saves the conversations that are in memory.
+pub struct Service {
+    inbox: Arc<Inbox>,
+    arena: Arena,
+    constraints: bool,
+    queue_limit: usize,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Service {
+    /// Gives the session a thread of its own. So many requests may wait beside those that are being
+    /// answered; their prompts count as [`crate::Options::reserved_bytes`].
+    pub fn start(mut session: Session, queue_limit: usize) -> Result<Self> {
+        let mut status = Status::default();
+        status.observe(&mut session);
+        let (arena, constraints) = (session.arena().clone(), session.constraints);
+        let inbox = Arc::new(Inbox::new(status));
+        let scheduler = Scheduler::new(session, inbox.clone());
+        let thread = std::thread::Builder::new().name("engine".into()).spawn(|| scheduler.run());
+        let thread = Some(thread.map_err(spillway_store::Error::Thread)?);
+        Ok(Self { inbox, arena, constraints, queue_limit, thread })
+    }
+
+    /// The model that is loaded.
+    pub fn model(&self) -> &Model {
+        &self.arena.model
+    }
+
+    /// The most tokens in a prompt and its answer.
+    pub fn context(&self) -> usize {
+        self.arena.context
+    }
+
+    /// Queues a request, and never waits. It is refused at once if it is not valid, if its prompt
+    /// leaves no room for an answer ([`ErrorKind::Context`]), or if the queue is full
+    /// ([`ErrorKind::Busy`]); then the listener hears nothing.
+    pub fn submit(
+        &self,
+        prompt: Prompt,
+        sampling: Sampling,
+        listener: impl Listener,
+    ) -> Result<Ticket> {
+        self.arena.check(prompt.tokens())?;
+        if prompt.tokens().len() == self.context() {
+            let message = format!(
+                "the prompt fills the context of {} tokens. Use a larger --context, or shorten it.",
+                self.context()
+            );
+            return Err(Error::new(ErrorKind::Context, message));
+        }
+        sampling.check()?;
+        check_constraints(&prompt, self.constraints)?;
+        let free_places = self.arena.parallel.saturating_sub(self.inbox.status().running);
+        let cancelled = self.inbox.mail().sweep();
+        drop(cancelled);
+        let mut mail = self.inbox.mail();
+        if mail.is_closed {
+            return Err(stopped());
+        }
+        if mail.queue.len() >= self.queue_limit + free_places {
+            let message =
+                format!("{} requests are waiting already. Try again later.", mail.queue.len());
+            return Err(Error::new(ErrorKind::Busy, message));
+        }
+        let (request, ticket) = Request::new(prompt, sampling, listener);
+        mail.queue.push_back(request);
+        self.inbox.arrival.notify_one();
+        Ok(ticket)
+    }
+
+    /// Reads a prompt that is expected later, such as a [`Model::history_prompt`], while there is
+    /// nothing else to do. This changes no answer.
+    pub fn prepare(&self, prompt: Prompt) {
+        if self.arena.check(prompt.tokens()).is_ok() {
+            let mut mail = self.inbox.mail();
+            if mail.expected.len() == MOST_EXPECTED {
+                mail.expected.pop_front();
+            }
+            mail.expected.push_back(prompt);
+            self.inbox.arrival.notify_one();
+        }
+    }
+
+    /// What the service holds and has done. It does not wait for the engine.
+    pub fn status(&self) -> Status {
+        let mut status = self.inbox.status().clone();
+        status.queued =
+            self.inbox.mail().queue.iter().filter(|request| !request.is_cancelled()).count();
+        status.resident_bytes = machine::resident_bytes();
+        status.peak_memory_bytes = machine::peak_resident_bytes();
+        status
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        self.inbox.close();
+        // A listener may hold the last reference, and a thread cannot wait for itself.
+        let other =
+            self.thread.take().filter(|thread| thread.thread().id() != std::thread::current().id());
+        let _ = other.map(JoinHandle::join);
+    }
+}

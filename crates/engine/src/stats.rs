@@ -1,0 +1,59 @@
+//! What a call cost, and the measuring of it.
+
+use std::time::{Duration, Instant};
+
+use spillway_store::Counters;
+
+use crate::runner::Runner;
+
+/// What one call cost.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// `cpu` or `gpu`.
+    pub backend: &'static str,
+    /// All the prompt's tokens.
+    pub prompt_tokens: usize,
+    /// Those of them that did not have to be read again.
+    pub cached_tokens: usize,
+    /// The answer's tokens.
+    pub generated_tokens: usize,
+    /// The time that reading the dense weights took, once for the session.
+    pub load_seconds: f64,
+    /// Prompt tokens read, over the time until the first logits.
+    pub prefill_tokens_per_second: f64,
+    /// Single-token passes, over the time after the first logits.
+    pub decode_tokens_per_second: f64,
+    /// Experts that decoding found in the cache.
+    pub expert_hits: u64,
+    /// Experts that decoding had to read.
+    pub expert_misses: u64,
+    /// Bytes read from the model's files, in prefill and decode.
+    pub disk_bytes_read: u64,
+    /// The part of them that was read in decode.
+    pub decode_disk_bytes_read: u64,
+    /// The most memory that the process has had resident.
+    pub peak_memory_bytes: u64,
+}
+
+/// The clock and the counters at one moment of a call.
+#[derive(Clone, Copy)]
+pub struct Mark {
+    pub time: Instant,
+    /// That the call's sequence holds.
+    pub tokens: usize,
+    pub experts: Counters,
+    pub disk_bytes: u64,
+}
+
+impl Mark {
+    pub fn now(runner: &mut Runner, tokens: usize) -> Self {
+        let (experts, disk_bytes) = (runner.backend.store().counters(), runner.files.bytes_read());
+        Self { time: Instant::now(), tokens, experts, disk_bytes }
+    }
+
+    pub fn tokens_per_second_since(self, earlier: Self) -> f64 {
+        let seconds = (self.time - earlier.time).max(Duration::from_nanos(1)).as_secs_f64();
+        self.tokens.saturating_sub(earlier.tokens) as f64 / seconds
+    }
+}

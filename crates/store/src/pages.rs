@@ -1,0 +1,37 @@
+//! For code that writes files: free space, and keeping them out of the page cache, which counts
+//! against `--memory`.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+/// Asks that the file's pages are not cached at all, where the system can do that.
+pub fn avoid_cache(_file: &File) {
+    #[cfg(target_os = "macos")]
+    let _ = rustix::fs::fcntl_nocache(_file, true);
+}
+
+/// Writes the file's pages out and drops them.
+pub fn sync_and_drop(file: &File) -> io::Result<()> {
+    file.sync_data()?;
+    drop_clean(file);
+    Ok(())
+}
+
+/// Drops the pages that do not wait to be written.
+pub fn drop_clean(_file: &File) {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::fs::fadvise(_file, 0, None, rustix::fs::Advice::DontNeed);
+}
+
+pub struct Space {
+    pub free_bytes: u64,
+    pub total_bytes: u64,
+}
+
+/// None where the file system does not say.
+pub fn space(folder: &Path) -> Option<Space> {
+    let facts = rustix::fs::statvfs(folder).ok().filter(|facts| facts.f_blocks > 0)?;
+    let bytes = |blocks: u64| blocks.saturating_mul(facts.f_frsize);
+    Some(Space { free_bytes: bytes(facts.f_bavail), total_bytes: bytes(facts.f_blocks) })
+}
