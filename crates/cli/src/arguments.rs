@@ -72,7 +72,7 @@ pub struct Load {
     /// Compute threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = count(1, 256), help_heading = "Resources")]
     threads: Option<usize>,
-    /// auto, cpu or gpu; auto never picks a software adapter
+    /// auto, cpu, gpu or cuda; auto never picks a software adapter
     #[arg(long, default_value = "auto", help_heading = "Resources")]
     backend: Backend,
 }
@@ -221,6 +221,9 @@ pub struct Bench {
     /// Chooses the tokens
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
+    /// Fill the caches first, with other tokens of the same lengths
+    #[arg(long)]
+    pub warm_up: bool,
     /// Record each token's experts, for `replay`
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,

@@ -1,5 +1,7 @@
 //! `spillway bench`: random tokens, so that routing cannot collapse into a loop.
 
+use std::ops::ControlFlow;
+
 use anyhow::Result;
 use serde_json::json;
 use spillway_engine::{Event, Prompt, TokenId};
@@ -21,6 +23,12 @@ pub fn bench(arguments: &Bench) -> Result<()> {
         |count| (0..count).map(|_| random.u32(..model.vocabulary_size() as TokenId)).collect();
     let (prompt, continuation) =
         (Prompt::from_tokens(draw(arguments.prompt_tokens)), draw(arguments.decode_tokens));
+    if arguments.warm_up {
+        let other = Prompt::from_tokens(draw(arguments.prompt_tokens));
+        let go_on = |_: Event| ControlFlow::Continue(());
+        let stats = session.benchmark(&other, &draw(arguments.decode_tokens), go_on)?;
+        output::note(format_args!("Warm-up: {}", output::summary(&stats)));
+    }
     if let Some(path) = &arguments.trace {
         session.start_trace(path)?;
     }

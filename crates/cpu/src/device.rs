@@ -110,6 +110,7 @@ impl Device for Cpu {
             token_bytes: sizes.workspace_bytes_per_token as u64,
             slot_bytes: layout.slot_bytes() as u64,
             // One layer's picks can all be in flight at once.
+            host_slot_bytes: 0,
             minimum_slots: sizes.picks_per_token,
             maximum_tokens: MAXIMUM_TOKENS,
             maximum_scratch_floats: usize::MAX,

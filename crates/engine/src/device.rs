@@ -24,39 +24,50 @@ pub fn threads(options: &Options) -> Result<usize> {
     }
 }
 
+/// What `auto` tries before the CPU, in order.
+const PREFERRED: [Backend; 2] = [Backend::Cuda, Backend::Gpu];
+
 /// Calls `plan` with the device that `options` ask for, and with the bytes that looking for
-/// another has left resident. `auto` tries a hardware GPU first.
+/// others has left resident.
 pub fn choose<T>(options: &Options, plan: impl Fn(Box<dyn Device>, u64) -> Result<T>) -> Result<T> {
     // Not every driver unloads, and only the first search shows what it took.
-    static DRIVER_BYTES: AtomicU64 = AtomicU64::new(0);
+    static DRIVER_BYTES: [AtomicU64; PREFERRED.len()] = [const { AtomicU64::new(0) }; _];
 
-    let threads = threads(options)?;
-    if options.backend != Backend::Cpu {
+    if options.backend != Backend::Auto {
+        return plan(find(options.backend, options)?, 0);
+    }
+    let mut left_bytes = 0;
+    for (backend, driver_bytes) in PREFERRED.into_iter().zip(&DRIVER_BYTES) {
         let before_bytes = machine::resident_bytes();
-        let found = gpu(options.backend == Backend::Gpu);
+        let found = find(backend, options);
         let taken_bytes = machine::resident_bytes().saturating_sub(before_bytes);
-        DRIVER_BYTES.fetch_max(taken_bytes.next_multiple_of(DRIVER_STEP_BYTES), Ordering::Relaxed);
+        driver_bytes.fetch_max(taken_bytes.next_multiple_of(DRIVER_STEP_BYTES), Ordering::Relaxed);
         // Someone who sized the card's budget wants to hear why it does not work.
-        let insists =
-            options.backend == Backend::Gpu || found.is_ok() && options.gpu_memory.is_some();
-        let planned = found.and_then(|gpu| plan(gpu, 0));
+        let insists = found.is_ok() && options.gpu_memory.is_some();
+        let planned = found.and_then(|device| plan(device, left_bytes));
         if insists || planned.is_ok() {
             return planned;
         }
+        left_bytes += driver_bytes.load(Ordering::Relaxed);
     }
-    let driver_bytes =
-        if options.backend == Backend::Auto { DRIVER_BYTES.load(Ordering::Relaxed) } else { 0 };
-    plan(Box::new(Cpu::new(threads)?), driver_bytes)
+    plan(find(Backend::Cpu, options)?, left_bytes)
 }
 
-#[cfg(feature = "gpu")]
-fn gpu(allow_software: bool) -> Result<Box<dyn Device>> {
-    Ok(Box::new(spillway_gpu::Gpu::find(allow_software)?))
-}
-
-#[cfg(not(feature = "gpu"))]
-fn gpu(_: bool) -> Result<Box<dyn Device>> {
-    let message =
-        "this build has no GPU back end. Use --backend cpu, or build with the gpu feature.";
-    Err(Error::new(ErrorKind::Device, message))
+fn find(backend: Backend, options: &Options) -> Result<Box<dyn Device>> {
+    Ok(match backend {
+        Backend::Auto | Backend::Cpu => Box::new(Cpu::new(threads(options)?)?),
+        // A software adapter is taken only when the back end is asked for by name.
+        #[cfg(feature = "gpu")]
+        Backend::Gpu => Box::new(spillway_gpu::Gpu::find(options.backend == backend)?),
+        #[cfg(feature = "cuda")]
+        Backend::Cuda => Box::new(spillway_cuda::Cuda::find()?),
+        #[cfg(not(all(feature = "cuda", feature = "gpu")))]
+        _ => {
+            let name = format!("{backend:?}").to_lowercase();
+            let message = format!(
+                "this build has no {name} back end. Use --backend auto, or build with the {name} feature."
+            );
+            return Err(Error::new(ErrorKind::Device, message));
+        }
+    })
 }

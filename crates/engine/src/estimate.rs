@@ -13,6 +13,8 @@ const DISK_PROBE_LAYERS: usize = 8;
 
 /// Cards are not probed. This is what an entry-level one reads a second.
 const CARD_BYTES_PER_SECOND: f64 = 200e9;
+/// And this is what it copies from the host, over eight lanes of PCIe 4.
+const BUS_BYTES_PER_SECOND: f64 = 12e9;
 
 /// The share of picks that miss is about this times `-ln(share of experts cached)`: a fit to the
 /// figures published for Qwen3.6 with 6% to 50% cached.
@@ -43,9 +45,13 @@ impl Estimate {
                 * layer.experts[0].parts().iter().map(|part| part.bytes).sum::<usize>()
         });
         let expert_bytes = picked.sum::<usize>() as f64;
-        let cached = plan.expert_slots() as f64 / plan.experts() as f64;
-        let disk_seconds =
-            (-MISS_SLOPE * cached.ln()).min(1.0) * expert_bytes / disk_bytes_per_second;
+        let missed_bytes = |slots: usize| {
+            (-MISS_SLOPE * (slots as f64 / plan.experts() as f64).ln()).min(1.0) * expert_bytes
+        };
+        let (slots, host_slots) = (plan.expert_slots(), plan.host_expert_slots());
+        let bus_bytes = if host_slots > 0 { missed_bytes(slots) } else { 0.0 };
+        let disk_seconds = missed_bytes(slots.max(host_slots)) / disk_bytes_per_second
+            + bus_bytes / BUS_BYTES_PER_SECOND;
         let memory_bytes = (costs.dense_bytes + 2 * costs.recurrent_bytes) as f64 + expert_bytes;
         let memory_seconds = memory_bytes / memory_bytes_per_second;
         // About half of the shorter one hides behind the longer.

@@ -55,26 +55,30 @@ impl StateOptions {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backend {
-    /// A hardware GPU on which the model fits, and otherwise the CPU.
+    /// The first of CUDA, a hardware GPU through wgpu and the CPU on which the model fits.
     #[default]
     Auto,
     /// The processor.
     Cpu,
     /// The best adapter that wgpu finds, even a software one.
     Gpu,
+    /// The first NVIDIA card that `CUDA_VISIBLE_DEVICES` leaves.
+    Cuda,
 }
 
 impl FromStr for Backend {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let message = match text {
-            "auto" => return Ok(Self::Auto),
-            "cpu" => return Ok(Self::Cpu),
-            "gpu" => return Ok(Self::Gpu),
-            "cuda" => "this release has no CUDA back end. Use gpu, which runs on NVIDIA cards.",
-            _ => "there is no such back end. Use auto, cpu or gpu.",
-        };
-        Err(Error::new(ErrorKind::Request, message))
+        match text {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "gpu" => Ok(Self::Gpu),
+            "cuda" => Ok(Self::Cuda),
+            _ => {
+                let message = "there is no such back end. Use auto, cpu, gpu or cuda.";
+                Err(Error::new(ErrorKind::Request, message))
+            }
+        }
     }
 }

@@ -40,7 +40,7 @@ impl Plan {
         })
     }
 
-    /// The back end that was chosen: `cpu` or `gpu`.
+    /// The back end that was chosen: `cpu`, `gpu` or `cuda`.
     pub fn backend(&self) -> &'static str {
         self.device.backend()
     }
@@ -65,6 +65,11 @@ impl Plan {
         self.budgets.card_bytes
     }
 
+    /// The smallest such budget that works at this context.
+    pub fn minimum_gpu_memory_bytes(&self) -> Option<u64> {
+        self.planner().minimum(self.context()).card_bytes
+    }
+
     /// The most tokens in a prompt and its answer.
     pub fn context(&self) -> usize {
         self.arena.context
@@ -78,6 +83,11 @@ impl Plan {
     /// How many experts that cache holds.
     pub fn expert_slots(&self) -> usize {
         self.arena.ceiling().slots.min(self.experts())
+    }
+
+    /// How many experts a second cache holds in host memory, between a card and the disk.
+    pub fn host_expert_slots(&self) -> usize {
+        self.planner().host_slots(self.budgets, self.context())
     }
 
     /// How many routed experts the model has, in all layers.
@@ -107,6 +117,8 @@ impl Plan {
         ];
         let mut items = Vec::from(device_items.map(|(name, bytes)| Item { name, bytes, on_gpu }));
         items.extend(self.planner().host_items(context));
+        let bytes = self.host_expert_slots() as u64 * costs.host_slot_bytes;
+        items.push(Item { name: "second expert cache", bytes, on_gpu: false });
         let host_bytes: u64 = items.iter().filter(|item| !item.on_gpu).map(|item| item.bytes).sum();
         items.push(Item {
             name: "page tables",
@@ -128,9 +140,9 @@ impl Plan {
     }
 
     /// Reads the dense weights. `progress` is given the bytes done and the bytes in all.
-    pub fn load(self, mut progress: impl FnMut(u64, u64)) -> Result<Session> {
+    pub fn load(mut self, mut progress: impl FnMut(u64, u64)) -> Result<Session> {
         // Left to fill its cache, such a plan would be killed by the system, perhaps hours later.
-        let most = self.planner().maximum(self.context());
+        let most = self.planner().maximum(self.context(), self.budgets.card_bytes);
         let limits = [
             (
                 "--memory",
@@ -154,6 +166,7 @@ impl Plan {
                 return Err(Error::new(ErrorKind::Budget, message));
             }
         }
+        self.device.set_host_slots(self.host_expert_slots());
         Session::load(
             self.device,
             self.arena,

@@ -131,25 +131,44 @@ impl Planner<'_> {
         self.budgets_for(context, MINIMUM_CHUNK_TOKENS, self.costs.minimum_slots, 1)
     }
 
-    /// More than this would go unused.
-    pub fn maximum(&self, context: usize) -> Budgets {
+    /// More than this would go unused, beside a card whose budget is `card_bytes`.
+    pub fn maximum(&self, context: usize, card_bytes: Option<u64>) -> Budgets {
         let arena = self.arena(Budgets { host_bytes: 0, card_bytes: None }, context);
-        self.budgets_for(context, usize::MAX, arena.most_slots(), arena.sequences())
+        let most = self.budgets_for(context, usize::MAX, arena.most_slots(), arena.sequences());
+        let cache_bytes =
+            self.most_host_slots(context, card_bytes) as u64 * self.costs.host_slot_bytes;
+        let host_bytes = most.host_bytes + cache_bytes + cache_bytes.div_ceil(PAGE_TABLE_SHARE - 1);
+        Budgets { host_bytes, ..most }
+    }
+
+    /// The experts that the host keeps for a card: as many as the rest of its budget holds.
+    pub fn host_slots(&self, budgets: Budgets, context: usize) -> usize {
+        let usable_bytes = budgets.host_bytes - budgets.host_bytes / PAGE_TABLE_SHARE;
+        let spare_bytes = usable_bytes.saturating_sub(self.host_bytes(context));
+        let slots = spare_bytes.checked_div(self.costs.host_slot_bytes).unwrap_or(0);
+        (slots as usize).min(self.most_host_slots(context, budgets.card_bytes))
+    }
+
+    /// A card that always has room for every expert needs no second copy of them.
+    fn most_host_slots(&self, context: usize, card_bytes: Option<u64>) -> usize {
+        let resident = self.budgets_for(context, usize::MAX, self.experts(), 1);
+        if card_bytes < resident.card_bytes { self.experts() } else { 0 }
     }
 
     fn budgets(&self, machine: Machine, context: usize) -> Budgets {
         let options = self.options;
         let longest = options.context.unwrap_or(self.model.maximum_context());
         let share = |percent: u64| machine.free_bytes / 100 * percent;
+        let card_bytes = self.costs.card_bytes.map(|free_bytes| {
+            let automatic = free_bytes / 100 * STRETCHED_PERCENT;
+            options.gpu_memory.map_or(automatic, |size| size.bytes_of(free_bytes))
+        });
         let automatic = share(AUTOMATIC_PERCENT)
             .max(self.minimum(context).host_bytes.min(share(STRETCHED_PERCENT)))
-            .min(self.maximum(longest).host_bytes);
+            .min(self.maximum(longest, card_bytes).host_bytes);
         Budgets {
             host_bytes: options.memory.map_or(automatic, |size| size.bytes_of(machine.total_bytes)),
-            card_bytes: self.costs.card_bytes.map(|free_bytes| {
-                let automatic = free_bytes / 100 * STRETCHED_PERCENT;
-                options.gpu_memory.map_or(automatic, |size| size.bytes_of(free_bytes))
-            }),
+            card_bytes,
         }
     }
 

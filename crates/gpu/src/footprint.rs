@@ -212,6 +212,7 @@ impl Footprint {
             position_step: POSITION_STEP,
             token_bytes: (4 * self.token_floats + 2 * token_control_bytes) as u64,
             slot_bytes: (self.slot_bytes + grain_bytes.div_ceil(self.bank_slots)) as u64,
+            host_slot_bytes: 0,
             minimum_slots: self.layout.experts().min(2),
             maximum_tokens,
             maximum_scratch_floats: self.half_arena_floats(),

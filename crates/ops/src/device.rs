@@ -21,6 +21,9 @@ pub trait Device {
     /// What running `manifest` costs here, or why it cannot run.
     fn costs(&self, manifest: &Manifest) -> Result<Costs>;
 
+    /// Lets a card keep so many experts in host memory too, at [`Costs::host_slot_bytes`] each.
+    fn set_host_slots(&mut self, _slots: usize) {}
+
     /// Reads the dense weights, reporting the bytes of each as it is done. No later
     /// [`Backend::reserve`] exceeds `ceiling` in any field; the fields do not all peak at once, so
     /// nothing may be committed for them yet.
@@ -86,6 +89,9 @@ pub struct Costs {
     /// The back end's own working memory for each of [`Shares::tokens`], besides the scratch floats.
     pub token_bytes: u64,
     pub slot_bytes: u64,
+    /// Host memory for each expert of a second cache, between the card and the disk; zero if the
+    /// back end has none.
+    pub host_slot_bytes: u64,
     pub minimum_slots: usize,
     /// The most tokens, and the most scratch floats, that one pass can have.
     pub maximum_tokens: usize,

@@ -3,7 +3,7 @@
 use crate::{Rows, SequenceId, StateId, VectorId};
 
 /// `x / sqrt(mean(x²) + epsilon) * weight`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Norm {
     pub weight: VectorId,
     pub epsilon: f32,

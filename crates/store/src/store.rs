@@ -206,18 +206,37 @@ impl Store {
     /// [Begins](Self::begin) a layer and asks for its experts. `picks` holds `per_token` experts for
     /// each token of the pass, in router order.
     pub fn request(&mut self, layer: usize, picks: &[ExpertId], per_token: usize) {
-        self.begin(layer);
-        self.cache.record(self.layout.keys(layer), picks, per_token);
-        if let Some(recorder) = &mut self.recorder {
-            recorder.record(layer, picks, per_token);
-        }
-        picks.iter().for_each(|&expert| self.wanted[usize::from(expert)] = true);
+        self.record(layer, picks, per_token);
         for expert in 0..self.wanted.len() {
             if self.wanted[expert] {
                 self.demand(self.first_key + expert);
             }
         }
         self.start_reads();
+    }
+
+    /// Counts and traces a layer's picks as [`Self::request`] does, but reads nothing. It is for a
+    /// tier that is filled from another, through [`Self::claim`].
+    pub fn note(&mut self, layer: usize, picks: &[ExpertId], per_token: usize) {
+        self.record(layer, picks, per_token);
+        for expert in (0..self.wanted.len()).filter(|&expert| self.wanted[expert]) {
+            match self.cache.slot_of(self.first_key + expert) {
+                Some(_) => self.counters.hits += 1,
+                None => self.counters.misses += 1,
+            }
+        }
+    }
+
+    /// Gives an expert that has no slot the coldest `usable` one, which the caller must fill.
+    pub fn claim(
+        &mut self,
+        layer: usize,
+        expert: ExpertId,
+        usable: impl Fn(SlotId) -> bool,
+    ) -> Option<SlotId> {
+        let slot = self.cache.victim(|slot| usable(SlotId(slot)))?;
+        self.cache.assign(slot, self.layout.key(layer, expert));
+        Some(SlotId(slot))
     }
 
     /// Adds experts that nobody picked to the current layer. They are leased like the others, but
@@ -305,6 +324,15 @@ impl Store {
     /// Closes the trace, and reports any write that failed.
     pub fn finish_trace(&mut self) -> Result<()> {
         self.recorder.take().map_or(Ok(()), Recorder::finish)
+    }
+
+    fn record(&mut self, layer: usize, picks: &[ExpertId], per_token: usize) {
+        self.begin(layer);
+        self.cache.record(self.layout.keys(layer), picks, per_token);
+        if let Some(recorder) = &mut self.recorder {
+            recorder.record(layer, picks, per_token);
+        }
+        picks.iter().for_each(|&expert| self.wanted[usize::from(expert)] = true);
     }
 
     fn demand(&mut self, key: Key) {

@@ -79,6 +79,14 @@ fn a_benchmarks_trace_replays() {
 }
 
 #[test]
+fn a_warm_up_fills_the_cache_and_leaves_no_prompt_to_reuse() {
+    let flags = ["bench", MODEL, "--prompt-tokens", "1", "--decode-tokens", "30", "--json"];
+    let [cold, warm] = [&[][..], &["--warm-up"]].map(|more| json(&[&flags, more].concat(), ""));
+    assert!(warm["stats"]["expert_misses"].as_u64() < cold["stats"]["expert_misses"].as_u64());
+    assert!(warm["stats"]["cached_tokens"] == 0 && warm["stats"]["generated_tokens"] == 30);
+}
+
+#[test]
 fn scored_logits_and_perplexity_are_those_of_transformers() {
     let out = tempfile::NamedTempFile::new().unwrap();
     let (tokens, out_name) = ("models/granite/hf.tokens.json", out.path().to_str().unwrap());

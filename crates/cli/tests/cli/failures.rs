@@ -52,6 +52,15 @@ fn a_missing_shard_is_named() {
 }
 
 #[test]
+fn cuda_without_a_card_names_another_back_end() {
+    let mut command = spillway(&["run", MODEL, "Hi", "--backend", "cuda"]);
+    let output = command.env("CUDA_VISIBLE_DEVICES", "").output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert_eq!((output.status.code(), message.lines().count()), (Some(1), 1), "{message}");
+    assert!(message.contains("--backend"), "{message}");
+}
+
+#[test]
 fn a_request_that_cannot_work_says_what_would() {
     assert_fails(
         &["run", MODEL, "Hi", "--memory", "1MB"],

@@ -34,7 +34,7 @@ pub fn every_fixture_matches_its_oracle(backend: Backend) {
             mean_kl(&expected, &found, model.vocabulary_size())
         };
         // llama.cpp's 8-bit activations cost it up to 0.0011 here, and the faintest mistake 0.037.
-        let rounds = case["quantized"] == true && backend == Backend::Cpu;
+        let rounds = case["quantized"] == true && backend != Backend::Gpu;
         let limit = if rounds { 2e-3 } else { 1e-6 };
         let (exact, oracle) = (kl("exact_logits"), kl("logits"));
         let oracle_limit = limit + 1.5 * case["oracle_kl"].as_f64().unwrap_or(0.0);
@@ -48,9 +48,16 @@ pub fn logits_do_not_depend_on_the_budget_or_the_threads(backend: Backend) {
         let (tight, mut roomy) = (tight_options(&model, backend), options(backend));
         roomy.threads = Some(5);
         let expected = bits(&all_logits(&mut load(&model, &roomy), &tokens));
-        let mut session = load(&model, &tight);
-        for _cold_then_warm in 0..2 {
-            assert!(bits(&all_logits(&mut session, &tokens)) == expected);
+        // What the host has to spare beside a small card may become a second cache.
+        let mut tiered = tight.clone();
+        tiered.memory = None;
+        let is_tiered = model.plan(&tiered).unwrap().host_expert_slots() > 0;
+        assert_eq!(is_tiered, backend == Backend::Cuda);
+        for options in [&tight].into_iter().chain(is_tiered.then_some(&tiered)) {
+            let mut session = load(&model, options);
+            for _cold_then_warm in 0..2 {
+                assert!(bits(&all_logits(&mut session, &tokens)) == expected);
+            }
         }
     }
     let model = open(PLAIN);

@@ -28,7 +28,9 @@ pub fn options(backend: Backend) -> Options {
 pub fn tight_options(model: &Model, backend: Backend) -> Options {
     let mut options = options(backend);
     options.threads = Some(1);
-    options.memory = Some(Size::Bytes(model.plan(&options).unwrap().minimum_memory_bytes()));
+    let plan = model.plan(&options).unwrap();
+    options.memory = Some(Size::Bytes(plan.minimum_memory_bytes()));
+    options.gpu_memory = plan.minimum_gpu_memory_bytes().map(Size::Bytes);
     options
 }
 
@@ -37,8 +39,19 @@ pub fn load(model: &Model, options: &Options) -> Session {
 }
 
 pub fn is_available(backend: Backend, test: &str) -> bool {
-    let Err(error) = open(PLAIN).plan(&options(backend)) else { return true };
-    assert!(std::env::var_os("CI").is_none() || cfg!(not(feature = "gpu")), "{error}");
+    let error = match open(PLAIN).plan(&options(backend)) {
+        Err(error) => error,
+        Ok(plan) => {
+            // The card stays open, since making a context takes longer than most tests.
+            if backend == Backend::Cuda {
+                std::mem::forget(plan);
+            }
+            return true;
+        }
+    };
+    // CI has a software adapter, but no card.
+    let is_expected = cfg!(feature = "gpu") && backend == Backend::Gpu;
+    assert!(std::env::var_os("CI").is_none() || !is_expected, "{error}");
     let _ = writeln!(std::io::stderr(), "skipped {test} on {backend:?}: {error}");
     false
 }

@@ -32,3 +32,4 @@ mod exactness;
 
 on_backend!(cpu, Cpu);
 on_backend!(gpu, Gpu);
+on_backend!(cuda, Cuda);

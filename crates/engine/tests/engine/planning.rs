@@ -24,6 +24,34 @@ fn a_plan_stays_in_its_budget_and_any_budget_under_the_minimum_is_refused() {
 }
 
 #[test]
+fn a_card_and_its_second_cache_stay_in_their_budgets() {
+    if !is_available(Backend::Cuda, "a_card_and_its_second_cache_stay_in_their_budgets") {
+        return;
+    }
+    let model = open(HYBRID);
+    let roomy = model.plan(&options(Backend::Cuda)).unwrap();
+    assert_eq!((roomy.expert_slots(), roomy.host_expert_slots()), (roomy.experts(), 0));
+
+    let mut options = tight_options(&model, Backend::Cuda);
+    let least = [roomy.minimum_memory_bytes(), roomy.minimum_gpu_memory_bytes().unwrap()];
+    let host_slots = [0, 100_000, 100_000_000].map(|spare_bytes| {
+        options.memory = Some(Size::Bytes(least[0] + spare_bytes));
+        let plan = model.plan(&options).unwrap();
+        for (on_gpu, budget) in [(false, least[0] + spare_bytes), (true, least[1])] {
+            let items = plan.items().into_iter().filter(|item| item.on_gpu == on_gpu);
+            assert!(items.map(|item| item.bytes).sum::<u64>() <= budget);
+        }
+        plan.host_expert_slots()
+    });
+    assert_eq!([host_slots[0], host_slots[2]], [0, roomy.experts()]);
+    assert!((1..roomy.experts()).contains(&host_slots[1]));
+
+    options.gpu_memory = Some(Size::Bytes(least[1] - 1));
+    let error = model.plan(&options).err().unwrap();
+    assert!(error.kind() == ErrorKind::Budget && error.to_string().contains("Use --gpu-memory"));
+}
+
+#[test]
 fn the_budget_that_an_error_suggests_works() {
     let (model, mut options) = (open(HYBRID), options(Backend::Cpu));
     options.memory = Some(Size::Bytes(0));

@@ -1,0 +1,175 @@
+//! A loaded model. Operations become tasks, tasks launches, and a decode's launches graphs.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use spillway_ops::{
+    Attention, Backend, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations, Result, Rows,
+    SequenceId, Shares, StateId,
+};
+use spillway_store::{ExpertId, Files, Store};
+
+use crate::driver::Card;
+use crate::footprint::Footprint;
+use crate::fusion::{Task, Tasks};
+use crate::kernels::elementwise::{Change, Strided};
+use crate::kernels::{FEW_TOKENS, Launcher};
+use crate::mixer::Mixer;
+
+pub struct Loaded {
+    // First, so that the card is done before the mixer's memory goes.
+    launcher: Launcher,
+    mixer: Mixer,
+    tasks: Tasks,
+    footprint: Footprint,
+}
+
+impl Loaded {
+    pub fn new(
+        card: &Arc<Card>,
+        manifest: &Manifest,
+        files: Arc<Files>,
+        ceiling: Shares,
+        host_slots: usize,
+        progress: &mut dyn FnMut(usize),
+    ) -> Result<Self> {
+        let footprint = Footprint::new(manifest)?;
+        Ok(Self {
+            launcher: Launcher::new(card, manifest, &footprint, &files, ceiling, progress)?,
+            mixer: Mixer::new(card, manifest, &footprint, files, ceiling, host_slots)?,
+            tasks: Tasks::default(),
+            footprint,
+        })
+    }
+
+    /// Turns the tasks into launches. Nothing can join them after this.
+    fn lower(&mut self) {
+        for task in self.tasks.0.drain(..) {
+            match task {
+                Task::Products(products) => self.launcher.products(&products),
+                Task::Change(change) => self.launcher.change(change),
+                Task::Attend(out, attention, calls) => {
+                    self.launcher.attend(out, &attention, &calls)
+                }
+                Task::Delta(out, delta, calls) => self.launcher.gated_delta(out, &delta, &calls),
+                Task::Route(route, rider) => self.launcher.route(&route, rider),
+            }
+        }
+    }
+
+    /// Waits for everything, and gives the store the picks that it has not seen.
+    fn settle(&mut self) -> Result<()> {
+        self.lower();
+        self.launcher.queue.finish()?;
+        self.mixer.collect_resident(&self.launcher.queue.stream)
+    }
+}
+
+impl Operations for Loaded {
+    fn write(&mut self, rows: Rows, floats: &[f32]) {
+        assert_eq!(floats.len(), rows.floats().len());
+        self.lower();
+        let to = self.launcher.floats(rows);
+        self.launcher.queue.upload(to, cast_slice(floats));
+        // The card copies a long chunk's embeddings while the host reads the next ones.
+        if rows.count > FEW_TOKENS {
+            self.launcher.queue.submit();
+        }
+    }
+
+    fn read(&mut self, rows: Rows, floats: &mut [f32]) -> Result<()> {
+        assert_eq!(floats.len(), rows.floats().len());
+        self.lower();
+        let from = Strided::packed(self.launcher.floats(rows));
+        self.launcher.queue.download(from, cast_slice_mut(floats), rows.count <= FEW_TOKENS)?;
+        self.settle()
+    }
+
+    fn rms_norm(&mut self, out: Rows, x: Rows, norm: Norm) {
+        self.tasks.rms_norm(out, x, norm);
+    }
+
+    fn project(&mut self, out: Rows, x: Rows, matrix: MatrixId) {
+        self.tasks.project(out, x, matrix);
+    }
+
+    fn add_scaled(&mut self, x: Rows, y: Rows, scale: f32) {
+        self.tasks.change(Change::AddScaled { x, y, scale });
+    }
+
+    fn swiglu(&mut self, gate: Rows, up: Rows) {
+        self.tasks.change(Change::Swiglu { gate, up });
+    }
+
+    fn add_gated(&mut self, x: Rows, y: Rows, gate: Rows) {
+        self.tasks.change(Change::AddGated { x, y, gate });
+    }
+
+    fn attend(&mut self, out: Rows, attention: &Attention) {
+        self.tasks.attend(out, attention);
+    }
+
+    fn gated_delta(&mut self, out: Rows, delta: &GatedDelta) {
+        self.tasks.gated_delta(out, delta);
+    }
+
+    fn route(&mut self, mixture: MixtureId, logits: Rows) -> Result<()> {
+        if self.mixer.must_settle_before(mixture.0) {
+            self.settle()?;
+        }
+        self.tasks.0.push(Task::Route(self.mixer.route(mixture.0, logits), None));
+        self.launcher.queue.check()
+    }
+
+    fn mix(&mut self, residual: Rows, x: Rows, scale: f32) -> Result<()> {
+        let shared = self.tasks.take_shared(residual, x);
+        self.lower();
+        self.mixer.mix(&mut self.launcher, residual, x, scale, shared)
+    }
+}
+
+impl Backend for Loaded {
+    fn reserve(&mut self, shares: Shares) -> Result<()> {
+        self.settle()?;
+        self.mixer.abandon();
+        self.mixer.tiers.shrink(shares.slots)?;
+        self.launcher.reserve(&self.footprint, shares)?;
+        self.mixer.tiers.grow(shares.slots)
+    }
+
+    fn save(
+        &mut self,
+        sequence: SequenceId,
+        state: StateId,
+        positions: Range<usize>,
+        bytes: &mut [u8],
+    ) -> Result<()> {
+        self.lower();
+        let from = self.launcher.states.locate(sequence, state, positions, bytes.len());
+        self.launcher.queue.download(from, bytes, false)
+    }
+
+    fn restore(
+        &mut self,
+        sequence: SequenceId,
+        state: StateId,
+        positions: Range<usize>,
+        bytes: &[u8],
+    ) -> Result<()> {
+        self.lower();
+        let to = self.launcher.states.locate(sequence, state, positions, bytes.len());
+        self.launcher.queue.upload_rows(to, bytes);
+        self.launcher.queue.finish()
+    }
+
+    fn preload(&mut self, mixture: MixtureId, experts: &[ExpertId]) -> Result<()> {
+        self.settle()?;
+        self.mixer.preload(&self.launcher.queue.stream, mixture.0, experts)
+    }
+
+    /// The card's tier. It hears of a resident layer's picks at the next wait.
+    fn store(&mut self) -> &mut Store {
+        &mut self.mixer.tiers.card
+    }
+}

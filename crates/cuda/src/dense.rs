@@ -1,0 +1,58 @@
+//! The weights that stay on the card, in their file encoding.
+
+use spillway_ops::{Manifest, Result, VectorId};
+use spillway_store::Files;
+
+use crate::driver::{Address, Span, Stream};
+use crate::footprint::Packer;
+use crate::kernels::product::Weights;
+
+pub struct Dense {
+    _memory: Span,
+    pub matrices: Vec<Weights>,
+    vectors: Vec<Address>,
+}
+
+impl Dense {
+    pub fn load(
+        stream: &Stream,
+        manifest: &Manifest,
+        files: &Files,
+        bytes: usize,
+        progress: &mut dyn FnMut(usize),
+    ) -> Result<Self> {
+        let mut memory = Span::new(&stream.card, bytes, bytes)?;
+        memory.grow(bytes)?;
+        let (mut packer, mut matrices, mut vectors) = (Packer::default(), Vec::new(), Vec::new());
+        for matrix in &manifest.matrices {
+            let planes = matrix.planes.map(|plane| memory.at(packer.take(plane.bytes)));
+            for (mut to, extent) in planes.into_iter().zip(matrix.planes) {
+                let mut copied = Ok(());
+                files.read_pieces(extent, |piece| {
+                    if copied.is_ok() {
+                        copied = stream.copy(to, piece);
+                    }
+                    to += piece.len() as u64;
+                })?;
+                copied?;
+            }
+            matrices.push(Weights::new(matrix, planes));
+            progress(matrix.bytes());
+        }
+        let (mut staging, mut floats) = (Vec::new(), Vec::new());
+        for vector in &manifest.vectors {
+            floats.resize(vector.floats(), 0.0);
+            files.read_floats(&vector.source, &mut staging, &mut floats)?;
+            floats.iter_mut().for_each(|float| *float = vector.transform.apply(*float));
+            let address = memory.at(packer.take(4 * floats.len()));
+            stream.copy(address, bytemuck::cast_slice(&floats))?;
+            vectors.push(address);
+            progress(vector.source.bytes());
+        }
+        Ok(Self { _memory: memory, matrices, vectors })
+    }
+
+    pub fn vector(&self, vector: VectorId) -> Address {
+        self.vectors[vector.0]
+    }
+}

@@ -1,0 +1,183 @@
+//! The card, its context and its code.
+
+use std::ffi::{CStr, CString};
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use cudarc::driver::sys::{
+    self, CUdevice_attribute as Attribute, CUfunction_attribute as Property, CUresult,
+};
+use spillway_ops::{Error, Result};
+
+/// CUDA 12.0, which reads the PTX and has every call that is made here.
+const OLDEST_DRIVER: i32 = 12_000;
+const OLDEST_CAPABILITY: (usize, usize) = (7, 5);
+/// The shared memory of a block on the oldest cards.
+const SHARED_BYTES: i32 = 64 << 10;
+
+/// A kernel, valid as long as its card.
+#[derive(Clone, Copy, Default)]
+pub struct Function(pub(super) usize);
+
+/// The first card that `CUDA_VISIBLE_DEVICES` leaves.
+pub struct Card {
+    pub(super) device: sys::CUdevice,
+    context: sys::CUcontext,
+    modules: Mutex<Vec<(&'static str, sys::CUmodule)>>,
+    pub name: String,
+    pub capability: (usize, usize),
+    pub multiprocessors: usize,
+    /// The most threads that run at once.
+    pub threads: usize,
+}
+
+// SAFETY: the driver is thread-safe, and every call first makes the context current.
+unsafe impl Send for Card {}
+// SAFETY: as above.
+unsafe impl Sync for Card {}
+
+impl Card {
+    /// Everything in the process shares one, so that the kernels are translated once.
+    pub fn open() -> Result<Arc<Self>> {
+        static OPEN: Mutex<Weak<Card>> = Mutex::new(Weak::new());
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        let card = open.upgrade().map_or_else(|| Self::new().map(Arc::new), Ok)?;
+        *open = Arc::downgrade(&card);
+        Ok(card)
+    }
+
+    fn new() -> Result<Self> {
+        start_driver()?;
+        let (mut device, mut context, mut name) = (0, null_mut(), [0u8; 256]);
+        // SAFETY: both write to locals, and the second leaves the name's last zero alone.
+        unsafe {
+            check(sys::cuDeviceGet(&mut device, 0))?;
+            check(sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+        }
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
+        let attribute = |attribute| {
+            let mut value = 0;
+            // SAFETY: it writes to a local.
+            check(unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) })
+                .map(|()| value as usize)
+        };
+        let capability = (
+            attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        );
+        let suits = capability >= OLDEST_CAPABILITY
+            && attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? == 0
+            && attribute(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)? != 0;
+        if !suits {
+            return Err(Error::Device(format!(
+                "the CUDA back end needs a discrete card of compute capability 7.5 or later, with virtual memory management, and {name} is not one. Use --backend gpu or cpu."
+            )));
+        }
+        let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        let threads = multiprocessors
+            * attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)?;
+        // SAFETY: it writes to a local, and `drop` releases the context.
+        check(unsafe { sys::cuDevicePrimaryCtxRetain(&mut context, device) })?;
+        let (name, modules) = (name.into_owned(), Mutex::default());
+        let card = Self { device, context, modules, name, capability, multiprocessors, threads };
+        // No kernel here has a stack, and the default sets a kilobyte aside for every thread.
+        // SAFETY: the driver raises the limit again for a kernel that needs more.
+        let _ = card.call(|| unsafe { sys::cuCtxSetLimit(sys::CUlimit::CU_LIMIT_STACK_SIZE, 0) });
+        Ok(card)
+    }
+
+    /// Makes a call into the driver, on whichever thread this is.
+    pub(super) fn call(&self, call: impl FnOnce() -> CUresult) -> Result<()> {
+        // SAFETY: the context lives as long as `self`.
+        check(unsafe { sys::cuCtxSetCurrent(self.context) })?;
+        check(call())
+    }
+
+    /// The memory that is free, and all of it.
+    pub fn memory_bytes(&self) -> Result<(usize, usize)> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: it writes to locals.
+        self.call(|| unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) })?;
+        Ok((free, total))
+    }
+
+    /// A kernel of a module. The driver translates each module once, and keeps the result on disk.
+    pub fn function(&self, module: (&'static str, &str), name: &str) -> Result<Function> {
+        let text = |text: &str| CString::new(text).expect("PTX has no zero bytes");
+        let mut modules = self.modules.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = modules.iter().find(|known| known.0 == module.0);
+        let mut handle = known.map_or(null_mut(), |known| known.1);
+        if handle.is_null() {
+            let ptx = text(module.1);
+            // SAFETY: the text ends with a zero.
+            self.call(|| unsafe { sys::cuModuleLoadData(&mut handle, ptx.as_ptr().cast()) })?;
+            modules.push((module.0, handle));
+        }
+        let (mut function, mut fixed_bytes, name) = (null_mut(), 0, text(name));
+        let fixed = Property::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES;
+        let dynamic = Property::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the module is loaded, and the results go to locals.
+        unsafe {
+            self.call(|| sys::cuModuleGetFunction(&mut function, handle, name.as_ptr()))?;
+            self.call(|| sys::cuFuncGetAttribute(&mut fixed_bytes, fixed, function))?;
+            self.call(|| sys::cuFuncSetAttribute(function, dynamic, SHARED_BYTES - fixed_bytes))?;
+        }
+        Ok(Function(function as usize))
+    }
+}
+
+impl Drop for Card {
+    fn drop(&mut self) {
+        let modules =
+            std::mem::take(self.modules.get_mut().unwrap_or_else(PoisonError::into_inner));
+        // SAFETY: every stream and allocation holds the card, so none is left.
+        unsafe {
+            modules.into_iter().for_each(|module| _ = self.call(|| sys::cuModuleUnload(module.1)));
+            sys::cuDevicePrimaryCtxRelease_v2(self.device);
+        }
+    }
+}
+
+/// The bindings panic on a library or a call that is missing, so both are ruled out first.
+fn start_driver() -> Result<()> {
+    let refuse = |cause: &str| Err(Error::Device(format!("{cause}, or use --backend gpu or cpu.")));
+    // SAFETY: loading the library runs only its own initialisers.
+    if !unsafe { sys::is_culib_present() } {
+        return refuse("NVIDIA's driver (libcuda) was not found. Install it");
+    }
+    let mut version = 0;
+    // SAFETY: every driver has both calls, and the first writes to a local.
+    match unsafe { (sys::cuDriverGetVersion(&mut version), sys::cuInit(0)) } {
+        (_, CUresult::CUDA_ERROR_NO_DEVICE) => {
+            refuse("NVIDIA's driver sees no card. Check nvidia-smi and CUDA_VISIBLE_DEVICES")
+        }
+        (_, CUresult::CUDA_SUCCESS) if version >= OLDEST_DRIVER => Ok(()),
+        (_, CUresult::CUDA_SUCCESS) => {
+            refuse("NVIDIA's driver is too old for the CUDA back end. Install release 525 or later")
+        }
+        (_, failure) => refuse(&format!(
+            "NVIDIA's driver did not start (error {}). Check nvidia-smi",
+            failure as u32
+        )),
+    }
+}
+
+fn check(result: CUresult) -> Result<()> {
+    let message = match result {
+        CUresult::CUDA_SUCCESS => return Ok(()),
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+            "the card is out of memory. Close other programs that use it, or use a smaller --gpu-memory.".into()
+        }
+        failure => {
+            let mut text = std::ptr::null();
+            // SAFETY: the driver gives a static string, or leaves a null.
+            let cause = unsafe {
+                sys::cuGetErrorString(failure, &mut text);
+                if text.is_null() { c"unknown" } else { CStr::from_ptr(text) }
+            };
+            let (cause, code) = (cause.to_string_lossy(), failure as u32);
+            format!("the card failed: {cause} (CUDA error {code}). Start again, or use --backend gpu or cpu.")
+        }
+    };
+    Err(Error::Device(message))
+}

@@ -1,0 +1,12 @@
+//! Owned handles over NVIDIA's driver, which is found at run time.
+#![allow(unsafe_code)]
+
+mod card;
+mod graph;
+mod memory;
+mod stream;
+
+pub use card::{Card, Function};
+pub use graph::{Graph, Launch, Launches};
+pub use memory::{Address, PAGE_BYTES, Pinned, Pinning, Span};
+pub use stream::{Event, Stream};

@@ -1,0 +1,263 @@
+//! Where everything lies on the card, worked out once for both the plan and the load.
+
+use spillway_formats::Matrix;
+use spillway_ops::{Costs, Error, Manifest, Mixture, Result, Shares, State};
+use spillway_store::{Layout, PARTS, Region, Store};
+
+use crate::driver::PAGE_BYTES;
+use crate::kernels::attention::SPAN;
+use crate::kernels::experts::{Job, MOST_JOBS};
+use crate::kernels::product::{MOST_COLUMNS, quantized_bytes};
+use crate::kernels::{Cursor, FEW_TOKENS};
+use crate::picks::Picks;
+use crate::queue::{REMEMBERED_LAUNCHES, TRANSFER_BYTES};
+
+/// Every matrix and buffer starts on a multiple of this, which suits wide loads and the copy engine.
+const ALIGNMENT: usize = 256;
+
+/// Each mapping takes the driver a fraction of a millisecond, and a long chunk moves hundreds of
+/// megabytes between these two. What the rounding wastes is planned for.
+pub const SLOT_GRAIN_BYTES: usize = 16 << 20;
+pub const WORK_GRAIN_BYTES: usize = 16 << 20;
+
+/// The driver's libraries, its buffers, and its compiler on the first run.
+const HOST_DRIVER_BYTES: usize = 384 << 20;
+/// What the driver keeps for each launch of a graph, on the host and on the card.
+const GRAPH_BYTES_PER_LAUNCH: usize = 8 << 10;
+/// The system's and the driver's tables take up to this share of the memory that they map.
+const TABLE_SHARE: usize = 256;
+
+/// Host memory that reads land in even without a cache there: enough to keep a disk busy.
+const STAGING_BYTES: usize = 64 << 20;
+const STAGING_SLOTS: usize = 32;
+
+const MAXIMUM_TOKENS: usize = 16_384;
+/// Enough blocks of `matmul` for the largest cards.
+const BLOCK_TOKENS: usize = 1024;
+const POSITION_STEP: usize = 2 * SPAN;
+/// The query heads for each key/value head whose partial results have room.
+const PLANNED_GROUP: usize = 16;
+
+/// Hands out aligned offsets.
+#[derive(Default)]
+pub struct Packer {
+    pub bytes: usize,
+}
+
+impl Packer {
+    pub fn take(&mut self, bytes: usize) -> usize {
+        let start = self.bytes;
+        self.bytes += bytes.next_multiple_of(ALIGNMENT);
+        start
+    }
+}
+
+/// Where a layer's experts have their parts in a slot, and where those end.
+pub fn slot_offsets(mixture: &Mixture) -> ([usize; PARTS], usize) {
+    let mut slot = Packer::default();
+    (mixture.experts[0].parts().map(|part| slot.take(part.bytes)), slot.bytes)
+}
+
+/// The offsets of the buffers in which a layer's experts work, and their end.
+pub fn expert_buffers(gate: &Matrix, tokens: usize, per_token: usize) -> ([usize; 5], usize) {
+    let (mut buffers, picks) = (Packer::default(), tokens * per_token);
+    let (hidden_bytes, output_bytes) = (picks * gate.rows * 4, picks * gate.columns * 4);
+    let quantized = [tokens * quantized_bytes(gate.columns), picks * quantized_bytes(gate.rows)];
+    let sizes = [hidden_bytes, hidden_bytes, output_bytes, quantized[0], quantized[1]];
+    (sizes.map(|bytes| buffers.take(bytes)), buffers.bytes)
+}
+
+/// Offsets in the working memory, which starts with the scratch floats. Only the last one's size
+/// depends on the context, so that a decode's graphs outlive its growth.
+#[derive(Clone, Copy, Default)]
+pub struct Work {
+    pub cursors: usize,
+    pub jobs: usize,
+    pub weights: usize,
+    pub order: usize,
+    /// For one operation at a time.
+    pub buffers: usize,
+    pub partials: usize,
+    pub end: usize,
+}
+
+pub struct Footprint {
+    pub layout: Layout,
+    /// Each state's offset in a sequence's memory: recurrent states, then position after position.
+    pub state_offsets: Vec<usize>,
+    pub recurrent_bytes: usize,
+    pub position_bytes: usize,
+    pub slot_bytes: usize,
+    pub dense_bytes: usize,
+    pub staging_slots: usize,
+    pub per_token: usize,
+    buffer_bytes_per_token: usize,
+    partial_bytes_per_position: usize,
+}
+
+impl Footprint {
+    pub fn new(manifest: &Manifest) -> Result<Self> {
+        let experts = || manifest.mixtures.iter().map(|mixture| mixture.experts[0]);
+        let matrices = experts()
+            .flat_map(|expert| [expert.gate, expert.down])
+            .chain(manifest.matrices.iter().copied());
+        let columns = matrices.map(|matrix| matrix.columns).fold(0, usize::max);
+        if columns > MOST_COLUMNS {
+            return Err(Error::Device(format!(
+                "this model has a matrix of {columns} columns, and the CUDA back end takes at most {MOST_COLUMNS}. Use --backend gpu or cpu."
+            )));
+        }
+        let mut dense = Packer::default();
+        let planes =
+            manifest.matrices.iter().flat_map(|matrix| matrix.planes.map(|plane| plane.bytes));
+        planes
+            .chain(manifest.vectors.iter().map(|vector| 4 * vector.floats()))
+            .for_each(|bytes| _ = dense.take(bytes));
+
+        let recurrent_bytes = manifest.states.iter().map(|state| state.bytes(0)).sum();
+        let (mut recurrent_end, mut position_end) = (0, recurrent_bytes);
+        let (mut buffer_bytes, mut partial_bytes) = (quantized_bytes(columns), 0);
+        let mut state_offsets = Vec::new();
+        for state in &manifest.states {
+            let end = match *state {
+                State::KeyValues { heads, head_width } => {
+                    partial_bytes = partial_bytes.max(heads * PLANNED_GROUP * (head_width + 2) * 4);
+                    &mut position_end
+                }
+                State::Delta(heads) => {
+                    buffer_bytes = buffer_bytes.max(4 * heads.channels());
+                    &mut recurrent_end
+                }
+            };
+            state_offsets.push(std::mem::replace(end, *end + state.bytes(1)));
+        }
+
+        let (layout, mixtures) = (manifest.layout(), manifest.mixtures.iter());
+        let buffers = |mixture: &Mixture| {
+            expert_buffers(&mixture.experts[0].gate, 1, mixture.experts_per_token).1
+        };
+        Ok(Self {
+            state_offsets,
+            recurrent_bytes,
+            position_bytes: position_end - recurrent_bytes,
+            slot_bytes: mixtures
+                .clone()
+                .map(|mixture| slot_offsets(mixture).1)
+                .fold(ALIGNMENT, usize::max),
+            dense_bytes: dense.bytes.max(1).next_multiple_of(PAGE_BYTES),
+            staging_slots: (STAGING_BYTES / layout.slot_bytes().max(1)).clamp(2, STAGING_SLOTS),
+            per_token: mixtures
+                .clone()
+                .map(|mixture| mixture.experts_per_token)
+                .fold(1, usize::max),
+            buffer_bytes_per_token: mixtures.map(buffers).fold(buffer_bytes, usize::max),
+            partial_bytes_per_position: partial_bytes.div_ceil(SPAN),
+            layout,
+        })
+    }
+
+    pub fn sequence_bytes(&self, positions: usize) -> usize {
+        if positions == 0 { 0 } else { self.recurrent_bytes + positions * self.position_bytes }
+    }
+
+    pub fn work(&self, shares: Shares) -> Work {
+        let mut work = Packer::default();
+        work.take(4 * shares.scratch_floats);
+        Work {
+            cursors: work.take(FEW_TOKENS * size_of::<Cursor>()),
+            jobs: work.take(MOST_JOBS * size_of::<Job>()),
+            weights: work.take(4 * shares.tokens * self.per_token),
+            order: work.take(4 * shares.tokens * self.per_token),
+            buffers: work.take(shares.tokens * self.buffer_bytes_per_token),
+            partials: work
+                .take(shares.positions.iter().sum::<usize>() * self.partial_bytes_per_position),
+            end: work.bytes,
+        }
+    }
+
+    /// On a card whose context takes `context_bytes`, and which has `card_bytes` for it and the rest.
+    pub fn costs(&self, card_bytes: usize, context_bytes: usize) -> Costs {
+        let with_tables = |bytes: usize| (bytes + bytes.div_ceil(TABLE_SHARE)) as u64;
+        let graph_bytes = REMEMBERED_LAUNCHES * GRAPH_BYTES_PER_LAUNCH;
+        let staging_bytes = self.staging_slots * self.layout.slot_bytes() + Region::GRAIN;
+        let picks_bytes = Picks::bytes(&self.layout, MAXIMUM_TOKENS, self.per_token);
+        let host_bytes = HOST_DRIVER_BYTES + graph_bytes + 2 * TRANSFER_BYTES + picks_bytes;
+        let fixed_work_bytes = self.work(Shares::default()).end + 8 * ALIGNMENT;
+        let rounding_bytes = SLOT_GRAIN_BYTES + WORK_GRAIN_BYTES;
+        Costs {
+            card_bytes: Some(card_bytes as u64),
+            host_bytes: host_bytes as u64
+                + with_tables(staging_bytes)
+                + 2 * Store::overhead_bytes(&self.layout),
+            overhead_bytes: (context_bytes + graph_bytes + fixed_work_bytes + rounding_bytes)
+                as u64,
+            dense_bytes: self.dense_bytes as u64,
+            recurrent_bytes: (self.recurrent_bytes + PAGE_BYTES) as u64,
+            position_bytes: (self.position_bytes + self.partial_bytes_per_position) as u64,
+            position_step: POSITION_STEP,
+            token_bytes: (self.buffer_bytes_per_token + 8 * self.per_token) as u64,
+            slot_bytes: self.slot_bytes as u64,
+            host_slot_bytes: with_tables(self.layout.slot_bytes()),
+            minimum_slots: self.per_token,
+            maximum_tokens: MAXIMUM_TOKENS,
+            // Kernels count floats in 32 bits.
+            maximum_scratch_floats: 1 << 30,
+            block_tokens: BLOCK_TOKENS,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use spillway_formats::Encoding;
+    use spillway_ops::DeltaHeads;
+    use spillway_reference::conformance::Weights;
+
+    use super::*;
+
+    #[test]
+    fn the_costs_cover_every_mapping_and_the_buffers_every_chunk() {
+        let mut weights = Weights::new(0);
+        let expert = weights.expert(96, 32, [Encoding::Q8_0; 3]);
+        weights.mixture(Mixture {
+            experts: vec![expert; 5],
+            experts_per_token: 3,
+            normalize: true,
+        });
+        weights.state(State::KeyValues { heads: 3, head_width: 48 });
+        let heads =
+            DeltaHeads { key_heads: 1, value_heads: 2, key_width: 16, value_width: 16, taps: 2 };
+        weights.state(State::Delta(heads));
+        let footprint = Footprint::new(&weights.manifest).unwrap();
+        let costs = footprint.costs(0, 0);
+        for size in [1, 7, 1000, 16_001] {
+            let positions = Shares::positions_for(size % 20, size * POSITION_STEP);
+            let shares =
+                Shares { positions, tokens: size, scratch_floats: 999 * size, slots: size };
+            let work = footprint.work(shares);
+            assert!(expert_buffers(&expert.gate, size, 3).1 <= work.partials - work.buffers);
+            let sequences = positions
+                .map(|positions| footprint.sequence_bytes(positions).next_multiple_of(PAGE_BYTES));
+            let mapped = footprint.dense_bytes
+                + work.end.next_multiple_of(WORK_GRAIN_BYTES)
+                + (size * footprint.slot_bytes).next_multiple_of(SLOT_GRAIN_BYTES)
+                + sequences.iter().sum::<usize>();
+            assert!(
+                (mapped + REMEMBERED_LAUNCHES * GRAPH_BYTES_PER_LAUNCH) as u64
+                    <= costs.device_bytes(shares)
+            );
+        }
+    }
+
+    #[test]
+    fn a_matrix_that_is_too_wide_is_refused() {
+        let mut weights = Weights::new(0);
+        weights.dense(1, MOST_COLUMNS, Encoding::Q8_0);
+        assert!(Footprint::new(&weights.manifest).is_ok());
+        weights.dense(1, MOST_COLUMNS + 32, Encoding::Q8_0);
+        assert!(
+            Footprint::new(&weights.manifest)
+                .is_err_and(|error| error.to_string().contains("--backend"))
+        );
+    }
+}

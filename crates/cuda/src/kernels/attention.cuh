@@ -1,0 +1,250 @@
+// Attention in spans of 128 positions, aligned to the start of the context and merged in order.
+//
+// A block has 32 rows, each a query head of a token, which share a key/value head. It reads keys
+// and values straight into the operands of the matrix instructions. In prefill it goes through all
+// the spans. In decode each span has a block of its own, and `merge` does the same merging.
+#pragma once
+#include "common.cuh"
+
+constexpr int SPAN = 128;
+constexpr int QUERY_ROWS = 32;
+// Of a head's output: a block's share, of which each warp has 32.
+constexpr int BLOCK_WIDTH = 32 * WARPS;
+
+// `blockIdx.z` counts calls, each with a cursor and `tokens` rows.
+struct Attention {
+    float* queries;
+    const float *keys, *values, *angles, *query_norm, *key_norm;
+    float* out;
+    const Cursor* cursors;
+    // For each span and head: the weighted values, the top score and the sum of weights.
+    float* partials;
+    // From a sequence's state to this layer's first position, which is keys and then values.
+    u64 state_offset;
+    u32 position_bytes, tokens, heads, key_heads, width, gated, angle_count, adjacent;
+    float query_epsilon, key_epsilon, scale;
+    u32 split;
+
+    DEVICE u64 row(u32 token) const { return blockIdx.z * tokens + token; }
+    DEVICE float* query(u32 token, u32 head) const { return queries + (row(token) * heads + head) * (width << gated); }
+
+    DEVICE u16* stored(const Cursor& cursor, u32 position, u32 head) const {
+        return (u16*)(cursor.state + state_offset + (u64)position * position_bytes) + head * width;
+    }
+
+    DEVICE float* partial(const Cursor& cursor, u32 span, u32 head) const {
+        return partials + ((u64)(cursor.first_span + span) * heads + head) * (width + 2);
+    }
+
+    DEVICE void finish(u32 token, u32 head, u32 column, float sum, float total) const {
+        float gate = gated ? sigmoid(query(token, head)[width + column]) : 1.0f;
+        out[(row(token) * heads + head) * width + column] = __fdividef(sum, total) * gate;
+    }
+};
+
+// How the sums so far and a span's are weighed. A span that is all masked changes nothing.
+struct Blend {
+    float kept, added;
+
+    DEVICE float operator()(float so_far, float span) const { return fmaf(span, added, so_far * kept); }
+};
+
+DEVICE Blend raise_top(float& top, float span_top) {
+    float before = top;
+    top = fmaxf(top, span_top);
+    return {__expf(before - top), __expf(span_top - top)};
+}
+
+// One block's rows. The padding of each array spreads its rows over the banks.
+struct QueryTile {
+    alignas(16) float scores[QUERY_ROWS][SPAN + 8];
+    alignas(16) u32 weights[QUERY_ROWS][SPAN / 2 + 4];
+    Blend blends[QUERY_ROWS];
+    float tops[QUERY_ROWS], totals[QUERY_ROWS];
+};
+
+// Each warp scores 16 positions. `keys` are those of position zero, and none after `last` is read.
+DEVICE void score_span(QueryTile& tile, const Attention& a, const u16* queries, const u8* keys, u32 start, u32 last) {
+    float sums[2][2][4] = {};
+    const uint2* rows[2];
+#pragma unroll
+    for (int n = 0; n < 2; n++) {
+        u64 position = min(start + 16 * warp() + 8 * n + quad(), last);
+        rows[n] = (const uint2*)(keys + position * a.position_bytes) + quarter();
+    }
+#pragma unroll 1
+    for (u32 first = 0; first < a.width / 16; first += 8) {
+        uint2 key[8][2];
+#pragma unroll
+        for (int i = 0; i < 16; i++) key[i / 2][i % 2] = __ldg(rows[i % 2] + 4 * min(first + i / 2, a.width / 16 - 1));
+#pragma unroll
+        for (int step = 0; step < 8; step++) {
+            if (first + step >= a.width / 16) break;
+#pragma unroll
+            for (int m = 0; m < 2; m++) {
+                const u16* query = queries + (16 * m + quad()) * (a.width + 16) + 16 * (first + step) + 4 * quarter();
+                uint2 upper = *(const uint2*)query, lower = *(const uint2*)(query + 8 * (a.width + 16));
+#pragma unroll
+                for (int n = 0; n < 2; n++) {
+                    multiply_halves(sums[m][n], upper.x, lower.x, key[step][n].x);
+                    multiply_halves(sums[m][n], upper.y, lower.y, key[step][n].y);
+                }
+            }
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        int m = i / 4, n = i / 2 % 2, half = i % 2;
+        float* scores = &tile.scores[16 * m + 8 * half + quad()][16 * warp() + 8 * n + 2 * quarter()];
+        *(float2*)scores = make_float2(sums[m][n][2 * half], sums[m][n][2 * half + 1]);
+    }
+}
+
+// A warp turns a row's first `visible` scores into weights. Gives their top and the weights' sum.
+DEVICE float2 weigh_row(QueryTile& tile, u32 row, int visible, float scale) {
+    float4 four = ((const float4*)tile.scores[row])[lane()];
+    float scores[4] = {four.x, four.y, four.z, four.w}, top = lowest(), total = 0;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        scores[i] *= scale;
+        if (4 * lane() + i < visible) top = fmaxf(top, scores[i]);
+    }
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2) top = fmaxf(top, exchange(top, distance));
+    u32 halves[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        halves[i] = 4 * lane() + i < visible ? to_half(__expf(scores[i] - top)) : 0;
+        total += from_half(halves[i]);
+    }
+    ((uint2*)tile.weights[row])[lane()] = make_uint2(halves[0] | halves[1] << 16, halves[2] | halves[3] << 16);
+    return make_float2(top, sum_lanes(total));
+}
+
+// A lane reads four columns from `values`, one for each instruction. So `sums[m][j][2 * half + e]`
+// is column `8 * quarter() + 4 * e + j` of the warp's 32, in row `16 * m + 8 * half + quad()`.
+DEVICE void add_values(float (&sums)[2][4][4], const QueryTile& tile, const Attention& a, const u8* values,
+                       u32 start, u32 last) {
+#pragma unroll 1
+    for (int first = 0; first < SPAN / 8; first += 8) {
+        uint2 value[8][2];
+#pragma unroll
+        for (int i = 0; i < 16; i++) {
+            // What was forgotten may be a NaN, which a weight of zero would not silence.
+            u32 position = start + 8 * (first + i / 2) + 2 * quarter() + i % 2;
+            value[i / 2][i % 2] = make_uint2(0, 0);
+            if (position <= last) value[i / 2][i % 2] = __ldg((const uint2*)(values + (u64)position * a.position_bytes));
+        }
+#pragma unroll
+        for (int i = 0; i < 16; i++) {
+            int step = i / 2, m = i % 2, column = 4 * (first + step) + quarter();
+            u32 upper = tile.weights[16 * m + quad()][column], lower = tile.weights[16 * m + 8 + quad()][column];
+            uint2 even = value[step][0], odd = value[step][1];
+            multiply_halves(sums[m][0], upper, lower, __byte_perm(even.x, odd.x, 0x5410));
+            multiply_halves(sums[m][1], upper, lower, __byte_perm(even.x, odd.x, 0x7632));
+            multiply_halves(sums[m][2], upper, lower, __byte_perm(even.y, odd.y, 0x5410));
+            multiply_halves(sums[m][3], upper, lower, __byte_perm(even.y, odd.y, 0x7632));
+        }
+    }
+}
+
+KERNEL(attend, THREADS, 2, Attention) {
+    __shared__ QueryTile tile;
+    const Attention& a = arguments;
+    const Cursor cursor = a.cursors[blockIdx.z];
+    u32 group = a.heads / a.key_heads, tiles = divide_up(a.tokens * group, QUERY_ROWS);
+    // The last tokens have the most to do, so they start first.
+    u32 first_row = (tiles - 1 - blockIdx.x % tiles) * QUERY_ROWS;
+    u32 rows = min((u32)QUERY_ROWS, a.tokens * group - first_row);
+    u32 key_head = blockIdx.y % a.key_heads, first_column = blockIdx.y / a.key_heads * BLOCK_WIDTH + 32 * warp();
+    auto token = [&](u32 row) { return (first_row + row) / group; };
+    auto head = [&](u32 row) { return key_head * group + (first_row + row) % group; };
+    u32 last = cursor.position + token(rows - 1), first_span = blockIdx.x / tiles;
+    if (first_span * SPAN > last) return;
+    const u8* keys = (const u8*)a.stored(cursor, 0, key_head);
+    const u8* values = (const u8*)a.stored(cursor, 0, a.key_heads + key_head);
+    if (a.split) {
+        u64 position = min(first_span * SPAN + threadIdx.x / 2, last);
+        const u8* entry = (threadIdx.x % 2 ? values : keys) + position * a.position_bytes;
+#pragma unroll 1
+        for (u32 at = 0; at < 2 * a.width; at += 64) prefetch(entry + at);
+    }
+
+    u16* queries = (u16*)launch_memory();
+#pragma unroll 1
+    for (u32 row = warp(); row < QUERY_ROWS; row += WARPS) {
+        const float* query = a.query(token(row), head(row));
+#pragma unroll 8
+        for (u32 at = lane(); at < a.width; at += 32) queries[row * (a.width + 16) + at] = row < rows ? to_half(__ldg(query + at)) : 0;
+        if (lane() == 0) tile.tops[row] = lowest(), tile.totals[row] = 0;
+    }
+    __syncthreads();
+
+    float totals[2][4][4] = {};
+    u32 last_span = a.split ? first_span : last / SPAN;
+#pragma unroll 1
+    for (u32 span = first_span; span <= last_span; span++) {
+        score_span(tile, a, queries, keys, span * SPAN, last);
+        __syncthreads();
+#pragma unroll 1
+        for (u32 row = warp(); row < rows; row += WARPS) {
+            float2 weighed = weigh_row(tile, row, (int)(cursor.position + token(row) + 1 - span * SPAN), a.scale);
+            if (lane() > 0) continue;
+            tile.blends[row] = raise_top(tile.tops[row], weighed.x);
+            tile.totals[row] = tile.blends[row](tile.totals[row], weighed.y);
+        }
+        __syncthreads();
+        if (first_column >= a.width) continue;
+        float sums[2][4][4] = {};
+        add_values(sums, tile, a, values + 2 * min(first_column + 4 * quad(), a.width - 4), span * SPAN, last);
+#pragma unroll
+        for (int i = 0; i < 32; i++) {
+            int m = i / 16, j = i / 4 % 4, cell = i % 4;
+            totals[m][j][cell] = tile.blends[16 * m + cell / 2 * 8 + quad()](totals[m][j][cell], sums[m][j][cell]);
+        }
+    }
+
+    u32 column = first_column + 8 * quarter();
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        u32 row = 8 * i + quad();
+        if (row >= rows || column >= a.width) break;
+        float* partial = a.partial(cursor, first_span, head(row));
+        if (a.split && column == 0) partial[a.width] = tile.tops[row], partial[a.width + 1] = tile.totals[row];
+#pragma unroll
+        for (int j = 0; j < 8; j++) {
+            float sum = totals[i / 2][j % 4][i % 2 * 2 + j / 4];
+            if (a.split) {
+                partial[column + j] = sum;
+            } else {
+                a.finish(token(row), head(row), column + j, sum, tile.totals[row]);
+            }
+        }
+    }
+}
+
+// A thread for each column of head `blockIdx.y`.
+KERNEL(merge, 64, 4, Attention) {
+    const Attention& a = arguments;
+    const Cursor cursor = a.cursors[blockIdx.z];
+    u32 column = blockIdx.x * 64 + threadIdx.x, last = cursor.position / SPAN;
+    if (column >= a.width) return;
+    float top = lowest(), total = 0, sum = 0;
+#pragma unroll 1
+    for (u32 first = 0; first <= last; first += 16) {
+        float sums[16];
+        float2 weighed[16];
+#pragma unroll
+        for (int i = 0; i < 16; i++) {
+            const float* partial = a.partial(cursor, min(first + i, last), blockIdx.y);
+            sums[i] = partial[column], weighed[i] = *(const float2*)(partial + a.width);
+        }
+#pragma unroll
+        for (int i = 0; i < 16; i++) {
+            if (first + i > last) break;
+            Blend blend = raise_top(top, weighed[i].x);
+            total = blend(total, weighed[i].y), sum = blend(sum, sums[i]);
+        }
+    }
+    a.finish(0, blockIdx.y, column, sum, total);
+}

@@ -1,0 +1,199 @@
+// The gated delta rule, token by token in prefill too. The state is the convolution's last inputs,
+// oldest first, and then [head][value][key]. Each value's row evolves on its own: eight lanes keep
+// one in registers through all the tokens of a call.
+#pragma once
+#include "common.cuh"
+
+constexpr int MOST_TAPS = 8;
+// A block's rows of the state, and also the tokens that it stages at a time.
+constexpr int STRIP = 16;
+constexpr int CONVOLVED_TOKENS = 8;
+
+// `blockIdx.z` counts calls, each with a cursor and `tokens` rows.
+struct Delta {
+    const float *mixed, *gate, *alpha, *beta, *convolution, *decay_rate, *decay_bias, *norm;
+    // Room for the convolution's output, which a call of one token does without.
+    float* convolved;
+    float* out;
+    const Cursor* cursors;
+    u64 state_offset;
+    u32 tokens, key_heads, value_heads, key_width, value_width, taps, channels, tiled;
+    float epsilon;
+    u32 norm_blocks;
+
+    DEVICE u64 row(u32 token) const { return blockIdx.z * tokens + token; }
+    DEVICE float* history(const Cursor& cursor) const { return (float*)(cursor.state + state_offset); }
+
+    // Tap `tap` of `token`, which may reach back before the call.
+    DEVICE float input(const Cursor& cursor, u32 token, u32 tap, u32 channel) const {
+        bool before = token + tap < taps - 1;
+        const float* from = before ? history(cursor) + (token + tap) * channels : mixed + row(token + tap - (taps - 1)) * channels;
+        return tap >= taps || (before && cursor.position == 0) ? 0 : from[channel];
+    }
+
+    DEVICE float convolve(const Cursor& cursor, u32 token, u32 channel) const {
+        float inputs[MOST_TAPS], weights[MOST_TAPS], sum = 0;
+#pragma unroll
+        for (u32 tap = 0; tap < MOST_TAPS; tap++) {
+            inputs[tap] = input(cursor, token, tap, channel);
+            weights[tap] = tap < taps ? __ldg(convolution + channel * taps + tap) : 0;
+        }
+#pragma unroll
+        for (u32 tap = 0; tap < MOST_TAPS; tap++) sum = fmaf(inputs[tap], weights[tap], sum);
+        return silu(sum);
+    }
+};
+
+KERNEL(convolve, THREADS, 4, Delta) {
+    const Delta& a = arguments;
+    const Cursor cursor = a.cursors[0];
+    u32 channel = blockIdx.x * THREADS + threadIdx.x, first = blockIdx.y * CONVOLVED_TOKENS;
+    if (channel >= a.channels) return;
+#pragma unroll 1
+    for (u32 token = first; token < min(first + CONVOLVED_TOKENS, a.tokens); token++) {
+        a.convolved[(u64)token * a.channels + channel] = a.convolve(cursor, token, channel);
+    }
+}
+
+// An eighth of a vector of up to 32 * CHUNKS floats, padded with zeros.
+template <int CHUNKS>
+struct Eighth {
+    float4 chunks[CHUNKS];
+
+    static DEVICE u32 place(int chunk) { return 32 * chunk + threadIdx.x % 8 * 4; }
+
+    DEVICE void load(const float* from, u32 width = 32 * CHUNKS) {
+#pragma unroll
+        for (int i = 0; i < CHUNKS; i++) {
+            chunks[i] = make_float4(0, 0, 0, 0);
+            if (width == 32 * CHUNKS || place(i) < width) chunks[i] = *(const float4*)(from + place(i));
+        }
+    }
+
+    DEVICE void store(float* to, u32 width = 32 * CHUNKS) const {
+#pragma unroll
+        for (int i = 0; i < CHUNKS; i++) {
+            if (width == 32 * CHUNKS || place(i) < width) *(float4*)(to + place(i)) = chunks[i];
+        }
+    }
+
+    DEVICE void scale(float factor) {
+#pragma unroll
+        for (float4& a : chunks) a = make_float4(a.x * factor, a.y * factor, a.z * factor, a.w * factor);
+    }
+
+    static DEVICE float4 multiply_add(float4 a, float4 b, float4 c) {
+        return make_float4(fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y), fmaf(a.z, b.z, c.z), fmaf(a.w, b.w, c.w));
+    }
+
+    DEVICE void add(const Eighth& other, float factor) {
+#pragma unroll
+        for (int i = 0; i < CHUNKS; i++) chunks[i] = multiply_add(other.chunks[i], make_float4(factor, factor, factor, factor), chunks[i]);
+    }
+
+    DEVICE float dot(const Eighth& other) const {
+        float4 sums = make_float4(0, 0, 0, 0);
+#pragma unroll
+        for (int i = 0; i < CHUNKS; i++) sums = multiply_add(chunks[i], other.chunks[i], sums);
+        return sum_lanes<8>((sums.x + sums.y) + (sums.z + sums.w));
+    }
+};
+
+// Block `x` has strip `x` of value head `y`. It leaves the outputs for `finish_delta` to norm.
+template <int CHUNKS>
+DEVICE void recur(const Delta& a) {
+    constexpr int WIDTH = 32 * CHUNKS;
+    __shared__ float4 queries[STRIP][WIDTH / 4], keys[STRIP][WIDTH / 4], own[(2 * WIDTH + STRIP) / 4];
+    __shared__ float values[STRIP][STRIP], decays[STRIP], strengths[STRIP];
+    const Cursor cursor = a.cursors[blockIdx.z];
+    u32 head = blockIdx.y, member = threadIdx.x / 8, width = a.key_width;
+    u32 key_head = a.tiled ? head % a.key_heads : head / (a.value_heads / a.key_heads);
+    u32 first_value = head * a.value_width + blockIdx.x * STRIP;
+    u32 starts[3] = {key_head * width, (a.key_heads + key_head) * width, 2 * a.key_heads * width + first_value};
+    float* stored = a.history(cursor) + (a.taps - 1) * a.channels + (first_value + member) * width;
+    Eighth<CHUNKS> state, query, key;
+    state.load(stored, cursor.position == 0 ? 0 : width);
+    float rate = a.decay_rate[head], bias = a.decay_bias[head];
+
+    const float* source = a.convolved;
+    if (a.tokens == 1) {
+#pragma unroll
+        for (u32 at = threadIdx.x; at < WIDTH; at += 8 * STRIP) {
+            float query = a.convolve(cursor, 0, starts[0] + min(at, width - 1));
+            float key = a.convolve(cursor, 0, starts[1] + min(at, width - 1));
+            float value = a.convolve(cursor, 0, starts[2] + at % STRIP);
+            ((float*)own)[at] = query, ((float*)own)[WIDTH + at] = key;
+            if (at < STRIP) ((float*)own)[2 * WIDTH + at] = value;
+        }
+        source = (const float*)own, starts[0] = 0, starts[1] = WIDTH, starts[2] = 2 * WIDTH;
+    }
+
+#pragma unroll 1
+    for (u32 first = 0; first < a.tokens; first += STRIP) {
+        u32 token = min(first + member, a.tokens - 1);
+        const float* row = source + (u64)token * a.channels;
+        float step = a.alpha[a.row(token) * a.value_heads + head] + bias;
+        float beta = a.beta[a.row(token) * a.value_heads + head];
+        __syncthreads();
+        query.load(row + starts[0], width), key.load(row + starts[1], width);
+        float2 pair = ((const float2*)(row + starts[2]))[threadIdx.x % 8];
+        query.scale(rsqrtf(query.dot(query) + 1e-6f) * rsqrtf((float)width));
+        key.scale(rsqrtf(key.dot(key) + 1e-6f));
+        query.store((float*)queries[member]), key.store((float*)keys[member]);
+        values[member][threadIdx.x % 8 * 2] = pair.x, values[member][threadIdx.x % 8 * 2 + 1] = pair.y;
+        if (threadIdx.x % 8 == 0) {
+            decays[member] = expf(rate * (fmaxf(step, 0.0f) + log1pf(expf(-fabsf(step)))));
+            strengths[member] = sigmoid(beta);
+        }
+        __syncthreads();
+        float* out = a.out + a.row(first) * a.value_heads * a.value_width + first_value + member;
+#pragma unroll 2
+        for (u32 i = 0; i < min((u32)STRIP, a.tokens - first); i++) {
+            key.load((const float*)keys[i]), query.load((const float*)queries[i]);
+            state.scale(decays[i]);
+            state.add(key, (values[i][member] - state.dot(key)) * strengths[i]);
+            float recalled = state.dot(query);
+            if (threadIdx.x % 8 == 0) out[i * a.value_heads * a.value_width] = recalled;
+        }
+    }
+    state.store(stored, width);
+}
+
+KERNEL(recur_128, 8 * STRIP, 4, Delta) { recur<4>(arguments); }
+KERNEL(recur_256, 8 * STRIP, 2, Delta) { recur<8>(arguments); }
+
+// A warp norms and gates each head of each token. The blocks after those move the history on,
+// which nothing reads any more.
+KERNEL(finish_delta, THREADS, 4, Delta) {
+    const Delta& a = arguments;
+    if (blockIdx.x >= a.norm_blocks) {
+        const Cursor cursor = a.cursors[blockIdx.z];
+        u32 channel = (blockIdx.x - a.norm_blocks) * THREADS + threadIdx.x;
+        if (channel >= a.channels) return;
+        float inputs[MOST_TAPS];
+#pragma unroll
+        for (u32 tap = 1; tap < MOST_TAPS; tap++) inputs[tap] = a.input(cursor, a.tokens - 1, tap, channel);
+#pragma unroll
+        for (u32 tap = 1; tap < MOST_TAPS; tap++) {
+            if (tap < a.taps) a.history(cursor)[(tap - 1) * a.channels + channel] = inputs[tap];
+        }
+        return;
+    }
+    u32 item = blockIdx.x * WARPS + warp();
+    if (item >= a.tokens * a.value_heads) return;
+    u64 start = (a.row(0) * a.value_heads + item) * a.value_width;
+    float values[8], gates[8], squares = 0;
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        u32 at = 32 * i + lane();
+        values[i] = gates[i] = 0;
+        if (at < a.value_width) values[i] = a.out[start + at], gates[i] = a.norm[at] * silu(a.gate[start + at]);
+    }
+#pragma unroll
+    for (float value : values) squares = fmaf(value, value, squares);
+    float factor = inverse_root_mean(sum_lanes(squares), a.value_width, a.epsilon);
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        if (32 * i + lane() < a.value_width) a.out[start + 32 * i + lane()] = values[i] * factor * gates[i];
+    }
+}

@@ -1,0 +1,103 @@
+//! Launches the operations on single floats, and copies.
+
+use bytemuck::{Pod, Zeroable};
+use spillway_ops::Rows;
+
+use super::code::Kernel;
+use super::{Launcher, THREADS};
+use crate::driver::{Address, Function, Launch};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Change {
+    AddScaled { x: Rows, y: Rows, scale: f32 },
+    Swiglu { gate: Rows, up: Rows },
+    AddGated { x: Rows, y: Rows, gate: Rows },
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Elementwise {
+    x: Address,
+    y: Address,
+    gate: Address,
+    floats: u32,
+    width: u32,
+    operation: u32,
+    scale: f32,
+}
+
+impl Elementwise {
+    pub fn blocks(&self) -> usize {
+        (self.floats as usize).div_ceil(THREADS)
+    }
+}
+
+impl Launcher {
+    pub fn change(&mut self, change: Change) {
+        let arguments = self.elementwise(change);
+        self.launch(Kernel::Elementwise, [arguments.blocks(), 1, 1], &arguments);
+    }
+
+    pub(super) fn elementwise(&self, change: Change) -> Elementwise {
+        let (operation, x, y, gate, scale) = match change {
+            Change::AddScaled { x, y, scale } => (0, x, y, 0, scale),
+            Change::Swiglu { gate, up } => (1, gate, up, 0, 0.0),
+            Change::AddGated { x, y, gate } => (2, x, y, self.rows(gate), 0.0),
+        };
+        assert_eq!((x.count, x.width), (y.count, y.width));
+        let (floats, width) = (x.floats().len() as u32, x.width as u32);
+        Elementwise { x: self.rows(x), y: self.rows(y), gate, floats, width, operation, scale }
+    }
+}
+
+/// Rows of whole words, with gaps between them.
+#[derive(Clone, Copy)]
+pub struct Strided {
+    pub start: Address,
+    pub row_bytes: usize,
+    pub stride_bytes: usize,
+}
+
+impl Strided {
+    pub fn packed(start: Address) -> Self {
+        Self { start, row_bytes: 4, stride_bytes: 4 }
+    }
+
+    /// Rows like these, without the gaps.
+    pub fn packed_at(self, start: Address) -> Self {
+        Self { start, stride_bytes: self.row_bytes, ..self }
+    }
+
+    /// The bytes of the rows that fit in `bytes`.
+    pub fn whole_rows(self, bytes: usize) -> usize {
+        bytes / self.row_bytes * self.row_bytes
+    }
+
+    /// The rows from each multiple of [`Self::whole_rows`] on.
+    pub fn pieces(self, bytes: usize) -> impl Iterator<Item = Self> {
+        (self.start..)
+            .step_by(bytes / self.row_bytes * self.stride_bytes)
+            .map(move |start| Self { start, ..self })
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Transfer {
+    to: Address,
+    from: Address,
+    words: u32,
+    row_words: u32,
+    to_stride: u32,
+    from_stride: u32,
+}
+
+pub fn copy(function: Function, to: Strided, from: Strided, bytes: usize) -> (Launch, Transfer) {
+    let [words, row_words, to_stride, from_stride] =
+        [bytes, to.row_bytes, to.stride_bytes, from.stride_bytes].map(|bytes| (bytes / 4) as u32);
+    let blocks = [bytes.div_ceil(4 * THREADS), 1, 1];
+    (
+        Launch { function, blocks, threads: THREADS, shared_bytes: 0 },
+        Transfer { to: to.start, from: from.start, words, row_words, to_stride, from_stride },
+    )
+}

@@ -1,0 +1,11 @@
+// The products of float weights, for any number of tokens.
+#pragma once
+#include "matvec.cuh"
+
+KERNEL(floats, THREADS, 2, Products) {
+    __shared__ Norms norms;
+    Work work = find_work(arguments);
+    if (work.tokens == 0) return;
+    sum_floats<TILE>(work, norms);
+    write_sums(work, norms);
+}

@@ -1,0 +1,177 @@
+// Products of a few tokens, bound by the weights' bytes and by latency. A block asks for all its
+// weights first, and norms and quantizes its input while they come. Warps then take one segment of
+// one tile at a time, and leave its sums in shared memory as [token][segment][row].
+#pragma once
+#include "product.cuh"
+
+// The most tokens of a block that norms or quantizes its input.
+constexpr int FEW_TOKENS = 8;
+
+// Each token's squares, if the input is normed.
+struct Norms {
+    float sums[FEW_TOKENS][WARPS];
+
+    DEVICE void measure(const Work& work) {
+        const Input& input = work.part.input;
+        if (!input.norm) return;
+        if (8 * threadIdx.x < input.columns) prefetch(input.norm + 8 * threadIdx.x);
+#pragma unroll 1
+        for (u32 token = 0; token < work.tokens; token++) {
+            sum_squares(sums[token], input.x + (work.first_token + token) * input.columns, input.columns);
+        }
+        __syncthreads();
+    }
+
+    DEVICE float factor(const Input& input, u32 token) const {
+        return input.norm ? norm_factor(sums[token], input.columns, input.epsilon) : 1.0f;
+    }
+
+    // The blocks of the first rows write what later operations read.
+    DEVICE void write(const Work& work) const {
+        const Input& input = work.part.input;
+        if (!input.normed || work.first_row > 0) return;
+#pragma unroll 1
+        for (u32 token = 0; token < work.tokens; token++) {
+            u32 start = (work.first_token + token) * input.columns;
+            write_normed(input.normed + start, input.x + start, input.norm, input.columns, factor(input, token));
+        }
+    }
+};
+
+DEVICE void prefetch_rows(const Work& work, u32 row_bytes) {
+    const u8* start = work.plane(0) + work.weight_row(0) * row_bytes;
+#pragma unroll 1
+    for (u32 at = 64 * threadIdx.x; at < work.rows * row_bytes; at += 64 * THREADS) prefetch(start + at);
+}
+
+DEVICE float& partial(const Work& work, u32 token, u32 segment, u32 row) {
+    return ((float*)launch_memory())[(token * work.segments + segment) * work.part.block_rows + row];
+}
+
+template <class F>
+DEVICE void sum_quantized(const Work& work, Norms& norms) {
+    __shared__ uint4 stages[WARPS][TILE * F::STRIDE / 16];
+    const Part& part = work.part;
+    u32 segments = work.segments, units = divide_up(work.rows, TILE) * segments;
+    Fetched<F> fetched;
+    if (warp() < units) fetched.load(work, warp() / segments, warp() % segments);
+    if (units > WARPS) prefetch_rows(work, part.input.columns * F::BYTES / SEGMENT);
+    norms.measure(work);
+
+    // The 32 bytes after each token's segments spread the tokens over the banks.
+    u8* inputs = (u8*)&partial(work, part.block_tokens, 0, 0);
+    auto input = [&](u32 token, u32 segment) {
+        return (Segment*)(inputs + 32 * token) + token * segments + segment;
+    };
+#pragma unroll 1
+    for (u32 item = warp(); item < work.tokens * segments; item += WARPS) {
+        u32 token = item / segments, segment = item % segments;
+        float values[8];
+        load_input(values, part.input, work.input_row(token), segment, norms.factor(part.input, token));
+        quantize_segment(input(token, segment)->quants, input(token, segment)->factors, values);
+    }
+    __syncthreads();
+
+    u32 last = work.tokens - 1, token = 2 * quarter();
+#pragma unroll 1
+    for (u32 unit = warp(); unit < units; unit += WARPS) {
+        u32 tile = unit / segments, segment = unit % segments, next = unit + WARPS;
+        const u8* bytes = fetched.store(stages[warp()], part.element);
+        __syncwarp();
+        if (next < units) fetched.load(work, next / segments, next % segments);
+        const u8* quants = (const u8*)input(min((u32)quad(), last), segment)->quants;
+        const float2* first = input(min(token, last), segment)->factors;
+        const float2* second = input(min(token + 1, last), segment)->factors;
+        float sums[2] = {0, 0};
+#pragma unroll
+        for (int run = 0; run < RUNS; run++) {
+            float2 a = first[run], b = second[run];
+            add_run<F>(sums, decode<F>(bytes, work, segment, run), load_quants<F>(quants + run * RUN),
+                       make_float4(a.x, a.y, b.x, b.y));
+        }
+        if (token <= last) partial(work, token, segment, tile * TILE + quad()) = sums[0];
+        if (token < last) partial(work, token + 1, segment, tile * TILE + quad()) = sums[1];
+        __syncwarp();
+    }
+}
+
+// Sums each of ROWS values over the warp, in the order of `sum_lanes`. Row `r` ends in the lanes
+// from `r * 32 / ROWS` on.
+template <int ROWS>
+DEVICE float sum_rows(float (&values)[ROWS]) {
+#pragma unroll
+    for (int kept = ROWS / 2; kept > 0; kept /= 2) {
+        int distance = kept * 32 / ROWS;
+        bool upper = lane() & distance;
+#pragma unroll
+        for (int i = 0; i < kept; i++) {
+            float mine = upper ? values[kept + i] : values[i], theirs = upper ? values[i] : values[kept + i];
+            values[i] = mine + exchange(theirs, distance);
+        }
+    }
+    return sum_lanes<32 / ROWS>(values[0]);
+}
+
+// Float weights meet `f32` inputs. A lane keeps eight columns of ROWS rows through all the tokens.
+template <int ROWS>
+DEVICE void sum_floats(const Work& work, Norms& norms) {
+    const Part& part = work.part;
+    u32 columns = part.input.columns, element_bytes = part.element == F32 ? 4 : 2;
+    prefetch_rows(work, columns * element_bytes);
+    norms.measure(work);
+#pragma unroll 1
+    for (u32 unit = warp(); unit < divide_up(work.rows, ROWS) * work.segments; unit += WARPS) {
+        u32 first_row = unit / work.segments * ROWS, segment = unit % work.segments;
+        // Lanes past the end of the row have inputs of zero.
+        u32 column = min(segment * SEGMENT + 8 * lane(), columns - 8);
+        uint4 words[ROWS][2];
+#pragma unroll
+        for (int row = 0; row < ROWS; row++) {
+            u64 at = work.weight_row(first_row + row) * columns + column;
+            const uint4* from = (const uint4*)(work.plane(0) + at * element_bytes);
+            words[row][0] = __ldg(from);
+            words[row][1] = __ldg(from + element_bytes / 4);
+        }
+        if (part.element != F32) {
+            auto low = [&](u32 word) { return __float_as_uint(widen(word & 0xffff, part.element)); };
+            auto high = [&](u32 word) { return low(word >> 16); };
+#pragma unroll
+            for (int row = 0; row < ROWS; row++) {
+                uint4 pairs = words[row][0];
+                words[row][0] = make_uint4(low(pairs.x), high(pairs.x), low(pairs.y), high(pairs.y));
+                words[row][1] = make_uint4(low(pairs.z), high(pairs.z), low(pairs.w), high(pairs.w));
+            }
+        }
+#pragma unroll 1
+        for (u32 token = 0; token < work.tokens; token++) {
+            float x[8], sums[ROWS];
+            load_input(x, part.input, work.input_row(token), segment, norms.factor(part.input, token));
+#pragma unroll
+            for (int row = 0; row < ROWS; row++) {
+                uint4 a = words[row][0], b = words[row][1];
+                u32 weights[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+                sums[row] = 0;
+#pragma unroll
+                for (int i = 0; i < 8; i++) sums[row] = fmaf(__uint_as_float(weights[i]), x[i], sums[row]);
+            }
+            float sum = sum_rows(sums);
+            if (lane() % (32 / ROWS) == 0) partial(work, token, segment, first_row + lane() / (32 / ROWS)) = sum;
+        }
+    }
+}
+
+DEVICE void write_sums(const Work& work, const Norms& norms) {
+    const Part& part = work.part;
+    __syncthreads();
+#pragma unroll 1
+    for (u32 item = threadIdx.x; item < work.tokens * work.rows; item += THREADS) {
+        u32 token = item / work.rows, row = item % work.rows;
+        u64 at = (u64)work.out_row(token) * part.rows + work.first_row + row;
+        float before = part.sum ? part.sum[at] : 0, total = 0;
+#pragma unroll 4
+        for (u32 segment = 0; segment < work.segments; segment++) total += partial(work, token, segment, row);
+        part.out[at] = total;
+        if (part.sum) part.sum[at] = fmaf(part.sum_scale, total, before);
+    }
+    norms.write(work);
+}

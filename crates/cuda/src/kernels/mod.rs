@@ -1,0 +1,132 @@
+//! The kernels. A `.cuh` file has the arithmetic, and the `.rs` file beside it the launch, with a
+//! copy of each struct of arguments. After a change to the former, run `tools/make_ptx.py`.
+
+pub mod attention;
+mod code;
+mod delta;
+pub mod elementwise;
+pub mod experts;
+pub mod product;
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+use spillway_ops::{Manifest, Result, Rows, Shares};
+use spillway_store::Files;
+
+use self::attention::SPAN;
+use self::code::{Code, Kernel};
+use crate::dense::Dense;
+use crate::driver::{Address, Card, Launch, Span};
+use crate::footprint::{Footprint, WORK_GRAIN_BYTES, Work};
+use crate::fusion::Calls;
+use crate::queue::Queue;
+use crate::state::States;
+
+/// Up to this many tokens go through the kernels of decoding.
+pub const FEW_TOKENS: usize = 16;
+
+/// The size of a block, unless its launch says otherwise.
+const THREADS: usize = 256;
+const WARPS: usize = THREADS / 32;
+
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Cursor {
+    state: Address,
+    position: u32,
+    first_span: u32,
+}
+
+/// Everything that a launch refers to, but the experts.
+pub struct Launcher {
+    // First, so that the card is done before the memory goes.
+    pub queue: Queue,
+    pub states: States,
+    code: Code,
+    dense: Dense,
+    memory: Span,
+    work: Work,
+    shares: Shares,
+    /// What the card's cursors will hold once the pending launches have run.
+    cursors: Vec<Cursor>,
+}
+
+impl Launcher {
+    pub fn new(
+        card: &Arc<Card>,
+        manifest: &Manifest,
+        footprint: &Footprint,
+        files: &Files,
+        ceiling: Shares,
+        progress: &mut dyn FnMut(usize),
+    ) -> Result<Self> {
+        let code = Code::load(card, manifest)?;
+        let queue = Queue::new(card, code.general(Kernel::Copy))?;
+        Ok(Self {
+            dense: Dense::load(&queue.stream, manifest, files, footprint.dense_bytes, progress)?,
+            queue,
+            states: States::new(card, manifest, footprint, ceiling)?,
+            code,
+            memory: Span::new(card, footprint.work(ceiling).end, WORK_GRAIN_BYTES)?,
+            work: Work::default(),
+            shares: Shares::default(),
+            cursors: Vec::with_capacity(FEW_TOKENS),
+        })
+    }
+
+    /// The card must be idle.
+    pub fn reserve(&mut self, footprint: &Footprint, shares: Shares) -> Result<()> {
+        (self.work, self.shares) = (footprint.work(shares), Shares::default());
+        self.cursors.clear();
+        self.states.shrink(footprint, shares)?;
+        self.memory.shrink(self.work.end)?;
+        self.memory.grow(self.work.end)?;
+        self.states.grow(footprint, shares)?;
+        self.shares = shares;
+        Ok(())
+    }
+
+    /// Starts the pending launches of a pass of so many tokens.
+    pub fn submit(&mut self, tokens: usize) {
+        if tokens <= FEW_TOKENS { self.queue.submit_recurring() } else { self.queue.submit() }
+    }
+
+    /// The address of any floats of the scratch memory.
+    pub fn floats(&self, rows: Rows) -> Address {
+        assert!(rows.floats().end <= self.shares.scratch_floats, "{rows:?} were not reserved");
+        self.memory.at(4 * rows.start)
+    }
+
+    /// The address of an operand, for whose tokens there must also be working memory.
+    fn rows(&self, rows: Rows) -> Address {
+        assert!(rows.count <= self.shares.tokens, "more rows than were reserved");
+        self.floats(rows)
+    }
+
+    fn launch<A: Pod>(&mut self, kernel: Kernel, blocks: [usize; 3], arguments: &A) {
+        self.queue.push(self.shape(kernel, blocks), arguments);
+    }
+
+    fn shape(&self, kernel: Kernel, blocks: [usize; 3]) -> Launch {
+        Launch { function: self.code.general(kernel), blocks, threads: THREADS, shared_bytes: 0 }
+    }
+
+    /// Points the card's cursors at calls of `tokens` each, and gives their address. All layers of
+    /// a decode have the same ones.
+    fn point_cursors(&mut self, calls: &Calls, tokens: usize) -> Address {
+        let (mut cursors, mut spans) = ([Cursor::zeroed(); FEW_TOKENS], 0);
+        for (cursor, &(sequence, position)) in cursors.iter_mut().zip(calls.places()) {
+            let state = self.states.start(sequence, position + tokens);
+            *cursor = Cursor { state, position: position as u32, first_span: spans };
+            spans += (position / SPAN + 1) as u32;
+        }
+        let (cursors, address) =
+            (&cursors[..calls.places().len()], self.memory.at(self.work.cursors));
+        if self.cursors != cursors {
+            cursors.clone_into(&mut self.cursors);
+            self.queue.upload(address, bytemuck::cast_slice(cursors));
+        }
+        address
+    }
+}

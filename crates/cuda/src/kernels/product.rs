@@ -1,0 +1,307 @@
+//! Launches matrix products, and deals their rows and tokens out to blocks. No choice here changes
+//! a result.
+
+use bytemuck::{Pod, Zeroable};
+use spillway_formats::{Encoding, Float, Matrix};
+
+use super::code::{Decoder, Kernel};
+use super::elementwise::Change;
+use super::{FEW_TOKENS, Launcher, THREADS, WARPS};
+use crate::driver::{Address, Function, Launch};
+use crate::fusion::Products;
+
+/// The matrices in one launch.
+pub const MOST_PARTS: usize = 4;
+/// One token's input and partial sums must fit in `MATVEC_SHARED_BYTES`.
+pub const MOST_COLUMNS: usize = 24_576;
+
+const SEGMENT: usize = 256;
+const SEGMENT_BYTES: usize = 320;
+const TILE_ROWS: usize = 8;
+
+/// What `matvec` leaves of the oldest cards' shared memory.
+const MATVEC_SHARED_BYTES: usize = 40 << 10;
+/// The blocks of `matvec` that a multiprocessor holds.
+const MATVEC_BLOCKS: usize = 3;
+/// The most segments of tiles for each warp. More would only lengthen the last blocks.
+const DEEPEST: usize = 8;
+
+pub const MATMUL_TOKENS: usize = 64;
+const MATMUL_ROWS: usize = 128;
+const MATMUL_SHARED_BYTES: usize = MATMUL_TOKENS * (SEGMENT_BYTES + 32);
+
+/// One row of input, rounded to bytes.
+pub fn quantized_bytes(columns: usize) -> usize {
+    columns.div_ceil(SEGMENT) * SEGMENT_BYTES
+}
+
+/// A matrix on the card, or in any slot.
+#[derive(Clone, Copy)]
+pub struct Weights {
+    pub planes: [Address; 3],
+    pub rows: usize,
+    pub columns: usize,
+    encoding: Encoding,
+}
+
+impl Weights {
+    pub fn new(matrix: &Matrix, planes: [Address; 3]) -> Self {
+        Self { planes, rows: matrix.rows, columns: matrix.columns, encoding: matrix.encoding }
+    }
+
+    pub(super) fn decoder(&self) -> Option<Decoder> {
+        Decoder::of(self.encoding)
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Selection {
+    pub jobs: Address,
+    pub order: Address,
+    pub job_rows: u32,
+    pub divisor: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Input {
+    pub x: Address,
+    pub up: Address,
+    norm: Address,
+    normed: Address,
+    epsilon: f32,
+    columns: u32,
+}
+
+impl Input {
+    pub fn new(x: Address, columns: usize) -> Self {
+        Self { x, columns: columns as u32, ..Self::zeroed() }
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Part {
+    planes: [Address; 3],
+    selection: Selection,
+    input: Input,
+    out: Address,
+    sum: Address,
+    sum_scale: f32,
+    rows: u32,
+    element: u32,
+    is_float: u32,
+    group_shift: u32,
+    blocks: u32,
+    block_rows: u32,
+    block_tokens: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Arguments([Part; MOST_PARTS]);
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Quantize {
+    selection: Selection,
+    input: Input,
+    out: Address,
+}
+
+/// Some jobs' rows, or a dense matrix's as one job.
+#[derive(Clone, Copy)]
+pub struct Jobs {
+    pub selection: Selection,
+    pub count: usize,
+}
+
+impl Jobs {
+    pub fn dense(tokens: usize) -> Self {
+        Self {
+            selection: Selection { jobs: 0, order: 0, job_rows: tokens as u32, divisor: 1 },
+            count: 1,
+        }
+    }
+}
+
+/// A product that is ready to be launched.
+#[derive(Clone, Copy)]
+pub struct Product {
+    pub weights: Weights,
+    pub jobs: Jobs,
+    pub input: Input,
+    pub out: Address,
+    pub sum: Option<(Address, f32)>,
+}
+
+impl Product {
+    fn part(&self, block_rows: usize, block_tokens: usize) -> Part {
+        let Self { weights, jobs: Jobs { selection, count }, input, out, sum } = *self;
+        let (float, group) = match weights.encoding {
+            Encoding::Float(float) => (float, 32),
+            Encoding::Affine { group, float, .. } => (float, group),
+            _ => (Float::F32, 32),
+        };
+        let token_blocks = (selection.job_rows as usize).div_ceil(block_tokens);
+        let (sum, sum_scale) = sum.unwrap_or_default();
+        Part {
+            planes: weights.planes,
+            selection,
+            input,
+            out,
+            sum,
+            sum_scale,
+            rows: weights.rows as u32,
+            element: match float {
+                Float::F32 => 0,
+                Float::F16 => 1,
+                Float::Bf16 => 2,
+            },
+            is_float: weights.decoder().is_none().into(),
+            group_shift: (group / 32).ilog2(),
+            blocks: (weights.rows.div_ceil(block_rows) * token_blocks * count) as u32,
+            block_rows: block_rows as u32,
+            block_tokens: block_tokens as u32,
+        }
+    }
+
+    /// Its part of a `matvec` with `depth` segments for each warp, and its shared memory.
+    fn matvec_part(&self, depth: usize, beside_quantized: bool) -> (Part, usize) {
+        let (segments, quantized) =
+            (self.weights.columns.div_ceil(SEGMENT), self.weights.decoder().is_some());
+        // A float tile has several times the bytes, and would be the last to finish.
+        let (tile_rows, depth) =
+            if beside_quantized && !quantized { (TILE_ROWS / 2, 1) } else { (TILE_ROWS, depth) };
+        let tiles = (depth * WARPS / segments).clamp(1, self.weights.rows.div_ceil(tile_rows));
+        let input_bytes = if quantized { quantized_bytes(self.weights.columns) + 32 } else { 0 };
+        let token_bytes = 4 * tiles * tile_rows * segments + input_bytes;
+        let most_tokens = if quantized || self.input.norm != 0 { 8 } else { 32 };
+        let tokens = (MATVEC_SHARED_BYTES / token_bytes)
+            .min(most_tokens)
+            .min(self.jobs.selection.job_rows as usize)
+            .max(1);
+        (self.part(tiles * tile_rows, tokens), tokens * token_bytes)
+    }
+}
+
+/// Up to a launch's worth of products.
+pub type Batch = [Option<Product>; MOST_PARTS];
+
+impl Launcher {
+    pub fn products(&mut self, task: &Products) {
+        let (tokens, mut batch) = (task.x.count, self.batch(task));
+        let (few, plain) = (tokens <= FEW_TOKENS, Input::new(self.rows(task.x), task.x.width));
+        if let Some((source, norm)) = task.norm {
+            assert_eq!((source.count, source.width), (tokens, task.x.width));
+            let input = Input {
+                x: self.rows(source),
+                norm: self.dense.vector(norm.weight),
+                epsilon: norm.epsilon,
+                ..plain
+            };
+            if few && batch[0].is_some() {
+                for (index, product) in batch.iter_mut().flatten().enumerate() {
+                    product.input = Input { normed: if index == 0 { plain.x } else { 0 }, ..input };
+                }
+            } else {
+                self.launch(Kernel::RmsNorm, [tokens, 1, 1], &Input { normed: plain.x, ..input });
+            }
+        }
+        if few {
+            return self.matvec(batch);
+        }
+        let quantized = self.memory.at(self.work.buffers);
+        if batch.iter().flatten().any(|product| product.weights.decoder().is_some()) {
+            self.quantize(Jobs::dense(tokens), plain, quantized);
+        }
+        self.matmul(
+            batch.map(|product| product.map(|product| Product { sum: None, ..product })),
+            quantized,
+        );
+        if let Some(((x, scale), y)) = task.sum.zip(task.only_output()) {
+            self.change(Change::AddScaled { x, y, scale });
+        }
+    }
+
+    /// A task's products, without its norm.
+    pub(super) fn batch(&self, task: &Products) -> Batch {
+        task.outputs.map(|output| {
+            let (out, weights) =
+                output.map(|(out, matrix)| (out, self.dense.matrices[matrix.0]))?;
+            assert_eq!(
+                (out.count, out.width, task.x.width),
+                (task.x.count, weights.rows, weights.columns)
+            );
+            let (input, sum) = (
+                Input::new(self.rows(task.x), task.x.width),
+                task.sum.map(|(x, scale)| (self.rows(x), scale)),
+            );
+            Some(Product { weights, jobs: Jobs::dense(out.count), input, out: self.rows(out), sum })
+        })
+    }
+
+    pub(super) fn quantize(&mut self, jobs: Jobs, input: Input, out: Address) {
+        let segments =
+            jobs.selection.job_rows as usize * (input.columns as usize).div_ceil(SEGMENT);
+        let arguments = Quantize { selection: jobs.selection, input, out };
+        self.launch(Kernel::Quantize, [segments.div_ceil(WARPS), jobs.count, 1], &arguments);
+    }
+
+    /// One launch for each quantized format. Float matrices go with the first.
+    pub(super) fn matvec(&mut self, mut batch: Batch) {
+        while batch.iter().any(Option::is_some) {
+            let decoder = batch.iter().flatten().find_map(|product| product.weights.decoder());
+            let now = take(&mut batch, |own| own.is_none() || own == decoder);
+            let parts = |depth| {
+                now.iter()
+                    .flatten()
+                    .map(move |product| product.matvec_part(depth, decoder.is_some()))
+            };
+            // As few segments for each warp as lets all blocks start at once.
+            let room = (MATVEC_BLOCKS * self.queue.stream.card.multiprocessors) as u32;
+            let fits = |&depth: &usize| parts(depth).map(|part| part.0.blocks).sum::<u32>() <= room;
+            let many = now
+                .iter()
+                .flatten()
+                .any(|product| product.jobs.selection.job_rows as usize > FEW_TOKENS);
+            let deepest = if many { 2 } else { DEEPEST };
+            let parts = parts((1..deepest).find(fits).unwrap_or(deepest));
+            let function = decoder
+                .map_or(self.code.general(Kernel::Floats), |decoder| self.code.matvec(decoder));
+            self.launch_parts(function, parts);
+        }
+    }
+
+    /// Quantized matrices read their input from `quantized`.
+    pub(super) fn matmul(&mut self, mut batch: Batch, quantized: Address) {
+        while let Some(decoder) =
+            batch.iter().flatten().find_map(|product| product.weights.decoder())
+        {
+            let parts = take(&mut batch, |own| own == Some(decoder)).into_iter().flatten().map(
+                |mut product| {
+                    product.input.x = quantized;
+                    (product.part(MATMUL_ROWS, MATMUL_TOKENS), MATMUL_SHARED_BYTES)
+                },
+            );
+            self.launch_parts(self.code.matmul(decoder), parts);
+        }
+        self.matvec(batch);
+    }
+
+    fn launch_parts(&mut self, function: Function, parts: impl Iterator<Item = (Part, usize)>) {
+        let mut arguments = Arguments::zeroed();
+        let mut launch = Launch { function, blocks: [0, 1, 1], threads: THREADS, shared_bytes: 0 };
+        for (place, (part, shared_bytes)) in arguments.0.iter_mut().zip(parts) {
+            *place = part;
+            launch.blocks[0] += part.blocks as usize;
+            launch.shared_bytes = launch.shared_bytes.max(shared_bytes);
+        }
+        self.queue.push(launch, &arguments);
+    }
+}
+
+fn take(batch: &mut Batch, wanted: impl Fn(Option<Decoder>) -> bool) -> Batch {
+    batch.each_mut().map(|product| product.take_if(|product| wanted(product.weights.decoder())))
+}

@@ -1,0 +1,25 @@
+// The products of one FORMAT. It is compiled once for each, so that the driver translates only
+// those that a model has.
+#include "blocks/affine.cuh"
+#include "blocks/k_quants.cuh"
+#include "blocks/simple.cuh"
+#include "matmul.cuh"
+#include "matvec.cuh"
+
+// Small float matrices, such as a router, share the launch of their quantized neighbours.
+KERNEL(matvec, THREADS, 3, Products) {
+    __shared__ Norms norms;
+    Work work = find_work(arguments);
+    if (work.tokens == 0) return;
+    if (work.part.is_float) {
+        sum_floats<4>(work, norms);
+    } else {
+        sum_quantized<FORMAT>(work, norms);
+    }
+    write_sums(work, norms);
+}
+
+KERNEL(matmul, THREADS, 2, Products) {
+    Work work = find_work(arguments);
+    if (work.tokens > 0) multiply_tiles<FORMAT>(work);
+}

@@ -1,0 +1,138 @@
+//! Launches on their way to the card, and small transfers in their order.
+//!
+//! Decoding makes the same launches with the same arguments for every token, so a run of launches
+//! that comes a second time becomes a graph.
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use spillway_ops::{Error, Result};
+
+use crate::driver::{Address, Card, Function, Graph, Launch, Launches, Pinned, Stream};
+use crate::kernels::elementwise::{Strided, copy};
+
+/// The size of each of the two buffers for transfers: the logits of a few tokens.
+pub const TRANSFER_BYTES: usize = 4 << 20;
+
+/// The launches that are remembered: several kinds of pass through a deep model.
+pub const REMEMBERED_LAUNCHES: usize = 4096;
+
+pub struct Queue {
+    // First, so that the card is done before the buffers go.
+    pub stream: Stream,
+    pending: Launches,
+    remembered: Vec<(Launches, Option<Graph>)>,
+    copy: Function,
+    /// Filled from the start after each wait, so that the passes of a decode use it alike.
+    uploads: Pinned,
+    uploaded_bytes: usize,
+    downloads: Pinned,
+    /// Once work has been lost, nothing that follows can be trusted.
+    failure: Option<String>,
+}
+
+impl Queue {
+    pub fn new(card: &Arc<Card>, copy: Function) -> Result<Self> {
+        Ok(Self {
+            stream: Stream::new(card)?,
+            pending: Launches::default(),
+            remembered: Vec::new(),
+            copy,
+            uploads: Pinned::new(card, TRANSFER_BYTES / 4)?,
+            uploaded_bytes: 0,
+            downloads: Pinned::new(card, TRANSFER_BYTES / 4)?,
+            failure: None,
+        })
+    }
+
+    pub fn push<A: Pod>(&mut self, launch: Launch, arguments: &A) {
+        if !launch.blocks.contains(&0) {
+            self.pending.push(launch, arguments);
+        }
+    }
+
+    pub fn pending(&self) -> usize {
+        self.pending.count()
+    }
+
+    /// Starts what is pending, which is not expected again.
+    pub fn submit(&mut self) {
+        if self.failure.is_none() {
+            self.note(self.pending.start(&self.stream));
+        }
+        self.pending.clear();
+    }
+
+    /// Starts what is pending, as a graph if it has been seen before.
+    pub fn submit_recurring(&mut self) {
+        if self.pending() < 2 || self.failure.is_some() {
+            return self.submit();
+        }
+        let Some((_, graph)) = self.remembered.iter_mut().find(|seen| seen.0 == self.pending)
+        else {
+            let launches: usize = self.remembered.iter().map(|seen| seen.0.count()).sum();
+            if launches + self.pending() > REMEMBERED_LAUNCHES {
+                self.remembered.clear();
+            }
+            self.remembered.push((self.pending.clone(), None));
+            return self.submit();
+        };
+        let made = graph.take().map_or_else(|| Graph::new(&self.stream.card, &self.pending), Ok);
+        let started = made.and_then(|made| graph.insert(made).start(&self.stream));
+        self.note(started);
+        self.pending.clear();
+    }
+
+    /// Waits for everything.
+    pub fn finish(&mut self) -> Result<()> {
+        self.submit();
+        self.note(self.stream.finish());
+        self.uploaded_bytes = 0;
+        self.check()
+    }
+
+    pub fn note(&mut self, result: Result<()>) {
+        if let Err(error) = result {
+            self.failure.get_or_insert_with(|| error.to_string());
+        }
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), |message| Err(Error::Device(message)))
+    }
+
+    pub fn upload(&mut self, to: Address, bytes: &[u8]) {
+        self.upload_rows(Strided::packed(to), bytes);
+    }
+
+    pub fn upload_rows(&mut self, to: Strided, bytes: &[u8]) {
+        for (to, piece) in
+            to.pieces(TRANSFER_BYTES).zip(bytes.chunks(to.whole_rows(TRANSFER_BYTES)))
+        {
+            if self.uploaded_bytes + piece.len() > TRANSFER_BYTES && self.finish().is_err() {
+                return;
+            }
+            self.uploads.bytes()[self.uploaded_bytes..][..piece.len()].copy_from_slice(piece);
+            let from = to.packed_at(self.uploads.at(self.uploaded_bytes / 4));
+            let (launch, arguments) = copy(self.copy, to, from, piece.len());
+            self.push(launch, &arguments);
+            self.uploaded_bytes += piece.len();
+        }
+    }
+
+    /// Waits for everything. `recurring` is whether what is pending may come again.
+    pub fn download(&mut self, from: Strided, bytes: &mut [u8], recurring: bool) -> Result<()> {
+        let pieces = bytes.chunks_mut(from.whole_rows(TRANSFER_BYTES));
+        for (from, piece) in from.pieces(TRANSFER_BYTES).zip(pieces) {
+            let (launch, arguments) =
+                copy(self.copy, from.packed_at(self.downloads.at(0)), from, piece.len());
+            self.push(launch, &arguments);
+            if recurring {
+                self.submit_recurring();
+            }
+            self.finish()?;
+            piece.copy_from_slice(&self.downloads.bytes()[..piece.len()]);
+        }
+        self.check()
+    }
+}

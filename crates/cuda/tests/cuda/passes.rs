@@ -1,0 +1,105 @@
+//! Whole passes of a tiny model, where operations are joined and launches become graphs.
+
+use std::io::Write;
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::sync::Arc;
+
+use spillway_formats::Catalog;
+use spillway_models::{Model, Pass, Run};
+use spillway_ops::{Backend, Device, SequenceId, Shares};
+use spillway_store::Files;
+
+const LONGEST: usize = 160;
+const SEQUENCES: usize = 3;
+
+struct Rig {
+    model: Model,
+    backend: Box<dyn Backend>,
+}
+
+impl Rig {
+    /// With a slot for every expert, or with the fewest.
+    fn new(test: &str, resident: bool) -> Option<Self> {
+        let Some(cuda) = crate::cuda() else {
+            let _ = writeln!(std::io::stderr(), "skipped {test}: this machine lacks the device");
+            return None;
+        };
+        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/models");
+        let catalog = Catalog::open(&fixtures.join("qwen35/mixed.gguf")).unwrap();
+        let model = Model::new(&catalog).unwrap();
+        let (manifest, files) = (model.manifest(), Arc::new(Files::open(catalog.files()).unwrap()));
+        let costs = cuda.costs(manifest).unwrap();
+        let shares = Shares {
+            positions: Shares::positions_for(SEQUENCES, costs.position_step),
+            tokens: LONGEST,
+            scratch_floats: model.scratch_floats(LONGEST, LONGEST, LONGEST),
+            slots: if resident { manifest.layout().experts() } else { costs.minimum_slots },
+        };
+        let mut backend = Box::new(cuda).load(manifest, files, shares, &mut |_| ()).unwrap();
+        backend.reserve(shares).unwrap();
+        Some(Self { model, backend })
+    }
+
+    /// The bits of the logits after each run. An input depends on its sequence and position.
+    fn pass(&mut self, runs: &[Run]) -> Vec<u32> {
+        let pass = Pass { runs, block_tokens: LONGEST };
+        let input = self.model.input(pass.tokens());
+        let floats = runs.iter().flat_map(|run| {
+            let places = run.position * input.width..(run.position + run.tokens) * input.width;
+            places.map(|place| ((place * place + run.sequence.0) as f32).sin())
+        });
+        self.backend.write(input, &floats.collect::<Vec<_>>());
+        let go_on = &mut |_| ControlFlow::Continue(());
+        assert!(self.model.forward(&mut *self.backend, pass, go_on).unwrap().is_continue());
+        let mut logits = vec![0.0; runs.len() * self.model.vocabulary_size()];
+        let rows = pass.tokens() - runs.len()..pass.tokens();
+        self.model.logits(&mut *self.backend, pass, rows, &mut logits).unwrap();
+        assert!(logits.iter().all(|logit| logit.is_finite()));
+        logits.into_iter().map(f32::to_bits).collect()
+    }
+}
+
+fn run(sequence: usize, position: usize, tokens: usize) -> Run {
+    Run { sequence: SequenceId(sequence), position, tokens }
+}
+
+#[test]
+fn a_batch_decodes_as_each_of_its_sequences_would_be_read() {
+    // The second crosses into another span of attention, and the third is there already.
+    const PROMPTS: [usize; SEQUENCES] = [3, 126, 140];
+    const STEPS: usize = 4;
+    for resident in [true, false] {
+        let Some(mut rig) =
+            Rig::new("a_batch_decodes_as_each_of_its_sequences_would_be_read", resident)
+        else {
+            return;
+        };
+        let mut read = |extra| -> Vec<u32> {
+            (0..SEQUENCES).flat_map(|id| rig.pass(&[run(id, 0, PROMPTS[id] + extra)])).collect()
+        };
+        let expected = read(STEPS);
+        read(0);
+        let batch = |step| [0, 1, 2].map(|id| run(id, PROMPTS[id] + step, 1));
+        let decoded: Vec<_> = (0..STEPS).map(|step| rig.pass(&batch(step))).collect();
+        assert!(decoded[STEPS - 1] == expected, "resident: {resident}");
+    }
+}
+
+#[test]
+fn a_card_with_room_completes_its_layers_and_still_counts_their_picks() {
+    let Some(mut rig) =
+        Rig::new("a_card_with_room_completes_its_layers_and_still_counts_their_picks", true)
+    else {
+        return;
+    };
+    for position in 0..40 {
+        rig.pass(&[run(0, position, 1)]);
+    }
+    let (store, mixtures) = (rig.backend.store(), &rig.model.manifest().mixtures);
+    let picks: usize = mixtures.iter().map(|layer| layer.experts_per_token).sum();
+    let counters = store.counters();
+    assert_eq!(counters.hits + counters.misses, 40 * picks as u64);
+    assert!(store.heat().all(|(_, is_cached)| is_cached));
+    assert!(counters.misses < store.slots() as u64, "some came without being picked");
+}
