@@ -64,6 +64,8 @@ pub fn matmul<S: Isa, B: Format>(
                 },
             );
             let next_rows = weights.blocks(row + panel_rows::<S>());
+            let upcoming_bytes = panel_rows::<S>() * next_rows.strides[0];
+            let steps = count * tokens.len().div_ceil(TOKENS);
             let mut job = Job {
                 panels,
                 count,
@@ -72,7 +74,8 @@ pub fn matmul<S: Isa, B: Format>(
                 row,
                 resumes: first > 0,
                 upcoming: next_rows.planes[0],
-                upcoming_bytes: panel_rows::<S>() * next_rows.strides[0],
+                upcoming_bytes,
+                prefetch_step_bytes: upcoming_bytes.div_ceil(steps).next_multiple_of(64),
             };
             let mut done = 0;
             while done < tokens.len() {
@@ -157,6 +160,8 @@ struct Job<L: Lanes> {
     /// The part of the next rows' weights that has not been prefetched yet.
     upcoming: *const u8,
     upcoming_bytes: usize,
+    /// Spreads that over all the blocks of all the tiles.
+    prefetch_step_bytes: usize,
 }
 
 impl<L: Lanes> Job<L> {
@@ -197,7 +202,7 @@ impl<L: Lanes> Job<L> {
             let per_stretch = STRETCH / B::WEIGHTS;
             let (stretch, block) = (number / per_stretch, number % per_stretch);
             if self.upcoming_bytes > 0 {
-                let bytes = 2 * B::WEIGHTS;
+                let bytes = self.prefetch_step_bytes;
                 prefetch_bytes(self.upcoming, bytes);
                 self.upcoming = self.upcoming.wrapping_add(bytes);
                 self.upcoming_bytes = self.upcoming_bytes.saturating_sub(bytes);

@@ -8,12 +8,12 @@ use super::blocks::{Affine, Blocks, Format, Q4_0, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_
 use super::floats::float_product;
 use super::matmul::{matmul, panel_rows};
 use super::matvec::matvec;
-use super::quantize::{STRETCH, Stretch};
+use super::quantize::Stretch;
 use super::simd::Isa;
 use crate::grid::Grid;
 
 /// From this many tokens on, rearranging the weights for the tiled kernel pays for itself.
-const TILED_TOKENS: usize = 3;
+const TILED_TOKENS: usize = 7;
 
 /// A matrix in memory, in its file encoding.
 #[derive(Clone, Copy)]
@@ -110,12 +110,5 @@ fn quantized<S: Isa, B: Format>(
     if tiled_rows > 0 {
         matmul::<S, B>(isa, out, weights.slice(0..tiled_rows), input, tokens);
     }
-    if tiled_rows < weights.rows {
-        let rest = weights.slice(tiled_rows..weights.rows);
-        let stretches = weights.columns.div_ceil(STRETCH);
-        for (row, &token) in tokens.iter().enumerate() {
-            let input = &input[token as usize * stretches..][..stretches];
-            matvec::<S, B>(isa, &mut out.row(row)[tiled_rows..], rest, input);
-        }
-    }
+    matvec::<S, B>(isa, out, (weights, tiled_rows), input, tokens);
 }
