@@ -11,8 +11,16 @@ pub enum Error {
     #[error("the model's chat template refuses this conversation: {0}")]
     Refused(String),
     /// The rendered conversation is longer than any context.
-    #[error("the prompt is longer than {limit_bytes} bytes. Shorten the conversation.")]
+    #[error(
+        "the prompt is longer than {limit_bytes} bytes, far beyond the model's context. Shorten the conversation."
+    )]
     TooLong { limit_bytes: usize },
+    /// The messages and the options do not go together.
+    #[error("{0}")]
+    Invalid(&'static str),
+    /// A schema cannot be compiled, or an answer under it exceeds a limit.
+    #[error("the schema cannot be enforced: {0}. Simplify it.")]
+    Schema(String),
     /// One of the files could not be read.
     #[error(transparent)]
     Read(#[from] spillway_formats::Error),

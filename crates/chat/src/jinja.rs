@@ -62,13 +62,19 @@ impl Program {
     }
 
     /// One unit of `fuel` pays for an instruction, or for making 64 bytes.
-    pub fn run(&self, variables: Value, fuel: u64) -> Result<String, Error> {
+    pub fn run(&self, variables: Value, fuel: u64, limit_bytes: usize) -> Result<String, Error> {
         let mut environment = self.0.clone();
         environment.set_fuel(Some(fuel));
         let template = environment.get_template(NAME).map_err(translate)?;
-        let mut output = Output(Vec::new());
-        template.render_captured_to(variables, &mut output).map_err(translate)?;
-        String::from_utf8(output.0).map_err(|error| Error::Unusable(excerpt(error)))
+        let limit_bytes = limit_bytes.min(MAX_OUTPUT_BYTES);
+        let mut output = Output { bytes: Vec::new(), limit_bytes };
+        template.render_captured_to(variables, &mut output).map_err(|error| {
+            match error.kind() {
+                ErrorKind::WriteFailure => Error::TooLong { limit_bytes },
+                _ => translate(error),
+            }
+        })?;
+        String::from_utf8(output.bytes).map_err(|error| Error::Unusable(excerpt(error)))
     }
 }
 
@@ -100,20 +106,22 @@ fn translate(error: minijinja::Error) -> Error {
         return Error::Refused(message.clone());
     }
     match error.kind() {
-        ErrorKind::WriteFailure => Error::TooLong { limit_bytes: MAX_OUTPUT_BYTES },
         ErrorKind::OutOfFuel => Error::Unusable("it takes too much time or memory".into()),
         _ => Error::Unusable(excerpt(error)),
     }
 }
 
-struct Output(Vec<u8>);
+struct Output {
+    bytes: Vec<u8>,
+    limit_bytes: usize,
+}
 
 impl io::Write for Output {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.0.len() + bytes.len() > MAX_OUTPUT_BYTES {
+        if self.bytes.len() + bytes.len() > self.limit_bytes {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
-        self.0.write(bytes)
+        self.bytes.write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -4,6 +4,7 @@ use std::fmt::Write;
 
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, Value};
+use serde_json::Value as Json;
 
 use crate::guard::MARK;
 use crate::jinja::{MAX_OUTPUT_BYTES, invalid};
@@ -44,6 +45,36 @@ pub(crate) fn tojson(value: &Value, ascii: Option<bool>, named: Kwargs) -> Resul
     named.assert_all_used()?;
     writer.value(value, 0)?;
     Ok(writer.text)
+}
+
+/// Every string, keys included, passes through `prepare`.
+pub(crate) fn convert(json: &Json, prepare: &dyn Fn(&str) -> String) -> Value {
+    match json {
+        Json::Null => ().into(),
+        Json::Bool(flag) => (*flag).into(),
+        Json::Number(number) => number.as_i128().map_or(number.as_f64().into(), Value::from),
+        Json::String(text) => prepare(text).into(),
+        Json::Array(items) => items.iter().map(|item| convert(item, prepare)).collect(),
+        Json::Object(fields) => Value::from_pairs(
+            fields.iter().map(|(key, value)| (prepare(key), convert(value, prepare))),
+        ),
+    }
+}
+
+/// What `tojson` writes by default. A value that is too large for it is written compactly.
+pub(crate) fn dumps(json: &Json) -> String {
+    let no_options = Kwargs::from_iter(std::iter::empty::<(&str, Value)>());
+    tojson(&convert(json, &str::to_owned), None, no_options).unwrap_or_else(|_| json.to_string())
+}
+
+/// About the length of its text.
+pub(crate) fn bytes(json: &Json) -> usize {
+    4 + match json {
+        Json::String(text) => text.len(),
+        Json::Array(items) => items.iter().map(bytes).sum(),
+        Json::Object(fields) => fields.iter().map(|(key, value)| key.len() + bytes(value)).sum(),
+        _ => 0,
+    }
 }
 
 impl Writer {

@@ -2,20 +2,35 @@
 
 #![forbid(unsafe_code)]
 
+mod conversation;
+mod cost;
 mod error;
+mod grammar;
 mod guard;
 mod jinja;
 mod json;
+mod matcher;
 mod message;
+mod parser;
+mod prefix;
+mod prompt;
+mod reply;
 mod request;
+mod schema;
 mod source;
-mod splitter;
+mod steering;
+mod syntax;
 mod template;
 mod tool;
+mod turn;
 
 pub use error::Error;
-pub use message::{Message, Options, Role};
+pub use matcher::Grammars;
+pub use message::{Message, Role};
+pub use parser::Part;
+pub use prompt::Prompt;
+pub use reply::Reply;
 pub use request::{ChatOptions, Effort};
-pub use splitter::{Part, Splitter};
-pub use template::{Prompt, Template};
+pub use template::Template;
 pub use tool::{Tool, ToolCall, ToolChoice};
+pub use turn::Turn;

@@ -1,5 +1,5 @@
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::ToolCall;
 
@@ -47,30 +47,27 @@ impl Message {
                 fields[name] = reasoning.as_str().into();
             }
         }
+        if !self.tool_calls.is_empty() {
+            fields["tool_calls"] = self.tool_calls.iter().map(ToolCall::to_json).collect();
+        }
+        for (name, value) in [("tool_call_id", &self.tool_call_id), ("name", &self.name)] {
+            if let Some(value) = value.as_deref().filter(|value| !value.is_empty()) {
+                fields[name] = value.into();
+            }
+        }
         fields
     }
-}
 
-/// How a conversation is rendered.
-#[derive(Clone, Debug)]
-pub struct Options {
-    /// Whether the prompt ends by opening the assistant's turn. True by default.
-    pub add_generation_prompt: bool,
-    /// The template's variables, such as `enable_thinking`, `preserve_thinking` or `tools`.
-    pub variables: Map<String, Value>,
-}
-
-impl Options {
-    /// Sets a template variable.
-    #[must_use]
-    pub fn with(mut self, name: &str, value: impl Into<Value>) -> Self {
-        self.variables.insert(name.into(), value.into());
-        self
+    pub(crate) fn is_instruction(&self) -> bool {
+        matches!(self.role, Role::System | Role::Developer)
     }
-}
 
-impl Default for Options {
-    fn default() -> Self {
-        Self { add_generation_prompt: true, variables: Map::new() }
+    /// About the length of its text in a prompt.
+    pub(crate) fn bytes(&self) -> usize {
+        // A role and its delimiters are several tokens.
+        const FRAME_BYTES: usize = 64;
+        let texts = [&self.reasoning, &self.tool_call_id, &self.name].into_iter().flatten();
+        let calls = self.tool_calls.iter().map(|call| FRAME_BYTES + call.bytes());
+        FRAME_BYTES + self.content.len() + texts.map(String::len).chain(calls).sum::<usize>()
     }
 }

@@ -1,26 +1,27 @@
+//! A model's template: what it can do, and running it.
+
 use std::path::Path;
+use std::sync::OnceLock;
 
 use minijinja::Value;
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 use spillway_formats::{Catalog, Source};
-use spillway_tokenizer::{TokenId, Tokenizer};
+use spillway_tokenizer::Tokenizer;
 
-use crate::guard::{Guard, unmark};
-use crate::jinja::Program;
+use crate::conversation::Habits;
+use crate::guard::Guard;
+use crate::jinja::{MAX_OUTPUT_BYTES, Program};
+use crate::json::{convert, dumps};
 use crate::source::{MAX_TEMPLATE_BYTES, Sources};
-use crate::splitter::OPEN;
-use crate::{Error, Message, Options};
+use crate::syntax::{self, Syntax};
+use crate::{ChatOptions, Effort, Error, Message, Tool};
 
-/// A conversation, ready for the model.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Prompt {
-    /// The whole prompt. The template writes any BOS token itself, so nothing is to be added.
-    pub tokens: Vec<TokenId>,
-    /// How many leading tokens come before the generation prompt. A template may rewrite what
-    /// follows them once the answer has become history, so this is the place for a checkpoint.
-    pub history_tokens: usize,
-    /// The prompt ends inside an open `<think>`, so the answer begins with reasoning.
-    pub in_reasoning: bool,
+/// All that a template is given besides the messages.
+pub(crate) struct Variables {
+    /// A later entry replaces an earlier one of the same name.
+    values: Vec<(String, Value)>,
+    has_tools: bool,
+    fuel: u64,
 }
 
 /// A model's chat template.
@@ -30,6 +31,9 @@ pub struct Template {
     tool_use: Option<Program>,
     special_tokens: Vec<(&'static str, String)>,
     guard: Guard,
+    syntax: Option<&'static Syntax>,
+    shows_calls: bool,
+    habits: OnceLock<Habits>,
 }
 
 impl Template {
@@ -62,7 +66,11 @@ impl Template {
             .into_iter()
             .filter_map(|(name, id)| Some((name, spelling(id?))))
             .collect();
+        let for_tools = sources.tool_use.as_ref().unwrap_or(&sources.default);
         Ok(Self {
+            syntax: syntax::detect(for_tools),
+            shows_calls: for_tools.contains("tool_calls"),
+            habits: OnceLock::new(),
             default: program(&sources.default)?,
             tool_use: sources.tool_use.as_deref().map(program).transpose()?,
             special_tokens,
@@ -76,56 +84,109 @@ impl Template {
         &self.source
     }
 
-    /// The prompt as text, as transformers renders it. Text cannot say which control tokens came
-    /// from the messages, so a model is given the result of [`Self::encode`] instead.
-    pub fn render(&self, messages: &[Message], options: &Options) -> Result<String, Error> {
-        self.run(messages, options, options.add_generation_prompt, &str::to_owned)
+    /// Whether the model can reason before it answers.
+    pub fn reasons(&self) -> bool {
+        self.source.contains(self.syntax().reasoning.open)
     }
 
-    /// The prompt as tokens. A control token spelled in a message or a variable stays text.
-    pub fn encode(
-        &self,
-        tokenizer: &Tokenizer,
-        messages: &[Message],
-        options: &Options,
-    ) -> Result<Prompt, Error> {
-        let encode = |add_generation_prompt| -> Result<_, Error> {
-            let mark = |text: &str| self.guard.mark(text);
-            let (text, marks) =
-                unmark(&self.run(messages, options, add_generation_prompt, &mark)?);
-            let tokens = tokenizer.encode_guarded(&text, |offset| marks.contains(&offset));
-            Ok((tokens, text.trim_end().ends_with(OPEN)))
+    /// Whether the template has a syntax for calls. Otherwise a system message teaches one.
+    pub fn calls_tools(&self) -> bool {
+        self.syntax.is_some()
+    }
+
+    pub(crate) fn syntax(&self) -> &'static Syntax {
+        self.syntax.unwrap_or(syntax::TAUGHT)
+    }
+
+    pub(crate) fn has_variable(&self, name: &str) -> bool {
+        self.source.contains(name)
+    }
+
+    /// How calls get into a message's text, if the template would leave them out.
+    pub(crate) fn writes_calls(&self) -> Option<fn(&mut String, &[String])> {
+        self.syntax().calls.write.filter(|_| !(self.calls_tools() && self.shows_calls))
+    }
+
+    pub(crate) fn habits(&self) -> Habits {
+        *self.habits.get_or_init(|| {
+            Habits::probe(|messages, sign| {
+                let variables = self.variables(&ChatOptions::default(), messages, 0);
+                let messages = messages.iter().map(|message| self.message(message)).collect();
+                self.run(messages, &variables, true, MAX_OUTPUT_BYTES)
+                    .is_ok_and(|text| text.contains(sign))
+            })
+        })
+    }
+
+    /// A message as the template is given it, with its text guarded.
+    pub(crate) fn message(&self, message: &Message) -> Value {
+        let mark = |text: &str| self.guard.mark(text);
+        let Some(write) = self.writes_calls().filter(|_| !message.tool_calls.is_empty()) else {
+            return convert(&message.to_json(), &mark);
         };
-        let (tokens, in_reasoning) = encode(options.add_generation_prompt)?;
-        let mut history_tokens = tokens.len();
-        if options.add_generation_prompt {
-            let (history, _) = encode(false)?;
-            history_tokens = tokens.iter().zip(&history).take_while(|(a, b)| a == b).count();
-        }
-        Ok(Prompt { tokens, history_tokens, in_reasoning })
+        let calls: Vec<_> = message
+            .tool_calls
+            .iter()
+            .map(|call| mark(&dumps(&call.to_json()["function"])))
+            .collect();
+        let mut content = mark(&message.content);
+        write(&mut content, &calls);
+        convert(&json!({ "role": message.role, "content": content }), &str::to_owned)
     }
 
-    fn run(
+    /// `schema_bytes` is [`ChatOptions::bytes`].
+    pub(crate) fn variables(
         &self,
+        options: &ChatOptions,
         messages: &[Message],
-        options: &Options,
-        add_generation_prompt: bool,
-        prepare: &dyn Fn(&str) -> String,
-    ) -> Result<String, Error> {
-        let fuel = fuel(messages, options);
-        let messages = messages.iter().map(|message| convert(&message.to_json(), prepare));
-        // A later entry replaces an earlier one of the same name.
-        let mut variables = vec![("tools", Value::from(())), ("documents", Value::from(()))];
-        variables.extend(self.special_tokens.iter().map(|(name, text)| (*name, text.into())));
-        for (name, value) in &options.variables {
-            variables.push((name, convert(value, prepare)));
+        schema_bytes: usize,
+    ) -> Variables {
+        let mark = |text: &str| self.guard.mark(text);
+        let mut values = vec![("tools", Value::from(())), ("documents", Value::from(()))];
+        values.extend(self.special_tokens.iter().map(|(name, text)| (*name, text.into())));
+        // Reasoning that was dropped from the history would cost the prefix from there on.
+        values.push(("preserve_thinking", true.into()));
+        let switch = options.reasoning_switch();
+        values.extend(switch.map(|switch| ("enable_thinking", switch.into())));
+        let effort = if switch == Some(false) { Some(Effort::Low) } else { options.effort };
+        let effort = effort.map(|effort| match effort {
+            Effort::Low => "low",
+            Effort::Medium => "medium",
+            Effort::High if self.source.contains("'xhigh'") && !self.source.contains("'high'") => {
+                "xhigh"
+            }
+            Effort::High => "high",
+        });
+        values.extend(effort.map(|effort| ("reasoning_effort", effort.into())));
+        values.extend(
+            options.variables.iter().map(|(name, value)| (name.as_str(), convert(value, &mark))),
+        );
+        let has_tools = !options.tools.is_empty() && self.calls_tools();
+        if has_tools {
+            let to_json =
+                if self.syntax().channels.is_some() { Tool::to_strict_json } else { Tool::to_json };
+            values.push((
+                "tools",
+                convert(&options.tools.iter().map(to_json).collect::<Json>(), &mark),
+            ));
         }
-        variables.push(("messages", messages.collect()));
-        variables.push(("add_generation_prompt", add_generation_prompt.into()));
+        let values = values.into_iter().map(|(name, value)| (name.into(), value)).collect();
+        Variables { values, has_tools, fuel: fuel(messages, schema_bytes) }
+    }
 
-        let has_tools = options.variables.get("tools").is_some_and(|tools| !tools.is_null());
-        let program = self.tool_use.as_ref().filter(|_| has_tools).unwrap_or(&self.default);
-        program.run(Value::from_pairs(variables), fuel)
+    pub(crate) fn run(
+        &self,
+        messages: Vec<Value>,
+        variables: &Variables,
+        opens_answer: bool,
+        limit_bytes: usize,
+    ) -> Result<String, Error> {
+        let mut values = variables.values.clone();
+        values.push(("messages".into(), messages.into_iter().collect()));
+        values.push(("add_generation_prompt".into(), opens_answer.into()));
+        let program =
+            self.tool_use.as_ref().filter(|_| variables.has_tools).unwrap_or(&self.default);
+        program.run(Value::from_pairs(values), variables.fuel, limit_bytes)
     }
 }
 
@@ -137,7 +198,7 @@ impl std::fmt::Debug for Template {
 
 /// The work that a template may do. It grows with the input, so that for a short conversation a
 /// runaway template is stopped within 32 MB and a fraction of a second.
-fn fuel(messages: &[Message], options: &Options) -> u64 {
+fn fuel(messages: &[Message], schema_bytes: usize) -> u64 {
     const BASE: u64 = 500_000;
     const PER_MESSAGE: u64 = 1_000;
     // Gemma's template scans the rest of the conversation for each message.
@@ -147,25 +208,10 @@ fn fuel(messages: &[Message], options: &Options) -> u64 {
     const MAX: u64 = 200_000_000;
 
     let count = messages.len() as u64;
-    let bytes =
-        |each: &Message| each.content.len() + each.reasoning.as_ref().map_or(0, String::len);
-    let message_bytes: usize = messages.iter().map(bytes).sum();
-    let variable_bytes: usize = options.variables.values().map(|v| v.to_string().len()).sum();
+    let message_bytes: usize = messages.iter().map(Message::bytes).sum();
+    let calls = messages.iter().flat_map(|message| &message.tool_calls);
+    let variable_bytes = schema_bytes + calls.map(crate::ToolCall::bytes).sum::<usize>();
     let for_messages = count.saturating_mul(PER_MESSAGE + count * PER_PAIR_OF_MESSAGES);
     let for_bytes = message_bytes as u64 + variable_bytes as u64 * PER_VARIABLE_BYTE;
     for_messages.saturating_add(BASE + for_bytes).min(MAX)
-}
-
-/// Every string, keys included, passes through `prepare`.
-fn convert(json: &Json, prepare: &dyn Fn(&str) -> String) -> Value {
-    match json {
-        Json::Null => ().into(),
-        Json::Bool(flag) => (*flag).into(),
-        Json::Number(number) => number.as_i128().map_or(number.as_f64().into(), Value::from),
-        Json::String(text) => prepare(text).into(),
-        Json::Array(items) => items.iter().map(|item| convert(item, prepare)).collect(),
-        Json::Object(fields) => Value::from_pairs(
-            fields.iter().map(|(key, value)| (prepare(key), convert(value, prepare))),
-        ),
-    }
 }

@@ -1,7 +1,9 @@
 //! Tools, and calls to them.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
+
+use crate::schema;
 
 /// A function that the model may call.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -17,6 +19,40 @@ pub struct Tool {
 impl Tool {
     pub fn new(name: impl Into<String>, parameters: Value) -> Self {
         Self { name: name.into(), description: None, parameters }
+    }
+
+    /// The tool as templates expect it.
+    pub(crate) fn to_json(&self) -> Value {
+        let mut function = json!({ "name": self.name });
+        if let Some(description) = &self.description {
+            function["description"] = description.as_str().into();
+        }
+        function["parameters"] = match &self.parameters {
+            Value::Object(_) => self.parameters.clone(),
+            _ => json!({ "type": "object", "properties": {} }),
+        };
+        json!({ "type": "function", "function": function })
+    }
+
+    /// The same for the template of gpt-oss, which adds these fields to strings without a look.
+    pub(crate) fn to_strict_json(&self) -> Value {
+        let description = Some(self.description.clone().unwrap_or_default());
+        let mut tool = Self { description, ..self.clone() };
+        let properties = tool.parameters.get_mut("properties").and_then(Value::as_object_mut);
+        for property in properties.into_iter().flat_map(Map::values_mut) {
+            let is_choice = property.get("enum").or(property.get("oneOf")).is_some();
+            if let Some(default) =
+                property.get_mut("default").filter(|default| is_choice && !default.is_string())
+            {
+                *default = default.to_string().into();
+            }
+        }
+        tool.to_json()
+    }
+
+    /// Only what reading and guiding a call need.
+    pub(crate) fn bare(&self) -> Self {
+        Self::new(&self.name, schema::for_arguments(&self.parameters))
     }
 }
 
@@ -36,6 +72,17 @@ impl ToolCall {
     pub fn new(id: impl Into<String>, name: impl Into<String>, arguments: Value) -> Self {
         let arguments = as_object(&arguments).map_or(arguments, Value::Object);
         Self { id: id.into(), name: name.into(), arguments }
+    }
+
+    /// The call as templates expect it. They take only an object, so anything else is put in one.
+    pub(crate) fn to_json(&self) -> Value {
+        let arguments = as_object(&self.arguments)
+            .map_or_else(|| json!({ "arguments": self.arguments }), Value::Object);
+        json!({ "id": self.id, "type": "function", "function": { "name": self.name, "arguments": arguments } })
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.id.len() + self.name.len() + crate::json::bytes(&self.arguments)
     }
 }
 

@@ -49,6 +49,7 @@ mod session;
 mod size;
 mod state;
 mod stats;
+mod transcript;
 mod writer;
 
 pub use error::{Error, ErrorKind, Result};

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use spillway_chat::Template;
+use spillway_chat::{Grammars, Template};
 use spillway_formats::{Catalog, Source};
 use spillway_tokenizer::Tokenizer;
 
@@ -22,6 +22,7 @@ struct Parts {
     tokenizer: Result<Tokenizer>,
     template: Result<Template>,
     sampling: Sampling,
+    grammars: Arc<Grammars>,
 }
 
 impl Model {
@@ -39,7 +40,15 @@ impl Model {
             Source::Folder(folder) => folder.config.to_string(),
             Source::Gguf(_) => String::new(),
         };
-        Ok(Self(Arc::new(Parts { network, files, configuration, tokenizer, template, sampling })))
+        Ok(Self(Arc::new(Parts {
+            network,
+            files,
+            configuration,
+            tokenizer,
+            template,
+            sampling,
+            grammars: Arc::default(),
+        })))
     }
 
     /// The family's name, for people.
@@ -74,12 +83,12 @@ impl Model {
 
     /// Whether the model can reason before it answers.
     pub fn reasons(&self) -> bool {
-        self.template_source().is_some_and(|source| source.contains("<think>"))
+        self.0.template.as_ref().is_ok_and(Template::reasons)
     }
 
-    /// Whether the model's own template knows of tools.
+    /// Whether the model's own template has a syntax for calls. Any other model is taught one.
     pub fn calls_tools(&self) -> bool {
-        self.template_source().is_some_and(|source| source.contains("tools"))
+        self.0.template.as_ref().is_ok_and(Template::calls_tools)
     }
 
     /// The text of the model's chat template.
@@ -107,7 +116,11 @@ impl Model {
 
     /// The most memory that constraints take, with so many answers running.
     pub(crate) fn constraint_bytes(&self, answers: usize) -> u64 {
-        (self.vocabulary_size() * 200 + (answers + 1) * (16 << 20)) as u64
+        self.0.tokenizer.as_ref().map_or(0, |tokenizer| Grammars::bytes(tokenizer, answers) as u64)
+    }
+
+    pub(crate) fn grammars(&self) -> &Arc<Grammars> {
+        &self.0.grammars
     }
 
     pub(crate) fn template(&self) -> Result<&Template> {

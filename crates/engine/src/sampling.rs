@@ -1,6 +1,11 @@
 //! From logits to a token.
 
-use crate::{Error, ErrorKind, Result, TokenId};
+use crate::{Error, ErrorKind, Logprobs, Result, TokenId};
+
+const MAX_STOP_STRINGS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+const MAX_ALTERNATIVES: usize = 20;
+const MAX_BIASES: usize = 1024;
 
 /// How an answer's tokens are drawn. The steps apply in the order of the fields: penalties,
 /// temperature, top-k, top-p, min-p. Start from [`crate::Model::sampling`].
@@ -57,14 +62,28 @@ impl Default for Sampling {
 impl Sampling {
     /// Refuses a setting that is out of its range.
     pub fn check(&self) -> Result<()> {
-        for (name, value, lowest, highest) in [
+        let longest_stop = self.stop.iter().map(String::len).max().unwrap_or(0);
+        for (name, count, most) in [
+            ("stop strings", self.stop.len(), MAX_STOP_STRINGS),
+            ("bytes in a stop string", longest_stop, MAX_STOP_BYTES),
+            ("alternatives in logprobs", self.logprobs.unwrap_or(0), MAX_ALTERNATIVES),
+            ("logit biases", self.logit_bias.len(), MAX_BIASES),
+        ] {
+            if count > most {
+                let message = format!("{count} {name} are too many. Use at most {most}.");
+                return Err(Error::new(ErrorKind::Request, message));
+            }
+        }
+        let biases = self.logit_bias.iter().map(|&(_, bias)| ("logit bias", bias, -100.0, 100.0));
+        let settings = [
             ("temperature", self.temperature, 0.0, 100.0),
             ("top-p", self.top_p, 0.0, 1.0),
             ("min-p", self.min_p, 0.0, 1.0),
             ("repetition penalty", self.repetition_penalty, 0.01, 100.0),
             ("presence penalty", self.presence_penalty, -100.0, 100.0),
             ("frequency penalty", self.frequency_penalty, -100.0, 100.0),
-        ] {
+        ];
+        for (name, value, lowest, highest) in settings.into_iter().chain(biases) {
             if !(lowest..=highest).contains(&value) {
                 let message =
                     format!("a {name} of {value} is out of range. Use {lowest} to {highest}.");
@@ -87,12 +106,12 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// The memory of a sampler, and of the logits that it is given.
+    /// The memory of a sampler, of the logits that it is given, and of their copy for logprobs.
     pub fn bytes(vocabulary: usize) -> usize {
-        vocabulary * (8 + 4 + 8 + 4)
+        vocabulary * (8 + 4 + 8 + 4 + 4)
     }
 
-    /// Every token of `prompt` is in the vocabulary.
+    /// Every token of `prompt` and of the biases is in the vocabulary.
     pub fn new(settings: &Sampling, vocabulary: usize, prompt: &[TokenId]) -> Self {
         let random = || std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0);
         let mut sampler = Self {
@@ -106,22 +125,58 @@ impl Sampler {
         sampler
     }
 
-    /// The token at `position`. `logits` are finite, and get the penalties.
+    /// The token at `position`. `logits` get the biases and the penalties. At least one is finite,
+    /// and the others are minus infinity.
     pub fn draw(&mut self, logits: &mut [f32], position: usize) -> TokenId {
+        self.settings.logit_bias.iter().for_each(|&(token, bias)| logits[token as usize] += bias);
         self.penalize(logits);
         let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
-        self.keep_likeliest(logits, if temperature == 0.0 { 1 } else { top_k });
-        let top = self.candidates[0].0;
+        match if temperature == 0.0 { 1 } else { top_k } {
+            0 => {
+                self.candidates.clear();
+                self.candidates.extend(logits.iter().copied().zip(0..));
+            }
+            count => self.keep_likeliest(logits, count),
+        }
+        let top = self.candidates.iter().fold(f32::NEG_INFINITY, |top, &(logit, _)| top.max(logit));
         for (value, _) in &mut self.candidates {
             *value = if *value == top { 1.0 } else { ((*value - top) / temperature).exp() };
         }
         if top_p < 1.0 {
-            self.candidates.truncate(self.first_reaching(top_p.into()) + 1);
+            // All that lie under this together could not fill the tail, so they need no sorting.
+            let (total, top_p) = (self.total_weight(), f64::from(top_p));
+            let floor = (1.0 - top_p) * total / self.candidates.len() as f64;
+            self.candidates.retain(|&(weight, _)| f64::from(weight) >= floor);
+            self.candidates.sort_unstable_by(highest_first);
+            self.candidates.truncate(self.first_reaching(top_p * total) + 1);
         }
-        self.candidates.retain(|&(weight, _)| weight >= min_p);
-        let token = self.candidates[self.first_reaching(uniform(self.seed, position))].1;
+        self.candidates.retain(|&(weight, _)| weight >= min_p && weight > 0.0);
+        let drawn = self.first_reaching(uniform(self.seed, position) * self.total_weight());
+        let token = self.candidates[drawn].1;
         self.note(token, 1);
         token
+    }
+
+    /// The log-probabilities of `token`, and of the `count` likeliest tokens, under `logits`.
+    pub fn logprobs(&mut self, logits: &[f32], token: TokenId, count: usize) -> Logprobs {
+        self.keep_likeliest(logits, count.max(1));
+        let top = self.candidates[0].0;
+        let weight: f64 = logits.iter().map(|logit| f64::from((logit - top).exp())).sum();
+        let logprob = |logit: f32| logit - top - weight.ln() as f32;
+        let alternatives =
+            self.candidates.iter().take(count).map(|&(logit, token)| (token, logprob(logit)));
+        Logprobs {
+            token,
+            logprob: logprob(logits[token as usize]),
+            alternatives: alternatives.collect(),
+        }
+    }
+
+    /// A number that the seed and these tokens decide.
+    pub fn fingerprint(&self, tokens: &[TokenId]) -> u64 {
+        tokens.iter().fold(scramble(self.seed), |sum, &token| {
+            scramble(sum.wrapping_add(u64::from(token) + 1))
+        })
     }
 
     fn note(&mut self, token: TokenId, uses: u32) {
@@ -146,11 +201,9 @@ impl Sampler {
         }
     }
 
-    /// Leaves the `count` highest logits as the candidates, or all if it is zero, highest first.
+    /// Leaves the `count` highest logits as the candidates, highest first.
     fn keep_likeliest(&mut self, logits: &[f32], count: usize) {
-        let order =
-            |a: &(f32, TokenId), b: &(f32, TokenId)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
-        let count = if count == 0 { logits.len() } else { count.min(logits.len()) };
+        let count = count.min(logits.len());
         let mut floor = f32::NEG_INFINITY;
         self.candidates.clear();
         for (token, &logit) in logits.iter().enumerate() {
@@ -158,37 +211,44 @@ impl Sampler {
                 self.candidates.push((logit, token as TokenId));
                 // Pruning now and then lets nearly all of a large vocabulary fail one comparison.
                 if self.candidates.len() == 2 * count + 64 {
-                    floor = self.candidates.select_nth_unstable_by(count - 1, order).1.0;
+                    floor = self.candidates.select_nth_unstable_by(count - 1, highest_first).1.0;
                     self.candidates.truncate(count);
                 }
             }
         }
-        self.candidates.sort_unstable_by(order);
+        self.candidates.sort_unstable_by(highest_first);
         self.candidates.truncate(count);
     }
 
-    /// The first candidate at which the running weight reaches `share` of the whole.
-    fn first_reaching(&self, share: f64) -> usize {
-        let weights = self.candidates.iter().map(|&(weight, _)| f64::from(weight));
-        let mut left = share * weights.clone().sum::<f64>();
-        let reached = weights.into_iter().position(|weight| {
-            left -= weight;
+    fn total_weight(&self) -> f64 {
+        self.candidates.iter().map(|&(weight, _)| f64::from(weight)).sum()
+    }
+
+    /// The first candidate at which the running weight reaches `left`.
+    fn first_reaching(&self, mut left: f64) -> usize {
+        let reached = self.candidates.iter().position(|&(weight, _)| {
+            left -= f64::from(weight);
             left <= 0.0
         });
         reached.unwrap_or(self.candidates.len() - 1)
     }
 }
 
+fn highest_first(a: &(f32, TokenId), b: &(f32, TokenId)) -> std::cmp::Ordering {
+    b.0.total_cmp(&a.0).then(a.1.cmp(&b.1))
+}
+
 /// A number in `[0, 1)`: output number `position` of SplitMix64, started from the scrambled seed.
 fn uniform(seed: u64, position: usize) -> f64 {
-    fn scramble(mut bits: u64) -> u64 {
-        bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        bits ^ bits >> 31
-    }
     let state =
         scramble(seed).wrapping_add((position as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
     (scramble(state) >> 11) as f64 / (1_u64 << 53) as f64
+}
+
+fn scramble(mut bits: u64) -> u64 {
+    bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ bits >> 31
 }
 
 #[cfg(test)]

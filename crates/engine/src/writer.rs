@@ -1,9 +1,10 @@
 //! One answer, from logits to events.
 
-use spillway_chat::{Part, Splitter};
-use spillway_tokenizer::TextDecoder;
+use spillway_chat::Reply;
 
+use crate::prompt::refusal;
 use crate::sampling::Sampler;
+use crate::transcript::Transcript;
 use crate::{
     Answer, Error, ErrorKind, Event, FinishReason, Model, Prompt, Result, Sampling, Stats, TokenId,
 };
@@ -15,10 +16,11 @@ pub(crate) struct Writer {
     prompt_tokens: usize,
     limit_tokens: usize,
     tokens: Vec<TokenId>,
-    decoder: TextDecoder,
-    splitter: Option<Splitter>,
-    text: String,
-    reasoning: String,
+    reply: Reply,
+    transcript: Transcript,
+    alternatives: Option<usize>,
+    /// The model's own logits, if logprobs are wanted.
+    raw_logits: Vec<f32>,
 }
 
 impl Writer {
@@ -29,24 +31,29 @@ impl Writer {
         context: usize,
     ) -> Result<Self> {
         sampling.check()?;
-        model.tokenizer()?;
         let vocabulary = model.vocabulary_size();
-        if let Some(token) = prompt.tokens.iter().find(|&&token| token as usize >= vocabulary) {
+        let biased = sampling.logit_bias.iter().map(|(token, _)| token);
+        if let Some(token) =
+            prompt.tokens.iter().chain(biased).find(|&&token| token as usize >= vocabulary)
+        {
             let message =
                 format!("token {token} is not in the vocabulary. Use ids below {vocabulary}.");
             return Err(Error::new(ErrorKind::Request, message));
         }
         let room = context.saturating_sub(prompt.tokens.len());
+        let sampler = Sampler::new(sampling, vocabulary, &prompt.tokens);
         Ok(Self {
             model: model.clone(),
-            sampler: Sampler::new(sampling, vocabulary, &prompt.tokens),
             prompt_tokens: prompt.tokens.len(),
             limit_tokens: sampling.max_tokens.map_or(room, |limit| limit.min(room)),
             tokens: Vec::new(),
-            decoder: TextDecoder::default(),
-            splitter: prompt.in_reasoning.map(Splitter::new),
-            text: String::new(),
-            reasoning: String::new(),
+            reply: Reply::new(prompt.turn.as_ref(), model.grammars(), model.tokenizer()?)
+                .map_err(refusal)?,
+            // Each turn of a conversation has another prompt, so its calls have other ids.
+            transcript: Transcript::new(&sampling.stop, sampler.fingerprint(&prompt.tokens)),
+            sampler,
+            alternatives: sampling.logprobs,
+            raw_logits: Vec::new(),
         })
     }
 
@@ -61,14 +68,31 @@ impl Writer {
             return Ok(Some(FinishReason::Length));
         }
         let tokenizer = self.model.tokenizer()?;
-        let token = self.sampler.draw(logits, self.prompt_tokens + self.tokens.len());
-        if tokenizer.stop_tokens().contains(&token) {
-            return Ok(Some(FinishReason::Stop));
+        if self.alternatives.is_some() {
+            logits.clone_into(&mut self.raw_logits);
+        }
+        let position = self.prompt_tokens + self.tokens.len();
+        let sample = &mut |logits: &mut [f32]| self.sampler.draw(logits, position);
+        let Some(token) = self.reply.draw(tokenizer, logits, sample).map_err(refusal)? else {
+            return Ok(Some(self.stop(on_event)));
+        };
+        if token as usize >= logits.len() {
+            let message =
+                "the model's tokenizer has more tokens than its weights. Download the model again.";
+            return Err(Error::new(ErrorKind::Model, message));
         }
         self.tokens.push(token);
         on_event(Event::Token(token));
-        let text = self.decoder.push(tokenizer.bytes(token)).to_owned();
-        self.push(&text, on_event);
+        let start = self.reply.offset();
+        let parts = self.reply.push(tokenizer, token).map_err(refusal)?;
+        if let Some(count) = self.alternatives {
+            let logprobs = self.sampler.logprobs(&self.raw_logits, token, count);
+            self.transcript.note(start..self.reply.offset(), logprobs);
+        }
+        self.transcript.push(parts, on_event);
+        if self.reply.is_done() || self.transcript.stop_string.is_some() {
+            return Ok(Some(self.stop(on_event)));
+        }
         Ok((self.tokens.len() == self.limit_tokens).then_some(FinishReason::Length))
     }
 
@@ -83,41 +107,31 @@ impl Writer {
         stats: Stats,
         on_event: &mut dyn FnMut(Event),
     ) -> Answer {
-        let rest = self.decoder.finish();
-        self.push(rest, on_event);
-        if let Some(part) = self.splitter.as_mut().and_then(Splitter::finish) {
-            self.keep(part, on_event);
-        }
-        let Self { text, reasoning, tokens, .. } = self;
+        self.transcript.push(self.reply.finish(false), on_event);
+        self.transcript.flush(on_event);
+        let Transcript { text, reasoning, tool_calls, logprobs, stop_string, .. } = self.transcript;
+        // The white space before a possible call is held back, and a stop string may be in it.
+        let is_stopped = reason == FinishReason::Length && stop_string.is_some();
         Answer {
             text,
             reasoning,
-            tokens,
-            finish_reason: reason,
+            tokens: self.tokens,
+            finish_reason: if is_stopped { FinishReason::Stop } else { reason },
             stats,
-            tool_calls: Vec::new(),
-            stop_string: None,
-            reasoning_tokens: 0,
-            logprobs: Vec::new(),
+            tool_calls,
+            stop_string,
+            reasoning_tokens: self.reply.reasoning_tokens(),
+            logprobs,
         }
     }
 
-    fn push(&mut self, text: &str, on_event: &mut dyn FnMut(Event)) {
-        match &mut self.splitter {
-            Some(splitter) => {
-                splitter.push(text).into_iter().for_each(|part| self.keep(part, on_event))
-            }
-            None if text.is_empty() => {}
-            None => self.keep(Part::Text(text.into()), on_event),
+    /// Some syntaxes close a call only by ending the answer.
+    fn stop(&mut self, on_event: &mut dyn FnMut(Event)) -> FinishReason {
+        self.transcript.push(self.reply.finish(true), on_event);
+        if self.transcript.tool_calls.is_empty() {
+            FinishReason::Stop
+        } else {
+            FinishReason::ToolCalls
         }
-    }
-
-    fn keep(&mut self, part: Part, on_event: &mut dyn FnMut(Event)) {
-        let (whole, text, event) = match &part {
-            Part::Reasoning(text) => (&mut self.reasoning, text, Event::Reasoning(text)),
-            Part::Text(text) => (&mut self.text, text, Event::Text(text)),
-        };
-        whole.push_str(text);
-        on_event(event);
     }
 }

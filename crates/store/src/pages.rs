@@ -24,6 +24,11 @@ pub fn drop_clean(_file: &File) {
     let _ = rustix::fs::fadvise(_file, 0, None, rustix::fs::Advice::DontNeed);
 }
 
+/// The longest file that the process may write. Going past it would end the process with a signal.
+pub fn file_limit_bytes() -> u64 {
+    rustix::process::getrlimit(rustix::process::Resource::Fsize).current.unwrap_or(u64::MAX)
+}
+
 pub struct Space {
     pub free_bytes: u64,
     pub total_bytes: u64,

@@ -28,6 +28,11 @@ impl TextDecoder {
         &self.text
     }
 
+    /// Whether the bytes so far stop inside a character.
+    pub fn is_inside_character(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
     /// Ends the text: U+FFFD if it stopped inside a character, otherwise nothing.
     pub fn finish(&mut self) -> &'static str {
         let rest = if self.pending.is_empty() { "" } else { "\u{fffd}" };

@@ -1,16 +1,12 @@
 use serde_json::json;
-use spillway_chat::{Error, Message, Options, Role, Template};
+use spillway_chat::{ChatOptions, Error, Message, Role, Template, Tool};
 use spillway_formats::Catalog;
-use spillway_tokenizer::{TokenId, Tokenizer};
+use spillway_tokenizer::Tokenizer;
 
-use crate::{root, shared_template, tokenizer};
-
-fn decode(tokenizer: &Tokenizer, ids: &[TokenId]) -> String {
-    String::from_utf8(ids.iter().flat_map(|&id| tokenizer.bytes(id)).copied().collect()).unwrap()
-}
+use crate::{NO_LIMIT, decode, real_template, root, tokenizer, with, with_tools};
 
 fn render(source: &str) -> Result<String, Error> {
-    Template::from_source(source, &tokenizer())?.render(&[], &Options::default())
+    Template::from_source(source, &tokenizer())?.render(&[], &ChatOptions::default())
 }
 
 #[test]
@@ -27,8 +23,8 @@ fn control_tokens_come_only_from_the_template() {
     for _ in 0..1000 {
         let mut messages = [(); 3].map(|()| Message::new(Role::User, text()));
         messages[0].reasoning = Some(text());
-        let options = Options::default().with("tools", json!({ text(): [text()] }));
-        let tokens = template.encode(&tokenizer, &messages, &options).unwrap().tokens;
+        let options = with("tools", json!({ text(): [text()] }));
+        let tokens = template.prompt(&tokenizer, &messages, &options, NO_LIMIT).unwrap().tokens;
         let controls: Vec<_> =
             tokens.iter().copied().filter(|&id| tokenizer.is_control(id)).collect();
         let controls = decode(&tokenizer, &controls);
@@ -38,27 +34,12 @@ fn control_tokens_come_only_from_the_template() {
 }
 
 #[test]
-fn the_prompt_says_where_history_ends_and_whether_reasoning_is_open() {
-    let tokenizer = tokenizer();
-    let source = "{{ messages[0].content }}<|im_end|>{% if add_generation_prompt %}\
-                  <|im_start|>{{ '<think>\n' if think }}{% endif %}";
-    let template = Template::from_source(source, &tokenizer).unwrap();
-    for think in [false, true] {
-        let options = Options::default().with("think", think);
-        let messages = [Message::new(Role::User, "<think>")];
-        let prompt = template.encode(&tokenizer, &messages, &options).unwrap();
-        let history = decode(&tokenizer, &prompt.tokens[..prompt.history_tokens]);
-        assert_eq!((history.as_str(), prompt.in_reasoning), ("<think><|im_end|>", think));
-    }
-}
-
-#[test]
 fn each_place_for_a_template_is_read_in_order_of_preference() {
     let (tokenizer, folder) = (tokenizer(), tempfile::tempdir().unwrap());
     let load = || Template::from_folder(folder.path(), &tokenizer);
     assert!(matches!(load(), Err(Error::Missing)));
     let named = json!({"chat_template": [
-        {"name": "tool_use", "template": "tools"}, {"name": "default", "template": "named"},
+        {"name": "tool_use", "template": "tools{# <tool_call> #}"}, {"name": "default", "template": "named"},
     ]});
     for (name, text, expected) in [
         ("chat_template.json", r#"{"chat_template": "json"}"#, ["json"; 2]),
@@ -68,7 +49,7 @@ fn each_place_for_a_template_is_read_in_order_of_preference() {
         ("chat_template.jinja", "jinja", ["jinja"; 2]),
     ] {
         std::fs::write(folder.path().join(name), text).unwrap();
-        let options = [Options::default(), Options::default().with("tools", json!([{}]))];
+        let options = [ChatOptions::default(), with_tools([Tool::new("f", json!({}))])];
         assert_eq!(options.map(|options| load().unwrap().render(&[], &options).unwrap()), expected);
     }
 }
@@ -77,7 +58,7 @@ fn each_place_for_a_template_is_read_in_order_of_preference() {
 fn a_gguf_file_gives_its_template_and_special_tokens() {
     let catalog = Catalog::open(&root().join("fixtures/tokenizers/qwen2/vocabulary.gguf")).unwrap();
     let template = Template::new(&catalog, &Tokenizer::new(&catalog).unwrap()).unwrap();
-    let text = template.render(&[Message::new(Role::User, "hi")], &Options::default());
+    let text = template.render(&[Message::new(Role::User, "hi")], &ChatOptions::default());
     assert_eq!(text.unwrap(), "<bos>hi<|im_end|>");
 }
 
@@ -118,10 +99,10 @@ fn the_limits_leave_room_for_long_conversations() {
     let turn = |text: String| [Role::User, Role::Assistant].map(|role| Message::new(role, &*text));
     let many: Vec<_> = (0..400).flat_map(|_| turn("word".into())).collect();
     for name in ["gemma-4-26b-a4b/chat_template.jinja", "qwen3.6-35b-a3b/chat_template.jinja"] {
-        let Some(source) = shared_template(name) else { continue };
+        let Some(source) = real_template(name) else { continue };
         let template = Template::from_source(&source, &tokenizer()).unwrap();
         for (messages, words) in [(&many[..], 800), (&turn("word ".repeat(500_000)), 1_000_000)] {
-            let text = template.render(messages, &Options::default()).unwrap();
+            let text = template.render(messages, &ChatOptions::default()).unwrap();
             assert_eq!(text.matches("word").count(), words);
         }
     }

@@ -1,12 +1,11 @@
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
-use spillway_chat::{Error, Message, Options, Template};
+use spillway_chat::{ChatOptions, Message, Role, Template};
 
-use crate::{read_or_skip, root, shared_template, tokenizer};
+use crate::{NO_LIMIT, real_template, root, tokenizer, with};
 
 #[derive(Deserialize)]
 struct Expected {
@@ -27,49 +26,52 @@ fn digest(text: &str) -> String {
     Sha256::digest(text)[..8].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// Present once the README's first command has run.
-fn granite_template() -> Option<String> {
-    let cache = if cfg!(target_os = "macos") { "Library/Caches" } else { ".cache" };
-    let default = std::env::home_dir().unwrap_or_default().join(cache).join("spillway");
-    let home = std::env::var_os("SPILLWAY_HOME").map_or(default, PathBuf::from);
-    let folder = home.join("models/v1/ibm-granite/granite-3.1-1b-a400m-instruct");
-    let config = read_or_skip(&folder.join("tokenizer_config.json"))?;
-    Some(serde_json::from_str::<Value>(&config).unwrap()["chat_template"].as_str().unwrap().into())
-}
-
 #[test]
 fn real_templates_give_the_text_and_tokens_of_transformers() {
     let (expected, tokenizer) = (expected(), tokenizer());
+    let mut differences = Vec::new();
     for (name, outcomes) in &expected.outcomes {
-        let source = if name == "granite" { granite_template() } else { shared_template(name) };
-        let Some(source) = source.map(|source| expected.fixed_clock.clone() + &source) else {
-            continue;
-        };
+        let Some(source) = real_template(name) else { continue };
+        let source = expected.fixed_clock.clone() + &source;
         let template = Template::from_source(&source, &tokenizer).unwrap();
         let mut outcomes = outcomes.iter();
         for messages in &expected.conversations {
             for mut variables in expected.options.clone() {
-                let add_generation_prompt = variables.remove("add_generation_prompt").is_none();
-                let options = Options { add_generation_prompt, variables };
-                let rendered = template.render(messages, &options);
-                let outcome = match &rendered {
-                    Ok(text) => {
-                        let prompt = template.encode(&tokenizer, messages, &options).unwrap();
-                        format!("{} {}", digest(text), digest(&format!("{:?}", prompt.tokens)))
+                let mut options = ChatOptions::default();
+                options.tools = variables
+                    .remove("tools")
+                    .map_or(Vec::new(), |tools| serde_json::from_value(tools).unwrap());
+                options.variables = variables;
+                options.continue_last = messages.last().unwrap().role == Role::Assistant;
+                let text = template.render(messages, &options).unwrap();
+                let tokens =
+                    template.prompt(&tokenizer, messages, &options, NO_LIMIT).unwrap().tokens;
+                let is_right = match outcomes.next().unwrap().as_str() {
+                    "refused" | "dropped" => {
+                        messages.iter().all(|message| is_shown(message, &text))
                     }
-                    Err(Error::Refused(_)) => "refused".into(),
-                    Err(error) => error.to_string(),
+                    hashes => {
+                        hashes == format!("{} {}", digest(&text), digest(&format!("{tokens:?}")))
+                    }
                 };
-                assert_eq!(Some(&outcome), outcomes.next(), "{name} {options:?} {rendered:?}");
+                differences.extend((!is_right).then_some((name, text)));
             }
         }
     }
+    assert!(differences.is_empty(), "{} differ: {:?}", differences.len(), differences.first());
+}
+
+/// Templates may escape a text, so its first word stands for it.
+fn is_shown(message: &Message, text: &str) -> bool {
+    let word = message.content.split(|c: char| !c.is_alphabetic()).find(|word| !word.is_empty());
+    word.is_none_or(|word| text.contains(word))
+        && message.tool_calls.iter().all(|call| text.contains(&call.name))
 }
 
 #[test]
 fn filters_tests_and_white_space_behave_as_in_python() {
     let (expected, tokenizer) = (expected(), tokenizer());
-    let options = Options::default().with("data", expected.data);
+    let options = with("data", expected.data);
     for (source, text) in &expected.snippets {
         let template = Template::from_source(source, &tokenizer).unwrap();
         assert_eq!(&template.render(&[], &options).unwrap(), text, "{source}");

@@ -14,7 +14,7 @@ use crate::{Result, TokenId};
 
 impl Archive {
     /// Extends a sequence, which has the room reserved, to `position` of `tokens`. Says whether it
-    /// got there; if not, the file at fault has left the trail, and the sequence has only sound
+    /// got there; if not, the files at fault have left the trail, and the sequence has only sound
     /// keys and values.
     pub fn load(
         &mut self,
@@ -36,8 +36,8 @@ impl Archive {
             if label.kind == Kind::KeyValues && wanted.is_empty() {
                 continue;
             }
-            if !self.read(runner, label, Some((id, wanted.clone())))? {
-                trail.forget(label);
+            if let Some(cause) = self.read(runner, label, Some((id, wanted.clone())))? {
+                self.weed(runner, trail, label, &cause)?;
                 return Ok(false);
             }
             runner.sequences[id.0].tokens.extend(&tokens[wanted]);
@@ -52,33 +52,54 @@ impl Archive {
         entries.retain(|entry| {
             entry.label.owner == self.owner() && entry.label.kind == Kind::Snapshot
         });
-        match entries.iter().max_by_key(|entry| entry.used) {
-            Some(latest) => self.read(runner, &latest.label, None).map(drop),
+        let Some(latest) = entries.iter().max_by_key(|entry| entry.used) else { return Ok(()) };
+        match self.read(runner, &latest.label, None)? {
+            Some(cause) => self.weed(runner, &mut Trail::default(), &latest.label, &cause),
             None => Ok(()),
         }
     }
 
-    /// Says whether the file was sound, and removes it if not.
+    /// Deals with a file that could not be read. Damage seldom comes alone, and the next checkpoint
+    /// will build on the trail's other files, so they are checked too.
+    fn weed(
+        &self,
+        runner: &mut Runner,
+        trail: &mut Trail,
+        label: &Label,
+        cause: &io::Error,
+    ) -> Result<()> {
+        trail.forget(label);
+        // Another process needed the room.
+        if cause.kind() == io::ErrorKind::NotFound {
+            return Ok(());
+        }
+        let mut damaged = vec![label.clone()];
+        for other in trail.pieces.iter().chain(&trail.snapshots) {
+            damaged.extend(self.read(runner, other, None)?.map(|_| other.clone()));
+        }
+        for label in &damaged {
+            self.folder.remove(label);
+            trail.forget(label);
+        }
+        let (path, files) = (self.folder.path_of(label), damaged.len());
+        (self.warn)(&format!(
+            "the checkpoint {} is unusable, because {cause}. Damaged files were removed ({files} in all), and their tokens will be read again.",
+            path.display()
+        ));
+        Ok(())
+    }
+
+    /// Gives the reason if the file is not sound.
     fn read(
         &self,
         runner: &mut Runner,
         label: &Label,
         into: Option<(SequenceId, Range<usize>)>,
-    ) -> Result<bool> {
+    ) -> Result<Option<io::Error>> {
         match self.try_read(runner, label, into) {
-            Ok(()) => Ok(true),
+            Ok(()) => Ok(None),
+            Err(Fault::Disk(cause)) => Ok(Some(cause)),
             Err(Fault::Engine(error)) => Err(error),
-            // Another process needed the room.
-            Err(Fault::Disk(cause)) if cause.kind() == io::ErrorKind::NotFound => Ok(false),
-            Err(Fault::Disk(cause)) => {
-                self.folder.remove(label);
-                let path = self.folder.path_of(label);
-                (self.warn)(&format!(
-                    "the checkpoint {} is unusable, because {cause}. It was removed, and its tokens will be read again.",
-                    path.display()
-                ));
-                Ok(false)
-            }
         }
     }
 

@@ -3,6 +3,7 @@
 use std::io;
 
 use spillway_ops::SequenceId;
+use spillway_store::pages;
 
 use super::folder::{Listing, MOST_FILES};
 use super::record::{Kind, Label, Record, file_bytes};
@@ -72,7 +73,14 @@ impl Archive {
             new.push(snapshot.clone());
         }
 
-        let bytes = new.iter().map(|label| file_bytes(body_bytes(label, runner))).sum();
+        let sizes = new.iter().map(|label| file_bytes(body_bytes(label, runner)));
+        if sizes.clone().any(|bytes| bytes > pages::file_limit_bytes()) {
+            return Err(io::Error::other(
+                "a file would pass this process's size limit. Raise `ulimit -f`",
+            )
+            .into());
+        }
+        let bytes = sizes.sum();
         self.make_room(&mut listing, &trail, bytes, new.len())?;
         for label in &new {
             self.write(runner, id, label)?;

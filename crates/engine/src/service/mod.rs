@@ -20,6 +20,9 @@ use crate::{Error, ErrorKind, Model, Prompt, Result, Sampling, Session, machine}
 pub use request::{Listener, Ticket};
 pub use status::Status;
 
+/// As a main thread has: compiling a schema recurses. Only the pages in use are resident.
+const STACK_BYTES: usize = 8 << 20;
+
 /// Answers requests from any thread, in order of arrival and [`crate::Options::parallel`] at a
 /// time. An answer does not depend on what else is served. Dropping the service cancels what is
 /// left, and saves the conversations that are in memory.
@@ -40,7 +43,10 @@ impl Service {
         let (arena, constraints) = (session.arena().clone(), session.constraints);
         let inbox = Arc::new(Inbox::new(status));
         let scheduler = Scheduler::new(session, inbox.clone());
-        let thread = std::thread::Builder::new().name("engine".into()).spawn(|| scheduler.run());
+        let thread = std::thread::Builder::new()
+            .name("engine".into())
+            .stack_size(STACK_BYTES)
+            .spawn(|| scheduler.run());
         let thread = Some(thread.map_err(spillway_store::Error::Thread)?);
         Ok(Self { inbox, arena, constraints, queue_limit, thread })
     }

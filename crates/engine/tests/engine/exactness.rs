@@ -7,6 +7,8 @@ use spillway_engine::{
 };
 
 use crate::fixtures::*;
+pub use crate::reuse::any_history_of_requests_gives_the_tokens_of_fresh_reads;
+pub use crate::service::a_batch_gives_each_request_the_answer_that_it_gets_alone;
 
 fn mean_kl(expected: &[f32], found: &[f32], width: usize) -> f64 {
     let log_softmax = |row: &[f32]| {

@@ -11,6 +11,8 @@ macro_rules! on_backend {
             logits_do_not_depend_on_the_budget_or_the_threads,
             decoding_gives_the_logits_of_a_fresh_read,
             a_conversation_reuses_its_history_and_answers_as_a_fresh_read_would,
+            any_history_of_requests_gives_the_tokens_of_fresh_reads,
+            a_batch_gives_each_request_the_answer_that_it_gets_alone,
             a_stopped_prefill_leaves_no_trace,
             a_read_that_fails_is_an_error_and_the_session_recovers
         );
@@ -28,7 +30,11 @@ macro_rules! on_backend {
 }
 
 mod answers;
+mod archive;
+mod conversation;
 mod exactness;
+mod reuse;
+mod service;
 
 on_backend!(cpu, Cpu);
 on_backend!(gpu, Gpu);

@@ -1,0 +1,280 @@
+//! Holding an answer to its budget, its schema and its choice of tool.
+//!
+//! Fixed text is written for the model, and the rest follows a series of small grammars. A call
+//! has one for its name and another for its arguments, so only the called tool's schema is compiled.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use serde_json::json;
+use spillway_tokenizer::{TokenId, Tokenizer};
+
+use crate::grammar::{Lark, quoted};
+use crate::matcher::Matcher;
+use crate::parser::Parser;
+use crate::syntax::Several;
+use crate::{Error, Grammars, Turn, cost, schema};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    Free,
+    /// What was asked for comes after the reasoning.
+    Waiting,
+    /// Text under the schema, or the opening of a call.
+    Answer,
+    /// Holds the text before the name.
+    Name(&'static str),
+    Arguments,
+    /// The end, or the opening of another call.
+    Next,
+    Done,
+}
+
+pub(crate) struct Steering {
+    turn: Turn,
+    grammars: Arc<Grammars>,
+    stage: Stage,
+    forced: VecDeque<TokenId>,
+    /// It takes over when the forced tokens have run out.
+    matcher: Option<Matcher>,
+    banned: Option<TokenId>,
+    /// The start of a spelled opening, which is ordinary text anywhere but in the first token.
+    banned_first: Option<TokenId>,
+    was_in_call: bool,
+    was_cut_short: bool,
+}
+
+impl Steering {
+    pub fn new(
+        turn: &Turn,
+        grammars: Arc<Grammars>,
+        tokenizer: &Tokenizer,
+        parser: &Parser,
+    ) -> Result<Self, Error> {
+        let syntax = turn.syntax;
+        let spelled_open = syntax.calls.spelled_open.filter(|_| turn.must_not_call);
+        let mut steering = Self {
+            turn: turn.clone(),
+            grammars,
+            stage: Stage::Free,
+            forced: VecDeque::new(),
+            matcher: None,
+            banned: tokenizer.token(syntax.calls.open).filter(|_| turn.must_not_call),
+            banned_first: spelled_open.and_then(|open| tokenizer.encode(open).first().copied()),
+            was_in_call: false,
+            was_cut_short: false,
+        };
+        if turn.must_call
+            || turn.grammar.is_some()
+            || (turn.must_not_call && syntax.channels.is_some() && turn.will_reason)
+        {
+            steering.stage = Stage::Waiting;
+            if turn.will_reason {
+                steering.force(tokenizer, &[syntax.reasoning.open, syntax.reasoning.padding]);
+            } else if !parser.is_reasoning() {
+                steering.begin_answer(tokenizer)?;
+            }
+        }
+        Ok(steering)
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.stage == Stage::Done
+    }
+
+    /// Whether the text is known to be JSON, in which a call's tag is part of a string.
+    pub fn is_in_schema(&self, tokenizer: &Tokenizer) -> bool {
+        let open = self.turn.syntax.calls.open;
+        self.stage == Stage::Answer
+            && self.matcher.as_ref().is_some_and(|matcher| !matcher.may_spell(tokenizer, open))
+    }
+
+    /// The next token, or `None` if the model ends the answer.
+    pub fn draw(
+        &mut self,
+        tokenizer: &Tokenizer,
+        logits: &mut [f32],
+        sample: &mut dyn FnMut(&mut [f32]) -> TokenId,
+    ) -> Result<Option<TokenId>, Error> {
+        if let Some(token) = self.forced.pop_front() {
+            return Ok(Some(token));
+        }
+        for token in self.banned.into_iter().chain(self.banned_first.take()) {
+            if let Some(logit) = logits.get_mut(token as usize) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
+        if let Some(matcher) = &mut self.matcher {
+            matcher.mask(&self.grammars, tokenizer, logits)?;
+        }
+        let token = sample(logits);
+        if tokenizer.stop_tokens().contains(&token) {
+            if self.stage == Stage::Waiting && !self.was_in_call {
+                self.close_reasoning(tokenizer);
+            }
+            return Ok(self.forced.pop_front());
+        }
+        if let Some(matcher) = &mut self.matcher {
+            matcher.push(&self.grammars, tokenizer, token)?;
+        }
+        Ok(Some(token))
+    }
+
+    /// Moves on, after the parser has read the last token.
+    pub fn advance(
+        &mut self,
+        tokenizer: &Tokenizer,
+        parser: &Parser,
+        may_cut: impl Fn(usize) -> bool,
+    ) -> Result<(), Error> {
+        let was_in_call = std::mem::replace(&mut self.was_in_call, parser.open_call().is_some());
+        if !self.forced.is_empty() {
+            return Ok(());
+        }
+        if let Some(matcher) = &self.matcher {
+            return matcher
+                .whole_text(tokenizer)
+                .map_or(Ok(()), |text| self.next_grammar(tokenizer, &text));
+        }
+        match parser.open_call() {
+            Some(body) if self.turn.guides_calls && !was_in_call => self.join_call(tokenizer, body),
+            Some(_) => {}
+            None if parser.is_reasoning() && self.turn.budget_tokens.is_some_and(may_cut) => {
+                self.close_reasoning(tokenizer)
+            }
+            None if parser.is_reasoning() => {}
+            None if self.stage == Stage::Waiting => {
+                self.force(tokenizer, &[self.turn.syntax.reasoning.bridge]);
+                self.begin_answer(tokenizer)?;
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn close_reasoning(&mut self, tokenizer: &Tokenizer) {
+        let reasoning = &self.turn.syntax.reasoning;
+        self.force(tokenizer, &[reasoning.padding, reasoning.close]);
+        if self.stage == Stage::Free {
+            self.force(tokenizer, &[reasoning.bridge]);
+            // A model with channels could go back to reasoning for ever.
+            if std::mem::replace(&mut self.was_cut_short, true) || self.turn.tools.is_empty() {
+                self.begin_text(tokenizer);
+            }
+        }
+    }
+
+    fn begin_answer(&mut self, tokenizer: &Tokenizer) -> Result<(), Error> {
+        let calls = &self.turn.syntax.calls;
+        if let Some(grammar) = &self.turn.grammar {
+            self.follow(tokenizer, Stage::Answer, grammar.to_string())
+        } else if self.turn.must_call {
+            self.force(tokenizer, &[calls.open]);
+            self.begin_name(tokenizer, calls.before_name)
+        } else {
+            self.begin_text(tokenizer);
+            Ok(())
+        }
+    }
+
+    fn begin_text(&mut self, tokenizer: &Tokenizer) {
+        self.stage = Stage::Free;
+        if let Some(channels) = &self.turn.syntax.channels {
+            self.force(tokenizer, &[channels.text]);
+        }
+    }
+
+    /// Guides a call that the model opened by itself, unless it has already gone its own way.
+    fn join_call(&mut self, tokenizer: &Tokenizer, body: &str) {
+        let stage = self.stage;
+        let joined =
+            self.begin_name(tokenizer, self.turn.syntax.calls.before_name).and_then(|()| {
+                let Some(matcher) = &mut self.matcher else { return Ok(()) };
+                tokenizer
+                    .encode_plain(body)
+                    .into_iter()
+                    .try_for_each(|token| matcher.push(&self.grammars, tokenizer, token))
+            });
+        if joined.is_err() {
+            (self.stage, self.matcher) = (stage, None);
+        }
+    }
+
+    fn next_grammar(&mut self, tokenizer: &Tokenizer, text: &[u8]) -> Result<(), Error> {
+        let calls = &self.turn.syntax.calls;
+        match (self.stage, &calls.several) {
+            (Stage::Name(before), _) => {
+                let name = text
+                    .strip_prefix(before.as_bytes())
+                    .and_then(|rest| rest.strip_suffix(calls.after_name.as_bytes()));
+                self.begin_arguments(tokenizer, name.unwrap_or_default())
+            }
+            (Stage::Answer | Stage::Next, _) if text.ends_with(calls.open.as_bytes()) => {
+                self.begin_name(tokenizer, calls.before_name)
+            }
+            (Stage::Arguments, Several::Listed(before)) if text.ends_with(b",") => {
+                self.begin_name(tokenizer, before)
+            }
+            (Stage::Arguments, Several::Apart(between)) if !self.turn.single_call => {
+                let lark = Lark::new(tokenizer);
+                let start = format!("({})?", lark.literal(&[between, calls.open].concat()));
+                self.follow(tokenizer, Stage::Next, lark.finish(&start))
+            }
+            _ => {
+                (self.stage, self.matcher) = (Stage::Done, None);
+                Ok(())
+            }
+        }
+    }
+
+    fn begin_name(&mut self, tokenizer: &Tokenizer, before: &'static str) -> Result<(), Error> {
+        let lark = Lark::new(tokenizer);
+        let names: Vec<_> = self.turn.tools.iter().map(|tool| quoted(&tool.name)).collect();
+        let after = lark.literal(self.turn.syntax.calls.after_name);
+        let start = format!("{} ({}) {after}", lark.literal(before), names.join(" | "));
+        self.follow(tokenizer, Stage::Name(before), lark.finish(&start))
+    }
+
+    fn begin_arguments(&mut self, tokenizer: &Tokenizer, name: &[u8]) -> Result<(), Error> {
+        let Turn { syntax, tools, single_call, .. } = self.turn.clone();
+        let calls = &syntax.calls;
+        let grammar = |schema| {
+            let mut lark = Lark::new(tokenizer);
+            let arguments = (calls.arguments)(&mut lark, &schema);
+            // A closing tag that is also a stop token is never part of an answer.
+            let is_stop = |token| tokenizer.stop_tokens().contains(&token);
+            let close =
+                if tokenizer.token(calls.close).is_some_and(is_stop) { "" } else { calls.close };
+            let list_end = match calls.several {
+                Several::Listed(_) if single_call => "\"]\"",
+                Several::Listed(_) => "(\"]\" | \",\")",
+                _ => "",
+            };
+            let end = lark.literal(&[calls.after_arguments, close].concat());
+            lark.finish(&format!("{arguments} {end} {list_end}"))
+        };
+        let tool = tools.iter().find(|tool| tool.name.as_bytes() == name);
+        let tool = tool.filter(|tool| cost::check(&tool.parameters).is_ok());
+        let exact = tool.map(|tool| grammar(tool.parameters.clone()));
+        if exact.is_some_and(|exact| self.follow(tokenizer, Stage::Arguments, exact).is_ok()) {
+            return Ok(());
+        }
+        self.follow(tokenizer, Stage::Arguments, grammar(schema::for_arguments(&json!({}))))
+    }
+
+    fn follow(
+        &mut self,
+        tokenizer: &Tokenizer,
+        stage: Stage,
+        grammar: String,
+    ) -> Result<(), Error> {
+        self.matcher = None;
+        self.matcher = Some(Matcher::new(&self.grammars, tokenizer, grammar)?);
+        self.stage = stage;
+        Ok(())
+    }
+
+    fn force(&mut self, tokenizer: &Tokenizer, texts: &[&str]) {
+        self.forced.extend(tokenizer.encode(&texts.concat()));
+    }
+}
