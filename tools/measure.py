@@ -26,7 +26,7 @@ READERS = 12
 
 
 def model_files(model: Path) -> list[Path]:
-    return [file for file in model.iterdir() if file.is_file()] if model.is_dir() else [model]
+    return [file for file in model.rglob("*") if file.is_file()] if model.is_dir() else [model]
 
 
 def drop_cache(model: Path) -> None:
@@ -39,7 +39,8 @@ def drop_cache(model: Path) -> None:
 def cached_bytes(model: Path) -> int:
     command = ["fincore", "--bytes", "--noheadings", "--output", "RES"]
     command += map(str, model_files(model))
-    return sum(map(int, subprocess.check_output(command).split()))
+    # A state folder may be empty, and a file may leave it before it is measured.
+    return sum(map(int, subprocess.run(command, capture_output=True).stdout.split()))
 
 
 def disk_bytes_per_second(model: Path, seconds: float = 3) -> float:

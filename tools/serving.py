@@ -1,6 +1,7 @@
 """Starts `spillway serve` on loopback, for the tests and tools that drive it from outside."""
 
 import http.client
+import json
 import os
 import socket
 import subprocess
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 HOST = "127.0.0.1"
 # Long enough to download a small model first.
@@ -23,6 +25,16 @@ class Server:
     @property
     def url(self) -> str:
         return f"http://{HOST}:{self.port}"
+
+    def ask(self, path: str, body: object = None) -> dict[str, Any]:
+        """Posts `body`, or gets `path` if there is none."""
+        method, text = ("GET", None) if body is None else ("POST", json.dumps(body))
+        with closing(http.client.HTTPConnection(HOST, self.port)) as connection:
+            connection.request(method, path, text)
+            response = connection.getresponse()
+            if response.status != 200:
+                raise RuntimeError(f"status {response.status}: {response.read().decode()}")
+            return dict(json.load(response))
 
     def is_healthy(self) -> bool:
         with closing(http.client.HTTPConnection(HOST, self.port, timeout=10)) as connection:

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use spillway_engine::{Backend, Options, Sampling, Size, StateOptions};
+use spillway_engine::{Backend, Effort, Options, Sampling, Size, StateOptions};
 
 const MODEL_HELP: &str =
     "A GGUF file, a Hugging Face or MLX folder, or owner/name[:quant] on Hugging Face";
@@ -22,6 +22,10 @@ pub struct Arguments {
 pub enum Command {
     /// Answer PROMPT or standard input; with neither, chat
     Run(Run),
+    /// Serve the OpenAI, Anthropic and Ollama APIs, and a chat page
+    Serve(crate::serve::Serve),
+    /// Start a server, and a coding agent that uses it
+    Launch(crate::launch::Launch),
     /// Show where every byte would go, and the expected speed
     Plan(Plan),
     /// Time prefill and decode on seeded random tokens
@@ -49,7 +53,7 @@ impl fmt::Display for Usage {
 
 impl std::error::Error for Usage {}
 
-fn count(lowest: u64, highest: u64) -> RangedU64ValueParser<usize> {
+pub fn count(lowest: u64, highest: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(lowest..=highest)
 }
 
@@ -135,19 +139,33 @@ pub struct Run {
     /// What to answer. `-` stands for standard input
     pub prompt: Option<String>,
     /// Continue the prompt as plain text, without the chat template
-    #[arg(long, conflicts_with_all = ["system", "no_reasoning"])]
+    #[arg(long, conflicts_with_all = ["system", "no_reasoning", "reasoning_effort", "reasoning_budget"])]
     pub raw: bool,
     /// A system message for the conversation
     #[arg(long, value_name = "TEXT")]
     pub system: Option<String>,
     /// Ask a reasoning model to answer at once
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["reasoning_effort", "reasoning_budget"])]
     pub no_reasoning: bool,
+    /// How long a reasoning model thinks
+    #[arg(long, value_name = "EFFORT", value_parser = effort())]
+    pub reasoning_effort: Option<Effort>,
+    /// End the reasoning after so many tokens, and go on to the answer
+    #[arg(long, value_name = "N")]
+    pub reasoning_budget: Option<usize>,
     /// Print one JSON object when the answer is done
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
     pub sampling: SamplingFlags,
+}
+
+fn effort() -> impl TypedValueParser<Value = Effort> {
+    PossibleValuesParser::new(["low", "medium", "high"]).map(|name| match name.as_str() {
+        "low" => Effort::Low,
+        "medium" => Effort::Medium,
+        _ => Effort::High,
+    })
 }
 
 #[derive(Args)]

@@ -43,11 +43,7 @@ pub fn chat(arguments: &Run) -> Result<()> {
                 let prompt = run::chat_prompt(&model, arguments, &turns);
                 match prompt.and_then(|prompt| run::answer(&mut session, arguments, &prompt)) {
                     Ok(answer) if answer.tokens.is_empty() => _ = turns.pop(),
-                    Ok(answer) => {
-                        let mut message = Message::new(Role::Assistant, answer.text);
-                        message.reasoning = Some(answer.reasoning).filter(|text| !text.is_empty());
-                        turns.push(message);
-                    }
+                    Ok(answer) => turns.push(answer.message()),
                     Err(error) if error.is::<std::io::Error>() => return Err(error),
                     // The conversation so far is worth more than the turn that failed.
                     Err(error) => {

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use anyhow::Result;
-use spillway_engine::{Model, Options, Session};
+use spillway_engine::{Model, Options, Plan, Session};
 use spillway_hub::Progress;
 
-use crate::output::{Bar, note, one_line};
+use crate::output::{Bar, note, warn};
 
 /// Opens a model, downloading it first if it is named and not yet here.
 pub fn open(model: &Path) -> Result<Model> {
@@ -35,10 +35,14 @@ pub fn start(model: &Model, mut options: Options, tokens: usize) -> Result<Sessi
         plan = model.plan(&options).unwrap_or(plan);
     }
     plan.check_prompt(tokens)?;
+    load(plan)
+}
+
+pub fn load(plan: Plan) -> Result<Session> {
     let mut bar = Bar::of_bytes("Loading");
     let mut session = plan.load(|done_bytes, total_bytes| bar.set(done_bytes, total_bytes))?;
     bar.clear();
-    session.on_warning(|warning| note(format_args!("warning: {}", one_line(warning))));
+    session.on_warning(warn);
     if !session.reads_directly() {
         note(
             "This file system refuses direct reads, so experts are read more slowly through the page cache.",

@@ -7,12 +7,14 @@ mod bench;
 mod chat;
 mod input;
 mod interrupt;
+mod launch;
 mod load;
 mod output;
 mod plan;
 mod replay;
 mod run;
 mod score;
+mod serve;
 
 use std::io;
 use std::process::ExitCode;
@@ -23,7 +25,10 @@ use clap::Parser;
 use crate::arguments::{Arguments, Command};
 
 fn main() -> ExitCode {
-    let Err(error) = dispatch(Arguments::parse().command) else { return ExitCode::SUCCESS };
+    dispatch(Arguments::parse().command).unwrap_or_else(report)
+}
+
+fn report(error: anyhow::Error) -> ExitCode {
     // A reader that has seen enough, such as `head`, is no failure.
     if error
         .downcast_ref::<io::Error>()
@@ -36,9 +41,11 @@ fn main() -> ExitCode {
     ExitCode::from(if is_usage { 2 } else { 1 })
 }
 
-fn dispatch(command: Command) -> Result<()> {
+fn dispatch(command: Command) -> Result<ExitCode> {
     match command {
+        Command::Launch(arguments) => return launch::launch(arguments),
         Command::Run(arguments) => run::run(&arguments),
+        Command::Serve(arguments) => serve::serve(&arguments),
         Command::Plan(arguments) => plan::plan(&arguments),
         Command::Bench(arguments) => bench::bench(&arguments),
         Command::Score(arguments) => score::score(&arguments),
@@ -47,5 +54,6 @@ fn dispatch(command: Command) -> Result<()> {
             let model = load::open(&model)?;
             output::json(&model.tokenize(&input::standard_input()?)?.into())
         }
-    }
+    }?;
+    Ok(ExitCode::SUCCESS)
 }

@@ -20,6 +20,10 @@ pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
 }
 
+pub fn warn(text: &str) {
+    note(format_args!("warning: {}", one_line(text)));
+}
+
 /// Names from a model's files may be in an error's text.
 pub fn one_line(text: &str) -> String {
     text.replace(char::is_control, " ")

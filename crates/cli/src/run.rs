@@ -50,6 +50,8 @@ pub fn chat_prompt(model: &Model, arguments: &Run, turns: &[Message]) -> Result<
     let system = arguments.system.as_ref().map(|text| Message::new(Role::System, text));
     let mut options = ChatOptions::default();
     options.reasoning = arguments.no_reasoning.then_some(false);
+    options.effort = arguments.reasoning_effort;
+    options.reasoning_budget = arguments.reasoning_budget;
     Ok(model.chat_prompt(&[system.as_slice(), turns].concat(), &options)?)
 }
 

@@ -3,6 +3,8 @@
 mod commands;
 mod failures;
 mod granite;
+mod launch;
+mod state;
 
 use std::io::Write;
 use std::path::Path;

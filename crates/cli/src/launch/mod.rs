@@ -1,0 +1,90 @@
+//! `spillway launch`: a server, and a coding agent that is pointed at it.
+
+mod agent;
+mod child;
+
+use std::ffi::OsString;
+use std::process::{Command, ExitCode};
+use std::sync::mpsc;
+
+use anyhow::{Result, anyhow, bail};
+use clap::Args;
+use spillway_engine::{Model, Options, Plan};
+
+use self::agent::{Agent, Target};
+use crate::load;
+use crate::output::{note, warn};
+use crate::serve::{self, Serve};
+
+/// So many warnings are kept until the agent has left the screen.
+const HELD_WARNINGS: usize = 100;
+
+#[derive(Args)]
+pub struct Launch {
+    agent: Agent,
+    #[command(flatten)]
+    serve: Serve,
+    /// Passed to the agent as they are
+    #[arg(last = true, value_name = "AGENT_ARGUMENTS")]
+    agent_arguments: Vec<OsString>,
+}
+
+pub fn launch(Launch { agent, mut serve, agent_arguments }: Launch) -> Result<ExitCode> {
+    let (name, package) = (agent.program(), agent.npm_package());
+    let program = child::find(name).ok_or_else(|| {
+        anyhow!("{name} is not on the PATH. Install it with `npm install --global {package}`.")
+    })?;
+    serve.port.get_or_insert(0);
+    let key = serve.api_key.take().map_or_else(random_key, Ok)?;
+    serve.api_key = Some(key.clone()).filter(|_| !serve.no_api_key);
+    let listener = serve::bind(&serve)?;
+    let address = serve::local_address(&listener)?;
+
+    let plan = plan(agent, &load::open(&serve.load.model)?, serve.options())?;
+    let (url, model_name) = (format!("http://{address}"), serve::model_name(&serve.load.model));
+    let target = Target { url, key, model_name, context: plan.context() };
+    let mut command = Command::new(program);
+    agent.point(&mut command, &target)?;
+    child::bypass_proxy(&mut command, &address.ip().to_string());
+
+    let mut session = load::load(plan)?;
+    let (held, warnings) = mpsc::sync_channel(HELD_WARNINGS);
+    session.on_warning(move |warning| drop(held.try_send(warning.to_owned())));
+    let server = serve::start(&serve, listener, session)?;
+    note(format_args!("Starting {name} with {} tokens of context.", target.context));
+    let status = child::run(command.args(agent_arguments));
+    drop(server);
+    warnings.try_iter().for_each(|warning| warn(&warning));
+    status
+}
+
+/// It keeps the machine's other users out.
+fn random_key() -> Result<String> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| anyhow!("cannot draw a key: {error}. Give one with --api-key."))?;
+    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
+}
+
+/// An automatic context is at least what the agent needs.
+fn plan(agent: Agent, model: &Model, mut options: Options) -> Result<Plan> {
+    if options.context.is_some() {
+        return Ok(model.plan(&options)?);
+    }
+    let (least, longest) = (agent.least_context(), model.maximum_context());
+    if longest < least {
+        bail!(
+            "{} needs {least} tokens of context, and this model has {longest}. Use another model, or try --context {longest}.",
+            agent.program()
+        );
+    }
+    if let Some(plan) = model.plan(&options).ok().filter(|plan| plan.context() >= least) {
+        return Ok(plan);
+    }
+    options.context = Some(least);
+    model.plan(&options).map_err(|error| match error.to_string().split_once(", or --context") {
+        // The planner's other way out is a context that the agent cannot work in.
+        Some((budget, _)) => anyhow!("{budget}."),
+        None => error.into(),
+    })
+}

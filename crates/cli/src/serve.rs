@@ -1,0 +1,154 @@
+//! `spillway serve`: the model behind an HTTP server.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use anyhow::{Result, anyhow};
+use clap::Args;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::flag;
+use signal_hook::iterator::Signals;
+use spillway_engine::{Options, Service, Session};
+use spillway_server::{QUEUE_LIMIT, RESERVED_BYTES, Server, Settings};
+
+use crate::arguments::{Load, State, Usage, count};
+use crate::load;
+use crate::output::note;
+
+const PORT: u16 = 8484;
+
+#[derive(Args)]
+pub struct Serve {
+    #[command(flatten)]
+    pub load: Load,
+    /// The address to listen on. Any but loopback needs --api-key or --no-api-key
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: String,
+    /// 0 takes a free one [default: 8484, and a free one for launch]
+    #[arg(long)]
+    pub port: Option<u16>,
+    /// The key that clients must send
+    #[arg(long, value_name = "KEY", env = "SPILLWAY_API_KEY", hide_env_values = true)]
+    pub api_key: Option<String>,
+    /// Let anyone who can reach the address use the model, if no key is given
+    #[arg(long)]
+    pub no_api_key: bool,
+    /// A name to answer to, besides localhost and addresses; * for any. Repeatable
+    #[arg(long, value_name = "NAME", value_parser = host_name)]
+    pub allow_host: Vec<String>,
+    /// A site whose pages may call the server, as in https://example.com; * for any. Repeatable
+    #[arg(long, value_name = "ORIGIN", value_parser = origin)]
+    pub allow_origin: Vec<String>,
+    /// Conversations that decode in one batch
+    #[arg(long, value_name = "N", value_parser = count(1, 16))]
+    pub parallel: Option<usize>,
+    #[command(flatten)]
+    pub state: State,
+}
+
+fn host_name(text: &str) -> Result<String, &'static str> {
+    let is_bare = !text.is_empty() && !text.contains([':', '/']);
+    is_bare.then(|| text.into()).ok_or("give only the name, as in desktop.local")
+}
+
+fn origin(text: &str) -> Result<String, &'static str> {
+    let text = text.trim_end_matches('/');
+    let is_origin = text.split_once("://").is_some_and(|(_, site)| !site.contains(['/', '*']));
+    (is_origin || text == "*")
+        .then(|| text.into())
+        .ok_or("give a scheme and a host without a path, as in http://localhost:3000")
+}
+
+impl Serve {
+    /// The engine's options, with room for the server.
+    pub fn options(&self) -> Options {
+        let mut options = self.state.add_to(self.load.options());
+        options.parallel = self.parallel;
+        options.constraints = true;
+        options.reserved_bytes = RESERVED_BYTES;
+        options
+    }
+}
+
+pub fn serve(arguments: &Serve) -> Result<()> {
+    let listener = bind(arguments)?;
+    let address = local_address(&listener)?;
+    let model = load::open(&arguments.load.model)?;
+    let plan = model.plan(&arguments.options())?;
+    let context = plan.context();
+    let session = load::load(plan)?;
+    let mut signals = ending_signals()?;
+    let server = start(arguments, listener, session)?;
+    let name = model_name(&arguments.load.model);
+    note(format_args!("Serving {name} with {context} tokens of context at http://{address}"));
+    signals.forever().next();
+    drop(server);
+    Ok(())
+}
+
+/// The first Ctrl-C or SIGTERM asks for a clean end, and a second ends the program at once.
+fn ending_signals() -> Result<Signals> {
+    let is_ending = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        flag::register_conditional_default(signal, is_ending.clone())?;
+        flag::register(signal, is_ending.clone())?;
+    }
+    Ok(Signals::new([SIGINT, SIGTERM])?)
+}
+
+/// Takes the address. This comes before the model loads, so that a mistake shows at once.
+pub fn bind(arguments: &Serve) -> Result<TcpListener> {
+    let (Serve { host, api_key, .. }, port) = (arguments, arguments.port.unwrap_or(PORT));
+    let is_sendable = |key: &String| !key.is_empty() && key.bytes().all(|b| b.is_ascii_graphic());
+    if !api_key.as_ref().is_none_or(is_sendable) {
+        let message = "--api-key and SPILLWAY_API_KEY take printable ASCII without spaces, and cannot be empty.";
+        return Err(Usage(message.into()).into());
+    }
+    let addresses = (host.trim_matches(['[', ']']), port).to_socket_addrs();
+    let addresses: Vec<_> = addresses
+        .map_err(|error| Usage(format!("--host {host} is no address of this machine: {error}.")))?
+        .collect();
+    let is_private = addresses.iter().all(|address| address.ip().to_canonical().is_loopback());
+    if !is_private && api_key.is_none() && !arguments.no_api_key {
+        return Err(Usage(format!(
+            "--host {host} lets other machines in. Add --api-key KEY, or --no-api-key to serve anyone."
+        ))
+        .into());
+    }
+    TcpListener::bind(&*addresses).map_err(|error| {
+        anyhow!("cannot listen on {host}, port {port}: {error}. Use another --port or --host.")
+    })
+}
+
+/// Serves in the background, until the result is dropped.
+pub fn start(arguments: &Serve, listener: TcpListener, session: Session) -> Result<Server> {
+    let mut settings = Settings::new(model_name(&arguments.load.model));
+    settings.api_key.clone_from(&arguments.api_key);
+    settings.allowed_hosts =
+        [&arguments.allow_host[..], std::slice::from_ref(&arguments.host)].concat();
+    settings.allowed_origins.clone_from(&arguments.allow_origin);
+    Ok(Server::start(listener, Service::start(session, QUEUE_LIMIT)?, settings)?)
+}
+
+/// Where a client on this machine finds the server.
+pub fn local_address(listener: &TcpListener) -> Result<SocketAddr> {
+    let mut address = listener.local_addr()?;
+    match address.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => address.set_ip(Ipv6Addr::LOCALHOST.into()),
+        _ => {}
+    }
+    Ok(address)
+}
+
+/// A name on Hugging Face as it was given, or the last part of a path.
+pub fn model_name(model: &Path) -> String {
+    let path =
+        model.file_name().map_or_else(|| model.canonicalize().unwrap_or_default(), Into::into);
+    match path.file_name().filter(|_| model.exists()) {
+        Some(name) => name.to_string_lossy().trim_end_matches(".gguf").into(),
+        None => model.to_string_lossy().into(),
+    }
+}

@@ -1,0 +1,77 @@
+// A conversation is plain data: { id, revision, updated, messages }.
+//
+// A message is { role, content }, and an answer may add `reasoning`, `finish`, `error` and `stats`.
+// One that was edited or regenerated has `versions`: for each, the messages from there to the end,
+// with null in the place of the version that is shown.
+
+const TITLE_CHARACTERS = 80;
+
+// `crypto.randomUUID` is missing over plain HTTP from another machine.
+export function randomId() {
+  const words = crypto.getRandomValues(new Uint32Array(2));
+  return [...words].map((word) => word.toString(36).padStart(7, "0")).join("");
+}
+
+export function newConversation() {
+  return { id: randomId(), revision: null, updated: Date.now(), messages: [] };
+}
+
+export function titleOf(conversation) {
+  const opening = conversation.messages[0]?.content.trimStart() ?? "";
+  return opening.slice(0, TITLE_CHARACTERS).replace(/\s+/g, " ").toWellFormed() || "New chat";
+}
+
+export const isEmpty = (message) => !message.content && !message.reasoning;
+
+/** Puts `message` at `index`. What was there, and all after it, stays as an earlier version. */
+export function branch(conversation, index, message) {
+  const failed =
+    isEmpty(conversation.messages[index]) && index === conversation.messages.length - 1;
+  const shown = conversation.messages[index].versions?.indexOf(null) ?? 0;
+  const versions = shelve(conversation, index);
+  if (failed) versions.splice(shown, 1);
+  conversation.messages.push(
+    versions.length ? { ...message, versions: [...versions, null] } : message,
+  );
+}
+
+export function showVersion(conversation, index, version) {
+  const versions = shelve(conversation, index);
+  const [first, ...later] = versions[version];
+  conversation.messages.push({ ...first, versions: versions.with(version, null) }, ...later);
+}
+
+function shelve(conversation, index) {
+  const [{ versions = [null], ...first }, ...later] = conversation.messages.splice(index);
+  return versions.map((version) => version ?? [first, ...later]);
+}
+
+/** Reasoning goes back unchanged: the server can only reuse a prefix that it has seen. */
+export function requestMessages(conversation, system) {
+  const messages = conversation.messages
+    .filter((message) => !isEmpty(message))
+    .map(({ role, content, reasoning }) => ({
+      role,
+      content,
+      reasoning_content: reasoning || undefined,
+    }));
+  const all = system.trim() ? [{ role: "system", content: system }, ...messages] : messages;
+  // Half of a surrogate pair is not text, and the server would refuse the conversation for ever.
+  return all.map((message) => ({ ...message, content: message.content.toWellFormed() }));
+}
+
+/** Whether stored data has the shape that the page relies on. */
+export function areMessages(messages) {
+  return (
+    Array.isArray(messages) &&
+    messages.length > 0 &&
+    messages.every(
+      ({ role, content, reasoning = "", versions = [null] }) =>
+        ["user", "assistant"].includes(role) &&
+        typeof content === "string" &&
+        typeof reasoning === "string" &&
+        versions.includes(null) &&
+        versions.every((version) => version === null || areMessages(version)),
+    )
+  );
+}

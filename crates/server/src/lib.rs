@@ -1,0 +1,132 @@
+//! Serves a model over HTTP, in the dialects of OpenAI, Anthropic and Ollama.
+//!
+//! A request passes `access` and `body`. Its dialect translates it to one `Request`, which
+//! `admission` renders and queues. The engine's events collect in an `inbox`, and `relay` passes
+//! them through the dialect's `Reply` to the client.
+
+#![forbid(unsafe_code)]
+
+mod access;
+mod admission;
+mod anthropic;
+mod body;
+mod connection;
+mod failure;
+mod field;
+mod inbox;
+mod limits;
+mod logprobs;
+mod metrics;
+mod models;
+mod ollama;
+mod openai;
+mod page;
+mod relay;
+mod reply;
+mod request;
+mod routes;
+mod scanner;
+#[cfg(test)]
+mod testing;
+mod weight;
+
+use std::io;
+use std::net::TcpListener;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use futures_util::future::select;
+use jiff::Timestamp;
+use spillway_engine::Service;
+use tokio::sync::oneshot;
+
+pub use crate::limits::{QUEUE_LIMIT, RESERVED_BYTES};
+
+/// Who may use the server, and what it calls its model.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Settings {
+    pub model_name: String,
+    /// Asked of every route but `/health` and the chat page's files.
+    pub api_key: Option<String>,
+    /// Names that the server answers to, besides `localhost` and addresses. `*` is any.
+    pub allowed_hosts: Vec<String>,
+    /// Origins whose pages may call the server, besides its own. `*` is any.
+    pub allowed_origins: Vec<String>,
+    /// The longest silence in a stream.
+    pub keep_alive: Duration,
+}
+
+impl Settings {
+    pub fn new(model_name: impl Into<String>) -> Self {
+        Self {
+            model_name: model_name.into(),
+            api_key: None,
+            allowed_hosts: Vec::new(),
+            allowed_origins: Vec::new(),
+            keep_alive: Duration::from_secs(10),
+        }
+    }
+}
+
+/// What all requests share.
+struct App {
+    service: Arc<Service>,
+    settings: Settings,
+    pools: limits::Pools,
+    started: Timestamp,
+    /// Accepted requests whose clients are still there.
+    open_requests: AtomicUsize,
+}
+
+/// A server that runs in the background. Dropping it closes every connection and drops the service.
+pub struct Server {
+    stop: Option<oneshot::Sender<()>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Server {
+    /// The service's plan should have set [`RESERVED_BYTES`] aside.
+    pub fn start(
+        listener: TcpListener,
+        service: impl Into<Arc<Service>>,
+        settings: Settings,
+    ) -> io::Result<Self> {
+        // One thread moves bytes, and one that never retires parses and renders. More would take
+        // cores from the engine, and each would have an allocator's arena of its own.
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .max_blocking_threads(1)
+            .thread_keep_alive(Duration::from_secs(u32::MAX.into()))
+            .thread_stack_size(limits::RENDERING_STACK_BYTES)
+            .thread_name("render")
+            .build()?;
+        listener.set_nonblocking(true)?;
+        let listener = {
+            let _inside = runtime.enter();
+            tokio::net::TcpListener::from_std(listener)?
+        };
+        let router = routes::router(Arc::new(App {
+            service: service.into(),
+            settings,
+            pools: limits::Pools::new(),
+            started: Timestamp::now(),
+            open_requests: AtomicUsize::new(0),
+        }));
+        let (stop, stopped) = oneshot::channel();
+        let thread = thread::Builder::new().name("http".into()).spawn(move || {
+            runtime.block_on(select(stopped, pin!(connection::accept(listener, router))));
+        })?;
+        Ok(Self { stop: Some(stop), thread: Some(thread) })
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        drop(self.stop.take());
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}

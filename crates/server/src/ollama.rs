@@ -1,0 +1,162 @@
+//! `/api/chat` and `/api/generate`, which stream a JSON object on each line.
+
+use std::fmt::Write;
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use spillway_engine::{Logprobs, Message, Role, ToolCall};
+
+use crate::failure::{Dialect, Failure, Result};
+use crate::field::Field;
+use crate::reply::{Ending, Heading, Outcome, Piece, Reply, with_field};
+use crate::request::{Raw, Request, any_object};
+use crate::routes::Translation;
+use crate::{logprobs, openai};
+
+pub fn chat(body: &Field, request: &mut Request, heading: Heading) -> Result<Translation> {
+    openai::read_tools(body, request)?;
+    body.get("messages").items()?.try_for_each(|each| openai::read_message(&each, request))?;
+    request.continue_if_prefilled();
+    translate(body, request, Lines { heading, is_chat: true, calls: 0 })
+}
+
+pub fn generate(body: &Field, request: &mut Request, heading: Heading) -> Result<Translation> {
+    body.get("suffix").unsupported("Use `raw`, with the model's own infill tokens.")?;
+    body.get("template").unsupported("Use `raw`, with a prompt that is already rendered.")?;
+    body.get("context").unsupported("Use /api/chat, with the whole conversation.")?;
+    body.get("images").unsupported("Send text.")?;
+    request.one_off = true;
+    let (system, prompt) =
+        (body.get("system").text_or_empty()?, body.get("prompt").text_or_empty()?);
+    if body.get("raw").flag()? == Some(true) && !prompt.is_empty() {
+        body.get("format").unsupported("It needs the chat template, so turn `raw` off.")?;
+        request.raw = Some(Raw::Text(prompt.into()));
+    } else if !prompt.is_empty() {
+        request.messages.extend((!system.is_empty()).then(|| Message::new(Role::System, system)));
+        request.messages.push(Message::new(Role::User, prompt));
+    }
+    translate(body, request, Lines { heading, is_chat: false, calls: 0 })
+}
+
+fn translate(body: &Field, request: &mut Request, mut lines: Lines) -> Result<Translation> {
+    // An empty request asks Ollama to load the model.
+    if request.messages.is_empty() && request.raw.is_none() {
+        let mut loaded = lines.chunk("", "", &[]);
+        (loaded["done"], loaded["done_reason"]) = (true.into(), "load".into());
+        return Ok(Translation::Done(loaded));
+    }
+    let options = body.section("options")?;
+    request.read_sampling(&options)?;
+    request.sampling.max_tokens = options.get("num_predict").limit()?.filter(|&limit| limit > 0);
+    request.read_logprobs(body)?;
+    request.stream = body.get("stream").flag()?.unwrap_or(true);
+    match body.get("think") {
+        Field { value: &Value::Bool(think), .. } => request.options.reasoning = Some(think),
+        effort => request.read_effort(&effort)?,
+    }
+    let format = body.get("format");
+    request.options.schema = match format.value.as_str() {
+        Some("") => None,
+        Some("json") => Some(any_object()),
+        _ => format.schema()?,
+    };
+    Ok(Translation::Ask(Box::new(lines)))
+}
+
+struct Lines {
+    heading: Heading,
+    is_chat: bool,
+    calls: usize,
+}
+
+impl Lines {
+    fn chunk(&mut self, reasoning: &str, text: &str, calls: &[ToolCall]) -> Value {
+        let mut chunk = json!({
+            "model": self.heading.model_name, "created_at": Timestamp::now().to_string(), "done": false,
+        });
+        let message = if self.is_chat {
+            chunk["message"] = json!({"role": "assistant", "content": text});
+            &mut chunk["message"]
+        } else {
+            chunk["response"] = text.into();
+            &mut chunk
+        };
+        if !reasoning.is_empty() {
+            message["thinking"] = reasoning.into();
+        }
+        if !calls.is_empty() {
+            let call = |(call, index): (&ToolCall, usize)| json!({"id": call.id, "function": {"index": index, "name": call.name, "arguments": call.arguments}});
+            message["tool_calls"] = calls.iter().zip(self.calls..).map(call).collect();
+            self.calls += calls.len();
+        }
+        chunk
+    }
+
+    fn line(&self, chunk: &Value, logprobs: &[Logprobs]) -> String {
+        match logprobs {
+            [] => format!("{chunk}\n"),
+            _ => {
+                with_field(chunk, "logprobs", logprobs::list(&self.heading.model, logprobs)) + "\n"
+            }
+        }
+    }
+
+    fn done(&self, mut chunk: Value, outcome: &Outcome) -> Value {
+        let nanoseconds = |tokens: usize, per_second: f64| {
+            if per_second > 0.0 { (tokens as f64 / per_second * 1e9) as u64 } else { 0 }
+        };
+        let read_tokens = outcome.prompt_tokens - outcome.cached_tokens;
+        let total = Timestamp::now().duration_since(self.heading.created).as_nanos().max(0) as u64;
+        chunk["done"] = true.into();
+        chunk["done_reason"] =
+            if outcome.ending == Ending::Length { "length" } else { "stop" }.into();
+        for (name, value) in [
+            ("total_duration", total),
+            ("load_duration", 0),
+            ("prompt_eval_count", outcome.prompt_tokens as u64),
+            ("prompt_eval_cached_count", outcome.cached_tokens as u64),
+            ("prompt_eval_duration", nanoseconds(read_tokens, outcome.prefill_tokens_per_second)),
+            ("eval_count", outcome.output_tokens as u64),
+            ("eval_duration", nanoseconds(outcome.output_tokens, outcome.decode_tokens_per_second)),
+        ] {
+            chunk[name] = value.into();
+        }
+        chunk
+    }
+}
+
+impl Reply for Lines {
+    fn stream_type(&self) -> &'static str {
+        "application/x-ndjson"
+    }
+
+    fn open(&mut self, _out: &mut String, _prompt_tokens: usize) {}
+
+    fn piece(&mut self, out: &mut String, piece: Piece) {
+        let (chunk, logprobs) = match piece {
+            Piece::Reasoning(text) => (self.chunk(&text, "", &[]), Vec::new()),
+            Piece::Text(text, logprobs) => (self.chunk("", &text, &[]), logprobs),
+            Piece::Call(call) => (self.chunk("", "", &[call]), Vec::new()),
+            Piece::Started { .. } | Piece::Prefill { .. } => return,
+        };
+        *out += &self.line(&chunk, &logprobs);
+    }
+
+    fn keep_alive(&mut self, out: &mut String) {
+        self.piece(out, Piece::Text(String::new(), Vec::new()));
+    }
+
+    fn finish(&mut self, out: &mut String, outcome: &Outcome) {
+        let chunk = self.chunk("", "", &[]);
+        *out += &self.line(&self.done(chunk, outcome), &[]);
+    }
+
+    fn fail(&mut self, out: &mut String, failure: &Failure) {
+        let _ = writeln!(out, "{}", failure.json(Dialect::Ollama));
+    }
+
+    fn whole(&mut self, outcome: &Outcome) -> String {
+        let chunk = self.chunk(&outcome.reasoning, &outcome.text, &outcome.calls);
+        self.line(&self.done(chunk, outcome), &outcome.logprobs)
+    }
+}

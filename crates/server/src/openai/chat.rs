@@ -1,0 +1,157 @@
+//! `/v1/chat/completions`.
+
+use std::fmt::Write;
+
+use serde_json::{Value, json};
+use spillway_engine::{Logprobs, Message, Model, ToolCall};
+
+use super::{Envelope, finish_reason, read_chat_options, read_common, unwrapped};
+use crate::failure::{Dialect, Failure, Result};
+use crate::field::Field;
+use crate::logprobs;
+use crate::reply::{Heading, Outcome, Piece, Reply, with_field, write_data};
+use crate::request::{Request, append, role};
+use crate::routes::Translation;
+
+pub fn chat(body: &Field, request: &mut Request, heading: Heading) -> Result<Translation> {
+    body.get("functions").unsupported("Use `tools`.")?;
+    body.get("audio").unsupported("The model writes only text.")?;
+    read_common(body, request)?;
+    read_tools(body, request)?;
+    read_chat_options(body, request)?;
+    request.read_logprobs(body)?;
+    body.get("messages").items()?.try_for_each(|message| read_message(&message, request))?;
+    if body.get("continue_final_message").flag()? == Some(true) {
+        request.continue_if_prefilled();
+    }
+    let object = if request.stream { "chat.completion.chunk" } else { "chat.completion" };
+    let envelope = Envelope::new(body, &heading, "chatcmpl", object)?;
+    Ok(Translation::Ask(Box::new(Chat {
+        envelope,
+        model: heading.model,
+        started: false,
+        calls: 0,
+    })))
+}
+
+/// Ollama's messages have the same shape, under a few other names.
+pub fn read_message(fields: &Field, request: &mut Request) -> Result<()> {
+    fields.kind()?;
+    let mut message = Message::new(role(fields)?, request.content(&fields.get("content"))?);
+    for _ in fields.get("images").items()? {
+        append(&mut message.content, &request.attachment("An image"));
+    }
+    let reasoning =
+        fields.get("reasoning_content").or(fields.get("reasoning")).or(fields.get("thinking"));
+    message.reasoning = reasoning.text()?.filter(|text| !text.is_empty()).map(String::from);
+    message.tool_call_id = fields.get("tool_call_id").text()?.map(String::from);
+    if message.role == spillway_engine::Role::Tool {
+        message.name = fields.get("name").or(fields.get("tool_name")).text()?.map(String::from);
+    }
+    for call in fields.get("tool_calls").items()? {
+        let function = unwrapped(&call, "function");
+        let (name, arguments) = (function.get("name").name()?, function.get("arguments"));
+        message.tool_calls.push(request.call(&call.get("id"), name, &arguments)?);
+    }
+    request.messages.push(message);
+    Ok(())
+}
+
+/// Tools of other types run on a provider's own machines, and are left out.
+pub fn read_tools(body: &Field, request: &mut Request) -> Result<()> {
+    for tool in body.get("tools").items()? {
+        if let "function" | "" = tool.kind()? {
+            let function = unwrapped(&tool, "function");
+            request.offer(&function, &function.get("parameters"))?;
+        }
+    }
+    Ok(())
+}
+
+struct Chat {
+    envelope: Envelope,
+    model: Model,
+    started: bool,
+    calls: usize,
+}
+
+impl Chat {
+    fn around(&self, choice: &Value, logprobs: &[Logprobs]) -> String {
+        let logprobs = match logprobs {
+            [] => "null".into(),
+            _ => with_field(
+                &json!({"refusal": null}),
+                "content",
+                logprobs::list(&self.model, logprobs),
+            ),
+        };
+        self.envelope.around(&with_field(choice, "logprobs", logprobs))
+    }
+
+    fn write(&self, out: &mut String, delta: Value, logprobs: &[Logprobs]) {
+        let choice = json!({"index": 0, "delta": delta, "finish_reason": null});
+        write_data(out, self.around(&choice, logprobs));
+    }
+}
+
+fn call_json(call: &ToolCall) -> Value {
+    let function = json!({"name": call.name, "arguments": call.arguments.to_string()});
+    json!({"id": call.id, "type": "function", "function": function})
+}
+
+impl Reply for Chat {
+    fn open(&mut self, out: &mut String, _prompt_tokens: usize) {
+        self.write(out, json!({"role": "assistant", "content": ""}), &[]);
+        out.push_str(": queued\n\n");
+    }
+
+    fn piece(&mut self, out: &mut String, piece: Piece) {
+        match piece {
+            Piece::Started { .. } => self.started = true,
+            Piece::Prefill { done_tokens, total_tokens } => {
+                let _ = write!(out, ": prefill {done_tokens}/{total_tokens}\n\n");
+            }
+            Piece::Reasoning(text) => self.write(out, json!({"reasoning_content": text}), &[]),
+            Piece::Text(text, logprobs) => self.write(out, json!({"content": text}), &logprobs),
+            Piece::Call(call) => {
+                let mut call = call_json(&call);
+                call["index"] = self.calls.into();
+                self.calls += 1;
+                self.write(out, json!({"tool_calls": [call]}), &[]);
+            }
+        }
+    }
+
+    fn keep_alive(&mut self, out: &mut String) {
+        if !self.started {
+            out.push_str(": queued\n\n");
+        }
+        self.write(out, json!({}), &[]);
+    }
+
+    fn finish(&mut self, out: &mut String, outcome: &Outcome) {
+        let choice = json!({"index": 0, "delta": {}, "finish_reason": finish_reason(outcome)});
+        write_data(out, self.around(&choice, &[]));
+        self.envelope.end_stream(out, outcome);
+    }
+
+    fn fail(&mut self, out: &mut String, failure: &Failure) {
+        write_data(out, failure.json(Dialect::OpenAi));
+    }
+
+    fn whole(&mut self, outcome: &Outcome) -> String {
+        let has_text = !outcome.text.is_empty() || outcome.calls.is_empty();
+        let content = has_text.then_some(&outcome.text);
+        let mut message = json!({"role": "assistant", "content": content, "refusal": null});
+        if !outcome.reasoning.is_empty() {
+            message["reasoning_content"] = outcome.reasoning.as_str().into();
+        }
+        if !outcome.calls.is_empty() {
+            message["tool_calls"] = outcome.calls.iter().map(call_json).collect();
+        }
+        self.envelope.add_usage(outcome);
+        let choice =
+            json!({"index": 0, "message": message, "finish_reason": finish_reason(outcome)});
+        self.around(&choice, &outcome.logprobs)
+    }
+}

@@ -1,0 +1,179 @@
+//! `/v1/responses`: the request. Nothing is stored, so `input` is the whole conversation.
+
+mod reply;
+
+use std::collections::HashMap;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde_json::{Value, json};
+use spillway_engine::{Message, Role, ToolCall};
+
+use self::reply::Response;
+use super::{read_chat_options, read_common};
+use crate::failure::Result;
+use crate::field::Field;
+use crate::reply::Heading;
+use crate::request::{Request, append, role};
+use crate::routes::Translation;
+
+/// Opens `encrypted_content`, whose rest is the reasoning in base64. It is no secret: the same text
+/// goes out beside it.
+const SEALED_V1: &str = "spillway1.";
+/// The one parameter of the function that stands for a tool with free text as its input.
+const CUSTOM_INPUT: &str = "input";
+const SEND_EVERYTHING: &str = "Nothing is stored: send the whole conversation in `input`.";
+
+/// How the client knows a tool that the model knows as a plain function.
+struct Disguise {
+    name: String,
+    namespace: Option<String>,
+    is_custom: bool,
+}
+
+type Disguises = HashMap<String, Disguise>;
+
+pub fn responses(body: &Field, request: &mut Request, heading: Heading) -> Result<Translation> {
+    for stored in ["previous_response_id", "conversation", "prompt", "background"] {
+        body.get(stored).unsupported(SEND_EVERYTHING)?;
+    }
+    read_common(body, request)?;
+    let mut disguises = Disguises::new();
+    read_tools(&body.get("tools"), None, request, &mut disguises)?;
+    if body.get("instructions").is_set() {
+        let instructions = request.content(&body.get("instructions"))?;
+        request.messages.push(Message::new(Role::System, instructions));
+    }
+    match body.get("input") {
+        Field { value: Value::String(text), .. } => {
+            request.messages.push(Message::new(Role::User, text))
+        }
+        input => input.items()?.try_for_each(|item| read_item(&item, request, &mut disguises))?,
+    }
+    read_chat_options(body, request)?;
+
+    let include = body.get("include");
+    let includes = |name: &str| {
+        Ok::<_, crate::failure::Failure>(include.items()?.any(|item| item.value == name))
+    };
+    let alternatives = body.get("top_logprobs").count()?.unwrap_or(0);
+    let wants_logprobs = alternatives > 0 || includes("message.output_text.logprobs")?;
+    request.sampling.logprobs = wants_logprobs.then_some(alternatives);
+    let seals = includes("reasoning.encrypted_content")?;
+    Ok(Translation::Ask(Box::new(Response::new(heading, request, disguises, seals))))
+}
+
+fn joined(namespace: Option<&str>, name: &str) -> String {
+    namespace.map_or(name.into(), |space| format!("{}__{name}", space.trim_end_matches('_')))
+}
+
+/// The model's name for the tool that a call or a choice names.
+pub fn full_name(tool: &Field) -> Result<String> {
+    Ok(joined(tool.get("namespace").text()?, tool.get("name").name()?))
+}
+
+fn read_tools(
+    tools: &Field,
+    namespace: Option<&str>,
+    request: &mut Request,
+    disguises: &mut Disguises,
+) -> Result<()> {
+    /// As OpenAI's own. Each tool of a namespace gets a copy of its name.
+    const NAMESPACE_BYTES: usize = 128;
+    for tool in tools.items()? {
+        let is_custom = match tool.kind()? {
+            "function" => false,
+            "custom" => true,
+            "namespace" => {
+                let name = tool.get("name").name()?;
+                if name.len() > NAMESPACE_BYTES {
+                    return Err(tool
+                        .get("name")
+                        .must_be(&format!("at most {NAMESPACE_BYTES} bytes")));
+                }
+                read_tools(&tool.get("tools"), Some(name), request, disguises)?;
+                continue;
+            }
+            // It would run on the provider's machines.
+            _ => continue,
+        };
+        let offered = request.offer(&tool, &tool.get("parameters"))?;
+        if is_custom {
+            let mut input = json!({"type": "string"});
+            if let Some(grammar) = tool.get("format").get("definition").text()? {
+                input["description"] = format!("Plain text in this grammar:\n{grammar}").into();
+            }
+            offered.parameters = json!({"type": "object", "properties": {CUSTOM_INPUT: input}, "required": [CUSTOM_INPUT]});
+        }
+        if is_custom || namespace.is_some() {
+            let full_name = joined(namespace, &offered.name);
+            let name = std::mem::replace(&mut offered.name, full_name.clone());
+            disguises.insert(
+                full_name,
+                Disguise { name, namespace: namespace.map(String::from), is_custom },
+            );
+        }
+    }
+    Ok(())
+}
+
+fn read_item(item: &Field, request: &mut Request, disguises: &mut Disguises) -> Result<()> {
+    let call_id = item.get("call_id");
+    match item.kind()? {
+        "" | "message" if item.get("role").is_set() || !item.get("id").is_set() => {
+            match (role(item)?, request.content(&item.get("content"))?) {
+                (Role::Assistant, text) => append(&mut answer(request).content, &text),
+                (role, text) => request.messages.push(Message::new(role, text)),
+            }
+        }
+        "" | "item_reference" => item.get("id").unsupported(SEND_EVERYTHING)?,
+        "reasoning" => {
+            let mut text = request.content(&item.get("content"))?;
+            if text.is_empty() {
+                let sealed = unseal(item.get("encrypted_content").text_or_empty()?);
+                text = sealed.map_or_else(|| request.content(&item.get("summary")), Ok)?;
+            }
+            if !text.is_empty() {
+                append(answer(request).reasoning.get_or_insert_default(), &text);
+            }
+        }
+        "function_call" => {
+            let call = request.call(&call_id, &full_name(item)?, &item.get("arguments"))?;
+            answer(request).tool_calls.push(call);
+        }
+        "custom_tool_call" => {
+            let arguments = json!({CUSTOM_INPUT: item.get("input").text_or_empty()?});
+            let call = ToolCall::new(call_id.text_or_empty()?, full_name(item)?, arguments);
+            answer(request).tool_calls.push(call);
+        }
+        "local_shell_call" => {
+            let call = request.call(&call_id, "local_shell", &item.get("action"))?;
+            answer(request).tool_calls.push(call);
+        }
+        "function_call_output" | "custom_tool_call_output" | "local_shell_call_output" => {
+            let output = request.content(&item.get("output"))?;
+            request.push_result(&call_id, output)?;
+        }
+        "additional_tools" => read_tools(&item.get("tools"), None, request, disguises)?,
+        // The traces of hosted tools.
+        _ => {}
+    }
+    Ok(())
+}
+
+/// The assistant's items that follow one another are one message.
+fn answer(request: &mut Request) -> &mut Message {
+    if request.messages.last().is_none_or(|last| last.role != Role::Assistant) {
+        request.messages.push(Message::new(Role::Assistant, ""));
+    }
+    request.messages.last_mut().expect("there is one now")
+}
+
+fn seal(reasoning: &str) -> String {
+    format!("{SEALED_V1}{}", STANDARD.encode(reasoning))
+}
+
+/// None for another server's.
+fn unseal(sealed: &str) -> Option<String> {
+    String::from_utf8(STANDARD.decode(sealed.strip_prefix(SEALED_V1)?).ok()?).ok()
+}

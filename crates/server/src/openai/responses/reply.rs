@@ -1,0 +1,247 @@
+//! `/v1/responses`: the answer, as items that open, grow and close.
+
+use serde_json::{Value, json};
+use spillway_engine::{Logprobs, ToolCall, ToolChoice};
+
+use super::{CUSTOM_INPUT, Disguises, seal};
+use crate::failure::{Failure, Kind};
+use crate::logprobs;
+use crate::reply::{Ending, Heading, Outcome, Piece, Reply, with_field, write_event};
+use crate::request::Request;
+
+pub struct Response {
+    heading: Heading,
+    /// All of the response but its output.
+    fields: Value,
+    disguises: Disguises,
+    seals: bool,
+    /// The closed items, as JSON.
+    output: Vec<String>,
+    open: Option<Open>,
+    /// The next event's number. None if there is no stream.
+    sequence: Option<usize>,
+}
+
+/// An item whose text is still growing.
+struct Open {
+    is_reasoning: bool,
+    text: String,
+    logprobs: Vec<Logprobs>,
+}
+
+impl Response {
+    pub fn new(heading: Heading, request: &Request, disguises: Disguises, seals: bool) -> Self {
+        let tool_choice = match &request.options.tool_choice {
+            ToolChoice::None => json!("none"),
+            ToolChoice::Required => json!("required"),
+            ToolChoice::Named(name) => json!({"type": "function", "name": name}),
+            _ => json!("auto"),
+        };
+        // The tools are not echoed: they would be held, and sent with every keep-alive.
+        let fields = json!({
+            "id": format!("resp_{}", heading.id), "object": "response", "status": "in_progress",
+            "created_at": heading.created.as_second(), "model": heading.model_name,
+            "error": null, "incomplete_details": null, "usage": null, "store": false,
+            "max_output_tokens": request.sampling.max_tokens, "tools": [],
+            "tool_choice": tool_choice, "parallel_tool_calls": !request.options.single_call,
+        });
+        let sequence = request.stream.then_some(0);
+        Self { heading, fields, disguises, seals, output: Vec::new(), open: None, sequence }
+    }
+
+    /// Writes an event with `fields`, and with `json` under `key`.
+    fn write(&mut self, out: &mut String, name: &str, mut fields: Value, key: &str, json: &str) {
+        let Some(sequence) = &mut self.sequence else { return };
+        let name = format!("response.{name}");
+        fields["type"] = name.as_str().into();
+        fields["sequence_number"] = (*sequence).into();
+        *sequence += 1;
+        write_event(out, &name, with_field(&fields, key, json));
+    }
+
+    fn json(&self) -> String {
+        with_field(&self.fields, "output", format_args!("[{}]", self.output.join(",")))
+    }
+
+    fn write_response(&mut self, out: &mut String, name: &str) {
+        self.write(out, name, json!({}), "response", &self.json());
+    }
+
+    fn write_item(&mut self, out: &mut String, name: &str, item: &str) {
+        self.write(out, name, json!({"output_index": self.output.len()}), "item", item);
+    }
+
+    fn end_item(&mut self, out: &mut String, item: String) {
+        self.write_item(out, "output_item.done", &item);
+        self.output.push(item);
+    }
+
+    fn item_id(&self, prefix: &str) -> String {
+        format!("{prefix}_{}{}", self.heading.id, self.output.len())
+    }
+
+    /// The open item, without its content.
+    fn item(&self, is_reasoning: bool, status: &str) -> Value {
+        match is_reasoning {
+            true => {
+                json!({"id": self.item_id("rs"), "type": "reasoning", "summary": [], "status": status})
+            }
+            false => {
+                json!({"id": self.item_id("msg"), "type": "message", "role": "assistant", "status": status})
+            }
+        }
+    }
+
+    /// Where the open item's text is.
+    fn place(&self, is_reasoning: bool) -> Value {
+        let id = self.item_id(if is_reasoning { "rs" } else { "msg" });
+        json!({"item_id": id, "output_index": self.output.len(), "content_index": 0})
+    }
+
+    fn part(&self, open: &Open) -> String {
+        if open.is_reasoning {
+            return json!({"type": "reasoning_text", "text": open.text}).to_string();
+        }
+        let part = json!({"type": "output_text", "text": open.text, "annotations": []});
+        with_field(&part, "logprobs", logprobs::list(&self.heading.model, &open.logprobs))
+    }
+
+    /// Writes the `delta` or `done` event of a text.
+    fn write_text(&mut self, out: &mut String, stage: &str, key: &str, text: &Open) {
+        let mut fields = self.place(text.is_reasoning);
+        if text.is_reasoning {
+            let json = json!(text.text).to_string();
+            return self.write(out, &format!("reasoning_text.{stage}"), fields, key, &json);
+        }
+        fields[key] = text.text.as_str().into();
+        let logprobs = logprobs::list(&self.heading.model, &text.logprobs);
+        self.write(out, &format!("output_text.{stage}"), fields, "logprobs", &logprobs);
+    }
+
+    fn grow(&mut self, out: &mut String, more: Open) {
+        let is_reasoning = more.is_reasoning;
+        let mut open =
+            self.open.take_if(|open| open.is_reasoning == is_reasoning).unwrap_or_else(|| {
+                self.close(out, "completed");
+                let empty = Open { is_reasoning, text: String::new(), logprobs: Vec::new() };
+                let item = with_field(&self.item(is_reasoning, "in_progress"), "content", "[]");
+                self.write_item(out, "output_item.added", &item);
+                self.write(
+                    out,
+                    "content_part.added",
+                    self.place(is_reasoning),
+                    "part",
+                    &self.part(&empty),
+                );
+                empty
+            });
+        self.write_text(out, "delta", "delta", &more);
+        open.text += &more.text;
+        open.logprobs.extend(more.logprobs);
+        self.open = Some(open);
+    }
+
+    fn close(&mut self, out: &mut String, status: &str) {
+        let Some(open) = self.open.take() else { return };
+        self.write_text(out, "done", "text", &open);
+        let (part, mut item) = (self.part(&open), self.item(open.is_reasoning, status));
+        self.write(out, "content_part.done", self.place(open.is_reasoning), "part", &part);
+        if open.is_reasoning && self.seals {
+            item["encrypted_content"] = seal(&open.text).into();
+        }
+        self.end_item(out, with_field(&item, "content", format_args!("[{part}]")));
+    }
+
+    fn call(&mut self, out: &mut String, call: &ToolCall) {
+        self.close(out, "completed");
+        let disguise = self.disguises.get(&call.name);
+        let (kind, prefix, event, key, text) = if disguise.is_some_and(|tool| tool.is_custom) {
+            let input = call.arguments[CUSTOM_INPUT].as_str();
+            let input = input.map_or_else(|| call.arguments.to_string(), String::from);
+            ("custom_tool_call", "ctc", "custom_tool_call_input", "input", input)
+        } else {
+            (
+                "function_call",
+                "fc",
+                "function_call_arguments",
+                "arguments",
+                call.arguments.to_string(),
+            )
+        };
+        let (id, name) = (self.item_id(prefix), disguise.map_or(&call.name, |tool| &tool.name));
+        let place = json!({"item_id": id, "output_index": self.output.len()});
+        let mut item = json!({"id": id, "type": kind, "call_id": call.id, "name": name, "status": "in_progress"});
+        if let Some(namespace) = disguise.and_then(|tool| tool.namespace.as_deref()) {
+            item["namespace"] = namespace.into();
+        }
+        let text = json!(text).to_string();
+        self.write_item(out, "output_item.added", &with_field(&item, key, "\"\""));
+        self.write(out, &format!("{event}.delta"), place.clone(), "delta", &text);
+        self.write(out, &format!("{event}.done"), place, key, &text);
+        item["status"] = "completed".into();
+        self.end_item(out, with_field(&item, key, text));
+    }
+
+    /// Returns the status.
+    fn conclude(&mut self, out: &mut String, outcome: &Outcome) -> &'static str {
+        let status = if outcome.ending == Ending::Length { "incomplete" } else { "completed" };
+        self.close(out, status);
+        self.fields["status"] = status.into();
+        if outcome.ending == Ending::Length {
+            self.fields["incomplete_details"] = json!({"reason": "max_output_tokens"});
+        }
+        self.fields["usage"] = json!({
+            "input_tokens": outcome.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": outcome.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": outcome.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": outcome.reasoning_tokens},
+            "total_tokens": outcome.prompt_tokens + outcome.output_tokens,
+        });
+        status
+    }
+}
+
+impl Reply for Response {
+    fn open(&mut self, out: &mut String, _prompt_tokens: usize) {
+        self.write_response(out, "created");
+        self.keep_alive(out);
+    }
+
+    fn piece(&mut self, out: &mut String, piece: Piece) {
+        match piece {
+            Piece::Reasoning(text) => {
+                self.grow(out, Open { is_reasoning: true, text, logprobs: Vec::new() })
+            }
+            Piece::Text(text, logprobs) => {
+                self.grow(out, Open { is_reasoning: false, text, logprobs })
+            }
+            Piece::Call(call) => self.call(out, &call),
+            Piece::Started { .. } | Piece::Prefill { .. } => {}
+        }
+    }
+
+    /// Codex's idle timer counts events, not comments.
+    fn keep_alive(&mut self, out: &mut String) {
+        self.write_response(out, "in_progress");
+    }
+
+    fn finish(&mut self, out: &mut String, outcome: &Outcome) {
+        let status = self.conclude(out, outcome);
+        self.write_response(out, status);
+    }
+
+    fn fail(&mut self, out: &mut String, failure: &Failure) {
+        // Codex retries every other code.
+        let code = if failure.kind == Kind::Invalid { "invalid_prompt" } else { "server_error" };
+        self.fields["status"] = "failed".into();
+        self.fields["error"] = json!({"code": code, "message": failure.message});
+        self.write_response(out, "failed");
+    }
+
+    fn whole(&mut self, outcome: &Outcome) -> String {
+        let no_events = &mut String::new();
+        outcome.pieces().for_each(|piece| self.piece(no_events, piece));
+        self.conclude(no_events, outcome);
+        self.json()
+    }
+}

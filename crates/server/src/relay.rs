@@ -1,0 +1,98 @@
+//! Carries an answer to its client, and keeps the client waiting.
+
+use std::io;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use futures_util::stream;
+use spillway_engine::Answer;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use crate::admission::Job;
+use crate::failure::{Failure, Kind, Result};
+use crate::reply::{JSON, Outcome, Reply, json_response};
+
+/// An unstreamed answer holds its status back for so many keep-alive periods. That is less than the
+/// minute after which proxies give up.
+const PERIODS_BEFORE_STATUS: u32 = 5;
+
+pub struct Relay {
+    pub job: Job,
+    pub reply: Box<dyn Reply>,
+    pub keep_alive: Duration,
+}
+
+impl Relay {
+    pub fn streamed(mut self) -> Response {
+        let (content_type, mut out) = (self.reply.stream_type(), String::new());
+        self.reply.open(&mut out, self.job.prompt_tokens);
+        let chunks = stream::unfold(Some((self, out)), |state| async {
+            let (mut relay, mut out) = state?;
+            let goes_on = relay.fill(&mut out).await;
+            Some((Ok::<_, io::Error>(out), goes_on.then(|| (relay, String::new()))))
+        });
+        unbuffered(content_type, Body::from_stream(chunks))
+    }
+
+    /// Waits until there is something to send, and says whether more will follow.
+    async fn fill(&mut self, out: &mut String) -> bool {
+        let deadline = Instant::now() + self.keep_alive;
+        while out.is_empty() {
+            let Ok(news) = timeout_at(deadline, self.job.inbox.next()).await else {
+                self.reply.keep_alive(out);
+                break;
+            };
+            news.pieces.into_iter().for_each(|piece| self.reply.piece(out, piece));
+            match news.end.map(|end| self.conclude(end)) {
+                None => continue,
+                Some(Ok(outcome)) => self.reply.finish(out, &outcome),
+                Some(Err(failure)) => self.reply.fail(out, &failure),
+            }
+            return false;
+        }
+        true
+    }
+
+    /// A late answer is preceded by white space, which JSON allows. After that the status is sent,
+    /// so a failure can only break the connection, which clients retry.
+    pub async fn unstreamed(mut self) -> Result<Response> {
+        if let Ok(json) = timeout(self.keep_alive * PERIODS_BEFORE_STATUS, self.whole()).await {
+            return json.map(json_response);
+        }
+        let chunks = stream::unfold(Some(self), |relay| async {
+            let mut relay = relay?;
+            Some(match timeout(relay.keep_alive, relay.whole()).await {
+                Ok(json) => (json.map_err(|failure| io::Error::other(failure.message)), None),
+                Err(_) => (Ok("\n".into()), Some(relay)),
+            })
+        });
+        Ok(unbuffered(JSON, Body::from_stream(chunks)))
+    }
+
+    async fn whole(&mut self) -> Result<String> {
+        loop {
+            if let Some(end) = self.job.inbox.next().await.end {
+                let outcome = self.conclude(end)?;
+                return Ok(self.reply.whole(&outcome));
+            }
+        }
+    }
+
+    fn conclude(&mut self, end: Result<Answer>) -> Result<Outcome> {
+        let stopping = || Failure::new(Kind::Busy, "the server is stopping.");
+        let outcome = Outcome::new(end?).ok_or_else(stopping)?;
+        self.job.read_ahead(&outcome);
+        Ok(outcome)
+    }
+}
+
+fn unbuffered(content_type: &'static str, body: Body) -> Response {
+    let headers = [
+        (header::CONTENT_TYPE.as_str(), content_type),
+        ("cache-control", "no-cache"),
+        ("x-accel-buffering", "no"),
+    ];
+    (headers, body).into_response()
+}

@@ -1,0 +1,230 @@
+//! The one request that every dialect is translated to, and the parts that dialects have in common.
+
+use serde_json::{Value, json};
+use spillway_engine::{
+    ChatOptions, Effort, Message, Role, Sampling, TokenId, Tool, ToolCall, ToolChoice,
+};
+
+use crate::failure::{Failure, Result};
+use crate::field::Field;
+use crate::limits;
+use crate::scanner::Tally;
+
+const BETWEEN_PARTS: &str = "\n\n";
+
+/// What is to be continued as it is, in place of a conversation.
+#[derive(Debug, PartialEq)]
+pub enum Raw {
+    Text(String),
+    Tokens(Vec<TokenId>),
+}
+
+#[derive(Debug)]
+pub struct Request {
+    pub messages: Vec<Message>,
+    pub raw: Option<Raw>,
+    pub options: ChatOptions,
+    pub sampling: Sampling,
+    pub stream: bool,
+    /// No later request will build on this one.
+    pub one_off: bool,
+    /// How many messages came before the last attachment that was left out.
+    last_attachment: Option<usize>,
+    tally: Tally,
+}
+
+impl Request {
+    pub fn new(sampling: Sampling, tally: Tally) -> Self {
+        Self {
+            messages: Vec::new(),
+            raw: None,
+            options: ChatOptions::default(),
+            sampling,
+            stream: false,
+            one_off: false,
+            last_attachment: None,
+            tally,
+        }
+    }
+
+    /// The text of a string, a list of parts, or nothing, for the next message.
+    pub fn content(&mut self, content: &Field) -> Result<String> {
+        match content.value {
+            Value::Null | Value::String(_) => Ok(content.text_or_empty()?.into()),
+            Value::Array(_) => content.items()?.try_fold(String::new(), |mut text, part| {
+                append(&mut text, &self.part(&part)?);
+                Ok(text)
+            }),
+            _ => Err(content.must_be("a string or a list of parts")),
+        }
+    }
+
+    pub fn part(&mut self, part: &Field) -> Result<String> {
+        if let Value::String(text) = part.value {
+            return Ok(text.clone());
+        }
+        let source = part.get("source");
+        let text = match part.kind()? {
+            "" | "text" | "input_text" | "output_text" | "summary_text" | "reasoning_text" => {
+                part.get("text")
+            }
+            "refusal" => part.get("refusal"),
+            "tool_reference" => part.get("tool_name"),
+            "search_result" => return self.content(&part.get("content")),
+            "document" if source.value["type"] == "text" => source.get("data"),
+            "document" if source.value["type"] == "content" => {
+                return self.content(&source.get("content"));
+            }
+            "image" | "image_url" | "input_image" => return Ok(self.attachment("An image")),
+            "document" | "file" | "input_file" => return Ok(self.attachment("A file")),
+            "audio" | "input_audio" | "video_url" => return Ok(self.attachment("A recording")),
+            // Such as the traces of another server's hosted tools.
+            _ => return Ok(part.value["text"].as_str().unwrap_or_default().into()),
+        };
+        Ok(text.text_or_empty()?.into())
+    }
+
+    /// The note that stands for an attachment of the next message.
+    pub fn attachment(&mut self, what: &str) -> String {
+        self.last_attachment = Some(self.messages.len());
+        format!("[{what} was left out: this model reads only text.]")
+    }
+
+    pub fn push_result(&mut self, id: &Field, content: String) -> Result<()> {
+        let mut message = Message::new(Role::Tool, content);
+        message.tool_call_id = id.text()?.map(String::from);
+        self.messages.push(message);
+        Ok(())
+    }
+
+    pub fn call(&mut self, id: &Field, name: &str, arguments: &Field) -> Result<ToolCall> {
+        let arguments = match arguments.value {
+            Value::Null => json!({}),
+            Value::String(text) => self.tally.add(text).map(|()| text.as_str().into())?,
+            value => value.clone(),
+        };
+        Ok(ToolCall::new(id.text_or_empty()?, name, arguments))
+    }
+
+    /// Offers the model a tool with a `name` and a `description`.
+    pub fn offer(&mut self, definition: &Field, parameters: &Field) -> Result<&mut Tool> {
+        let parameters =
+            parameters.schema()?.unwrap_or_else(|| json!({"type": "object", "properties": {}}));
+        let mut tool = Tool::new(definition.get("name").name()?, parameters);
+        tool.description = definition.get("description").text()?.map(String::from);
+        self.options.tools.push(tool);
+        Ok(self.options.tools.last_mut().expect("it was just added"))
+    }
+
+    /// The settings that are spelled alike wherever they are known.
+    pub fn read_sampling(&mut self, fields: &Field) -> Result<()> {
+        let sampling = &mut self.sampling;
+        for (name, setting) in [
+            ("temperature", &mut sampling.temperature),
+            ("top_p", &mut sampling.top_p),
+            ("min_p", &mut sampling.min_p),
+            ("presence_penalty", &mut sampling.presence_penalty),
+            ("frequency_penalty", &mut sampling.frequency_penalty),
+        ] {
+            *setting = fields.get(name).number()?.unwrap_or(*setting);
+        }
+        let repetition = fields.get("repetition_penalty").or(fields.get("repeat_penalty"));
+        sampling.repetition_penalty = repetition.number()?.unwrap_or(sampling.repetition_penalty);
+        if fields.get("top_k").is_set() {
+            sampling.top_k = fields.get("top_k").limit()?.unwrap_or(0);
+        }
+        // Several clients send -1 for a random seed.
+        let seed = fields.get("seed").integer()?.filter(|&seed| seed != -1);
+        sampling.seed = seed.map(|seed| seed as u64);
+        let stop = fields.get("stop").or(fields.get("stop_sequences"));
+        sampling.stop = match stop.value {
+            Value::String(text) => vec![text.clone()],
+            _ => {
+                stop.items()?.map(|item| Ok(item.text_or_empty()?.into())).collect::<Result<_>>()?
+            }
+        };
+        sampling.stop.retain(|text| !text.is_empty());
+        Ok(())
+    }
+
+    pub fn read_effort(&mut self, effort: &Field) -> Result<()> {
+        let Some(name) = effort.text()? else { return Ok(()) };
+        self.options.effort = match name {
+            "none" => None,
+            "minimal" | "low" => Some(Effort::Low),
+            "medium" => Some(Effort::Medium),
+            "high" | "xhigh" | "max" => Some(Effort::High),
+            _ => return Err(effort.must_be("none, minimal, low, medium, high, xhigh or max")),
+        };
+        self.options.reasoning = Some(self.options.effort.is_some());
+        Ok(())
+    }
+
+    /// `logprobs` as a switch, with `top_logprobs`.
+    pub fn read_logprobs(&mut self, body: &Field) -> Result<()> {
+        let alternatives = body.get("top_logprobs").count()?.unwrap_or(0);
+        self.sampling.logprobs =
+            (body.get("logprobs").flag()? == Some(true)).then_some(alternatives);
+        Ok(())
+    }
+
+    /// Makes a last message of the assistant's the start of the answer.
+    pub fn continue_if_prefilled(&mut self) {
+        let is_open = |last: &Message| last.role == Role::Assistant && last.tool_calls.is_empty();
+        self.messages.pop_if(|last| is_open(last) && last.content.is_empty());
+        self.options.continue_last = self.messages.last().is_some_and(is_open);
+    }
+
+    /// The checks that need the whole request.
+    pub fn finish(&mut self) -> Result<()> {
+        let Some(last) = self.messages.last().filter(|_| self.raw.is_none()) else {
+            let empty = || Failure::invalid("the request has no messages. Send at least one.");
+            return self.raw.as_ref().ok_or_else(empty).map(drop);
+        };
+        // An agent would send a refused image again with every turn, so it gets the note instead.
+        let is_asked_about =
+            last.role == Role::User && self.last_attachment == Some(self.messages.len() - 1);
+        if is_asked_about && self.options.tools.is_empty() {
+            return Err(Failure::invalid("images, audio and files are not supported. Send text."));
+        }
+        let is_forced =
+            matches!(self.options.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
+        self.one_off |= is_forced || self.options.continue_last || self.options.schema.is_some();
+        Ok(())
+    }
+
+    /// The sampling, with an answer no longer than its log probabilities may be.
+    pub fn bounded_sampling(&self) -> Sampling {
+        let mut sampling = self.sampling.clone();
+        if let Some(alternatives) = sampling.logprobs {
+            let most = limits::LOGPROBS / alternatives.saturating_add(1);
+            sampling.max_tokens = Some(sampling.max_tokens.map_or(most, |limit| limit.min(most)));
+        }
+        sampling
+    }
+}
+
+/// Adds a part to a message's text.
+pub fn append(text: &mut String, part: &str) {
+    if !text.is_empty() && !part.is_empty() {
+        text.push_str(BETWEEN_PARTS);
+    }
+    text.push_str(part);
+}
+
+pub fn role(message: &Field) -> Result<Role> {
+    let role = message.get("role");
+    match role.text_or_empty()? {
+        "system" => Ok(Role::System),
+        "developer" => Ok(Role::Developer),
+        "user" => Ok(Role::User),
+        "assistant" => Ok(Role::Assistant),
+        "tool" | "function" => Ok(Role::Tool),
+        _ => Err(role.must_be("system, developer, user, assistant or tool")),
+    }
+}
+
+/// The schema of plain JSON mode.
+pub fn any_object() -> Value {
+    json!({"type": "object"})
+}

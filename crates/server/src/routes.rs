@@ -1,0 +1,118 @@
+//! The routes, and the path that a request for an answer takes.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{Request as HttpRequest, State};
+use axum::http::{HeaderMap, Uri};
+use axum::middleware::from_fn_with_state;
+use axum::response::Response;
+use axum::routing::{MethodRouter, get, post};
+use serde_json::{Value, json};
+
+use crate::admission::{self, in_turn};
+use crate::body::{self, Received};
+use crate::failure::{Dialect, Failure, Kind, Result};
+use crate::field::Field;
+use crate::relay::Relay;
+use crate::reply::{Heading, Reply, json_response};
+use crate::request::Request;
+use crate::{App, access, anthropic, metrics, models, ollama, openai, page};
+
+/// What a dialect makes of a body.
+pub enum Translation {
+    /// The request has been filled in, and this will word its answer.
+    Ask(Box<dyn Reply>),
+    /// Only the prompt's tokens are wanted.
+    Count,
+    /// The model is not needed.
+    Done(Value),
+}
+
+pub type Translate = fn(&Field, &mut Request, Heading) -> Result<Translation>;
+
+pub fn router(app: Arc<App>) -> Router {
+    let no_embeddings = || {
+        post(refuse(
+            Kind::Invalid,
+            "embeddings are not supported. Use a server with an embedding model.",
+        ))
+    };
+    let api = Router::new()
+        .route("/v1/chat/completions", answering(openai::chat))
+        .route("/v1/completions", answering(openai::completions))
+        .route("/v1/responses", answering(openai::responses))
+        .route("/v1/messages", answering(anthropic::messages))
+        .route("/v1/messages/count_tokens", answering(anthropic::count_tokens))
+        .route("/api/chat", answering(ollama::chat))
+        .route("/api/generate", answering(ollama::generate))
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*id}", get(models::one))
+        .route("/api/tags", get(models::tags))
+        .route("/api/ps", get(models::tags))
+        .route("/api/show", post(models::show))
+        .route("/api/version", get(models::version))
+        .route("/v1/embeddings", no_embeddings())
+        .route("/api/embed", no_embeddings())
+        .route("/api/embeddings", no_embeddings())
+        .route("/status", get(metrics::status))
+        .route("/metrics", get(metrics::prometheus))
+        .route_layer(from_fn_with_state(app.clone(), access::check_key))
+        .with_state(app.clone());
+    api.route("/health", get(async || json_response(json!({"status": "ok"}))))
+        .merge(page::routes())
+        .fallback(refuse(Kind::NotFound, "there is no such route. OpenAI's clients need a base URL that ends in /v1, and the others one that does not."))
+        .method_not_allowed_fallback(refuse(Kind::WrongMethod, "this route does not take that method. See the Allow header."))
+        .layer(from_fn_with_state(app, access::check_site))
+}
+
+fn refuse(
+    kind: Kind,
+    message: &'static str,
+) -> impl Fn(Uri, HeaderMap) -> std::future::Ready<Response> + Clone {
+    move |uri, headers| {
+        std::future::ready(Failure::new(kind, message).response(Dialect::of(&uri, &headers)))
+    }
+}
+
+fn answering(translate: Translate) -> MethodRouter<Arc<App>> {
+    post(move |State(app): State<Arc<App>>, http: HttpRequest| async move {
+        let dialect = Dialect::of(http.uri(), http.headers());
+        answer(&app, http, translate).await.unwrap_or_else(|failure| failure.response(dialect))
+    })
+}
+
+enum Admitted {
+    Streamed(Relay),
+    Unstreamed(Relay),
+    Done(Value),
+}
+
+async fn answer(app: &Arc<App>, http: HttpRequest, translate: Translate) -> Result<Response> {
+    let received = body::receive(app, http).await?;
+    match in_turn(app, move |app| admit(app, received, translate)).await? {
+        Admitted::Streamed(relay) => Ok(relay.streamed()),
+        Admitted::Unstreamed(relay) => relay.unstreamed().await,
+        Admitted::Done(json) => Ok(json_response(json)),
+    }
+}
+
+fn admit(app: &Arc<App>, received: Received, translate: Translate) -> Result<Admitted> {
+    let mut request = Request::new(app.service.model().sampling(), received.tally);
+    let heading = Heading::new(app.service.model(), &app.settings.model_name);
+    // The body and its tree are gone before the template makes its own copies.
+    let translation = translate(&Field::root(&received.parse()?), &mut request, heading)?;
+    Ok(match translation {
+        Translation::Done(json) => Admitted::Done(json),
+        Translation::Count => {
+            let tokens = admission::prompt(app, &request)?.tokens().len();
+            Admitted::Done(json!({"input_tokens": tokens}))
+        }
+        Translation::Ask(reply) => {
+            request.finish()?;
+            let admitted = if request.stream { Admitted::Streamed } else { Admitted::Unstreamed };
+            let job = admission::submit(app, request)?;
+            admitted(Relay { job, reply, keep_alive: app.settings.keep_alive })
+        }
+    })
+}
