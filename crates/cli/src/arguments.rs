@@ -242,6 +242,9 @@ pub struct Bench {
     /// Fill the caches first, with other tokens of the same lengths
     #[arg(long)]
     pub warm_up: bool,
+    /// Show the time of each phase. A GPU is waited for after every operation, which slows it
+    #[arg(long)]
+    pub profile: bool,
     /// Record each token's experts, for `replay`
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use anyhow::Result;
 use serde_json::json;
-use spillway_engine::{Event, Prompt, TokenId};
+use spillway_engine::{Event, Phases, Prompt, TokenId};
 
 use crate::arguments::Bench;
 use crate::interrupt::Interrupt;
@@ -32,6 +32,9 @@ pub fn bench(arguments: &Bench) -> Result<()> {
     if let Some(path) = &arguments.trace {
         session.start_trace(path)?;
     }
+    if arguments.profile {
+        session.start_profile();
+    }
 
     let (mut prefill, mut decode) = (Bar::of_tokens("Prefill"), Bar::of_tokens("Decode"));
     let (interrupt, mut decoded) = (Interrupt::listen(), 0);
@@ -47,9 +50,36 @@ pub fn bench(arguments: &Bench) -> Result<()> {
     })?;
     drop((prefill, decode));
     session.finish_trace()?;
+    let profile = session.finish_profile();
     if arguments.json {
-        output::json(&json!({ "stats": stats }))
-    } else {
-        output::line(format_args!("{}: {}", stats.backend, output::summary(&stats)))
+        return output::json(&json!({ "stats": stats, "profile": profile }));
     }
+    if let Some(profile) = profile {
+        show("Prefill", &profile.prefill)?;
+        show("Decode", &profile.decode)?;
+    }
+    output::line(format_args!("{}: {}", stats.backend, output::summary(&stats)))
+}
+
+fn show(title: &str, phases: &Phases) -> Result<()> {
+    if phases.tokens == 0 {
+        return Ok(());
+    }
+    let total_seconds: f64 = phases.named().map(|(_, phase)| phase.seconds).sum();
+    output::line(format_args!("{title:12} ms a token  share    GB/s  billion multiply-adds/s"))?;
+    for (name, phase) in phases.named().filter(|(_, phase)| phase.seconds > 0.0) {
+        let rate = |count: u64| match count {
+            0 => String::new(),
+            _ => format!("{:.1}", count as f64 / phase.seconds / 1e9),
+        };
+        let row = format!(
+            "  {name:10} {:10.2} {:5.0}% {:>7} {:>8}",
+            1000.0 * phase.seconds / phases.tokens as f64,
+            100.0 * phase.seconds / total_seconds,
+            rate(phase.bytes),
+            rate(phase.multiply_adds),
+        );
+        output::line(row.trim_end())?;
+    }
+    Ok(())
 }

@@ -16,7 +16,8 @@ use crate::grid::Grid;
 use crate::kernels::attention::SPAN;
 use crate::kernels::elementwise::{add_scaled, sigmoid, swiglu};
 use crate::kernels::simd::Isa;
-use crate::memory::{Share, room};
+use crate::lookahead::{self, Lookahead};
+use crate::memory::{Share, carve, room};
 use crate::pool::Pool;
 use crate::projection::{BLOCK_TOKENS, project, quantized_bytes};
 use crate::routing::Routing;
@@ -113,6 +114,7 @@ pub struct CpuBackend<S> {
     layers: Vec<Experts>,
     routed: MixtureId,
     routing: Routing,
+    lookahead: Lookahead,
 }
 
 impl<S: Isa> CpuBackend<S> {
@@ -140,6 +142,7 @@ impl<S: Isa> CpuBackend<S> {
             sizes,
             layers: manifest.mixtures.iter().map(Experts::of).collect(),
             routed: MixtureId(0),
+            lookahead: Lookahead::default(),
         }))
     }
 
@@ -235,11 +238,22 @@ impl<S: Isa> Operations for CpuBackend<S> {
         );
     }
 
-    fn anticipate(&mut self, mixture: MixtureId, tokens: usize) {
+    fn anticipate(&mut self, mixture: MixtureId, x: Rows, norm: Norm, router: MatrixId) {
         let Experts { count, per_token, .. } = self.layers[mixture.0];
-        self.commit_slots(count.min(tokens * per_token));
-        if tokens * per_token >= PICKS_FOR_ALL * count {
+        if mixture.0 == 0 {
+            self.lookahead.begin_pass(&self.store, x.count);
+        }
+        self.commit_slots(count.min(x.count * per_token));
+        if x.count * per_token >= PICKS_FOR_ALL * count {
             self.store.anticipate(mixture.0, 0..count as ExpertId);
+        } else if self.lookahead.is_on() {
+            let mut workspace = self.workspace.as_mut();
+            let [normed, logits] = [x.width, count].map(|floats| carve(&mut workspace, floats));
+            normed.copy_from_slice(&self.scratch.as_mut()[x.floats()]);
+            self.dense.normalize(self.isa, normed, norm);
+            let router = self.dense.matrix(router);
+            project(self.isa, &mut self.pool, workspace, (logits, normed), router, || {});
+            lookahead::guess(&mut self.store, mixture, logits, per_token);
         }
     }
 
@@ -255,7 +269,11 @@ impl<S: Isa> Operations for CpuBackend<S> {
         let [residual, x] = self.scratch.split([residual, x]);
         let machine = (self.isa, &mut self.pool, &mut self.store);
         let experts = &self.layers[self.routed.0];
-        experts.mix(machine, self.workspace.as_mut(), &self.routing, (residual, x), scale)
+        experts.mix(machine, self.workspace.as_mut(), &self.routing, (residual, x), scale)?;
+        if self.routed.0 + 1 == self.layers.len() {
+            self.lookahead.end_pass(&self.store);
+        }
+        Ok(())
     }
 }
 

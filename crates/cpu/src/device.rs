@@ -8,6 +8,7 @@ use spillway_store::{Files, Region, Store};
 
 use crate::backend::{CpuBackend, Sizes};
 use crate::kernels::attention::SPAN;
+use crate::kernels::probe;
 use crate::kernels::simd::{self, Isa};
 use crate::pool::STACK_BYTES;
 use crate::projection::BLOCK_TOKENS;
@@ -44,11 +45,17 @@ impl fmt::Display for InstructionSet {
 type Load =
     fn(usize, &Manifest, Arc<Files>, Shares, &mut dyn FnMut(usize)) -> Result<Box<dyn Backend>>;
 
+/// The entries to the code for one instruction set.
+pub(crate) struct Kernels {
+    load: Load,
+    pub multiply: fn(usize) -> usize,
+}
+
 /// The processor, with a number of threads.
 pub struct Cpu {
     instruction_set: InstructionSet,
-    load: Load,
-    threads: usize,
+    pub(crate) kernels: Kernels,
+    pub(crate) threads: usize,
 }
 
 impl Cpu {
@@ -63,19 +70,20 @@ impl Cpu {
 
     /// `None` if this processor lacks the instructions.
     pub fn with(instruction_set: InstructionSet, threads: usize) -> Option<Self> {
-        fn loader<S: Isa>() -> Option<Load> {
-            S::detect().map(|_| CpuBackend::<S>::load as Load)
+        fn kernels<S: Isa>() -> Option<Kernels> {
+            let multiply = |rounds| S::detect().map_or(0, |isa| probe::multiply(isa, rounds));
+            S::detect().map(|_| Kernels { load: CpuBackend::<S>::load, multiply })
         }
-        let load = match instruction_set {
+        let kernels = match instruction_set {
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx512Vnni => loader::<simd::Avx512>(),
+            InstructionSet::Avx512Vnni => kernels::<simd::Avx512>(),
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx2 => loader::<simd::Avx2>(),
+            InstructionSet::Avx2 => kernels::<simd::Avx2>(),
             #[cfg(target_arch = "aarch64")]
-            InstructionSet::Neon => loader::<simd::Neon>(),
+            InstructionSet::Neon => kernels::<simd::Neon>(),
             _ => None,
         }?;
-        Some(Self { instruction_set, load, threads: threads.max(1) })
+        Some(Self { instruction_set, kernels, threads: threads.max(1) })
     }
 }
 
@@ -109,8 +117,8 @@ impl Device for Cpu {
             position_step: SPAN,
             token_bytes: sizes.workspace_bytes_per_token as u64,
             slot_bytes: layout.slot_bytes() as u64,
-            // One layer's picks can all be in flight at once.
             host_slot_bytes: 0,
+            // One layer's picks can all be in flight at once.
             minimum_slots: sizes.picks_per_token,
             maximum_tokens: MAXIMUM_TOKENS,
             maximum_scratch_floats: usize::MAX,
@@ -125,6 +133,6 @@ impl Device for Cpu {
         ceiling: Shares,
         progress: &mut dyn FnMut(usize),
     ) -> Result<Box<dyn Backend>> {
-        (self.load)(self.threads, manifest, files, ceiling, progress)
+        (self.kernels.load)(self.threads, manifest, files, ceiling, progress)
     }
 }

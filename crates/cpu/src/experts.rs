@@ -37,11 +37,12 @@ impl Experts {
         Self { shape: mixture.experts[0], count, per_token, normalize: mixture.normalize }
     }
 
-    /// The workspace that `mix` needs for any number of tokens, and for each token.
+    /// The workspace that `mix` or a guess needs for any number of tokens, and for each token.
     pub fn workspace_bytes(&self) -> (usize, usize) {
         let (width, hidden) = (self.shape.gate.rows, self.shape.gate.columns);
         let wave = 2 * room::<f32>(WAVE_ROWS * width) + quantized_bytes(WAVE_ROWS, width);
-        (wave, room::<f32>(self.per_token * hidden) + 2 * quantized_bytes(1, hidden))
+        let guess = room::<f32>(hidden) + room::<f32>(self.count) + quantized_bytes(1, hidden);
+        (wave.max(guess), room::<f32>(self.per_token * hidden) + 2 * quantized_bytes(1, hidden))
     }
 
     /// `residual += scale * Σ weight * expert(x)`, once the store has been asked for the experts.

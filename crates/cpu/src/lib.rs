@@ -12,6 +12,8 @@ mod device;
 mod experts;
 mod grid;
 mod kernels;
+mod limits;
+mod lookahead;
 mod memory;
 mod pool;
 mod projection;
@@ -19,3 +21,4 @@ mod routing;
 mod weights;
 
 pub use device::{Cpu, InstructionSet};
+pub use limits::memory_bytes_per_second;

@@ -5,10 +5,10 @@ use std::ops::Range;
 use spillway_store::ExpertId;
 
 /// The most experts that a token picks.
-const MOST_PICKS: usize = 32;
+pub const MOST_PICKS: usize = 32;
 
 /// Fills `picks` with the experts of the highest logits, in router order.
-fn pick(logits: &[f32], picks: &mut [ExpertId]) {
+pub fn pick(logits: &[f32], picks: &mut [ExpertId]) {
     let mut best = [0.0; MOST_PICKS];
     let mut held = 0;
     for (expert, &logit) in logits.iter().enumerate() {

@@ -67,16 +67,7 @@ impl Estimate {
 fn memory_speed(threads: usize, bytes: usize) -> Result<f64> {
     let mut region = Region::new(bytes)?;
     region.fill(1);
-    let start = Instant::now();
-    std::thread::scope(|scope| {
-        for part in region.chunks(bytes.div_ceil(threads)) {
-            // One byte of each cache line brings in the whole line.
-            scope.spawn(|| {
-                std::hint::black_box(part.iter().step_by(64).fold(0, |all, byte| all ^ byte))
-            });
-        }
-    });
-    Ok(bytes as f64 / start.elapsed().as_secs_f64())
+    Ok(spillway_cpu::memory_bytes_per_second(threads, &region))
 }
 
 /// Reads one token's experts in several layers, as decoding would.

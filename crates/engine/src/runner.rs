@@ -4,10 +4,11 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
 use spillway_models::{Pass, Run};
-use spillway_ops::{Backend, MOST_SEQUENCES, MixtureId, SequenceId, Shares};
+use spillway_ops::{Backend, MOST_SEQUENCES, MixtureId, Operations, SequenceId, Shares};
 use spillway_store::{Files, Table};
 
 use crate::arena::{Arena, Demand, LOGIT_ROWS};
+use crate::profile::{Profile, timed};
 use crate::sequence::Sequence;
 use crate::state::{self, Part};
 use crate::{Error, ErrorKind, Model, Result, TokenId};
@@ -42,6 +43,7 @@ pub struct Runner {
     pub shares: Shares,
     /// The rows that were last asked for.
     pub logits: Vec<f32>,
+    pub profile: Option<Profile>,
     embedding: Table,
     embedded: Vec<f32>,
     layer: Vec<u8>,
@@ -58,6 +60,7 @@ impl Runner {
             files,
             sequences: std::iter::repeat_with(sequence).take(arena.sequences()).collect(),
             shares: Shares::default(),
+            profile: None,
             logits: vec![0.0; arena.parallel.min(LOGIT_ROWS) * model.vocabulary_size()],
             embedded: vec![0.0; Table::BATCH_ROWS * embedding.columns],
             layer: vec![0; state::layer_bytes(model)],
@@ -119,7 +122,11 @@ impl Runner {
         self.reserve(demand, tokens.len())?;
         self.embed(tokens)?;
         let pass = Pass { runs, block_tokens: self.arena.costs.block_tokens };
-        if self.arena.model.network().forward(&mut *self.backend, pass, after_layer)?.is_break() {
+        let network = self.arena.model.network();
+        let mut phases = self.profile.as_mut().map(|profile| profile.of(pass));
+        phases.iter_mut().for_each(|phases| phases.tokens += tokens.len());
+        let forward = |ops: &mut dyn Operations| network.forward(ops, pass, after_layer);
+        if timed(&mut *self.backend, network.manifest(), phases, false, forward)?.is_break() {
             return Ok(ControlFlow::Break(()));
         }
         // A device reports a failure only when it is next waited for, which this does.
@@ -205,7 +212,9 @@ impl Runner {
         for first in rows.clone().step_by(LOGIT_ROWS) {
             let rows = first..rows.end.min(first + LOGIT_ROWS);
             let logits = &mut buffer[..rows.len() * vocabulary];
-            network.logits(&mut *self.backend, pass, rows.clone(), logits)?;
+            let phases = self.profile.as_mut().map(|profile| profile.of(pass));
+            let head = |ops: &mut dyn Operations| network.logits(ops, pass, rows.clone(), logits);
+            timed(&mut *self.backend, network.manifest(), phases, true, head)?;
             if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
                 let message = "the model gave logits that are not finite, so its weights are damaged. Download it again.";
                 return Err(Error::new(ErrorKind::Model, message));

@@ -16,8 +16,8 @@ use crate::job::{Branches, Job};
 use crate::runner::Runner;
 use crate::writer::Writer;
 use crate::{
-    Answer, Error, ErrorKind, Event, FinishReason, Model, Options, Prompt, Result, Sampling, Stats,
-    TokenId,
+    Answer, Error, ErrorKind, Event, FinishReason, Model, Options, Profile, Prompt, Result,
+    Sampling, Stats, TokenId,
 };
 
 /// A loaded model. Each call is given a whole prompt, and works out how much of it can be reused
@@ -169,6 +169,16 @@ impl Session {
     /// Closes the trace, and reports a write that failed.
     pub fn finish_trace(&mut self) -> Result<()> {
         Ok(self.conversations.runner.backend.store().finish_trace()?)
+    }
+
+    /// Times the phases of every pass from now on.
+    pub fn start_profile(&mut self) {
+        self.conversations.runner.profile = Some(Profile::default());
+    }
+
+    /// Ends that, and gives the result if a profile was started.
+    pub fn finish_profile(&mut self) -> Option<Profile> {
+        self.conversations.runner.profile.take()
     }
 
     pub(crate) fn arena(&self) -> &Arena {

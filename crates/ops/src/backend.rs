@@ -41,9 +41,9 @@ pub trait Operations {
 
     fn gated_delta(&mut self, out: Rows, delta: &GatedDelta);
 
-    /// Says that so many tokens will be routed to `mixture` next, so that a back end can get its
-    /// reads under way. This changes no result.
-    fn anticipate(&mut self, _mixture: MixtureId, _tokens: usize) {}
+    /// Says that `mixture` is routed next, by `router` after `norm`, from rows much like `x`. A back
+    /// end may start reading the experts that it expects. This changes no result.
+    fn anticipate(&mut self, _mixture: MixtureId, _x: Rows, _norm: Norm, _router: MatrixId) {}
 
     /// Picks each token's experts by the softmax of `logits`, and starts reading the missing ones.
     /// Router order is by falling logit, the lower expert first in a tie; a NaN counts as lowest.

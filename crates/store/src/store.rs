@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use crate::cache::Cache;
 use crate::lanes::LANES;
@@ -70,6 +71,8 @@ pub struct Store {
     requests: Vec<Request>,
     completions: Vec<Completion>,
     counters: Counters,
+    reads: u64,
+    waited: Duration,
     recorder: Option<Recorder>,
 }
 
@@ -118,6 +121,8 @@ impl Store {
             requests: Vec::with_capacity(FLIGHTS * PARTS),
             completions: Vec::with_capacity(FLIGHTS * PARTS),
             counters: Counters::default(),
+            reads: 0,
+            waited: Duration::ZERO,
             recorder: None,
             layout,
         })
@@ -129,6 +134,16 @@ impl Store {
 
     pub fn counters(&self) -> Counters {
         self.counters
+    }
+
+    /// The experts whose reads have started so far, guesses included.
+    pub fn reads(&self) -> u64 {
+        self.reads
+    }
+
+    /// The time spent waiting for reads so far.
+    pub fn waited(&self) -> Duration {
+        self.waited
     }
 
     pub fn slots(&self) -> usize {
@@ -270,7 +285,7 @@ impl Store {
 
     /// Notes the reads that have ended and starts more. Call it often while reads are queued.
     pub fn poll(&mut self) {
-        if self.in_flight(|_| true) > 0 {
+        if self.is_reading() {
             self.collect(false);
         }
         self.start_reads();
@@ -286,7 +301,7 @@ impl Store {
         if let Some(error) = self.error.take() {
             self.abandon();
             // The other reads may have met the same fault, and a retry must not inherit them.
-            while self.in_flight(|_| true) > 0 {
+            while self.is_reading() {
                 self.collect(true);
             }
             return Err(error);
@@ -308,7 +323,7 @@ impl Store {
             if let Some(lease) = self.take()? {
                 return Ok(Some(lease));
             }
-            if self.remaining() == 0 || self.in_flight(|_| true) == 0 {
+            if self.remaining() == 0 || !self.is_reading() {
                 return Ok(None);
             }
             self.collect(true);
@@ -368,7 +383,7 @@ impl Store {
 
     /// Waits for every read in flight.
     fn settle(&mut self) {
-        while self.in_flight(|_| true) > 0 {
+        while self.is_reading() {
             self.collect(true);
         }
     }
@@ -378,6 +393,10 @@ impl Store {
             self.cache.clear(place.slot);
         }
         self.buffers.unpin(place);
+    }
+
+    fn is_reading(&self) -> bool {
+        self.in_flight(|_| true) > 0
     }
 
     fn in_flight(&self, counts: impl Fn(&Flight) -> bool) -> usize {
@@ -413,6 +432,7 @@ impl Store {
         self.cache.assign(slot, key);
         self.used_slots = self.used_slots.max(slot + 1);
         self.guessed[slot] = !demanded;
+        self.reads += 1;
         let placement = self.layout.placement(key);
         let start = self.buffers.start(buffer);
         self.requests.extend(placement.reads().iter().map(|&read| Request {
@@ -440,7 +460,9 @@ impl Store {
     }
 
     fn collect(&mut self, wait: bool) {
+        let start = wait.then(Instant::now);
         self.reader.collect(wait, &mut self.completions);
+        self.waited += start.map_or(Duration::ZERO, |start| start.elapsed());
         let mut completions = std::mem::take(&mut self.completions);
         for (ticket, result) in completions.drain(..) {
             let flight = self.flights[ticket].as_mut().expect("a read belongs to a flight");

@@ -87,6 +87,24 @@ fn a_warm_up_fills_the_cache_and_leaves_no_prompt_to_reuse() {
 }
 
 #[test]
+fn a_profile_accounts_for_the_work_and_for_no_more_than_the_time() {
+    let flags = ["bench", MODEL, "--prompt-tokens", "40", "--decode-tokens", "10", "--profile"];
+    let report = json(&[&flags[..], &["--backend", "cpu", "--json"]].concat(), "");
+    let (prefill, decode) = (&report["profile"]["prefill"], &report["profile"]["decode"]);
+    assert!(prefill["tokens"] == 40 && decode["tokens"] == 10);
+    // Three layers pick three experts of three 64 by 32 matrices, at 34 bytes for 32 weights.
+    let weights = 10 * 3 * 3 * 3 * 64 * 32;
+    assert_eq!(decode["experts"]["multiply_adds"], weights);
+    assert_eq!(decode["experts"]["bytes"], weights / 32 * 34);
+    assert_eq!(prefill["head"]["multiply_adds"], 304 * 64);
+    let phases = decode.as_object().unwrap().values();
+    let seconds: f64 = phases.filter_map(|phase| phase["seconds"].as_f64()).sum();
+    let share = seconds * report["stats"]["decode_tokens_per_second"].as_f64().unwrap() / 10.0;
+    assert!(share > 0.0 && share <= 1.0, "{share}");
+    assert!(String::from_utf8_lossy(&run(&flags, b"").stdout).contains("  attention "));
+}
+
+#[test]
 fn scored_logits_and_perplexity_are_those_of_transformers() {
     let out = tempfile::NamedTempFile::new().unwrap();
     let (tokens, out_name) = ("models/granite/hf.tokens.json", out.path().to_str().unwrap());

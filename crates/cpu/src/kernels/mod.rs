@@ -17,6 +17,7 @@ pub mod elementwise;
 mod floats;
 mod matmul;
 mod matvec;
+pub mod probe;
 pub mod product;
 pub mod quantize;
 pub mod simd;

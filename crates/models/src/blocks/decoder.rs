@@ -64,7 +64,7 @@ impl Layer {
         angles: Rows,
         scale: f32,
     ) -> spillway_ops::Result<()> {
-        self.experts.anticipate(step);
+        self.experts.anticipate(step, x, self.experts_norm);
         step.for_each_block(|step, block| {
             let (x, angles) = (x.slice(block.clone()), angles.slice(block.clone()));
             let normed = step.rms_norm(x, self.mixer_norm);

@@ -152,8 +152,8 @@ pub struct Experts {
 
 impl Experts {
     /// The disk is idle while the token mixer runs, so a back end hears of the experts before it.
-    pub fn anticipate(&self, step: &mut Step) {
-        step.ops.anticipate(self.mixture, step.pass.tokens());
+    pub fn anticipate(&self, step: &mut Step, x: Rows, norm: Norm) {
+        step.ops.anticipate(self.mixture, x, norm, self.router.matrix);
     }
 
     /// `x += shared(norm(x)) + scale * routed(norm(x))`. The routed experts are given the whole

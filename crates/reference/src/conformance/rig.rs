@@ -52,7 +52,7 @@ impl Subject {
         for case in &scene.cases {
             let whole = rig.whole(case);
             self.assert_close(case, &whole, &reference.whole(case));
-            let uneven = rig.pieces(case, &[1, 2, 5, 7, 33, 1, 1, 130]);
+            let uneven = rig.pieces(case, &[1, 2, 3, 4, 6, 7, 33, 1, 130]);
             assert_identical(case, "in uneven pieces", &uneven, &whole);
             // One at a time: the first tokens, and then the last ones, which see the longest past.
             let mut singles = vec![1; 12];

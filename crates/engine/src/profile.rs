@@ -1,0 +1,195 @@
+//! Where the time of passes goes, measured around a back end's operations.
+
+use std::time::Instant;
+
+use spillway_models::Pass;
+use spillway_ops::{
+    Attention, Backend, Error, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations, Result,
+    Rows, State,
+};
+use spillway_store::Counters;
+
+/// The work of some passes, by phase. A device is waited for after every operation, so a GPU is
+/// slower while it is profiled.
+#[derive(Clone, Debug, Default, serde::Serialize)]
+#[non_exhaustive]
+pub struct Profile {
+    /// Passes that read a prompt.
+    pub prefill: Phases,
+    /// Passes of one token for each answer.
+    pub decode: Phases,
+}
+
+impl Profile {
+    pub(crate) fn of(&mut self, pass: Pass) -> &mut Phases {
+        if pass.tokens() > pass.runs.len() { &mut self.prefill } else { &mut self.decode }
+    }
+}
+
+/// The phases of a pass.
+#[derive(Clone, Debug, Default, serde::Serialize)]
+#[non_exhaustive]
+pub struct Phases {
+    /// The tokens that went through them.
+    pub tokens: usize,
+    /// The layers' resident matrices, with the routers and the shared experts.
+    pub dense: Phase,
+    /// Attention over the keys and values.
+    pub attention: Phase,
+    /// The recurrence of gated delta layers.
+    pub recurrence: Phase,
+    /// Picking experts, guessing them, and starting their reads.
+    pub routing: Phase,
+    /// Waiting for the disk. Its bytes are left to [`crate::Stats`], since reads overlap the rest.
+    pub disk_wait: Phase,
+    /// The routed experts' products.
+    pub experts: Phase,
+    /// The output head.
+    pub head: Phase,
+    /// Norms, activations and copies.
+    pub other: Phase,
+}
+
+impl Phases {
+    /// Each phase with its name, for people.
+    pub fn named(&self) -> impl Iterator<Item = (&'static str, Phase)> + use<> {
+        [
+            ("dense", self.dense),
+            ("attention", self.attention),
+            ("recurrence", self.recurrence),
+            ("routing", self.routing),
+            ("disk wait", self.disk_wait),
+            ("experts", self.experts),
+            ("head", self.head),
+            ("other", self.other),
+        ]
+        .into_iter()
+    }
+}
+
+/// What one phase took, and the least that it had to do.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+#[non_exhaustive]
+pub struct Phase {
+    /// Wall-clock time.
+    pub seconds: f64,
+    /// Weights and state that had to be read from memory or written to it.
+    pub bytes: u64,
+    /// Integer and floating-point alike.
+    pub multiply_adds: u64,
+}
+
+type Pick = fn(&mut Phases) -> &mut Phase;
+
+/// Gives `work` the back end's operations, and adds them to the phases if there are any.
+pub(crate) fn timed<T>(
+    backend: &mut dyn Backend,
+    manifest: &Manifest,
+    phases: Option<&mut Phases>,
+    is_head: bool,
+    work: impl FnOnce(&mut dyn Operations) -> Result<T>,
+) -> Result<T> {
+    let Some(phases) = phases else { return work(backend) };
+    let routed = (MixtureId(0), Counters::default());
+    let mut timed = Timed { backend, manifest, phases, is_head, routed, failure: None };
+    let result = work(&mut timed);
+    timed.failure.map_or(result, Err)
+}
+
+struct Timed<'a> {
+    backend: &'a mut dyn Backend,
+    manifest: &'a Manifest,
+    phases: &'a mut Phases,
+    is_head: bool,
+    /// The mixture that was last routed, and the counters before that.
+    routed: (MixtureId, Counters),
+    /// What a wait met, until the end of the work.
+    failure: Option<Error>,
+}
+
+impl Timed<'_> {
+    fn time<T>(&mut self, pick: Pick, operation: impl FnOnce(&mut dyn Backend) -> T) -> T {
+        let (start, waited) = (Instant::now(), self.backend.store().waited());
+        let result = operation(self.backend);
+        let finished = self.backend.read(Rows { start: 0, count: 1, width: 1 }, &mut [0.0]);
+        self.failure = self.failure.take().or(finished.err());
+        let waited = self.backend.store().waited() - waited;
+        pick(self.phases).seconds += start.elapsed().saturating_sub(waited).as_secs_f64();
+        self.phases.disk_wait.seconds += waited.as_secs_f64();
+        result
+    }
+
+    fn count(&mut self, pick: Pick, bytes: usize, multiply_adds: usize) {
+        let phase = pick(self.phases);
+        phase.bytes += bytes as u64;
+        phase.multiply_adds += multiply_adds as u64;
+    }
+}
+
+impl Operations for Timed<'_> {
+    fn write(&mut self, rows: Rows, floats: &[f32]) {
+        self.time(|all| &mut all.other, |backend| backend.write(rows, floats));
+    }
+
+    fn read(&mut self, rows: Rows, floats: &mut [f32]) -> Result<()> {
+        self.time(|all| &mut all.other, |backend| backend.read(rows, floats))
+    }
+
+    fn rms_norm(&mut self, out: Rows, x: Rows, norm: Norm) {
+        self.time(|all| &mut all.other, |backend| backend.rms_norm(out, x, norm));
+    }
+
+    fn project(&mut self, out: Rows, x: Rows, matrix: MatrixId) {
+        let pick: Pick = if self.is_head { |all| &mut all.head } else { |all| &mut all.dense };
+        self.count(pick, self.manifest.matrices[matrix.0].bytes(), x.count * x.width * out.width);
+        self.time(pick, |backend| backend.project(out, x, matrix));
+    }
+
+    fn add_scaled(&mut self, x: Rows, y: Rows, scale: f32) {
+        self.time(|all| &mut all.other, |backend| backend.add_scaled(x, y, scale));
+    }
+
+    fn swiglu(&mut self, gate: Rows, up: Rows) {
+        self.time(|all| &mut all.other, |backend| backend.swiglu(gate, up));
+    }
+
+    fn add_gated(&mut self, x: Rows, y: Rows, gate: Rows) {
+        self.time(|all| &mut all.other, |backend| backend.add_gated(x, y, gate));
+    }
+
+    fn attend(&mut self, out: Rows, attention: &Attention) {
+        let (first, tokens) = (attention.position, out.count);
+        let bytes = self.manifest.states[attention.state.0].bytes(first + tokens);
+        let pairs = tokens * first + tokens * (tokens + 1) / 2;
+        self.count(|all| &mut all.attention, bytes, 2 * pairs * out.width);
+        self.time(|all| &mut all.attention, |backend| backend.attend(out, attention));
+    }
+
+    fn gated_delta(&mut self, out: Rows, delta: &GatedDelta) {
+        if let state @ State::Delta(heads) = self.manifest.states[delta.state.0] {
+            let multiply_adds = 4 * out.count * heads.matrix_floats();
+            self.count(|all| &mut all.recurrence, 2 * state.bytes(0), multiply_adds);
+        }
+        self.time(|all| &mut all.recurrence, |backend| backend.gated_delta(out, delta));
+    }
+
+    fn anticipate(&mut self, mixture: MixtureId, x: Rows, norm: Norm, router: MatrixId) {
+        self.time(|all| &mut all.routing, |backend| backend.anticipate(mixture, x, norm, router));
+    }
+
+    fn route(&mut self, mixture: MixtureId, logits: Rows) -> Result<()> {
+        self.routed = (mixture, self.backend.store().counters());
+        self.time(|all| &mut all.routing, |backend| backend.route(mixture, logits))
+    }
+
+    fn mix(&mut self, residual: Rows, x: Rows, scale: f32) -> Result<()> {
+        self.time(|all| &mut all.experts, |backend| backend.mix(residual, x, scale))?;
+        let ((mixture, before), now) = (self.routed, self.backend.store().counters());
+        let used = (now.hits + now.misses - before.hits - before.misses) as usize;
+        let mixture = &self.manifest.mixtures[mixture.0];
+        let (expert, picks) = (mixture.experts[0], x.count * mixture.experts_per_token);
+        let bytes: usize = expert.parts().iter().map(|part| part.bytes).sum();
+        self.count(|all| &mut all.experts, used * bytes, picks * 3 * expert.gate.rows * x.width);
+        Ok(())
+    }
+}
