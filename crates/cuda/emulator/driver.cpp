@@ -108,6 +108,7 @@ CALL(cuDevicePrimaryCtxRetain, (void** context, int), *context = &mutex)
 CALL(cuDevicePrimaryCtxRelease_v2, (int))
 CALL(cuCtxSetCurrent, (void*))
 CALL(cuCtxSetLimit, (int, size_t))
+CALL(cuCtxGetLimit, (size_t* bytes, int), *bytes = 0)
 
 CALL(cuModuleLoadData, (const char** module, const char* ptx), {
     for (const Kernel& kernel : kernels()) {

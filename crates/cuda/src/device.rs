@@ -12,10 +12,9 @@ use crate::footprint::Footprint;
 /// Raised by any change to the kernels' rounding, or to the layout of saved state.
 const NUMERICS_VERSION: u32 = 1;
 
-/// The driver does not tell what its context takes, so this much is allowed for it and the code,
-/// and a kilobyte for each thread's stack.
-const CONTEXT_BYTES: usize = 288 << 20;
-const CONTEXT_BYTES_PER_THREAD: usize = 1 << 10;
+/// The driver does not tell what its context takes, so this much is allowed for it and the code.
+/// An H100's takes about 300 MB.
+const CONTEXT_BYTES: usize = 320 << 20;
 
 /// An open card with nothing loaded.
 pub struct Cuda {
@@ -46,7 +45,7 @@ impl Device for Cuda {
     }
 
     fn costs(&self, manifest: &Manifest) -> Result<Costs> {
-        let context_bytes = CONTEXT_BYTES + self.card.threads * CONTEXT_BYTES_PER_THREAD;
+        let context_bytes = CONTEXT_BYTES + self.card.stack_bytes()?;
         // The context exists already, and a budget includes it.
         let (free_bytes, total_bytes) = self.card.memory_bytes()?;
         Ok(Footprint::new(manifest)?

@@ -14,6 +14,8 @@ use crate::queue::{REMEMBERED_LAUNCHES, TRANSFER_BYTES};
 
 /// Every matrix and buffer starts on a multiple of this, which suits wide loads and the copy engine.
 const ALIGNMENT: usize = 256;
+/// The widest load of a kernel.
+const LOAD_BYTES: usize = 16;
 
 /// Each mapping takes the driver a fraction of a millisecond, and a long chunk moves hundreds of
 /// megabytes between these two. What the rounding wastes is planned for.
@@ -52,10 +54,15 @@ impl Packer {
     }
 }
 
-/// Where a layer's experts have their parts in a slot, and where those end.
-pub fn slot_offsets(mixture: &Mixture) -> ([usize; PARTS], usize) {
-    let mut slot = Packer::default();
-    (mixture.experts[0].parts().map(|part| slot.take(part.bytes)), slot.bytes)
+/// Where a layer's experts have their parts in a slot on the card, and where those end. If the
+/// kernels can read them where they land on the host, they lie alike, and one copy takes them all.
+pub fn slot_offsets(layout: &Layout, layer: usize, mixture: &Mixture) -> ([usize; PARTS], usize) {
+    let (parts, mut packer) = (mixture.experts[0].parts(), Packer::default());
+    let offsets = Some(layout.offsets(layer, 0))
+        .filter(|offsets| offsets.iter().all(|offset| offset % LOAD_BYTES == 0))
+        .unwrap_or_else(|| parts.map(|part| packer.take(part.bytes)));
+    let ends = offsets.iter().zip(parts).map(|(offset, part)| offset + part.bytes);
+    (offsets, ends.fold(0, usize::max).next_multiple_of(ALIGNMENT))
 }
 
 /// The offsets of the buffers in which a layer's experts work, and their end.
@@ -142,7 +149,8 @@ impl Footprint {
             position_bytes: position_end - recurrent_bytes,
             slot_bytes: mixtures
                 .clone()
-                .map(|mixture| slot_offsets(mixture).1)
+                .enumerate()
+                .map(|(layer, mixture)| slot_offsets(&layout, layer, mixture).1)
                 .fold(ALIGNMENT, usize::max),
             dense_bytes: dense.bytes.max(1).next_multiple_of(PAGE_BYTES),
             staging_slots: (STAGING_BYTES / layout.slot_bytes().max(1)).clamp(2, STAGING_SLOTS),

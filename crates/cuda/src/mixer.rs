@@ -11,7 +11,7 @@ use spillway_ops::{Manifest, Result, Rows, Shares};
 use spillway_store::{ExpertId, Files};
 
 use crate::driver::{Address, Card, Pinned, Stream};
-use crate::footprint::Footprint;
+use crate::footprint::{Footprint, slot_offsets};
 use crate::fusion::Shared;
 use crate::kernels::experts::{Job, MOST_JOBS, Route, Shape};
 use crate::kernels::{FEW_TOKENS, Launcher};
@@ -54,9 +54,10 @@ impl Mixer {
         host_slots: usize,
     ) -> Result<Self> {
         let layout = &footprint.layout;
+        let shape = |(layer, mixture)| Shape::new(mixture, slot_offsets(layout, layer, mixture).0);
         Ok(Self {
             tiers: Tiers::new(card, footprint, files, ceiling.slots, host_slots)?,
-            shapes: manifest.mixtures.iter().map(Shape::new).collect(),
+            shapes: manifest.mixtures.iter().enumerate().map(shape).collect(),
             tables: Pinned::new(card, 2 * layout.layers() * layout.layer_experts())?,
             picks: Picks::new(card, layout, ceiling.tokens, footprint.per_token)?,
             routed: None,

@@ -151,17 +151,26 @@ impl Tiers {
             experts.push(lease.expert());
             self.pin(lease.slot());
             self.held.push(lease);
-            let parts =
-                self.held.last().and_then(Lease::parts).expect("the host's slots are its own");
-            for (bytes, offset) in parts.into_iter().zip(offsets).filter(|part| !part.0.is_empty())
-            {
-                // SAFETY: the lease is held until the copies are known to have ended.
-                unsafe {
-                    self.copies.start_copy(self.slots.at(slot.0 * self.slot_bytes + offset), bytes)
-                }?;
-            }
+            self.copy_last_held(slot, offsets)?;
         }
         Ok(())
+    }
+
+    fn copy_last_held(&self, slot: SlotId, offsets: &[usize; PARTS]) -> Result<()> {
+        let copy = |offset: usize, bytes: &[u8]| {
+            let to = self.slots.at(slot.0 * self.slot_bytes + offset);
+            // SAFETY: the bytes are a lease's, which is held until the copies are known to have ended.
+            unsafe { self.copies.start_copy(to, bytes) }
+        };
+        let lease = &self.held[self.held.len() - 1];
+        let (buffer, parts) =
+            lease.buffer().zip(lease.parts()).expect("the host has its own slots");
+        // Each copy costs the bus a few microseconds more than its bytes do.
+        if lease.offsets() == *offsets {
+            return copy(0, buffer);
+        }
+        let mut parts = offsets.iter().zip(parts).filter(|part| !part.1.is_empty());
+        parts.try_for_each(|(&offset, bytes)| copy(offset, bytes))
     }
 
     /// An expert that is in the host's memory, or with `wait` the next to arrive there.

@@ -115,6 +115,11 @@ impl Layout {
         self.starts.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0)
     }
 
+    /// Where an expert's parts start in its slot, as [`crate::Lease::offsets`] will say.
+    pub fn offsets(&self, layer: usize, expert: ExpertId) -> [usize; PARTS] {
+        self.placement(self.key(layer, expert)).offsets
+    }
+
     pub(crate) fn keys(&self, layer: usize) -> std::ops::Range<Key> {
         self.starts[layer]..self.starts[layer + 1]
     }

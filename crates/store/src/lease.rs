@@ -97,6 +97,14 @@ impl Lease {
         }))
     }
 
+    /// The buffer that [`Self::parts`] lie in, up to the end of the last.
+    pub fn buffer(&self) -> Option<&[u8]> {
+        let ends = self.offsets.iter().zip(self.lengths).map(|(offset, bytes)| offset + bytes);
+        let start = self.buffers.start(self.place.buffer?);
+        // SAFETY: as for the parts; the bytes between them are in the same initialised buffer.
+        Some(unsafe { std::slice::from_raw_parts(start, ends.fold(0, usize::max)) })
+    }
+
     /// Frees the staging buffer for the next read, and keeps the slot.
     pub fn release_parts(&mut self) {
         self.place.buffer.take().inspect(|&buffer| self.buffers.buffer_pins.unpin(buffer));

@@ -28,7 +28,7 @@ pub struct Card {
     pub capability: (usize, usize),
     pub multiprocessors: usize,
     /// The most threads that run at once.
-    pub threads: usize,
+    threads: usize,
 }
 
 // SAFETY: the driver is thread-safe, and every call first makes the context current.
@@ -99,6 +99,14 @@ impl Card {
         // SAFETY: it writes to locals.
         self.call(|| unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) })?;
         Ok((free, total))
+    }
+
+    /// What the driver has set aside for the stacks of all threads.
+    pub fn stack_bytes(&self) -> Result<usize> {
+        let mut bytes = 0;
+        // SAFETY: it writes to a local.
+        self.call(|| unsafe { sys::cuCtxGetLimit(&mut bytes, sys::CUlimit::CU_LIMIT_STACK_SIZE) })?;
+        Ok(bytes * self.threads)
     }
 
     /// A kernel of a module. The driver translates each module once, and keeps the result on disk.

@@ -9,7 +9,7 @@ use super::elementwise::{Change, Elementwise};
 use super::product::{Input, Jobs, MATMUL_TOKENS, Product, Selection, Weights};
 use super::{FEW_TOKENS, Launcher, THREADS};
 use crate::driver::Address;
-use crate::footprint::{expert_buffers, slot_offsets};
+use crate::footprint::expert_buffers;
 use crate::fusion::Products;
 
 /// The jobs of one launch: at least every pick of a few tokens.
@@ -43,12 +43,12 @@ pub struct Shape {
 }
 
 impl Shape {
-    pub fn new(mixture: &Mixture) -> Self {
+    pub fn new(mixture: &Mixture, offsets: [usize; PARTS]) -> Self {
         Self {
             experts: mixture.experts.len(),
             per_token: mixture.experts_per_token,
             normalize: mixture.normalize,
-            offsets: slot_offsets(mixture).0,
+            offsets,
             expert: mixture.experts[0],
         }
     }

@@ -24,6 +24,23 @@ fn a_plan_stays_in_its_budget_and_any_budget_under_the_minimum_is_refused() {
 }
 
 #[test]
+fn auto_prefers_cuda_unless_the_budget_is_too_small_for_its_driver() {
+    if !is_available(
+        Backend::Cuda,
+        "auto_prefers_cuda_unless_the_budget_is_too_small_for_its_driver",
+    ) {
+        return;
+    }
+    let (model, mut options) = (open(HYBRID), options(Backend::Auto));
+    let plan = model.plan(&options).unwrap();
+    assert_eq!(plan.backend(), "cuda");
+    options.memory = Some(Size::Bytes(plan.minimum_memory_bytes() - 1));
+    assert_ne!(model.plan(&options).unwrap().backend(), "cuda");
+    options.gpu_memory = Some(Size::Bytes(1 << 30));
+    assert_eq!(model.plan(&options).err().unwrap().kind(), ErrorKind::Budget);
+}
+
+#[test]
 fn a_card_and_its_second_cache_stay_in_their_budgets() {
     if !is_available(Backend::Cuda, "a_card_and_its_second_cache_stay_in_their_budgets") {
         return;
