@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use spillway_engine::{Backend, Effort, Options, Sampling, Size, StateOptions};
+use spillway_engine::{Backend, Effort, KeyValueBits, Options, Sampling, Size, StateOptions};
 
 const MODEL_HELP: &str =
     "A GGUF file, a Hugging Face or MLX folder, or owner/name[:quant] on Hugging Face";
@@ -79,6 +79,15 @@ pub struct Load {
     /// auto, cpu, gpu or cuda; auto never picks a software adapter
     #[arg(long, default_value = "auto", help_heading = "Resources")]
     backend: Backend,
+    /// 8 halves the memory of a long context, on the CPU only, and changes the logits a little
+    #[arg(long, value_name = "BITS", default_value = "16", value_parser = bits(), help_heading = "Resources")]
+    kv_bits: KeyValueBits,
+}
+
+fn bits() -> impl TypedValueParser<Value = KeyValueBits> {
+    let named =
+        |name: String| if name == "8" { KeyValueBits::Eight } else { KeyValueBits::Sixteen };
+    PossibleValuesParser::new(["16", "8"]).map(named)
 }
 
 impl Load {
@@ -89,6 +98,7 @@ impl Load {
         options.context = self.context;
         options.threads = self.threads;
         options.backend = self.backend;
+        options.key_value_bits = self.kv_bits;
         options
     }
 }

@@ -1,17 +1,12 @@
-//! The key/value cache, and attention over it.
-//!
-//! The cache is `[span][layer][head]`, so the memory in use is always one prefix of its region.
+//! Attention over the key/value cache, cut into tasks by tokens or by spans.
 
-use std::ops::Range;
-
-use spillway_ops::{Attention, Rotation};
+use spillway_ops::{Attention, KeyValueBits, Rotation};
 
 use crate::grid::{Grid, run};
-use crate::kernels::attention::{
-    Queries, SPAN, STATISTICS, attend_span, key_index, remember, span_elements, value_index,
-};
+use crate::kernels::attention::{Queries, SPAN, STATISTICS, attend_span, remember, remember_bytes};
 use crate::kernels::elementwise::{blend, gate_by_sigmoid, scale};
 use crate::kernels::simd::Isa;
+use crate::key_values::KeyValues;
 use crate::memory::{carve, room};
 use crate::pool::Pool;
 use crate::weights::Dense;
@@ -27,40 +22,6 @@ const ROUND_TASKS: usize = 64;
 /// The workspace that attention needs, besides a token's own queries.
 pub fn workspace_bytes() -> usize {
     room::<f32>(ROUND_TASKS * TASK_HEADS * (MOST_WIDTH + STATISTICS))
-}
-
-/// Where one layer's keys and values lie in the cache, in 16-bit elements.
-#[derive(Clone, Copy)]
-pub struct KeyValues {
-    pub heads: usize,
-    pub width: usize,
-    /// From the start of a span to this layer, and to the next span.
-    pub offset: usize,
-    pub stride: usize,
-}
-
-impl KeyValues {
-    pub fn elements_per_span(&self) -> usize {
-        self.heads * span_elements(self.width)
-    }
-
-    fn span_start(&self, span: usize, head: usize) -> usize {
-        span * self.stride + self.offset + head * span_elements(self.width)
-    }
-
-    /// Calls `visit` with each element's number in the saved order, and its index in the cache.
-    pub fn each_element(self, positions: Range<usize>, mut visit: impl FnMut(usize, usize)) {
-        let heads =
-            positions.flat_map(|position| (0..self.heads).map(move |head| (position, head)));
-        for (number, (position, head)) in heads.enumerate() {
-            let (start, within) = (self.span_start(position / SPAN, head), position % SPAN);
-            let (key, value) = (2 * number * self.width, (2 * number + 1) * self.width);
-            for element in 0..self.width {
-                visit(key + element, start + key_index(self.width, within, element));
-                visit(value + element, start + value_index(self.width, within, element));
-            }
-        }
-    }
 }
 
 /// An attention operation with its rows resolved.
@@ -107,9 +68,13 @@ impl<S: Isa> Attend<'_, S> {
             let (token, head) = (number / layer.heads, number % layer.heads);
             prepare(token, key, operation.key_norm);
             let position = operation.position + token;
-            let span =
-                &mut cache[layer.span_start(position / SPAN, head)..][..span_elements(width)];
-            remember(isa, span, position % SPAN, key, value);
+            let (span, within) = (&mut cache[layer.span(position / SPAN, head)], position % SPAN);
+            match layer.bits {
+                KeyValueBits::Sixteen => remember(isa, span, within, key, value),
+                KeyValueBits::Eight => {
+                    remember_bytes(bytemuck::cast_slice_mut(span), within, key, value)
+                }
+            }
         }
     }
 
@@ -195,11 +160,14 @@ impl<S: Isa> Attend<'_, S> {
     ) {
         let (width, stride, heads) = (self.layer.width, self.query_stride(), group.heads);
         let floats = &queries[(token * self.operation.heads + group.first) * stride..];
-        let stored =
-            &cache[self.layer.span_start(span, group.stored_head)..][..span_elements(width)];
+        let stored = &cache[self.layer.span(span, group.stored_head)];
         let positions = SPAN.min(self.operation.position + token + 1 - span * SPAN);
         let out = &mut out[..heads * (width + STATISTICS)];
-        attend_span(self.isa, out, Queries { floats, heads, width, stride }, stored, positions);
+        let kernel = match self.layer.bits {
+            KeyValueBits::Sixteen => attend_span::<S, false>,
+            KeyValueBits::Eight => attend_span::<S, true>,
+        };
+        kernel(self.isa, out, Queries { floats, heads, width, stride }, stored, positions);
     }
 
     /// Adds a span's result to that of the spans before it, on the scale of their largest score.

@@ -4,18 +4,20 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use spillway_ops::{
-    Attention, Backend, DeltaHeads, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations,
-    Result, Rows, SequenceId, Shares, State, StateId,
+    Attention, Backend, DeltaHeads, GatedDelta, KeyValueBits, Manifest, MatrixId, MixtureId, Norm,
+    Operations, Result, Rows, SequenceId, Shares, State, StateId,
 };
 use spillway_store::{ExpertId, Files, Landing, Region, Store};
 
-use crate::attention::{self, Attend, KeyValues};
+use crate::Cpu;
+use crate::attention::{self, Attend};
 use crate::delta::Delta;
 use crate::experts::Experts;
 use crate::grid::Grid;
 use crate::kernels::attention::SPAN;
 use crate::kernels::elementwise::{add_scaled, sigmoid, swiglu};
 use crate::kernels::simd::Isa;
+use crate::key_values::KeyValues;
 use crate::lookahead::{self, Lookahead};
 use crate::memory::{Share, carve, room};
 use crate::pool::Pool;
@@ -39,20 +41,20 @@ enum Place {
 pub struct Sizes {
     places: Vec<Place>,
     pub recurrent_bytes: usize,
-    /// The 16-bit elements in one span of every layer's keys and values.
-    pub span_elements: usize,
+    /// The 16-bit words in one span of every layer's keys and values.
+    pub span_words: usize,
     pub workspace_bytes: usize,
     pub workspace_bytes_per_token: usize,
     pub picks_per_token: usize,
 }
 
 impl Sizes {
-    pub fn of(manifest: &Manifest) -> Self {
-        let (mut recurrent_bytes, mut span_elements) = (0, 0);
+    pub fn of(manifest: &Manifest, bits: KeyValueBits) -> Self {
+        let (mut recurrent_bytes, mut span_words) = (0, 0);
         let place = |state: &State| match *state {
             State::KeyValues { heads, head_width: width } => {
-                let layer = KeyValues { heads, width, offset: span_elements, stride: 0 };
-                span_elements += layer.elements_per_span();
+                let layer = KeyValues { heads, width, bits, offset: span_words, stride: 0 };
+                span_words += layer.words_per_span();
                 Place::KeyValues(layer)
             }
             State::Delta(heads) => {
@@ -64,7 +66,7 @@ impl Sizes {
         let mut places: Vec<_> = manifest.states.iter().map(place).collect();
         for place in &mut places {
             if let Place::KeyValues(layer) = place {
-                layer.stride = span_elements;
+                layer.stride = span_words;
             }
         }
         let layers = || manifest.mixtures.iter().map(Experts::of);
@@ -74,7 +76,7 @@ impl Sizes {
         Self {
             places,
             recurrent_bytes,
-            span_elements,
+            span_words,
             workspace_bytes: projections
                 .chain(waves)
                 .fold(attention::workspace_bytes(), usize::max),
@@ -86,7 +88,7 @@ impl Sizes {
     fn sequence_bytes(&self, positions: usize) -> usize {
         match positions {
             0 => 0,
-            _ => self.recurrent_bytes + positions.div_ceil(SPAN) * 2 * self.span_elements,
+            _ => self.recurrent_bytes + positions.div_ceil(SPAN) * 2 * self.span_words,
         }
     }
 
@@ -119,20 +121,20 @@ pub struct CpuBackend<S> {
 
 impl<S: Isa> CpuBackend<S> {
     pub fn load(
-        threads: usize,
+        cpu: &Cpu,
         manifest: &Manifest,
         files: Arc<Files>,
         ceiling: Shares,
         progress: &mut dyn FnMut(usize),
     ) -> Result<Box<dyn Backend>> {
-        let (sizes, layout) = (Sizes::of(manifest), manifest.layout());
+        let (sizes, layout) = (Sizes::of(manifest, cpu.bits), manifest.layout());
         let sequences =
             ceiling.positions.map(|positions| Share::new(sizes.sequence_bytes(positions)));
         let [scratch, workspace] = sizes.bytes(ceiling).map(Share::new);
         let picks = ceiling.tokens * sizes.picks_per_token;
         Ok(Box::new(Self {
             isa: S::detect().expect("the device checked the instruction set"),
-            pool: Pool::new(threads).map_err(spillway_store::Error::Thread)?,
+            pool: Pool::new(cpu.threads).map_err(spillway_store::Error::Thread)?,
             dense: Dense::load(manifest, &files, progress)?,
             routing: Routing::with_capacity(picks, layout.layer_experts()),
             store: Store::new(files, layout, ceiling.slots, Landing::InSlots)?,
@@ -303,9 +305,7 @@ impl<S: Isa> Backend for CpuBackend<S> {
         match self.sizes.places[state.0].clone() {
             Place::Delta(_, place) => bytes.copy_from_slice(&held[place]),
             Place::KeyValues(layer) => {
-                let cache = held[self.sizes.recurrent_bytes..].as_chunks::<2>().0;
-                let saved = bytes.as_chunks_mut().0;
-                layer.each_element(positions, |number, index| saved[number] = cache[index]);
+                layer.save(positions, &held[self.sizes.recurrent_bytes..], bytes);
             }
         }
         Ok(())
@@ -322,9 +322,7 @@ impl<S: Isa> Backend for CpuBackend<S> {
         match self.sizes.places[state.0].clone() {
             Place::Delta(_, place) => held[place].copy_from_slice(bytes),
             Place::KeyValues(layer) => {
-                let cache = held[self.sizes.recurrent_bytes..].as_chunks_mut::<2>().0;
-                let saved = bytes.as_chunks().0;
-                layer.each_element(positions, |number, index| cache[index] = saved[number]);
+                layer.restore(positions, &mut held[self.sizes.recurrent_bytes..], bytes);
             }
         }
         Ok(())

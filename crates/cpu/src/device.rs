@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use spillway_ops::{Backend, Costs, Device, Error, Manifest, Result, Shares};
+use spillway_ops::{Backend, Costs, Device, Error, KeyValueBits, Manifest, Result, Shares};
 use spillway_store::{Files, Region, Store};
 
 use crate::backend::{CpuBackend, Sizes};
@@ -43,7 +43,7 @@ impl fmt::Display for InstructionSet {
 }
 
 type Load =
-    fn(usize, &Manifest, Arc<Files>, Shares, &mut dyn FnMut(usize)) -> Result<Box<dyn Backend>>;
+    fn(&Cpu, &Manifest, Arc<Files>, Shares, &mut dyn FnMut(usize)) -> Result<Box<dyn Backend>>;
 
 /// The entries to the code for one instruction set.
 pub(crate) struct Kernels {
@@ -56,6 +56,7 @@ pub struct Cpu {
     instruction_set: InstructionSet,
     pub(crate) kernels: Kernels,
     pub(crate) threads: usize,
+    pub(crate) bits: KeyValueBits,
 }
 
 impl Cpu {
@@ -83,7 +84,12 @@ impl Cpu {
             InstructionSet::Neon => kernels::<simd::Neon>(),
             _ => None,
         }?;
-        Some(Self { instruction_set, kernels, threads: threads.max(1) })
+        Some(Self {
+            instruction_set,
+            kernels,
+            threads: threads.max(1),
+            bits: KeyValueBits::Sixteen,
+        })
     }
 }
 
@@ -99,11 +105,17 @@ impl Device for Cpu {
 
     fn numerics(&self) -> String {
         // The system's own library computes some exponentials and sines.
-        format!("cpu {NUMERICS_VERSION}, {}, {}", self.instruction_set, std::env::consts::OS)
+        let (set, system) = (self.instruction_set, std::env::consts::OS);
+        format!("cpu {NUMERICS_VERSION}, {set}, {system}, {:?}", self.bits)
+    }
+
+    fn set_key_value_bits(&mut self, bits: KeyValueBits) -> bool {
+        self.bits = bits;
+        true
     }
 
     fn costs(&self, manifest: &Manifest) -> Result<Costs> {
-        let (sizes, layout) = (Sizes::of(manifest), manifest.layout());
+        let (sizes, layout) = (Sizes::of(manifest, self.bits), manifest.layout());
         let routing_bytes = MAXIMUM_TOKENS * sizes.picks_per_token * Routing::BYTES_PER_PICK;
         let staging_bytes = manifest.vectors.iter().map(|vector| vector.source.bytes()).max();
         let host_bytes = self.threads * STACK_BYTES + routing_bytes + staging_bytes.unwrap_or(0);
@@ -113,7 +125,7 @@ impl Device for Cpu {
             overhead_bytes: (REGIONS * Region::GRAIN + sizes.workspace_bytes) as u64,
             dense_bytes: Dense::bytes(manifest) as u64,
             recurrent_bytes: (sizes.recurrent_bytes + Region::GRAIN) as u64,
-            position_bytes: (2 * sizes.span_elements / SPAN) as u64,
+            position_bytes: (2 * sizes.span_words / SPAN) as u64,
             position_step: SPAN,
             token_bytes: sizes.workspace_bytes_per_token as u64,
             slot_bytes: layout.slot_bytes() as u64,
@@ -133,6 +145,6 @@ impl Device for Cpu {
         ceiling: Shares,
         progress: &mut dyn FnMut(usize),
     ) -> Result<Box<dyn Backend>> {
-        (self.kernels.load)(self.threads, manifest, files, ceiling, progress)
+        (self.kernels.load)(&self, manifest, files, ceiling, progress)
     }
 }

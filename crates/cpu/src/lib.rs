@@ -12,6 +12,7 @@ mod device;
 mod experts;
 mod grid;
 mod kernels;
+mod key_values;
 mod limits;
 mod lookahead;
 mod memory;

@@ -54,7 +54,7 @@ pub fn choose<T>(options: &Options, plan: impl Fn(Box<dyn Device>, u64) -> Resul
 }
 
 fn find(backend: Backend, options: &Options) -> Result<Box<dyn Device>> {
-    Ok(match backend {
+    let mut device: Box<dyn Device> = match backend {
         Backend::Auto | Backend::Cpu => Box::new(Cpu::new(threads(options)?)?),
         // A software adapter is taken only when the back end is asked for by name.
         #[cfg(feature = "gpu")]
@@ -69,5 +69,13 @@ fn find(backend: Backend, options: &Options) -> Result<Box<dyn Device>> {
             );
             return Err(Error::new(ErrorKind::Device, message));
         }
-    })
+    };
+    if !device.set_key_value_bits(options.key_value_bits) {
+        let message = format!(
+            "the {} back end keeps keys and values only in 16 bits. Use --backend cpu, or --kv-bits 16.",
+            device.backend()
+        );
+        return Err(Error::new(ErrorKind::Device, message));
+    }
+    Ok(device)
 }

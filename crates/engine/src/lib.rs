@@ -66,6 +66,7 @@ pub use service::{Listener, Service, Status, Ticket};
 pub use session::Session;
 pub use size::{Bytes, Size};
 pub use spillway_chat::{ChatOptions, Effort, Message, Role, Tool, ToolCall, ToolChoice};
+pub use spillway_ops::KeyValueBits;
 pub use stats::Stats;
 
 /// A token's number in the model's vocabulary.

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use crate::{Error, ErrorKind, Size};
+use crate::{Error, ErrorKind, KeyValueBits, Size};
 
 /// How to run a model. Start from the default, which chooses everything, and set what you need.
 #[derive(Clone, Debug, Default)]
@@ -18,6 +18,8 @@ pub struct Options {
     pub threads: Option<usize>,
     /// Where the arithmetic runs.
     pub backend: Backend,
+    /// Only the CPU back end has eight.
+    pub key_value_bits: KeyValueBits,
     /// How many answers a [`crate::Service`] decodes in one batch, at most 16. By default, one.
     pub parallel: Option<usize>,
     /// Plans the memory that schemas and tools need. Without it, prompts that have them are refused.

@@ -18,6 +18,11 @@ pub trait Device {
     /// restored only under the name that it was saved with, so a change to either needs a new one.
     fn numerics(&self) -> String;
 
+    /// Says whether keys and values can be kept so. It comes before [`Self::costs`].
+    fn set_key_value_bits(&mut self, bits: KeyValueBits) -> bool {
+        bits == KeyValueBits::Sixteen
+    }
+
     /// What running `manifest` costs here, or why it cannot run.
     fn costs(&self, manifest: &Manifest) -> Result<Costs>;
 
@@ -34,6 +39,16 @@ pub trait Device {
         ceiling: Shares,
         progress: &mut dyn FnMut(usize),
     ) -> Result<Box<dyn Backend>>;
+}
+
+/// How attention's keys and values are kept.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum KeyValueBits {
+    /// As `f16`.
+    #[default]
+    Sixteen,
+    /// As bytes, with a scale for each head. This halves their memory, and changes the logits a little.
+    Eight,
 }
 
 /// The most sequences that have state at one time.

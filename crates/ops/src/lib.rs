@@ -11,7 +11,7 @@ mod manifest;
 mod rows;
 
 pub use backend::{Backend, Operations};
-pub use device::{Costs, Device, MOST_SEQUENCES, SequenceId, Shares};
+pub use device::{Costs, Device, KeyValueBits, MOST_SEQUENCES, SequenceId, Shares};
 pub use layers::{Attention, DeltaHeads, GatedDelta, HeadPairing, Norm, Rotation};
 pub use manifest::{
     Expert, Manifest, MatrixId, Mixture, MixtureId, State, StateId, Transform, Vector, VectorId,

@@ -5,6 +5,11 @@
 //! `[elements / 16][position][element % 16]`. Scores and outputs are then the same small product,
 //! a few heads of broadcast floats times one tile, with no sum across lanes. The span stays in the
 //! processor's cache for the whole group, so decode reads it from memory once.
+//!
+//! At eight bits the elements are signed bytes. They are followed by an `f32` scale for each key, and
+//! then one for each value, which multiply the scores and the weights.
+
+use spillway_ops::KeyValueBits;
 
 use super::elementwise::exp;
 use super::simd::{Isa, Lanes, prefetch};
@@ -19,9 +24,17 @@ const MOST_HEADS: usize = 8;
 /// Floats after a head's unnormalised output: its largest score, and its sum of weights.
 pub const STATISTICS: usize = 2;
 
-/// The 16-bit elements in a span of one head.
-pub const fn span_elements(width: usize) -> usize {
-    2 * SPAN * width
+/// The 16-bit words in a span of one head.
+pub const fn span_words(width: usize, bits: KeyValueBits) -> usize {
+    match bits {
+        KeyValueBits::Sixteen => 2 * SPAN * width,
+        KeyValueBits::Eight => SPAN * (width + 4),
+    }
+}
+
+/// The first byte of a position's key's scale, and of its value's.
+pub fn scale_offsets(width: usize, position: usize) -> [usize; 2] {
+    [position, SPAN + position].map(|number| 2 * SPAN * width + 4 * number)
 }
 
 /// Where an element of a position's key lies in its span.
@@ -62,6 +75,24 @@ pub fn remember<S: Isa>(isa: S, span: &mut [u16], position: usize, key: &[f32], 
     );
 }
 
+/// The same at eight bits.
+pub fn remember_bytes(span: &mut [u8], position: usize, key: &[f32], value: &[f32]) {
+    let width = key.len();
+    let mut put = |floats: &[f32], index: fn(usize, usize, usize) -> usize, offset: usize| {
+        // A NaN has to reach the scale, since no byte can carry it.
+        let larger =
+            |largest: f32, x: &f32| if x.abs() > largest || x.is_nan() { x.abs() } else { largest };
+        let scale = floats.iter().fold(0.0, larger) / 127.0;
+        for (element, float) in floats.iter().enumerate() {
+            span[index(width, position, element)] = ((float / scale).round() as i8).cast_unsigned();
+        }
+        span[offset..offset + 4].copy_from_slice(&scale.to_ne_bytes());
+    };
+    let offsets = scale_offsets(width, position);
+    put(key, key_index, offsets[0]);
+    put(value, value_index, offsets[1]);
+}
+
 /// Heads of one token, already scaled.
 #[derive(Clone, Copy)]
 pub struct Queries<'a> {
@@ -74,7 +105,7 @@ pub struct Queries<'a> {
 
 /// Attends over the first `positions` of a span. For each head, `out` gets the weighted sum of the
 /// values and then the [`STATISTICS`].
-pub fn attend_span<S: Isa>(
+pub fn attend_span<S: Isa, const BYTES: bool>(
     isa: S,
     out: &mut [f32],
     queries: Queries,
@@ -82,7 +113,8 @@ pub fn attend_span<S: Isa>(
     positions: usize,
 ) {
     let Queries { floats, heads, width, stride } = queries;
-    assert!(width.is_multiple_of(TILE) && span.len() == span_elements(width));
+    let bits = if BYTES { KeyValueBits::Eight } else { KeyValueBits::Sixteen };
+    assert!(width.is_multiple_of(TILE) && span.len() == span_words(width, bits));
     assert!((1..=SPAN).contains(&positions) && out.len() == heads * (width + STATISTICS));
     assert!(floats.len() >= (heads - 1) * stride + width);
     isa.enter(
@@ -96,11 +128,11 @@ pub fn attend_span<S: Isa>(
                 head += unsafe {
                     match heads - head {
                         8.. if S::Wide::COUNT == TILE => {
-                            attend::<S::Wide, 8>(out, some, span, positions)
+                            attend::<S::Wide, BYTES, 8>(out, some, span, positions)
                         }
-                        4.. => attend::<S::Wide, 4>(out, some, span, positions),
-                        2.. => attend::<S::Wide, 2>(out, some, span, positions),
-                        _ => attend::<S::Wide, 1>(out, some, span, positions),
+                        4.. => attend::<S::Wide, BYTES, 4>(out, some, span, positions),
+                        2.. => attend::<S::Wide, BYTES, 2>(out, some, span, positions),
+                        _ => attend::<S::Wide, BYTES, 1>(out, some, span, positions),
                     }
                 };
             }
@@ -110,50 +142,65 @@ pub fn attend_span<S: Isa>(
 
 /// Attends with the first `H` heads, and returns `H`.
 #[inline(always)]
-unsafe fn attend<L: Lanes, const H: usize>(
+unsafe fn attend<L: Lanes, const BYTES: bool, const H: usize>(
     out: *mut f32,
     queries: Queries,
     span: &[u16],
     positions: usize,
 ) -> usize {
     let (width, out_stride) = (queries.width, queries.width + STATISTICS);
+    let (span, element_bytes) = (span.as_ptr().cast::<u8>(), if BYTES { 1 } else { 2 });
+    let [key_scales, value_scales] = scale_offsets(width, 0);
     let mut scores = [[0.0; SPAN]; MOST_HEADS];
     let padded = positions.next_multiple_of(TILE);
     for start in (0..padded).step_by(TILE) {
-        let keys = span.as_ptr().add(key_index(width, start, 0));
+        let keys = span.add(element_bytes * key_index(width, start, 0));
         let to = scores.as_mut_ptr().cast::<f32>().add(start);
-        tile_product::<L, H>((to, SPAN), (queries.floats.as_ptr(), queries.stride), keys, width);
+        tile_product::<L, BYTES, H>(
+            (to, SPAN),
+            (queries.floats.as_ptr(), queries.stride),
+            keys,
+            width,
+        );
     }
     for head in 0..H {
-        scores[head][positions..padded].fill(f32::NEG_INFINITY);
-        let statistics = exponentiate::<L>(&mut scores[head][..padded]);
+        let scores = &mut scores[head][..padded];
+        if BYTES {
+            multiply::<L>(scores, span.add(key_scales).cast());
+        }
+        scores[positions..].fill(f32::NEG_INFINITY);
+        let statistics = exponentiate::<L>(scores);
+        if BYTES {
+            multiply::<L>(scores, span.add(value_scales).cast());
+        }
         out.add(head * out_stride + width).cast::<[f32; STATISTICS]>().write(statistics);
     }
     for start in (0..width).step_by(TILE) {
-        let values = span.as_ptr().add(value_index(width, 0, start));
+        let values = span.add(element_bytes * value_index(width, 0, start));
         let weights = (scores.as_ptr().cast(), SPAN);
-        tile_product::<L, H>((out.add(start), out_stride), weights, values, positions);
+        tile_product::<L, BYTES, H>((out.add(start), out_stride), weights, values, positions);
     }
     H
 }
 
 /// `out[head][..16] = Σ left[head][step] * tile[step][..16]`. Each pointer has its stride.
 #[inline(always)]
-unsafe fn tile_product<L: Lanes, const H: usize>(
+unsafe fn tile_product<L: Lanes, const BYTES: bool, const H: usize>(
     (out, out_stride): (*mut f32, usize),
     (left, left_stride): (*const f32, usize),
-    tile: *const u16,
+    tile: *const u8,
     steps: usize,
 ) {
     /// The tiles lie in the order of their use, so the stream can be fetched this far ahead.
-    const AHEAD_ELEMENTS: usize = 1024;
-    let vectors = TILE / L::COUNT;
+    const AHEAD_BYTES: usize = 2048;
+    let (vectors, element_bytes) = (TILE / L::COUNT, if BYTES { 1 } else { 2 });
     let mut sums = [[L::splat(0.0); 2]; H];
     for step in 0..steps {
-        prefetch(tile.wrapping_add(step * TILE + AHEAD_ELEMENTS).cast());
+        prefetch(tile.wrapping_add(element_bytes * step * TILE + AHEAD_BYTES));
         let mut right = [L::splat(0.0); 2];
         for vector in 0..vectors {
-            right[vector] = L::load_f16(tile.add(step * TILE + vector * L::COUNT));
+            let from = tile.add(element_bytes * (step * TILE + vector * L::COUNT));
+            right[vector] = if BYTES { L::load_i8(from.cast()) } else { L::load_f16(from.cast()) };
         }
         for head in 0..H {
             let left = L::splat(*left.add(head * left_stride + step));
@@ -166,6 +213,14 @@ unsafe fn tile_product<L: Lanes, const H: usize>(
         for vector in 0..vectors {
             L::store(out.add(head * out_stride + vector * L::COUNT), sums[head][vector]);
         }
+    }
+}
+
+#[inline(always)]
+unsafe fn multiply<L: Lanes>(scores: &mut [f32], scales: *const f32) {
+    for start in (0..scores.len()).step_by(L::COUNT) {
+        let at = scores.as_mut_ptr().add(start);
+        L::store(at, L::mul(L::load(at), L::load(scales.add(start))));
     }
 }
 

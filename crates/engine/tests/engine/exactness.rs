@@ -10,7 +10,7 @@ use crate::fixtures::*;
 pub use crate::reuse::any_history_of_requests_gives_the_tokens_of_fresh_reads;
 pub use crate::service::a_batch_gives_each_request_the_answer_that_it_gets_alone;
 
-fn mean_kl(expected: &[f32], found: &[f32], width: usize) -> f64 {
+pub fn mean_kl(expected: &[f32], found: &[f32], width: usize) -> f64 {
     let log_softmax = |row: &[f32]| {
         let total = row.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
         row.iter().map(|&logit| f64::from(logit) - total).collect::<Vec<_>>()

@@ -32,6 +32,7 @@ macro_rules! on_backend {
 mod answers;
 mod archive;
 mod conversation;
+mod eight_bits;
 mod exactness;
 mod reuse;
 mod service;

@@ -48,6 +48,9 @@ impl Lanes for Ymm {
             let words = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words))
         }
+        fn load_i8(from: *const i8) -> __m256 {
+            _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())))
+        }
         fn store(to: *mut f32, value: __m256) { _mm256_storeu_ps(to, value) }
         fn store_f16(to: *mut u16, value: __m256) {
             _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value))

@@ -52,6 +52,9 @@ impl Lanes for Zmm {
             let words = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(words))
         }
+        fn load_i8(from: *const i8) -> __m512 {
+            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())))
+        }
         fn store(to: *mut f32, value: __m512) { _mm512_storeu_ps(to, value) }
         fn store_f16(to: *mut u16, value: __m512) {
             _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value))

@@ -58,6 +58,11 @@ impl Lanes for Pair {
             let wide = [vshll_n_u16::<16>(vget_low_u16(words)), vshll_high_n_u16::<16>(words)];
             both!(vreinterpretq_f32_u32, wide)
         }
+        fn load_i8(from: *const i8) -> F {
+            let words = vmovl_s8(vld1_s8(from));
+            let wide = [vmovl_s16(vget_low_s16(words)), vmovl_high_s16(words)];
+            both!(vcvtq_f32_s32, wide)
+        }
         fn store(to: *mut f32, value: F) { to.cast::<F>().write_unaligned(value) }
         fn store_f16(to: *mut u16, value: F) {
             let halves: uint16x8_t;
