@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use spillway_ops::{
@@ -171,5 +172,9 @@ impl Backend for Loaded {
     /// The card's tier. It hears of a resident layer's picks at the next wait.
     fn store(&mut self) -> &mut Store {
         &mut self.mixer.tiers.card
+    }
+
+    fn disk_wait(&mut self) -> Duration {
+        self.mixer.tiers.host.waited()
     }
 }

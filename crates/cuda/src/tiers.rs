@@ -26,7 +26,7 @@ pub struct Tiers {
     /// Host slots that copies may be reading, and one whose expert has yet to find a slot on the card.
     held: Vec<Lease>,
     waiting: Option<Lease>,
-    host: Store,
+    pub host: Store,
     pub card: Store,
     slots: Span,
     slot_bytes: usize,

@@ -109,11 +109,11 @@ struct Timed<'a> {
 
 impl Timed<'_> {
     fn time<T>(&mut self, pick: Pick, operation: impl FnOnce(&mut dyn Backend) -> T) -> T {
-        let (start, waited) = (Instant::now(), self.backend.store().waited());
+        let (start, waited) = (Instant::now(), self.backend.disk_wait());
         let result = operation(self.backend);
         let finished = self.backend.read(Rows { start: 0, count: 1, width: 1 }, &mut [0.0]);
         self.failure = self.failure.take().or(finished.err());
-        let waited = self.backend.store().waited() - waited;
+        let waited = self.backend.disk_wait() - waited;
         pick(self.phases).seconds += start.elapsed().saturating_sub(waited).as_secs_f64();
         self.phases.disk_wait.seconds += waited.as_secs_f64();
         result

@@ -1,6 +1,7 @@
 //! The interface of a loaded model's arithmetic.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use spillway_store::{ExpertId, Store};
 
@@ -86,4 +87,9 @@ pub trait Backend: Operations + Send {
 
     /// The store that streams the experts, for its counters and its trace.
     fn store(&mut self) -> &mut Store;
+
+    /// The time spent waiting for the disk so far.
+    fn disk_wait(&mut self) -> Duration {
+        self.store().waited()
+    }
 }

@@ -107,7 +107,8 @@ pub fn any_history_of_requests_gives_the_tokens_of_fresh_reads(backend: Backend)
                     let mut events = random.usize(..8);
                     let stop = |_: Event| {
                         events.checked_sub(1).map_or(ControlFlow::Break(()), |left| {
-                            ControlFlow::Continue(events = left)
+                            events = left;
+                            ControlFlow::Continue(())
                         })
                     };
                     session.generate(&next.prompt(model), &sampling(model, 8), stop).unwrap();
