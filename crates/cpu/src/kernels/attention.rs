@@ -239,3 +239,44 @@ unsafe fn exponentiate<L: Lanes>(scores: &mut [f32]) -> [f32; STATISTICS] {
     }
     [largest, L::sum(sums)]
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernels::simd;
+
+    /// Whole numbers up to 127 are exact in both forms.
+    fn bytes_give_what_halves_give<S: Isa>() {
+        let Some(isa) = S::detect() else {
+            return eprintln!("skipped: this processor lacks {}", std::any::type_name::<S>());
+        };
+        let (width, heads, positions) = (48, 3, 37);
+        let head = |seed: usize| -> Vec<f32> {
+            let element = |at| if at == seed % width { 254 } else { (seed * 31 + at * 7) % 255 };
+            (0..width).map(|at| (element(at) as f32 - 127.0) / (1 << (seed % 5)) as f32).collect()
+        };
+        let [mut halves, mut bytes] = [KeyValueBits::Sixteen, KeyValueBits::Eight]
+            .map(|bits| vec![0; span_words(width, bits)]);
+        for position in 0..positions {
+            let (key, value) = (head(position), head(position + 101));
+            remember(isa, &mut halves, position, &key, &value);
+            remember_bytes(bytemuck::cast_slice_mut(&mut bytes), position, &key, &value);
+        }
+        let floats: Vec<_> = (0..heads * width).map(|at| (at % 11) as f32 / 2e3).collect();
+        let queries = Queries { floats: &floats, heads, width, stride: width };
+        let [mut expected, mut found] = [(); 2].map(|()| vec![0.0; heads * (width + STATISTICS)]);
+        attend_span::<S, false>(isa, &mut expected, queries, &halves, positions);
+        attend_span::<S, true>(isa, &mut found, queries, &bytes, positions);
+        assert_eq!(found, expected);
+    }
+
+    #[test]
+    fn eight_bits_lose_nothing_of_what_they_can_hold() {
+        #[cfg(target_arch = "x86_64")]
+        bytes_give_what_halves_give::<simd::Avx2>();
+        #[cfg(target_arch = "x86_64")]
+        bytes_give_what_halves_give::<simd::Avx512>();
+        #[cfg(target_arch = "aarch64")]
+        bytes_give_what_halves_give::<simd::Neon>();
+    }
+}
