@@ -179,19 +179,24 @@ unsafe fn grouped_block<N: Octet, B: Format, const T: usize>(
     row: usize,
 ) -> [N::I; T] {
     let mut totals = [N::splat_int(0); T];
-    for piece in 0..B::PIECES {
-        let quants = B::quants::<N>(block, piece);
-        let multiplier = if B::GROUP == PIECE {
-            N::splat_int(multipliers[piece][row])
-        } else {
-            N::splat_halves(multipliers[2 * piece][row], multipliers[2 * piece + 1][row])
-        };
-        for token in 0..T {
-            let input = N::load_int(inputs[token].add(piece * PIECE));
-            let partial = dot_add::<B, N>(N::splat_int(0), quants, input);
-            let total = N::dot_finish_scaled(totals[token], partial, multiplier);
-            totals[token] = if T == 1 { total } else { N::settled(total) };
-        }
+    // With several tokens the compiler would keep a loop, and work out each piece's shifts in it.
+    macro_rules! pieces {
+        ($($piece:literal)*) => {$({
+            let quants = B::quants::<N>(block, $piece);
+            let multiplier = if B::GROUP == PIECE {
+                N::splat_int(multipliers[$piece][row])
+            } else {
+                N::splat_halves(multipliers[2 * $piece][row], multipliers[2 * $piece + 1][row])
+            };
+            for token in 0..T {
+                let input = N::load_int(inputs[token].add($piece * PIECE));
+                let partial = dot_add::<B, N>(N::splat_int(0), quants, input);
+                let total = N::dot_finish_scaled(totals[token], partial, multiplier);
+                totals[token] = if T == 1 { total } else { N::settled(total) };
+            }
+        })*};
     }
+    const { assert!(B::GROUPS == 1 || B::PIECES == 8) };
+    pieces!(0 1 2 3 4 5 6 7);
     totals
 }
