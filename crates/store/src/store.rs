@@ -301,9 +301,7 @@ impl Store {
         if let Some(error) = self.error.take() {
             self.abandon();
             // The other reads may have met the same fault, and a retry must not inherit them.
-            while self.is_reading() {
-                self.collect(true);
-            }
+            self.settle();
             return Err(error);
         }
         Ok(self.ready.pop_front().map(|(key, place)| Lease {

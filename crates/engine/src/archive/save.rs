@@ -74,7 +74,7 @@ impl Archive {
         }
 
         let sizes = new.iter().map(|label| file_bytes(body_bytes(label, runner)));
-        if sizes.clone().any(|bytes| bytes > pages::file_limit_bytes()) {
+        if sizes.clone().max() > Some(pages::file_limit_bytes()) {
             return Err(io::Error::other(
                 "a file would pass this process's size limit. Raise `ulimit -f`",
             )
