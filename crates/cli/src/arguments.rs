@@ -8,7 +8,7 @@ use clap::{Args, Parser, Subcommand};
 use spillway_engine::{Backend, Effort, KeyValueBits, Options, Sampling, Size, StateOptions};
 
 const MODEL_HELP: &str =
-    "A GGUF file, a Hugging Face or MLX folder, or owner/name[:quant] on Hugging Face";
+    "A GGUF file, a Hugging Face or MLX folder, owner/name[:quant] on Hugging Face, or a short name";
 
 /// Runs mixture-of-experts language models far larger than memory
 #[derive(Parser)]
@@ -26,6 +26,14 @@ pub enum Command {
     Serve(crate::serve::Serve),
     /// Start a server, and a coding agent that uses it
     Launch(crate::launch::Launch),
+    /// Download a model, or bring it up to date
+    Pull(crate::downloads::Pull),
+    /// Show the models on this machine, also those of other tools
+    #[command(alias = "ls")]
+    List(crate::downloads::List),
+    /// Delete a model that Spillway downloaded
+    #[command(alias = "rm")]
+    Remove(crate::downloads::Remove),
     /// Show where every byte would go, and the expected speed
     Plan(Plan),
     /// Time prefill and decode on seeded random tokens

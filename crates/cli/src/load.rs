@@ -4,24 +4,15 @@ use std::path::Path;
 
 use anyhow::Result;
 use spillway_engine::{Model, Options, Plan, Session};
-use spillway_hub::Progress;
+use spillway_hub::Hub;
 
+use crate::downloads;
 use crate::output::{Bar, note, warn};
 
 /// Opens a model, downloading it first if it is named and not yet here.
 pub fn open(model: &Path) -> Result<Model> {
-    let (mut bar, mut announced) = (Bar::of_bytes("Downloading"), false);
-    let path = spillway_hub::resolve(model, |progress| match progress {
-        Progress::Waiting => note("Waiting for another download of this model to end."),
-        Progress::Verifying { .. } => {}
-        Progress::Downloading { done_bytes, total_bytes, .. } => {
-            if !std::mem::replace(&mut announced, true) {
-                note(format_args!("Downloading {}.", model.display()));
-            }
-            bar.set(done_bytes, total_bytes);
-        }
-    })?;
-    Ok(Model::open(path)?)
+    let progress = downloads::show(format!("Downloading {}.", model.display()));
+    Ok(Model::open(Hub::from_environment().resolve(model, progress)?)?)
 }
 
 /// Loads a model, unless a first prompt of `tokens` would not fit.

@@ -5,6 +5,7 @@
 mod arguments;
 mod bench;
 mod chat;
+mod downloads;
 mod input;
 mod interrupt;
 mod launch;
@@ -46,6 +47,9 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Launch(arguments) => return launch::launch(arguments),
         Command::Run(arguments) => run::run(&arguments),
         Command::Serve(arguments) => serve::serve(&arguments),
+        Command::Pull(arguments) => downloads::pull(&arguments),
+        Command::List(arguments) => downloads::list(&arguments),
+        Command::Remove(arguments) => downloads::remove(&arguments),
         Command::Plan(arguments) => plan::plan(&arguments),
         Command::Bench(arguments) => bench::bench(&arguments),
         Command::Score(arguments) => score::score(&arguments),

@@ -46,6 +46,11 @@ impl Bar {
         Self { label, counts: "{decimal_bytes} of {decimal_total_bytes}", bar: None }
     }
 
+    pub fn of_transfer() -> Self {
+        let counts = "{decimal_bytes} of {decimal_total_bytes} at {decimal_bytes_per_sec}";
+        Self { label: "Fetching", counts, bar: None }
+    }
+
     pub fn of_tokens(label: &'static str) -> Self {
         Self { label, counts: "{pos} of {len} tokens", bar: None }
     }
@@ -54,9 +59,13 @@ impl Bar {
         let bar = self.bar.get_or_insert_with(|| {
             let template = format!("{} [{{bar:30}}] {}, {{eta}} left", self.label, self.counts);
             let style = ProgressStyle::with_template(&template).expect("the template is ours");
-            ProgressBar::new(total)
+            let bar = ProgressBar::new(total)
                 .with_style(style.progress_chars("=> "))
-                .with_finish(ProgressFinish::AndClear)
+                .with_position(done)
+                .with_finish(ProgressFinish::AndClear);
+            // What was done before the bar appeared says nothing about the speed.
+            bar.reset_eta();
+            bar
         });
         bar.set_length(total);
         bar.set_position(done);

@@ -51,6 +51,11 @@ impl Model {
         })))
     }
 
+    /// The family of the model at `path`, or why it cannot run. This is quicker than opening it.
+    pub fn family_at(path: impl AsRef<Path>) -> Result<&'static str> {
+        Ok(spillway_models::Model::new(&Catalog::open(path.as_ref())?)?.family())
+    }
+
     /// The family's name, for people.
     pub fn family(&self) -> &str {
         self.0.network.family()

@@ -1,25 +1,34 @@
-//! A repository's folder in the cache.
+//! A repository's folder among our own downloads.
 //!
 //! ```text
-//! HOME/models/v1/OWNER/NAME/      the files, under their names on the hub
-//!     .spillway/lock              held by the process that is downloading
-//!     .spillway/FILE-CONTENT.part an unfinished file
-//!     .spillway/model.json        the record of a finished download; quant-QUANT.json for a quant
+//! HOME/models/v1/OWNER/NAME/           the files, under their names on the hub
+//!     .spillway/lock                   held by the process that is downloading or removing
+//!     .spillway/FILE-CONTENT.part      an unfinished file, and in .part.done the bytes that it has
+//!     .spillway/model.json             the record of a finished download; quant-QUANT.json for a quant
+//!     .spillway/model.pending          the same, of one that has begun
 //! ```
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::checksum::hex;
 use crate::error::excerpt;
+use crate::folders::{entries, repositories, size_of_file};
 use crate::listing::RemoteFile;
 use crate::name::ModelName;
-use crate::select::Selection;
-use crate::{Error, Progress};
+use crate::part::Part;
+use crate::select::{Selection, set_stem};
+use crate::{Error, Installed, Progress, Source};
 
 const LAYOUT: &str = "models/v1";
+const STATE: &str = ".spillway";
+const FINISHED: &str = "json";
+const PENDING: &str = "pending";
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -27,99 +36,228 @@ struct Record {
     entry: Option<String>,
     /// Each file's name and size in bytes.
     files: Vec<(String, u64)>,
+    #[serde(default)]
+    checksums: BTreeMap<String, String>,
+}
+
+/// A record, as it was found.
+struct Kept {
+    path: PathBuf,
+    quant: Option<String>,
+    is_finished: bool,
+    record: Record,
 }
 
 pub(crate) struct Cache {
     pub folder: PathBuf,
+    repository: String,
     state: PathBuf,
-    record: PathBuf,
 }
 
-pub(crate) fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-pub(crate) fn size_of_file(path: &Path) -> Option<u64> {
-    fs::metadata(path).ok().filter(fs::Metadata::is_file).map(|facts| facts.len())
+fn key(text: &str) -> String {
+    hex(&Sha256::digest(text)[..8])
 }
 
 impl Cache {
-    pub fn new(home: &Path, name: &ModelName) -> Self {
-        let folder = home.join(LAYOUT).join(name.repository);
-        let state = folder.join(".spillway");
-        let record = state.join(match name.quant {
-            Some(quant) => format!("quant-{}.json", quant.to_ascii_lowercase()),
-            None => "model.json".into(),
-        });
-        Self { folder, state, record }
+    pub fn all(home: &Path) -> impl Iterator<Item = Self> + use<> {
+        repositories(&home.join(LAYOUT)).into_iter().map(|(name, folder)| Self::at(name, folder))
     }
 
-    /// The path to open, if the download finished and its files are all still there.
-    pub fn finished(&self) -> Option<PathBuf> {
-        let record: Record = serde_json::from_slice(&fs::read(&self.record).ok()?).ok()?;
-        for (name, size_bytes) in &record.files {
-            size_of_file(&self.path(name).ok()?).filter(|found| found == size_bytes)?;
+    /// The hub ignores the case of a name, so a folder in another case is the same one.
+    pub fn new(home: &Path, repository: &str) -> Self {
+        Self::all(home)
+            .find(|cache| cache.repository.eq_ignore_ascii_case(repository))
+            .unwrap_or_else(|| Self::at(repository.into(), home.join(LAYOUT).join(repository)))
+    }
+
+    fn at(repository: String, folder: PathBuf) -> Self {
+        Self { state: folder.join(STATE), repository, folder }
+    }
+
+    /// The finished ones first. One that is cut short does not parse, and so counts as absent.
+    fn records(&self) -> Vec<Kept> {
+        let read = |(name, path): (String, PathBuf)| {
+            let (stem, ending) =
+                name.rsplit_once('.').filter(|(_, ending)| [FINISHED, PENDING].contains(ending))?;
+            let record = serde_json::from_slice(&fs::read(&path).ok()?).ok()?;
+            let quant = stem.strip_prefix("quant-").map(str::to_ascii_uppercase);
+            Some(Kept { path, quant, is_finished: ending == FINISHED, record })
+        };
+        let mut records: Vec<_> = entries(&self.state).into_iter().filter_map(read).collect();
+        records.sort_by_key(|kept| !kept.is_finished);
+        records
+    }
+
+    /// One for each record, so a model that was pulled under two names is here twice.
+    pub fn models(&self) -> Vec<Installed> {
+        self.records().iter().filter_map(|kept| self.describe(kept).ok()).collect()
+    }
+
+    fn describe(&self, kept: &Kept) -> Result<Installed, Error> {
+        let Record { entry, files, .. } = &kept.record;
+        let mut model = Installed {
+            name: ModelName { repository: &self.repository, quant: kept.quant.as_deref() }
+                .to_string(),
+            source: Source::Spillway,
+            path: entry.as_ref().map_or_else(|| Ok(self.folder.clone()), |name| self.path(name))?,
+            size_bytes: 0,
+            is_whole: kept.is_finished,
+            stem: entry.as_deref().map(|name| set_stem(name).into()),
+            files: Vec::new(),
+        };
+        for (name, size_bytes) in files {
+            let path = self.path(name)?;
+            let found = size_of_file(&path);
+            let begun = || self.parts_of(name).map(|path| Part::new(path).done_bytes()).sum();
+            model.size_bytes += found.unwrap_or_else(begun);
+            model.is_whole &= found == Some(*size_bytes);
+            model.files.push(path);
         }
-        self.entry_path(record.entry.as_deref()).ok()
+        Ok(model)
     }
 
-    /// Records the download as finished, and returns the path to open.
-    pub fn finish(&self, commit: &str, selection: &Selection) -> Result<PathBuf, Error> {
-        let files = selection.files.iter().map(|file| (file.path.clone(), file.size_bytes));
+    /// Whether a finished download left this very content under this name.
+    pub fn has_recorded(&self, file: &RemoteFile, commit: &str) -> bool {
+        self.records().iter().filter(|kept| kept.is_finished).any(|Kept { record, .. }| {
+            let recorded = record.checksums.get(&file.path);
+            let is_same = recorded.is_some_and(|recorded| Some(&**recorded) == file.checksum());
+            record.files.iter().any(|(name, _)| *name == file.path)
+                && (is_same || record.commit == commit)
+        })
+    }
+
+    fn record_path(&self, name: &ModelName, ending: &str) -> PathBuf {
+        self.state.join(match name.quant {
+            Some(quant) => format!("quant-{}.{ending}", quant.to_ascii_lowercase()),
+            None => format!("model.{ending}"),
+        })
+    }
+
+    /// Notes what is about to be downloaded, so that it can be listed and removed.
+    pub fn begin(&self, name: &ModelName, commit: &str, chosen: &Selection) -> Result<(), Error> {
+        let checksum = |file: &&RemoteFile| Some((file.path.clone(), file.checksum()?.into()));
         let record = Record {
             commit: commit.into(),
-            entry: selection.entry.clone(),
-            files: files.collect(),
+            entry: chosen.entry.clone(),
+            files: chosen.files.iter().map(|file| (file.path.clone(), file.size_bytes)).collect(),
+            checksums: chosen.files.iter().filter_map(checksum).collect(),
         };
-        // A record that is cut short does not parse, and so counts as absent.
-        let text = serde_json::to_vec_pretty(&record).map_err(std::io::Error::from);
-        text.and_then(|text| fs::write(&self.record, text)).map_err(Error::at(&self.record))?;
-        self.entry_path(selection.entry.as_deref())
+        let (path, text) = (self.record_path(name, PENDING), serde_json::to_vec_pretty(&record));
+        text.map_err(io::Error::from).and_then(|text| fs::write(&path, text)).map_err(Error::at(&path))
     }
 
-    fn entry_path(&self, entry: Option<&str>) -> Result<PathBuf, Error> {
-        entry.map_or_else(|| Ok(self.folder.clone()), |name| self.path(name))
-    }
-
-    /// Where a file of the repository goes. No name leads out of the folder or into its state.
-    pub fn path(&self, name: &str) -> Result<PathBuf, Error> {
-        let is_safe = name.split('/').all(|part| !part.is_empty() && !part.starts_with('.'))
-            && !name.contains(|c: char| c.is_control() || c == '\\' || c == ':');
-        if !is_safe {
-            return Err(Error::BadAnswer(format!("`{}` is not a safe file name", excerpt(name))));
+    /// Puts the finished parts in their places. No record is left over a mixture of two versions,
+    /// and the files that only an older version had are removed.
+    pub fn finish(&self, name: &ModelName, parts: &[(Part, PathBuf)]) -> Result<Installed, Error> {
+        let (pending, finished) = (self.record_path(name, PENDING), self.record_path(name, FINISHED));
+        let is_replaced = |name: &str| {
+            let is_moved_to = |(_, path): &(Part, PathBuf)| *path == self.folder.join(name);
+            !crate::select::is_projector(name) && parts.iter().any(is_moved_to)
+        };
+        self.forget(|kept| {
+            let is_outdated = kept.record.files.iter().any(|(name, _)| is_replaced(name));
+            kept.is_finished && (kept.path == finished || is_outdated)
+        })?;
+        for (part, path) in parts {
+            fs::create_dir_all(path.parent().unwrap_or(&self.folder))
+                .and_then(|()| fs::rename(&part.path, path))
+                .map_err(Error::at(path))?;
+            part.discard();
         }
-        Ok(self.folder.join(name))
+        fs::rename(&pending, &finished).map_err(Error::at(&finished))?;
+        let kept = self.records().into_iter().find(|kept| kept.path == finished);
+        self.describe(&kept.ok_or_else(|| Error::at(&finished)(io::ErrorKind::NotFound.into()))?)
+    }
+
+    /// Removes a model under all its names, and with the last one the folder.
+    pub fn remove(&self, model: &Installed) -> Result<(), Error> {
+        let lock = self.lock_now()?.ok_or_else(|| Error::InUse(self.repository.clone()))?;
+        self.forget(|kept| self.describe(kept).is_ok_and(|other| other.path == model.path))?;
+        drop(lock);
+        if self.records().is_empty() {
+            fs::remove_dir_all(&self.state).map_err(Error::at(&self.state))?;
+            // A folder that somebody has put other files in stays.
+            let _ = self.folder.ancestors().take(2).try_for_each(fs::remove_dir);
+        }
+        Ok(())
+    }
+
+    /// Removes some records, and the files and parts that no other record names.
+    fn forget(&self, goes: impl Fn(&Kept) -> bool) -> Result<(), Error> {
+        let (going, staying): (Vec<_>, Vec<_>) = self.records().into_iter().partition(goes);
+        let is_needed = |name: &str| {
+            staying.iter().flat_map(|kept| &kept.record.files).any(|(other, _)| other == name)
+        };
+        for kept in going {
+            for (name, _) in kept.record.files.iter().filter(|(name, _)| !is_needed(name)) {
+                let path = self.path(name)?;
+                self.parts_of(name).chain([path.clone()]).try_for_each(|path| delete(&path))?;
+                let _ = path.parent().filter(|&parent| parent != self.folder).map(fs::remove_dir);
+            }
+            delete(&kept.path)?;
+        }
+        Ok(())
+    }
+
+    pub fn path(&self, name: &str) -> Result<PathBuf, Error> {
+        safe_path(&self.folder, name)
     }
 
     /// Waits for any other process that is downloading here. The lock ends with the value.
     pub fn lock(&self, progress: &mut dyn FnMut(Progress)) -> Result<File, Error> {
-        fs::create_dir_all(&self.state).map_err(Error::at(&self.state))?;
-        let path = self.state.join("lock");
-        let file = File::create(&path).map_err(Error::at(&path))?;
-        match file.try_lock() {
-            Ok(()) => Ok(()),
-            Err(TryLockError::WouldBlock) => {
-                progress(Progress::Waiting);
-                file.lock()
-            }
-            Err(TryLockError::Error(error)) => Err(error),
+        if let Some(lock) = self.lock_now()? {
+            return Ok(lock);
         }
-        .map_err(Error::at(&path))?;
+        progress(Progress::Waiting);
+        let file = self.lock_file()?;
+        file.lock().map_err(Error::at(&self.state))?;
         Ok(file)
+    }
+
+    fn lock_now(&self) -> Result<Option<File>, Error> {
+        let file = self.lock_file()?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(file)),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(Error::at(&self.state)(error)),
+        }
+    }
+
+    fn lock_file(&self) -> Result<File, Error> {
+        let path = self.state.join("lock");
+        fs::create_dir_all(&self.state).and_then(|()| File::create(&path)).map_err(Error::at(&path))
     }
 
     /// Where `file` is collected. The name follows the content, so a part of an older version is
     /// never continued; any such part is removed.
-    pub fn claim_part(&self, file: &RemoteFile) -> Result<PathBuf, Error> {
-        let key = |text: &str| hex(&Sha256::digest(text)[..8]);
-        let prefix = key(&file.path);
-        let content = format!("{} {}", file.sha256().unwrap_or(&file.oid), file.size_bytes);
-        let part = self.state.join(format!("{prefix}-{}.part", key(&content)));
-        for entry in fs::read_dir(&self.state).map_err(Error::at(&self.state))?.flatten() {
-            if entry.file_name().to_string_lossy().starts_with(&prefix) && entry.path() != part {
-                fs::remove_file(entry.path()).map_err(Error::at(&entry.path()))?;
-            }
-        }
-        Ok(part)
+    pub fn claim_part(&self, file: &RemoteFile) -> Result<Part, Error> {
+        let content = format!("{} {}", file.checksum().unwrap_or(&file.oid), file.size_bytes);
+        let name = format!("{}-{}.part", key(&file.path), key(&content));
+        let is_older = |path: &PathBuf| !path.to_string_lossy().contains(&name);
+        self.parts_of(&file.path).filter(is_older).try_for_each(|path| delete(&path))?;
+        Ok(Part::new(self.state.join(name)))
+    }
+
+    /// The parts of any version of a file, with their notes.
+    fn parts_of(&self, name: &str) -> impl Iterator<Item = PathBuf> + use<> {
+        let (prefix, all) = (key(name), entries(&self.state).into_iter());
+        all.filter(move |(name, _)| name.starts_with(&prefix)).map(|(_, path)| path)
+    }
+}
+
+/// Where a file of a repository goes. No name leads out of the folder or into its state.
+pub(crate) fn safe_path(folder: &Path, name: &str) -> Result<PathBuf, Error> {
+    let is_safe = name.split('/').all(|part| !part.is_empty() && !part.starts_with('.'))
+        && !name.contains(|c: char| c.is_control() || c == '\\' || c == ':');
+    if !is_safe {
+        return Err(Error::BadAnswer(format!("`{}` is not a safe file name", excerpt(name))));
+    }
+    Ok(folder.join(name))
+}
+
+pub(crate) fn delete(path: &Path) -> Result<(), Error> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(Error::at(path)(error)),
+        _ => Ok(()),
     }
 }

@@ -1,14 +1,36 @@
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::name::short_names;
+use crate::{Installed, Source};
 
 /// Why a model could not be found or downloaded.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "{0:?} does not exist. Give a GGUF file, a model folder, or owner/name[:quant] on Hugging \
-         Face."
+        "{0:?} does not exist. Give a GGUF file, a model folder, owner/name[:quant] on Hugging \
+         Face, or one of {names}.",
+        names = short_names()
     )]
     NoSuchPath(PathBuf),
+    #[error(
+        "{0:?} is not a model's name. Give owner/name[:quant], or one of {names}.",
+        names = short_names()
+    )]
+    NotAName(String),
+    #[error("{0} needs the network, and HF_HUB_OFFLINE is set. Unset it, or see `spillway list`.")]
+    Offline(String),
+    #[error("{0} has not been downloaded. `spillway list` shows what has.")]
+    NotInstalled(String),
+    #[error("{path:?} belongs to {tool}, so it is left alone. Remove it with that program.")]
+    NotOurs { tool: Source, path: PathBuf },
+    #[error("that name could mean {0}. Give one of those.")]
+    Several(String),
+    #[error("{0} is being downloaded by another process. Stop that first.")]
+    InUse(String),
+    #[error("this process may write files of only {0} bytes. Raise that with `ulimit -f`.")]
+    FileLimit(u64),
     #[error(
         "{model} is not a path here, and Hugging Face does not offer it (status {status}). Check \
          the spelling; for a private or gated model, accept its terms and set HF_TOKEN."
@@ -24,7 +46,12 @@ pub enum Error {
         "cannot download {what}: {cause}. Check the connection and run the command again; a \
          download resumes where it stopped."
     )]
-    Network { what: String, cause: String },
+    Network {
+        what: String,
+        cause: String,
+        /// How long a server that is busy asks to be left alone; zero if it does not say.
+        wait: Option<Duration>,
+    },
     #[error("the hub's answer is unusable: {0}. Check HF_ENDPOINT, or choose another model.")]
     BadAnswer(String),
     #[error("{0} does not have the size or checksum that the hub lists. Run the command again.")]
@@ -57,7 +84,11 @@ impl Error {
     }
 
     pub(crate) fn network(what: &str, cause: impl ToString) -> Self {
-        Self::Network { what: excerpt(what), cause: excerpt(cause) }
+        Self::Network { what: excerpt(what), cause: excerpt(cause), wait: None }
+    }
+
+    pub(crate) fn several(models: &[Installed]) -> Self {
+        Self::Several(models.iter().map(|model| &*model.name).collect::<Vec<_>>().join(" or "))
     }
 }
 

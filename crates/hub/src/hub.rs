@@ -1,14 +1,17 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{env, fs};
 
-use crate::Error;
-use crate::cache::{Cache, size_of_file};
+use crate::cache::Cache;
 use crate::client::Client;
-use crate::download::{download, is_present};
+use crate::elsewhere::{self, Wanted};
+use crate::installed::choose;
 use crate::listing::Listing;
 use crate::name::ModelName;
-use crate::select::{Selection, select};
+use crate::pull::Pull;
+use crate::select::select;
+use crate::{Error, Installed, Pace, Preview, Source, folders};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 
@@ -17,134 +20,161 @@ const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 pub enum Progress<'a> {
     /// Another process is downloading into the same folder.
     Waiting,
-    /// Reading what an earlier run left of `file`, for its checksum.
-    Verifying { file: &'a str },
+    /// Reading `file`, for its checksum.
+    Verifying { file: &'a str, done_bytes: u64, total_bytes: u64 },
+    /// `file` has changed since it was downloaded, and is fetched again.
+    Damaged { file: &'a str },
     /// The counts cover all the files that are missing, and include what was resumed.
     Downloading { file: &'a str, done_bytes: u64, total_bytes: u64 },
+    /// A request failed, and is made again after this time.
+    Pausing { time: Duration, cause: &'a str },
 }
 
 /// Where models come from and where they are kept.
 pub struct Hub {
-    /// The cache folder. It is needed only for a model that is not given as a path.
+    /// Our own folder. It is needed only for a model that is not given as a path.
     pub home: Option<PathBuf>,
+    /// Other tools' folders, in which models are found and never changed.
+    pub elsewhere: Vec<(Source, PathBuf)>,
     pub endpoint: String,
     /// Sent to the endpoint, and to no host that it redirects to.
     pub token: Option<String>,
+    /// Forbids every request.
+    pub is_offline: bool,
+    pub pace: Pace,
 }
 
 impl Hub {
-    /// Reads `SPILLWAY_HOME` (by default `spillway` in the user's cache folder), `HF_ENDPOINT`
-    /// and `HF_TOKEN`.
+    /// Reads the variables that `docs/downloads.md` lists.
     pub fn from_environment() -> Self {
         let text = |name| {
             env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
         };
+        let is_on = |text: String| ["1", "on", "yes", "true"].contains(&&*text.to_lowercase());
         Self {
-            home: path_variable("SPILLWAY_HOME").or_else(|| Some(user_cache()?.join("spillway"))),
+            home: folders::home(),
+            elsewhere: folders::of_other_tools(),
             endpoint: text("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into()),
             token: text("HF_TOKEN"),
+            is_offline: text("HF_HUB_OFFLINE").is_some_and(is_on),
+            pace: Pace::default(),
         }
     }
 
-    /// The path of `model`. An existing path is returned as it is. `owner/name[:quant]` is
-    /// downloaded once, and afterwards found with no network.
-    pub fn resolve(
-        &self,
-        model: impl AsRef<Path>,
-        mut progress: impl FnMut(Progress),
-    ) -> Result<PathBuf, Error> {
+    /// The path of `model`, with no network: itself if it exists, or else that of the model which
+    /// it names. None if that has to be downloaded.
+    pub fn find(&self, model: impl AsRef<Path>) -> Result<Option<PathBuf>, Error> {
         let path = model.as_ref();
-        let Err(cause) = fs::metadata(path) else { return Ok(path.into()) };
+        let Err(cause) = fs::metadata(path) else { return Ok(Some(path.into())) };
         let Some(name) = path.to_str().and_then(ModelName::parse) else {
             return Err(match cause.kind() {
                 ErrorKind::NotFound => Error::NoSuchPath(path.into()),
                 _ => Error::Unreadable { path: path.into(), cause },
             });
         };
-        let cache = Cache::new(self.home.as_deref().ok_or(Error::NoHome)?, &name);
-        if let Some(path) = cache.finished() {
-            return Ok(path);
+        Ok(self.own(&name).or_else(|| self.others(&name)).map(|model| model.path))
+    }
+
+    /// The path of `model`, which is downloaded if it cannot be [found](Self::find).
+    pub fn resolve(
+        &self,
+        model: impl AsRef<Path>,
+        progress: impl FnMut(Progress),
+    ) -> Result<PathBuf, Error> {
+        let pull = || Ok(self.pull(&model.as_ref().to_string_lossy(), false, progress)?.path);
+        self.find(&model)?.map_or_else(pull, Ok)
+    }
+
+    /// Makes sure that the hub's newest version is here. With `verifies`, every file is read.
+    pub fn pull(
+        &self,
+        model: &str,
+        verifies: bool,
+        mut progress: impl FnMut(Progress),
+    ) -> Result<Installed, Error> {
+        self.with_listing(model, verifies, &mut progress, |pull, progress| {
+            let copy = self.others(&pull.name).filter(|_| self.own(&pull.name).is_none());
+            match copy {
+                Some(copy) if pull.is_met_by(&copy, progress)? => Ok(copy),
+                _ => pull.fill(&self.cache(&pull.name)?, progress),
+            }
+        })
+    }
+
+    /// Fetches only what is needed to plan `model`, and keeps nothing.
+    pub fn preview(&self, model: &str, mut progress: impl FnMut(Progress)) -> Result<Preview, Error> {
+        self.with_listing(model, false, &mut progress, |pull, progress| pull.preview(progress))
+    }
+
+    /// Our own downloads, finished or not, and then what other tools have.
+    pub fn list(&self) -> Vec<Installed> {
+        let caches = self.home.iter().flat_map(|home| Cache::all(home));
+        let mut models: Vec<_> = caches.flat_map(|cache| cache.models()).collect();
+        models.extend(self.in_other_folders(&|_| true));
+        let mut seen = std::collections::HashSet::new();
+        models.retain(|model| seen.insert(model.path.clone()));
+        models
+    }
+
+    /// Deletes one of our own downloads, finished or not, and says what it was.
+    pub fn remove(&self, model: &str) -> Result<Installed, Error> {
+        let name = parse(model)?;
+        let cache = self.cache(&name)?;
+        let models = cache.models();
+        let Some(chosen) = choose(&models, &name) else {
+            return Err(match self.others(&name) {
+                _ if name.quant.is_none() && !models.is_empty() => Error::several(&models),
+                Some(copy) => Error::NotOurs { tool: copy.source, path: copy.path },
+                None => Error::NotInstalled(name.to_string()),
+            });
+        };
+        // The default among several is good enough to run, but not to delete.
+        let is_guess = name.quant.is_none() && chosen.name.contains(':');
+        if is_guess && models.iter().any(|other| other.path != chosen.path) {
+            return Err(Error::several(&models));
         }
-        // The hub is asked first, so that a mistyped name leaves no folder behind.
-        let client = Client::new(&self.endpoint, self.token.as_deref());
-        let listing = Listing::fetch(&client, name.repository)?;
+        cache.remove(chosen).map(|()| chosen.clone())
+    }
+
+    fn cache(&self, name: &ModelName) -> Result<Cache, Error> {
+        Ok(Cache::new(self.home.as_deref().ok_or(Error::NoHome)?, name.repository))
+    }
+
+    fn own(&self, name: &ModelName) -> Option<Installed> {
+        let mut models = self.cache(name).ok()?.models();
+        models.retain(|model| model.is_whole);
+        choose(&models, name).cloned()
+    }
+
+    fn others(&self, name: &ModelName) -> Option<Installed> {
+        let models = self.in_other_folders(&|other| other.eq_ignore_ascii_case(name.repository));
+        choose(&models, name).cloned()
+    }
+
+    fn in_other_folders(&self, wanted: Wanted) -> Vec<Installed> {
+        let models = |(source, root): &(Source, PathBuf)| elsewhere::models(*source, root, wanted);
+        self.elsewhere.iter().flat_map(models).collect()
+    }
+
+    /// The hub is asked first, so that a mistyped name leaves no folder behind.
+    fn with_listing<T>(
+        &self,
+        model: &str,
+        verifies: bool,
+        progress: &mut dyn FnMut(Progress),
+        work: impl FnOnce(&Pull, &mut dyn FnMut(Progress)) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let name = parse(model)?;
+        if self.is_offline {
+            return Err(Error::Offline(name.to_string()));
+        }
+        let client = &Client::new(&self.endpoint, self.token.as_deref(), self.pace);
+        let listing = &Listing::fetch(client, name.repository, progress)?;
         let selection = select(&listing.files, &name)?;
-        let _lock = cache.lock(&mut progress)?;
-        if let Some(path) = cache.finished() {
-            return Ok(path);
-        }
-        let base = format!("{}/{}/resolve/{}", client.endpoint, name.repository, listing.commit);
-        fill(&cache, &client, &base, &selection, &mut progress)?;
-        cache.finish(&listing.commit, &selection)
+        work(&Pull { client, name, listing, selection, verifies }, progress)
     }
 }
 
-/// Downloads whichever of the selected files the cache lacks.
-fn fill(
-    cache: &Cache,
-    client: &Client,
-    base_url: &str,
-    selection: &Selection,
-    progress: &mut dyn FnMut(Progress),
-) -> Result<(), Error> {
-    let mut missing = Vec::new();
-    let (mut total_bytes, mut needed_bytes) = (0u64, 0u64);
-    for &file in &selection.files {
-        let path = cache.path(&file.path)?;
-        if path.exists() {
-            progress(Progress::Verifying { file: &file.path });
-        }
-        if !is_present(&path, file) {
-            let part = cache.claim_part(file)?;
-            let rest_bytes = file.size_bytes.saturating_sub(size_of_file(&part).unwrap_or(0));
-            total_bytes = total_bytes.saturating_add(file.size_bytes);
-            needed_bytes = needed_bytes.saturating_add(rest_bytes);
-            missing.push((file, part, path));
-        }
-    }
-    let free_bytes = spillway_store::pages::space(&cache.folder).map(|space| space.free_bytes);
-    if let Some(free_bytes) = free_bytes.filter(|&free| free < needed_bytes) {
-        return Err(Error::NoSpace { folder: cache.folder.clone(), needed_bytes, free_bytes });
-    }
-    let mut finished_bytes = 0;
-    for (file, part, path) in missing {
-        if part.exists() {
-            progress(Progress::Verifying { file: &file.path });
-        }
-        let url = format!("{base_url}/{}", percent_encode(&file.path));
-        download(client, &url, file, &part, &mut |bytes| {
-            let done_bytes = finished_bytes + bytes;
-            progress(Progress::Downloading { file: &file.path, done_bytes, total_bytes });
-        })?;
-        finished_bytes += file.size_bytes;
-        let folder = path.parent().unwrap_or(&cache.folder);
-        fs::create_dir_all(folder)
-            .and_then(|()| fs::rename(&part, &path))
-            .map_err(Error::at(&path))?;
-    }
-    Ok(())
-}
-
-fn percent_encode(path: &str) -> String {
-    let encode = |byte: u8| match byte {
-        b'-' | b'.' | b'_' | b'/' => char::from(byte).to_string(),
-        _ if byte.is_ascii_alphanumeric() => char::from(byte).to_string(),
-        _ => format!("%{byte:02X}"),
-    };
-    path.bytes().map(encode).collect()
-}
-
-fn path_variable(name: &str) -> Option<PathBuf> {
-    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
-}
-
-fn user_cache() -> Option<PathBuf> {
-    if cfg!(windows) {
-        path_variable("LOCALAPPDATA")
-    } else if cfg!(target_os = "macos") {
-        Some(env::home_dir()?.join("Library/Caches"))
-    } else {
-        let chosen = path_variable("XDG_CACHE_HOME").filter(|path| path.is_absolute());
-        chosen.or_else(|| Some(env::home_dir()?.join(".cache")))
-    }
+fn parse(model: &str) -> Result<ModelName<'_>, Error> {
+    ModelName::parse(model).ok_or_else(|| Error::NotAName(model.into()))
 }

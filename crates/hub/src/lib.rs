@@ -3,20 +3,24 @@
 #![forbid(unsafe_code)]
 
 mod cache;
+mod checksum;
 mod client;
 mod download;
+mod elsewhere;
 mod error;
+mod folders;
 mod hub;
+mod installed;
 mod listing;
 mod name;
+mod part;
+mod preview;
+mod pull;
 mod select;
 
-use std::path::{Path, PathBuf};
-
+pub use client::Pace;
 pub use error::Error;
 pub use hub::{Hub, Progress};
-
-/// [`Hub::resolve`], with the settings of [`Hub::from_environment`].
-pub fn resolve(model: impl AsRef<Path>, progress: impl FnMut(Progress)) -> Result<PathBuf, Error> {
-    Hub::from_environment().resolve(model, progress)
-}
+pub use installed::{Installed, Source};
+pub use name::SHORT_NAMES;
+pub use preview::Preview;

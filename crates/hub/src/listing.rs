@@ -3,9 +3,10 @@
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::Error;
 use crate::client::{Client, follow, header};
 use crate::error::excerpt;
+use crate::select::is_projector;
+use crate::{Error, Progress};
 
 /// A page lists a thousand files in about 300 KB.
 const MAX_PAGE_BYTES: u64 = 8 << 20;
@@ -41,34 +42,49 @@ struct Revision {
 }
 
 impl RemoteFile {
-    /// The hub gives it for large files only, and masks it until a gated model's terms are met.
-    pub fn sha256(&self) -> Option<&str> {
-        let digest = self.lfs.as_ref().map(|large| large.oid.as_str());
-        digest.filter(|digest| digest.len() == 64 && is_hex(digest))
+    /// A file of which only the name and the size are known.
+    pub fn unchecked(path: &str, size_bytes: u64) -> Self {
+        Self { kind: "file".into(), path: path.into(), size_bytes, oid: String::new(), lfs: None }
+    }
+
+    /// A large file's SHA-256, which the hub masks until a gated model's terms are met, or Git's
+    /// id for a small one.
+    pub fn checksum(&self) -> Option<&str> {
+        let (digest, digits) = self.lfs.as_ref().map_or((&self.oid, 40), |large| (&large.oid, 64));
+        (digest.len() == digits && is_hex(digest)).then_some(digest)
+    }
+
+    pub fn is_weights(&self) -> bool {
+        [".gguf", ".safetensors"].iter().any(|end| self.path.ends_with(end))
+            && !is_projector(&self.path)
     }
 }
 
-fn is_hex(text: &str) -> bool {
+pub(crate) fn is_hex(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 impl Listing {
-    pub fn fetch(client: &Client, repository: &str) -> Result<Self, Error> {
+    pub fn fetch(client: &Client, repository: &str, progress: &mut dyn FnMut(Progress)) -> Result<Self, Error> {
         let base = format!("{}/api/models/{repository}", client.endpoint);
         let (Revision { sha: commit }, _) =
-            page(client, &format!("{base}/revision/main"), repository)?;
+            page(client, &format!("{base}/revision/main"), repository, progress)?;
         if !is_hex(&commit) {
             return Err(Error::BadAnswer(format!("`{}` is not a commit", excerpt(commit))));
         }
-        let mut files = Vec::new();
+        let mut files: Vec<RemoteFile> = Vec::new();
         let mut url = format!("{base}/tree/{commit}?recursive=true");
         for _ in 0..MAX_PAGES {
-            let (entries, next): (Vec<RemoteFile>, _) = page(client, &url, repository)?;
+            let (entries, next): (Vec<RemoteFile>, _) = page(client, &url, repository, progress)?;
             files.extend(entries.into_iter().filter(|entry| entry.kind == "file"));
             match next {
                 _ if files.len() > MAX_FILES => break,
                 Some(next) => url = follow(&url, &next)?,
-                None => return Ok(Self { commit, files }),
+                None => {
+                    files.sort_by(|a, b| a.path.cmp(&b.path));
+                    files.dedup_by(|a, b| a.path == b.path);
+                    return Ok(Self { commit, files });
+                }
             }
         }
         Err(Error::BadAnswer(format!("it lists over {MAX_FILES} files or {MAX_PAGES} pages")))
@@ -80,8 +96,21 @@ fn page<T: DeserializeOwned>(
     client: &Client,
     url: &str,
     repository: &str,
+    progress: &mut dyn FnMut(Progress),
 ) -> Result<(T, Option<String>), Error> {
-    let mut response = client.get(url, 0, repository)?;
+    let mut failures = 0;
+    let mut response = loop {
+        match client.get(url, None, repository) {
+            // A busy server is waited for. With no network, the user should hear so at once.
+            Err(error @ Error::Network { wait: Some(_), .. }) => {
+                failures += 1;
+                let (time, cause) = client.pace.pause(error, failures)?;
+                progress(Progress::Pausing { time, cause: &cause });
+                std::thread::sleep(time);
+            }
+            response => break response?,
+        }
+    };
     if response.status() != 200 {
         return Err(refusal(response.status().as_u16(), repository));
     }

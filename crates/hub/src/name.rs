@@ -1,8 +1,19 @@
-//! `owner/name[:quant]`.
+//! `owner/name[:quant]`, and the short names that stand for some.
+
+use std::fmt;
 
 /// The hub's own limit on each half of a name.
 const MAX_PART_BYTES: usize = 96;
 
+/// Each short name, and its repository.
+pub const SHORT_NAMES: &[(&str, &str)] = &[
+    ("qwen3.6", "unsloth/Qwen3.6-35B-A3B-GGUF"),
+    ("qwen3.6-mlx", "mlx-community/Qwen3.6-35B-A3B-4bit"),
+    ("qwen3", "unsloth/Qwen3-30B-A3B-GGUF"),
+    ("granite", "ibm-granite/granite-3.1-1b-a400m-instruct"),
+];
+
+#[derive(Clone, Copy)]
 pub(crate) struct ModelName<'a> {
     /// `owner/name`, safe as a relative path and within a URL.
     pub repository: &'a str,
@@ -16,12 +27,25 @@ impl<'a> ModelName<'a> {
             Some((repository, quant)) => (repository, Some(quant)),
             None => (text, None),
         };
+        let known = SHORT_NAMES.iter().find(|(short, _)| short.eq_ignore_ascii_case(repository));
+        let repository = known.map_or(repository, |(_, repository)| repository);
         let (owner, name) = repository.split_once('/')?;
         let is_file = quant.is_none()
             && [".gguf", ".safetensors", ".json", ".bin"].iter().any(|end| name.ends_with(end));
         let is_valid = [owner, name].into_iter().chain(quant).all(is_valid_part);
         (is_valid && !is_file).then_some(Self { repository, quant })
     }
+}
+
+impl fmt::Display for ModelName<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(self.repository)?;
+        self.quant.map_or(Ok(()), |quant| write!(formatter, ":{quant}"))
+    }
+}
+
+pub(crate) fn short_names() -> String {
+    SHORT_NAMES.iter().map(|(short, _)| *short).collect::<Vec<_>>().join(", ")
 }
 
 fn is_valid_part(part: &str) -> bool {

@@ -24,6 +24,17 @@ pub fn drop_clean(_file: &File) {
     let _ = rustix::fs::fadvise(_file, 0, None, rustix::fs::Advice::DontNeed);
 }
 
+/// The same for the file's start only, which spares what the system has read ahead.
+pub fn drop_clean_before(_file: &File, _bytes: u64) {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::fs::fadvise(_file, 0, _bytes.try_into().ok(), rustix::fs::Advice::DontNeed);
+}
+
+/// Makes a file so long, with a hole that takes no room.
+pub fn set_hollow_length(file: &File, bytes: u64) -> io::Result<()> {
+    file.set_len(bytes)
+}
+
 /// The longest file that the process may write. Going past it would end the process with a signal.
 pub fn file_limit_bytes() -> u64 {
     rustix::process::getrlimit(rustix::process::Resource::Fsize).current.unwrap_or(u64::MAX)

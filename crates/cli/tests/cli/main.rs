@@ -1,9 +1,13 @@
 //! The command, as a user or a script runs it.
 
 mod commands;
+mod downloads;
 mod failures;
 mod granite;
 mod launch;
+#[allow(dead_code, reason = "the hub's own tests use the rest")]
+#[path = "../../../hub/tests/hub/mock.rs"]
+mod mock;
 mod state;
 
 use std::io::Write;

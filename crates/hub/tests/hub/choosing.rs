@@ -44,19 +44,21 @@ fn a_folder_gets_only_what_it_needs_and_then_needs_no_network() {
 }
 
 #[test]
-fn a_quant_picks_its_whole_set_and_nothing_else() {
+fn a_quant_picks_its_whole_set_and_one_projector() {
     let mock = Mock::new(&[
         "M-BF16.gguf",
         "M-IQ4_XS.gguf",
         "M-UD-Q4_K_M.gguf",
+        "mmproj-BF16.gguf",
         "mmproj-F16.gguf",
+        "other/mmproj-F16.gguf",
         "my model.F16.gguf",
         "Q8_0/M-Q8_0-00002-of-00002.gguf",
         "Q8_0/M-Q8_0-00001-of-00002.gguf",
         "M-Q6_K-00001-of-00002.gguf",
     ]);
     for (quant, entry, count) in [
-        ("", "M-UD-Q4_K_M.gguf", 1),
+        ("", "M-UD-Q4_K_M.gguf", 2),
         (":UD-Q4_K_M", "M-UD-Q4_K_M.gguf", 0),
         (":f16", "my model.F16.gguf", 1),
         (":Q8_0", "Q8_0/M-Q8_0-00001-of-00002.gguf", 2),
@@ -65,6 +67,7 @@ fn a_quant_picks_its_whole_set_and_nothing_else() {
         assert_eq!(fs::read(path).unwrap(), content(entry));
         assert_eq!(mock.downloads().len(), count, "{quant}");
     }
+    assert_eq!(fs::read(mock.folder().join("mmproj-F16.gguf")).unwrap(), content("mmproj-F16.gguf"));
     for (model, cause) in [("owner/name:Q4_K", "IQ4_XS, "), ("owner/name:Q6_K", "1 of the 2")] {
         let message = mock.resolve(model).unwrap_err().to_string();
         assert!(message.contains(cause), "{message}");
@@ -78,6 +81,16 @@ fn no_file_name_leads_out_of_the_folder() {
     for name in ["../m.gguf", "a/../../m.gguf", &absolute, "..\\m.gguf", ".spillway/m.gguf"] {
         let mock = Mock::new(&[name]);
         assert!(matches!(mock.resolve("owner/name"), Err(Error::BadAnswer(_))), "{name}");
+        assert!(matches!(mock.hub.preview("owner/name", |_| {}), Err(Error::BadAnswer(_))), "{name}");
         assert!(mock.downloads().is_empty());
+    }
+}
+
+#[test]
+fn a_short_name_stands_for_its_repository() {
+    let mock = Mock::new(&[]);
+    for (short, repository) in spillway_hub::SHORT_NAMES {
+        let error = mock.resolve(&format!("{}:Q8_0", short.to_uppercase())).unwrap_err();
+        assert!(matches!(error, Error::Unavailable { model, .. } if model == *repository));
     }
 }

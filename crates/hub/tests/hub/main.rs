@@ -1,3 +1,4 @@
 mod choosing;
+mod keeping;
 mod mock;
 mod transfers;

@@ -1,0 +1,125 @@
+//! `spillway pull`, `list` and `remove`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+use serde_json::json;
+use spillway_engine::{Bytes, Model};
+use spillway_hub::{Hub, Installed, Progress, SHORT_NAMES, Source};
+
+use crate::output::{self, Bar, line, note, one_line, warn};
+
+/// A shorter wait is not worth a line.
+const NOTED_PAUSE: Duration = Duration::from_secs(2);
+
+#[derive(Args)]
+pub struct Pull {
+    #[arg(help = format!("owner/name[:quant] on Hugging Face, or one of {}", short_names()))]
+    model: String,
+    /// Read the files that are already here too, and fetch again any that is damaged
+    #[arg(long)]
+    verify: bool,
+}
+
+#[derive(Args)]
+pub struct List {
+    /// Also show other tools' models that Spillway cannot run
+    #[arg(long)]
+    all: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Args)]
+pub struct Remove {
+    /// As `list` shows them
+    #[arg(required = true, value_name = "MODEL")]
+    models: Vec<String>,
+}
+
+fn short_names() -> String {
+    SHORT_NAMES.iter().map(|(short, _)| *short).collect::<Vec<_>>().join(", ")
+}
+
+/// Shows a download, saying `opening` once it is known that there is one.
+pub fn show(opening: String) -> impl FnMut(Progress) {
+    let (mut fetching, mut checking) = (Bar::of_transfer(), Bar::of_bytes("Checking"));
+    let mut opening = Some(opening);
+    move |progress| {
+        if !matches!(progress, Progress::Downloading { .. }) {
+            fetching.clear();
+        }
+        if !matches!(progress, Progress::Verifying { .. }) {
+            checking.clear();
+        }
+        match progress {
+            Progress::Waiting => note("Waiting for another download of this model to end."),
+            Progress::Verifying { done_bytes, total_bytes, .. } => {
+                checking.set(done_bytes, total_bytes);
+            }
+            Progress::Damaged { file } => warn(&format!("{file} is damaged, and is fetched again.")),
+            Progress::Downloading { done_bytes, total_bytes, .. } => {
+                opening.take().into_iter().for_each(note);
+                fetching.set(done_bytes, total_bytes);
+            }
+            Progress::Pausing { time, cause } if time >= NOTED_PAUSE => {
+                warn(&format!("{cause}. Trying again in {} s.", time.as_secs()));
+            }
+            Progress::Pausing { .. } => {}
+        }
+    }
+}
+
+pub fn pull(Pull { model, verify }: &Pull) -> Result<()> {
+    let progress = show(format!("Downloading {model}."));
+    let model = Hub::from_environment().pull(model, *verify, progress)?;
+    let state = if *verify { "has the hub's checksums" } else { "is up to date" };
+    note(format_args!("{} ({}) {state}, in {}'s folder.", model.name, Bytes(model.size_bytes), model.source));
+    if let Err(error) = Model::family_at(&model.path) {
+        warn(&format!("Spillway cannot run it: {error}"));
+    }
+    line(model.path.display())
+}
+
+pub fn list(arguments: &List) -> Result<()> {
+    let family = |model: &Installed| match model.is_whole {
+        true => Model::family_at(&model.path).map_err(|error| error.to_string()),
+        false => Err(format!("it is unfinished. Run `spillway pull {}`.", model.name)),
+    };
+    let mut models: Vec<_> =
+        Hub::from_environment().list().into_iter().map(|model| (family(&model), model)).collect();
+    models.retain(|(family, model)| {
+        arguments.all || family.is_ok() || model.source == Source::Spillway
+    });
+    if arguments.json {
+        let entry = |(family, model): &(Result<&str, String>, Installed)| {
+            json!({
+                "name": model.name, "path": model.path.to_string_lossy(),
+                "source": model.source.to_string(), "size_bytes": model.size_bytes,
+                "family": family.as_ref().ok(), "problem": family.as_ref().err(),
+            })
+        };
+        return output::json(&json!({ "models": models.iter().map(entry).collect::<Vec<_>>() }));
+    }
+    if models.is_empty() {
+        note(format_args!("There are no models yet. Try `spillway pull` with one of {}.", short_names()));
+    }
+    let width = models.iter().map(|(_, model)| model.name.len()).max().unwrap_or(0);
+    for (family, Installed { name, size_bytes, source, is_whole, .. }) in &models {
+        let problem = if *is_whole { "cannot run" } else { "unfinished" };
+        let (name, family) = (one_line(name), family.as_deref().unwrap_or(problem));
+        line(format_args!("{name:width$}  {:>7}  {source:12}  {family}", Bytes(*size_bytes)))?;
+    }
+    Ok(())
+}
+
+pub fn remove(arguments: &Remove) -> Result<()> {
+    let hub = Hub::from_environment();
+    for model in &arguments.models {
+        let model = hub.remove(model)?;
+        note(format_args!("Removed {} ({}).", model.name, Bytes(model.size_bytes)));
+    }
+    Ok(())
+}

@@ -1,0 +1,89 @@
+//! `pull`, `list` and `remove` against a mock hub.
+
+use std::fs;
+use std::io::{self, BufRead, BufReader};
+use std::net::{TcpListener, TcpStream};
+use std::sync::mpsc;
+
+use crate::mock::{Fault, Mock};
+use crate::*;
+
+/// The command, with no folder and no server but the mock's.
+pub fn against(mock: &Mock, arguments: &[&str]) -> Command {
+    let mut command = spillway(arguments);
+    command.env_clear().env("HF_ENDPOINT", &mock.hub.endpoint).env("HF_TOKEN", "secret");
+    for name in ["HOME", "SPILLWAY_HOME", "OLLAMA_MODELS"] {
+        command.env(name, mock.home.path());
+    }
+    command
+}
+
+pub fn printed(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn listed(mock: &Mock) -> Value {
+    let list: Value = printed(&mut against(mock, &["list", "--json"])).parse().unwrap();
+    list["models"][0].clone()
+}
+
+/// A hub whose model has so many bytes after its weights.
+pub fn hub_with_padding(padding_bytes: usize) -> Mock {
+    let (mock, mut bytes) = (Mock::new(&[]), fs::read(fixtures().join(MODEL)).unwrap());
+    bytes.extend(vec![7; padding_bytes]);
+    mock.state().files.push(("m-Q8_0.gguf".into(), bytes));
+    mock
+}
+
+#[test]
+fn a_pull_that_was_killed_resumes_and_its_model_runs_offline_until_it_is_removed() {
+    let mock = hub_with_padding(6 << 20);
+    mock.state().fault = Fault::StallsAt(5 << 20);
+    let mut first = against(&mock, &["pull", "owner/name"]).spawn().unwrap();
+    while listed(&mock)["size_bytes"].as_u64() < Some(4 << 20) {
+        assert!(first.try_wait().unwrap().is_none());
+    }
+    first.kill().and_then(|()| first.wait()).unwrap();
+    assert!(printed(&mut against(&mock, &["list"])).contains("unfinished"));
+
+    mock.state().fault = Fault::None;
+    mock.downloads();
+    let path = printed(&mut against(&mock, &["pull", "owner/name"]));
+    assert!(fs::read(path.trim_end()).unwrap() == mock.state().files[0].1);
+    let resumed = mock.downloads().remove(0);
+    assert!(resumed.range.unwrap().start >= 4 << 20 && resumed.has_token);
+    assert!(listed(&mock)["family"].as_str().unwrap().contains("Qwen"));
+
+    let answer = ["run", "owner/name", "Hi", "--max-tokens", "1", "--backend", "cpu"];
+    printed(against(&mock, &answer).env("HF_HUB_OFFLINE", "1"));
+    printed(&mut against(&mock, &["remove", "owner/name"]));
+    let refused = against(&mock, &answer).env("HF_HUB_OFFLINE", "1").output().unwrap();
+    assert!(String::from_utf8_lossy(&refused.stderr).contains("HF_HUB_OFFLINE"));
+    assert!(listed(&mock).is_null() && mock.state().requests.is_empty());
+}
+
+#[test]
+fn a_proxy_carries_every_request_unless_the_host_is_exempt() {
+    let (mock, proxy) = (hub_with_padding(0), TcpListener::bind("127.0.0.1:0").unwrap());
+    let url = format!("http://{}", proxy.local_addr().unwrap());
+    let (hub, (sender, tunnels)) = (mock.hub.endpoint.replace("http://", ""), mpsc::channel());
+    std::thread::spawn(move || {
+        for mut client in proxy.incoming().map(Result::unwrap) {
+            let lines = BufReader::new(&client).lines().map(Result::unwrap);
+            let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+            sender.send(head[0].starts_with(&format!("CONNECT {hub} "))).unwrap();
+            client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").unwrap();
+            let mut server = TcpStream::connect(&hub).unwrap();
+            let (mut from, mut to) = (client.try_clone().unwrap(), server.try_clone().unwrap());
+            std::thread::spawn(move || io::copy(&mut from, &mut to));
+            io::copy(&mut server, &mut client).unwrap();
+        }
+    });
+    let mut pull = against(&mock, &["pull", "owner/name"]);
+    printed(pull.env("HTTP_PROXY", url));
+    assert_eq!(tunnels.try_iter().collect::<Vec<_>>(), vec![true; mock.state().requests.len()]);
+    printed(pull.env("NO_PROXY", "127.0.0.1"));
+    assert_eq!(tunnels.try_iter().count(), 0);
+}

@@ -1,0 +1,52 @@
+//! A model that is on this machine.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use crate::name::ModelName;
+use crate::select::pick;
+
+/// The program in whose folder a model is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Spillway,
+    HuggingFace,
+    LmStudio,
+    LlamaCpp,
+    Ollama,
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Spillway => "Spillway",
+            Self::HuggingFace => "Hugging Face",
+            Self::LmStudio => "LM Studio",
+            Self::LlamaCpp => "llama.cpp",
+            Self::Ollama => "Ollama",
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Installed {
+    /// `owner/name[:quant]`, which leads to it.
+    pub name: String,
+    pub source: Source,
+    /// The file or folder to open.
+    pub path: PathBuf,
+    /// What is on the disk so far.
+    pub size_bytes: u64,
+    /// False for a download that was interrupted, or that has lost a file.
+    pub is_whole: bool,
+    /// What a quant is looked for in; None for a folder of safetensors.
+    pub(crate) stem: Option<String>,
+    pub(crate) files: Vec<PathBuf>,
+}
+
+/// The one of a repository's `models` that `name` means.
+pub(crate) fn choose<'a>(models: &'a [Installed], name: &ModelName) -> Option<&'a Installed> {
+    let exact = models.iter().find(|model| model.name.eq_ignore_ascii_case(&name.to_string()));
+    let stems = models.iter().filter_map(|model| Some((model.stem.as_deref()?, model)));
+    exact.or_else(|| pick(&stems.collect::<Vec<_>>(), name.quant).map(|&(_, model)| model))
+}

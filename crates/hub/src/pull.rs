@@ -1,0 +1,134 @@
+//! Bringing a model's files up to what the hub lists.
+
+use std::path::PathBuf;
+
+use spillway_store::pages;
+
+use crate::cache::{Cache, delete};
+use crate::client::Client;
+use crate::download::Download;
+use crate::folders::size_of_file;
+use crate::listing::{Listing, RemoteFile};
+use crate::name::ModelName;
+use crate::part::Part;
+use crate::select::{Selection, base_name};
+use crate::{Error, Installed, Progress, checksum};
+
+pub(crate) struct Pull<'a> {
+    pub client: &'a Client<'a>,
+    pub name: ModelName<'a>,
+    pub listing: &'a Listing,
+    pub selection: Selection<'a>,
+    /// Whether files that were checked before are read again.
+    pub verifies: bool,
+}
+
+impl Pull<'_> {
+    /// Whether another tool's copy has the listed weights, and no other file that differs.
+    pub fn is_met_by(
+        &self,
+        copy: &Installed,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<bool, Error> {
+        for &file in &self.selection.files {
+            let name = base_name(&file.path);
+            // llama.cpp puts the repository before a file's name.
+            let is_prefixed = |path: &PathBuf| path.to_string_lossy().ends_with(name);
+            let is_named = |path: &&PathBuf| path.ends_with(name) || file.is_weights() && is_prefixed(path);
+            let named = copy.files.iter().find(is_named);
+            let sized = |path: &&PathBuf| size_of_file(path) == Some(file.size_bytes);
+            // Ollama's file has no name of its own.
+            let is_same = match named.or(copy.files.first().filter(|_| file.is_weights())) {
+                Some(path) if self.verifies => checksum::matches(path, file, progress)?,
+                found => found.as_ref().is_none_or(sized),
+            };
+            if !is_same {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Downloads whichever of the files the cache lacks. An older version stays in use until the
+    /// new one is whole.
+    pub fn fill(
+        &self,
+        cache: &Cache,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Installed, Error> {
+        let _lock = cache.lock(progress)?;
+        let (mut missing, mut parts) = (Vec::new(), Vec::new());
+        for &file in &self.selection.files {
+            if !self.is_present(cache, file, progress)? {
+                missing.push(file);
+                parts.push((cache.claim_part(file)?, cache.path(&file.path)?));
+            }
+        }
+        let total_bytes = missing.iter().map(|file| file.size_bytes).fold(0, u64::saturating_add);
+        let done_bytes: u64 = parts.iter().map(|(part, _)| part.done_bytes()).sum();
+        check_room(cache, &missing, total_bytes.saturating_sub(done_bytes))?;
+        cache.begin(&self.name, &self.listing.commit, &self.selection)?;
+        let mut earlier_bytes = 0;
+        for (remote, (part, _)) in missing.into_iter().zip(&parts) {
+            self.download(remote, part).complete(&mut |step| match step {
+                Progress::Downloading { file, done_bytes, .. } => {
+                    let done_bytes = earlier_bytes + done_bytes;
+                    progress(Progress::Downloading { file, done_bytes, total_bytes });
+                }
+                other => progress(other),
+            })?;
+            earlier_bytes += remote.size_bytes;
+        }
+        cache.finish(&self.name, &parts)
+    }
+
+    fn is_present(
+        &self,
+        cache: &Cache,
+        file: &RemoteFile,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<bool, Error> {
+        let (path, is_recorded) =
+            (cache.path(&file.path)?, cache.has_recorded(file, &self.listing.commit));
+        if is_recorded && !self.verifies {
+            return Ok(size_of_file(&path) == Some(file.size_bytes));
+        }
+        let can_tell = is_recorded || file.checksum().is_some();
+        let is_same = can_tell && checksum::matches(&path, file, progress)?;
+        if is_recorded && !is_same && path.exists() {
+            progress(Progress::Damaged { file: &file.path });
+            delete(&path)?;
+        }
+        Ok(is_same)
+    }
+
+    pub fn download<'a>(&'a self, remote: &'a RemoteFile, part: &'a Part) -> Download<'a> {
+        let (endpoint, commit) = (self.client.endpoint, &self.listing.commit);
+        let (repository, file) = (self.name.repository, percent_encode(&remote.path));
+        let url = format!("{endpoint}/{repository}/resolve/{commit}/{file}");
+        Download { client: self.client, url, remote, part }
+    }
+}
+
+fn check_room(cache: &Cache, files: &[&RemoteFile], needed_bytes: u64) -> Result<(), Error> {
+    let free_bytes = pages::space(&cache.folder).map(|space| space.free_bytes);
+    if let Some(free_bytes) = free_bytes.filter(|&free| free < needed_bytes) {
+        return Err(Error::NoSpace { folder: cache.folder.clone(), needed_bytes, free_bytes });
+    }
+    check_file_limit(files)
+}
+
+pub(crate) fn check_file_limit(files: &[&RemoteFile]) -> Result<(), Error> {
+    let limit_bytes = pages::file_limit_bytes();
+    let fits = files.iter().all(|file| file.size_bytes <= limit_bytes);
+    fits.then_some(()).ok_or(Error::FileLimit(limit_bytes))
+}
+
+fn percent_encode(path: &str) -> String {
+    let encode = |byte: u8| match byte {
+        b'-' | b'.' | b'_' | b'/' => char::from(byte).to_string(),
+        _ if byte.is_ascii_alphanumeric() => char::from(byte).to_string(),
+        _ => format!("%{byte:02X}"),
+    };
+    path.bytes().map(encode).collect()
+}
