@@ -7,8 +7,7 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 use clap::{Args, Parser, Subcommand};
 use spillway_engine::{Backend, Effort, KeyValueBits, Options, Sampling, Size, StateOptions};
 
-const MODEL_HELP: &str =
-    "A GGUF file, a Hugging Face or MLX folder, owner/name[:quant] on Hugging Face, or a short name";
+const MODEL_HELP: &str = "A GGUF file, a Hugging Face or MLX folder, owner/name[:quant] on Hugging Face, or a short name";
 
 /// Runs mixture-of-experts language models far larger than memory
 #[derive(Parser)]
@@ -36,6 +35,8 @@ pub enum Command {
     Remove(crate::downloads::Remove),
     /// Show where every byte would go, and the expected speed
     Plan(Plan),
+    /// Measure this machine, and say how fast the known models would run on it
+    Doctor(crate::doctor::Doctor),
     /// Time prefill and decode on seeded random tokens
     Bench(Bench),
     /// Measure the perplexity of a text, and write its logits
@@ -47,6 +48,13 @@ pub enum Command {
     },
     /// Count a route trace's misses by cache size and policy
     Replay(Replay),
+    /// Print the script that completes these commands in a shell
+    Completions {
+        /// The shell that will read it
+        shell: clap_complete::Shell,
+    },
+    /// Print the manual page, in roff
+    Manual,
 }
 
 /// A mistake in the arguments that only shows after parsing them.
@@ -72,24 +80,30 @@ const MOST_TOKENS: u64 = 1 << 24;
 pub struct Load {
     #[arg(help = MODEL_HELP)]
     pub model: PathBuf,
-    /// The whole footprint, page cache included: 2.5GB, 2560MiB, 8g or 50% [default: 60% of what is free]
-    #[arg(long, value_name = "SIZE", help_heading = "Resources")]
+    /// The whole footprint, page cache included: 2.5GB, 2560MiB, 8g or 50%. It stays fixed
+    #[arg(long, value_name = "SIZE", env = "SPILLWAY_MEMORY", help_heading = "Resources")]
     memory: Option<Size>,
-    /// The same for a discrete GPU [default: 90% of what is free on it]
-    #[arg(long, value_name = "SIZE", help_heading = "Resources")]
+    /// Without --memory: at most this, and less while other programs need it [default: 60% of what is free]
+    #[arg(long, value_name = "SIZE", env = "SPILLWAY_MEMORY_LIMIT", help_heading = "Resources")]
+    memory_limit: Option<Size>,
+    /// The footprint on a discrete GPU [default: 90% of what is free on it]
+    #[arg(long, value_name = "SIZE", env = "SPILLWAY_GPU_MEMORY", help_heading = "Resources")]
     gpu_memory: Option<Size>,
     /// The most tokens in a prompt and its answer [default: what the budget leaves room for]
-    #[arg(long, value_name = "N", value_parser = count(1, MOST_TOKENS), help_heading = "Resources")]
+    #[arg(long, value_name = "N", value_parser = count(1, MOST_TOKENS), env = "SPILLWAY_CONTEXT", help_heading = "Resources")]
     context: Option<usize>,
     /// Compute threads [default: one for each core]
-    #[arg(long, value_name = "N", value_parser = count(1, 256), help_heading = "Resources")]
+    #[arg(long, value_name = "N", value_parser = count(1, 256), env = "SPILLWAY_THREADS", help_heading = "Resources")]
     threads: Option<usize>,
     /// auto, cpu, gpu or cuda; auto never picks a software adapter
-    #[arg(long, default_value = "auto", help_heading = "Resources")]
+    #[arg(long, default_value = "auto", env = "SPILLWAY_BACKEND", help_heading = "Resources")]
     backend: Backend,
     /// 8 halves the memory of a long context, on the CPU only, and changes the logits a little
     #[arg(long, value_name = "BITS", default_value = "16", value_parser = bits(), help_heading = "Resources")]
     kv_bits: KeyValueBits,
+    /// The same model on another disk, to read experts from both. Repeatable
+    #[arg(long, value_name = "PATH", help_heading = "Resources")]
+    copy: Vec<PathBuf>,
 }
 
 fn bits() -> impl TypedValueParser<Value = KeyValueBits> {
@@ -102,6 +116,8 @@ impl Load {
     pub fn options(&self) -> Options {
         let mut options = Options::default();
         options.memory = self.memory;
+        options.memory_limit = self.memory_limit;
+        options.copies.clone_from(&self.copy);
         options.gpu_memory = self.gpu_memory;
         options.context = self.context;
         options.threads = self.threads;

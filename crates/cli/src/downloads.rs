@@ -59,7 +59,9 @@ pub fn show(opening: String) -> impl FnMut(Progress) {
             Progress::Verifying { done_bytes, total_bytes, .. } => {
                 checking.set(done_bytes, total_bytes);
             }
-            Progress::Damaged { file } => warn(&format!("{file} is damaged, and is fetched again.")),
+            Progress::Damaged { file } => {
+                warn(&format!("{file} is damaged, and is fetched again."))
+            }
             Progress::Downloading { done_bytes, total_bytes, .. } => {
                 opening.take().into_iter().for_each(note);
                 fetching.set(done_bytes, total_bytes);
@@ -76,7 +78,12 @@ pub fn pull(Pull { model, verify }: &Pull) -> Result<()> {
     let progress = show(format!("Downloading {model}."));
     let model = Hub::from_environment().pull(model, *verify, progress)?;
     let state = if *verify { "has the hub's checksums" } else { "is up to date" };
-    note(format_args!("{} ({}) {state}, in {}'s folder.", model.name, Bytes(model.size_bytes), model.source));
+    note(format_args!(
+        "{} ({}) {state}, in {}'s folder.",
+        model.name,
+        Bytes(model.size_bytes),
+        model.source
+    ));
     if let Err(error) = Model::family_at(&model.path) {
         warn(&format!("Spillway cannot run it: {error}"));
     }
@@ -104,7 +111,10 @@ pub fn list(arguments: &List) -> Result<()> {
         return output::json(&json!({ "models": models.iter().map(entry).collect::<Vec<_>>() }));
     }
     if models.is_empty() {
-        note(format_args!("There are no models yet. Try `spillway pull` with one of {}.", short_names()));
+        note(format_args!(
+            "There are no models yet. Try `spillway pull` with one of {}.",
+            short_names()
+        ));
     }
     let width = models.iter().map(|(_, model)| model.name.len()).max().unwrap_or(0);
     for (family, Installed { name, size_bytes, source, is_whole, .. }) in &models {

@@ -5,13 +5,17 @@
 mod arguments;
 mod bench;
 mod chat;
+mod doctor;
 mod downloads;
 mod input;
 mod interrupt;
 mod launch;
+mod library;
 mod load;
+mod manual;
 mod output;
 mod plan;
+mod platform;
 mod replay;
 mod run;
 mod score;
@@ -51,6 +55,9 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::List(arguments) => downloads::list(&arguments),
         Command::Remove(arguments) => downloads::remove(&arguments),
         Command::Plan(arguments) => plan::plan(&arguments),
+        Command::Doctor(arguments) => doctor::doctor(&arguments),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Manual => manual::manual(),
         Command::Bench(arguments) => bench::bench(&arguments),
         Command::Score(arguments) => score::score(&arguments),
         Command::Replay(arguments) => replay::replay(&arguments),

@@ -64,6 +64,7 @@ impl Bar {
                 .with_position(done)
                 .with_finish(ProgressFinish::AndClear);
             // What was done before the bar appeared says nothing about the speed.
+            bar.tick();
             bar.reset_eta();
             bar
         });

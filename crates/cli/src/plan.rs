@@ -2,15 +2,44 @@
 
 use anyhow::Result;
 use serde_json::json;
-use spillway_engine::Bytes;
+use spillway_engine::{Bytes, Model};
+use spillway_hub::Hub;
+use spillway_store::pages;
 
-use crate::output::{self, line};
-use crate::{arguments, load};
+use crate::output::{self, line, warn};
+use crate::{arguments, doctor, downloads};
 
 pub fn plan(arguments: &arguments::Plan) -> Result<()> {
-    let model = load::open(&arguments.load.model)?;
+    let (hub, name) = (Hub::from_environment(), arguments.load.model.to_string_lossy());
+    let (path, preview) = match hub.find(&arguments.load.model)? {
+        Some(path) => (path, None),
+        None => {
+            let preview =
+                hub.preview(&name, downloads::show(format!("Reading the headers of {name}.")))?;
+            (preview.path.clone(), Some(preview))
+        }
+    };
+    let model = Model::open(&path)?;
     let plan = model.plan(&arguments.load.options())?;
-    let (estimate, items) = (plan.estimate()?, plan.items());
+    let download_bytes = preview.map(|preview| preview.download_bytes);
+    let (estimate, disk) = match download_bytes {
+        None => (plan.estimate()?, path),
+        Some(bytes) => {
+            let folder = doctor::download_folder()?;
+            if let Some(space) = pages::space(&folder).filter(|space| space.free_bytes < bytes) {
+                warn(&format!(
+                    "{folder:?} has only {} free, which is too little.",
+                    Bytes(space.free_bytes)
+                ));
+            }
+            (plan.estimate_with_disk(spillway_engine::doctor::folder_disk(&folder)?)?, folder)
+        }
+    };
+    // With every expert cached, the disk does not matter.
+    if plan.expert_slots().max(plan.host_expert_slots()) < plan.experts() {
+        doctor::warn_of_disk(&disk, estimate.disk_bytes_per_second);
+    }
+    let items = plan.items();
     if arguments.json {
         return output::json(&json!({
             "family": model.family(),
@@ -26,9 +55,17 @@ pub fn plan(arguments: &arguments::Plan) -> Result<()> {
             "prefill_chunk_tokens": plan.prefill_chunk_tokens(),
             "items": items,
             "estimated_decode_tokens_per_second": estimate.decode_tokens_per_second,
+            "estimated_first_token_seconds": estimate.first_token_seconds,
+            "download_bytes": download_bytes,
         }));
     }
     line(format_args!("{} on {} ({})", model.family(), plan.backend(), plan.device()))?;
+    if let Some(bytes) = download_bytes {
+        line(format_args!(
+            "It is not here yet: `spillway pull {name}` downloads {}.",
+            Bytes(bytes)
+        ))?;
+    }
     let budgets = [
         ("--memory", Some(plan.memory_bytes()), false),
         ("--gpu-memory", plan.gpu_memory_bytes(), true),
@@ -51,14 +88,17 @@ pub fn plan(arguments: &arguments::Plan) -> Result<()> {
         "\nUntil the context fills, the cache has {} for {} of the {} experts.\n\
          A prompt is read in chunks of up to {} tokens.\n\
          The smallest --memory for this context is {}.\n\
-         Expect roughly {:.1} tokens a second, from memory at {}/s and the disk at {}/s.",
+         Expect roughly {:.1} tokens a second, and {:.0} s to the first after a prompt of 1,000.\n\
+         That is from weights at {}/s, {:.0} billion multiply-adds a second and the disk at {}/s.",
         Bytes(plan.expert_cache_bytes()),
         plan.expert_slots(),
         plan.experts(),
         plan.prefill_chunk_tokens(),
         Bytes(plan.minimum_memory_bytes()).rounded_up(),
         estimate.decode_tokens_per_second,
+        estimate.first_token_seconds,
         Bytes(estimate.memory_bytes_per_second as u64),
+        estimate.multiply_adds_per_second / 1e9,
         Bytes(estimate.disk_bytes_per_second as u64),
     ))
 }

@@ -108,8 +108,9 @@ struct Stream<W> {
 impl<W: Write + IsTerminal> Stream<W> {
     fn new(writer: W, dim: bool) -> Self {
         let is_terminal = writer.is_terminal();
-        let colour =
-            is_terminal && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+        let colour = is_terminal
+            && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+            && std::env::var_os("TERM").is_none_or(|name| name != "dumb");
         Self { writer, is_terminal, dim: dim && colour, open: false }
     }
 

@@ -101,10 +101,8 @@ impl Logits {
         self.cached_bytes += size_of_val(row);
         if self.cached_bytes >= Self::MOST_CACHED_BYTES {
             self.cached_bytes = 0;
-            // A pipe refuses both calls, and has no pages to drop.
-            let _ = self.file.sync_data();
-            #[cfg(target_os = "linux")]
-            let _ = rustix::fs::fadvise(&self.file, 0, None, rustix::fs::Advice::DontNeed);
+            // A pipe refuses this, and has no pages to drop.
+            let _ = spillway_store::pages::sync_and_drop(&self.file);
         }
         Ok(())
     }

@@ -3,17 +3,16 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use clap::Args;
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::flag;
-use signal_hook::iterator::Signals;
 use spillway_engine::{Options, Service, Session};
-use spillway_server::{QUEUE_LIMIT, RESERVED_BYTES, Server, Settings};
+use spillway_server::{Library, QUEUE_LIMIT, RESERVED_BYTES, Server, Settings};
 
 use crate::arguments::{Load, State, Usage, count};
+use crate::interrupt::Interrupt;
+use crate::library::Installed;
 use crate::load;
 use crate::output::note;
 
@@ -24,10 +23,10 @@ pub struct Serve {
     #[command(flatten)]
     pub load: Load,
     /// The address to listen on. Any but loopback needs --api-key or --no-api-key
-    #[arg(long, default_value = "127.0.0.1")]
+    #[arg(long, env = "SPILLWAY_HOST", default_value = "127.0.0.1")]
     pub host: String,
     /// 0 takes a free one [default: 8484, and a free one for launch]
-    #[arg(long)]
+    #[arg(long, env = "SPILLWAY_PORT")]
     pub port: Option<u16>,
     /// The key that clients must send
     #[arg(long, value_name = "KEY", env = "SPILLWAY_API_KEY", hide_env_values = true)]
@@ -44,6 +43,12 @@ pub struct Serve {
     /// Conversations that decode in one batch
     #[arg(long, value_name = "N", value_parser = count(1, 16))]
     pub parallel: Option<usize>,
+    /// Load another installed model when a request names it, in place of this one
+    #[arg(long)]
+    pub switch: bool,
+    /// Without --memory, give the expert cache back after so long without a request; 0 is never
+    #[arg(long, value_name = "SECONDS", default_value_t = 300)]
+    pub idle_release: u64,
     #[command(flatten)]
     pub state: State,
 }
@@ -68,7 +73,15 @@ impl Serve {
         options.parallel = self.parallel;
         options.constraints = true;
         options.reserved_bytes = RESERVED_BYTES;
+        options.idle_release =
+            (self.idle_release > 0).then(|| Duration::from_secs(self.idle_release));
         options
+    }
+
+    pub fn library(&self) -> Option<Arc<dyn Library>> {
+        let model = &self.load.model;
+        self.switch
+            .then(|| Arc::new(Installed::find(model, model_name(model), self.options())) as _)
     }
 }
 
@@ -78,24 +91,15 @@ pub fn serve(arguments: &Serve) -> Result<()> {
     let model = load::open(&arguments.load.model)?;
     let plan = model.plan(&arguments.options())?;
     let context = plan.context();
+    let library = arguments.library();
     let session = load::load(plan)?;
-    let mut signals = ending_signals()?;
-    let server = start(arguments, listener, session)?;
+    let interrupt = Interrupt::listen_for_the_end();
+    let server = start(arguments, listener, session, library)?;
     let name = model_name(&arguments.load.model);
     note(format_args!("Serving {name} with {context} tokens of context at http://{address}"));
-    signals.forever().next();
+    interrupt.wait();
     drop(server);
     Ok(())
-}
-
-/// The first Ctrl-C or SIGTERM asks for a clean end, and a second ends the program at once.
-fn ending_signals() -> Result<Signals> {
-    let is_ending = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        flag::register_conditional_default(signal, is_ending.clone())?;
-        flag::register(signal, is_ending.clone())?;
-    }
-    Ok(Signals::new([SIGINT, SIGTERM])?)
 }
 
 /// Takes the address. This comes before the model loads, so that a mistake shows at once.
@@ -123,8 +127,14 @@ pub fn bind(arguments: &Serve) -> Result<TcpListener> {
 }
 
 /// Serves in the background, until the result is dropped.
-pub fn start(arguments: &Serve, listener: TcpListener, session: Session) -> Result<Server> {
+pub fn start(
+    arguments: &Serve,
+    listener: TcpListener,
+    session: Session,
+    library: Option<Arc<dyn Library>>,
+) -> Result<Server> {
     let mut settings = Settings::new(model_name(&arguments.load.model));
+    settings.library = library;
     settings.api_key.clone_from(&arguments.api_key);
     settings.allowed_hosts =
         [&arguments.allow_host[..], std::slice::from_ref(&arguments.host)].concat();

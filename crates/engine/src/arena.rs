@@ -1,8 +1,11 @@
 //! The memory that passes divide among conversations, scratch and the expert cache. The cache
 //! holds whatever the others are not using, so a long context costs nothing until it fills.
 
+use std::sync::Arc;
+
 use spillway_ops::{Costs, MOST_SEQUENCES, SequenceId, Shares};
 
+use crate::governor::Ration;
 use crate::{Error, ErrorKind, Model, Result, TokenId};
 
 /// The shortest chunk that a plan must be able to prefill at full context. Much shorter, and a
@@ -50,6 +53,8 @@ pub struct Arena {
     pub experts: usize,
     /// The host memory of one checkpoint.
     pub checkpoint_bytes: u64,
+    /// What the cache has to do without, for now.
+    pub ration: Arc<Ration>,
 }
 
 impl Arena {
@@ -63,8 +68,14 @@ impl Arena {
         // Before the first conversation, the cache does not take the room that it will need.
         let first_bytes = if bare.most_positions() == 0 { self.sequence_bytes(1) } else { 0 };
         let used_bytes = self.used_bytes(demand, bare) + first_bytes;
-        let slots = self.bytes.saturating_sub(used_bytes) / self.costs.slot_bytes;
-        Shares { slots: (slots as usize).min(self.most_slots()), ..bare }
+        let slots = self.ration.slots(self.bytes.saturating_sub(used_bytes), &self.costs);
+        Shares { slots: slots.min(self.most_slots()), ..bare }
+    }
+
+    /// Tells the governor what the pass that is about to run leaves for the cache.
+    pub fn announce(&self, demand: Demand, shares: Shares) {
+        let used_bytes = self.used_bytes(demand, Shares { slots: 0, ..shares });
+        self.ration.set_room(self.bytes.saturating_sub(used_bytes));
     }
 
     /// How many of the `remaining` tokens the next pass adds to `sequence`, at `most`. Each pass
@@ -88,7 +99,9 @@ impl Arena {
         let all_slots = shares(1).slots;
         let slots = (all_slots / 4).min(PREFILL_SLOTS).max(self.costs.minimum_slots).min(all_slots);
         let fits = |shares: Shares| {
-            shares.slots >= slots && shares.scratch_floats <= self.costs.maximum_scratch_floats
+            shares.slots >= slots
+                && shares.scratch_floats <= self.costs.maximum_scratch_floats
+                && self.ration.affords(shares, &self.costs)
         };
         let (mut longest, mut too_long) = (1, remaining.min(most) + 1);
         while too_long - longest > 1 {

@@ -53,7 +53,8 @@ pub fn choose<T>(options: &Options, plan: impl Fn(Box<dyn Device>, u64) -> Resul
     plan(find(Backend::Cpu, options)?, left_bytes)
 }
 
-fn find(backend: Backend, options: &Options) -> Result<Box<dyn Device>> {
+/// The device of one back end.
+pub fn find(backend: Backend, options: &Options) -> Result<Box<dyn Device>> {
     let mut device: Box<dyn Device> = match backend {
         Backend::Auto | Backend::Cpu => Box::new(Cpu::new(threads(options)?)?),
         // A software adapter is taken only when the back end is asked for by name.

@@ -1,89 +1,163 @@
-//! A rough prediction of the decoding speed, from short probes of this machine.
+//! Predicted speeds, from what a model has to do and what this machine was measured to do.
 
-use std::sync::Arc;
-use std::time::Instant;
+use crate::probe::{Speeds, WEIGHT_BYTES};
+use crate::{Plan, Result, device};
 
-use spillway_store::{ExpertId, Files, Landing, Region, Store};
+/// The prompt that the time to the first token is given for.
+const PROMPT_TOKENS: usize = 1000;
 
-use crate::{Plan, Result};
+/// What a whole token reaches of the speeds of its matrix products alone: the rest goes to
+/// attention, routing and small matrices. Fitted on the CPU, as docs/choosing.md shows.
+const DECODE_EFFICIENCY: f64 = 0.85;
+const PREFILL_EFFICIENCY: f64 = 0.65;
+/// The share of the shorter of arithmetic and reading that hides behind the longer.
+const DECODE_OVERLAP: f64 = 0.2;
+const PREFILL_OVERLAP: f64 = 0.7;
 
-/// Larger than a processor's caches, and within any budget that a real model needs.
-const MEMORY_PROBE_BYTES: u64 = 192 << 20;
-const DISK_PROBE_LAYERS: usize = 8;
-
-/// Cards are not probed. This is what an entry-level one reads a second.
-const CARD_BYTES_PER_SECOND: f64 = 200e9;
-/// And this is what it copies from the host, over eight lanes of PCIe 4.
+/// What a card copies from the host, over eight lanes of PCIe 4. It is not measured.
 const BUS_BYTES_PER_SECOND: f64 = 12e9;
 
-/// The share of picks that miss is about this times `-ln(share of experts cached)`: a fit to the
-/// figures published for Qwen3.6 with 6% to 50% cached.
-const MISS_SLOPE: f64 = 0.19;
+/// The share of picks that miss is about `-slope * ln(share of experts cached)`. The slope is a fit
+/// to the figures published for Qwen3.6, which picks one expert in 32, and its rise with the share
+/// picked is a fit to Granite's.
+fn missed_share(picked_share: f64, cached_share: f64) -> f64 {
+    (-0.19 * (32.0 * picked_share).powf(0.3) * cached_share.ln()).clamp(0.0, 1.0)
+}
 
-/// The expected speed, and the measurements behind it.
+/// The expected speeds, and the measurements behind them.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Estimate {
     /// With a short context and a warm cache.
     pub decode_tokens_per_second: f64,
-    /// How fast the threads read memory; for a discrete GPU, an assumption.
+    /// For a prompt of 1,000 tokens, with an empty cache and the model loaded.
+    pub first_token_seconds: f64,
+    /// How fast the back end goes through weights for one token.
     pub memory_bytes_per_second: f64,
+    /// How fast it multiplies for many.
+    pub multiply_adds_per_second: f64,
     /// How fast experts are read from the model's files.
     pub disk_bytes_per_second: f64,
 }
 
+/// What a model has to do.
+#[derive(Clone, Copy, Debug)]
+pub struct Workload {
+    /// The weights that stay in memory, and the recurrent state, once read and once written.
+    pub dense_bytes: f64,
+    /// All routed experts.
+    pub expert_bytes: f64,
+    /// The share of them that a token picks.
+    pub picked_share: f64,
+    /// For a token of a prompt, which needs no output head.
+    pub multiply_adds: f64,
+}
+
+/// The shares of the experts that a plan can keep.
+#[derive(Clone, Copy, Debug)]
+pub struct Cached {
+    /// Where the arithmetic runs.
+    pub near: f64,
+    /// In the host's memory, behind a card.
+    pub behind_card: Option<f64>,
+}
+
+impl Workload {
+    /// The speeds, if a prompt is read in chunks of so many tokens.
+    pub fn estimate(
+        &self,
+        speeds: Speeds,
+        disk: f64,
+        cached: Cached,
+        chunk_tokens: usize,
+    ) -> Estimate {
+        let overlapped = |a: f64, b: f64, overlap: f64| a + b - overlap * a.min(b);
+        let fetch_seconds = |bytes: &dyn Fn(f64) -> f64| match cached.behind_card {
+            None => bytes(cached.near) / disk,
+            Some(host) => {
+                bytes(host.max(cached.near)) / disk + bytes(cached.near) / BUS_BYTES_PER_SECOND
+            }
+        };
+        let picked_bytes = self.expert_bytes * self.picked_share;
+        let token_seconds = overlapped(
+            (self.dense_bytes + picked_bytes)
+                / (speeds.weight_bytes_per_second * DECODE_EFFICIENCY),
+            fetch_seconds(&|share| picked_bytes * missed_share(self.picked_share, share)),
+            DECODE_OVERLAP,
+        );
+        // The first chunk reads every expert, and each later one those that are not cached.
+        let later_chunks = (PROMPT_TOKENS.div_ceil(chunk_tokens) - 1) as f64;
+        let multiply_adds = PROMPT_TOKENS as f64 * self.multiply_adds;
+        let first_token_seconds = overlapped(
+            multiply_adds / (speeds.multiply_adds_per_second * PREFILL_EFFICIENCY),
+            fetch_seconds(&|share| self.expert_bytes * (1.0 + later_chunks * (1.0 - share))),
+            PREFILL_OVERLAP,
+        );
+        Estimate {
+            decode_tokens_per_second: token_seconds.recip(),
+            first_token_seconds,
+            memory_bytes_per_second: speeds.weight_bytes_per_second,
+            multiply_adds_per_second: speeds.multiply_adds_per_second,
+            disk_bytes_per_second: disk,
+        }
+    }
+
+    fn of(plan: &Plan) -> Self {
+        let (model, costs) = (&plan.arena.model, plan.arena.costs);
+        let manifest = model.network().manifest();
+        let layers =
+            manifest.matrices.iter().filter(|matrix| matrix.rows != model.vocabulary_size());
+        let mut multiply_adds: usize = layers.map(|matrix| matrix.rows * matrix.columns).sum();
+        let (mut expert_bytes, mut picked_bytes) = (0, 0);
+        for layer in &manifest.mixtures {
+            let expert = &layer.experts[0];
+            let bytes: usize = expert.parts().iter().map(|part| part.bytes).sum();
+            expert_bytes += layer.experts.len() * bytes;
+            picked_bytes += layer.experts_per_token * bytes;
+            multiply_adds += layer.experts_per_token * 3 * expert.down.rows * expert.down.columns;
+        }
+        Self {
+            dense_bytes: (costs.dense_bytes + 2 * costs.recurrent_bytes) as f64,
+            expert_bytes: expert_bytes as f64,
+            picked_share: picked_bytes as f64 / expert_bytes as f64,
+            multiply_adds: multiply_adds as f64,
+        }
+    }
+}
+
 impl Estimate {
-    pub(crate) fn measure(plan: &Plan) -> Result<Self> {
-        let (costs, manifest) = (plan.arena.costs, plan.arena.model.network().manifest());
-        let memory_bytes_per_second = match costs.card_bytes {
-            Some(_) => CARD_BYTES_PER_SECOND,
-            None => memory_speed(plan.threads, MEMORY_PROBE_BYTES.min(plan.arena.bytes) as usize)?,
+    pub(crate) fn of_plan(plan: &Plan, disk_bytes_per_second: f64) -> Result<Self> {
+        let encoding = plan.arena.model.network().manifest().mixtures[0].experts[0].gate.encoding;
+        let device = device::find(plan.backend().parse()?, &plan.options)?;
+        let bytes = WEIGHT_BYTES.min(plan.arena.costs.dense_bytes);
+        let share = |slots: usize| slots as f64 / plan.experts() as f64;
+        let cached = Cached {
+            near: share(plan.expert_slots()),
+            behind_card: plan.gpu_memory_bytes().map(|_| share(plan.host_expert_slots())),
         };
-        let disk_bytes_per_second = disk_speed(plan)?;
-        let picked = manifest.mixtures.iter().map(|layer| {
-            layer.experts_per_token
-                * layer.experts[0].parts().iter().map(|part| part.bytes).sum::<usize>()
-        });
-        let expert_bytes = picked.sum::<usize>() as f64;
-        let missed_bytes = |slots: usize| {
-            (-MISS_SLOPE * (slots as f64 / plan.experts() as f64).ln()).min(1.0) * expert_bytes
-        };
-        let (slots, host_slots) = (plan.expert_slots(), plan.host_expert_slots());
-        let bus_bytes = if host_slots > 0 { missed_bytes(slots) } else { 0.0 };
-        let disk_seconds = missed_bytes(slots.max(host_slots)) / disk_bytes_per_second
-            + bus_bytes / BUS_BYTES_PER_SECOND;
-        let memory_bytes = (costs.dense_bytes + 2 * costs.recurrent_bytes) as f64 + expert_bytes;
-        let memory_seconds = memory_bytes / memory_bytes_per_second;
-        // About half of the shorter one hides behind the longer.
-        let seconds = disk_seconds.max(memory_seconds) + disk_seconds.min(memory_seconds) / 2.0;
-        Ok(Self {
-            decode_tokens_per_second: seconds.recip(),
-            memory_bytes_per_second,
-            disk_bytes_per_second,
-        })
+        let speeds = Speeds::measure(device, encoding, bytes)?;
+        let chunk_tokens = plan.prefill_chunk_tokens();
+        Ok(Workload::of(plan).estimate(speeds, disk_bytes_per_second, cached, chunk_tokens))
     }
 }
 
-fn memory_speed(threads: usize, bytes: usize) -> Result<f64> {
-    let mut region = Region::new(bytes)?;
-    region.fill(1);
-    Ok(spillway_cpu::memory_bytes_per_second(threads, &region))
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-/// Reads one token's experts in several layers, as decoding would.
-fn disk_speed(plan: &Plan) -> Result<f64> {
-    let manifest = plan.arena.model.network().manifest();
-    let files = Arc::new(Files::open(plan.arena.model.files())?);
-    let slots = manifest.mixtures.iter().map(|layer| layer.experts_per_token).max().unwrap_or(1);
-    let mut store = Store::new(files.clone(), manifest.layout(), slots, Landing::InSlots)?;
-    store.resize(slots);
-    let start = Instant::now();
-    for (number, layer) in manifest.mixtures.iter().enumerate().take(DISK_PROBE_LAYERS) {
-        let spread =
-            (0..layer.experts.len()).step_by(layer.experts.len() / layer.experts_per_token);
-        let picks: Vec<_> = spread.take(layer.experts_per_token).map(|id| id as ExpertId).collect();
-        store.request(number, &picks, picks.len());
-        while store.wait()?.is_some() {}
+    /// The misses of Spillway's policy in docs/benchmarks.md.
+    #[test]
+    fn predicted_misses_are_near_those_of_the_traces() {
+        let traces = [
+            (320.0, 10_240.0, [(115.0, 273.0), (640.0, 171.0), (2560.0, 76.0)]),
+            (192.0, 768.0, [(96.0, 140.0), (240.0, 84.0), (384.0, 43.0)]),
+        ];
+        for (picks, experts, caches) in traces {
+            for (slots, misses) in caches {
+                let ratio = picks * missed_share(picks / experts, slots / experts) / misses;
+                assert!((0.85..1.15).contains(&ratio), "{ratio} with {slots} slots");
+            }
+        }
+        assert_eq!([0.0, 1.0].map(|cached| missed_share(0.1, cached)), [1.0, 0.0]);
     }
-    Ok(files.bytes_read() as f64 / start.elapsed().as_secs_f64())
 }

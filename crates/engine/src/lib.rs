@@ -29,17 +29,22 @@
 mod archive;
 mod arena;
 mod conversations;
+mod copies;
 mod defaults;
 mod device;
+#[doc(hidden)]
+pub mod doctor;
 mod error;
 mod estimate;
 mod generate;
+mod governor;
 mod job;
 mod machine;
 mod model;
 mod options;
 mod plan;
 mod planner;
+mod probe;
 mod profile;
 mod prompt;
 mod runner;

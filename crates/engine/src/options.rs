@@ -1,5 +1,6 @@
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::time::Duration;
 
 use crate::{Error, ErrorKind, KeyValueBits, Size};
 
@@ -7,13 +8,23 @@ use crate::{Error, ErrorKind, KeyValueBits, Size};
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
-    /// The whole footprint: resident memory plus page cache. By default, 60% of what is free.
+    /// The whole footprint, resident memory plus page cache, whatever else the machine is doing.
     pub memory: Option<Size>,
+    /// Without `memory`, the footprint is at most this, and the expert cache shrinks while other
+    /// programs need the room. By default, 60% of what is free.
+    pub memory_limit: Option<Size>,
+    /// Without `memory`, a [`crate::Service`] gives its expert cache back after so long without a
+    /// request. By default, never.
+    pub idle_release: Option<Duration>,
     /// The same for a discrete GPU, driver included. By default, 90% of what is free on it.
     pub gpu_memory: Option<Size>,
     /// The most tokens in a prompt and its answer. By default, as many as fit in half of the memory
     /// that the dense weights leave.
     pub context: Option<usize>,
+    /// An automatic context is at least so long, or else the plan is refused.
+    pub least_context: usize,
+    /// The same model on other disks, from which experts are read too. Each is compared first.
+    pub copies: Vec<PathBuf>,
     /// Compute threads, at most 256. By default, one for each core that the process may use.
     pub threads: Option<usize>,
     /// Where the arithmetic runs.

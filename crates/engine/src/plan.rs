@@ -23,20 +23,20 @@ pub struct Item {
 pub struct Plan {
     pub(crate) device: Box<dyn Device>,
     pub(crate) arena: Arena,
-    pub(crate) threads: usize,
-    options: Options,
+    pub(crate) options: Options,
     budgets: Budgets,
     machine: Machine,
 }
 
 impl Plan {
     pub(crate) fn new(model: &Model, options: &Options) -> Result<Self> {
-        let (machine, threads) = (Machine::detect(), device::threads(options)?);
+        device::threads(options)?;
+        let machine = Machine::detect();
         device::choose(options, |device, driver_bytes| {
             let mut costs = device.costs(model.network().manifest())?;
             costs.host_bytes += driver_bytes;
             let (budgets, arena) = Planner { model, options, costs }.plan(machine)?;
-            Ok(Self { device, arena, threads, options: options.clone(), budgets, machine })
+            Ok(Self { device, arena, options: options.clone(), budgets, machine })
         })
     }
 
@@ -129,9 +129,14 @@ impl Plan {
         items
     }
 
-    /// Times the disk and the memory for a fraction of a second, and predicts the decoding speed.
+    /// Times the back end and the model's disk for about a second, and predicts the speeds.
     pub fn estimate(&self) -> Result<Estimate> {
-        Estimate::measure(self)
+        Estimate::of_plan(self, crate::probe::model_disk(&self.arena.model)?)
+    }
+
+    /// The same for a model whose weights are not here yet, with the disk that they will be on.
+    pub fn estimate_with_disk(&self, bytes_per_second: f64) -> Result<Estimate> {
+        Estimate::of_plan(self, bytes_per_second)
     }
 
     /// Refuses a prompt of so many tokens as a session would, without the wait for loading.

@@ -8,7 +8,7 @@ use crate::machine::Machine;
 use crate::runner::{scored_rows_bytes, staging_bytes};
 use crate::sampling::Sampler;
 use crate::state::checkpoint_bytes;
-use crate::{Bytes, Error, ErrorKind, Item, Model, Options, Result, archive};
+use crate::{Bytes, Error, ErrorKind, Item, Model, Options, Result, Size, archive};
 
 /// The program's code and libraries, its main stack, the chat template and the allocator's slack.
 /// With a tiny model the whole command takes 13 MB; the rest is margin.
@@ -102,6 +102,7 @@ impl Planner<'_> {
             parallel: self.parallel(),
             experts: self.experts(),
             checkpoint_bytes: checkpoint_bytes(self.model),
+            ration: Default::default(),
         }
     }
 
@@ -166,10 +167,9 @@ impl Planner<'_> {
         let automatic = share(AUTOMATIC_PERCENT)
             .max(self.minimum(context).host_bytes.min(share(STRETCHED_PERCENT)))
             .min(self.maximum(longest, card_bytes).host_bytes);
-        Budgets {
-            host_bytes: options.memory.map_or(automatic, |size| size.bytes_of(machine.total_bytes)),
-            card_bytes,
-        }
+        let bytes = |size: Size| size.bytes_of(machine.total_bytes);
+        let limit = options.memory_limit.map(|size| bytes(size).min(machine.total_bytes));
+        Budgets { host_bytes: options.memory.map(bytes).or(limit).unwrap_or(automatic), card_bytes }
     }
 
     /// The longest context, in doublings from `shortest`, that leaves the cache half of its room.
@@ -202,6 +202,8 @@ impl Planner<'_> {
         }
         let (flag, given) = if on_card {
             ("--gpu-memory", options.gpu_memory)
+        } else if options.memory.is_none() && options.memory_limit.is_some() {
+            ("--memory-limit", options.memory_limit)
         } else {
             ("--memory", options.memory)
         };
@@ -214,6 +216,7 @@ impl Planner<'_> {
         };
         let shorter = [4096, 512]
             .into_iter()
+            .filter(|&shorter| shorter >= options.least_context)
             .find(|&shorter| shorter < context && needed(shorter) != needed(context));
         let other =
             shorter.map(|shorter| format!(", or --context {shorter} with {}", needed(shorter)));
@@ -235,7 +238,8 @@ impl Planner<'_> {
             return Err(Error::new(ErrorKind::Request, message));
         }
         let (options, longest) = (self.options, self.model.maximum_context());
-        let least = options.context.unwrap_or(SHORTEST_AUTOMATIC_CONTEXT.min(longest));
+        let shortest = SHORTEST_AUTOMATIC_CONTEXT.min(longest).max(options.least_context);
+        let least = options.context.unwrap_or(shortest);
         if !(1..=longest).contains(&least) {
             let message =
                 format!("--context {least} is out of range for this model. Use 1 to {longest}.");

@@ -96,6 +96,7 @@ impl Runner {
     /// Divides the memory for a pass of `tokens`, or with one token for the time between passes.
     pub fn reserve(&mut self, demand: Demand, tokens: usize) -> Result<()> {
         let shares = self.arena.shares(demand, tokens);
+        self.arena.announce(demand, shares);
         if shares != self.shares {
             self.shares = Shares::default();
             self.backend.reserve(shares)?;

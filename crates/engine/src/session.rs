@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use spillway_models::Run;
 use spillway_ops::{Device, SequenceId};
-use spillway_store::{Access, Files};
+use spillway_store::Access;
 
 use crate::archive::Archive;
 use crate::arena::Arena;
@@ -40,7 +40,7 @@ impl Session {
     ) -> Result<Self> {
         let (start, name, numerics) = (Instant::now(), device.backend(), device.numerics());
         let manifest = arena.model.network().manifest();
-        let files = Arc::new(Files::open(arena.model.files())?);
+        let files = Arc::new(crate::copies::open(&arena.model, &options, progress)?);
         let vectors = manifest.vectors.iter().map(|vector| &vector.source);
         let total_bytes =
             manifest.matrices.iter().chain(vectors).map(|matrix| matrix.bytes() as u64).sum();
@@ -49,7 +49,8 @@ impl Session {
             done_bytes += bytes as u64;
             progress(done_bytes, total_bytes);
         })?;
-        let runner = Runner::new(backend, arena, files)?;
+        let mut runner = Runner::new(backend, arena, files)?;
+        crate::governor::start(&mut runner, name, &options, memory_bytes)?;
         let archive =
             options.state.map(|state| Archive::new(state, &runner, &numerics)).transpose()?;
         Ok(Self {

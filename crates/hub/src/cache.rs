@@ -143,13 +143,16 @@ impl Cache {
             checksums: chosen.files.iter().filter_map(checksum).collect(),
         };
         let (path, text) = (self.record_path(name, PENDING), serde_json::to_vec_pretty(&record));
-        text.map_err(io::Error::from).and_then(|text| fs::write(&path, text)).map_err(Error::at(&path))
+        text.map_err(io::Error::from)
+            .and_then(|text| fs::write(&path, text))
+            .map_err(Error::at(&path))
     }
 
     /// Puts the finished parts in their places. No record is left over a mixture of two versions,
     /// and the files that only an older version had are removed.
     pub fn finish(&self, name: &ModelName, parts: &[(Part, PathBuf)]) -> Result<Installed, Error> {
-        let (pending, finished) = (self.record_path(name, PENDING), self.record_path(name, FINISHED));
+        let (pending, finished) =
+            (self.record_path(name, PENDING), self.record_path(name, FINISHED));
         let is_replaced = |name: &str| {
             let is_moved_to = |(_, path): &(Part, PathBuf)| *path == self.folder.join(name);
             !crate::select::is_projector(name) && parts.iter().any(is_moved_to)

@@ -44,7 +44,10 @@ impl Pace {
             Error::Network { cause, wait, .. }
                 if failures < MAX_FAILURES && wait <= Some(LONGEST_WAIT) =>
             {
-                Ok(((self.first_pause * (1 << (failures - 1))).max(wait.unwrap_or_default()), cause))
+                Ok((
+                    (self.first_pause * (1 << (failures - 1))).max(wait.unwrap_or_default()),
+                    cause,
+                ))
             }
             error => Err(error),
         }
@@ -77,7 +80,12 @@ impl<'a> Client<'a> {
 
     /// Requests `url`, or a range of it; `what` names it in errors. Redirects are followed
     /// here, so that the token goes only to the endpoint's own scheme, host and port.
-    pub fn get(&self, url: &str, range: Option<Range<u64>>, what: &str) -> Result<Response<Body>, Error> {
+    pub fn get(
+        &self,
+        url: &str,
+        range: Option<Range<u64>>,
+        what: &str,
+    ) -> Result<Response<Body>, Error> {
         let mut url = url.to_owned();
         for _ in 0..MAX_REDIRECTS {
             let mut request = self.agent.get(&url).header("Accept-Encoding", "identity");
@@ -101,7 +109,11 @@ impl<'a> Client<'a> {
 }
 
 /// Makes a network error of a refusal that another try may not meet.
-fn unless_passing(response: Response<Body>, is_hub: bool, what: &str) -> Result<Response<Body>, Error> {
+fn unless_passing(
+    response: Response<Body>,
+    is_hub: bool,
+    what: &str,
+) -> Result<Response<Body>, Error> {
     match response.status().as_u16() {
         status @ (408 | 429 | 500..) => {
             // The hub's own header reads `"api";r=0;t=SECONDS`.

@@ -102,7 +102,8 @@ impl Download<'_> {
                 let line = Line { news, is_stopped: &is_stopped };
                 connections.push(scope.spawn(move || {
                     let mut pieces = std::iter::from_fn(next).take_while(|_| line.goes_on());
-                    let outcome = pieces.try_for_each(|piece| self.persist(piece, has_ranges, &line));
+                    let outcome =
+                        pieces.try_for_each(|piece| self.persist(piece, has_ranges, &line));
                     outcome.inspect_err(|_| line.is_stopped.store(true, Ordering::Relaxed))
                 }));
             }
@@ -128,7 +129,9 @@ impl Download<'_> {
             let rest = Some(first.start..piece.end);
             let range = rest.filter(|rest| has_ranges && *rest != (0..self.remote.size_bytes));
             match self.transfer(range, &gaps, line) {
-                Err(Fault::Failed(Error::Network { .. })) if self.part.gaps(piece.clone()) != gaps => {
+                Err(Fault::Failed(Error::Network { .. }))
+                    if self.part.gaps(piece.clone()) != gaps =>
+                {
                     failures = 0;
                 }
                 Err(Fault::Failed(error)) => {

@@ -31,7 +31,8 @@ pub(crate) fn models(source: Source, root: &Path, wanted: Wanted) -> Vec<Install
         Source::Ollama => ollama(root, wanted),
     };
     let mut seen = std::collections::HashSet::new();
-    found.retain(|model| ModelName::parse(&model.name).is_some() && seen.insert(model.name.clone()));
+    found
+        .retain(|model| ModelName::parse(&model.name).is_some() && seen.insert(model.name.clone()));
     found
 }
 
@@ -84,7 +85,8 @@ fn ollama(root: &Path, wanted: Wanted) -> Vec<Installed> {
     let hosts = entries(&root.join("manifests"));
     let mut found = Vec::new();
     for (name, folder) in hosts.iter().flat_map(|(_, host)| repositories(host)) {
-        let name = name.strip_prefix("library/").map_or(name.clone(), |own| format!("ollama/{own}"));
+        let name =
+            name.strip_prefix("library/").map_or(name.clone(), |own| format!("ollama/{own}"));
         for (tag, manifest) in entries(&folder).into_iter().filter(|_| wanted(&name)) {
             found.extend(blob(root, &manifest).map(|(path, size_bytes)| Installed {
                 name: if tag == "latest" { name.clone() } else { format!("{name}:{tag}") },
@@ -104,7 +106,8 @@ fn blob(root: &Path, manifest: &Path) -> Option<(PathBuf, u64)> {
     size_of_file(manifest).filter(|&bytes| bytes <= MAX_MANIFEST_BYTES)?;
     let Manifest { layers } = serde_json::from_slice(&fs::read(manifest).ok()?).ok()?;
     let model = layers.iter().find(|layer| layer.kind == "application/vnd.ollama.image.model")?;
-    let digest = model.digest.strip_prefix("sha256:").filter(|text| crate::listing::is_hex(text))?;
+    let digest =
+        model.digest.strip_prefix("sha256:").filter(|text| crate::listing::is_hex(text))?;
     let path = root.join("blobs").join(format!("sha256-{digest}"));
     (size_of_file(&path) == Some(model.size)).then_some((path, model.size))
 }
@@ -131,15 +134,16 @@ fn described(name: &str, path: &Path) -> Option<RemoteFile> {
 
 /// The models that `files` make up. A tool may have fetched only some of a repository.
 fn among(source: Source, repository: &str, folder: &Path, files: &[RemoteFile]) -> Vec<Installed> {
-    let model = |name: String, path: PathBuf, stem: Option<&str>, files: &[&RemoteFile]| Installed {
-        name,
-        source,
-        path,
-        size_bytes: files.iter().map(|file| file.size_bytes).sum(),
-        is_whole: true,
-        stem: stem.map(String::from),
-        files: files.iter().map(|file| folder.join(&file.path)).collect(),
-    };
+    let model =
+        |name: String, path: PathBuf, stem: Option<&str>, files: &[&RemoteFile]| Installed {
+            name,
+            source,
+            path,
+            size_bytes: files.iter().map(|file| file.size_bytes).sum(),
+            is_whole: true,
+            stem: stem.map(String::from),
+            files: files.iter().map(|file| folder.join(&file.path)).collect(),
+        };
     let mut found = Vec::new();
     if let Some(files) = folder_files(files).filter(|files| is_whole_folder(files)) {
         found.push(model(repository.into(), folder.into(), None, &files));

@@ -102,7 +102,11 @@ impl Hub {
     }
 
     /// Fetches only what is needed to plan `model`, and keeps nothing.
-    pub fn preview(&self, model: &str, mut progress: impl FnMut(Progress)) -> Result<Preview, Error> {
+    pub fn preview(
+        &self,
+        model: &str,
+        mut progress: impl FnMut(Progress),
+    ) -> Result<Preview, Error> {
         self.with_listing(model, false, &mut progress, |pull, progress| pull.preview(progress))
     }
 

@@ -65,7 +65,11 @@ pub(crate) fn is_hex(text: &str) -> bool {
 }
 
 impl Listing {
-    pub fn fetch(client: &Client, repository: &str, progress: &mut dyn FnMut(Progress)) -> Result<Self, Error> {
+    pub fn fetch(
+        client: &Client,
+        repository: &str,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Self, Error> {
         let base = format!("{}/api/models/{repository}", client.endpoint);
         let (Revision { sha: commit }, _) =
             page(client, &format!("{base}/revision/main"), repository, progress)?;

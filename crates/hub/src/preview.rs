@@ -39,7 +39,9 @@ impl Pull<'_> {
         for &file in files {
             let part = Part::new(safe_path(folder.path(), &file.path)?);
             fs::create_dir_all(part.path.parent().unwrap_or(folder.path()))
-                .and_then(|()| pages::set_hollow_length(&File::create(&part.path)?, file.size_bytes))
+                .and_then(|()| {
+                    pages::set_hollow_length(&File::create(&part.path)?, file.size_bytes)
+                })
                 .map_err(Error::at(&part.path))?;
             if file.is_weights() || file.path.ends_with(".gguf") {
                 hollow.push((file, part));

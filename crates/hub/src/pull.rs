@@ -34,7 +34,8 @@ impl Pull<'_> {
             let name = base_name(&file.path);
             // llama.cpp puts the repository before a file's name.
             let is_prefixed = |path: &PathBuf| path.to_string_lossy().ends_with(name);
-            let is_named = |path: &&PathBuf| path.ends_with(name) || file.is_weights() && is_prefixed(path);
+            let is_named =
+                |path: &&PathBuf| path.ends_with(name) || file.is_weights() && is_prefixed(path);
             let named = copy.files.iter().find(is_named);
             let sized = |path: &&PathBuf| size_of_file(path) == Some(file.size_bytes);
             // Ollama's file has no name of its own.

@@ -50,7 +50,8 @@ pub(crate) fn select<'a>(all: &'a [RemoteFile], name: &ModelName) -> Result<Sele
 pub(crate) fn folder_files(all: &[RemoteFile]) -> Option<Vec<&RemoteFile>> {
     let is_folder =
         all.iter().any(|file| file.path == "config.json") && all.iter().any(is_safetensors);
-    let is_needed = |file: &&RemoteFile| FOLDER_FILES.contains(&&*file.path) || is_safetensors(file);
+    let is_needed =
+        |file: &&RemoteFile| FOLDER_FILES.contains(&&*file.path) || is_safetensors(file);
     is_folder.then(|| all.iter().filter(is_needed).collect())
 }
 
@@ -168,7 +169,9 @@ fn select_gguf<'a>(
         return Err(Error::NoSuchQuant {
             model: name.repository.into(),
             wanted: name.quant.unwrap_or("quantization that is chosen by default").into(),
-            offered: excerpt(sets.iter().map(|(stem, _)| label(stem)).collect::<Vec<_>>().join(", ")),
+            offered: excerpt(
+                sets.iter().map(|(stem, _)| label(stem)).collect::<Vec<_>>().join(", "),
+            ),
         });
     };
     let mut files = whole_set(stem, files)?;

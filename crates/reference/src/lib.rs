@@ -1,4 +1,4 @@
-//! A scalar back end, and the conformance suite that holds the others to it. For tests only.
+//! A scalar back end, and the conformance suite that holds the others to it.
 
 #![forbid(unsafe_code)]
 

@@ -13,6 +13,7 @@ mod body;
 mod connection;
 mod failure;
 mod field;
+mod host;
 mod inbox;
 mod limits;
 mod logprobs;
@@ -43,6 +44,7 @@ use jiff::Timestamp;
 use spillway_engine::Service;
 use tokio::sync::oneshot;
 
+pub use crate::host::Library;
 pub use crate::limits::{QUEUE_LIMIT, RESERVED_BYTES};
 
 /// Who may use the server, and what it calls its model.
@@ -50,6 +52,8 @@ pub use crate::limits::{QUEUE_LIMIT, RESERVED_BYTES};
 #[non_exhaustive]
 pub struct Settings {
     pub model_name: String,
+    /// Where a request that names another model gets it from.
+    pub library: Option<Arc<dyn Library>>,
     /// Asked of every route but `/health` and the chat page's files.
     pub api_key: Option<String>,
     /// Names that the server answers to, besides `localhost` and addresses. `*` is any.
@@ -64,6 +68,7 @@ impl Settings {
     pub fn new(model_name: impl Into<String>) -> Self {
         Self {
             model_name: model_name.into(),
+            library: None,
             api_key: None,
             allowed_hosts: Vec::new(),
             allowed_origins: Vec::new(),

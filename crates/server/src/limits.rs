@@ -50,6 +50,7 @@ pub const WRITE_PAUSE: Duration = Duration::from_secs(60);
 /// Templates and schemas recurse. Only the pages that they touch are resident.
 pub const RENDERING_STACK_BYTES: usize = 8 * MIB;
 
+#[derive(Clone)]
 pub struct Pools {
     /// Bodies that are arriving, or waiting to be parsed.
     pub bodies: Pool,
@@ -73,6 +74,7 @@ impl Pools {
 }
 
 /// An amount that requests share.
+#[derive(Clone)]
 pub struct Pool {
     free: Arc<Semaphore>,
     size: usize,

@@ -1,4 +1,4 @@
-//! How each dialect describes the model. There is only one, and it answers to any name.
+//! How each dialect describes the models. The loaded one answers to any name but another's.
 
 use std::sync::Arc;
 
@@ -13,8 +13,8 @@ use crate::reply::json_response;
 const OLLAMA_VERSION: &str = "0.13.4";
 
 /// OpenAI and Anthropic share the route, and their fields do not clash.
-fn description(app: &App) -> Value {
-    let (name, context) = (&app.settings.model_name, app.service.context());
+fn description(app: &App, name: &str) -> Value {
+    let context = (name == app.settings.model_name).then(|| app.service.context());
     json!({
         "id": name, "object": "model", "created": app.started.as_second(), "owned_by": "spillway",
         "type": "model", "display_name": name, "created_at": app.started.to_string(),
@@ -24,15 +24,16 @@ fn description(app: &App) -> Value {
 }
 
 pub async fn list(State(app): State<Arc<App>>) -> Response {
-    let name = &app.settings.model_name;
+    let names: Vec<_> = [&*app.settings.model_name].into_iter().chain(app.other_names()).collect();
+    let data: Vec<_> = names.iter().map(|name| description(&app, name)).collect();
     json_response(json!({
-        "object": "list", "data": [description(&app)],
-        "has_more": false, "first_id": name, "last_id": name,
+        "object": "list", "data": data,
+        "has_more": false, "first_id": names.first(), "last_id": names.last(),
     }))
 }
 
 pub async fn one(State(app): State<Arc<App>>) -> Response {
-    json_response(description(&app))
+    json_response(description(&app, &app.settings.model_name))
 }
 
 fn details(app: &App) -> Value {
@@ -43,18 +44,35 @@ fn details(app: &App) -> Value {
     })
 }
 
-/// Both what Ollama has and what it has loaded.
-pub async fn tags(State(app): State<Arc<App>>) -> Response {
+/// Ollama's command line cuts an id out of the digest, so it has to be long enough.
+fn digest(name: &str) -> String {
+    name.bytes().chain([0; 32]).take(32).map(|b| format!("{b:02x}")).collect()
+}
+
+fn tag(app: &App) -> Value {
     let (name, status) = (&app.settings.model_name, app.service.status());
     let bytes = status.dense_bytes + status.conversation_bytes + status.expert_cache_bytes;
-    // Ollama's command line cuts an id out of the digest, so it has to be long enough.
-    let digest: String = name.bytes().chain([0; 32]).take(32).map(|b| format!("{b:02x}")).collect();
-    json_response(json!({"models": [{
-        "name": name, "model": name, "digest": digest, "details": details(&app),
+    json!({
+        "name": name, "model": name, "digest": digest(name), "details": details(app),
         "modified_at": app.started.to_string(), "expires_at": "2200-01-01T00:00:00Z",
         "size": bytes, "size_vram": if status.on_gpu { bytes } else { 0 },
         "context_length": status.context,
-    }]}))
+    })
+}
+
+pub async fn loaded(State(app): State<Arc<App>>) -> Response {
+    json_response(json!({"models": [tag(&app)]}))
+}
+
+pub async fn tags(State(app): State<Arc<App>>) -> Response {
+    let other = |name: &str| {
+        json!({
+            "name": name, "model": name, "digest": digest(name), "details": {},
+            "modified_at": app.started.to_string(), "size": 0,
+        })
+    };
+    let models: Vec<_> = [tag(&app)].into_iter().chain(app.other_names().map(other)).collect();
+    json_response(json!({"models": models}))
 }
 
 pub async fn show(State(app): State<Arc<App>>) -> Response {

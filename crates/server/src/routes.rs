@@ -14,6 +14,7 @@ use crate::admission::{self, in_turn};
 use crate::body::{self, Received};
 use crate::failure::{Dialect, Failure, Kind, Result};
 use crate::field::Field;
+use crate::host::Host;
 use crate::relay::Relay;
 use crate::reply::{Heading, Reply, json_response};
 use crate::request::Request;
@@ -32,6 +33,7 @@ pub enum Translation {
 pub type Translate = fn(&Field, &mut Request, Heading) -> Result<Translation>;
 
 pub fn router(app: Arc<App>) -> Router {
+    let host = Host::new(app);
     let no_embeddings = || {
         post(refuse(
             Kind::Invalid,
@@ -49,7 +51,7 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::one))
         .route("/api/tags", get(models::tags))
-        .route("/api/ps", get(models::tags))
+        .route("/api/ps", get(models::loaded))
         .route("/api/show", post(models::show))
         .route("/api/version", get(models::version))
         .route("/v1/embeddings", no_embeddings())
@@ -57,13 +59,13 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/api/embeddings", no_embeddings())
         .route("/status", get(metrics::status))
         .route("/metrics", get(metrics::prometheus))
-        .route_layer(from_fn_with_state(app.clone(), access::check_key))
-        .with_state(app.clone());
+        .route_layer(from_fn_with_state(host.clone(), access::check_key))
+        .with_state(host.clone());
     api.route("/health", get(async || json_response(json!({"status": "ok"}))))
         .merge(page::routes())
         .fallback(refuse(Kind::NotFound, "there is no such route. OpenAI's clients need a base URL that ends in /v1, and the others one that does not."))
         .method_not_allowed_fallback(refuse(Kind::WrongMethod, "this route does not take that method. See the Allow header."))
-        .layer(from_fn_with_state(app, access::check_site))
+        .layer(from_fn_with_state(host, access::check_site))
 }
 
 fn refuse(
@@ -75,10 +77,10 @@ fn refuse(
     }
 }
 
-fn answering(translate: Translate) -> MethodRouter<Arc<App>> {
-    post(move |State(app): State<Arc<App>>, http: HttpRequest| async move {
+fn answering(translate: Translate) -> MethodRouter<Host> {
+    post(move |State(host): State<Host>, http: HttpRequest| async move {
         let dialect = Dialect::of(http.uri(), http.headers());
-        answer(&app, http, translate).await.unwrap_or_else(|failure| failure.response(dialect))
+        answer(host, http, translate).await.unwrap_or_else(|failure| failure.response(dialect))
     })
 }
 
@@ -88,20 +90,24 @@ enum Admitted {
     Done(Value),
 }
 
-async fn answer(app: &Arc<App>, http: HttpRequest, translate: Translate) -> Result<Response> {
+async fn answer(host: Host, http: HttpRequest, translate: Translate) -> Result<Response> {
+    let app = &host.app();
     let received = body::receive(app, http).await?;
-    match in_turn(app, move |app| admit(app, received, translate)).await? {
+    match in_turn(app, move |_| admit(&host, received, translate)).await? {
         Admitted::Streamed(relay) => Ok(relay.streamed()),
         Admitted::Unstreamed(relay) => relay.unstreamed().await,
         Admitted::Done(json) => Ok(json_response(json)),
     }
 }
 
-fn admit(app: &Arc<App>, received: Received, translate: Translate) -> Result<Admitted> {
-    let mut request = Request::new(app.service.model().sampling(), received.tally);
+fn admit(host: &Host, received: Received, translate: Translate) -> Result<Admitted> {
+    let (tally, body) = (received.tally, received.parse()?);
+    let app = &host.serving(body["model"].as_str())?;
+    let mut request = Request::new(app.service.model().sampling(), tally);
     let heading = Heading::new(app.service.model(), &app.settings.model_name);
+    let translation = translate(&Field::root(&body), &mut request, heading)?;
     // The body and its tree are gone before the template makes its own copies.
-    let translation = translate(&Field::root(&received.parse()?), &mut request, heading)?;
+    drop(body);
     Ok(match translation {
         Translation::Done(json) => Admitted::Done(json),
         Translation::Count => {

@@ -2,20 +2,22 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use spillway_formats::{Extent, FileId, Matrix, dequantize};
 
-use crate::{Error, Region, Result};
+use crate::{Error, Region, Result, platform};
 
 /// Direct reads start, end and land on multiples of this: the largest common sector size.
 pub const ALIGNMENT: usize = 4096;
 
 /// The most that one read may bring into the page cache, or into the bounce buffer.
 const PIECE_BYTES: usize = Region::GRAIN;
+
+/// The model's own files, and the sets that hold the same bytes on other disks.
+pub const MOST_COPIES: usize = 8;
 
 /// How a file is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +36,9 @@ struct Handle {
 
 /// A model's weight files, open for reading from any thread.
 pub struct Files {
+    /// Copy after copy.
     handles: Vec<Handle>,
+    copies: usize,
     bounce: Mutex<Region>,
     bytes_read: AtomicU64,
 }
@@ -59,13 +63,28 @@ impl Files {
                 let direct = (preferred == Access::Direct)
                     .then(|| open(path, Access::Direct).ok())
                     .flatten()
-                    .filter(|handle| handle.file.read_at(&mut bounce[..ALIGNMENT], 0).is_ok());
+                    .filter(|handle| {
+                        platform::read_at(&handle.file, &mut bounce[..ALIGNMENT], 0).is_ok()
+                    });
                 direct
                     .map_or_else(|| open(path, Access::Buffered), Ok)
                     .map_err(|cause| Error::Open { path: path.clone(), cause })
             })
             .collect::<Result<_>>()?;
-        Ok(Self { handles, bounce: Mutex::new(bounce), bytes_read: AtomicU64::new(0) })
+        Ok(Self { handles, copies: 1, bounce: Mutex::new(bounce), bytes_read: AtomicU64::new(0) })
+    }
+
+    /// Lets a store read from `other` too. The caller must know that it holds the same bytes.
+    pub fn add_copy(&mut self, other: Self) {
+        assert!(other.handles.len() * self.copies == self.handles.len());
+        assert!(other.copies == 1 && self.copies < MOST_COPIES);
+        self.handles.extend(other.handles);
+        self.copies += 1;
+    }
+
+    /// How many sets of files there are, and how many files each has.
+    pub(crate) fn copies(&self) -> (usize, usize) {
+        (self.copies, self.handles.len() / self.copies)
     }
 
     /// `Direct` if every file is read directly.
@@ -139,9 +158,9 @@ impl Files {
             // A direct read cannot resume in the middle of a sector.
             let start = filled / ALIGNMENT * ALIGNMENT;
             let (at, end) = (offset + start as u64, buffer.len().min(start + PIECE_BYTES));
-            let result = handle.file.read_at(&mut buffer[start..end], at);
+            let result = platform::read_at(&handle.file, &mut buffer[start..end], at);
             if handle.access == Access::Buffered {
-                drop_pages(&handle.file, at, end - start);
+                platform::drop_pages(&handle.file, at, (end - start) as u64);
             }
             match result {
                 Ok(bytes) if start + bytes > filled => filled = start + bytes,
@@ -169,37 +188,6 @@ impl Files {
     }
 }
 
-#[cfg(target_os = "linux")]
 fn open(path: &Path, access: Access) -> io::Result<Handle> {
-    use rustix::fs::{Advice, OFlags, fadvise, fcntl_setfl};
-
-    let file = File::open(path)?;
-    match access {
-        Access::Direct => fcntl_setfl(&file, OFlags::DIRECT)?,
-        // Read-ahead would bring in pages that `drop_pages` does not know of.
-        Access::Buffered => _ = fadvise(&file, 0, None, Advice::Random),
-    }
-    Ok(Handle { file, path: path.into(), access })
+    Ok(Handle { file: platform::open(path, access)?, path: path.into(), access })
 }
-
-#[cfg(target_os = "linux")]
-fn drop_pages(file: &File, offset: u64, bytes: usize) {
-    // The kernel keeps a page that the range only partly covers, and pages may be this large.
-    const LARGEST_PAGE: u64 = 64 << 10;
-    let start = offset / LARGEST_PAGE * LARGEST_PAGE;
-    let bytes = (offset + bytes as u64).next_multiple_of(LARGEST_PAGE) - start;
-    let _ = rustix::fs::fadvise(file, start, bytes.try_into().ok(), rustix::fs::Advice::DontNeed);
-}
-
-#[cfg(target_vendor = "apple")]
-fn open(path: &Path, access: Access) -> io::Result<Handle> {
-    let file = File::open(path)?;
-    if access == Access::Direct {
-        rustix::fs::fcntl_nocache(&file, true)?;
-    }
-    Ok(Handle { file, path: path.into(), access })
-}
-
-/// macOS has no call that drops a file's pages.
-#[cfg(target_vendor = "apple")]
-fn drop_pages(_: &File, _: u64, _: usize) {}

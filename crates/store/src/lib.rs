@@ -6,12 +6,14 @@
 #[cfg(target_os = "linux")]
 mod aio;
 mod cache;
+mod disks;
 mod error;
 mod files;
 mod lanes;
 mod layout;
 mod lease;
 pub mod pages;
+mod platform;
 mod reader;
 mod region;
 mod replay;
@@ -20,7 +22,7 @@ mod table;
 mod trace;
 
 pub use error::{Error, Result};
-pub use files::{ALIGNMENT, Access, Files};
+pub use files::{ALIGNMENT, Access, Files, MOST_COPIES};
 pub use layout::{ExpertId, Layout, PARTS};
 pub use lease::{Lease, SlotId};
 pub use region::Region;

@@ -2,14 +2,9 @@
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 
-use rustix::mm::{self, MapFlags, ProtFlags};
-
-use crate::{Error, Result};
-
-const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
-const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+use crate::{Error, Result, platform};
 
 /// Zeroed bytes, aligned to [`Region::GRAIN`]. A region whose first `n` bytes have been used holds
 /// at most `n` bytes of memory, rounded up to the grain.
@@ -30,15 +25,12 @@ impl Region {
     pub const GRAIN: usize = 2 << 20;
 
     pub fn new(bytes: usize) -> Result<Self> {
-        let refused = |cause: rustix::io::Errno| Error::Memory { bytes, cause: cause.into() };
-        // SAFETY: the kernel picks the address, so no existing mapping is touched.
-        let mapping = unsafe {
-            mm::mmap_anonymous(ptr::null_mut(), mapped_bytes(bytes), READ_WRITE, PRIVATE)
-        }
-        .map_err(refused)?;
-        let mapping = NonNull::new(mapping.cast::<u8>()).expect("mmap does not return null");
+        let mapping =
+            platform::map(mapped_bytes(bytes)).map_err(|cause| Error::Memory { bytes, cause })?;
+        let mapping = NonNull::new(mapping).expect("a mapping is not at null");
         let region = Self { mapping, lead: mapping.align_offset(Self::GRAIN), bytes };
-        region.prefer_huge_pages();
+        // SAFETY: the range is whole pages of the new mapping.
+        unsafe { platform::prefer_huge_pages(region.as_ptr(), bytes / Self::GRAIN * Self::GRAIN) };
         Ok(region)
     }
 
@@ -60,24 +52,9 @@ impl Region {
         if bytes == 0 {
             return;
         }
-        let tail = self.as_ptr().wrapping_add(start).cast();
         // SAFETY: the range is whole pages of our own mapping, unused by the caller's promise.
-        #[cfg(target_os = "linux")]
-        let released = unsafe { mm::madvise(tail, bytes, mm::Advice::LinuxDontNeed) };
-        // SAFETY: as above. Elsewhere the advice is only a hint, so fresh pages replace the old.
-        #[cfg(not(target_os = "linux"))]
-        let released =
-            unsafe { mm::mmap_anonymous(tail, bytes, READ_WRITE, PRIVATE | MapFlags::FIXED) };
+        let released = unsafe { platform::release(self.as_ptr().wrapping_add(start), bytes) };
         debug_assert!(released.is_ok());
-    }
-
-    fn prefer_huge_pages(&self) {
-        #[cfg(target_os = "linux")]
-        {
-            let bytes = self.bytes / Self::GRAIN * Self::GRAIN;
-            // SAFETY: this advice changes no contents. A kernel without huge pages refuses it.
-            let _ = unsafe { mm::madvise(self.as_ptr().cast(), bytes, mm::Advice::LinuxHugepage) };
-        }
     }
 }
 
@@ -104,6 +81,6 @@ impl DerefMut for Region {
 impl Drop for Region {
     fn drop(&mut self) {
         // SAFETY: this is the mapping that `new` made, and no borrow of it outlives `self`.
-        let _ = unsafe { mm::munmap(self.mapping.as_ptr().cast(), mapped_bytes(self.bytes)) };
+        unsafe { platform::unmap(self.mapping.as_ptr(), mapped_bytes(self.bytes)) };
     }
 }

@@ -1,7 +1,6 @@
 //! `spillway launch`: a server, and a coding agent that is pointed at it.
 
 mod agent;
-mod child;
 
 use std::ffi::OsString;
 use std::process::{Command, ExitCode};
@@ -12,9 +11,9 @@ use clap::Args;
 use spillway_engine::{Model, Options, Plan};
 
 use self::agent::{Agent, Target};
-use crate::load;
 use crate::output::{note, warn};
 use crate::serve::{self, Serve};
+use crate::{load, platform};
 
 /// So many warnings are kept until the agent has left the screen.
 const HELD_WARNINGS: usize = 100;
@@ -31,7 +30,7 @@ pub struct Launch {
 
 pub fn launch(Launch { agent, mut serve, agent_arguments }: Launch) -> Result<ExitCode> {
     let (name, package) = (agent.program(), agent.npm_package());
-    let program = child::find(name).ok_or_else(|| {
+    let program = platform::find_program(name).ok_or_else(|| {
         anyhow!("{name} is not on the PATH. Install it with `npm install --global {package}`.")
     })?;
     serve.port.get_or_insert(0);
@@ -45,17 +44,32 @@ pub fn launch(Launch { agent, mut serve, agent_arguments }: Launch) -> Result<Ex
     let target = Target { url, key, model_name, context: plan.context() };
     let mut command = Command::new(program);
     agent.point(&mut command, &target)?;
-    child::bypass_proxy(&mut command, &address.ip().to_string());
+    bypass_proxy(&mut command, &address.ip().to_string());
 
+    let library = serve.library();
     let mut session = load::load(plan)?;
     let (held, warnings) = mpsc::sync_channel(HELD_WARNINGS);
     session.on_warning(move |warning| drop(held.try_send(warning.to_owned())));
-    let server = serve::start(&serve, listener, session)?;
+    let server = serve::start(&serve, listener, session, library)?;
     note(format_args!("Starting {name} with {} tokens of context.", target.context));
-    let status = child::run(command.args(agent_arguments));
+    let status = platform::run_in_foreground(command.args(agent_arguments));
     drop(server);
     warnings.try_iter().for_each(|warning| warn(&warning));
     status
+}
+
+/// Keeps the requests for `host` away from any proxy that the environment names.
+fn bypass_proxy(command: &mut Command, host: &str) {
+    let own = |name| std::env::var(name).ok().filter(|hosts| !hosts.is_empty());
+    for (name, other) in [("NO_PROXY", "no_proxy"), ("no_proxy", "NO_PROXY")] {
+        let hosts = match own(name).or_else(|| own(other)) {
+            // Many clients know this wildcard only when it stands alone.
+            Some(hosts) if hosts == "*" => hosts,
+            Some(hosts) => format!("{hosts},{host}"),
+            None => host.to_owned(),
+        };
+        command.env(name, hosts);
+    }
 }
 
 /// It keeps the machine's other users out.
@@ -68,23 +82,13 @@ fn random_key() -> Result<String> {
 
 /// An automatic context is at least what the agent needs.
 fn plan(agent: Agent, model: &Model, mut options: Options) -> Result<Plan> {
-    if options.context.is_some() {
-        return Ok(model.plan(&options)?);
-    }
     let (least, longest) = (agent.least_context(), model.maximum_context());
-    if longest < least {
+    if options.context.is_none() && longest < least {
         bail!(
             "{} needs {least} tokens of context, and this model has {longest}. Use another model, or try --context {longest}.",
             agent.program()
         );
     }
-    if let Some(plan) = model.plan(&options).ok().filter(|plan| plan.context() >= least) {
-        return Ok(plan);
-    }
-    options.context = Some(least);
-    model.plan(&options).map_err(|error| match error.to_string().split_once(", or --context") {
-        // The planner's other way out is a context that the agent cannot work in.
-        Some((budget, _)) => anyhow!("{budget}."),
-        None => error.into(),
-    })
+    options.least_context = least;
+    Ok(model.plan(&options)?)
 }

@@ -5,9 +5,11 @@ mod downloads;
 mod failures;
 mod granite;
 mod launch;
+mod machine;
 #[allow(dead_code, reason = "the hub's own tests use the rest")]
 #[path = "../../../hub/tests/hub/mock.rs"]
 mod mock;
+mod serving;
 mod state;
 
 use std::io::Write;

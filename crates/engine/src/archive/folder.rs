@@ -1,9 +1,8 @@
 //! The folder of saved state. Several processes may share it: a file appears whole or not at all,
 //! never changes, and may vanish at any time. Only files with our names are ever removed.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -13,7 +12,6 @@ use tempfile::NamedTempFile;
 use super::record::{Label, VERSION};
 
 const PARTIAL: &str = "partial-";
-const PRIVATE: u32 = 0o700;
 
 /// Saving leaves a disk so much free, or this share of a small one.
 const SPARED_BYTES: u64 = 1_000_000_000;
@@ -53,9 +51,19 @@ impl Folder {
     }
 
     /// Makes the folder if it is missing, and private in any case.
+    #[cfg(unix)]
     pub fn prepare(&self) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(PRIVATE).create(&self.path)?;
+        use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+
+        const PRIVATE: u32 = 0o700;
+        fs::DirBuilder::new().recursive(true).mode(PRIVATE).create(&self.path)?;
         fs::set_permissions(&self.path, fs::Permissions::from_mode(PRIVATE))
+    }
+
+    /// It inherits who may read it, which in the user's profile is the user.
+    #[cfg(windows)]
+    pub fn prepare(&self) -> io::Result<()> {
+        fs::create_dir_all(&self.path)
     }
 
     pub fn list(&self) -> Listing {
@@ -97,7 +105,8 @@ impl Folder {
     pub fn touch<'a>(&self, labels: impl Iterator<Item = &'a Label>) {
         let mut time = SystemTime::now();
         for label in labels {
-            let _ = File::open(self.path_of(label)).and_then(|file| file.set_modified(time));
+            let file = File::options().read(true).write(cfg!(windows)).open(self.path_of(label));
+            let _ = file.and_then(|file| file.set_modified(time));
             time -= Duration::from_micros(1);
         }
     }

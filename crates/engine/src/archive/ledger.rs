@@ -2,8 +2,7 @@
 //! first number is the format's version, and days are counted from 1970 in UTC.
 
 use std::fs::{File, OpenOptions};
-use std::io;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -22,28 +21,27 @@ pub fn written_bytes(folder: &Path) -> u64 {
 
 /// Adds `bytes`, unless that would pass `limit_bytes`. Says whether it did.
 pub fn spend(folder: &Path, bytes: u64, limit_bytes: u64) -> io::Result<bool> {
-    let file = OpenOptions::new()
-        .read(true)
-        .write(true)
-        .create(true)
-        .truncate(false)
-        .mode(0o600)
-        .open(folder.join(NAME))?;
+    let mut options = OpenOptions::new();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    let mut file =
+        options.read(true).write(true).create(true).truncate(false).open(folder.join(NAME))?;
     for _ in (0..LOCK_TRIES).take_while(|_| file.try_lock().is_err()) {
         std::thread::sleep(Duration::from_millis(1));
     }
     let total_bytes = read(&file).saturating_add(bytes);
     if total_bytes <= limit_bytes {
         let line = format!("1 {} {total_bytes}\n", today());
-        file.write_all_at(line.as_bytes(), 0)?;
+        file.rewind()?;
+        file.write_all(line.as_bytes())?;
         file.set_len(line.len() as u64)?;
     }
     Ok(total_bytes <= limit_bytes)
 }
 
-fn read(file: &File) -> u64 {
+fn read(mut file: &File) -> u64 {
     let mut line = [0; 64];
-    let length = file.read_at(&mut line, 0).unwrap_or(0);
+    let length = file.read(&mut line).unwrap_or(0);
     let line = String::from_utf8_lossy(&line[..length]);
     let bytes = line.strip_prefix(&format!("1 {} ", today())).and_then(|rest| rest.lines().next());
     bytes.and_then(|bytes| bytes.parse().ok()).unwrap_or(0)

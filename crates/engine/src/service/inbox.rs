@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use super::Status;
 use super::request::Request;
@@ -51,11 +52,12 @@ impl Inbox {
         self.status.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Sleeps until there is something to do, or nothing ever will be.
-    pub fn wait(&self) {
+    /// Sleeps until there is something to do, or nothing ever will be. False if `time` ran out first.
+    pub fn wait(&self, time: Duration) -> bool {
         let is_quiet =
             |mail: &mut Mail| mail.queue.is_empty() && mail.expected.is_empty() && !mail.is_closed;
-        drop(self.arrival.wait_while(self.mail(), is_quiet));
+        let woken = self.arrival.wait_timeout_while(self.mail(), time, is_quiet);
+        !woken.is_ok_and(|(_, outcome)| outcome.timed_out())
     }
 
     /// Refuses further requests, and fails those that wait.

@@ -4,10 +4,11 @@ mod idle;
 mod inbox;
 mod pace;
 mod request;
+mod rest;
 mod scheduler;
 mod status;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
 use self::inbox::{Inbox, MOST_EXPECTED};
@@ -31,7 +32,7 @@ pub struct Service {
     arena: Arena,
     constraints: bool,
     queue_limit: usize,
-    thread: Option<JoinHandle<()>>,
+    thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Service {
@@ -47,7 +48,7 @@ impl Service {
             .name("engine".into())
             .stack_size(STACK_BYTES)
             .spawn(|| scheduler.run());
-        let thread = Some(thread.map_err(spillway_store::Error::Thread)?);
+        let thread = Mutex::new(Some(thread.map_err(spillway_store::Error::Thread)?));
         Ok(Self { inbox, arena, constraints, queue_limit, thread })
     }
 
@@ -120,14 +121,19 @@ impl Service {
         status.peak_memory_bytes = machine::peak_resident_bytes();
         status
     }
+
+    /// Does what dropping it would, and so frees the session's memory. Later requests are refused.
+    pub fn close(&self) {
+        self.inbox.close();
+        let thread = self.thread.lock().ok().and_then(|mut thread| thread.take());
+        // A listener may hold the last reference, and a thread cannot wait for itself.
+        let other = thread.filter(|thread| thread.thread().id() != std::thread::current().id());
+        let _ = other.map(JoinHandle::join);
+    }
 }
 
 impl Drop for Service {
     fn drop(&mut self) {
-        self.inbox.close();
-        // A listener may hold the last reference, and a thread cannot wait for itself.
-        let other =
-            self.thread.take().filter(|thread| thread.thread().id() != std::thread::current().id());
-        let _ = other.map(JoinHandle::join);
+        self.close();
     }
 }

@@ -86,7 +86,7 @@ impl Scheduler {
                 self.decode();
             } else {
                 self.observe();
-                self.inbox.wait();
+                self.rest();
                 self.read_expected();
             }
         }

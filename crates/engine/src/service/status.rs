@@ -20,6 +20,8 @@ pub struct Status {
     pub conversations: usize,
     /// The budget.
     pub memory_bytes: u64,
+    /// How much of it is left to other programs for now.
+    pub withheld_bytes: u64,
     /// The process's resident memory.
     pub resident_bytes: u64,
     /// The most that this has been.
@@ -87,6 +89,7 @@ impl Status {
         self.conversation_bytes = sequence_bytes + arena.lent_bytes(demand.borrowed_bytes);
         self.expert_slots = arena.shares(demand, 1).slots.min(arena.experts);
         self.expert_cache_bytes = self.expert_slots as u64 * arena.costs.slot_bytes;
+        self.withheld_bytes = arena.ration.withheld_of_room();
         self.disk_bytes_read = runner.files.bytes_read();
 
         let store = runner.backend.store();

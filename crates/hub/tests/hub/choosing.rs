@@ -67,7 +67,10 @@ fn a_quant_picks_its_whole_set_and_one_projector() {
         assert_eq!(fs::read(path).unwrap(), content(entry));
         assert_eq!(mock.downloads().len(), count, "{quant}");
     }
-    assert_eq!(fs::read(mock.folder().join("mmproj-F16.gguf")).unwrap(), content("mmproj-F16.gguf"));
+    assert_eq!(
+        fs::read(mock.folder().join("mmproj-F16.gguf")).unwrap(),
+        content("mmproj-F16.gguf")
+    );
     for (model, cause) in [("owner/name:Q4_K", "IQ4_XS, "), ("owner/name:Q6_K", "1 of the 2")] {
         let message = mock.resolve(model).unwrap_err().to_string();
         assert!(message.contains(cause), "{message}");
@@ -81,7 +84,10 @@ fn no_file_name_leads_out_of_the_folder() {
     for name in ["../m.gguf", "a/../../m.gguf", &absolute, "..\\m.gguf", ".spillway/m.gguf"] {
         let mock = Mock::new(&[name]);
         assert!(matches!(mock.resolve("owner/name"), Err(Error::BadAnswer(_))), "{name}");
-        assert!(matches!(mock.hub.preview("owner/name", |_| {}), Err(Error::BadAnswer(_))), "{name}");
+        assert!(
+            matches!(mock.hub.preview("owner/name", |_| {}), Err(Error::BadAnswer(_))),
+            "{name}"
+        );
         assert!(mock.downloads().is_empty());
     }
 }

@@ -126,7 +126,10 @@ fn shelve(source: Source, root: &Path) -> PathBuf {
         Source::Ollama => {
             let kind = "application/vnd.ollama.image.model";
             let layer = json!({"mediaType": kind, "digest": format!("sha256:{digest}"), "size": bytes.len()});
-            put(root.join("manifests/hf.co/owner/name/Q8_0"), json!({"layers": [layer]}).to_string());
+            put(
+                root.join("manifests/hf.co/owner/name/Q8_0"),
+                json!({"layers": [layer]}).to_string(),
+            );
             put(root.join(format!("blobs/sha256-{digest}")), bytes)
         }
         _ => put(root.join("owner/name").join(QUANTS[1]), bytes),
@@ -144,7 +147,9 @@ fn another_tools_model_is_used_in_place_and_never_changed() {
         assert!(mock.state().requests.is_empty());
         assert!(mock.hub.pull(name, true, |_| {}).unwrap().path == path);
         assert!(mock.downloads().is_empty());
-        assert!(matches!(mock.hub.remove(name), Err(Error::NotOurs { tool, .. }) if tool == source));
+        assert!(
+            matches!(mock.hub.remove(name), Err(Error::NotOurs { tool, .. }) if tool == source)
+        );
 
         spoil(&path);
         let spoiled = fs::read(&path).unwrap();

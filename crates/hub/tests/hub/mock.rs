@@ -22,6 +22,7 @@ pub enum Fault {
     /// Closes the connection at this offset of the file.
     StopsAt(usize),
     /// Falls silent there, until the client goes.
+    #[allow(dead_code, reason = "it is for the tests of the command, which can be killed")]
     StallsAt(usize),
     /// Closes each connection after this many bytes.
     DropsAfter(usize),
@@ -113,7 +114,8 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) {
     let range = header("range: bytes=").and_then(|range| range.split_once('-'));
     let request = Request {
         path: path.replace("%20", " "),
-        range: range.map(|(first, last)| first.parse().unwrap()..last.parse::<usize>().unwrap() + 1),
+        range: range
+            .map(|(first, last)| first.parse().unwrap()..last.parse::<usize>().unwrap() + 1),
         has_token: header("authorization: Bearer ") == Some("secret"),
     };
     let ((status, headers, mut body), fault) = {

@@ -74,7 +74,8 @@ fn pieces_survive_any_series_of_faults() {
             assert!(matches!(mock.resolve("owner/name"), Err(Error::Network { .. })));
         }
         let kept_bytes = mock.hub.list()[0].size_bytes as usize;
-        let faults = [Fault::None, Fault::IgnoresRange, Fault::RefusesRange, Fault::DropsAfter(900)];
+        let faults =
+            [Fault::None, Fault::IgnoresRange, Fault::RefusesRange, Fault::DropsAfter(900)];
         let fault = random.choice(faults).unwrap();
         mock.state().fault = fault.clone();
         mock.downloads();
@@ -89,11 +90,8 @@ fn pieces_survive_any_series_of_faults() {
 #[test]
 fn a_busy_server_is_left_alone_for_as_long_as_it_asks() {
     let mock = Mock::new(&[FILE]);
-    mock.state().refusals = vec![
-        ("/api", 429, "x: y"),
-        ("/owner", 503, "x: y"),
-        ("/owner", 429, "retry-after: 1"),
-    ];
+    mock.state().refusals =
+        vec![("/api", 429, "x: y"), ("/owner", 503, "x: y"), ("/owner", 429, "retry-after: 1")];
     let mut pauses = Vec::new();
     let path = mock.hub.resolve("owner/name", |progress| {
         if let Progress::Pausing { time, .. } = progress {
@@ -165,7 +163,9 @@ fn wrong_bytes_leave_no_file_be_it_large_or_small() {
     for names in [&[FILE][..], &["config.json", "model.safetensors"]] {
         let mock = Mock::new(names);
         mock.state().fault = Fault::Corrupts;
-        assert!(matches!(mock.resolve("owner/name"), Err(Error::Mismatch(name)) if name == names[0]));
+        assert!(
+            matches!(mock.resolve("owner/name"), Err(Error::Mismatch(name)) if name == names[0])
+        );
         assert!(parts(&mock).is_empty() && !mock.folder().join(names[0]).exists());
     }
 }

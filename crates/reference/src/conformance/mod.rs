@@ -28,7 +28,10 @@ macro_rules! conformance_tests {
         $crate::conformance_tests!(@tests $factory, 0.0, $($behaviour)*);
     };
     ($factory:expr, quantized_tolerance = $tolerance:expr) => {
-        $crate::conformance_tests!(@tests $factory, $tolerance,
+        $crate::conformance_tests!(@all tests $factory, $tolerance);
+    };
+    (@all $form:ident $factory:expr, $tolerance:expr) => {
+        $crate::conformance_tests!(@$form $factory, $tolerance,
             elementwise_operations_match_the_reference_in_any_pieces
             float_products_match_the_reference_in_any_pieces
             block_products_match_the_reference_in_any_pieces
@@ -51,6 +54,10 @@ macro_rules! conformance_tests {
             a_pass_dropped_after_routing_leaves_no_trace
         );
     };
+    (@list $factory:expr, $tolerance:expr, $($behaviour:ident)*) => {
+        /// Each behaviour with its name, for running them outside a test. One that fails panics.
+        pub const BEHAVIOURS: &[(&str, Behaviour)] = &[$((stringify!($behaviour), $behaviour)),*];
+    };
     (@tests $factory:expr, $tolerance:expr, $($behaviour:ident)*) => {$(
         #[test]
         fn $behaviour() {
@@ -61,3 +68,6 @@ macro_rules! conformance_tests {
         }
     )*};
 }
+
+pub type Behaviour = fn(&Subject);
+conformance_tests!(@all list (), ());

@@ -37,6 +37,10 @@ impl Subject {
         Some(Self { factory: Box::new(factory), quantized_tolerance })
     }
 
+    pub fn of(factory: impl Fn() -> Box<dyn Device> + 'static, quantized_tolerance: f32) -> Self {
+        Self { factory: Box::new(factory), quantized_tolerance }
+    }
+
     pub(super) fn device(&self) -> Box<dyn Device> {
         (self.factory)()
     }

@@ -64,10 +64,8 @@ impl Store {
         self.reads += 1;
         let placement = self.layout.placement(key);
         let start = self.buffers.start(buffer);
-        self.requests.extend(placement.reads().iter().map(|&read| Request {
-            read,
-            destination: start.wrapping_add(read.at),
-            ticket,
+        self.requests.extend(placement.reads().iter().map(|&read| {
+            self.disks.route(Request { read, destination: start.wrapping_add(read.at), ticket })
         }));
         let open_reads = placement.reads().len();
         self.flights[ticket] = Some(Flight { key, place, open_reads, error: None, demanded });
@@ -101,6 +99,7 @@ impl Store {
         self.waited += start.map_or(Duration::ZERO, |start| start.elapsed());
         let mut completions = std::mem::take(&mut self.completions);
         for (ticket, result) in completions.drain(..) {
+            let ticket = self.disks.complete(ticket);
             let flight = self.flights[ticket].as_mut().expect("a read belongs to a flight");
             flight.open_reads -= 1;
             flight.error = flight.error.take().or(result.err());

@@ -8,6 +8,7 @@ use crate::{ExpertId, Lease, Result};
 impl Store {
     /// Starts a layer with no picks, abandoning what is left of the last.
     pub fn begin(&mut self, layer: usize) {
+        self.heed_limit();
         self.abandon();
         self.first_key = self.layout.key(layer, 0);
         self.wanted.fill(false);
@@ -55,6 +56,9 @@ impl Store {
     pub fn anticipate(&mut self, layer: usize, experts: impl IntoIterator<Item = ExpertId>) {
         if self.landing != Landing::InSlots {
             return;
+        }
+        if self.remaining() == 0 {
+            self.heed_limit();
         }
         for expert in experts {
             let key = self.layout.key(layer, expert);

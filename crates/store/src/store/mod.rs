@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use self::flights::{FLIGHTS, Flight};
 use crate::cache::Cache;
+use crate::disks::Disks;
 use crate::lanes::LANES;
 use crate::layout::Key;
 use crate::lease::{Buffers, Pins, Place};
@@ -40,9 +41,13 @@ pub struct Store {
     // Before `buffers`, so that reads in flight end before their memory goes.
     reader: Box<dyn Reader>,
     buffers: Arc<Buffers>,
+    disks: Disks,
     layout: Layout,
     landing: Landing,
     maximum_slots: usize,
+    /// What the last [`Self::resize`] gave, and who may cut that before the next.
+    granted_slots: usize,
+    limit: Option<Box<dyn Fn() -> usize + Send>>,
     /// No read has gone to a slot from the first number on, and no write from the second.
     used_slots: usize,
     committed_slots: usize,
@@ -97,6 +102,9 @@ impl Store {
             buffers: Arc::new(buffers),
             landing,
             maximum_slots,
+            disks: Disks::new(&files),
+            granted_slots: 0,
+            limit: None,
             used_slots: 0,
             committed_slots: 0,
             cache: Cache::new(layout.experts(), 0),

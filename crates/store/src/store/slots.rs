@@ -24,6 +24,24 @@ impl Store {
     /// returns their memory to the system.
     pub fn resize(&mut self, slots: usize) {
         assert!(slots <= self.maximum_slots);
+        self.granted_slots = slots;
+        self.set_slots(slots);
+    }
+
+    /// Has `limit` cut the slots, or give them back, at the start of each layer, so that a long
+    /// pass need not end first. The back end must hold no lease then, and no table of the slots.
+    pub fn limit_by(&mut self, limit: impl Fn() -> usize + Send + 'static) {
+        self.limit = Some(Box::new(limit));
+    }
+
+    pub(super) fn heed_limit(&mut self) {
+        let allowed = self.limit.as_ref().map(|limit| limit().min(self.granted_slots));
+        if let Some(slots) = allowed.filter(|&slots| slots != self.slots()) {
+            self.set_slots(slots);
+        }
+    }
+
+    fn set_slots(&mut self, slots: usize) {
         if slots < self.slots() {
             self.abandon();
             self.settle();

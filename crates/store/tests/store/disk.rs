@@ -54,10 +54,17 @@ impl Disk {
     }
 
     pub fn store(&self, access: Access, landing: Landing, slots: usize) -> Store {
-        let files = Arc::new(Files::open_with(&self.paths(), access).unwrap());
-        let mut store =
-            Store::new(files, Layout::new(self.experts.clone()), LAYERS * EXPERTS, landing)
-                .unwrap();
+        self.store_on(Files::open_with(&self.paths(), access).unwrap(), landing, slots)
+    }
+
+    pub fn store_on(&self, files: Files, landing: Landing, slots: usize) -> Store {
+        let mut store = Store::new(
+            Arc::new(files),
+            Layout::new(self.experts.clone()),
+            LAYERS * EXPERTS,
+            landing,
+        )
+        .unwrap();
         store.resize(slots);
         store
     }

@@ -1,6 +1,8 @@
 use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use spillway_store::{Access, Counters, Error, ExpertId, Landing, Result, Store};
+use spillway_store::{Access, Counters, Error, ExpertId, Files, Landing, Result, Store};
 
 use crate::disk::{Disk, EXPERTS, LAYERS, picks};
 
@@ -45,6 +47,40 @@ fn every_lease_has_its_experts_bytes_whatever_else_happens() {
                 }
             }
         }
+    }
+}
+
+#[test]
+fn a_limit_cuts_the_slots_at_the_next_layer_and_gives_them_back() {
+    let (disk, mut random, mut slots) = (Disk::new(), fastrand::Rng::with_seed(2), HashMap::new());
+    let mut store = disk.store(Access::Direct, Landing::InSlots, 20);
+    let limit = Arc::new(AtomicUsize::new(0));
+    let seen = limit.clone();
+    store.limit_by(move || seen.load(Ordering::Relaxed));
+    for step in 0..100 {
+        let (layer, allowed) = (step % LAYERS, random.usize(1..30));
+        limit.store(random.usize(1..30), Ordering::Relaxed);
+        store.anticipate(layer, picks(&mut random, 4));
+        limit.store(allowed, Ordering::Relaxed);
+        check_layer(&disk, &mut store, &mut slots, layer, &picks(&mut random, 6)).unwrap();
+        assert_eq!(store.slots(), allowed.min(20));
+    }
+}
+
+#[test]
+fn reads_go_to_every_copy_and_a_fault_names_the_one_that_has_it() {
+    let all: Vec<_> = (0..EXPERTS as ExpertId).collect();
+    for broken in 0..2 {
+        let (disks, mut slots) = ([Disk::new(), Disk::new()], HashMap::new());
+        let mut files = Files::open(&disks[0].paths()).unwrap();
+        files.add_copy(Files::open(&disks[1].paths()).unwrap());
+        let mut store = disks[0].store_on(files, Landing::InSlots, 4);
+        check_layer(&disks[0], &mut store, &mut slots, 0, &all).unwrap();
+        disks[broken].paths().iter().for_each(|path| std::fs::write(path, "").unwrap());
+        let error = check_layer(&disks[0], &mut store, &mut slots, 1, &all).unwrap_err();
+        assert!(
+            matches!(error, Error::Shrunk { path, .. } if disks[broken].paths().contains(&path))
+        );
     }
 }
 

@@ -1,5 +1,3 @@
-//! Runs an agent in the foreground, as a shell would.
-
 use std::env;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
@@ -11,28 +9,14 @@ use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-pub fn find(program: &str) -> Option<PathBuf> {
+pub fn find_program(program: &str) -> Option<PathBuf> {
     env::split_paths(&env::var_os("PATH")?)
         .map(|folder| folder.join(program))
         .find(|path| path.is_file() && access(path, Access::EXEC_OK).is_ok())
 }
 
-/// Keeps the requests for `host` away from any proxy that the environment names.
-pub fn bypass_proxy(command: &mut Command, host: &str) {
-    let own = |name| env::var(name).ok().filter(|hosts| !hosts.is_empty());
-    for (name, other) in [("NO_PROXY", "no_proxy"), ("no_proxy", "NO_PROXY")] {
-        let hosts = match own(name).or_else(|| own(other)) {
-            // Many clients know this wildcard only when it stands alone.
-            Some(hosts) if hosts == "*" => hosts,
-            Some(hosts) => format!("{hosts},{host}"),
-            None => host.to_owned(),
-        };
-        command.env(name, hosts);
-    }
-}
-
 /// Gives the command's exit status, or 128 plus the signal that ended it.
-pub fn run(command: &mut Command) -> Result<ExitCode> {
+pub fn run_in_foreground(command: &mut Command) -> Result<ExitCode> {
     // The terminal sends Ctrl-C and Ctrl-\ to the agent too. They are caught here, not ignored,
     // since the agent would inherit that.
     let mut signals = Signals::new([SIGINT, SIGQUIT, SIGTERM, SIGHUP, SIGCHLD])?;

@@ -1,18 +1,37 @@
 //! What the machine, or the container, has to offer.
 
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg_attr(target_vendor = "apple", path = "macos.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+mod platform;
+
 use std::fs;
 use std::path::Path;
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
+pub use self::platform::{peak_resident_bytes, pressure};
+
+/// The system's own word on its memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(dead_code, reason = "each system has some of the levels")]
+pub enum Pressure {
+    Normal,
+    Raised,
+    Critical,
+}
+
+/// The memory of the machine, or of the container.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Machine {
+    /// All of it.
     pub total_bytes: u64,
     /// What can be taken without pushing anything but cached files out.
     pub free_bytes: u64,
 }
 
 impl Machine {
+    /// As it is now.
     pub fn detect() -> Self {
         let mut system = System::new();
         system.refresh_memory();
@@ -60,7 +79,8 @@ fn number_after(text: &str, label: &str) -> Option<u64> {
 /// hardware thread adds nothing to kernels that already fill its multipliers.
 pub fn cores() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    System::physical_core_count().map_or(allowed, |cores| cores.clamp(1, allowed))
+    let cores = platform::performance_cores().or_else(System::physical_core_count);
+    cores.map_or(allowed, |cores| cores.clamp(1, allowed))
 }
 
 /// The memory that this process has resident, or zero if the system does not say.
@@ -70,26 +90,6 @@ pub fn resident_bytes() -> u64 {
         (System::new(), ProcessRefreshKind::nothing().without_tasks().with_memory());
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[id]), false, memory);
     system.process(id).map_or(0, sysinfo::Process::memory)
-}
-
-/// The most memory that this process has had resident.
-#[cfg(target_os = "linux")]
-pub fn peak_resident_bytes() -> u64 {
-    // `getrusage` would also count the parent's memory, up to the `exec`.
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    number_after(&status, "VmHWM:").unwrap_or(0) * 1024
-}
-
-#[cfg(target_vendor = "apple")]
-#[allow(unsafe_code)]
-pub fn peak_resident_bytes() -> u64 {
-    let mut usage = std::mem::MaybeUninit::<libc::rusage>::zeroed();
-    // SAFETY: the call writes one `rusage`, for which zeros are valid too.
-    let usage = unsafe {
-        libc::getrusage(libc::RUSAGE_SELF, usage.as_mut_ptr());
-        usage.assume_init()
-    };
-    usage.ru_maxrss as u64
 }
 
 #[cfg(test)]

@@ -1,0 +1,92 @@
+//! The speeds to expect of the models that have short names, with no need for their files.
+
+use anyhow::Result;
+use spillway_engine::doctor::{Cached, Encoding, Float, Machine, Speeds, Workload};
+use spillway_engine::{Bytes, Estimate};
+
+use crate::output::line;
+
+pub const QUANTIZED: Encoding = Encoding::Q4K;
+pub const FLOATS: Encoding = Encoding::Float(Float::Bf16);
+
+const BUDGETS_GB: [u64; 5] = [1, 3, 6, 12, 24];
+/// The program, the tokenizer and a prompt's scratch; and on a card, the driver too.
+const HOST_BYTES: f64 = 0.15e9;
+const CARD_BYTES: f64 = 0.7e9;
+
+struct Known {
+    name: &'static str,
+    is_quantized: bool,
+    /// Keys and values for 4,096 tokens of context.
+    state_bytes: f64,
+    workload: Workload,
+}
+
+const fn known(name: &'static str, is_quantized: bool, figures: [f64; 5]) -> Known {
+    let [state_bytes, dense_bytes, expert_bytes, picked_share, multiply_adds] = figures;
+    let workload = Workload { dense_bytes, expert_bytes, picked_share, multiply_adds };
+    Known { name, is_quantized, state_bytes, workload }
+}
+
+/// Computed from each model's published configuration.
+const KNOWN: &[Known] = &[
+    known("qwen3.6", true, [0.08e9, 2.15e9, 19.57e9, 8.0 / 256.0, 2.44e9]),
+    known("qwen3.6-mlx", true, [0.08e9, 1.24e9, 18.12e9, 8.0 / 256.0, 2.44e9]),
+    known("qwen3", true, [0.40e9, 0.82e9, 17.55e9, 8.0 / 128.0, 2.73e9]),
+    known("granite", false, [0.20e9, 0.25e9, 2.42e9, 8.0 / 32.0, 0.38e9]),
+];
+
+/// A back end, as it was measured.
+pub struct Engine {
+    pub name: &'static str,
+    pub quantized: Speeds,
+    pub floats: Speeds,
+}
+
+impl Known {
+    /// None if the model does not fit.
+    fn estimate(&self, engine: &Engine, disk: f64, budget_bytes: f64) -> Option<Estimate> {
+        let speeds = if self.is_quantized { engine.quantized } else { engine.floats };
+        let share =
+            |bytes: f64| (bytes > 0.0).then(|| (bytes / self.workload.expert_bytes).min(1.0));
+        let (fixed_bytes, host_bytes) =
+            (self.workload.dense_bytes + self.state_bytes, budget_bytes - HOST_BYTES);
+        let cached = match speeds.card_bytes {
+            None => Cached { near: share(host_bytes - fixed_bytes)?, behind_card: None },
+            Some(free_bytes) => Cached {
+                near: share(0.9 * free_bytes as f64 - CARD_BYTES - fixed_bytes)?,
+                behind_card: Some(share(host_bytes)?),
+            },
+        };
+        Some(self.workload.estimate(speeds, disk, cached, usize::MAX))
+    }
+}
+
+pub fn show(machine: Machine, engines: &[Engine], disk: f64) -> Result<()> {
+    let budgets = BUDGETS_GB.map(|gigabytes| gigabytes * 1_000_000_000);
+    let budgets = || budgets.into_iter().filter(|&bytes| bytes <= machine.total_bytes);
+    line("\nExpected tokens a second, and seconds to the first token after a prompt of 1,000.")?;
+    for engine in engines {
+        let heading: String = budgets().map(|bytes| format!("{:>13}", Bytes(bytes))).collect();
+        line(format_args!("\n{:14}{heading}", format!("{}, --memory", engine.name)))?;
+        for model in KNOWN {
+            let cell = |bytes: u64| match model.estimate(engine, disk, bytes as f64) {
+                Some(Estimate { decode_tokens_per_second, first_token_seconds, .. }) => {
+                    format!("{decode_tokens_per_second:7.1} {first_token_seconds:3.0} s")
+                }
+                None => format!("{:>13}", "too small"),
+            };
+            line(format_args!("{:14}{}", model.name, budgets().map(cell).collect::<String>()))?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_short_name_has_a_forecast() {
+        let short_names = spillway_hub::SHORT_NAMES.iter().map(|(name, _)| *name);
+        assert!(short_names.eq(super::KNOWN.iter().map(|model| model.name)));
+    }
+}

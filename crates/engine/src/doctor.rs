@@ -1,0 +1,8 @@
+//! What `spillway doctor` needs of the engine. Unlike the rest of the API, it may change.
+
+pub use spillway_formats::{Encoding, Float};
+
+pub use crate::device::find as device;
+pub use crate::estimate::{Cached, Workload};
+pub use crate::machine::Machine;
+pub use crate::probe::{Speeds, WEIGHT_BYTES, folder_disk};

@@ -1,0 +1,150 @@
+//! Short measurements of a back end and of a disk, with the code that a model would run.
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use spillway_formats::{Encoding, Extent, FileId, Matrix};
+use spillway_ops::{Device, Manifest, MatrixId, Rows, Shares};
+use spillway_store::{ExpertId, Files, Landing, Layout, PARTS, Store, pages};
+
+use crate::{Error, ErrorKind, Model, Result};
+
+/// Far more than a processor's caches, and less than any real model's dense weights.
+pub const WEIGHT_BYTES: u64 = 192 << 20;
+/// A matrix of a typical layer, and the tokens that share one in a prompt.
+const WIDTH: usize = 2048;
+const PROMPT_TOKENS: usize = 128;
+/// What each of the three measurements takes.
+const TIME: Duration = Duration::from_millis(300);
+
+/// The reads that a layer's misses make at once, and the size of each.
+const MISSES: usize = 4;
+const PART_BYTES: usize = 576 << 10;
+/// 113 MB in all.
+const TRIAL_EXPERTS: usize = 64;
+
+/// How fast a back end multiplies by matrices.
+#[derive(Clone, Copy, Debug)]
+pub struct Speeds {
+    /// For one token, which is bound by memory.
+    pub weight_bytes_per_second: f64,
+    /// For many, which is bound by arithmetic.
+    pub multiply_adds_per_second: f64,
+    /// What is free on the device, if it has memory of its own.
+    pub card_bytes: Option<u64>,
+}
+
+fn unwritable(folder: &Path) -> impl Fn(io::Error) -> Error {
+    move |cause| {
+        let message = format!("cannot write a trial file in {folder:?}: {cause}. Make room there.");
+        Error::new(ErrorKind::Io, message)
+    }
+}
+
+impl Speeds {
+    /// Times products with about `bytes` of matrices. They hold zeros, which take as long as any.
+    pub fn measure(device: Box<dyn Device>, encoding: Encoding, bytes: u64) -> Result<Self> {
+        let planes = encoding
+            .row_bytes(WIDTH)
+            .map(|row_bytes| Extent { bytes: WIDTH * row_bytes, ..Extent::default() });
+        let matrix = Matrix { rows: WIDTH, columns: WIDTH, encoding, planes };
+        let count = (bytes as usize).div_ceil(matrix.bytes()).max(1);
+        let manifest = Manifest { matrices: vec![matrix; count], ..Manifest::default() };
+        let zeros = tempfile::NamedTempFile::new()
+            .and_then(|file| file.as_file().set_len(matrix.bytes() as u64).map(|()| file))
+            .map_err(unwritable(&std::env::temp_dir()))?;
+        let (costs, floats) = (device.costs(&manifest)?, PROMPT_TOKENS * WIDTH);
+        let (slots, scratch_floats) = (costs.minimum_slots, 2 * floats);
+        let shares = Shares { tokens: PROMPT_TOKENS, scratch_floats, slots, ..Shares::default() };
+        let files = Arc::new(Files::open(&[zeros.path().into()])?);
+        let mut backend = device.load(&manifest, files, shares, &mut |_| {})?;
+        backend.reserve(shares)?;
+        let rows = |start: usize, count: usize| Rows { start, count, width: WIDTH };
+        backend.write(rows(0, PROMPT_TOKENS), &vec![1.0; floats]);
+        let mut products_per_second = |tokens: usize, count: usize| {
+            let seconds = typical_seconds(|| {
+                (0..count).for_each(|id| {
+                    backend.project(rows(floats, tokens), rows(0, tokens), MatrixId(id))
+                });
+                Ok(backend.read(Rows { start: floats, count: 1, width: 1 }, &mut [0.0])?)
+            });
+            seconds.map(|seconds| count as f64 / seconds)
+        };
+        Ok(Self {
+            weight_bytes_per_second: products_per_second(1, count)? * matrix.bytes() as f64,
+            multiply_adds_per_second: products_per_second(PROMPT_TOKENS, count.min(8))?
+                * (floats * WIDTH) as f64,
+            card_bytes: costs.card_bytes,
+        })
+    }
+}
+
+/// The median of some rounds, after one that warms everything up.
+fn typical_seconds(mut round: impl FnMut() -> Result<()>) -> Result<f64> {
+    round()?;
+    let (start, mut times) = (Instant::now(), Vec::new());
+    while times.is_empty() || start.elapsed() < TIME && times.len() < 100 {
+        let start = Instant::now();
+        round()?;
+        times.push(start.elapsed());
+    }
+    times.sort();
+    Ok(times[times.len() / 2].as_secs_f64())
+}
+
+/// The bytes a second at which a model's experts are read.
+pub fn model_disk(model: &Model) -> Result<f64> {
+    let manifest = model.network().manifest();
+    let counts: Vec<_> = manifest.mixtures.iter().map(|layer| layer.experts.len()).collect();
+    read_speed(Files::open(model.files())?, manifest.layout(), &counts)
+}
+
+/// The same for the disk of `folder`, from a file that is written there and removed.
+pub fn folder_disk(folder: &Path) -> Result<f64> {
+    let write = || {
+        let mut file = tempfile::Builder::new().prefix(".spillway-trial-").tempfile_in(folder)?;
+        pages::avoid_cache(file.as_file());
+        // Bytes that a disk cannot compress.
+        let (mut noise, mut expert) =
+            (blake3::Hasher::new().finalize_xof(), vec![0; 3 * PART_BYTES]);
+        for number in 1..=TRIAL_EXPERTS {
+            noise.fill(&mut expert);
+            file.write_all(&expert)?;
+            if number % 8 == 0 {
+                pages::sync_and_drop(file.as_file())?;
+            }
+        }
+        Ok(file)
+    };
+    let file = write().map_err(unwritable(folder))?;
+    let expert = |number: usize| -> [Extent; PARTS] {
+        std::array::from_fn(|part| Extent {
+            file: FileId(0),
+            offset: ((part / 3 * TRIAL_EXPERTS + number) * PART_BYTES) as u64,
+            bytes: if part % 3 == 0 { PART_BYTES } else { 0 },
+        })
+    };
+    let layout = Layout::new([(0..TRIAL_EXPERTS).map(expert)]);
+    read_speed(Files::open(&[file.path().into()])?, layout, &[TRIAL_EXPERTS])
+}
+
+/// Reads a few experts at a time, layer after layer, as decoding would.
+fn read_speed(files: Files, layout: Layout, experts: &[usize]) -> Result<f64> {
+    let files = Arc::new(files);
+    let mut store = Store::new(files.clone(), layout, MISSES, Landing::InSlots)?;
+    store.resize(MISSES);
+    store.fresh_memory(MISSES).fill(0);
+    let stride = |layer: usize| experts[layer].div_ceil(MISSES);
+    let firsts = 0..(0..experts.len()).map(stride).min().unwrap_or(0);
+    let rounds = firsts.flat_map(|first| (0..experts.len()).map(move |layer| (layer, first)));
+    let start = Instant::now();
+    for (layer, first) in rounds.take_while(|_| start.elapsed() < 2 * TIME) {
+        let spread = (first..experts[layer]).step_by(stride(layer));
+        let picks: Vec<_> = spread.map(|expert| expert as ExpertId).collect();
+        store.request(layer, &picks, picks.len());
+        while store.wait()?.is_some() {}
+    }
+    Ok(files.bytes_read() as f64 / start.elapsed().as_secs_f64())
+}

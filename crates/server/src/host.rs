@@ -1,0 +1,91 @@
+//! The model that is loaded, and changing it for one that a request names.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use axum::extract::FromRef;
+use spillway_engine::Service;
+
+use crate::App;
+use crate::failure::{Failure, Kind, Result};
+
+/// Between two looks at whether the answers of the old model have ended.
+const GLANCE: Duration = Duration::from_millis(20);
+
+/// The models that a request may ask for. Only one is loaded at a time.
+pub trait Library: Send + Sync {
+    /// One for each model, among them [`crate::Settings::model_name`].
+    fn names(&self) -> Vec<&str>;
+
+    /// The one of those that `name` stands for, if any.
+    fn listed_name(&self, name: &str) -> Option<&str>;
+
+    /// It is called only once the last model has freed its memory.
+    fn load(&self, name: &str) -> Result<Service, String>;
+}
+
+#[derive(Clone)]
+pub(crate) struct Host {
+    app: Arc<Mutex<Arc<App>>>,
+    /// False once a service has been closed, until another has started.
+    is_loaded: Arc<AtomicBool>,
+}
+
+impl FromRef<Host> for Arc<App> {
+    fn from_ref(host: &Host) -> Self {
+        host.app()
+    }
+}
+
+impl Host {
+    pub fn new(app: Arc<App>) -> Self {
+        Self { app: Arc::new(Mutex::new(app)), is_loaded: Arc::new(true.into()) }
+    }
+
+    pub fn app(&self) -> Arc<App> {
+        self.app.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// The model for a request that names `wanted`: the loaded one, unless the library has that.
+    /// The caller has the turn to parse, so later requests wait in order while this one loads.
+    pub fn serving(&self, wanted: Option<&str>) -> Result<Arc<App>> {
+        let app = self.app();
+        let (Some(library), loaded) = (&app.settings.library, &*app.settings.model_name) else {
+            return Ok(app);
+        };
+        let wanted = wanted.and_then(|name| library.listed_name(name)).unwrap_or(loaded);
+        if wanted == loaded && self.is_loaded.load(Ordering::Relaxed) {
+            return Ok(app);
+        }
+        while app.open_requests.load(Ordering::Relaxed) > 0 {
+            std::thread::sleep(GLANCE);
+        }
+        self.is_loaded.store(false, Ordering::Relaxed);
+        app.service.close();
+        // After a failure, the next request loads the model that it names, or else the old one.
+        let service = library.load(wanted).map_err(|cause| {
+            Failure::new(Kind::Invalid, format!("{wanted} cannot be loaded: {cause}"))
+        })?;
+        let mut settings = app.settings.clone();
+        settings.model_name = wanted.into();
+        let next = Arc::new(App {
+            service: service.into(),
+            settings,
+            pools: app.pools.clone(),
+            started: app.started,
+            open_requests: AtomicUsize::new(0),
+        });
+        *self.app.lock().unwrap_or_else(PoisonError::into_inner) = next.clone();
+        self.is_loaded.store(true, Ordering::Relaxed);
+        Ok(next)
+    }
+}
+
+impl App {
+    /// The models that are not loaded.
+    pub(crate) fn other_names(&self) -> impl Iterator<Item = &str> {
+        let names = self.settings.library.iter().flat_map(|library| library.names());
+        names.filter(|name| *name != self.settings.model_name)
+    }
+}

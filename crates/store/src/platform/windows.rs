@@ -1,0 +1,149 @@
+//! Untested: this has only been type-checked.
+
+use std::fs::File;
+use std::io;
+use std::os::windows::ffi::OsStrExt;
+use std::os::windows::fs::OpenOptionsExt;
+use std::os::windows::io::{AsRawHandle, FromRawHandle, OwnedHandle};
+use std::path::Path;
+use std::ptr::{null, null_mut};
+
+use windows_sys::Win32::Foundation::{ERROR_HANDLE_EOF, ERROR_IO_PENDING};
+use windows_sys::Win32::Storage::FileSystem::{
+    FILE_FLAG_NO_BUFFERING, FILE_FLAG_OVERLAPPED, FILE_FLAG_RANDOM_ACCESS, GetDiskFreeSpaceExW,
+    GetDriveTypeW, GetVolumePathNameW, ReadFile,
+};
+use windows_sys::Win32::System::IO::{DeviceIoControl, GetOverlappedResult, OVERLAPPED};
+use windows_sys::Win32::System::Ioctl::FSCTL_SET_SPARSE;
+use windows_sys::Win32::System::Memory::{
+    MEM_COMMIT, MEM_DECOMMIT, MEM_RELEASE, MEM_RESERVE, PAGE_READWRITE, VirtualAlloc, VirtualFree,
+};
+use windows_sys::Win32::System::Threading::CreateEventW;
+use windows_sys::Win32::System::WindowsProgramming::DRIVE_REMOTE;
+
+use crate::Access;
+use crate::pages::Space;
+
+/// The file is overlapped, since the reads of any other kind wait for each other. So only
+/// [`read_at`] may read it.
+pub fn open(path: &Path, access: Access) -> io::Result<File> {
+    let caching = match access {
+        Access::Direct => FILE_FLAG_NO_BUFFERING,
+        Access::Buffered => FILE_FLAG_RANDOM_ACCESS,
+    };
+    File::options().read(true).custom_flags(FILE_FLAG_OVERLAPPED | caching).open(path)
+}
+
+pub fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+    // SAFETY: the call takes no memory of ours.
+    let event = non_null(unsafe { CreateEventW(null(), 1, 0, null()) })?;
+    // SAFETY: the handle is new, and nothing else closes it.
+    let event = unsafe { OwnedHandle::from_raw_handle(event) };
+    let mut request = OVERLAPPED { hEvent: event.as_raw_handle(), ..OVERLAPPED::default() };
+    request.Anonymous.Anonymous.Offset = offset as u32;
+    request.Anonymous.Anonymous.OffsetHigh = (offset >> 32) as u32;
+    let (handle, wanted, mut count) = (file.as_raw_handle(), buffer.len().min(1 << 30) as u32, 0);
+    let is = |error: &io::Error, code: u32| error.raw_os_error() == Some(code as i32);
+    // SAFETY: a read that starts is waited for, so the buffer and the request outlive it.
+    let outcome = unsafe {
+        match check(ReadFile(handle, buffer.as_mut_ptr(), wanted, null_mut(), &raw mut request)) {
+            Err(error) if !is(&error, ERROR_IO_PENDING) => Err(error),
+            _ => check(GetOverlappedResult(handle, &raw const request, &raw mut count, 1)),
+        }
+    };
+    match outcome {
+        Err(error) if is(&error, ERROR_HANDLE_EOF) => Ok(0),
+        outcome => outcome.map(|()| count as usize),
+    }
+}
+
+/// Caching is chosen when a file is opened.
+pub fn avoid_cache(_: &File) {}
+
+/// There is no call that drops a file's pages.
+pub fn drop_pages(_: &File, _: u64, _: u64) {}
+
+/// Zeros that take memory only once they are written. They count against the commit limit at once.
+pub fn map(bytes: usize) -> io::Result<*mut u8> {
+    // SAFETY: the system picks the address, so no existing mapping is touched.
+    non_null(
+        unsafe { VirtualAlloc(null(), bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE) }.cast(),
+    )
+}
+
+/// # Safety
+/// The range must be a whole [`map`], and never be used again.
+pub unsafe fn unmap(start: *mut u8, _: usize) {
+    // SAFETY: by the caller's promise.
+    unsafe { VirtualFree(start.cast(), 0, MEM_RELEASE) };
+}
+
+/// # Safety
+/// The range must be whole pages of a [`map`], which nothing is using.
+pub unsafe fn release(start: *mut u8, bytes: usize) -> io::Result<()> {
+    // SAFETY: by the caller's promise.
+    check(unsafe { VirtualFree(start.cast(), bytes, MEM_DECOMMIT) })?;
+    // SAFETY: the range is still reserved for us.
+    if unsafe { VirtualAlloc(start.cast(), bytes, MEM_COMMIT, PAGE_READWRITE) }.is_null() {
+        // Another process took the room in between, and the region would have a hole.
+        std::alloc::handle_alloc_error(
+            std::alloc::Layout::array::<u8>(bytes).expect("it was mapped"),
+        );
+    }
+    Ok(())
+}
+
+/// # Safety
+/// It does nothing: large pages need a privilege, and can never be given back.
+pub unsafe fn prefer_huge_pages(_: *mut u8, _: usize) {}
+
+pub fn allow_holes(file: &File) -> io::Result<()> {
+    let (handle, mut count) = (file.as_raw_handle(), 0);
+    // SAFETY: the handle is open, and the call writes only `count`.
+    check(unsafe {
+        DeviceIoControl(
+            handle,
+            FSCTL_SET_SPARSE,
+            null(),
+            0,
+            null_mut(),
+            0,
+            &raw mut count,
+            null_mut(),
+        )
+    })
+}
+
+pub fn file_limit_bytes() -> u64 {
+    u64::MAX
+}
+
+pub fn space(folder: &Path) -> Option<Space> {
+    let (name, mut free_bytes, mut total_bytes) = (wide(folder), 0, 0);
+    // SAFETY: the name ends in a zero, and the call writes only the two numbers.
+    let status = unsafe {
+        GetDiskFreeSpaceExW(name.as_ptr(), &raw mut free_bytes, &raw mut total_bytes, null_mut())
+    };
+    check(status).ok().map(|()| Space { free_bytes, total_bytes })
+}
+
+pub fn is_remote(path: &Path) -> bool {
+    let (name, mut root) = (wide(path), [0; 1024]);
+    // SAFETY: both names end in a zero, and the call is told how long `root` is.
+    unsafe {
+        GetVolumePathNameW(name.as_ptr(), root.as_mut_ptr(), root.len() as u32) != 0
+            && GetDriveTypeW(root.as_ptr()) == DRIVE_REMOTE
+    }
+}
+
+fn wide(path: &Path) -> Vec<u16> {
+    path.as_os_str().encode_wide().chain([0]).collect()
+}
+
+fn check(status: i32) -> io::Result<()> {
+    if status == 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+fn non_null<T>(pointer: *mut T) -> io::Result<*mut T> {
+    check((!pointer.is_null()).into()).map(|()| pointer)
+}
