@@ -2,6 +2,7 @@
 
 use half::{bf16, f16};
 
+use crate::codebooks::{IQ3_GRID, IQ4_VALUES, MXFP4_VALUES, mxfp4_scale};
 use crate::{Encoding, Float};
 
 /// Decodes `out.len()` weights, a whole number of blocks, from the start of `planes`.
@@ -22,9 +23,16 @@ pub fn dequantize(encoding: Encoding, planes: [&[u8]; 3], out: &mut [f32]) {
             Encoding::Q4_0 => q4_0(block, out),
             Encoding::Q5_0 => q5_0(block, out),
             Encoding::Q5_1 => q5_1(block, out),
+            Encoding::Q2K => q2_k(block, out),
+            Encoding::Q3K => q3_k(block, out),
             Encoding::Q4K => q4_or_q5_k(&block[..16], &[0; 32], &block[16..], out),
             Encoding::Q5K => q4_or_q5_k(&block[..16], &block[16..48], &block[48..], out),
             Encoding::Q6K => q6_k(block, out),
+            Encoding::Iq3S => iq3_s(block, out),
+            Encoding::Iq4Nl => coded(&IQ4_VALUES, half(block), &block[2..], out),
+            Encoding::Iq4Xs => iq4_xs(block, out),
+            Encoding::Mxfp4 => coded(&MXFP4_VALUES, mxfp4_scale(block[0]), &block[1..], out),
+            Encoding::Mxfp4Planar => mxfp4_planar(block, plane(1)[0], out),
             Encoding::Affine { bits, float: kind, .. } => {
                 affine(bits.into(), block, float(kind, plane(1)), float(kind, plane(2)), out);
             }
@@ -82,6 +90,34 @@ fn q5_1(block: &[u8], out: &mut [f32]) {
     }
 }
 
+/// 64 bytes hold 256 pairs of bits. Four runs of 32 weights share 32 bytes, the first run lowest.
+fn two_bits(pairs: &[u8], index: usize) -> u8 {
+    pairs[index / 128 * 32 + index % 32] >> (index / 32 % 4 * 2) & 3
+}
+
+/// A byte for every 16 weights, with their scale in its low nibble and their minimum in its high
+/// one; the bit pairs; then an `f16` factor for the scales and one for the minimums.
+fn q2_k(block: &[u8], out: &mut [f32]) {
+    for (index, weight) in out.iter_mut().enumerate() {
+        let scale = half(&block[80..]) * f32::from(block[index / 16] & 15);
+        let minimum = half(&block[82..]) * f32::from(block[index / 16] >> 4);
+        *weight = scale * f32::from(two_bits(&block[16..], index)) - minimum;
+    }
+}
+
+/// 32 bytes whose bit `r` is the third bit of run `r`; the bit pairs; a six-bit scale for every 16
+/// weights, as 8 bytes of nibbles and 4 of upper bit pairs; an `f16` factor.
+fn q3_k(block: &[u8], out: &mut [f32]) {
+    for (index, weight) in out.iter_mut().enumerate() {
+        let group = index / 16;
+        let low = block[96 + group % 8] >> (group / 8 * 4) & 15;
+        let high = block[104 + group % 4] >> (group / 4 * 2) & 3;
+        let scale = half(&block[108..]) * (f32::from(high << 4 | low) - 32.0);
+        let third_bit = block[index % 32] >> (index / 32) & 1;
+        *weight = scale * (f32::from(third_bit << 2 | two_bits(&block[32..], index)) - 4.0);
+    }
+}
+
 /// Eight runs of 32 weights. The header has two `f16` factors, then a six-bit scale and minimum
 /// for each run. Two runs share 32 bytes of nibbles; run `r` has its fifth bits in bit `r`.
 fn q4_or_q5_k(header: &[u8], fifth_bits: &[u8], nibbles: &[u8], out: &mut [f32]) {
@@ -116,6 +152,46 @@ fn q6_k(block: &[u8], out: &mut [f32]) {
         let scale = factor * f32::from(block[192 + index / 16] as i8);
         *weight = scale * (f32::from(high << 4 | low) - 32.0);
     }
+}
+
+/// An `f16` factor; for every four weights, the low byte of an index into the grid; those indices'
+/// ninth bits; a sign bit for each weight; a nibble of scale for every 32 weights.
+fn iq3_s(block: &[u8], out: &mut [f32]) {
+    let bit = |start: usize, index: usize| block[start + index / 8] >> (index % 8) & 1;
+    for (index, weight) in out.iter_mut().enumerate() {
+        let point = usize::from(bit(66, index / 4)) << 8 | usize::from(block[2 + index / 4]);
+        let magnitude = f32::from(IQ3_GRID[point].to_le_bytes()[index % 4]);
+        let scale = half(block) * f32::from(2 * nibble_in_order(&block[106..], index / 32) + 1);
+        *weight = scale * if bit(74, index) == 1 { -magnitude } else { magnitude };
+    }
+}
+
+/// An `f16` factor; a six-bit scale for every 32 weights, as 2 bytes of upper bit pairs and 4 of
+/// nibbles; then each run's nibbles.
+fn iq4_xs(block: &[u8], out: &mut [f32]) {
+    for (run, out) in out.chunks_exact_mut(32).enumerate() {
+        let high = block[2 + run / 4] >> (run % 4 * 2) & 3;
+        let scale = f32::from(high << 4 | nibble_in_order(&block[4..], run)) - 32.0;
+        coded(&IQ4_VALUES, half(block) * scale, &block[8 + 16 * run..], out);
+    }
+}
+
+/// 32 nibbles that stand for `values`.
+fn coded(values: &[i8; 16], scale: f32, nibbles: &[u8], out: &mut [f32]) {
+    for (index, weight) in out.iter_mut().enumerate() {
+        *weight = scale * f32::from(values[usize::from(four_bits(nibbles, index))]);
+    }
+}
+
+fn mxfp4_planar(nibbles: &[u8], exponent: u8, out: &mut [f32]) {
+    for (index, weight) in out.iter_mut().enumerate() {
+        let value = MXFP4_VALUES[usize::from(nibble_in_order(nibbles, index))];
+        *weight = mxfp4_scale(exponent) * f32::from(value);
+    }
+}
+
+fn nibble_in_order(nibbles: &[u8], index: usize) -> u8 {
+    nibbles[index / 2] >> (index % 2 * 4) & 15
 }
 
 /// Quants lie in order, from the lowest bits of each byte up.

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod catalog;
+pub mod codebooks;
 mod dequantize;
 mod encoding;
 mod error;

@@ -22,7 +22,7 @@ pub struct Matrix {
     pub rows: usize,
     pub columns: usize,
     pub encoding: Encoding,
-    /// The weights, then the scales and biases of [`Encoding::Affine`]. Unused planes are empty.
+    /// The weights, then the scales and biases if they lie apart. Unused planes are empty.
     pub planes: [Extent; 3],
 }
 
