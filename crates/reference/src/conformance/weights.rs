@@ -16,9 +16,10 @@ const FLOATS: [Float; 3] = [Float::F32, Float::F16, Float::Bf16];
 
 /// Every encoding that a back end must read.
 pub fn encodings() -> Vec<Encoding> {
-    use Encoding::{Affine, Q4_0, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0};
+    use Encoding::{Affine, Mxfp4Planar};
     let mut all = FLOATS.map(Encoding::Float).to_vec();
-    all.extend([Q8_0, Q4_0, Q5_0, Q5_1, Q4K, Q5K, Q6K]);
+    all.extend(Encoding::GGUF_BLOCKS);
+    all.push(Mxfp4Planar);
     for (bits, group) in [(4, 32), (4, 64), (4, 128), (8, 32), (8, 64), (8, 128)] {
         all.extend(FLOATS.map(|float| Affine { bits, group, float }));
     }
@@ -123,6 +124,8 @@ impl Weights {
         self.random.fill(block);
         let sign = if self.random.bool() { 1.0 } else { -1.0 };
         let size = sign * spread * (0.5 + self.random.f32());
+        // MXFP4's doubled values have a spread of 5.9.
+        let exponent = (128.0 + (size.abs() / 5.9).log2()).round() as u8;
         let mut set = |offset: usize, float: Float, value: f32| {
             block[offset..][..float.bytes()]
                 .copy_from_slice(&encode(float, value)[..float.bytes()]);
@@ -132,6 +135,16 @@ impl Weights {
             Encoding::Q8_0 => set(0, Float::F16, size / 74.0),
             Encoding::Q4_0 => set(0, Float::F16, size / 4.6),
             Encoding::Q5_0 => set(0, Float::F16, size / 9.2),
+            Encoding::Q2K => {
+                set(80, Float::F16, size / 14.0);
+                set(82, Float::F16, size / 9.4);
+            }
+            Encoding::Q3K => set(108, Float::F16, size / 43.0),
+            Encoding::Iq3S => set(0, Float::F16, size / 145.0),
+            Encoding::Iq4Nl => set(0, Float::F16, size / 67.0),
+            Encoding::Iq4Xs => set(0, Float::F16, size / 1240.0),
+            Encoding::Mxfp4 => block[0] = exponent,
+            Encoding::Mxfp4Planar => scales.push(exponent),
             Encoding::Q6K => set(208, Float::F16, size / 1400.0),
             Encoding::Q5_1 | Encoding::Q4K | Encoding::Q5K => {
                 let (scale, minimum) = match encoding {
