@@ -4,8 +4,12 @@ use std::fmt::Display;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::input::read_extent;
 use crate::tensor::{Element, Tensor, Tensors};
 use crate::{Encoding, Error, Extent, Folder, Matrix, Metadata, Result, folder, gguf};
+
+/// Models keep only a few constants as integers.
+const MAXIMUM_INTEGERS: usize = 1 << 20;
 
 /// What describes the model, besides its tensors.
 #[derive(Debug)]
@@ -75,25 +79,41 @@ impl Catalog {
     /// The last dimension gives the columns, and the others together give the rows.
     /// An MLX `.weight` comes with its `.scales` and `.biases`.
     pub fn matrix(&self, name: &str, shape: &[usize]) -> Result<Matrix> {
-        let tensor = self.tensor(name)?;
+        let (tensor, none) = (self.tensor(name)?, Extent::default());
         let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
         let (encoding, planes) = match &tensor.element {
-            Element::Encoded(encoding) => {
-                let whole_blocks = columns.is_multiple_of(encoding.block_weights());
-                if !whole_blocks || !same_shape(&tensor.shape, shape) {
-                    return Err(self.wrong_shape(name, tensor, shape));
-                }
-                (*encoding, [tensor.extent, Extent::default(), Extent::default()])
+            Element::Encoded(encoding) => (*encoding, [tensor.extent, none, none]),
+            Element::Mxfp4 { exponents } => {
+                (Encoding::Mxfp4Planar, [tensor.extent, *exponents, none])
             }
-            Element::Packed => self.affine(name, tensor, shape)?,
+            Element::Packed => self.packed(name, tensor, shape)?,
+            Element::Integer(_) => return Err(self.unsupported(name, tensor, "plain integers")),
             Element::Unsupported(kind) => return Err(self.unsupported(name, tensor, kind)),
         };
+        let fits = matches!(tensor.element, Element::Packed) || same_shape(&tensor.shape, shape);
+        if !fits || !columns.is_multiple_of(encoding.block_weights()) {
+            return Err(self.wrong_shape(name, tensor, shape));
+        }
         Ok(Matrix { rows: outer.iter().product(), columns, encoding, planes })
+    }
+
+    /// Reads the tensor `name`, which must be `count` integers.
+    pub fn integers(&self, name: &str, count: usize) -> Result<Vec<i64>> {
+        let tensor = self.tensor(name)?;
+        if count > MAXIMUM_INTEGERS || !same_shape(&tensor.shape, &[count]) {
+            return Err(self.wrong_shape(name, tensor, &[count.min(MAXIMUM_INTEGERS)]));
+        }
+        let file = self.file_of(tensor);
+        let integers = match tensor.element {
+            Element::Integer(scalar) => scalar.integers(&read_extent(file, tensor.extent)?),
+            _ => None,
+        };
+        integers.ok_or_else(|| Error::damaged(file, format!("tensor `{name}` must hold integers")))
     }
 
     /// The bits and the group size follow from the shapes, as they do in mlx-lm. The keys of the
     /// configuration's own list do not always match the tensors' names.
-    fn affine(
+    fn packed(
         &self,
         name: &str,
         quants: &Tensor,
@@ -103,15 +123,6 @@ impl Catalog {
             return Err(self.unsupported(name, quants, "U32"));
         };
         let scales = self.tensor(&format!("{stem}.scales"))?;
-        let biases = self.tensor(&format!("{stem}.biases"))?;
-        let float = match (&scales.element, &biases.element) {
-            (Element::Encoded(Encoding::Float(float)), Element::Encoded(other))
-                if *other == Encoding::Float(*float) =>
-            {
-                *float
-            }
-            _ => return Err(self.unsupported(name, quants, "MLX with scales of an unusual type")),
-        };
         let sizes = || {
             let (&columns, outer) = shape.split_last()?;
             let row_length = |tensor: &Tensor| {
@@ -122,17 +133,34 @@ impl Catalog {
                 |total: usize, parts| total.checked_div(parts).filter(|n| n * parts == total);
             let bits = exact(row_length(quants)?.checked_mul(32)?, columns)?;
             let group = exact(columns, row_length(scales)?)?;
-            (scales.shape == biases.shape).then_some((bits, group))
+            Some((bits, group))
         };
-        match sizes() {
-            Some((bits @ (4 | 8), group @ (32 | 64 | 128))) => {
+        let Some((bits @ 1..=8, group)) = sizes() else {
+            return Err(self.wrong_shape(name, quants, shape));
+        };
+        let unsupported =
+            || self.unsupported(name, quants, format!("MLX {bits}-bit in groups of {group}"));
+        if scales.is_bytes() {
+            let planes = [quants.extent, scales.extent, Extent::default()];
+            let mxfp4 = (bits, group) == (4, 32);
+            return mxfp4.then_some((Encoding::Mxfp4Planar, planes)).ok_or_else(unsupported);
+        }
+        let biases = self.tensor(&format!("{stem}.biases"))?;
+        let float = match (&scales.element, &biases.element) {
+            (Element::Encoded(Encoding::Float(float)), Element::Encoded(other))
+                if *other == Encoding::Float(*float) =>
+            {
+                *float
+            }
+            _ => return Err(self.unsupported(name, quants, "MLX with scales of an unusual type")),
+        };
+        match (bits, group) {
+            _ if scales.shape != biases.shape => Err(self.wrong_shape(name, quants, shape)),
+            (4 | 8, 32 | 64 | 128) => {
                 let encoding = Encoding::Affine { bits: bits as u8, group: group as u16, float };
                 Ok((encoding, [quants.extent, scales.extent, biases.extent]))
             }
-            Some((bits @ 1..=8, group)) => {
-                Err(self.unsupported(name, quants, format!("MLX {bits}-bit in groups of {group}")))
-            }
-            _ => Err(self.wrong_shape(name, quants, shape)),
+            _ => Err(unsupported()),
         }
     }
 
@@ -155,15 +183,16 @@ impl Catalog {
     fn unsupported(&self, name: &str, tensor: &Tensor, kind: impl Display) -> Error {
         let fix = match self.source {
             Source::Gguf(_) => {
-                "Use a file made of F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q5_1, Q4_K, Q5_K and Q6_K, \
-                 such as a Q4_K_M"
+                let blocks = Encoding::GGUF_BLOCKS.map(|encoding| encoding.to_string()).join(", ");
+                format!("Use a file made only of F32, F16, BF16, {blocks}; for example, a Q4_K_M")
             }
             Source::Folder(_) => {
-                "Use F32, F16 or BF16 weights, or MLX 4-bit or 8-bit in groups of 32, 64 or 128"
+                let mlx = "MLX 4-bit or 8-bit in groups of 32, 64 or 128";
+                format!("Use F32, F16, BF16 or MXFP4 weights, or {mlx}")
             }
         };
         let cause = format!("tensor `{name}` is stored as {kind}, which is not supported");
-        Error::unsupported(self.file_of(tensor), cause, fix)
+        Error::unsupported(self.file_of(tensor), cause, &fix)
     }
 }
 

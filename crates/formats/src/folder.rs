@@ -50,6 +50,7 @@ pub(crate) fn open(path: &Path) -> Result<(Tensors, Source)> {
     for shard in shards::locate(path, &shard_names)? {
         mlx |= safetensors::add_file(&shard, &mut tensors)?;
     }
+    tensors.join_mxfp4()?;
     Ok((tensors, Source::Folder(Folder { path: path.to_owned(), config, mlx })))
 }
 
@@ -124,10 +125,13 @@ fn read_config(path: &Path) -> Result<Value> {
     }
 }
 
-/// The name of the method, unless there is none or it is MLX's affine one throughout.
+/// The name of the method, unless there is none or it is MXFP4 or MLX's affine one throughout.
 fn unsupported_quantization(settings: &Value) -> Option<String> {
     let entries = settings.as_object().filter(|entries| !entries.is_empty())?;
     let names = ["quant_method", "quant_algo", "format"].map(|key| settings[key].as_str());
+    if names[0] == Some("mxfp4") {
+        return None;
+    }
     if names[..2].iter().any(Option::is_some) {
         return Some(names.into_iter().flatten().collect::<Vec<_>>().join(" "));
     }
@@ -135,5 +139,5 @@ fn unsupported_quantization(settings: &Value) -> Option<String> {
         return Some("this kind of".to_owned());
     }
     let mut modes = entries.values().chain([settings]).filter_map(|entry| entry["mode"].as_str());
-    modes.find(|&mode| mode != "affine").map(|mode| format!("MLX {mode}"))
+    modes.find(|mode| !["affine", "mxfp4"].contains(mode)).map(|mode| format!("MLX {mode}"))
 }

@@ -286,6 +286,8 @@ fn element(code: u32) -> Element {
         21 => Element::Encoded(Encoding::Iq3S),
         22 => unsupported("IQ2_S"),
         23 => Element::Encoded(Encoding::Iq4Xs),
+        26 => Element::Integer(Scalar::Signed(4)),
+        27 => Element::Integer(Scalar::Signed(8)),
         29 => unsupported("IQ1_M"),
         30 => Element::Encoded(Encoding::Float(Float::Bf16)),
         34 => unsupported("TQ1_0"),

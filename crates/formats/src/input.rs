@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek};
 use std::path::Path;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Extent, Result};
 
 /// Reads a whole UTF-8 file of at most `limit_bytes`, dropping a byte order mark.
 pub fn read_text(path: &Path, limit_bytes: usize) -> Result<String> {
@@ -23,6 +23,15 @@ pub fn read_text(path: &Path, limit_bytes: usize) -> Result<String> {
     String::from_utf8(bytes).map_err(|_| Error::damaged(path, "is not UTF-8 text"))
 }
 
+/// Reads a small tensor.
+pub(crate) fn read_extent(path: &Path, extent: Extent) -> Result<Vec<u8>> {
+    let (mut input, mut bytes) = (Input::open(path)?, vec![0; extent.bytes]);
+    input.position = extent.offset;
+    let found = input.file.seek(io::SeekFrom::Start(extent.offset));
+    found.and_then(|_| input.read_exact(&mut bytes)).map_err(|error| Error::io(path, &error))?;
+    Ok(bytes)
+}
+
 const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
 
 /// Names what failed downloads leave in place of a file, given its first bytes.
@@ -39,7 +48,7 @@ fn refuse_placeholder(path: &Path, start: &[u8]) -> Result<()> {
     Err(Error::new(ErrorKind::Damaged, path, cause, fix))
 }
 
-/// A regular file that is read once from its start. What has been read leaves the page cache.
+/// A regular file that is read once, forwards. What has been read leaves the page cache.
 pub(crate) struct Input {
     file: File,
     position: u64,

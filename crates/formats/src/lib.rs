@@ -1,7 +1,8 @@
 //! GGUF, safetensors and MLX readers that yield one tensor catalogue.
 //!
 //! Files are untrusted: every count and size is checked against a limit, and against the file's
-//! length, before anything is allocated for it. Only headers are read, and they leave no page cache.
+//! length, before anything is allocated for it. Only headers and lists of integers are read, and they
+//! leave no page cache.
 
 #![forbid(unsafe_code)]
 

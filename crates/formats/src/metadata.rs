@@ -46,6 +46,14 @@ impl Scalar {
             Self::Float(_) => None,
         }
     }
+
+    pub fn integers(self, bytes: &[u8]) -> Option<Vec<i64>> {
+        let mut integers = Vec::with_capacity(bytes.len() / self.bytes());
+        for element in bytes.chunks_exact(self.bytes()) {
+            integers.push(self.integer(element)?.try_into().ok()?);
+        }
+        Some(integers)
+    }
 }
 
 impl Metadata {
@@ -108,11 +116,7 @@ impl Metadata {
     /// An array of integers, or of booleans as zeros and ones.
     pub fn integers(&self, key: &str) -> Option<Vec<i64>> {
         let Value::Scalars(scalar, bytes) = self.values.get(key)? else { return None };
-        let mut integers = Vec::with_capacity(bytes.len() / scalar.bytes());
-        for element in bytes.chunks_exact(scalar.bytes()) {
-            integers.push(scalar.integer(element)?.try_into().ok()?);
-        }
-        Some(integers)
+        scalar.integers(bytes)
     }
 }
 

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
 
 use crate::input::Input;
+use crate::metadata::Scalar;
 use crate::tensor::{
     Element, MAXIMUM_DIMENSIONS, MAXIMUM_HEADER_BYTES, MAXIMUM_NAME_BYTES, MAXIMUM_TENSORS, Tensor,
     Tensors,
@@ -108,6 +109,9 @@ impl Entry {
             "F16" => Element::Encoded(Encoding::Float(Float::F16)),
             "BF16" => Element::Encoded(Encoding::Float(Float::Bf16)),
             "U32" => Element::Packed,
+            "U8" => Element::Integer(Scalar::Unsigned(1)),
+            "I32" => Element::Integer(Scalar::Signed(4)),
+            "I64" => Element::Integer(Scalar::Signed(8)),
             _ => Element::Unsupported(self.dtype),
         };
         let (start, end) = self.data_offsets;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::path::{Path, PathBuf};
 
+use crate::metadata::Scalar;
 use crate::{Encoding, Error, Extent, FileId, Result};
 
 /// Tensors in one model. The largest published models have about 140,000, stored expert by expert.
@@ -28,16 +29,27 @@ pub(crate) enum Element {
     Encoded(Encoding),
     /// Words of MLX quants, whose scales and biases are tensors of their own.
     Packed,
+    Integer(Scalar),
+    /// [`Encoding::Mxfp4Planar`], whose exponents were a tensor of their own.
+    Mxfp4 {
+        exponents: Extent,
+    },
     /// The file's name for the type.
     Unsupported(Box<str>),
 }
 
 impl Tensor {
+    pub fn is_bytes(&self) -> bool {
+        matches!(self.element, Element::Integer(Scalar::Unsigned(1)))
+    }
+
     /// The bytes that the shape calls for, if the element's size is known; or what is wrong with it.
     pub fn shape_bytes(&self) -> Result<Option<usize>, &'static str> {
         let (block_weights, block_bytes) = match self.element {
             Element::Encoded(encoding) => (encoding.block_weights(), encoding.block_bytes()[0]),
             Element::Packed => (1, 4),
+            Element::Integer(scalar) => (1, scalar.bytes()),
+            Element::Mxfp4 { .. } => (32, 16),
             Element::Unsupported(_) => return Ok(None),
         };
         if !self.shape.last().unwrap_or(&1).is_multiple_of(block_weights) {
@@ -93,6 +105,37 @@ impl Tensors {
             };
         }
         self.files.push(path.to_owned());
+        Ok(())
+    }
+
+    /// Makes one tensor `NAME` of each `NAME_blocks` and `NAME_scales`, which is how transformers
+    /// stores MXFP4. Their shapes are `[.., blocks, 16]` and `[.., blocks]`.
+    pub fn join_mxfp4(&mut self) -> Result<()> {
+        let bytes = self.by_name.iter().filter(|(_, tensor)| tensor.is_bytes());
+        let stems = bytes.filter_map(|(name, _)| name.strip_suffix("_blocks"));
+        for stem in stems.map(Box::<str>::from).collect::<Vec<_>>() {
+            let [quants, exponents] =
+                ["blocks", "scales"].map(|part| self.by_name.remove(&*format!("{stem}_{part}")));
+            let Some(quants) = quants else { continue };
+            let joined = exponents.filter(Tensor::is_bytes).and_then(|exponents| {
+                let mut shape = exponents.shape;
+                (quants.shape.split_last()? == (&16, &*shape)).then_some(())?;
+                *shape.last_mut()? = shape.last()?.checked_mul(32)?;
+                let element = Element::Mxfp4 { exponents: exponents.extent };
+                Some(Tensor { shape, element, extent: quants.extent })
+            });
+            let cause = match joined {
+                Some(_) if self.by_name.contains_key(&stem) => {
+                    format!("tensor `{stem}` appears twice in the model")
+                }
+                Some(tensor) => {
+                    self.by_name.insert(stem, tensor);
+                    continue;
+                }
+                None => format!("tensor `{stem}_blocks` has no `{stem}_scales` that fits it"),
+            };
+            return Err(Error::damaged(&self.files[quants.extent.file.0 as usize], cause));
+        }
         Ok(())
     }
 }

@@ -7,7 +7,7 @@ const FLOATS: [Float; 3] = [Float::F32, Float::F16, Float::Bf16];
 
 fn every_encoding() -> Vec<Encoding> {
     use Encoding::*;
-    let mut encodings = vec![Q8_0, Q4_0, Q5_0, Q5_1, Q4K, Q5K, Q6K];
+    let mut encodings = [&Encoding::GGUF_BLOCKS[..], &[Mxfp4Planar]].concat();
     for float in FLOATS {
         encodings.push(Float(float));
         for group in [32, 64, 128] {
@@ -27,7 +27,7 @@ fn is_of(case: &Value, encoding: Encoding) -> bool {
 }
 
 #[test]
-fn every_encoding_decodes_exactly_as_gguf_and_mlx_do_at_any_alignment() {
+fn every_encoding_decodes_exactly_as_its_makers_do_at_any_alignment() {
     let read = |name: &str| fs::read(crate::fixtures().join("blocks").join(name)).unwrap();
     let cases: Vec<Value> = serde_json::from_slice(&read("index.json")).unwrap();
     for encoding in every_encoding() {

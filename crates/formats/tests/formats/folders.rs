@@ -62,6 +62,56 @@ fn other_mlx_bits_and_groups_are_named() {
 }
 
 #[test]
+fn mxfp4_is_one_tensor_of_two_planes_from_transformers_and_from_mlx() {
+    let file = Safetensors::default().tensor("a_blocks", "U8", &[2, 3, 5, 16], 480);
+    let open = |config, file: Safetensors| {
+        let folder = configured(config);
+        file.write(&folder.path().join("model.safetensors"));
+        Catalog::open(folder.path())
+    };
+    let assert_planar = |catalog: &Catalog, name| {
+        let matrix = catalog.matrix(name, &[2, 3, 160]).unwrap();
+        assert_eq!((matrix.rows, matrix.encoding), (6, Encoding::Mxfp4Planar));
+        assert_eq!(matrix.planes.map(|plane| plane.bytes), [480, 30, 0]);
+        assert_eq!(matrix.planes[1].offset, matrix.planes[0].offset + 480);
+        assert_error(catalog.matrix(name, &[3, 2, 160]), &["[3, 2, 160]"]);
+    };
+    let config = || json!({"quantization_config": {"quant_method": "mxfp4"}});
+    let whole = file.clone().tensor("a_scales", "U8", &[2, 3, 5], 30);
+    let catalog = open(config(), whole.clone()).unwrap();
+    assert_eq!(catalog.names().collect::<Vec<_>>(), ["a"]);
+    assert_planar(&catalog, "a");
+    assert_error(open(config(), whole.tensor("a", "F32", &[1], 4)), &["`a` appears twice"]);
+    for broken in [file.clone(), file.tensor("a_scales", "U8", &[2, 3, 4], 24)] {
+        assert_error(open(config(), broken), &["`a_blocks`", "`a_scales`"]);
+    }
+
+    let config = || json!({"quantization": {"bits": 4, "group_size": 32, "mode": "mxfp4"}});
+    let file = Safetensors::default().tensor("m.weight", "U32", &[2, 3, 20], 480);
+    let catalog = open(config(), file.tensor("m.scales", "U8", &[2, 3, 5], 30)).unwrap();
+    assert_planar(&catalog, "m.weight");
+    assert_error(catalog.matrix("m.weight", &[2, 3, 80]), &["MLX 8-bit in groups of 16"]);
+}
+
+#[test]
+fn integers_are_read_exactly() {
+    let folder = configured(json!({}));
+    let path = folder.path().join("model.safetensors");
+    let file = Safetensors::default().tensor("floats", "F32", &[2], 8);
+    file.tensor("wide", "I64", &[2], 16).tensor("narrow", "I32", &[1, 1], 4).write(&path);
+    let (mut bytes, wide) = (fs::read(&path).unwrap(), [i64::MAX - 1, -3]);
+    bytes.truncate(bytes.len() - 20);
+    bytes.extend(wide.iter().flat_map(|value| value.to_le_bytes()).chain((-7_i32).to_le_bytes()));
+    fs::write(&path, bytes).unwrap();
+    let catalog = Catalog::open(folder.path()).unwrap();
+    assert_eq!(catalog.integers("wide", 2).unwrap(), wide);
+    assert_eq!(catalog.integers("narrow", 1).unwrap(), [-7]);
+    assert_error(catalog.integers("wide", 3), &["`wide`", "[2]", "[3]"]);
+    assert_error(catalog.integers("floats", 2), &["`floats` must hold integers"]);
+    assert_error(catalog.matrix("wide", &[2]), &["`wide`", "plain integers"]);
+}
+
+#[test]
 fn shards_open_without_an_index_and_from_any_member() {
     let folder = mlx_folder(32, 4);
     let expected = SHARDS.map(|name| folder.path().join(name));
@@ -119,7 +169,7 @@ fn other_quantization_methods_are_named() {
         (json!({"quantization_config": {"quant_method": "awq", "bits": 4}}), "awq"),
         (json!({"text_config": {"quantization_config": {"quant_algo": "NVFP4"}}}), "NVFP4"),
         (json!({"quantization_config": {"load_in_4bit": true}}), "this kind of"),
-        (json!({"quantization": {"bits": 4, "mode": "mxfp4"}}), "MLX mxfp4"),
+        (json!({"quantization": {"bits": 4, "mode": "nvfp4"}}), "MLX nvfp4"),
         (json!({"quantization": {"bits": 4, "m": {"bits": 8, "mode": "mxfp8"}}}), "MLX mxfp8"),
     ];
     for (config, method) in cases {

@@ -3,6 +3,7 @@ mod folders;
 mod gguf;
 mod mutations;
 mod not_models;
+mod published;
 mod writers;
 
 use std::fmt::Debug;

@@ -79,6 +79,8 @@ fn a_mutated_safetensors_file_never_panics_or_points_outside_itself() {
         .tensor("m.weight", "U32", &[2, 8], 64)
         .tensor("m.scales", "F16", &[2, 2], 8)
         .tensor("m.biases", "F16", &[2, 2], 8)
+        .tensor("x_blocks", "U8", &[2, 1, 16], 32)
+        .tensor("x_scales", "U8", &[2, 1], 2)
         .write(&path);
-    mutate(&path, 256, &[("a", &[8]), ("m.weight", &[2, 64])]);
+    mutate(&path, 384, &[("a", &[8]), ("m.weight", &[2, 64]), ("x", &[2, 32])]);
 }

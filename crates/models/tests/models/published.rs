@@ -143,16 +143,10 @@ fn the_mlx_conversion_loads() {
 
 #[test]
 fn the_ggufs_load_with_and_without_a_draft_layer() {
-    for (form, draft_layers) in [("gguf-UD-Q4_K_M", 0), ("gguf-MTP-UD-Q4_K_M", 1)] {
+    for (form, draft_layers) in [("gguf-UD-Q4_K_M", 0), ("gguf-UD-IQ4_XS", 0), ("gguf-MTP-UD-Q4_K_M", 1)] {
         let Some(tensors) = listed(form) else { return };
         assert_loads_all(write_gguf(header(draft_layers), &tensors).path(), &tensors, 0);
     }
-}
-
-#[test]
-fn an_unsupported_block_format_is_named() {
-    let Some(tensors) = listed("gguf-UD-IQ4_XS") else { return };
-    assert_refused(write_gguf(header(0), &tensors).path(), &["stored as IQ", "Q4_K_M"]);
 }
 
 /// Fusing tensors that lie one after another changes no byte, so it must not change the manifest.
