@@ -143,7 +143,9 @@ fn the_mlx_conversion_loads() {
 
 #[test]
 fn the_ggufs_load_with_and_without_a_draft_layer() {
-    for (form, draft_layers) in [("gguf-UD-Q4_K_M", 0), ("gguf-UD-IQ4_XS", 0), ("gguf-MTP-UD-Q4_K_M", 1)] {
+    for (form, draft_layers) in
+        [("gguf-UD-Q4_K_M", 0), ("gguf-UD-IQ4_XS", 0), ("gguf-MTP-UD-Q4_K_M", 1)]
+    {
         let Some(tensors) = listed(form) else { return };
         assert_loads_all(write_gguf(header(draft_layers), &tensors).path(), &tensors, 0);
     }
