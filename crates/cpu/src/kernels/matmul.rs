@@ -6,7 +6,7 @@
 
 use std::mem::MaybeUninit;
 
-use super::blocks::{Blocks, Format, Groups, PIECE, accumulate, dot_add};
+use super::blocks::{Blocks, Format, RUN, Shape, accumulate, dot_add};
 use super::product::Weights;
 use super::quantize::{STRETCH, Stretch};
 use super::simd::{Isa, Lanes, Octet, dot_steps, prefetch_bytes};
@@ -29,7 +29,7 @@ struct Panel<L: Lanes> {
     multipliers: [[L::I; VECTORS]; 16],
     minimums: [[L::I; 8]; VECTORS],
     /// The scale and offset of each block.
-    headers: [[[L::F; 2]; VECTORS]; STRETCH / PIECE],
+    headers: [[[L::F; 2]; VECTORS]; STRETCH / 32],
 }
 
 /// Fills the first `weights.rows` columns of `out`.
@@ -48,13 +48,14 @@ pub fn matmul<S: Isa, B: Format>(
     let panels = panels.as_mut_ptr().cast::<Panel<S::Wide>>();
     for row in (0..weights.rows).step_by(panel_rows::<S>()) {
         for first in (0..stretches).step_by(PANELS) {
-            let count = (weights.columns - first * STRETCH).min(PANELS * STRETCH) / B::WEIGHTS;
+            let count =
+                (weights.columns - first * STRETCH).min(PANELS * STRETCH) / B::Shape::WEIGHTS;
             isa.enter(
                 #[inline(always)]
                 || {
                     for octet in 0..panel_rows::<S>() / 8 {
                         let mut blocks = weights.blocks(row + 8 * octet);
-                        for _ in 0..first * STRETCH / B::WEIGHTS {
+                        for _ in 0..first * STRETCH / B::Shape::WEIGHTS {
                             blocks.advance::<B>();
                         }
                         // SAFETY: `isa` vouches for the instructions. The eight rows exist and
@@ -83,9 +84,9 @@ pub fn matmul<S: Isa, B: Format>(
                 // cover the inputs and the outputs.
                 done += unsafe {
                     match tokens.len() - done {
-                        1 => job.tile::<S, B, 1>(isa, out, tokens, done),
-                        2 | 3 => job.tile::<S, B, 2>(isa, out, tokens, done),
-                        _ => job.tile::<S, B, TOKENS>(isa, out, tokens, done),
+                        1 => job.tile::<S, B::Shape, 1>(isa, out, tokens, done),
+                        2 | 3 => job.tile::<S, B::Shape, 2>(isa, out, tokens, done),
+                        _ => job.tile::<S, B::Shape, TOKENS>(isa, out, tokens, done),
                     }
                 };
             }
@@ -106,39 +107,39 @@ unsafe fn decode<S: Isa, B: Format>(
         N::store_int(vector.cast::<u8>().add(4 * lane), value);
     }
     let (vector, lane) = (row / S::Wide::COUNT, row % S::Wide::COUNT);
-    let mut groups = Groups::<S::Narrow>::zeroed();
+    let (groups, runs) = (B::Shape::GROUPS, B::Shape::WEIGHTS / RUN);
     for number in 0..count {
-        let per_stretch = STRETCH / B::WEIGHTS;
+        let per_stretch = STRETCH / B::Shape::WEIGHTS;
         let (panel, block) = (panels.add(number / per_stretch), number % per_stretch);
-        let header = B::header(&blocks, &mut groups);
+        let header = B::header::<S::Narrow>(&blocks);
+        let floats = [header.scale, header.offset];
         for part in 0..2 {
             let to = &raw mut (*panel).headers[block][vector][part];
-            S::Narrow::store(to.cast::<f32>().add(lane), header[part]);
+            S::Narrow::store(to.cast::<f32>().add(lane), floats[part]);
         }
-        if B::GROUPS > 1 {
-            for group in 0..B::GROUPS {
+        if groups > 1 {
+            for group in 0..groups {
                 let to = &raw mut (*panel).multipliers[group][vector];
-                put::<S::Narrow, _>(to, lane, groups.multipliers[group]);
+                put::<S::Narrow, _>(to, lane, header.multiplier(group));
             }
-            for pair in 0..B::GROUPS / 2 {
+            for pair in 0..groups / 2 {
                 let to = &raw mut (*panel).minimums[vector][pair];
-                put::<S::Narrow, _>(to, lane, groups.minimums[pair]);
+                put::<S::Narrow, _>(to, lane, header.minimums(pair));
             }
         }
-        for piece in 0..B::PIECES {
-            let mut rows = [S::Narrow::splat_int(0); 8];
-            for row in 0..8 {
-                rows[row] = B::quants::<S::Narrow>(blocks.row(row), piece);
-            }
-            let words = S::Narrow::transpose(rows);
-            for word in 0..8 {
-                let to = &raw mut (*panel).quants[8 * (block * B::PIECES + piece) + word][vector];
-                put::<S::Narrow, _>(to, lane, words[word]);
-            }
-        }
+        B::quants::<S::Narrow>(
+            &blocks,
+            #[inline(always)]
+            |run, words| {
+                for word in 0..4 {
+                    let to = &raw mut (*panel).quants[4 * (block * runs + run) + word][vector];
+                    put::<S::Narrow, _>(to, lane, words[word]);
+                }
+            },
+        );
         // Once the last lanes of a vector are in, prepare it as the wide instructions want it.
-        if B::GROUPS > 1 && lane + 8 == S::Wide::COUNT {
-            for group in 0..B::GROUPS {
+        if groups > 1 && lane + 8 == S::Wide::COUNT {
+            for group in 0..groups {
                 let multiplier = &raw mut (*panel).multipliers[group][vector];
                 multiplier.write(S::Wide::multiplier(multiplier.read()));
             }
@@ -166,7 +167,7 @@ struct Job<L: Lanes> {
 
 impl<L: Lanes> Job<L> {
     /// Multiplies the panels by `T` tokens from `first` on, and returns `T`.
-    unsafe fn tile<S: Isa<Wide = L>, B: Format, const T: usize>(
+    unsafe fn tile<S: Isa<Wide = L>, B: Shape, const T: usize>(
         &mut self,
         isa: S,
         out: &mut Grid,
@@ -185,7 +186,7 @@ impl<L: Lanes> Job<L> {
     }
 
     #[inline(always)]
-    unsafe fn multiply<B: Format, const T: usize>(
+    unsafe fn multiply<B: Shape, const T: usize>(
         &mut self,
         inputs: [*const Stretch; T],
         outputs: [*mut f32; T],
@@ -239,7 +240,7 @@ impl<L: Lanes> Job<L> {
 
 /// The exact products of one block, for each token and row.
 #[inline(always)]
-unsafe fn block_products<L: Lanes, B: Format, const T: usize>(
+unsafe fn block_products<L: Lanes, B: Shape, const T: usize>(
     panel: *const Panel<L>,
     block: usize,
     inputs: [*const i32; T],

@@ -1,11 +1,11 @@
 //! Quantized weights times a few tokens. Bound by memory bandwidth with one, and by the integer
 //! multipliers with four.
 //!
-//! Eight rows go together, read as they lie in the file. Their headers are decoded at once, a row
-//! to a lane, and each block's products are gathered into the same lanes. The tokens share the
-//! unpacking. The rows are adjacent in memory, so the next eight are prefetched as one linear stream.
+//! Eight rows go together, a row to a lane, and each run of quants is multiplied as soon as it is
+//! decoded. The tokens share the decoding. The rows are adjacent in memory, so the next eight are
+//! prefetched as one linear stream.
 
-use super::blocks::{Blocks, Format, Groups, PIECE, accumulate, dot_add};
+use super::blocks::{Blocks, Format, RUN, Shape, Words, accumulate, dot_add};
 use super::product::Weights;
 use super::quantize::{STRETCH, Stretch};
 use super::simd::{Isa, Octet, dot_steps, prefetch_bytes};
@@ -52,7 +52,8 @@ fn tile<S: Isa, B: Format, const T: usize>(
     tokens: &[u32],
 ) {
     assert!(row + rows <= weights.rows);
-    let (count, stretches) = (weights.columns / B::WEIGHTS, weights.columns.div_ceil(STRETCH));
+    let (count, stretches) =
+        (weights.columns / B::Shape::WEIGHTS, weights.columns.div_ceil(STRETCH));
     let inputs: [_; T] = std::array::from_fn(|token| {
         input[tokens[token] as usize * stretches..][..stretches].as_ptr()
     });
@@ -82,60 +83,54 @@ unsafe fn eight_rows<N: Octet, B: Format, const T: usize>(
     inputs: [*const Stretch; T],
     ahead_bytes: usize,
 ) -> [[f32; 8]; T] {
+    let (weights, groups) = (B::Shape::WEIGHTS, B::Shape::GROUPS);
     let mut upcoming = blocks.planes[0].wrapping_add(ahead_bytes);
-    if B::PLANAR {
-        for plane in 1..3 {
+    for plane in 1..3 {
+        if B::steps(blocks.float)[plane] > 0 {
             let bytes = 8 * blocks.strides[plane];
             prefetch_bytes(blocks.planes[plane].wrapping_add(bytes), bytes);
         }
     }
-    let mut groups = Groups::<N>::zeroed();
-    let mut multipliers = [[0_i32; 8]; 16];
+    let (mut multipliers, mut minimums) = ([N::splat_int(0); 16], [N::splat_int(0); 8]);
     let mut sums = [N::splat(0.0); T];
     for number in 0..count {
-        let per_stretch = STRETCH / B::WEIGHTS;
-        let (stretch, block) = (number / per_stretch, number % per_stretch);
-        let mut quants = [std::ptr::null(); T];
-        for token in 0..T {
-            let stretch = &*inputs[token].add(stretch);
-            quants[token] = stretch.quants.as_ptr().add(block * B::WEIGHTS).cast::<u8>();
-        }
-        let header = B::header(&blocks, &mut groups);
-        let mut products = [[N::splat_int(0); 8]; T];
-        if B::GROUPS == 1 {
-            prefetch_bytes(upcoming, 8 * B::BYTES);
-            for row in 0..8 {
-                let totals = plain_block::<N, B, T>(blocks.row(row), quants);
-                for token in 0..T {
-                    products[token][row] = totals[token];
-                }
-            }
-        } else {
-            for group in 0..B::GROUPS {
-                let prepared = N::multiplier(groups.multipliers[group]);
-                N::store_int(multipliers[group].as_mut_ptr().cast(), prepared);
-            }
-            // Broadcasting from memory is a mere load; from a register it is a slow shuffle.
-            let multipliers = std::hint::black_box(&multipliers);
-            for row in 0..8 {
-                prefetch_bytes(upcoming.wrapping_add(row * B::BYTES), B::BYTES);
-                let totals = grouped_block::<N, B, T>(blocks.row(row), quants, multipliers, row);
-                for token in 0..T {
-                    products[token][row] = totals[token];
-                }
+        let (stretch, block) = (number / (STRETCH / weights), number % (STRETCH / weights));
+        let header = B::header::<N>(&blocks);
+        if groups > 1 {
+            for group in 0..groups {
+                multipliers[group] = N::multiplier(header.multiplier(group));
             }
         }
+        let mut products = [N::splat_int(0); T];
+        B::quants::<N>(
+            &blocks,
+            #[inline(always)]
+            |run, words| {
+                let step_bytes = 8 * B::BYTES * RUN / weights;
+                prefetch_bytes(upcoming, step_bytes);
+                upcoming = upcoming.wrapping_add(step_bytes);
+                let multiplier = multipliers[run * RUN / B::Shape::GROUP];
+                for token in 0..T {
+                    let quants = (*inputs[token].add(stretch)).quants.as_ptr();
+                    let input = quants.add(block * weights + run * RUN).cast();
+                    let total = add_run::<N, B::Shape>(products[token], words, input, multiplier);
+                    products[token] = N::settled(total);
+                }
+            },
+        );
+        for pair in 0..groups / 2 {
+            minimums[pair] = header.minimums(pair);
+        }
         for token in 0..T {
-            sums[token] = accumulate::<B, N>(
+            sums[token] = accumulate::<B::Shape, N>(
                 sums[token],
-                N::sum_rows(products[token]),
-                header,
-                groups.minimums.as_ptr(),
+                products[token],
+                [header.scale, header.offset],
+                minimums.as_ptr(),
                 &*inputs[token].add(stretch),
                 block,
             );
         }
-        upcoming = upcoming.wrapping_add(8 * B::BYTES);
         blocks.advance::<B>();
     }
     let mut out = [[0.0; 8]; T];
@@ -145,58 +140,26 @@ unsafe fn eight_rows<N: Octet, B: Format, const T: usize>(
     out
 }
 
-/// For each token, lanes that sum to the products of a block of one group.
+/// `total` plus the products of a run of each row, times its group's multiplier.
 #[inline(always)]
-unsafe fn plain_block<N: Octet, B: Format, const T: usize>(
-    block: *const u8,
-    inputs: [*const u8; T],
-) -> [N::I; T] {
+unsafe fn add_run<N: Octet, B: Shape>(
+    mut total: N::I,
+    words: Words<N>,
+    input: *const i32,
+    multiplier: N::I,
+) -> N::I {
     const { assert!(!N::SHIFTS_SIGNED) };
-    let run = dot_steps::<N>(B::BITS).min(B::PIECES);
-    let mut totals = [N::splat_int(0); T];
-    for first in 0..B::PIECES / run {
-        let mut partials = [N::splat_int(0); T];
-        for piece in first * run..(first + 1) * run {
-            let quants = B::quants::<N>(block, piece);
-            for token in 0..T {
-                let input = N::load_int(inputs[token].add(piece * PIECE));
-                partials[token] = dot_add::<B, N>(partials[token], quants, input);
-            }
+    let steps = dot_steps::<N>(B::BITS).min(4);
+    for part in 0..4 / steps {
+        let mut partial = N::splat_int(0);
+        for word in part * steps..(part + 1) * steps {
+            partial = dot_add::<B, N>(partial, words[word], N::splat_int(input.add(word).read()));
         }
-        for token in 0..T {
-            totals[token] = N::dot_finish(totals[token], partials[token]);
-        }
+        total = if B::GROUPS == 1 {
+            N::dot_finish(total, partial)
+        } else {
+            N::dot_finish_scaled(total, partial, multiplier)
+        };
     }
-    totals
-}
-
-/// For each token, lanes that sum to the products of a block, each group's times its multiplier.
-#[inline(always)]
-unsafe fn grouped_block<N: Octet, B: Format, const T: usize>(
-    block: *const u8,
-    inputs: [*const u8; T],
-    multipliers: &[[i32; 8]; 16],
-    row: usize,
-) -> [N::I; T] {
-    let mut totals = [N::splat_int(0); T];
-    // With several tokens the compiler would keep a loop, and work out each piece's shifts in it.
-    macro_rules! pieces {
-        ($($piece:literal)*) => {$({
-            let quants = B::quants::<N>(block, $piece);
-            let multiplier = if B::GROUP == PIECE {
-                N::splat_int(multipliers[$piece][row])
-            } else {
-                N::splat_halves(multipliers[2 * $piece][row], multipliers[2 * $piece + 1][row])
-            };
-            for token in 0..T {
-                let input = N::load_int(inputs[token].add($piece * PIECE));
-                let partial = dot_add::<B, N>(N::splat_int(0), quants, input);
-                let total = N::dot_finish_scaled(totals[token], partial, multiplier);
-                totals[token] = if T == 1 { total } else { N::settled(total) };
-            }
-        })*};
-    }
-    const { assert!(B::GROUPS == 1 || B::PIECES == 8) };
-    pieces!(0 1 2 3 4 5 6 7);
-    totals
+    total
 }

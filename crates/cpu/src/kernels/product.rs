@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use spillway_formats::{Encoding, Float, Matrix};
 
-use super::blocks::{Affine, Blocks, Format, Q4_0, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0};
+use super::blocks::{self, Affine, Blocks, Format, Shape};
 use super::floats::float_product;
 use super::matmul::{matmul, panel_rows};
 use super::matvec::matvec;
@@ -73,13 +73,20 @@ pub fn product<S: Isa>(isa: S, out: &mut Grid, weights: Weights, input: Input, t
     assert!(out.rows() == tokens.len() && out.width() == weights.rows);
     let kernel = match weights.encoding {
         Encoding::Float(_) => return float_product(isa, out, weights, input.floats, tokens),
-        Encoding::Q8_0 => quantized::<S, Q8_0>,
-        Encoding::Q4_0 => quantized::<S, Q4_0>,
-        Encoding::Q5_0 => quantized::<S, Q5_0>,
-        Encoding::Q5_1 => quantized::<S, Q5_1>,
-        Encoding::Q4K => quantized::<S, Q4K>,
-        Encoding::Q5K => quantized::<S, Q5K>,
-        Encoding::Q6K => quantized::<S, Q6K>,
+        Encoding::Q8_0 => quantized::<S, blocks::Q8_0>,
+        Encoding::Q4_0 => quantized::<S, blocks::Q4_0>,
+        Encoding::Q5_0 => quantized::<S, blocks::Q5_0>,
+        Encoding::Q5_1 => quantized::<S, blocks::Q5_1>,
+        Encoding::Q2K => quantized::<S, blocks::Q2K>,
+        Encoding::Q3K => quantized::<S, blocks::Q3K>,
+        Encoding::Q4K => quantized::<S, blocks::Q4K>,
+        Encoding::Q5K => quantized::<S, blocks::Q5K>,
+        Encoding::Q6K => quantized::<S, blocks::Q6K>,
+        Encoding::Iq3S => quantized::<S, blocks::Iq3S>,
+        Encoding::Iq4Nl => quantized::<S, blocks::Iq4Nl>,
+        Encoding::Iq4Xs => quantized::<S, blocks::Iq4Xs>,
+        Encoding::Mxfp4 => quantized::<S, blocks::Mxfp4>,
+        Encoding::Mxfp4Planar => quantized::<S, blocks::Mxfp4Planar>,
         Encoding::Affine { bits, group, .. } => match (bits, group) {
             (4, 32) => quantized::<S, Affine<4, 32>>,
             (4, 64) => quantized::<S, Affine<4, 64>>,
@@ -100,8 +107,8 @@ fn quantized<S: Isa, B: Format>(
     input: &[Stretch],
     tokens: &[u32],
 ) {
-    assert!(B::WEIGHTS == weights.encoding.block_weights());
-    assert!(B::BYTES == weights.encoding.block_bytes()[0]);
+    assert!(B::Shape::WEIGHTS == weights.encoding.block_weights());
+    assert!(B::steps(weights.blocks(0).float) == weights.encoding.block_bytes());
     let tiled_rows = if tokens.len() < TILED_TOKENS {
         0
     } else {

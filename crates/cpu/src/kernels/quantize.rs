@@ -26,18 +26,23 @@ pub struct Stretch {
 pub struct Grain {
     block: usize,
     group: usize,
+    /// Whether each 32 quants are to be the 16 even ones and then the 16 odd ones.
+    evens_first: bool,
 }
 
 impl Grain {
     /// `None` for float weights, which take their input as it is.
     pub fn of(encoding: Encoding) -> Option<Self> {
         let block = encoding.block_weights();
-        match encoding {
-            Encoding::Float(_) => None,
-            Encoding::Q4K | Encoding::Q5K => Some(Self { block, group: 32 }),
-            Encoding::Q6K => Some(Self { block, group: 16 }),
-            _ => Some(Self { block, group: block }),
-        }
+        let group = match encoding {
+            Encoding::Float(_) => return None,
+            Encoding::Q4K | Encoding::Q5K | Encoding::Iq3S | Encoding::Iq4Xs => 32,
+            Encoding::Q2K | Encoding::Q3K | Encoding::Q6K => 16,
+            _ => block,
+        };
+        let evens_first =
+            matches!(encoding, Encoding::Affine { bits: 4, .. } | Encoding::Mxfp4Planar);
+        Some(Self { block, group, evens_first })
     }
 }
 
@@ -75,7 +80,9 @@ unsafe fn quantize_block<N: Octet>(out: &mut Stretch, block: usize, floats: &[f3
         for vector in 0..4 {
             quants[vector] = N::round(N::mul(N::load(floats.as_ptr().add(8 * vector)), inverse));
         }
-        N::store_int(out.quants[start..start + 32].as_mut_ptr().cast(), N::pack_bytes(quants));
+        let bytes = N::pack_bytes(quants);
+        let bytes = if grain.evens_first { N::evens_first(bytes) } else { bytes };
+        N::store_int(out.quants[start..start + 32].as_mut_ptr().cast(), bytes);
         for half in 0..2 {
             let sum = N::sum_int(N::add_int(quants[2 * half], quants[2 * half + 1])) as i16;
             let group = &mut out.sums[(start + 16 * half) >> grain.group.trailing_zeros()];

@@ -1,126 +1,176 @@
-//! GGUF's blocks of 256 weights.
+//! GGUF's blocks of 256 evenly spaced weights.
+//!
+//! They are laid out in pieces of 32 weights, each a field of the same 32 bytes. So a piece is two
+//! runs, one on each `side` of those bytes.
 
-use spillway_formats::Float;
-
-use super::{Blocks, Format, Groups, PIECE, gather};
+use super::{Blocks, CENTRED_TOPS, Format, Header, RUN, Sizes, Words, field, nibbles, xor};
 use crate::kernels::simd::Octet;
 
-/// The 16 bytes that open Q4_K and Q5_K: the scale and the negated offset as `f16`, then eight
-/// multipliers and eight minimums of six bits.
+/// The header of a format that has its scale and its negated offset in one word, as `f16`s.
 #[inline(always)]
-unsafe fn six_bit_header<N: Octet>(blocks: &Blocks, groups: &mut Groups<N>) -> [N::F; 2] {
+unsafe fn with_minimums<N: Octet>(
+    floats: N::I,
+    multipliers: Words<N>,
+    minimums: Words<N>,
+) -> Header<N> {
+    let [scale, negated_offset] = N::split_f16(floats);
+    Header { scale, offset: N::mul(negated_offset, N::splat(-1.0)), multipliers, minimums }
+}
+
+/// 16 bytes of multipliers and minimums, 64 of bit pairs, then the floats.
+pub struct Q2K;
+
+impl Format for Q2K {
+    type Shape = Sizes<256, 16, 4, true>;
+    const BYTES: usize = 84;
+
+    #[inline(always)]
+    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+        let (groups, floats) = (blocks.words::<N>(0), blocks.words::<N>(68)[3]);
+        with_minimums(floats, nibbles::<N>(groups, 0), nibbles::<N>(groups, 1))
+    }
+
+    #[inline(always)]
+    unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+        for part in 0..4 {
+            let (half, side) = (part / 2, part % 2);
+            let pairs = blocks.words::<N>(16 + RUN * part);
+            unrolled!(for piece in [0, 1, 2, 3] {
+                put(8 * half + 2 * piece + side, field::<N>(pairs, 2, 2 * piece, 0));
+            });
+        }
+    }
+}
+
+/// 32 bytes of third bits, 64 of bit pairs, 8 of the multipliers' nibbles and 4 of their upper bit
+/// pairs, then the scale.
+pub struct Q3K;
+
+impl Format for Q3K {
+    type Shape = Sizes<256, 16, 4, true>;
+    const BYTES: usize = 110;
+
+    #[inline(always)]
+    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+        let words = blocks.words::<N>(92);
+        let mut multipliers = words;
+        for word in 0..4 {
+            let low = N::and(N::shift_right(words[1 + word % 2], word / 2 * 4), 0x0f0f_0f0f);
+            let top = N::and(N::shift_right(words[3], 2 * word), 0x0303_0303);
+            multipliers[word] = N::or(low, N::look_up_bytes(&CENTRED_TOPS, top));
+        }
+        Header::centred(blocks.half::<N>(108), 4.0, multipliers)
+    }
+
+    #[inline(always)]
+    unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+        for side in 0..2 {
+            let third_bits = blocks.words::<N>(RUN * side);
+            unrolled!(for half in [0, 1] {
+                let pairs = blocks.words::<N>(32 + 32 * half + RUN * side);
+                unrolled!(for piece in [0, 1, 2, 3] {
+                    let high = field::<N>(third_bits, 1, 4 * half + piece, 2);
+                    let low = field::<N>(pairs, 2, 2 * piece, 0);
+                    put(8 * half + 2 * piece + side, xor::<N>(low, high));
+                });
+            });
+        }
+    }
+}
+
+/// The 16 bytes that open Q4_K and Q5_K: the floats, then eight multipliers and eight minimums of
+/// six bits.
+#[inline(always)]
+unsafe fn six_bit_header<N: Octet>(blocks: &Blocks) -> Header<N> {
     // Groups 0 to 3 have a byte each. Groups 4 to 7 have a nibble of the last word each, and the
     // two spare bits of those bytes.
-    let [floats, multipliers, minimums, nibbles] =
-        N::load_columns(blocks.planes[0], blocks.strides[0]);
-    let multipliers = [N::and(multipliers, 0x3f3f_3f3f), late_groups::<N>(nibbles, multipliers)];
-    let minimums =
-        [N::and(minimums, 0x3f3f_3f3f), late_groups::<N>(N::shift_right(nibbles, 4), minimums)];
-    for group in 0..8 {
-        let byte = N::shift_right(multipliers[group / 4], 8 * (group % 4));
-        groups.multipliers[group] = N::and(byte, 0xff);
+    #[inline(always)]
+    unsafe fn groups<N: Octet>(early: N::I, nibbles: N::I) -> Words<N> {
+        let tops = N::and(N::shift_right(early, 2), 0x3030_3030);
+        let (late, none) = (N::or(N::and(nibbles, 0x0f0f_0f0f), tops), N::splat_int(0));
+        [N::and(early, 0x3f3f_3f3f), late, none, none]
     }
-    for pair in 0..4 {
-        let bytes = N::shift_right(minimums[pair / 2], 16 * (pair % 2));
-        groups.minimums[pair] =
-            N::or(N::and(bytes, 0xff), N::and(N::shift_left(bytes, 8), 0xff_0000));
-    }
-    let [scale, negated_offset] = N::split_f16(floats);
-    [scale, N::mul(negated_offset, N::splat(-1.0))]
+    let [floats, multipliers, minimums, nibbles] = blocks.words::<N>(0);
+    let minimums = groups::<N>(minimums, N::shift_right(nibbles, 4));
+    with_minimums(floats, groups::<N>(multipliers, nibbles), minimums)
 }
 
-#[inline(always)]
-unsafe fn late_groups<N: Octet>(nibbles: N::I, early_groups: N::I) -> N::I {
-    N::or(N::and(nibbles, 0x0f0f_0f0f), N::and(N::shift_right(early_groups, 2), 0x3030_3030))
-}
-
-#[inline(always)]
-unsafe fn nibbles<N: Octet>(from: *const u8, high: usize) -> N::I {
-    N::and(N::shift_right(N::load_int(from), 4 * high), 0x0f0f_0f0f)
-}
-
-/// The bits from `lowest` up of each of 32 bytes, moved above a nibble.
-#[inline(always)]
-unsafe fn upper_bits<N: Octet>(from: *const u8, lowest: usize, mask: u32) -> N::I {
-    let bytes = N::load_int(from);
-    let moved = if lowest < 4 {
-        N::shift_left(bytes, 4 - lowest)
-    } else {
-        N::shift_right(bytes, lowest - 4)
-    };
-    N::and(moved, mask)
-}
-
-/// The header, then four runs of 32 bytes, each the nibbles of two pieces.
+/// The header, then 128 bytes of nibbles.
 pub struct Q4K;
 
 impl Format for Q4K {
-    const WEIGHTS: usize = 256;
-    const GROUP: usize = 32;
+    type Shape = Sizes<256, 32, 4, true>;
     const BYTES: usize = 144;
-    const BITS: usize = 4;
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(block: *const u8, piece: usize) -> N::I {
-        nibbles::<N>(block.add(16 + piece / 2 * PIECE), piece % 2)
+    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+        six_bit_header(blocks)
     }
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, groups: &mut Groups<N>) -> [N::F; 2] {
-        six_bit_header(blocks, groups)
+    unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+        for quarter in 0..4 {
+            unrolled!(for side in [0, 1] {
+                let words = blocks.words::<N>(16 + 32 * quarter + RUN * side);
+                put(4 * quarter + side, nibbles::<N>(words, 0));
+                put(4 * quarter + 2 + side, nibbles::<N>(words, 1));
+            });
+        }
     }
 }
 
-/// As Q4_K, with 32 bytes before the nibbles whose bit `p` is the fifth bit of piece `p`.
+/// As Q4_K, with 32 bytes of fifth bits before the nibbles.
 pub struct Q5K;
 
 impl Format for Q5K {
-    const WEIGHTS: usize = 256;
-    const GROUP: usize = 32;
+    type Shape = Sizes<256, 32, 5, true>;
     const BYTES: usize = 176;
-    const BITS: usize = 5;
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(block: *const u8, piece: usize) -> N::I {
-        let low = nibbles::<N>(block.add(48 + piece / 2 * PIECE), piece % 2);
-        N::or(low, upper_bits::<N>(block.add(16), piece, 0x1010_1010))
+    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+        six_bit_header(blocks)
     }
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, groups: &mut Groups<N>) -> [N::F; 2] {
-        six_bit_header(blocks, groups)
+    unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+        for side in 0..2 {
+            let fifth_bits = blocks.words::<N>(16 + RUN * side);
+            unrolled!(for quarter in [0, 1, 2, 3] {
+                let words = blocks.words::<N>(48 + 32 * quarter + RUN * side);
+                unrolled!(for piece in [0, 1] {
+                    let high = field::<N>(fifth_bits, 1, 2 * quarter + piece, 4);
+                    put(4 * quarter + 2 * piece + side, xor::<N>(nibbles::<N>(words, piece), high));
+                });
+            });
+        }
     }
 }
 
-/// 128 bytes of nibbles, 64 of upper bit pairs, 16 signed multipliers, then the scale. The quants
-/// are centred on 32, so each minimum is its multiplier.
+/// 128 bytes of nibbles, 64 of upper bit pairs, 16 signed multipliers, then the scale.
 pub struct Q6K;
 
 impl Format for Q6K {
-    const WEIGHTS: usize = 256;
-    const GROUP: usize = 16;
+    type Shape = Sizes<256, 16, 6, true>;
     const BYTES: usize = 210;
-    const BITS: usize = 6;
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(block: *const u8, piece: usize) -> N::I {
-        let (half, quarter) = (piece / 4, piece % 4);
-        let low = nibbles::<N>(block.add((2 * half + quarter % 2) * PIECE), quarter / 2);
-        N::or(low, upper_bits::<N>(block.add(128 + half * PIECE), 2 * quarter, 0x3030_3030))
+    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+        Header::centred(blocks.half::<N>(208), 32.0, blocks.words::<N>(192))
     }
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, groups: &mut Groups<N>) -> [N::F; 2] {
-        let words = N::load_columns(blocks.planes[0].add(192), blocks.strides[0]);
-        for group in 0..16 {
-            let top_byte = N::shift_left(words[group / 4], 24 - 8 * (group % 4));
-            groups.multipliers[group] = N::shift_right_signed(top_byte, 24);
+    unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+        for part in 0..4 {
+            let (half, side) = (part / 2, part % 2);
+            let pairs = blocks.words::<N>(128 + RUN * part);
+            unrolled!(for odd in [0, 1] {
+                let words = blocks.words::<N>(64 * half + 32 * odd + RUN * side);
+                unrolled!(for nibble in [0, 1] {
+                    let piece = 2 * nibble + odd;
+                    let high = field::<N>(pairs, 2, 2 * piece, 4);
+                    put(8 * half + 2 * piece + side, xor::<N>(nibbles::<N>(words, nibble), high));
+                });
+            });
         }
-        for pair in 0..8 {
-            let (low, high) = (groups.multipliers[2 * pair], groups.multipliers[2 * pair + 1]);
-            groups.minimums[pair] = N::or(N::and(low, 0xffff), N::shift_left(high, 16));
-        }
-        let scale = gather::<N>(blocks.planes[0].add(208), blocks.strides[0], Float::F16);
-        [scale, N::mul(scale, N::splat(-32.0))]
     }
 }

@@ -6,21 +6,37 @@
 //!
 //! with two floats a block and two small integers a group. A block's products are summed exactly,
 //! in integers, so the order of the work inside a block never shows in the result.
+//!
+//! A decoder takes eight rows at once, a row to a lane. It transposes their bytes while they are
+//! still packed, so that no sum ever has to cross lanes.
+
+/// Repeats a body for each of some constants. The compiler would keep a loop this large, and work
+/// out its shifts at run time.
+macro_rules! unrolled {
+    (for $name:ident in [$($value:literal),*] $body:block) => {
+        $({ let $name: usize = $value; $body })*
+    };
+}
 
 mod affine;
+mod coded;
 mod k_quants;
 mod simple;
 
 pub use affine::Affine;
-pub use k_quants::{Q4K, Q5K, Q6K};
+pub use coded::{Iq3S, Iq4Nl, Iq4Xs, Mxfp4, Mxfp4Planar};
+pub use k_quants::{Q2K, Q3K, Q4K, Q5K, Q6K};
 pub use simple::{Q4_0, Q5_0, Q5_1, Q8_0};
 use spillway_formats::Float;
 
 use super::quantize::Stretch;
 use super::simd::{Lanes, Octet};
 
-/// Weights in one vector of bytes.
-pub const PIECE: usize = 32;
+/// Adjacent weights that are decoded together: the smallest group of any format.
+pub const RUN: usize = 16;
+
+/// Sixteen bytes of each of eight rows. Lane `r` of vector `w` holds bytes `4w..4w + 4` of row `r`.
+pub type Words<N> = [<N as Lanes>::I; 4];
 
 /// The same block in each of eight rows.
 #[derive(Clone, Copy)]
@@ -35,59 +51,157 @@ pub struct Blocks {
 
 impl Blocks {
     #[inline(always)]
-    pub unsafe fn row(&self, row: usize) -> *const u8 {
-        self.planes[0].add(row * self.strides[0])
-    }
-
-    #[inline(always)]
     pub fn advance<B: Format>(&mut self) {
-        self.planes[0] = self.planes[0].wrapping_add(B::BYTES);
-        if B::PLANAR {
-            self.planes[1] = self.planes[1].wrapping_add(self.float.bytes());
-            self.planes[2] = self.planes[2].wrapping_add(self.float.bytes());
+        let steps = B::steps(self.float);
+        for plane in 0..3 {
+            self.planes[plane] = self.planes[plane].wrapping_add(steps[plane]);
         }
     }
-}
 
-/// The integers of eight blocks' groups, a row to a lane.
-pub struct Groups<N: Octet> {
-    pub multipliers: [N::I; 16],
-    /// Two groups to a lane, 16 bits each.
-    pub minimums: [N::I; 8],
-}
-
-impl<N: Octet> Groups<N> {
+    /// The blocks' bytes from `start` on.
     #[inline(always)]
-    pub unsafe fn zeroed() -> Self {
-        Self { multipliers: [N::splat_int(0); 16], minimums: [N::splat_int(0); 8] }
+    unsafe fn words<N: Octet>(&self, start: usize) -> Words<N> {
+        N::load_columns(self.planes[0].add(start), self.strides[0])
     }
+
+    /// The `f16` that each block has at `start`.
+    #[inline(always)]
+    unsafe fn half<N: Octet>(&self, start: usize) -> N::F {
+        N::load_f16(self.column(0, start).as_ptr())
+    }
+
+    #[inline(always)]
+    unsafe fn column<T: Copy + Default>(&self, plane: usize, start: usize) -> [T; 8] {
+        let mut column = [T::default(); 8];
+        for row in 0..8 {
+            let from = self.planes[plane].add(row * self.strides[plane] + start);
+            column[row] = from.cast::<T>().read_unaligned();
+        }
+        column
+    }
+}
+
+/// What eight blocks have besides their quants, a row to a lane.
+pub struct Header<N: Octet> {
+    pub scale: N::F,
+    pub offset: N::F,
+    /// A signed byte for each group.
+    multipliers: Words<N>,
+    minimums: Words<N>,
+}
+
+impl<N: Octet> Header<N> {
+    /// For blocks of one group.
+    #[inline(always)]
+    unsafe fn plain(scale: N::F, offset: N::F) -> Self {
+        Self { scale, offset, multipliers: [N::splat_int(0); 4], minimums: [N::splat_int(0); 4] }
+    }
+
+    /// For quants that are centred on `zero`, which makes each minimum its multiplier.
+    #[inline(always)]
+    unsafe fn centred(scale: N::F, zero: f32, multipliers: Words<N>) -> Self {
+        Self { scale, offset: N::mul(scale, N::splat(-zero)), multipliers, minimums: multipliers }
+    }
+
+    /// A group's multiplier, in both halves of each lane.
+    #[inline(always)]
+    pub unsafe fn multiplier(&self, group: usize) -> N::I {
+        N::high_bytes(N::pick_bytes(self.multipliers[group / 4], [group as u8 % 4; 4]))
+    }
+
+    /// The minimums of two adjacent groups, in the halves of each lane.
+    #[inline(always)]
+    pub unsafe fn minimums(&self, pair: usize) -> N::I {
+        let first = pair as u8 % 2 * 2;
+        N::high_bytes(N::pick_bytes(self.minimums[pair / 2], [first, first, first + 1, first + 1]))
+    }
+}
+
+/// All that the arithmetic needs to know of a format. Formats of one shape share compiled loops.
+pub trait Shape {
+    /// Weights in a block, and in a group. A block of one group has no multiplier or minimum.
+    const WEIGHTS: usize;
+    const GROUP: usize;
+    const GROUPS: usize = Self::WEIGHTS / Self::GROUP;
+    /// Quants of 8 bits are signed; the others are not.
+    const BITS: usize;
+    const HAS_OFFSET: bool;
+}
+
+pub struct Sizes<const WEIGHTS: usize, const GROUP: usize, const BITS: usize, const OFFSET: bool>;
+
+impl<const WEIGHTS: usize, const GROUP: usize, const BITS: usize, const OFFSET: bool> Shape
+    for Sizes<WEIGHTS, GROUP, BITS, OFFSET>
+{
+    const WEIGHTS: usize = WEIGHTS;
+    const GROUP: usize = GROUP;
+    const BITS: usize = BITS;
+    const HAS_OFFSET: bool = OFFSET;
 }
 
 pub trait Format {
-    /// Weights in a block, and in a group. A block of one group has no multiplier or minimum.
-    const WEIGHTS: usize;
-    const GROUP: usize = Self::WEIGHTS;
+    type Shape: Shape;
     /// Bytes of a block in the first plane.
     const BYTES: usize;
-    /// Quants of 8 bits are signed; the others are not.
-    const BITS: usize;
-    const HAS_OFFSET: bool = true;
-    /// Whether the scales and offsets have planes of their own.
-    const PLANAR: bool = false;
 
-    const GROUPS: usize = Self::WEIGHTS / Self::GROUP;
-    const PIECES: usize = Self::WEIGHTS / PIECE;
+    /// Bytes of a block in each plane.
+    #[inline(always)]
+    fn steps(_: Float) -> [usize; 3] {
+        [Self::BYTES, 0, 0]
+    }
 
-    /// One piece of a block's quants, a byte each.
-    unsafe fn quants<N: Octet>(block: *const u8, piece: usize) -> N::I;
+    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N>;
 
-    /// The scale and the offset of eight blocks. A format with groups also fills `groups`.
-    unsafe fn header<N: Octet>(blocks: &Blocks, groups: &mut Groups<N>) -> [N::F; 2];
+    /// Gives `put` the number and the quants, a byte each, of every run, in any order.
+    unsafe fn quants<N: Octet>(blocks: &Blocks, put: impl FnMut(usize, Words<N>));
 }
+
+/// `count` bits of each byte, moved from bit `from` to bit `to`, with the others cleared.
+#[inline(always)]
+unsafe fn field<N: Octet>(mut words: Words<N>, count: usize, from: usize, to: usize) -> Words<N> {
+    for word in 0..4 {
+        let moved = if from < to {
+            N::shift_left(words[word], to - from)
+        } else {
+            N::shift_right(words[word], from - to)
+        };
+        words[word] = N::and(moved, (((1 << count) - 1) << to) * 0x0101_0101);
+    }
+    words
+}
+
+/// The low nibbles of the bytes if `high` is 0, and the high ones if it is 1.
+#[inline(always)]
+unsafe fn nibbles<N: Octet>(words: Words<N>, high: usize) -> Words<N> {
+    field::<N>(words, 4, 4 * high, 0)
+}
+
+/// Joins fields, or flips bits.
+#[inline(always)]
+unsafe fn xor<N: Octet>(mut words: Words<N>, other: Words<N>) -> Words<N> {
+    for word in 0..4 {
+        words[word] = N::xor(words[word], other[word]);
+    }
+    words
+}
+
+/// A byte for each bit in one `half` of each lane: `value` where it is set, and otherwise zero.
+#[inline(always)]
+unsafe fn flags<N: Octet>(bits: N::I, half: usize, value: u8) -> Words<N> {
+    let mut words = [bits; 4];
+    for word in 0..4 {
+        words[word] = N::spread_nibble(bits, 4 * half + word, value);
+    }
+    words
+}
+
+/// The upper two bits of a six-bit multiplier that is centred on 32, by those bits or by four times
+/// them.
+const CENTRED_TOPS: [i8; 16] = [-32, -16, 0, 16, -16, 0, 0, 0, 0, 0, 0, 0, 16, 0, 0, 0];
 
 /// A partial sum with one more vector of products.
 #[inline(always)]
-pub unsafe fn dot_add<B: Format, L: Lanes>(partial: L::I, weights: L::I, inputs: L::I) -> L::I {
+pub unsafe fn dot_add<B: Shape, L: Lanes>(partial: L::I, weights: L::I, inputs: L::I) -> L::I {
     if B::BITS == 8 {
         L::dot_add_signed(partial, weights, inputs)
     } else {
@@ -98,7 +212,7 @@ pub unsafe fn dot_add<B: Format, L: Lanes>(partial: L::I, weights: L::I, inputs:
 /// Adds block number `block` of a stretch to some rows' sums, a row to a lane. This is the only
 /// rounding in a quantized product, and decode and prefill share it.
 #[inline(always)]
-pub unsafe fn accumulate<B: Format, L: Lanes>(
+pub unsafe fn accumulate<B: Shape, L: Lanes>(
     sums: L::F,
     mut products: L::I,
     [scale, offset]: [L::F; 2],
@@ -107,7 +221,13 @@ pub unsafe fn accumulate<B: Format, L: Lanes>(
     block: usize,
 ) -> L::F {
     if B::BITS == 8 && L::SHIFTS_SIGNED {
-        products = L::add_int(products, L::splat_int(-128 * i32::from(input.sums[block])));
+        products = if B::GROUPS == 1 {
+            L::add_int(products, L::splat_int(-128 * i32::from(input.sums[block])))
+        } else {
+            // With signed quants, each minimum is its multiplier.
+            let shift = L::multiplier(L::splat_int(0xff80_ff80_u32 as i32));
+            L::dot_finish_scaled(products, weighted_sums::<B, L>(minimums, input), shift)
+        };
     }
     let input_scale = L::splat(input.scales[block]);
     let sums = L::fma(L::mul(scale, input_scale), L::to_float(products), sums);
@@ -117,28 +237,16 @@ pub unsafe fn accumulate<B: Format, L: Lanes>(
     if B::GROUPS == 1 {
         return L::fma(offset, L::splat(input.totals[block]), sums);
     }
-    let mut weighted = L::splat_int(0);
-    for pair in 0..B::GROUPS / 2 {
-        let input_sums = input.sums.as_ptr().cast::<i32>().add(pair).read();
-        weighted = L::pair_dot(weighted, minimums.add(pair).read(), L::splat_int(input_sums));
-    }
-    L::fma(L::mul(offset, input_scale), L::to_float(weighted), sums)
+    L::fma(L::mul(offset, input_scale), L::to_float(weighted_sums::<B, L>(minimums, input)), sums)
 }
 
-/// One float from each of eight rows.
+/// The total of each group's minimum times its sum of inputs.
 #[inline(always)]
-unsafe fn gather<N: Octet>(from: *const u8, stride: usize, float: Float) -> N::F {
-    #[inline(always)]
-    unsafe fn column<T: Copy + Default>(from: *const u8, stride: usize) -> [T; 8] {
-        let mut column = [T::default(); 8];
-        for row in 0..8 {
-            column[row] = from.add(row * stride).cast::<T>().read_unaligned();
-        }
-        column
+unsafe fn weighted_sums<B: Shape, L: Lanes>(minimums: *const L::I, input: &Stretch) -> L::I {
+    let mut total = L::splat_int(0);
+    for pair in 0..B::GROUPS / 2 {
+        let input_sums = input.sums.as_ptr().cast::<i32>().add(pair).read();
+        total = L::pair_dot(total, minimums.add(pair).read(), L::splat_int(input_sums));
     }
-    match float {
-        Float::F32 => N::load(column(from, stride).as_ptr()),
-        Float::F16 => N::load_f16(column(from, stride).as_ptr()),
-        Float::Bf16 => N::load_bf16(column(from, stride).as_ptr()),
-    }
+    total
 }

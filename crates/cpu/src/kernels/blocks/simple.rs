@@ -1,90 +1,98 @@
-//! GGUF's blocks of 32 weights. Each opens with its scale as an `f16`.
+//! GGUF's blocks of 32 evenly spaced weights. Each opens with its scale as an `f16`.
 
-use spillway_formats::Float;
-
-use super::{Blocks, Format, Groups, gather};
+use super::{Blocks, Format, Header, RUN, Sizes, Words, flags, nibbles, xor};
 use crate::kernels::simd::Octet;
 
 /// The header of a format whose quants are centred on `zero`.
 #[inline(always)]
-unsafe fn centred<N: Octet>(blocks: &Blocks, zero: f32) -> [N::F; 2] {
-    let scale = gather::<N>(blocks.planes[0], blocks.strides[0], Float::F16);
-    [scale, N::mul(scale, N::splat(-zero))]
+pub(super) unsafe fn centred<N: Octet>(blocks: &Blocks, zero: f32) -> Header<N> {
+    let scale = blocks.half::<N>(0);
+    Header::plain(scale, N::mul(scale, N::splat(-zero)))
 }
 
 /// The scale, then 32 signed bytes.
 pub struct Q8_0;
 
 impl Format for Q8_0 {
-    const WEIGHTS: usize = 32;
+    type Shape = Sizes<32, 32, 8, false>;
     const BYTES: usize = 34;
-    const BITS: usize = 8;
-    const HAS_OFFSET: bool = false;
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(block: *const u8, _: usize) -> N::I {
-        N::load_int(block.add(2))
+    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+        centred(blocks, 0.0)
     }
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Groups<N>) -> [N::F; 2] {
-        centred::<N>(blocks, 0.0)
+    unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+        unrolled!(for run in [0, 1] {
+            put(run, blocks.words::<N>(2 + RUN * run));
+        });
     }
 }
 
-/// The scale, then 16 bytes of nibbles.
+/// The scale, then 16 bytes whose low nibbles are the first 16 quants.
 pub struct Q4_0;
 
 impl Format for Q4_0 {
-    const WEIGHTS: usize = 32;
+    type Shape = Sizes<32, 32, 4, true>;
     const BYTES: usize = 18;
-    const BITS: usize = 4;
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(block: *const u8, _: usize) -> N::I {
-        N::nibbles_apart(block.add(2))
+    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+        centred(blocks, 8.0)
     }
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Groups<N>) -> [N::F; 2] {
-        centred::<N>(blocks, 8.0)
+    unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+        let words = blocks.words::<N>(2);
+        unrolled!(for run in [0, 1] {
+            put(run, nibbles::<N>(words, run));
+        });
     }
 }
 
-/// The scale, 32 fifth bits, then 16 bytes of nibbles.
+/// 32 fifth bits from `start` on, then nibbles as in Q4_0.
+#[inline(always)]
+unsafe fn five_bits<N: Octet>(blocks: &Blocks, start: usize, mut put: impl FnMut(usize, Words<N>)) {
+    let (fifth_bits, words) = (blocks.words::<N>(start)[0], blocks.words::<N>(start + 4));
+    unrolled!(for run in [0, 1] {
+        put(run, xor::<N>(nibbles::<N>(words, run), flags::<N>(fifth_bits, run, 16)));
+    });
+}
+
+/// The scale, then quants of five bits.
 pub struct Q5_0;
 
 impl Format for Q5_0 {
-    const WEIGHTS: usize = 32;
+    type Shape = Sizes<32, 32, 5, true>;
     const BYTES: usize = 22;
-    const BITS: usize = 5;
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(block: *const u8, _: usize) -> N::I {
-        N::or(N::fifth_bits(block.add(2)), N::nibbles_apart(block.add(6)))
+    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+        centred(blocks, 16.0)
     }
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Groups<N>) -> [N::F; 2] {
-        centred::<N>(blocks, 16.0)
+    unsafe fn quants<N: Octet>(blocks: &Blocks, put: impl FnMut(usize, Words<N>)) {
+        five_bits::<N>(blocks, 2, put);
     }
 }
 
-/// The scale, the offset as an `f16`, 32 fifth bits, then 16 bytes of nibbles.
+/// The scale, the offset as an `f16`, then quants of five bits.
 pub struct Q5_1;
 
 impl Format for Q5_1 {
-    const WEIGHTS: usize = 32;
+    type Shape = Sizes<32, 32, 5, true>;
     const BYTES: usize = 24;
-    const BITS: usize = 5;
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(block: *const u8, _: usize) -> N::I {
-        N::or(N::fifth_bits(block.add(4)), N::nibbles_apart(block.add(8)))
+    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+        let [scale, offset] = N::split_f16(blocks.words::<N>(0)[0]);
+        Header::plain(scale, offset)
     }
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Groups<N>) -> [N::F; 2] {
-        N::split_f16(N::load_columns(blocks.planes[0], blocks.strides[0])[0])
+    unsafe fn quants<N: Octet>(blocks: &Blocks, put: impl FnMut(usize, Words<N>)) {
+        five_bits::<N>(blocks, 4, put);
     }
 }

@@ -100,9 +100,7 @@ impl Lanes for Ymm {
             Self::pair_dot(total, partial, multiplier)
         }
         fn settled(partial: __m256i) -> __m256i { opaque(partial) }
-        fn multiplier(value: __m256i) -> __m256i {
-            _mm256_blend_epi16::<0xaa>(value, _mm256_slli_epi32::<16>(value))
-        }
+        fn multiplier(value: __m256i) -> __m256i { value }
     }
 }
 
@@ -110,19 +108,14 @@ impl Octet for Ymm {
     inlined! {
         fn and(a: __m256i, mask: u32) -> __m256i { _mm256_and_si256(a, Self::splat_int(mask as i32)) }
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
-        fn xor(a: __m256i, mask: u32) -> __m256i { _mm256_xor_si256(a, Self::splat_int(mask as i32)) }
+        fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
         fn shift_left(a: __m256i, bits: usize) -> __m256i {
             _mm256_sll_epi32(a, _mm_cvtsi32_si128(bits as i32))
         }
         fn shift_right(a: __m256i, bits: usize) -> __m256i {
             _mm256_srl_epi32(a, _mm_cvtsi32_si128(bits as i32))
         }
-        fn shift_right_signed(a: __m256i, bits: usize) -> __m256i {
-            _mm256_sra_epi32(a, _mm_cvtsi32_si128(bits as i32))
-        }
-        fn splat_halves(low: i32, high: i32) -> __m256i {
-            _mm256_blend_epi32::<0xf0>(Self::splat_int(low), Self::splat_int(high))
-        }
+        fn high_bytes(a: __m256i) -> __m256i { _mm256_srai_epi16::<8>(a) }
         fn split_f16(a: __m256i) -> [__m256; 2] {
             let order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
             let sorted = _mm256_shuffle_epi8(a, _mm256_broadcastsi128_si256(order));
@@ -133,21 +126,35 @@ impl Octet for Ymm {
             ]
         }
 
-        fn nibbles_apart(from: *const u8) -> __m256i {
-            let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(from.cast()));
-            Self::and(_mm256_srlv_epi32(twice, Self::splat_halves(0, 4)), 0x0f0f_0f0f)
+        fn pick_bytes(a: __m256i, order: [u8; 4]) -> __m256i {
+            let starts = _mm256_broadcastsi128_si256(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
+            _mm256_shuffle_epi8(a, Self::or(starts, Self::splat_int(i32::from_le_bytes(order))))
         }
-        fn nibbles_in_order(from: *const u8) -> __m256i {
-            let words = _mm256_cvtepu8_epi16(_mm_loadu_si128(from.cast()));
-            Self::and(_mm256_or_si256(words, _mm256_slli_epi16::<4>(words)), 0x0f0f_0f0f)
+        fn spread_nibble(a: __m256i, nibble: usize, value: u8) -> __m256i {
+            let (bytes, value) = (Self::pick_bytes(a, [nibble as u8 / 2; 4]), _mm256_set1_epi8(value as i8));
+            // A low bit makes its byte positive, and a high one makes it at least 16.
+            if nibble.is_multiple_of(2) {
+                _mm256_sign_epi8(value, Self::and(bytes, 0x0804_0201))
+            } else {
+                _mm256_min_epu8(value, Self::and(bytes, 0x8040_2010))
+            }
         }
-        fn fifth_bits(from: *const u8) -> __m256i {
-            const EACH_BYTE: i64 = 0x0101_0101_0101_0101;
-            let bits = Self::splat_int(from.cast::<i32>().read_unaligned());
-            let sources = _mm256_setr_epi64x(0, EACH_BYTE, 2 * EACH_BYTE, 3 * EACH_BYTE);
-            let own_bit = _mm256_set1_epi64x(0x8040_2010_0804_0201_u64 as i64);
-            let kept = _mm256_and_si256(_mm256_shuffle_epi8(bits, sources), own_bit);
-            Self::and(_mm256_cmpeq_epi8(kept, own_bit), 0x1010_1010)
+        fn look_up_bytes(table: &[i8; 16], indices: __m256i) -> __m256i {
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), indices)
+        }
+        fn look_up_words(table: *const u32, indices: *const [u16; 2], half: usize) -> __m256i {
+            let mut lanes = [_mm256_setzero_si256(); 8];
+            for lane in 0..8 {
+                lanes[lane] = Self::splat_int(*table.add((*indices.add(lane))[half].into()) as i32);
+            }
+            let [a, b, c, d, e, f, g, h] = lanes;
+            let low = _mm256_blend_epi32::<0x0c>(_mm256_blend_epi32::<0x02>(a, b), _mm256_blend_epi32::<0x08>(c, d));
+            let high = _mm256_blend_epi32::<0xc0>(_mm256_blend_epi32::<0x20>(e, f), _mm256_blend_epi32::<0x80>(g, h));
+            _mm256_blend_epi32::<0xf0>(low, high)
+        }
+        fn evens_first(a: __m256i) -> __m256i {
+            let order = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
+            _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_shuffle_epi8(a, _mm256_broadcastsi128_si256(order)))
         }
         fn pack_bytes(lanes: [__m256i; 4]) -> __m256i {
             let [a, b, c, d] = lanes;
@@ -161,23 +168,15 @@ impl Octet for Ymm {
                 let (low, high) = (from.add(row * stride), from.add((row + 4) * stride));
                 rows[row] = _mm256_loadu2_m128i(high.cast(), low.cast());
             }
-            transpose_halves(rows)
-        }
-        fn transpose(rows: [__m256i; 8]) -> [__m256i; 8] {
-            let upper = transpose_halves([rows[0], rows[1], rows[2], rows[3]]);
-            let lower = transpose_halves([rows[4], rows[5], rows[6], rows[7]]);
-            let mut columns = rows;
-            for word in 0..4 {
-                columns[word] = _mm256_permute2x128_si256::<0x20>(upper[word], lower[word]);
-                columns[word + 4] = _mm256_permute2x128_si256::<0x31>(upper[word], lower[word]);
-            }
-            columns
-        }
-        fn sum_rows(rows: [__m256i; 8]) -> __m256i {
-            let upper = sum_halves([rows[0], rows[1], rows[2], rows[3]]);
-            let lower = sum_halves([rows[4], rows[5], rows[6], rows[7]]);
-            let crossed = _mm256_permute2x128_si256::<0x21>(upper, lower);
-            _mm256_add_epi32(_mm256_blend_epi32::<0xf0>(upper, lower), crossed)
+            let [a, b, c, d] = rows;
+            let (ab_low, ab_high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+            let (cd_low, cd_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+            [
+                _mm256_unpacklo_epi64(ab_low, cd_low),
+                _mm256_unpackhi_epi64(ab_low, cd_low),
+                _mm256_unpacklo_epi64(ab_high, cd_high),
+                _mm256_unpackhi_epi64(ab_high, cd_high),
+            ]
         }
         fn sum_int(a: __m256i) -> i32 {
             let four = _mm_add_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a));
@@ -192,27 +191,4 @@ impl Octet for Ymm {
 unsafe fn opaque(mut value: __m256i) -> __m256i {
     std::arch::asm!("/* {} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags));
     value
-}
-
-inlined! {
-    // A four by four transposition in each 128-bit half.
-    fn transpose_halves(rows: [__m256i; 4]) -> [__m256i; 4] {
-        let [a, b, c, d] = rows;
-        let (ab_low, ab_high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
-        let (cd_low, cd_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
-        [
-            _mm256_unpacklo_epi64(ab_low, cd_low),
-            _mm256_unpackhi_epi64(ab_low, cd_low),
-            _mm256_unpacklo_epi64(ab_high, cd_high),
-            _mm256_unpackhi_epi64(ab_high, cd_high),
-        ]
-    }
-
-    // In each 128-bit half, lane `r` is the sum of that half of `rows[r]`.
-    fn sum_halves(rows: [__m256i; 4]) -> __m256i {
-        let [a, b, c, d] = rows;
-        let ab = _mm256_add_epi32(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
-        let cd = _mm256_add_epi32(_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
-        _mm256_add_epi32(_mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd))
-    }
 }

@@ -96,6 +96,6 @@ impl Lanes for Zmm {
         fn dot_finish_scaled(total: __m512i, partial: __m512i, multiplier: __m512i) -> __m512i {
             _mm512_add_epi32(total, _mm512_mullo_epi32(partial, multiplier))
         }
-        fn multiplier(value: __m512i) -> __m512i { value }
+        fn multiplier(value: __m512i) -> __m512i { _mm512_srai_epi32::<16>(value) }
     }
 }

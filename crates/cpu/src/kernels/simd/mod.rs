@@ -93,7 +93,7 @@ pub trait Lanes {
     unsafe fn settled(partial: Self::I) -> Self::I {
         partial
     }
-    /// Prepares lanes that hold small signed numbers.
+    /// Prepares lanes that hold the same signed number in both their halves.
     unsafe fn multiplier(value: Self::I) -> Self::I;
 }
 
@@ -101,29 +101,30 @@ pub trait Lanes {
 pub trait Octet: Lanes {
     unsafe fn and(a: Self::I, mask: u32) -> Self::I;
     unsafe fn or(a: Self::I, b: Self::I) -> Self::I;
-    unsafe fn xor(a: Self::I, mask: u32) -> Self::I;
+    unsafe fn xor(a: Self::I, b: Self::I) -> Self::I;
     unsafe fn shift_left(a: Self::I, bits: usize) -> Self::I;
     unsafe fn shift_right(a: Self::I, bits: usize) -> Self::I;
-    unsafe fn shift_right_signed(a: Self::I, bits: usize) -> Self::I;
-    /// Four lanes of `low`, then four of `high`.
-    unsafe fn splat_halves(low: i32, high: i32) -> Self::I;
+    /// The high byte of each half of a lane, widened with its sign to fill that half.
+    unsafe fn high_bytes(a: Self::I) -> Self::I;
     /// The `f16` in each lane's low half, and the one in its high half.
     unsafe fn split_f16(a: Self::I) -> [Self::F; 2];
 
-    /// 16 bytes as their 16 low nibbles, then their 16 high ones.
-    unsafe fn nibbles_apart(from: *const u8) -> Self::I;
-    /// 16 bytes as 32 nibbles in order, the low one first.
-    unsafe fn nibbles_in_order(from: *const u8) -> Self::I;
-    /// 32 bits as 32 bytes, each 0 or 16.
-    unsafe fn fifth_bits(from: *const u8) -> Self::I;
+    /// In each lane, byte `b` is the lane's byte number `order[b]`.
+    unsafe fn pick_bytes(a: Self::I, order: [u8; 4]) -> Self::I;
+    /// In each lane, byte `b` is `value`, which is at most 16, if bit `b` of the lane's nibble
+    /// number `nibble` is set, and otherwise zero.
+    unsafe fn spread_nibble(a: Self::I, nibble: usize, value: u8) -> Self::I;
+    /// The table's entry for each byte, which is under 16.
+    unsafe fn look_up_bytes(table: &[i8; 16], indices: Self::I) -> Self::I;
+    /// The table's entry for one `half` of each lane.
+    unsafe fn look_up_words(table: *const u32, indices: *const [u16; 2], half: usize) -> Self::I;
+    /// The 16 even bytes, then the 16 odd ones.
+    unsafe fn evens_first(a: Self::I) -> Self::I;
     /// 32 lanes as 32 saturated bytes.
     unsafe fn pack_bytes(lanes: [Self::I; 4]) -> Self::I;
 
     /// 16 bytes from each of 8 rows: lane `r` of result `w` is word `w` of row `r`.
     unsafe fn load_columns(from: *const u8, stride: usize) -> [Self::I; 4];
-    unsafe fn transpose(rows: [Self::I; 8]) -> [Self::I; 8];
-    /// Lane `r` is the sum of `rows[r]`.
-    unsafe fn sum_rows(rows: [Self::I; 8]) -> Self::I;
     unsafe fn sum_int(a: Self::I) -> i32;
 }
 

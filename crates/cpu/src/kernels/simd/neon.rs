@@ -102,7 +102,7 @@ impl Lanes for Pair {
         fn dot_finish_scaled(total: I, partial: I, multiplier: I) -> I {
             both!(vmlaq_s32, total, partial, multiplier)
         }
-        fn multiplier(value: I) -> I { value }
+        fn multiplier(value: I) -> I { both!(vshrq_n_s32::<16>, value) }
     }
 }
 
@@ -110,61 +110,69 @@ impl Octet for Pair {
     inlined! {
         fn and(a: I, mask: u32) -> I { both!(vandq_s32, a, Self::splat_int(mask as i32)) }
         fn or(a: I, b: I) -> I { both!(vorrq_s32, a, b) }
-        fn xor(a: I, mask: u32) -> I { both!(veorq_s32, a, Self::splat_int(mask as i32)) }
+        fn xor(a: I, b: I) -> I { both!(veorq_s32, a, b) }
         fn shift_left(a: I, bits: usize) -> I { both!(vshlq_s32, a, Self::splat_int(bits as i32)) }
         fn shift_right(a: I, bits: usize) -> I {
             let unsigned = both!(vreinterpretq_u32_s32, a);
             let shifted = both!(vshlq_u32, unsigned, Self::splat_int(-(bits as i32)));
             both!(vreinterpretq_s32_u32, shifted)
         }
-        fn shift_right_signed(a: I, bits: usize) -> I {
-            both!(vshlq_s32, a, Self::splat_int(-(bits as i32)))
+        fn high_bytes(a: I) -> I {
+            let halves = both!(vreinterpretq_s16_s32, a);
+            let widened = both!(vshrq_n_s16::<8>, halves);
+            both!(vreinterpretq_s32_s16, widened)
         }
-        fn splat_halves(low: i32, high: i32) -> I { [vdupq_n_s32(low), vdupq_n_s32(high)] }
         fn split_f16(a: I) -> [F; 2] {
             let [low, high] = both!(vreinterpretq_u16_s32, a);
             [widen_f16(vuzp1q_u16(low, high)), widen_f16(vuzp2q_u16(low, high))]
         }
 
-        fn nibbles_apart(from: *const u8) -> I { both!(vreinterpretq_s32_u8, nibbles(from)) }
-        fn nibbles_in_order(from: *const u8) -> I {
-            let [low, high] = nibbles(from);
-            both!(vreinterpretq_s32_u8, [vzip1q_u8(low, high), vzip2q_u8(low, high)])
+        fn pick_bytes(a: I, order: [u8; 4]) -> I {
+            let starts = vld1q_s32([0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c].as_ptr());
+            both!(shuffle, a, Self::or([starts; 2], Self::splat_int(i32::from_le_bytes(order))))
         }
-        fn fifth_bits(from: *const u8) -> I {
-            let own_bit = [vreinterpretq_u8_u64(vdupq_n_u64(0x8040_2010_0804_0201)); 2];
-            let spread = [
-                vcombine_u8(vld1_dup_u8(from), vld1_dup_u8(from.add(1))),
-                vcombine_u8(vld1_dup_u8(from.add(2)), vld1_dup_u8(from.add(3))),
-            ];
-            let set = both!(vtstq_u8, spread, own_bit);
-            Self::and(both!(vreinterpretq_s32_u8, set), 0x1010_1010)
+        fn spread_nibble(a: I, nibble: usize, value: u8) -> I {
+            let bytes = Self::pick_bytes(a, [nibble as u8 / 2; 4]);
+            let own_bit = [vreinterpretq_u8_u32(vdupq_n_u32(0x0804_0201 << (nibble % 2 * 4))); 2];
+            let bytes = both!(vreinterpretq_u8_s32, bytes);
+            let set = both!(vtstq_u8, bytes, own_bit);
+            Self::and(both!(vreinterpretq_s32_u8, set), u32::from_le_bytes([value; 4]))
+        }
+        fn look_up_bytes(table: &[i8; 16], indices: I) -> I {
+            let table = [vreinterpretq_s32_s8(vld1q_s8(table.as_ptr())); 2];
+            both!(shuffle, table, indices)
+        }
+        fn look_up_words(table: *const u32, indices: *const [u16; 2], half: usize) -> I {
+            let mut lanes = [0; 8];
+            for lane in 0..8 {
+                lanes[lane] = *table.add((*indices.add(lane))[half].into());
+            }
+            Self::load_int(lanes.as_ptr().cast())
+        }
+        fn evens_first(a: I) -> I {
+            let [low, high] = both!(vreinterpretq_u8_s32, a);
+            [vreinterpretq_s32_u8(vuzp1q_u8(low, high)), vreinterpretq_s32_u8(vuzp2q_u8(low, high))]
         }
         fn pack_bytes(lanes: [I; 4]) -> I {
             both!(narrow_to_bytes, [lanes[0], lanes[2]], [lanes[1], lanes[3]])
         }
 
         fn load_columns(from: *const u8, stride: usize) -> [I; 4] {
-            let mut rows = [Self::splat_int(0); 8];
-            for row in 0..8 {
-                rows[row][0] = from.add(row * stride).cast::<int32x4_t>().read_unaligned();
+            let mut columns = [Self::splat_int(0); 4];
+            for half in 0..2 {
+                let mut rows = [vdupq_n_s32(0); 4];
+                for row in 0..4 {
+                    rows[row] = from.add((4 * half + row) * stride).cast::<int32x4_t>().read_unaligned();
+                }
+                let [a, b, c, d] = rows;
+                let (ac_low, ac_high) = (vzip1q_s32(a, c), vzip2q_s32(a, c));
+                let (bd_low, bd_high) = (vzip1q_s32(b, d), vzip2q_s32(b, d));
+                columns[0][half] = vzip1q_s32(ac_low, bd_low);
+                columns[1][half] = vzip2q_s32(ac_low, bd_low);
+                columns[2][half] = vzip1q_s32(ac_high, bd_high);
+                columns[3][half] = vzip2q_s32(ac_high, bd_high);
             }
-            columns_of(&rows, 0)
-        }
-        fn transpose(rows: [I; 8]) -> [I; 8] {
-            let ([a, b, c, d], [e, f, g, h]) = (columns_of(&rows, 0), columns_of(&rows, 1));
-            [a, b, c, d, e, f, g, h]
-        }
-        fn sum_rows(rows: [I; 8]) -> I {
-            let mut sums = [vdupq_n_s32(0); 8];
-            for row in 0..8 {
-                sums[row] = vaddq_s32(rows[row][0], rows[row][1]);
-            }
-            let [a, b, c, d, e, f, g, h] = sums;
-            [
-                vpaddq_s32(vpaddq_s32(a, b), vpaddq_s32(c, d)),
-                vpaddq_s32(vpaddq_s32(e, f), vpaddq_s32(g, h)),
-            ]
+            columns
         }
         fn sum_int(a: I) -> i32 { vaddvq_s32(vaddq_s32(a[0], a[1])) }
     }
@@ -199,30 +207,13 @@ inlined! {
         vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b))
     }
 
-    fn nibbles(from: *const u8) -> [uint8x16_t; 2] {
-        let bytes = vld1q_u8(from);
-        [vandq_u8(bytes, vdupq_n_u8(15)), vshrq_n_u8::<4>(bytes)]
+    fn shuffle(bytes: int32x4_t, order: int32x4_t) -> int32x4_t {
+        vreinterpretq_s32_u8(vqtbl1q_u8(vreinterpretq_u8_s32(bytes), vreinterpretq_u8_s32(order)))
     }
 
     fn narrow_to_bytes(first: I, second: I) -> int32x4_t {
         let first = vqmovn_high_s32(vqmovn_s32(first[0]), first[1]);
         let second = vqmovn_high_s32(vqmovn_s32(second[0]), second[1]);
         vreinterpretq_s32_s8(vqmovn_high_s16(vqmovn_s16(first), second))
-    }
-
-    // The four columns that one register of each row's pair holds.
-    fn columns_of(rows: &[I; 8], register: usize) -> [I; 4] {
-        let mut columns = [Pair::splat_int(0); 4];
-        for half in 0..2 {
-            let (a, b) = (rows[4 * half][register], rows[4 * half + 1][register]);
-            let (c, d) = (rows[4 * half + 2][register], rows[4 * half + 3][register]);
-            let (ac_low, ac_high) = (vzip1q_s32(a, c), vzip2q_s32(a, c));
-            let (bd_low, bd_high) = (vzip1q_s32(b, d), vzip2q_s32(b, d));
-            columns[0][half] = vzip1q_s32(ac_low, bd_low);
-            columns[1][half] = vzip2q_s32(ac_low, bd_low);
-            columns[2][half] = vzip1q_s32(ac_high, bd_high);
-            columns[3][half] = vzip2q_s32(ac_high, bd_high);
-        }
-        columns
     }
 }
