@@ -6,7 +6,8 @@ use std::time::Duration;
 use spillway_store::{ExpertId, Store};
 
 use crate::{
-    Attention, GatedDelta, MatrixId, MixtureId, Norm, Result, Rows, SequenceId, Shares, StateId,
+    Attention, Convolution, GatedDelta, MatrixId, MixtureId, Norm, Result, Rows, Rowwise,
+    Selection, SequenceId, Shares, StateId,
 };
 
 /// The arithmetic of a forward pass.
@@ -29,6 +30,10 @@ pub trait Operations {
     /// `out = x · matrixᵀ`.
     fn project(&mut self, out: Rows, x: Rows, matrix: MatrixId);
 
+    /// `out = x · weightsᵀ`, in `f32`. The width of both is a multiple of 32, and they start at a
+    /// multiple of 16 floats. Their rows, and those of [`Self::rowwise`], may exceed [`Shares::tokens`].
+    fn product(&mut self, out: Rows, x: Rows, weights: Rows);
+
     /// `x += scale * y`.
     fn add_scaled(&mut self, x: Rows, y: Rows, scale: f32);
 
@@ -38,13 +43,23 @@ pub trait Operations {
     /// `x += sigmoid(gate) * y`, where `gate` has one float a row.
     fn add_gated(&mut self, x: Rows, y: Rows, gate: Rows);
 
+    fn rowwise(&mut self, x: Rows, operation: Rowwise);
+
+    fn select(&mut self, out: Rows, selection: &Selection);
+
     fn attend(&mut self, out: Rows, attention: &Attention);
 
     fn gated_delta(&mut self, out: Rows, delta: &GatedDelta);
 
-    /// Says that `mixture` is routed next, by `router` after `norm`, from rows much like `x`. A back
-    /// end may start reading the experts that it expects. This changes no result.
-    fn anticipate(&mut self, _mixture: MixtureId, _x: Rows, _norm: Norm, _router: MatrixId) {}
+    fn convolve(&mut self, out: Rows, convolution: &Convolution);
+
+    /// Copies one layer's recurrent state over another's of the same shape. Tokens that may be
+    /// taken back then run on the copy.
+    fn copy_state(&mut self, sequence: SequenceId, from: StateId, to: StateId);
+
+    /// Says that `mixture` is routed next, by `router` after any `norm`, from rows much like `x`. A
+    /// back end may start reading the experts that it expects. This changes no result.
+    fn anticipate(&mut self, _: MixtureId, _x: Rows, _: Option<Norm>, _router: MatrixId) {}
 
     /// Picks each token's experts by the softmax of `logits`, and starts reading the missing ones.
     /// Router order is by falling logit, the lower expert first in a tie; a NaN counts as lowest.
@@ -62,9 +77,9 @@ pub trait Backend: Operations + Send {
     /// Scratch memory loses its contents; state keeps the positions that still fit.
     fn reserve(&mut self, shares: Shares) -> Result<()>;
 
-    /// Copies out one layer's keys and values at `positions`, or all of its recurrent state:
-    /// [`crate::State::bytes`] bytes, in a layout of the back end's own. Keys and values come
-    /// position after position, so the pieces of a range can be cut and joined.
+    /// Copies out one layer's state at `positions`, or all of it if it is recurrent:
+    /// [`crate::State::bytes`] bytes, in a layout of the back end's own. Positions come
+    /// one after another, so the pieces of a range can be cut and joined.
     fn save(
         &mut self,
         sequence: SequenceId,

@@ -1,6 +1,6 @@
 //! The arguments of the token mixers.
 
-use crate::{Rows, SequenceId, StateId, VectorId};
+use crate::{Activation, Rows, SequenceId, StateId, VectorId};
 
 /// `x / sqrt(mean(x²) + epsilon) * weight`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -18,7 +18,7 @@ pub enum Rotation {
     Adjacent,
 }
 
-/// Causal grouped-query attention: norm and rotate the queries and keys, store the keys and values
+/// Grouped-query attention: norm and rotate the queries and keys, store the keys and values
 /// as `f16`, then attend over the stored ones. `queries`, `keys` and `values` may be overwritten.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention {
@@ -29,7 +29,8 @@ pub struct Attention {
     pub values: Rows,
     /// For each token, the cosines of its `n` angles and then their sines.
     pub angles: Rows,
-    /// A [`crate::State::KeyValues`]. Query head `h` reads its head `h / (heads / its heads)`.
+    /// A [`crate::State::KeyValues`] or a [`crate::State::Window`]. Query head `h` reads its head
+    /// `h / (heads / its heads)`.
     pub state: StateId,
     pub sequence: SequenceId,
     /// The position of the first row. Whatever was stored from there on is forgotten.
@@ -42,6 +43,69 @@ pub struct Attention {
     pub rotation: Rotation,
     /// Multiplies the scores.
     pub scale: f32,
+    /// If not, each row also sees all the later rows of this call. Only then does a result depend on
+    /// how the tokens are divided among calls.
+    pub causal: bool,
+    /// For each head, one more score in the softmax, whose value is zero. It is not scaled.
+    pub sinks: Option<VectorId>,
+    /// Limits what each row sees. Only for causal attention to [`crate::State::KeyValues`].
+    pub picked: Option<Picked>,
+}
+
+/// The positions that a token sees: its groups, and then its own group as far as itself, if that
+/// group is not complete with it.
+#[derive(Clone, Copy, Debug)]
+pub struct Picked {
+    /// The result of [`crate::Operations::select`] for the same tokens.
+    pub groups: Rows,
+    pub group_positions: usize,
+}
+
+/// Picks the groups of positions that each token attends to. `queries` and `keys` may be overwritten.
+///
+/// Group `g` is the `group_positions` positions from `g * group_positions` on. Its key is made when
+/// its last token comes, and kept as `f16`:
+///
+/// ```text
+/// key[g]   = rotate(norm(mean of its tokens' keys, each rounded to f16))
+/// score[g] = Σ max(0, rotate(norm(query[head])) · key[g]) over the heads
+/// ```
+///
+/// Of the groups that end at or before a token, those with the highest scores are picked, as many as
+/// the result is wide; the earlier group wins a tie, and `max` makes a NaN zero. The token's row gets
+/// their numbers as floats, in ascending order. If there are too few, the rest of it is -1.
+#[derive(Clone, Copy, Debug)]
+pub struct Selection {
+    /// Some heads, each as wide as a key.
+    pub queries: Rows,
+    pub keys: Rows,
+    /// As in [`Attention`], with [`Rotation::Halves`].
+    pub angles: Rows,
+    /// The same for the first token of each token's group. They rotate the group's key.
+    pub group_angles: Rows,
+    /// A [`crate::State::Index`].
+    pub state: StateId,
+    pub sequence: SequenceId,
+    /// The position of the first row. Whatever was stored from there on is forgotten.
+    pub position: usize,
+    pub query_norm: Norm,
+    pub key_norm: Norm,
+    pub group_positions: usize,
+}
+
+/// A causal convolution of each channel by itself, and then SiLU:
+/// `out[t] = silu(Σ weights[tap] * input[t - (taps - 1 - tap) * dilation])`.
+#[derive(Clone, Copy, Debug)]
+pub struct Convolution {
+    pub input: Rows,
+    /// `[channel][tap]`.
+    pub weights: VectorId,
+    pub dilation: usize,
+    /// A [`crate::State::History`] of `(taps - 1) * dilation` rows.
+    pub state: StateId,
+    pub sequence: SequenceId,
+    /// The position of the first row. At zero the history is all zeros.
+    pub position: usize,
 }
 
 /// The shape of a gated delta layer.
@@ -95,7 +159,7 @@ impl HeadPairing {
 /// q, k    = q / sqrt(Σq² + 1e-6) / sqrt(key_width),  k / sqrt(Σk² + 1e-6)
 /// S       = S * exp(decay_rate * softplus(alpha + decay_bias))
 /// S       = S + k ⊗ (v - Sᵀk) * sigmoid(beta)
-/// out     = norm(Sᵀq) * silu(gate)
+/// out     = norm(Sᵀq) * activation(gate)
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct GatedDelta {
@@ -117,4 +181,6 @@ pub struct GatedDelta {
     /// Applied to each value head.
     pub norm: Norm,
     pub pairing: HeadPairing,
+    /// [`Activation::Silu`] or [`Activation::Sigmoid`].
+    pub activation: Activation,
 }

@@ -9,14 +9,21 @@ mod device;
 mod layers;
 mod manifest;
 mod rows;
+mod rowwise;
+mod state;
 
 pub use backend::{Backend, Operations};
 pub use device::{Costs, Device, KeyValueBits, MOST_SEQUENCES, SequenceId, Shares};
-pub use layers::{Attention, DeltaHeads, GatedDelta, HeadPairing, Norm, Rotation};
+pub use layers::{
+    Attention, Convolution, DeltaHeads, GatedDelta, HeadPairing, Norm, Picked, Rotation, Selection,
+};
 pub use manifest::{
-    Expert, Manifest, MatrixId, Mixture, MixtureId, State, StateId, Transform, Vector, VectorId,
+    Expert, ExpertBiases, Gating, Manifest, MatrixId, Mixture, MixtureId, StateId, Transform,
+    Vector, VectorId,
 };
 pub use rows::Rows;
+pub use rowwise::{Activation, Rowwise};
+pub use state::{State, Window};
 
 /// Why a back end could not load or run a model.
 #[derive(Debug, thiserror::Error)]

@@ -3,7 +3,7 @@
 use spillway_formats::{Extent, Matrix};
 use spillway_store::Layout;
 
-use crate::DeltaHeads;
+use crate::State;
 
 /// An index into [`Manifest::matrices`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +26,8 @@ pub struct StateId(pub usize);
 /// Back ends may rely on these limits, which the models check: a matrix has a multiple of 32
 /// columns (and any number of rows); attention heads and delta heads are a multiple of 16 wide, and
 /// at most 512 and 256; a convolution has 2 to 8 taps; a mixture has at most 1,024 experts and
-/// picks at most 32.
+/// picks at most 32; a selection picks at most 1,024 groups of 2, 4, 8 or 16 positions, with at most
+/// 16 heads that are a multiple of 16 wide, up to 256. There may be no mixture at all.
 #[derive(Clone, Debug, Default)]
 pub struct Manifest {
     /// Dense weights, kept in memory in their file encoding.
@@ -81,9 +82,51 @@ pub struct Mixture {
     pub experts_per_token: usize,
     /// Whether the picked experts' probabilities are scaled to sum to one.
     pub normalize: bool,
+    /// One float for each expert, which then multiplies its weight.
+    pub scales: Option<VectorId>,
+    pub gating: Gating,
+    /// Whether an expert's `gate` and `up` are the first and the second half of one matrix whose
+    /// rows alternate: a row of the gate, a row of up, and so on.
+    pub interleaved: bool,
+    pub biases: Option<ExpertBiases>,
 }
 
-/// `down(silu(gate(x)) * up(x))`.
+impl Mixture {
+    /// Experts with nothing but matrices, and SiLU.
+    pub fn plain(experts: Vec<Expert>, experts_per_token: usize, normalize: bool) -> Self {
+        Self {
+            experts,
+            experts_per_token,
+            normalize,
+            scales: None,
+            gating: Gating::Silu,
+            interleaved: false,
+            biases: None,
+        }
+    }
+}
+
+/// How an expert joins the results of its first two matrices.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Gating {
+    /// `silu(gate) * up`.
+    Silu,
+    /// [`crate::Activation::Gelu`] of the gate, times up.
+    Gelu,
+    /// `g * sigmoid(slope * g) * (u + 1)`, where `g = min(gate, limit)` and `u` is up within ±`limit`.
+    Clamped { slope: f32, limit: f32 },
+}
+
+/// What is added to the result of each matrix, as `[expert][row]`. In an interleaved mixture `gate`
+/// and `up` are one vector, whose floats alternate as the rows do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExpertBiases {
+    pub gate: VectorId,
+    pub up: VectorId,
+    pub down: VectorId,
+}
+
+/// `down(gating(gate(x), up(x)))`.
 #[derive(Clone, Copy, Debug)]
 pub struct Expert {
     pub gate: Matrix,
@@ -96,24 +139,5 @@ impl Expert {
     pub fn parts(&self) -> [Extent; 9] {
         let planes = [self.gate.planes, self.up.planes, self.down.planes];
         std::array::from_fn(|part| planes[part / 3][part % 3])
-    }
-}
-
-/// What one layer remembers of the conversation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
-    /// 16-bit keys and values for every position. Going back needs no work.
-    KeyValues { heads: usize, head_width: usize },
-    /// A convolution's last inputs and each value head's matrix, in `f32`. It cannot be rewound.
-    Delta(DeltaHeads),
-}
-
-impl State {
-    /// The size of the state of so many positions, as [`crate::Backend::save`] writes it.
-    pub fn bytes(&self, positions: usize) -> usize {
-        match *self {
-            Self::KeyValues { heads, head_width } => positions * 2 * heads * head_width * 2,
-            Self::Delta(heads) => (heads.history_floats() + heads.matrix_floats()) * 4,
-        }
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use half::f16;
 use spillway_ops::{
-    Attention, Backend, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations, Result, Rows,
-    SequenceId, Shares, State, StateId,
+    Attention, Backend, Convolution, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations,
+    Result, Rows, Rowwise, Selection, SequenceId, Shares, State, StateId,
 };
 use spillway_store::{ExpertId, Files, Store};
 
@@ -76,6 +76,14 @@ impl Operations for Scalar {
         }
     }
 
+    fn product(&mut self, out: Rows, x: Rows, weights: Rows) {
+        assert_eq!(x.width, weights.width);
+        for token in 0..x.count {
+            let row = math::project(&self.scratch[weights.floats()], &self.row(x, token));
+            self.write(out.slice(token..token + 1), &row);
+        }
+    }
+
     fn add_scaled(&mut self, x: Rows, y: Rows, scale: f32) {
         self.combine(x, y, |_, x, y| x + scale * y);
     }
@@ -89,12 +97,33 @@ impl Operations for Scalar {
         self.combine(x, y, |token, x, y| x + math::sigmoid(gates[token]) * y);
     }
 
+    fn rowwise(&mut self, x: Rows, operation: Rowwise) {
+        for token in 0..x.count {
+            let row = self.changed_row(x, token, operation);
+            self.write(x.slice(token..token + 1), &row);
+        }
+    }
+
+    fn select(&mut self, out: Rows, selection: &Selection) {
+        self.selection(out, selection);
+    }
+
     fn attend(&mut self, out: Rows, attention: &Attention) {
         self.attention(out, attention);
     }
 
     fn gated_delta(&mut self, out: Rows, delta: &GatedDelta) {
         self.delta(out, delta);
+    }
+
+    fn convolve(&mut self, out: Rows, convolution: &Convolution) {
+        self.convolution(out, convolution);
+    }
+
+    fn copy_state(&mut self, sequence: SequenceId, from: StateId, to: StateId) {
+        let shape = self.manifest.states[from.0];
+        assert!(shape.is_recurrent() && shape == self.manifest.states[to.0]);
+        self.states[sequence.0][to.0] = self.states[sequence.0][from.0].clone();
     }
 
     fn route(&mut self, mixture: MixtureId, logits: Rows) -> Result<()> {
@@ -179,7 +208,7 @@ fn first_element(state: &State, position: usize) -> usize {
 
 fn element_bytes(state: &State) -> usize {
     match state {
-        State::KeyValues { .. } => 2,
-        State::Delta(_) => 4,
+        State::KeyValues { .. } | State::Window(_) | State::Index { .. } => 2,
+        State::Delta(_) | State::History { .. } => 4,
     }
 }

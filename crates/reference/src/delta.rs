@@ -1,6 +1,6 @@
-//! The gated delta rule. The state is the history, oldest token first, then `[head][value][key]`.
+//! The gated delta rule and the convolution. The state is the history, oldest token first, then `[head][value][key]`.
 
-use spillway_ops::{GatedDelta, Rows, State};
+use spillway_ops::{Convolution, GatedDelta, Rows, State};
 
 use crate::backend::Scalar;
 use crate::math;
@@ -17,7 +17,7 @@ impl Scalar {
         let (history, matrices) = state.split_at_mut(heads.history_floats());
         for token in 0..out.count {
             let taps = &self.vectors[delta.convolution.0];
-            let mixed = convolve(history, &self.row(delta.mixed, token), taps);
+            let mixed = convolve(history, &self.row(delta.mixed, token), taps, 1);
             let (queries, rest) = mixed.split_at(heads.key_heads * heads.key_width);
             let (keys, values) = rest.split_at(queries.len());
             let (alpha, beta) = (self.row(delta.alpha, token), self.row(delta.beta, token));
@@ -45,22 +45,36 @@ impl Scalar {
                 result.extend(output);
             }
             for (result, gate) in result.iter_mut().zip(self.row(delta.gate, token)) {
-                *result *= math::silu(gate);
+                *result *= math::activate(delta.activation, gate);
             }
             self.row_mut(out, token).copy_from_slice(&result);
         }
         self.states[delta.sequence.0][delta.state.0] = state;
     }
+
+    pub(crate) fn convolution(&mut self, out: Rows, convolution: &Convolution) {
+        let Convolution { input, weights, dilation, state, sequence, position } = *convolution;
+        let mut history = std::mem::take(&mut self.states[sequence.0][state.0]);
+        if position == 0 {
+            history.fill(0.0);
+        }
+        for token in 0..out.count {
+            let row = self.row(input, token);
+            let row = convolve(&mut history, &row, &self.vectors[weights.0], dilation);
+            self.row_mut(out, token).copy_from_slice(&row);
+        }
+        self.states[sequence.0][state.0] = history;
+    }
 }
 
 /// `silu(convolution(input))`, which also moves `input` into `history`.
-fn convolve(history: &mut [f32], input: &[f32], taps: &[f32]) -> Vec<f32> {
+fn convolve(history: &mut [f32], input: &[f32], taps: &[f32], dilation: usize) -> Vec<f32> {
     let channels = input.len();
     let window = [history, input].concat();
     history.copy_from_slice(&window[channels..]);
     let mut output = Vec::new();
-    for (channel, taps) in taps.chunks(window.len() / channels).enumerate() {
-        let inputs: Vec<f32> = window[channel..].iter().step_by(channels).copied().collect();
+    for (channel, taps) in taps.chunks(taps.len() / channels).enumerate() {
+        let inputs: Vec<f32> = window[channel..].iter().step_by(dilation * channels).copied().collect();
         output.push(math::silu(math::dot(&inputs, taps) as f32));
     }
     output

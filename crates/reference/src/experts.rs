@@ -1,7 +1,7 @@
 //! Routing, and the experts. They are read straight from the files, so that a fault in the store
 //! cannot hide in both sides of a comparison.
 
-use spillway_ops::{Mixture, MixtureId, Result, Rows};
+use spillway_ops::{ExpertBiases, Mixture, MixtureId, Result, Rows, VectorId};
 
 use crate::backend::Scalar;
 use crate::device::read_floats;
@@ -16,7 +16,11 @@ pub struct Route {
 impl Scalar {
     pub(crate) fn pick_experts(&self, mixture: MixtureId, logits: Rows) -> Route {
         let layer = &self.manifest.mixtures[mixture.0];
-        let picks = (0..logits.count).map(|token| pick(layer, &self.row(logits, token))).collect();
+        let mut picks: Vec<_> =
+            (0..logits.count).map(|token| pick(layer, &self.row(logits, token))).collect();
+        if let Some(scales) = layer.scales {
+            picks.iter_mut().flatten().for_each(|pick| pick.1 *= self.vectors[scales.0][pick.0]);
+        }
         Route { mixture, picks }
     }
 
@@ -30,7 +34,8 @@ impl Scalar {
         assert_eq!(route.picks.len(), x.count);
         let mut outputs: Vec<_> =
             route.picks.iter().map(|picks| vec![vec![]; picks.len()]).collect();
-        for (index, expert) in self.manifest.mixtures[route.mixture.0].experts.iter().enumerate() {
+        let mixture = &self.manifest.mixtures[route.mixture.0];
+        for (index, expert) in mixture.experts.iter().enumerate() {
             let rank = |token: usize| route.picks[token].iter().position(|pick| pick.0 == index);
             let users: Vec<_> =
                 (0..x.count).filter_map(|token| Some((token, rank(token)?))).collect();
@@ -42,9 +47,24 @@ impl Scalar {
             let down = read_floats(&self.files, &expert.down)?;
             for (token, rank) in users {
                 let x = self.row(x, token);
-                let both = math::project(&gate, &x).into_iter().zip(math::project(&up, &x));
-                let hidden: Vec<f32> = both.map(|(gate, up)| math::silu(gate) * up).collect();
-                outputs[token][rank] = math::project(&down, &hidden);
+                let biased = |mut row: Vec<f32>, bias: fn(ExpertBiases) -> VectorId| {
+                    if let Some(biases) = mixture.biases {
+                        let biases = &self.vectors[bias(biases).0][index * row.len()..];
+                        row.iter_mut().zip(biases).for_each(|(x, bias)| *x += bias);
+                    }
+                    row
+                };
+                let (gates, ups) = (math::project(&gate, &x), math::project(&up, &x));
+                let pairs: Vec<_> = if mixture.interleaved {
+                    let both = biased([gates, ups].concat(), |biases| biases.gate);
+                    both.chunks(2).map(|pair| (pair[0], pair[1])).collect()
+                } else {
+                    let gates = biased(gates, |biases| biases.gate);
+                    gates.into_iter().zip(biased(ups, |biases| biases.up)).collect()
+                };
+                let gated = |(gate, up)| math::gate(mixture.gating, gate, up);
+                let hidden = Vec::from_iter(pairs.into_iter().map(gated));
+                outputs[token][rank] = biased(math::project(&down, &hidden), |biases| biases.down);
             }
         }
         for (token, (picks, outputs)) in route.picks.iter().zip(&outputs).enumerate() {

@@ -9,5 +9,7 @@ mod delta;
 mod device;
 mod experts;
 mod math;
+mod rowwise;
+mod selection;
 
 pub use device::Reference;

@@ -1,5 +1,8 @@
 //! Small functions that the operations share. Sums are in `f64`.
 
+use half::f16;
+use spillway_ops::{Activation, Gating};
+
 pub fn dot(a: &[f32], b: &[f32]) -> f64 {
     assert_eq!(a.len(), b.len());
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
@@ -24,6 +27,33 @@ pub fn sigmoid(x: f32) -> f32 {
 
 pub fn silu(x: f32) -> f32 {
     x * sigmoid(x)
+}
+
+pub fn activate(activation: Activation, x: f32) -> f32 {
+    match activation {
+        Activation::Sigmoid => sigmoid(x),
+        Activation::Silu => silu(x),
+        Activation::Gelu => {
+            let x = f64::from(x);
+            let inner = (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3));
+            (0.5 * x * (1.0 + inner.tanh())) as f32
+        }
+    }
+}
+
+pub fn gate(gating: Gating, gate: f32, up: f32) -> f32 {
+    match gating {
+        Gating::Silu => silu(gate) * up,
+        Gating::Gelu => activate(Activation::Gelu, gate) * up,
+        Gating::Clamped { slope, limit } => {
+            gate.min(limit) * sigmoid(slope * gate.min(limit)) * (up.clamp(-limit, limit) + 1.0)
+        }
+    }
+}
+
+/// Each float, rounded to 16 bits.
+pub fn halves(floats: &[f32]) -> Vec<f32> {
+    floats.iter().map(|&float| f16::from_f32(float).to_f32()).collect()
 }
 
 pub fn softplus(x: f32) -> f32 {

@@ -4,15 +4,15 @@ use std::ops::Range;
 
 use spillway_formats::Encoding::{self, Affine, Q4_0, Q4K, Q5_1, Q5K, Q6K, Q8_0};
 use spillway_formats::Float;
-use spillway_ops::{DeltaHeads, Error, HeadPairing, MixtureId, Rotation, SequenceId, StateId};
+use spillway_ops::{DeltaHeads, Error, Gating, HeadPairing, MixtureId, Rotation, SequenceId, StateId};
 
 use super::rig::{self, Subject, assert_identical};
-use super::scenes::{AttentionShape, MixtureShape, Scene};
+use super::scenes::{AttentionShape, MixtureShape, Scene, Sight};
 
 const F32: Encoding = Encoding::Float(Float::F32);
 const BF16: Encoding = Encoding::Float(Float::Bf16);
 
-const ATTENTION: AttentionShape = AttentionShape {
+pub(super) const ATTENTION: AttentionShape = AttentionShape {
     key_heads: 2,
     group: 2,
     head_width: 16,
@@ -20,16 +20,22 @@ const ATTENTION: AttentionShape = AttentionShape {
     gated: false,
     normed: false,
     rotation: Rotation::Halves,
+    sinks: false,
+    sight: Sight::All,
 };
 const DELTA: DeltaHeads =
     DeltaHeads { key_heads: 2, value_heads: 4, key_width: 16, value_width: 32, taps: 4 };
-const MIXTURE: MixtureShape = MixtureShape {
+pub(super) const MIXTURE: MixtureShape = MixtureShape {
     experts: 12,
     picks: 3,
     width: 96,
     hidden: 32,
     encodings: [BF16; 3],
     normalize: true,
+    scaled: false,
+    gating: Gating::Silu,
+    interleaved: false,
+    biased: false,
 };
 
 pub fn elementwise_operations_match_the_reference_in_any_pieces(subject: &Subject) {
@@ -180,6 +186,10 @@ fn stateful(tokens: usize) -> Scene {
     let mut scene = Scene::new(10);
     scene.attention(tokens, ATTENTION);
     scene.delta(tokens, DELTA, HeadPairing::Grouped);
+    let sight = Sight::Window { positions: 20 };
+    scene.attention(tokens, AttentionShape { key_heads: 1, sight, ..ATTENTION });
+    scene.selection(tokens, [2, 16], [4, 4]);
+    scene.convolution(tokens, 32, 3, false);
     scene
 }
 
@@ -281,8 +291,8 @@ pub fn preloaded_experts_change_nothing(subject: &Subject) {
 pub fn going_back_forgets_what_came_later(subject: &Subject) {
     let mut scene = stateful(70);
     let mut rig = subject.load(&scene);
-    // Attention can go back to any position, the delta rule only to the start.
-    for (case, back_to) in scene.cases.iter_mut().zip([37, 0]) {
+    // Recurrent state can go back only to the start.
+    for (case, back_to) in scene.cases.iter_mut().zip([37, 0, 0, 37, 0]) {
         let expected = rig.whole(case);
         let operands = case.operands.clone();
         case.operands.iter_mut().for_each(|operand| operand.fill(f32::NAN));

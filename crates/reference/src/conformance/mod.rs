@@ -1,11 +1,14 @@
 //! The behaviours that every back end must have, as one suite: see [`crate::conformance_tests`].
 
 mod behaviours;
+mod extras;
+mod families;
 mod rig;
 mod scenes;
 mod weights;
 
 pub use behaviours::*;
+pub use families::*;
 pub use rig::Subject;
 pub use weights::{Weights, encodings};
 
@@ -41,6 +44,13 @@ macro_rules! conformance_tests {
             the_delta_rule_matches_the_reference_in_any_pieces
             real_head_shapes_match_the_reference_in_any_pieces
             mixtures_match_the_reference_in_any_pieces
+            rowwise_operations_match_the_reference_in_any_pieces
+            products_in_scratch_match_the_reference_in_any_pieces
+            windows_and_sinks_match_the_reference_in_any_pieces
+            rows_of_one_call_can_see_each_other
+            sparse_attention_matches_the_reference_in_any_pieces
+            convolutions_match_the_reference_in_any_pieces
+            other_kinds_of_experts_match_the_reference_in_any_pieces
             mixtures_do_not_depend_on_the_slots_or_on_what_is_cached
             ties_and_nan_logits_follow_router_order
             logits_that_are_all_nan_spoil_only_their_token

@@ -65,6 +65,14 @@ impl Subject {
         }
     }
 
+    /// Checks every case against the reference, both in calls of `sizes`.
+    pub(super) fn check_calls(&self, scene: &Scene, sizes: &[usize]) {
+        let (mut rig, mut reference) = (self.load(scene), Rig::new(Box::new(Reference), scene));
+        for case in &scene.cases {
+            self.assert_close(case, &rig.pieces(case, sizes), &reference.pieces(case, sizes));
+        }
+    }
+
     fn assert_close(&self, case: &Case, actual: &[f32], expected: &[f32]) {
         let tolerance = f64::from(match case.precision {
             Precision::Float => 1e-4,

@@ -2,8 +2,8 @@
 
 use spillway_formats::{Encoding, Float};
 use spillway_ops::{
-    Attention, Backend, DeltaHeads, GatedDelta, HeadPairing, Mixture, Result, Rotation, Rows,
-    SequenceId, State, Transform,
+    Activation, Attention, Backend, DeltaHeads, ExpertBiases, GatedDelta, Gating, HeadPairing,
+    Mixture, Picked, Result, Rotation, Rows, SequenceId, State, Transform, Window,
 };
 
 use super::Weights;
@@ -52,6 +52,18 @@ pub struct AttentionShape {
     pub gated: bool,
     pub normed: bool,
     pub rotation: Rotation,
+    pub sinks: bool,
+    pub sight: Sight,
+}
+
+/// Which positions a token sees.
+#[derive(Clone, Copy, Debug)]
+pub enum Sight {
+    All,
+    Window { positions: usize },
+    /// The tokens of a call see each other, unless the call is at position zero.
+    Mutual { positions: usize, rows: usize },
+    Picked { groups: usize, group_positions: usize },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -62,6 +74,10 @@ pub struct MixtureShape {
     pub hidden: usize,
     pub encodings: [Encoding; 3],
     pub normalize: bool,
+    pub scaled: bool,
+    pub gating: Gating,
+    pub interleaved: bool,
+    pub biased: bool,
 }
 
 /// Cases that are loaded together, as one model.
@@ -76,7 +92,7 @@ impl Scene {
     }
 
     /// Adds a case whose operands have the given widths and bounds. A bound of NaN makes an output.
-    fn add(
+    pub(super) fn add(
         &mut self,
         name: String,
         tokens: usize,
@@ -136,9 +152,20 @@ impl Scene {
     }
 
     pub fn attention(&mut self, tokens: usize, shape: AttentionShape) {
-        let AttentionShape { key_heads, group, head_width, angles, gated, normed, rotation } =
-            shape;
-        let state = self.weights.state(State::KeyValues { heads: key_heads, head_width });
+        let AttentionShape { key_heads, group, head_width, angles, gated, normed, sight, .. } = shape;
+        let window = |positions, mutual_rows| {
+            State::Window(Window { heads: key_heads, head_width, positions, mutual_rows })
+        };
+        let state = self.weights.state(match sight {
+            Sight::Window { positions } => window(positions, 0),
+            Sight::Mutual { positions, rows } => window(positions, rows),
+            _ => State::KeyValues { heads: key_heads, head_width },
+        });
+        let sinks = shape.sinks.then(|| self.weights.vector(key_heads * group, 1, Transform::PlusOne));
+        let (groups, group_positions) = match sight {
+            Sight::Picked { groups, group_positions } => (groups, Some(group_positions)),
+            _ => (1, None),
+        };
         let query_norm = normed.then(|| self.weights.norm(head_width));
         let key_norm = normed.then(|| self.weights.norm(head_width));
         let (heads, key_floats) = (key_heads * group, key_heads * head_width);
@@ -148,6 +175,7 @@ impl Scene {
             (key_floats, 2.0),
             (key_floats, 1.0),
             (2 * angles, 3.0),
+            (groups, 1.0),
         ];
         let name = format!("{shape:?}");
         let case = self.add(
@@ -168,21 +196,34 @@ impl Scene {
                     gated,
                     query_norm,
                     key_norm,
-                    rotation,
+                    rotation: shape.rotation,
                     scale: 1.5 / (head_width as f32).sqrt(),
+                    causal: position == 0 || !matches!(sight, Sight::Mutual { .. }),
+                    sinks,
+                    picked: group_positions
+                        .map(|group_positions| Picked { groups: rows[5], group_positions }),
                 };
                 backend.attend(rows[0], &attention);
                 Ok(())
             },
         );
-        for row in case.operands[4].chunks_mut(2 * angles) {
-            for index in 0..angles {
-                (row[angles + index], row[index]) = row[index].sin_cos();
-            }
+        make_angles(&mut case.operands[4], angles);
+        let mut random = fastrand::Rng::with_seed(0);
+        for (token, row) in case.operands[5].chunks_mut(groups).enumerate() {
+            let complete = group_positions.map_or(0, |positions| (token + 1) / positions);
+            let mut picked = random.choose_multiple(0..complete, groups);
+            picked.sort_unstable();
+            row.fill(-1.0);
+            row.iter_mut().zip(picked).for_each(|(float, group)| *float = group as f32);
         }
     }
 
     pub fn delta(&mut self, tokens: usize, heads: DeltaHeads, pairing: HeadPairing) {
+        // The two kinds of each come together, to keep the cases few.
+        let activation = match pairing {
+            HeadPairing::Grouped => Activation::Silu,
+            HeadPairing::Tiled => Activation::Sigmoid,
+        };
         let state = self.weights.state(State::Delta(heads));
         let convolution = self.weights.vector(heads.channels(), heads.taps, Transform::None);
         let decay_rate = self.weights.vector(heads.value_heads, 1, Transform::NegativeExp);
@@ -216,6 +257,7 @@ impl Scene {
                     decay_bias,
                     norm,
                     pairing,
+                    activation,
                 };
                 backend.gated_delta(rows[0], &delta);
                 Ok(())
@@ -229,11 +271,21 @@ impl Scene {
 
     /// The operands are the residual, the input, the logits, and rows for work that overlaps.
     pub fn mixture(&mut self, tokens: usize, shape: MixtureShape) -> &mut Case {
-        let MixtureShape { experts, picks, width, hidden, encodings, normalize } = shape;
+        let MixtureShape { experts, picks, width, hidden, encodings, interleaved, .. } = shape;
+        let mut vector = |floats: usize| self.weights.vector(floats, 1, Transform::None);
+        let biases = shape.biased.then(|| {
+            let gate = vector(experts * hidden * if interleaved { 2 } else { 1 });
+            let up = if interleaved { gate } else { vector(experts * hidden) };
+            ExpertBiases { gate, up, down: vector(experts * width) }
+        });
         let mixture = Mixture {
+            scales: shape.scaled.then(|| vector(experts)),
             experts: (0..experts).map(|_| self.weights.expert(width, hidden, encodings)).collect(),
             experts_per_token: picks,
-            normalize,
+            normalize: shape.normalize,
+            gating: shape.gating,
+            interleaved,
+            biases,
         };
         let mixture = self.weights.mixture(mixture);
         let shared = self.weights.dense(width, width, Encoding::Float(Float::F32));
@@ -245,6 +297,15 @@ impl Scene {
             backend.add_scaled(rows[0], rows[3], 0.05);
             backend.mix(rows[0], rows[1], 0.7)
         })
+    }
+}
+
+/// Turns the first half of each row into cosines and sines.
+pub fn make_angles(rows: &mut [f32], angles: usize) {
+    for row in rows.chunks_mut(2 * angles) {
+        for index in 0..angles {
+            (row[angles + index], row[index]) = row[index].sin_cos();
+        }
     }
 }
 

@@ -1,0 +1,51 @@
+//! The operations that make each row of a result from the same row of their inputs.
+
+use crate::{Rows, VectorId};
+
+/// What becomes of the rows `x`. A vector that is shorter than a row repeats along it.
+///
+/// Some treat a row as *streams*: equal parts, one after another, as many as the widths imply.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rowwise {
+    /// `x = value`, whatever it held.
+    Fill(f32),
+    /// `x *= factor`.
+    Scale(f32),
+    /// `x += vector`.
+    AddVector(VectorId),
+    /// `x *= vector`.
+    MultiplyVector(VectorId),
+    /// `x += rows`. They are as wide as `x`, and either one row or as many.
+    Add(Rows),
+    /// `x *= rows`, on the same terms.
+    Multiply(Rows),
+    /// The softmax of each row's first `columns`. The rest of the row becomes zero, whatever it held.
+    Softmax { columns: usize },
+    /// `x = activation(scale * x)`.
+    Activate { activation: Activation, scale: f32 },
+    /// Rows of `x` and of `from` are each cut into `parts` equal parts. Each part of `x` gets, from
+    /// its column `to_column` on, `columns` floats of the same part of `from`, from `from_column`
+    /// on. The rest of `x` is unchanged.
+    Copy { from: Rows, parts: usize, from_column: usize, to_column: usize, columns: usize },
+    /// Every stream of `x`, which may be the only one, becomes a copy of the rows.
+    Repeat(Rows),
+    /// Each run of `group` floats is normalized by itself: less its mean if `centered`, and then
+    /// divided by `sqrt(mean(squares) + epsilon)`. `x` is that, times `weight`.
+    Normalize { from: Rows, group: usize, centered: bool, weight: Option<VectorId>, epsilon: f32 },
+    /// `x = mean(sigmoid(gates[s]) * streams[s])` over the streams `s`. `gates` is as wide as they are.
+    MergeStreams { streams: Rows, gates: Rows },
+    /// `x[s] += scale * sigmoid(gate_scale * gates[s]) * from`, with one gate for each stream `s`.
+    AddToStreams { from: Rows, gates: Rows, gate_scale: f32, scale: f32 },
+    /// One float for each stream `s`: `sign(d) * sqrt(max(|d|, 1e-6))`, where `d` is
+    /// `keys[s] · queries[s] / sqrt(a stream's width)`, and the sign of zero is zero.
+    MatchStreams { keys: Rows, queries: Rows },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Activation {
+    Sigmoid,
+    /// `x * sigmoid(x)`.
+    Silu,
+    /// `x * sigmoid(2 * sqrt(2 / π) * (x + 0.044715 x³))`, which is GELU's form with `tanh`.
+    Gelu,
+}

@@ -1,0 +1,70 @@
+//! The tests of what only some families use.
+
+use spillway_formats::Encoding::{Q4_0, Q5_1, Q8_0};
+use spillway_ops::Gating;
+
+use super::behaviours::{ATTENTION, MIXTURE};
+use super::rig::Subject;
+use super::scenes::{AttentionShape, MixtureShape, Scene, Sight};
+
+pub fn rowwise_operations_match_the_reference_in_any_pieces(subject: &Subject) {
+    let mut scene = Scene::new(20);
+    scene.all_rowwise(9, 3, 17);
+    scene.all_rowwise(3, 4, 320);
+    subject.check(&scene);
+}
+
+pub fn products_in_scratch_match_the_reference_in_any_pieces(subject: &Subject) {
+    let mut scene = Scene::new(21);
+    scene.scratch_product(70, 37, 96);
+    scene.scratch_product(3, 1, 32);
+    subject.check(&scene);
+}
+
+pub fn windows_and_sinks_match_the_reference_in_any_pieces(subject: &Subject) {
+    let mut scene = Scene::new(22);
+    let shape = |positions| AttentionShape { key_heads: 1, sight: Sight::Window { positions }, ..ATTENTION };
+    scene.attention(40, AttentionShape { sinks: true, ..ATTENTION });
+    // Both go round their rings.
+    scene.attention(300, AttentionShape { sinks: true, ..shape(7) });
+    scene.attention(420, shape(130));
+    subject.check(&scene);
+}
+
+pub fn rows_of_one_call_can_see_each_other(subject: &Subject) {
+    let mut scene = Scene::new(23);
+    let sight = Sight::Mutual { positions: 100, rows: 150 };
+    scene.attention(400, AttentionShape { key_heads: 1, sight, ..ATTENTION });
+    subject.check_calls(&scene, &[200, 150, 1, 3, 46]);
+}
+
+pub fn sparse_attention_matches_the_reference_in_any_pieces(subject: &Subject) {
+    let mut scene = Scene::new(24);
+    scene.selection(70, [2, 16], [5, 2]);
+    scene.selection(60, [4, 128], [3, 4]);
+    let shape = |groups, group_positions| {
+        AttentionShape { sight: Sight::Picked { groups, group_positions }, ..ATTENTION }
+    };
+    scene.attention(50, AttentionShape { group: 12, gated: true, ..shape(3, 2) });
+    scene.attention(290, AttentionShape { key_heads: 1, ..shape(33, 4) });
+    subject.check(&scene);
+}
+
+pub fn convolutions_match_the_reference_in_any_pieces(subject: &Subject) {
+    let mut scene = Scene::new(25);
+    scene.convolution(40, 96, 3, false);
+    scene.convolution(23, 1056, 1, true);
+    subject.check(&scene);
+}
+
+pub fn other_kinds_of_experts_match_the_reference_in_any_pieces(subject: &Subject) {
+    let mut scene = Scene::new(26);
+    let shape = MixtureShape { experts: 5, hidden: 96, ..MIXTURE };
+    let encodings = [Q8_0, Q4_0, Q5_1];
+    scene.mixture(23, MixtureShape { gating: Gating::Gelu, scaled: true, encodings, ..shape });
+    let shape = MixtureShape { gating: Gating::Clamped { slope: 1.7, limit: 1.5 }, biased: true, ..shape };
+    scene.mixture(23, shape);
+    scene.mixture(23, MixtureShape { interleaved: true, ..shape });
+    scene.mixture(23, MixtureShape { interleaved: true, encodings: [Q8_0; 3], ..shape });
+    subject.check(&scene);
+}

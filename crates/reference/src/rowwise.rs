@@ -1,0 +1,73 @@
+//! The operations on one row at a time.
+
+use spillway_ops::{Rows, Rowwise};
+
+use crate::backend::Scalar;
+use crate::math;
+
+impl Scalar {
+    pub(crate) fn changed_row(&self, x: Rows, token: usize, operation: Rowwise) -> Vec<f32> {
+        let mut row = self.row(x, token);
+        let of = |rows: Rows| self.row(rows, if rows.count == 1 { 0 } else { token });
+        let with = |row: &[f32], other: &[f32], change: fn(f32, f32) -> f32| {
+            assert!(row.len().is_multiple_of(other.len()));
+            Vec::from_iter(row.iter().zip(other.iter().cycle()).map(|(&x, &y)| change(x, y)))
+        };
+        match operation {
+            Rowwise::Fill(value) => vec![value; x.width],
+            Rowwise::Scale(factor) => with(&row, &[factor], |x, y| x * y),
+            Rowwise::AddVector(vector) => with(&row, &self.vectors[vector.0], |x, y| x + y),
+            Rowwise::MultiplyVector(vector) => with(&row, &self.vectors[vector.0], |x, y| x * y),
+            Rowwise::Add(rows) => with(&row, &of(rows), |x, y| x + y),
+            Rowwise::Multiply(rows) => with(&row, &of(rows), |x, y| x * y),
+            Rowwise::Repeat(rows) => with(&row, &of(rows), |_, y| y),
+            Rowwise::Softmax { columns } => {
+                let logits = Vec::from_iter(row[..columns].iter().copied().map(f64::from));
+                let shares = math::softmax(&logits).into_iter().map(|share| share as f32);
+                shares.chain(std::iter::repeat(0.0)).take(x.width).collect()
+            }
+            Rowwise::Activate { activation, scale } => {
+                row.iter().map(|x| math::activate(activation, scale * x)).collect()
+            }
+            Rowwise::Copy { from, parts, from_column, to_column, columns } => {
+                let source = of(from);
+                let sources = source.chunks(from.width / parts);
+                for (part, source) in row.chunks_mut(x.width / parts).zip(sources) {
+                    part[to_column..][..columns].copy_from_slice(&source[from_column..][..columns]);
+                }
+                row
+            }
+            Rowwise::Normalize { from, group, centered, weight, epsilon } => {
+                let mut row = of(from);
+                for floats in row.chunks_mut(group) {
+                    let ones = vec![1.0; group];
+                    let mean = if centered { math::dot(floats, &ones) / group as f64 } else { 0.0 };
+                    floats.iter_mut().for_each(|x| *x = (f64::from(*x) - mean) as f32);
+                    math::rms_norm(floats, &ones, epsilon);
+                }
+                with(&row, weight.map_or(&[1.0], |weight| &self.vectors[weight.0]), |x, y| x * y)
+            }
+            Rowwise::MergeStreams { streams, gates } => {
+                let gated = with(&of(streams), &of(gates), |x, gate| x * math::sigmoid(gate));
+                let sum = |column: usize| gated[column..].iter().step_by(x.width).sum::<f32>();
+                (0..x.width).map(|column| sum(column) / (streams.width / x.width) as f32).collect()
+            }
+            Rowwise::AddToStreams { from, gates, gate_scale, scale } => {
+                assert_eq!(x.width, from.width * gates.width);
+                for (stream, gate) in row.chunks_mut(from.width).zip(of(gates)) {
+                    let weight = scale * math::sigmoid(gate_scale * gate);
+                    stream.iter_mut().zip(of(from)).for_each(|(x, y)| *x += weight * y);
+                }
+                row
+            }
+            Rowwise::MatchStreams { keys, queries } => {
+                let (width, keys, queries) = (keys.width / x.width, of(keys), of(queries));
+                let matched = |(key, query)| match math::dot(key, query) / (width as f64).sqrt() {
+                    0.0 => 0.0,
+                    dot => dot.abs().max(1e-6).sqrt().copysign(dot) as f32,
+                };
+                keys.chunks(width).zip(queries.chunks(width)).map(matched).collect()
+            }
+        }
+    }
+}
