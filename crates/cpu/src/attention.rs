@@ -1,9 +1,13 @@
 //! Attention over the key/value cache, cut into tasks by tokens or by spans.
 
-use spillway_ops::{Attention, KeyValueBits, Rotation};
+use std::ops::Range;
+
+use spillway_ops::{Attention, KeyValueBits, Picked, Rotation};
 
 use crate::grid::{Grid, run};
-use crate::kernels::attention::{Queries, SPAN, STATISTICS, attend_span, remember, remember_bytes};
+use crate::kernels::attention::{
+    Queries, SPAN, STATISTICS, attend_span, copy_positions, remember, remember_bytes, span_words,
+};
 use crate::kernels::elementwise::{blend, gate_by_sigmoid, scale};
 use crate::kernels::simd::Isa;
 use crate::key_values::KeyValues;
@@ -15,6 +19,7 @@ use crate::weights::Dense;
 const TASK_TOKENS: usize = 16;
 const TASK_HEADS: usize = 8;
 const MOST_WIDTH: usize = 512;
+const MOST_PICKED_WIDTH: usize = 256;
 
 /// Pairs of a span and a group of heads that one token's tasks cover between two merges.
 const ROUND_TASKS: usize = 64;
@@ -29,6 +34,9 @@ pub struct Attend<'a, S> {
     pub isa: S,
     pub operation: &'a Attention,
     pub layer: KeyValues,
+    pub dense: &'a Dense,
+    /// The floats of [`Picked::groups`].
+    pub groups: &'a [f32],
 }
 
 /// Some query heads that share a key/value head.
@@ -43,11 +51,10 @@ impl<S: Isa> Attend<'_, S> {
     pub fn store(
         &self,
         pool: &mut Pool,
-        dense: &Dense,
         cache: &mut [u16],
         [queries, keys, values, angles]: [&mut [f32]; 4],
     ) {
-        let Self { isa, operation, layer } = *self;
+        let Self { isa, operation, layer, dense, .. } = *self;
         let width = layer.width;
         let angles = &*angles;
         let prepare = |token: usize, head: &mut [f32], norm: Option<_>| {
@@ -109,11 +116,13 @@ impl<S: Isa> Attend<'_, S> {
             let mut out = unsafe { out.part(tokens.clone(), columns) };
             let mut statistics = [[[0.0; STATISTICS]; TASK_HEADS]; TASK_TOKENS];
             let mut partial = [0.0; TASK_HEADS * (MOST_WIDTH + STATISTICS)];
-            for span in 0..self.spans(tokens.end - 1) {
+            let end = tokens.clone().map(|token| self.spans(token).end).fold(0, usize::max);
+            for span in self.spans(tokens.start).start..end {
                 for (row, token) in tokens.clone().enumerate() {
-                    if span < self.spans(token) {
+                    let spans = self.spans(token);
+                    if spans.contains(&span) {
                         self.partial(&mut partial, cache, (queries, token), &group, span);
-                        self.merge(out.row(row), &mut statistics[row], &partial, span);
+                        self.merge(out.row(row), &mut statistics[row], &partial, span == spans.start);
                     }
                 }
             }
@@ -130,19 +139,20 @@ impl<S: Isa> Attend<'_, S> {
         (out, partials): (&mut [f32], &mut [f32]),
         query: (&[f32], usize),
     ) {
-        let (width, spans) = (self.layer.width, self.spans(query.1));
+        let (width, Range { start, end }) = (self.layer.width, self.spans(query.1));
+        let spans = end - start;
         let (tasks, task_floats) = (self.groups() * spans, TASK_HEADS * (width + STATISTICS));
         let mut statistics = [[0.0; STATISTICS]; TASK_HEADS];
         for first in (0..tasks).step_by(ROUND_TASKS) {
             let partials = &mut partials[..ROUND_TASKS.min(tasks - first) * task_floats];
             pool.for_each_row(Grid::new(partials, task_floats), usize::MAX, |task, partial| {
                 let (group, span) = (self.group((first + task) / spans), (first + task) % spans);
-                self.partial(partial, cache, query, &group, span);
+                self.partial(partial, cache, query, &group, start + span);
             });
             for (task, partial) in (first..).zip(partials.chunks_exact(task_floats)) {
                 let (group, span) = (self.group(task / spans), task % spans);
                 let out = &mut out[group.first * width..][..group.heads * width];
-                self.merge(out, &mut statistics, partial, span);
+                self.merge(out, &mut statistics, partial, span == 0);
                 if span + 1 == spans {
                     self.finish(out, &statistics, query, &group);
                 }
@@ -160,14 +170,42 @@ impl<S: Isa> Attend<'_, S> {
     ) {
         let (width, stride, heads) = (self.layer.width, self.query_stride(), group.heads);
         let floats = &queries[(token * self.operation.heads + group.first) * stride..];
-        let stored = &cache[self.layer.span(span, group.stored_head)];
-        let positions = SPAN.min(self.operation.position + token + 1 - span * SPAN);
+        let (seen, start) = (self.seen(token), span * SPAN);
+        let positions = seen.start.saturating_sub(start)..SPAN.min(seen.end - start);
         let out = &mut out[..heads * (width + STATISTICS)];
         let kernel = match self.layer.bits {
             KeyValueBits::Sixteen => attend_span::<S, false>,
             KeyValueBits::Eight => attend_span::<S, true>,
         };
-        kernel(self.isa, out, Queries { floats, heads, width, stride }, stored, positions);
+        let mut attend = |stored: &[u16]| {
+            kernel(self.isa, out, Queries { floats, heads, width, stride }, stored, positions.clone());
+        };
+        match self.picked(token) {
+            None => attend(&cache[self.layer.span(span, group.stored_head)]),
+            Some(picked) => self.gather(cache, (token, picked), (span, group.stored_head), &mut attend),
+        }
+    }
+
+    /// Gives `attend` one span of the positions that a token picked, moved together.
+    #[inline(never)]
+    fn gather(
+        &self,
+        cache: &[u16],
+        (token, Picked { groups, group_positions }): (usize, Picked),
+        (span, head): (usize, usize),
+        attend: &mut dyn FnMut(&[u16]),
+    ) {
+        let KeyValues { width, bits, .. } = self.layer;
+        let gathered = &mut [0; 2 * SPAN * MOST_PICKED_WIDTH][..span_words(width, bits)];
+        let picks = self.groups[token * groups.width..][..groups.width].iter().map(|&group| group as usize);
+        let (end, per_span) = (self.operation.position + token + 1, SPAN / group_positions);
+        let own = (!end.is_multiple_of(group_positions)).then_some(end / group_positions);
+        for (number, group) in picks.chain(own).skip(span * per_span).take(per_span).enumerate() {
+            let position = group * group_positions;
+            let from = (&cache[self.layer.span(position / SPAN, head)], position % SPAN);
+            copy_positions((gathered, number * group_positions), from, group_positions, (width, bits));
+        }
+        attend(gathered);
     }
 
     /// Adds a span's result to that of the spans before it, on the scale of their largest score.
@@ -176,14 +214,14 @@ impl<S: Isa> Attend<'_, S> {
         out: &mut [f32],
         statistics: &mut [[f32; STATISTICS]],
         partial: &[f32],
-        span: usize,
+        is_first: bool,
     ) {
         let width = self.layer.width;
         let heads = out.chunks_exact_mut(width).zip(partial.chunks_exact(width + STATISTICS));
         for ((out, partial), [largest, total]) in heads.zip(statistics) {
             let (values, span_largest, span_total) =
                 (&partial[..width], partial[width], partial[width + 1]);
-            if span == 0 {
+            if is_first {
                 out.copy_from_slice(values);
                 (*largest, *total) = (span_largest, span_total);
                 continue;
@@ -203,10 +241,11 @@ impl<S: Isa> Attend<'_, S> {
         group: &Group,
     ) {
         let width = self.layer.width;
-        for (head, (out, [_, total])) in
+        for (head, (out, [largest, total])) in
             (group.first..).zip(out.chunks_exact_mut(width).zip(statistics))
         {
-            scale(out, total.recip());
+            let sink = self.operation.sinks.map(|sinks| self.dense.vector(sinks)[head]);
+            scale(out, (total + sink.map_or(0.0, |sink| (sink - largest).exp())).recip());
             if self.operation.gated {
                 let gate = (token * self.operation.heads + head) * self.query_stride() + width;
                 gate_by_sigmoid(self.isa, out, &queries[gate..gate + width]);
@@ -218,8 +257,26 @@ impl<S: Isa> Attend<'_, S> {
         self.operation.queries.width / self.operation.heads
     }
 
-    fn spans(&self, token: usize) -> usize {
-        (self.operation.position + token) / SPAN + 1
+    /// The limit on what a token sees, unless it has picked everything.
+    fn picked(&self, token: usize) -> Option<Picked> {
+        let end = self.operation.position + token + 1;
+        self.operation.picked.filter(|picked| end / picked.group_positions > picked.groups.width)
+    }
+
+    /// The positions that a token sees. Those that it picked count as if they lay together from zero.
+    fn seen(&self, token: usize) -> Range<usize> {
+        let Attention { position, causal, queries, .. } = *self.operation;
+        let end = position + token + 1;
+        if let Some(Picked { groups, group_positions }) = self.picked(token) {
+            return 0..groups.width * group_positions + end % group_positions;
+        }
+        let start = self.layer.window.map_or(0, |window| end.saturating_sub(window.positions));
+        start..if causal { end } else { position + queries.count }
+    }
+
+    fn spans(&self, token: usize) -> Range<usize> {
+        let seen = self.seen(token);
+        seen.start / SPAN..seen.end.div_ceil(SPAN)
     }
 
     fn groups(&self) -> usize {
@@ -234,7 +291,7 @@ impl<S: Isa> Attend<'_, S> {
     }
 }
 
-fn rotate(head: &mut [f32], angles: &[f32], rotation: Rotation) {
+pub fn rotate(head: &mut [f32], angles: &[f32], rotation: Rotation) {
     let (cosines, sines) = angles.split_at(angles.len() / 2);
     let turn = |((a, b), (cosine, sine)): ((&mut f32, &mut f32), (&f32, &f32))| {
         (*a, *b) = (*a * cosine - *b * sine, *b * cosine + *a * sine);

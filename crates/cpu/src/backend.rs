@@ -3,103 +3,33 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use spillway_formats::{Encoding, Float, Matrix};
 use spillway_ops::{
-    Attention, Backend, DeltaHeads, GatedDelta, KeyValueBits, Manifest, MatrixId, MixtureId, Norm,
-    Operations, Result, Rows, SequenceId, Shares, State, StateId,
+    Attention, Backend, Convolution, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations,
+    Result, Rows, Rowwise, Selection, SequenceId, Shares, State, StateId,
 };
 use spillway_store::{ExpertId, Files, Landing, Region, Store};
 
-use crate::Cpu;
-use crate::attention::{self, Attend};
+use crate::attention::Attend;
+use crate::convolution::convolve;
 use crate::delta::Delta;
 use crate::experts::Experts;
-use crate::grid::Grid;
-use crate::kernels::attention::SPAN;
+use crate::grid::{Grid, run};
 use crate::kernels::elementwise::{add_scaled, sigmoid, swiglu};
+use crate::kernels::product::Weights;
 use crate::kernels::simd::Isa;
-use crate::key_values::KeyValues;
 use crate::lookahead::{self, Lookahead};
-use crate::memory::{Share, carve, room};
+use crate::memory::{Share, carve};
 use crate::pool::Pool;
-use crate::projection::{BLOCK_TOKENS, project, quantized_bytes};
+use crate::projection::project;
 use crate::routing::Routing;
+use crate::sizes::{Place, Sizes};
 use crate::weights::Dense;
+use crate::{Cpu, rowwise};
 
 /// With this many picks for each expert, a pass needs over nine tenths of them on the stand-in, so
 /// all are read ahead.
 const PICKS_FOR_ALL: usize = 32;
-
-/// Where a layer's state lies.
-#[derive(Clone)]
-enum Place {
-    KeyValues(KeyValues),
-    /// With its bytes in a sequence's region.
-    Delta(DeltaHeads, Range<usize>),
-}
-
-/// The sizes that both the plan and the allocation follow from.
-pub struct Sizes {
-    places: Vec<Place>,
-    pub recurrent_bytes: usize,
-    /// The 16-bit words in one span of every layer's keys and values.
-    pub span_words: usize,
-    pub workspace_bytes: usize,
-    pub workspace_bytes_per_token: usize,
-    pub picks_per_token: usize,
-}
-
-impl Sizes {
-    pub fn of(manifest: &Manifest, bits: KeyValueBits) -> Self {
-        let (mut recurrent_bytes, mut span_words) = (0, 0);
-        let place = |state: &State| match *state {
-            State::KeyValues { heads, head_width: width } => {
-                let layer = KeyValues { heads, width, bits, offset: span_words, stride: 0 };
-                span_words += layer.words_per_span();
-                Place::KeyValues(layer)
-            }
-            State::Delta(heads) => {
-                let start = recurrent_bytes;
-                recurrent_bytes += room::<u8>(state.bytes(0));
-                Place::Delta(heads, start..start + state.bytes(0))
-            }
-        };
-        let mut places: Vec<_> = manifest.states.iter().map(place).collect();
-        for place in &mut places {
-            if let Place::KeyValues(layer) = place {
-                layer.stride = span_words;
-            }
-        }
-        let layers = || manifest.mixtures.iter().map(Experts::of);
-        let projections =
-            manifest.matrices.iter().map(|m| quantized_bytes(BLOCK_TOKENS, m.columns));
-        let waves = layers().map(|experts| experts.workspace_bytes().0);
-        Self {
-            places,
-            recurrent_bytes,
-            span_words,
-            workspace_bytes: projections
-                .chain(waves)
-                .fold(attention::workspace_bytes(), usize::max),
-            workspace_bytes_per_token: layers().map(|e| e.workspace_bytes().1).fold(0, usize::max),
-            picks_per_token: layers().map(|experts| experts.per_token).fold(0, usize::max),
-        }
-    }
-
-    fn sequence_bytes(&self, positions: usize) -> usize {
-        match positions {
-            0 => 0,
-            _ => self.recurrent_bytes + positions.div_ceil(SPAN) * 2 * self.span_words,
-        }
-    }
-
-    /// The bytes of scratch, and of workspace.
-    fn bytes(&self, shares: Shares) -> [usize; 2] {
-        [
-            shares.scratch_floats * 4,
-            self.workspace_bytes + shares.tokens * self.workspace_bytes_per_token,
-        ]
-    }
-}
 
 pub struct CpuBackend<S> {
     isa: S,
@@ -107,7 +37,6 @@ pub struct CpuBackend<S> {
     store: Store,
     dense: Dense,
     sizes: Sizes,
-    /// Each one's recurrent state, and then its keys and values.
     sequences: Vec<Share>,
     /// The activations that the model names.
     scratch: Share,
@@ -162,6 +91,13 @@ impl<S: Isa> CpuBackend<S> {
         );
     }
 
+    fn floats_of(&self, state: StateId) -> Range<usize> {
+        let Place::Floats(_, floats) = &self.sizes.places[state.0] else {
+            unreachable!("the state is kept in floats")
+        };
+        floats.clone()
+    }
+
     /// Calls `kernel` with each row of `x` and the same row of `y`.
     fn combine(&mut self, x: Rows, y: Rows, kernel: impl Fn(&mut [f32], &[f32]) + Sync) {
         let (width, [x, y]) = (x.width, self.scratch.split([x, y]));
@@ -194,6 +130,14 @@ impl<S: Isa> Operations for CpuBackend<S> {
         project(self.isa, &mut self.pool, self.workspace.as_mut(), (out, x), weights, poll);
     }
 
+    fn product(&mut self, out: Rows, x: Rows, weights: Rows) {
+        let (encoding, planes) = (Encoding::Float(Float::F32), Default::default());
+        let shape = Matrix { rows: weights.count, columns: weights.width, encoding, planes };
+        let [out, x, floats] = self.scratch.split([out, x, weights]);
+        let weights = Weights::new(&shape, [bytemuck::cast_slice(floats), &[], &[]]);
+        project(self.isa, &mut self.pool, &mut [], (out, x), weights, || {});
+    }
+
     fn add_scaled(&mut self, x: Rows, y: Rows, scale: f32) {
         let isa = self.isa;
         self.combine(x, y, |x, y| add_scaled(isa, x, y, scale));
@@ -211,28 +155,46 @@ impl<S: Isa> Operations for CpuBackend<S> {
         });
     }
 
-    fn attend(&mut self, out: Rows, operation: &Attention) {
-        let Place::KeyValues(layer) = self.sizes.places[operation.state.0] else {
+    fn rowwise(&mut self, x: Rows, operation: Rowwise) {
+        rowwise::run((self.isa, &mut self.pool, &self.dense), &mut self.scratch, x, operation);
+    }
+
+    fn select(&mut self, out: Rows, operation: &Selection) {
+        let Place::Index(index) = self.sizes.places[operation.state.0] else {
+            unreachable!("a selection keeps an index")
+        };
+        let Selection { queries, keys, angles, group_angles, sequence, .. } = *operation;
+        let rows = self.scratch.split([out, queries, keys, angles, group_angles]);
+        let machine = (self.isa, &mut self.pool, &self.dense);
+        index.select(machine, operation, self.sequences[sequence.0].as_mut(), rows);
+    }
+
+    fn attend(&mut self, out: Rows, whole: &Attention) {
+        let Place::KeyValues(layer) = self.sizes.places[whole.state.0] else {
             unreachable!("attention keeps keys and values")
         };
-        let Attention { queries, keys, values, angles, .. } = *operation;
-        let [out, queries, keys, values, angles] =
-            self.scratch.split([out, queries, keys, values, angles]);
-        let attend = Attend { isa: self.isa, operation, layer };
-        let cache =
-            &mut self.sequences[operation.sequence.0].as_mut()[self.sizes.recurrent_bytes / 2..];
-        attend.store(&mut self.pool, &self.dense, cache, [queries, keys, values, angles]);
-        attend.attend(&mut self.pool, self.workspace.as_mut(), cache, (out, queries));
+        let cache = self.sequences[whole.sequence.0].as_mut();
+        let size = layer.window.map_or(out.count, |window| window.rows_at_once());
+        for tokens in (0..out.count.div_ceil(size)).map(|number| run(number, size, out.count)) {
+            let (out, operation) = (out.slice(tokens.clone()), &whole.slice(tokens));
+            let Attention { queries, keys, values, angles, picked, .. } = *operation;
+            let groups = picked.map_or(Rows::NONE, |picked| picked.groups);
+            let [out, queries, keys, values, angles, groups] =
+                self.scratch.split([out, queries, keys, values, angles, groups]);
+            let attend = Attend { isa: self.isa, operation, layer, dense: &self.dense, groups };
+            attend.store(&mut self.pool, cache, [queries, keys, values, angles]);
+            attend.attend(&mut self.pool, self.workspace.as_mut(), cache, (out, queries));
+        }
     }
 
     fn gated_delta(&mut self, out: Rows, operation: &GatedDelta) {
-        let Place::Delta(heads, bytes) = self.sizes.places[operation.state.0].clone() else {
-            unreachable!("the delta rule keeps recurrent state")
+        let Place::Floats(State::Delta(heads), floats) = self.sizes.places[operation.state.0].clone()
+        else {
+            unreachable!("the delta rule keeps its matrices")
         };
         let GatedDelta { mixed, gate, alpha, beta, .. } = *operation;
         let rows = self.scratch.split([out, mixed, gate, alpha, beta]);
-        let state = &mut self.sequences[operation.sequence.0].as_mut::<u8>()[bytes];
-        let state = bytemuck::cast_slice_mut(state);
+        let state = &mut self.sequences[operation.sequence.0].as_mut()[floats];
         Delta { isa: self.isa, operation, heads, dense: &self.dense }.run(
             &mut self.pool,
             state,
@@ -240,7 +202,20 @@ impl<S: Isa> Operations for CpuBackend<S> {
         );
     }
 
-    fn anticipate(&mut self, mixture: MixtureId, x: Rows, norm: Norm, router: MatrixId) {
+    fn convolve(&mut self, out: Rows, operation: &Convolution) {
+        let floats = self.floats_of(operation.state);
+        let history = &mut self.sequences[operation.sequence.0].as_mut()[floats];
+        let [out, input] = self.scratch.split([out, operation.input]);
+        let weights = self.dense.vector(operation.weights);
+        convolve((self.isa, &mut self.pool), operation, (weights, history), (out, input));
+    }
+
+    fn copy_state(&mut self, sequence: SequenceId, from: StateId, to: StateId) {
+        let [from, to] = [from, to].map(|state| self.floats_of(state));
+        self.sequences[sequence.0].as_mut::<f32>().copy_within(from, to.start);
+    }
+
+    fn anticipate(&mut self, mixture: MixtureId, x: Rows, norm: Option<Norm>, router: MatrixId) {
         let Experts { count, per_token, .. } = self.layers[mixture.0];
         if mixture.0 == 0 {
             self.lookahead.begin_pass(&self.store, x.count);
@@ -252,7 +227,7 @@ impl<S: Isa> Operations for CpuBackend<S> {
             let mut workspace = self.workspace.as_mut();
             let [normed, logits] = [x.width, count].map(|floats| carve(&mut workspace, floats));
             normed.copy_from_slice(&self.scratch.as_mut()[x.floats()]);
-            self.dense.normalize(self.isa, normed, norm);
+            norm.inspect(|&norm| self.dense.normalize(self.isa, normed, norm));
             let router = self.dense.matrix(router);
             project(self.isa, &mut self.pool, workspace, (logits, normed), router, || {});
             lookahead::guess(&mut self.store, mixture, logits, per_token);
@@ -269,7 +244,7 @@ impl<S: Isa> Operations for CpuBackend<S> {
 
     fn mix(&mut self, residual: Rows, x: Rows, scale: f32) -> Result<()> {
         let [residual, x] = self.scratch.split([residual, x]);
-        let machine = (self.isa, &mut self.pool, &mut self.store);
+        let machine = (self.isa, &mut self.pool, &mut self.store, &self.dense);
         let experts = &self.layers[self.routed.0];
         experts.mix(machine, self.workspace.as_mut(), &self.routing, (residual, x), scale)?;
         if self.routed.0 + 1 == self.layers.len() {
@@ -303,9 +278,12 @@ impl<S: Isa> Backend for CpuBackend<S> {
     ) -> Result<()> {
         let held = self.sequences[sequence.0].as_mut::<u8>();
         match self.sizes.places[state.0].clone() {
-            Place::Delta(_, place) => bytes.copy_from_slice(&held[place]),
-            Place::KeyValues(layer) => {
-                layer.save(positions, &held[self.sizes.recurrent_bytes..], bytes);
+            Place::Floats(_, floats) => bytes.copy_from_slice(&held[4 * floats.start..4 * floats.end]),
+            Place::KeyValues(layer) => layer.save(positions, held, bytes),
+            Place::Index(index) => {
+                for (position, saved) in positions.zip(bytes.chunks_exact_mut(2 * index.width)) {
+                    saved.copy_from_slice(&held[2 * index.words(position).start..][..saved.len()]);
+                }
             }
         }
         Ok(())
@@ -320,9 +298,12 @@ impl<S: Isa> Backend for CpuBackend<S> {
     ) -> Result<()> {
         let held = self.sequences[sequence.0].as_mut::<u8>();
         match self.sizes.places[state.0].clone() {
-            Place::Delta(_, place) => held[place].copy_from_slice(bytes),
-            Place::KeyValues(layer) => {
-                layer.restore(positions, &mut held[self.sizes.recurrent_bytes..], bytes);
+            Place::Floats(_, floats) => held[4 * floats.start..4 * floats.end].copy_from_slice(bytes),
+            Place::KeyValues(layer) => layer.restore(positions, held, bytes),
+            Place::Index(index) => {
+                for (position, saved) in positions.zip(bytes.chunks_exact(2 * index.width)) {
+                    held[2 * index.words(position).start..][..saved.len()].copy_from_slice(saved);
+                }
             }
         }
         Ok(())

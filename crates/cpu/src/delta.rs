@@ -1,10 +1,10 @@
 //! The gated delta rule, cut into tasks by heads.
 
-use spillway_ops::{DeltaHeads, GatedDelta};
+use spillway_ops::{Activation, DeltaHeads, GatedDelta};
 
 use crate::grid::{Grid, run};
 use crate::kernels::delta::{Step, convolve, recur};
-use crate::kernels::elementwise::{gate_by_silu, scale, sigmoid, sum_of_squares};
+use crate::kernels::elementwise::{gate_by_sigmoid, gate_by_silu, scale, sigmoid, sum_of_squares};
 use crate::kernels::simd::Isa;
 use crate::pool::Pool;
 use crate::weights::Dense;
@@ -80,6 +80,8 @@ impl<S: Isa> Delta<'_, S> {
         let Self { isa, operation, dense, .. } = *self;
         let (rates, biases) =
             (dense.vector(operation.decay_rate), dense.vector(operation.decay_bias));
+        let is_sigmoid = operation.activation == Activation::Sigmoid;
+        let gate_by = if is_sigmoid { gate_by_sigmoid::<S> } else { gate_by_silu::<S> };
         let out = Grid::new(out, value_heads * value_width);
         let matrices = Grid::new(matrices, key_width * value_width);
         pool.for_each_row(matrices, usize::MAX, |head, matrix| {
@@ -107,7 +109,7 @@ impl<S: Isa> Delta<'_, S> {
                 recur(isa, matrix, &mut values, &steps[..tokens.len()]);
                 for (row, token) in tokens.enumerate() {
                     dense.normalize(isa, values.row(row), operation.norm);
-                    gate_by_silu(
+                    gate_by(
                         isa,
                         values.row(row),
                         &gate[token * out.width()..][columns.clone()],

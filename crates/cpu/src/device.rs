@@ -6,13 +6,14 @@ use std::sync::Arc;
 use spillway_ops::{Backend, Costs, Device, Error, KeyValueBits, Manifest, Result, Shares};
 use spillway_store::{Files, Region, Store};
 
-use crate::backend::{CpuBackend, Sizes};
+use crate::backend::CpuBackend;
 use crate::kernels::attention::SPAN;
 use crate::kernels::probe;
 use crate::kernels::simd::{self, Isa};
 use crate::pool::STACK_BYTES;
 use crate::projection::BLOCK_TOKENS;
 use crate::routing::Routing;
+use crate::sizes::Sizes;
 use crate::weights::Dense;
 
 /// At this length every expert already has hundreds of tokens, and its read is hidden.

@@ -5,11 +5,11 @@
 
 use std::ops::Range;
 
-use spillway_ops::{Expert, Mixture, Result};
+use spillway_ops::{Expert, ExpertBiases, Gating, Mixture, Result, VectorId};
 use spillway_store::{Lease, Store};
 
 use crate::grid::{Grid, run};
-use crate::kernels::elementwise::{add_scaled, swiglu};
+use crate::kernels::elementwise::{PIECE, add_scaled, join};
 use crate::kernels::product::{Input, Weights, product};
 use crate::kernels::quantize::Grain;
 use crate::kernels::simd::Isa;
@@ -17,6 +17,7 @@ use crate::memory::{carve, room};
 use crate::pool::Pool;
 use crate::projection::{IN_ORDER, TASK_TOKENS, prepare, quantized_bytes, task_rows};
 use crate::routing::Routing;
+use crate::weights::Dense;
 
 /// The most experts, and the most assignments, that go through each phase together.
 const WAVE_EXPERTS: usize = 16;
@@ -29,12 +30,17 @@ pub struct Experts {
     pub count: usize,
     pub per_token: usize,
     pub normalize: bool,
+    scales: Option<VectorId>,
+    gating: Gating,
+    interleaved: bool,
+    biases: Option<ExpertBiases>,
 }
 
 impl Experts {
     pub fn of(mixture: &Mixture) -> Self {
-        let (count, per_token) = (mixture.experts.len(), mixture.experts_per_token);
-        Self { shape: mixture.experts[0], count, per_token, normalize: mixture.normalize }
+        let Mixture { experts_per_token: per_token, normalize, scales, gating, interleaved, biases, .. } = *mixture;
+        let (shape, count) = (mixture.experts[0], mixture.experts.len());
+        Self { shape, count, per_token, normalize, scales, gating, interleaved, biases }
     }
 
     /// The workspace that `mix` or a guess needs for any number of tokens, and for each token.
@@ -48,7 +54,7 @@ impl Experts {
     /// `residual += scale * Σ weight * expert(x)`, once the store has been asked for the experts.
     pub fn mix<'a, S: Isa>(
         &self,
-        (isa, pool, store): (S, &mut Pool, &mut Store),
+        (isa, pool, store, dense): (S, &mut Pool, &mut Store, &Dense),
         mut workspace: &'a mut [u8],
         routing: &Routing,
         (residual, x): (&mut [f32], &'a [f32]),
@@ -63,8 +69,8 @@ impl Experts {
             same if same == grains[0] => for_gate,
             other => prepare(isa, pool, &mut workspace, (x, hidden), other),
         };
-        let (inputs, shape) = ([for_gate, for_up], self.shape);
-        let mut layer = Layer { isa, pool, shape, routing, inputs, outputs, workspace };
+        let (inputs, experts) = ([for_gate, for_up], *self);
+        let mut layer = Layer { isa, pool, experts, dense, routing, inputs, outputs, workspace };
         // Half of a small cache stays free for the reads that come next.
         let wave_experts = WAVE_EXPERTS.min(store.slots().div_ceil(2));
         while let Some(first) = store.wait()? {
@@ -79,13 +85,15 @@ impl Experts {
         assert_eq!(store.remaining(), 0, "a cache with a slot can always make progress");
 
         let (outputs, per_token) = (&*layer.outputs, routing.per_token);
+        let scales = self.scales.map(|scales| dense.vector(scales));
         layer.pool.for_each_row(
             Grid::new(residual, hidden),
             per_token * hidden,
             |token, residual| {
                 for pick in token * per_token..(token + 1) * per_token {
                     let output = &outputs[routing.assignments[pick] as usize * hidden..][..hidden];
-                    add_scaled(isa, residual, output, scale * routing.weights[pick]);
+                    let own = scales.map_or(1.0, |scales| scales[usize::from(routing.picks[pick])]);
+                    add_scaled(isa, residual, output, scale * routing.weights[pick] * own);
                 }
             },
         );
@@ -96,6 +104,7 @@ impl Experts {
 /// One expert and some of its assignments, which have a wave's rows from `row` on.
 #[derive(Clone)]
 struct Job<'a> {
+    expert: usize,
     weights: [Weights<'a>; 3],
     assignments: Range<usize>,
     row: usize,
@@ -110,7 +119,8 @@ impl Job<'_> {
 struct Layer<'a, S> {
     isa: S,
     pool: &'a mut Pool,
-    shape: Expert,
+    experts: Experts,
+    dense: &'a Dense,
     routing: &'a Routing,
     /// For the gate and for the up projection.
     inputs: [Input<'a>; 2],
@@ -125,7 +135,8 @@ impl<S: Isa> Layer<'_, S> {
         let (mut count, mut row) = (0, 0);
         for lease in leases {
             let parts = lease.parts().expect("the slots are in host memory");
-            let matrices = [self.shape.gate, self.shape.up, self.shape.down];
+            let (Expert { gate, up, down }, expert) = (self.experts.shape, lease.expert().into());
+            let matrices = [gate, up, down];
             let weights = [0, 1, 2].map(|at| Weights::new(&matrices[at], parts.as_chunks().0[at]));
             let all = self.routing.assignments_of(lease.expert());
             let size = all.len().div_ceil(all.len().div_ceil(TASK_TOKENS));
@@ -134,7 +145,7 @@ impl<S: Isa> Layer<'_, S> {
                     self.run_wave(store, &jobs[..count], row);
                     (count, row) = (0, 0);
                 }
-                let job = Job { weights, assignments: start..all.end.min(start + size), row };
+                let job = Job { expert, weights, assignments: start..all.end.min(start + size), row };
                 row = job.rows().end;
                 jobs[count] = Some(job);
                 count += 1;
@@ -144,8 +155,14 @@ impl<S: Isa> Layer<'_, S> {
     }
 
     fn run_wave(&mut self, store: &mut Store, jobs: &[Option<Job>], rows: usize) {
-        let Self { isa, inputs, routing, .. } = *self;
-        let (width, hidden) = (self.shape.gate.rows, self.shape.gate.columns);
+        let Self { isa, inputs, routing, dense, .. } = *self;
+        let Experts { shape, gating, interleaved, biases, .. } = self.experts;
+        let (width, hidden) = (shape.gate.rows, shape.gate.columns);
+        let add_bias = |rows: &mut Grid, bias: fn(ExpertBiases) -> VectorId, start: usize| {
+            let Some(biases) = biases else { return };
+            let bias = &dense.vector(bias(biases))[start..][..rows.width()];
+            (0..rows.rows()).for_each(|row| add_scaled(isa, rows.row(row), bias, 1.0));
+        };
         let mut workspace = &mut *self.workspace;
         let gates = carve::<f32>(&mut workspace, rows * width);
         let ups = Grid::new(carve::<f32>(&mut workspace, rows * width), width);
@@ -161,20 +178,46 @@ impl<S: Isa> Layer<'_, S> {
             let [mut gates, mut ups] =
                 [&activations, &ups].map(|grid| unsafe { grid.part(job.rows(), part.clone()) });
             product(isa, &mut gates, job.weights[0].slice(part.clone()), inputs[0], tokens);
-            product(isa, &mut ups, job.weights[1].slice(part), inputs[1], tokens);
-            (0..tokens.len()).for_each(|row| swiglu(isa, gates.row(row), ups.row(row)));
+            product(isa, &mut ups, job.weights[1].slice(part.clone()), inputs[1], tokens);
+            let halves = if interleaved { [2 * job.expert, 2 * job.expert + 1] } else { [job.expert; 2] };
+            add_bias(&mut gates, |biases| biases.gate, halves[0] * width + part.start);
+            add_bias(&mut ups, |biases| biases.up, halves[1] * width + part.start);
+            if !interleaved {
+                (0..tokens.len()).for_each(|row| join(isa, gates.row(row), ups.row(row), gating));
+            }
         };
         self.pool.run_beside(jobs.len() * parts, widen, || store.poll());
+        if interleaved {
+            self.pool.for_each_row(activations, width, |row, first| {
+                // SAFETY: each call has its own row.
+                let mut second = unsafe { ups.band(row..row + 1) };
+                join_interleaved(isa, first, second.row(0), gating);
+            });
+        }
 
-        let grain = Grain::of(self.shape.down.encoding);
+        let grain = Grain::of(shape.down.encoding);
         let input = prepare(isa, self.pool, &mut workspace, (gates, width), grain);
         let outputs = Grid::new(self.outputs, hidden);
         let narrow = |task| {
             let (job, part) = (job_of(task), run(task % parts, task_rows(hidden, parts), hidden));
             // SAFETY: each task has its own pair of a job's assignments and a run of columns.
             let mut out = unsafe { outputs.part(job.assignments.clone(), part.clone()) };
-            product(isa, &mut out, job.weights[2].slice(part), input, &IN_ORDER[job.rows()]);
+            product(isa, &mut out, job.weights[2].slice(part.clone()), input, &IN_ORDER[job.rows()]);
+            add_bias(&mut out, |biases| biases.down, job.expert * hidden + part.start);
         };
         self.pool.run_beside(jobs.len() * parts, narrow, || store.poll());
+    }
+}
+
+/// Joins each pair of floats in `first` and then `second`, and leaves the results in `first`.
+fn join_interleaved<S: Isa>(isa: S, first: &mut [f32], second: &[f32], gating: Gating) {
+    for piece in (0..first.len().div_ceil(PIECE)).map(|number| run(number, PIECE, second.len())) {
+        let (mut gates, mut ups) = ([0.0; PIECE], [0.0; PIECE]);
+        let pairs = first.as_chunks().0.iter().chain(second.as_chunks().0).skip(piece.start);
+        for ((gate, up), pair) in gates.iter_mut().zip(&mut ups).zip(pairs) {
+            [*gate, *up] = *pair;
+        }
+        join(isa, &mut gates[..piece.len()], &ups[..piece.len()], gating);
+        first[piece.clone()].copy_from_slice(&gates[..piece.len()]);
     }
 }

@@ -1,9 +1,9 @@
-//! The key/value cache. It is `[span][layer][head]`, so the memory in use is always one prefix of
-//! its region.
+//! The key/value cache. It is `[span][layer][head]`, and a window has a ring of its own,
+//! `[span][head]`.
 
 use std::ops::Range;
 
-use spillway_ops::KeyValueBits;
+use spillway_ops::{KeyValueBits, Window};
 
 use crate::kernels::attention::{SPAN, key_index, scale_offsets, span_words, value_index};
 
@@ -13,9 +13,10 @@ pub struct KeyValues {
     pub heads: usize,
     pub width: usize,
     pub bits: KeyValueBits,
-    /// From the start of a span to this layer, and to the next span.
+    /// From the start of the cache to this layer, and from span to span.
     pub offset: usize,
     pub stride: usize,
+    pub window: Option<Window>,
 }
 
 impl KeyValues {
@@ -25,6 +26,7 @@ impl KeyValues {
 
     pub fn span(&self, span: usize, head: usize) -> Range<usize> {
         let words = span_words(self.width, self.bits);
+        let span = self.window.map_or(span, |window| span % (window.ring_positions() / SPAN));
         let start = span * self.stride + self.offset + head * words;
         start..start + words
     }
@@ -53,6 +55,7 @@ impl KeyValues {
         positions: Range<usize>,
         mut visit: impl FnMut(usize, usize),
     ) {
+        let positions = self.window.map_or(positions, |window| 0..window.ring_positions());
         let heads =
             positions.flat_map(|position| (0..self.heads).map(move |head| (position, head)));
         for (number, (position, head)) in heads.enumerate() {

@@ -7,6 +7,7 @@
 
 mod attention;
 mod backend;
+mod convolution;
 mod delta;
 mod device;
 mod experts;
@@ -19,6 +20,9 @@ mod memory;
 mod pool;
 mod projection;
 mod routing;
+mod rowwise;
+mod selection;
+mod sizes;
 mod weights;
 
 pub use device::{Cpu, InstructionSet};

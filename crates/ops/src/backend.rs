@@ -53,7 +53,7 @@ pub trait Operations {
 
     fn convolve(&mut self, out: Rows, convolution: &Convolution);
 
-    /// Copies one layer's recurrent state over another's of the same shape. Tokens that may be
+    /// Copies one layer's [`crate::State::Delta`] or [`crate::State::History`] over another's of the same shape. Tokens that may be
     /// taken back then run on the copy.
     fn copy_state(&mut self, sequence: SequenceId, from: StateId, to: StateId);
 

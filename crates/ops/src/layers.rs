@@ -1,5 +1,7 @@
 //! The arguments of the token mixers.
 
+use std::ops::Range;
+
 use crate::{Activation, Rows, SequenceId, StateId, VectorId};
 
 /// `x / sqrt(mean(x²) + epsilon) * weight`.
@@ -48,8 +50,20 @@ pub struct Attention {
     pub causal: bool,
     /// For each head, one more score in the softmax, whose value is zero. It is not scaled.
     pub sinks: Option<VectorId>,
-    /// Limits what each row sees. Only for causal attention to [`crate::State::KeyValues`].
+    /// Limits what each row sees. Only for causal attention to [`crate::State::KeyValues`], with
+    /// heads of at most 256.
     pub picked: Option<Picked>,
+}
+
+impl Attention {
+    /// The same for some of the tokens.
+    pub fn slice(&self, tokens: Range<usize>) -> Self {
+        let [queries, keys, values, angles] =
+            [self.queries, self.keys, self.values, self.angles].map(|all| all.slice(tokens.clone()));
+        let position = self.position + tokens.start;
+        let picked = self.picked.map(|all| Picked { groups: all.groups.slice(tokens), ..all });
+        Self { queries, keys, values, angles, position, picked, ..*self }
+    }
 }
 
 /// The positions that a token sees: its groups, and then its own group as far as itself, if that

@@ -12,6 +12,9 @@ pub struct Rows {
 }
 
 impl Rows {
+    /// Stands for an operand that a call does not have.
+    pub const NONE: Self = Self { start: 0, count: 0, width: 0 };
+
     /// The rows of some of the tokens.
     pub fn slice(self, tokens: Range<usize>) -> Self {
         assert!(tokens.start <= tokens.end && tokens.end <= self.count);

@@ -41,6 +41,28 @@ pub enum Rowwise {
     MatchStreams { keys: Rows, queries: Rows },
 }
 
+impl Rowwise {
+    /// The rows that it reads besides `x`, in the order of their fields.
+    pub fn inputs(self) -> [Option<Rows>; 2] {
+        match self {
+            Self::Fill(_)
+            | Self::Scale(_)
+            | Self::AddVector(_)
+            | Self::MultiplyVector(_)
+            | Self::Softmax { .. }
+            | Self::Activate { .. } => [None, None],
+            Self::Add(from)
+            | Self::Multiply(from)
+            | Self::Repeat(from)
+            | Self::Copy { from, .. }
+            | Self::Normalize { from, .. } => [Some(from), None],
+            Self::MergeStreams { streams: first, gates: second }
+            | Self::AddToStreams { from: first, gates: second, .. }
+            | Self::MatchStreams { keys: first, queries: second } => [Some(first), Some(second)],
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Activation {
     Sigmoid,

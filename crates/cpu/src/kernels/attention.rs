@@ -9,6 +9,8 @@
 //! At eight bits the elements are signed bytes. They are followed by an `f32` scale for each key, and
 //! then one for each value, which multiply the scores and the weights.
 
+use std::ops::Range;
+
 use spillway_ops::KeyValueBits;
 
 use super::elementwise::exp;
@@ -93,6 +95,35 @@ pub fn remember_bytes(span: &mut [u8], position: usize, key: &[f32], value: &[f3
     put(value, value_index, offsets[1]);
 }
 
+/// Copies a run of `count` positions from one span to another. Both places are multiples of
+/// `count`, which is a power of two from 2 to 16.
+pub fn copy_positions(
+    (to_span, to): (&mut [u16], usize),
+    (from_span, from): (&[u16], usize),
+    count: usize,
+    (width, bits): (usize, KeyValueBits),
+) {
+    /// Every `stride`th run of `N` bytes, `runs` times.
+    fn copy<const N: usize>(to: &mut [u8], from: &[u8], stride: usize, runs: usize) {
+        (0..runs).for_each(|run| to[run * stride..][..N].copy_from_slice(&from[run * stride..][..N]));
+    }
+    let (to_span, from_span): (&mut [u8], &[u8]) =
+        (bytemuck::cast_slice_mut(to_span), bytemuck::cast_slice(from_span));
+    let bytes = if bits == KeyValueBits::Eight { 1 } else { 2 };
+    let copy_keys = [copy::<2>, copy::<4>, copy::<8>, copy::<16>, copy::<32>][(count * bytes).ilog2() as usize - 1];
+    let [to_keys, from_keys] = [to, from].map(|position| bytes * key_index(width, position, 0));
+    copy_keys(&mut to_span[to_keys..], &from_span[from_keys..], bytes * TILE, width);
+    let mut copy_run = |[to, from]: [usize; 2], length: usize| {
+        to_span[to..][..length].copy_from_slice(&from_span[from..][..length]);
+    };
+    for element in (0..width).step_by(TILE) {
+        copy_run([to, from].map(|at| bytes * value_index(width, at, element)), bytes * count * TILE);
+    }
+    if bits == KeyValueBits::Eight {
+        (0..2).for_each(|kind| copy_run([to, from].map(|at| scale_offsets(width, at)[kind]), 4 * count));
+    }
+}
+
 /// Heads of one token, already scaled.
 #[derive(Clone, Copy)]
 pub struct Queries<'a> {
@@ -103,19 +134,19 @@ pub struct Queries<'a> {
     pub stride: usize,
 }
 
-/// Attends over the first `positions` of a span. For each head, `out` gets the weighted sum of the
+/// Attends over some `positions` of a span. For each head, `out` gets the weighted sum of the
 /// values and then the [`STATISTICS`].
 pub fn attend_span<S: Isa, const BYTES: bool>(
     isa: S,
     out: &mut [f32],
     queries: Queries,
     span: &[u16],
-    positions: usize,
+    positions: Range<usize>,
 ) {
     let Queries { floats, heads, width, stride } = queries;
     let bits = if BYTES { KeyValueBits::Eight } else { KeyValueBits::Sixteen };
     assert!(width.is_multiple_of(TILE) && span.len() == span_words(width, bits));
-    assert!((1..=SPAN).contains(&positions) && out.len() == heads * (width + STATISTICS));
+    assert!(!positions.is_empty() && positions.end <= SPAN && out.len() == heads * (width + STATISTICS));
     assert!(floats.len() >= (heads - 1) * stride + width);
     isa.enter(
         #[inline(always)]
@@ -124,6 +155,7 @@ pub fn attend_span<S: Isa, const BYTES: bool>(
             while head < heads {
                 let out = out[head * (width + STATISTICS)..].as_mut_ptr();
                 let some = Queries { floats: &floats[head * stride..], ..queries };
+                let positions = positions.clone();
                 // SAFETY: `isa` vouches for the instructions, and the sizes were checked above.
                 head += unsafe {
                     match heads - head {
@@ -146,14 +178,14 @@ unsafe fn attend<L: Lanes, const BYTES: bool, const H: usize>(
     out: *mut f32,
     queries: Queries,
     span: &[u16],
-    positions: usize,
+    positions: Range<usize>,
 ) -> usize {
     let (width, out_stride) = (queries.width, queries.width + STATISTICS);
     let (span, element_bytes) = (span.as_ptr().cast::<u8>(), if BYTES { 1 } else { 2 });
     let [key_scales, value_scales] = scale_offsets(width, 0);
     let mut scores = [[0.0; SPAN]; MOST_HEADS];
-    let padded = positions.next_multiple_of(TILE);
-    for start in (0..padded).step_by(TILE) {
+    let padded = positions.start / TILE * TILE..positions.end.next_multiple_of(TILE);
+    for start in padded.clone().step_by(TILE) {
         let keys = span.add(element_bytes * key_index(width, start, 0));
         let to = scores.as_mut_ptr().cast::<f32>().add(start);
         tile_product::<L, BYTES, H>(
@@ -164,21 +196,22 @@ unsafe fn attend<L: Lanes, const BYTES: bool, const H: usize>(
         );
     }
     for head in 0..H {
-        let scores = &mut scores[head][..padded];
+        let scores = &mut scores[head][padded.clone()];
         if BYTES {
-            multiply::<L>(scores, span.add(key_scales).cast());
+            multiply::<L>(scores, span.add(key_scales + 4 * padded.start).cast());
         }
-        scores[positions..].fill(f32::NEG_INFINITY);
+        scores[..positions.start - padded.start].fill(f32::NEG_INFINITY);
+        scores[positions.end - padded.start..].fill(f32::NEG_INFINITY);
         let statistics = exponentiate::<L>(scores);
         if BYTES {
-            multiply::<L>(scores, span.add(value_scales).cast());
+            multiply::<L>(scores, span.add(value_scales + 4 * padded.start).cast());
         }
         out.add(head * out_stride + width).cast::<[f32; STATISTICS]>().write(statistics);
     }
     for start in (0..width).step_by(TILE) {
-        let values = span.add(element_bytes * value_index(width, 0, start));
-        let weights = (scores.as_ptr().cast(), SPAN);
-        tile_product::<L, BYTES, H>((out.add(start), out_stride), weights, values, positions);
+        let values = span.add(element_bytes * value_index(width, positions.start, start));
+        let weights = (scores.as_ptr().cast::<f32>().add(positions.start), SPAN);
+        tile_product::<L, BYTES, H>((out.add(start), out_stride), weights, values, positions.len());
     }
     H
 }
@@ -265,8 +298,8 @@ mod tests {
         let floats: Vec<_> = (0..heads * width).map(|at| (at % 11) as f32 / 2e3).collect();
         let queries = Queries { floats: &floats, heads, width, stride: width };
         let [mut expected, mut found] = [(); 2].map(|()| vec![0.0; heads * (width + STATISTICS)]);
-        attend_span::<S, false>(isa, &mut expected, queries, &halves, positions);
-        attend_span::<S, true>(isa, &mut found, queries, &bytes, positions);
+        attend_span::<S, false>(isa, &mut expected, queries, &halves, 19..positions);
+        attend_span::<S, true>(isa, &mut found, queries, &bytes, 19..positions);
         assert_eq!(found, expected);
     }
 

@@ -1,6 +1,8 @@
 //! Kernels over one row of activations. A row of any length is taken a vector at a time, its tail
 //! through a padded copy.
 
+use spillway_ops::{Activation, Gating};
+
 use super::simd::{Isa, Lanes};
 
 /// `e^x` to about one unit in the last place: a power of two times a Taylor series. It is zero
@@ -24,6 +26,13 @@ pub(super) unsafe fn exp<L: Lanes>(x: L::F) -> L::F {
 #[inline(always)]
 pub(super) unsafe fn times_sigmoid<L: Lanes>(value: L::F, x: L::F) -> L::F {
     L::div(value, L::add(L::splat(1.0), exp::<L>(L::sub(L::splat(0.0), x))))
+}
+
+/// What GELU takes the sigmoid of.
+#[inline(always)]
+unsafe fn gelu_argument<L: Lanes>(x: L::F) -> L::F {
+    const SLOPE: f32 = std::f32::consts::SQRT_2 * std::f32::consts::FRAC_2_SQRT_PI;
+    L::mul(x, L::fma(L::mul(x, x), L::splat(SLOPE * 0.044715), L::splat(SLOPE)))
 }
 
 pub fn sigmoid(x: f32) -> f32 {
@@ -99,23 +108,85 @@ combine! {
     gate_by_sigmoid(x, gate) = times_sigmoid::<L>(x, gate)
 }
 
-pub fn sum_of_squares<S: Isa>(isa: S, x: &[f32]) -> f32 {
+combine! {
+    geglu(gate, up) = times_sigmoid::<L>(L::mul(gate, up), gelu_argument::<L>(gate))
+}
+
+combine! {
+    clamped_swiglu(gate, up, slope, limit) = {
+        let (gate, up) = (L::min(limit, gate), L::max(L::sub(L::splat(0.0), limit), L::min(limit, up)));
+        times_sigmoid::<L>(L::fma(gate, up, gate), L::mul(gate, slope))
+    }
+}
+
+/// `gate = gating(gate, up)`.
+pub fn join<S: Isa>(isa: S, gate: &mut [f32], up: &[f32], gating: Gating) {
+    match gating {
+        Gating::Silu => swiglu(isa, gate, up),
+        Gating::Gelu => geglu(isa, gate, up),
+        Gating::Clamped { slope, limit } => clamped_swiglu(isa, gate, up, slope, limit),
+    }
+}
+
+/// Floats that go through a buffer on the stack at a time.
+pub const PIECE: usize = 256;
+
+/// `x += sigmoid(gates) * y`.
+pub fn add_gated<S: Isa>(isa: S, x: &mut [f32], y: &[f32], gates: &[f32]) {
+    for ((x, y), gates) in x.chunks_mut(PIECE).zip(y.chunks(PIECE)).zip(gates.chunks(PIECE)) {
+        let gated = &mut [0.0; PIECE][..x.len()];
+        gated.copy_from_slice(y);
+        gate_by_sigmoid(isa, gated, gates);
+        add_scaled(isa, x, gated, 1.0);
+    }
+}
+
+/// `x = activation(factor * x)`.
+pub fn activate<S: Isa>(isa: S, x: &mut [f32], activation: Activation, factor: f32) {
+    combine! { times_own_sigmoid(x, y) = times_sigmoid::<L>(y, x) }
+    let kernel = match activation {
+        Activation::Sigmoid => times_own_sigmoid::<S>,
+        Activation::Silu => swiglu::<S>,
+        Activation::Gelu => geglu::<S>,
+    };
+    scale(x, factor);
+    x.chunks_mut(PIECE).for_each(|x| kernel(isa, x, &[1.0; PIECE][..x.len()]));
+}
+
+pub fn softmax<S: Isa>(isa: S, x: &mut [f32]) {
+    combine! { exponentiate(x, y) = exp::<L>(L::sub(x, y)) }
+    // Taken in lanes, so that the compiler can use vectors.
+    let mut lanes = [f32::MIN; 16];
+    for piece in x.chunks(lanes.len()) {
+        lanes.iter_mut().zip(piece).for_each(|(lane, &x)| *lane = if x > *lane { x } else { *lane });
+    }
+    let (largest, mut total) = ([lanes.into_iter().fold(f32::MIN, f32::max); PIECE], 0.0);
+    for x in x.chunks_mut(PIECE) {
+        exponentiate(isa, x, &largest[..x.len()]);
+        total += dot(isa, x, &[1.0; PIECE][..x.len()]);
+    }
+    scale(x, total.recip());
+}
+
+pub fn dot<S: Isa>(isa: S, x: &[f32], y: &[f32]) -> f32 {
     #[inline(always)]
-    unsafe fn sum<L: Lanes>(x: &[f32]) -> f32 {
-        let vectors = x.chunks_exact(L::COUNT);
-        let tail = load_padded::<L>(vectors.remainder());
-        let mut sums = L::mul(tail, tail);
-        for vector in vectors {
-            let vector = L::load(vector.as_ptr());
-            sums = L::fma(vector, vector, sums);
+    unsafe fn sum<L: Lanes>(x: &[f32], y: &[f32]) -> f32 {
+        let (x, y) = (x.chunks_exact(L::COUNT), y.chunks_exact(L::COUNT));
+        let mut sums = L::mul(load_padded::<L>(x.remainder()), load_padded::<L>(y.remainder()));
+        for (x, y) in x.zip(y) {
+            sums = L::fma(L::load(x.as_ptr()), L::load(y.as_ptr()), sums);
         }
         L::sum(sums)
     }
     isa.enter(
         #[inline(always)]
         // SAFETY: `isa` vouches for the instructions, and only whole vectors are loaded.
-        || unsafe { sum::<S::Wide>(x) },
+        || unsafe { sum::<S::Wide>(x, y) },
     )
+}
+
+pub fn sum_of_squares<S: Isa>(isa: S, x: &[f32]) -> f32 {
+    dot(isa, x, x)
 }
 
 pub fn rms_norm<S: Isa>(isa: S, x: &mut [f32], weight: &[f32], epsilon: f32) {

@@ -20,4 +20,5 @@ mod matvec;
 pub mod probe;
 pub mod product;
 pub mod quantize;
+pub mod selection;
 pub mod simd;
