@@ -46,6 +46,8 @@ pub struct CpuBackend<S> {
     routed: MixtureId,
     routing: Routing,
     lookahead: Lookahead,
+    /// The last mixture of a pass. A draft head's comes after it, and is never anticipated.
+    last_layer: usize,
 }
 
 impl<S: Isa> CpuBackend<S> {
@@ -74,6 +76,7 @@ impl<S: Isa> CpuBackend<S> {
             layers: manifest.mixtures.iter().map(Experts::of).collect(),
             routed: MixtureId(0),
             lookahead: Lookahead::default(),
+            last_layer: 0,
         }))
     }
 
@@ -217,6 +220,7 @@ impl<S: Isa> Operations for CpuBackend<S> {
 
     fn anticipate(&mut self, mixture: MixtureId, x: Rows, norm: Option<Norm>, router: MatrixId) {
         let Experts { count, per_token, .. } = self.layers[mixture.0];
+        self.last_layer = self.last_layer.max(mixture.0);
         if mixture.0 == 0 {
             self.lookahead.begin_pass(&self.store, x.count);
         }
@@ -247,7 +251,7 @@ impl<S: Isa> Operations for CpuBackend<S> {
         let machine = (self.isa, &mut self.pool, &mut self.store, &self.dense);
         let experts = &self.layers[self.routed.0];
         experts.mix(machine, self.workspace.as_mut(), &self.routing, (residual, x), scale)?;
-        if self.routed.0 + 1 == self.layers.len() {
+        if self.routed.0 == self.last_layer {
             self.lookahead.end_pass(&self.store);
         }
         Ok(())

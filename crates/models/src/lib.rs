@@ -14,8 +14,9 @@ mod rehearsal;
 mod settings;
 mod step;
 
+pub use blocks::Ngrams;
 pub use model::Model;
-pub use step::{Pass, Run};
+pub use step::{Frame, MOST_DRAFTS, Pass, Run};
 
 /// Why the files do not make a model that can run: one line with the file, the cause and the fix.
 #[derive(Debug, thiserror::Error)]

@@ -2,21 +2,42 @@
 
 use std::collections::HashSet;
 
-use spillway_formats::{Catalog, Error, Matrix, Result};
+use spillway_formats::{Catalog, Error, Extent, Matrix, Result};
 use spillway_ops::{
     Manifest, MatrixId, Mixture, MixtureId, Norm, State, StateId, Transform, Vector, VectorId,
 };
 
 use crate::blocks::Projection;
 use crate::settings::{MAXIMUM_WIDTH, Name, Settings};
+use crate::step::ALIGNMENT_FLOATS;
 
 pub const EMBEDDING: Name = Name("embed_tokens.weight", "token_embd.weight");
 /// Where folders keep the decoder: text-only, with a vision tower, and as MLX renames that.
 const ROOTS: [&str; 3] = ["model.", "model.language_model.", "language_model.model."];
 const HEADS: [&str; 3] = ["lm_head.weight", "language_model.lm_head.weight", "output.weight"];
-/// How the names of the head's and the rotation's tensors start.
-const BESIDE_LAYERS: [&str; 4] = ["lm_head.", "language_model.lm_head.", "output.", "rope_"];
+/// How the names of the head's, the rotation's and the n-gram table's tensors start.
+const BESIDE_LAYERS: [&str; 5] = ["lm_head.", "language_model.lm_head.", "output.", "rope_", "per_layer_"];
 const COLUMN_STEP: usize = 32;
+
+/// Fills a buffer from the model's files, or says why not.
+pub type ReadBytes<'a> = &'a dyn Fn(Extent, &mut [u8]) -> Result<(), String>;
+
+/// The lengths of a manifest's lists.
+#[derive(Clone, Copy, Debug)]
+pub struct Lengths([usize; 4]);
+
+impl Lengths {
+    /// The manifest as it was when it had these lengths.
+    pub fn cut(self, manifest: &Manifest) -> Manifest {
+        let [matrices, vectors, mixtures, states] = self.0;
+        Manifest {
+            matrices: manifest.matrices[..matrices].to_vec(),
+            vectors: manifest.vectors[..vectors].to_vec(),
+            mixtures: manifest.mixtures[..mixtures].to_vec(),
+            states: manifest.states[..states].to_vec(),
+        }
+    }
+}
 
 pub struct Loader<'a> {
     pub catalog: &'a Catalog,
@@ -26,11 +47,14 @@ pub struct Loader<'a> {
     /// How this file stores the weights of [`Self::norm`].
     pub norm_transform: Transform,
     pub epsilon: f32,
+    /// Whether [`Self::projection`] finds a bias beside each weight.
+    pub has_biases: bool,
     root: &'static str,
     /// What names are relative to: the root, or a layer.
     prefix: String,
     manifest: Manifest,
     used: HashSet<String>,
+    log_floats: usize,
 }
 
 impl<'a> Loader<'a> {
@@ -47,10 +71,12 @@ impl<'a> Loader<'a> {
             width: settings.count(Name("hidden_size", "embedding_length"), 1..=MAXIMUM_WIDTH)?,
             norm_transform: Transform::None,
             epsilon: settings.positive(epsilon, 1e-6)?,
+            has_biases: false,
             root,
             prefix: root.to_owned(),
             manifest: Manifest::default(),
             used: HashSet::new(),
+            log_floats: 0,
         })
     }
 
@@ -60,9 +86,14 @@ impl<'a> Loader<'a> {
 
     /// Runs `load` with names relative to one layer.
     pub fn in_layer<T>(&mut self, layer: usize, load: impl FnOnce(&mut Self) -> T) -> T {
-        self.prefix = format!("{}{layer}.", self.layers_prefix());
+        self.within(format!("{}{layer}.", self.layers_prefix()), load)
+    }
+
+    /// Runs `load` with names that start with `prefix`.
+    pub fn within<T>(&mut self, prefix: String, load: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = std::mem::replace(&mut self.prefix, prefix);
         let loaded = load(self);
-        self.prefix = self.root.to_owned();
+        self.prefix = outer;
         loaded
     }
 
@@ -88,45 +119,73 @@ impl<'a> Loader<'a> {
         HEADS.into_iter().find(|name| self.catalog.contains(name)).map(str::to_owned)
     }
 
+    /// A tensor's outermost size. For one that is missing it is one, so that finding it says so.
+    pub fn rows_of(&self, full_name: &str) -> usize {
+        *self.catalog.shape(full_name).and_then(<[_]>::first).unwrap_or(&1)
+    }
+
+    /// Finds rows that are only looked up, and so may have any width.
+    pub fn find_table(&mut self, full_name: String, shape: &[usize]) -> Result<Matrix> {
+        let matrix = self.catalog.matrix(&full_name, shape)?;
+        self.used.insert(full_name);
+        Ok(matrix)
+    }
+
+    /// Finds `count` integers of 64 bits.
+    pub fn integers(&mut self, name: Name, count: usize) -> Result<Extent> {
+        let name = self.full_name(name);
+        let extent = self.catalog.integers(&name, count)?;
+        self.used.insert(name);
+        Ok(extent)
+    }
+
     /// Finds a matrix, or a stack of them, without making it resident.
     pub fn find(&mut self, full_name: String, shape: &[usize]) -> Result<Matrix> {
-        let matrix = self.catalog.matrix(&full_name, shape)?;
+        let matrix = self.find_table(full_name.clone(), shape)?;
         if !matrix.columns.is_multiple_of(COLUMN_STEP) {
             return Err(self.settings.beyond_limits(format_args!(
                 "tensor `{full_name}` must have a multiple of {COLUMN_STEP} columns, but has {}",
                 matrix.columns
             )));
         }
-        self.used.insert(full_name);
         Ok(matrix)
     }
 
     pub fn keep(&mut self, matrix: Matrix) -> Projection {
         self.manifest.matrices.push(matrix);
-        Projection { matrix: MatrixId(self.manifest.matrices.len() - 1), outputs: matrix.rows }
+        Projection { matrix: MatrixId(self.manifest.matrices.len() - 1), bias: None, outputs: matrix.rows }
     }
 
     pub fn projection(&mut self, name: Name, outputs: usize, inputs: usize) -> Result<Projection> {
         let matrix = self.find(self.full_name(name), &[outputs, inputs])?;
-        Ok(self.keep(matrix))
+        Ok(Projection { bias: self.bias(name, &[outputs])?, ..self.keep(matrix) })
     }
 
-    /// Projections of the residual stream, each with its outputs. They are stored apart, or one
+    /// The bias of the weight `name`, in a model that [has them](Self::has_biases).
+    pub fn bias(&mut self, name: Name, shape: &[usize]) -> Result<Option<VectorId>> {
+        let name = self.full_name(name);
+        let name = name.strip_suffix(".weight").map_or(format!("{name}_bias"), |stem| format!("{stem}.bias"));
+        let load = |loader: &mut Self| loader.vector(Name("", ""), shape, Transform::None);
+        self.has_biases.then(|| self.within(name, load)).transpose()
+    }
+
+    /// Projections of the same `inputs`, each with its outputs. They are stored apart, or one
     /// after another in the tensor `fused`.
     pub fn projections<const N: usize>(
         &mut self,
         fused: Name,
         parts: [(Name, usize); N],
+        inputs: usize,
     ) -> Result<[Projection; N]> {
         let outputs = parts.iter().map(|(_, outputs)| outputs).sum();
         let whole =
-            self.has(fused).then(|| self.find(self.full_name(fused), &[outputs, self.width]));
+            self.has(fused).then(|| self.find(self.full_name(fused), &[outputs, inputs]));
         let whole = whole.transpose()?;
         let (mut projections, mut start) = (Vec::new(), 0);
         for (name, outputs) in parts {
             projections.push(match whole {
                 Some(whole) => self.keep(whole.slice(start..start + outputs)),
-                None => self.projection(name, outputs, self.width)?,
+                None => self.projection(name, outputs, inputs)?,
             });
             start += outputs;
         }
@@ -139,9 +198,7 @@ impl<'a> Loader<'a> {
         shape: &[usize],
         transform: Transform,
     ) -> Result<VectorId> {
-        let name = self.full_name(name);
-        let source = self.catalog.matrix(&name, shape)?;
-        self.used.insert(name);
+        let source = self.find_table(self.full_name(name), shape)?;
         self.manifest.vectors.push(Vector { source, transform });
         Ok(VectorId(self.manifest.vectors.len() - 1))
     }
@@ -158,14 +215,37 @@ impl<'a> Loader<'a> {
         StateId(self.manifest.states.len() - 1)
     }
 
+    /// Adds one more state of each recurrent shape.
+    pub fn spare_states(&mut self) -> Vec<(State, StateId)> {
+        let mut spares: Vec<(State, StateId)> = Vec::new();
+        for shape in self.manifest.states.clone() {
+            if shape.is_recurrent() && spares.iter().all(|spare| spare.0 != shape) {
+                spares.push((shape, self.state(shape)));
+            }
+        }
+        spares
+    }
+
+    /// Takes so many floats of the log of tentative tokens, and gives their start.
+    pub fn log(&mut self, floats: usize) -> usize {
+        let start = self.log_floats;
+        self.log_floats += floats.next_multiple_of(ALIGNMENT_FLOATS);
+        start
+    }
+
+    pub fn lengths(&self) -> Lengths {
+        let Manifest { matrices, vectors, mixtures, states } = &self.manifest;
+        Lengths([matrices.len(), vectors.len(), mixtures.len(), states.len()])
+    }
+
     pub fn mixture(&mut self, mixture: Mixture) -> MixtureId {
         self.manifest.mixtures.push(mixture);
         MixtureId(self.manifest.mixtures.len() - 1)
     }
 
     /// A tensor of the decoder that nothing asked for, such as a bias, would change the logits if
-    /// it were used. So it is refused, whatever the settings say. Other towers and the draft
-    /// layers, which follow the decoder's `layers`, are left alone.
+    /// it were used. So it is refused, whatever the settings say. Other towers, and what else a
+    /// draft head after the decoder's `layers` has, cannot change them.
     pub fn finish(self, layers: usize) -> Result<Manifest> {
         let layers_prefix = self.layers_prefix();
         let in_decoder = |name: &str| match name.strip_prefix(&layers_prefix) {

@@ -1,23 +1,27 @@
 //! A model of any family, as the engine drives it.
 
 use std::ops::{ControlFlow, Range};
+use std::path::PathBuf;
+use std::sync::Arc;
 
-use spillway_formats::{Catalog, Matrix};
-use spillway_ops::{Manifest, Operations, Rows};
+use spillway_formats::{Catalog, Extent, Matrix};
+use spillway_ops::{Manifest, Operations};
 
-use crate::blocks::Decoder;
+use crate::blocks::{Decoder, DraftHead, Ngrams};
 use crate::loader::Loader;
 use crate::rehearsal::Rehearsal;
 use crate::settings::Settings;
 use crate::step::Step;
-use crate::{Error, Pass, Run, families};
+use crate::{Error, Frame, Pass, Run, families};
 
 /// A model's structure. It holds no weights and no state: those are a back end's.
 #[derive(Debug)]
 pub struct Model {
     family: &'static str,
+    path: PathBuf,
     manifest: Manifest,
-    decoder: Decoder,
+    decoder: Arc<Decoder>,
+    uses_drafts: bool,
 }
 
 impl Model {
@@ -28,7 +32,26 @@ impl Model {
         let mut loader = Loader::new(catalog, settings)?;
         let decoder = (family.load)(&mut loader)?;
         let manifest = loader.finish(decoder.layers.len())?;
-        Ok(Self { family: family.name, manifest, decoder })
+        let path = catalog.path().to_owned();
+        Ok(Self { family: family.name, path, manifest, decoder: Arc::new(decoder), uses_drafts: true })
+    }
+
+    /// Reads the few tensors that the host itself needs. It comes before the first pass.
+    pub fn read_constants<E: ToString>(&self, read: impl Fn(Extent, &mut [u8]) -> Result<(), E>) -> Result<(), Error> {
+        let read = &|extent, bytes: &mut [u8]| read(extent, bytes).map_err(|cause| cause.to_string());
+        let rotaries = self.decoder.rotaries.iter().try_for_each(|rotary| rotary.read_constants(read));
+        let all = rotaries.and(self.ngrams().map_or(Ok(()), |ngrams| ngrams.read_constants(read)));
+        Ok(all.map_err(|cause| spillway_formats::Error::damaged(&self.path, cause))?)
+    }
+
+    /// The same model without its draft head, if it has one.
+    pub fn without_drafts(&self) -> Option<Self> {
+        let (manifest, decoder) = (self.head()?.undrafted.cut(&self.manifest), self.decoder.clone());
+        Some(Self { family: self.family, path: self.path.clone(), manifest, decoder, uses_drafts: false })
+    }
+
+    pub fn has_drafts(&self) -> bool {
+        self.head().is_some()
     }
 
     /// The family's name, for people.
@@ -59,24 +82,28 @@ impl Model {
         self.decoder.embedding
     }
 
-    /// The end of the last [`Rows`] that [`Self::forward`] touches, and then [`Self::logits`] of
-    /// up to `logit_rows` rows. It never falls as an argument grows.
+    /// A second table that stays in the file, of which a token has several rows.
+    pub fn ngrams(&self) -> Option<&Ngrams> {
+        self.decoder.ngrams.as_ref()
+    }
+
+    /// The end of the last rows that [`Self::forward`] touches, and then [`Self::logits`] of up to
+    /// `logit_rows` rows, or [`Self::draft`]. It never falls as an argument grows.
     pub fn scratch_floats(&self, tokens: usize, block_tokens: usize, logit_rows: usize) -> usize {
-        let (x, mut ops) = (self.input(tokens), Rehearsal);
-        let runs = &[Run { tokens, ..Run::default() }];
-        let mut step = Step::new(&mut ops, Pass { runs, block_tokens }, x);
+        let (runs, mut ops) = (&[Run { tokens, ..Run::default() }], Rehearsal);
+        let mut step = self.step(&mut ops, Pass { runs, block_tokens });
         step.rehearsal = true;
-        let finished =
-            step.scope(|step| self.decoder.forward(step, x, &mut |_| ControlFlow::Continue(())));
+        let x = step.frame.x;
+        let finished = step.scope(|step| self.run(step, &mut |_| ControlFlow::Continue(())));
         debug_assert!(matches!(finished, Ok(ControlFlow::Continue(()))));
-        self.decoder.unscaled_logits(&mut step, x.slice(0..logit_rows.min(tokens)));
+        // A draft takes less: it is one layer, without the copy of `x` that remembering makes.
+        self.decoder.head(&mut step, x.slice(0..logit_rows.min(tokens)), &self.decoder.output);
         step.peak_floats
     }
 
-    /// Where the caller writes the tokens' rows of [`Self::embedding`], unscaled, before
-    /// [`Self::forward`]. Afterwards it holds the last layer's output, before the final norm.
-    pub fn input(&self, tokens: usize) -> Rows {
-        Rows { start: 0, count: tokens, width: self.decoder.embedding.columns }
+    /// Where the inputs and the output of a pass of so many tokens lie.
+    pub fn frame(&self, tokens: usize) -> Frame {
+        self.decoder.frame(tokens, self.head())
     }
 
     /// Takes all the tokens through one layer after another, and never calls the allocator.
@@ -87,8 +114,7 @@ impl Model {
         pass: Pass,
         after_layer: &mut dyn FnMut(usize) -> ControlFlow<()>,
     ) -> spillway_ops::Result<ControlFlow<()>> {
-        let x = self.input(pass.tokens());
-        self.decoder.forward(&mut Step::new(ops, pass, x), x, after_layer)
+        self.run(&mut self.step(ops, pass), after_layer)
     }
 
     /// The logits after some of the last pass's tokens: [`Self::vocabulary_size`] floats of `out`
@@ -101,7 +127,48 @@ impl Model {
         out: &mut [f32],
     ) -> spillway_ops::Result<()> {
         assert_eq!(out.len(), rows.len() * self.vocabulary_size());
-        let x = self.input(pass.tokens());
-        self.decoder.logits(&mut Step::new(ops, pass, x), x.slice(rows), out)
+        let step = &mut self.step(ops, pass);
+        let logits = self.decoder.head(step, step.frame.x.slice(rows), &self.decoder.output);
+        self.decoder.read_logits(step, logits, out)
+    }
+
+    /// Keeps the first so many tentative tokens of the last pass. It may be called once.
+    pub fn accept(&self, ops: &mut dyn Operations, pass: Pass, tokens: usize) {
+        assert!(tokens <= pass.runs[0].tentative);
+        let step = &mut self.step(ops, pass);
+        for layer in self.decoder.layers.iter().filter(|_| tokens > 0) {
+            step.scope(|step| layer.accept(step, tokens));
+        }
+    }
+
+    /// The draft head's logits after one token. The frame of one token holds its embedding, and as
+    /// `x` the output at the position before: the decoder's, or if `is_chained` what the last draft left.
+    pub fn draft(&self, ops: &mut dyn Operations, run: Run, is_chained: bool, out: &mut [f32]) -> spillway_ops::Result<()> {
+        let (head, runs) = (self.head().expect("the model has a draft head"), &[run]);
+        assert!(run.tokens == 1 && out.len() == self.vocabulary_size());
+        let step = &mut self.step(ops, Pass { runs, block_tokens: 1 });
+        let (x, source) = (step.frame.x, if is_chained { &head.output } else { &self.decoder.output });
+        step.scope(|step| {
+            self.decoder.write_angles(step);
+            head.guess(step, x, source)
+        })?;
+        let logits = self.decoder.head(step, x, &head.output);
+        self.decoder.read_logits(step, logits, out)
+    }
+
+    fn run(&self, step: &mut Step, after_layer: &mut dyn FnMut(usize) -> ControlFlow<()>) -> spillway_ops::Result<ControlFlow<()>> {
+        let flow = self.decoder.forward(step, after_layer)?;
+        if let Some(head) = self.head().filter(|_| flow.is_continue()) {
+            head.remember(step, &self.decoder.output);
+        }
+        Ok(flow)
+    }
+
+    fn head(&self) -> Option<&DraftHead> {
+        self.decoder.draft.as_ref().filter(|_| self.uses_drafts)
+    }
+
+    fn step<'a>(&'a self, ops: &'a mut dyn Operations, pass: Pass<'a>) -> Step<'a> {
+        Step::new(ops, pass, self.frame(pass.tokens()), self.head().map_or(&[], |head| &head.spares))
     }
 }

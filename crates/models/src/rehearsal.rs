@@ -1,6 +1,6 @@
 //! Operations that do nothing, for measuring a pass's scratch memory by running it.
 
-use spillway_ops::{Attention, GatedDelta, MatrixId, MixtureId, Norm, Operations, Result, Rows};
+use spillway_ops::{Attention, Convolution, GatedDelta, MatrixId, MixtureId, Norm, Operations, Result, Rows, Rowwise, Selection, SequenceId, StateId};
 
 pub struct Rehearsal;
 
@@ -15,15 +15,25 @@ impl Operations for Rehearsal {
 
     fn project(&mut self, _: Rows, _: Rows, _: MatrixId) {}
 
+    fn product(&mut self, _: Rows, _: Rows, _: Rows) {}
+
     fn add_scaled(&mut self, _: Rows, _: Rows, _: f32) {}
 
     fn swiglu(&mut self, _: Rows, _: Rows) {}
 
     fn add_gated(&mut self, _: Rows, _: Rows, _: Rows) {}
 
+    fn rowwise(&mut self, _: Rows, _: Rowwise) {}
+
+    fn select(&mut self, _: Rows, _: &Selection) {}
+
     fn attend(&mut self, _: Rows, _: &Attention) {}
 
     fn gated_delta(&mut self, _: Rows, _: &GatedDelta) {}
+
+    fn convolve(&mut self, _: Rows, _: &Convolution) {}
+
+    fn copy_state(&mut self, _: SequenceId, _: StateId, _: StateId) {}
 
     fn route(&mut self, _: MixtureId, _: Rows) -> Result<()> {
         Ok(())

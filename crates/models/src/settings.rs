@@ -121,6 +121,14 @@ impl<'a> Settings<'a> {
         }
     }
 
+    /// A list of whole numbers or flags, if that is what the setting is.
+    pub fn integers(&self, name: Name) -> Option<Vec<i64>> {
+        match self.gguf() {
+            Some(gguf) => gguf.integers(&self.key(name)),
+            None => self.json(name.0).as_array()?.iter().map(Value::as_i64).collect(),
+        }
+    }
+
     /// A number above zero. In a GGUF, zero stands for the default.
     pub fn positive(&self, name: Name, default: f32) -> Result<f32> {
         match self.get(name) {

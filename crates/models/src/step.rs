@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
-use spillway_ops::{Norm, Operations, Rows, SequenceId};
+use spillway_ops::{MOST_SEQUENCES, Norm, Operations, Rows, Rowwise, SequenceId, State, StateId};
 
 use crate::blocks::Projection;
+
+/// The most tentative tokens in a pass.
+pub const MOST_DRAFTS: usize = 4;
 
 /// Consecutive tokens of one sequence.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -13,6 +16,9 @@ pub struct Run {
     /// The position of the first token.
     pub position: usize,
     pub tokens: usize,
+    /// So many of the last tokens stay out of the recurrent state until they are
+    /// [accepted](crate::Model::accept). Such a run is a whole pass, and fits in one block.
+    pub tentative: usize,
 }
 
 /// The tokens that go through the model together, a row each: a chunk of one prompt, or the next
@@ -47,12 +53,58 @@ impl<'a> Pass<'a> {
 }
 
 /// Rows start on a cache line.
-const ALIGNMENT_FLOATS: usize = 16;
+pub const ALIGNMENT_FLOATS: usize = 16;
+
+/// The rows that last from before a pass until after it, at the start of the scratch memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Frame {
+    /// Where the caller writes the tokens' rows of [`crate::Model::embedding`], unscaled.
+    pub embedded: Rows,
+    /// The same for the rows of [`crate::Model::ngrams`], if there are any.
+    pub ngrams: Rows,
+    /// With a draft head, where the caller writes for each run what `x` was at the position before.
+    /// Zeros will do, at some cost to the drafts.
+    pub previous: Rows,
+    /// The residual stream. After a pass it holds the last layer's output.
+    pub x: Rows,
+    /// The inputs of tentative tokens.
+    pub(crate) log: Rows,
+    end: usize,
+}
+
+impl Frame {
+    pub(crate) fn new(
+        tokens: usize,
+        (width, streams): (usize, usize),
+        ngram_width: Option<usize>,
+        log_floats: Option<usize>,
+    ) -> Self {
+        let mut end: usize = 0;
+        let mut take = |count: usize, width: usize| {
+            let rows = Rows { start: end.next_multiple_of(ALIGNMENT_FLOATS), count, width };
+            end = rows.floats().end;
+            rows
+        };
+        let embedded = take(tokens, width);
+        // A draft head needs the embeddings after the last layer.
+        let x = if streams > 1 || log_floats.is_some() { take(tokens, streams * width) } else { embedded };
+        let ngrams = ngram_width.map_or(Rows::NONE, |width| take(tokens, width));
+        let previous = log_floats.map_or(Rows::NONE, |_| take(tokens.min(MOST_SEQUENCES), x.width));
+        let log = log_floats.map_or(Rows::NONE, |floats| take(1, floats));
+        Self { embedded, ngrams, previous, x, log, end }
+    }
+}
 
 /// The operations, with a stack of scratch memory for their results.
 pub struct Step<'a> {
     pub ops: &'a mut dyn Operations,
     pub pass: Pass<'a>,
+    pub frame: Frame,
+    /// Every token's angles, under each of the decoder's rotations.
+    pub angles: [Rows; 2],
+    pub spares: &'a [(State, StateId)],
+    /// The draft head is running, whose experts most tokens do not need.
+    pub is_drafting: bool,
     /// Only the scratch memory is being measured, so work that takes no more of it may be skipped.
     pub rehearsal: bool,
     pub peak_floats: usize,
@@ -60,11 +112,15 @@ pub struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    /// Starts the stack above `kept`.
-    pub fn new(ops: &'a mut dyn Operations, pass: Pass<'a>, kept: Rows) -> Self {
+    /// Starts the stack above `frame`.
+    pub fn new(ops: &'a mut dyn Operations, pass: Pass<'a>, frame: Frame, spares: &'a [(State, StateId)]) -> Self {
         assert!(pass.block_tokens > 0, "a block needs at least one token");
-        let end = kept.floats().end;
-        Self { ops, pass, rehearsal: false, peak_floats: end, top_floats: end }
+        for run in pass.runs.iter().filter(|run| run.tentative > 0) {
+            assert!(run.tentative <= MOST_DRAFTS && run.tentative < run.tokens);
+            assert!(pass.runs.len() == 1 && run.tokens <= pass.block_tokens);
+        }
+        let (angles, end) = ([Rows::NONE; 2], frame.end);
+        Self { ops, pass, frame, angles, spares, is_drafting: false, rehearsal: false, peak_floats: end, top_floats: end }
     }
 
     /// Rows with undefined contents, valid until the enclosing scope ends.
@@ -99,22 +155,28 @@ impl<'a> Step<'a> {
         out
     }
 
-    pub fn project(&mut self, x: Rows, projection: Projection) -> Rows {
-        let out = self.rows(x.count, projection.outputs);
-        self.ops.project(out, x, projection.matrix);
+    /// The same for each run of `group` floats by itself.
+    pub fn norm_groups(&mut self, from: Rows, group: usize, Norm { weight, epsilon }: Norm) -> Rows {
+        let out = self.rows(from.count, from.width);
+        self.ops.rowwise(out, Rowwise::Normalize { from, group, centered: false, weight: Some(weight), epsilon });
         out
     }
 
-    /// `x *= factor`, as `x += (factor - 1) * copy`: back ends have no operation for what only
-    /// one family needs, once a pass.
-    pub fn scale(&mut self, x: Rows, factor: f32) {
-        static ZEROS: [f32; 1 << 14] = [0.0; 1 << 14];
-        let copy = self.rows(x.count, x.width);
-        for start in copy.floats().step_by(ZEROS.len()) {
-            let width = ZEROS.len().min(copy.floats().end - start);
-            self.ops.write(Rows { start, count: 1, width }, &ZEROS[..width]);
+    pub fn project(&mut self, x: Rows, projection: Projection) -> Rows {
+        let out = self.rows(x.count, projection.outputs);
+        self.project_into(out, x, projection);
+        out
+    }
+
+    pub fn project_into(&mut self, out: Rows, x: Rows, projection: Projection) {
+        self.ops.project(out, x, projection.matrix);
+        if let Some(bias) = projection.bias {
+            self.ops.rowwise(out, Rowwise::AddVector(bias));
         }
-        self.ops.add_scaled(copy, x, 1.0);
-        self.ops.add_scaled(x, copy, factor - 1.0);
+    }
+
+    /// Each of the rows comes with the column at which its part starts.
+    pub fn copy_columns(&mut self, (to, to_column): (Rows, usize), (from, from_column): (Rows, usize), columns: usize) {
+        self.ops.rowwise(to, Rowwise::Copy { from, parts: 1, from_column, to_column, columns });
     }
 }

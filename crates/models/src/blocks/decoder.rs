@@ -1,17 +1,15 @@
-//! The stack of pre-norm layers between the embedding and the head.
+//! The stack of layers between the embedding and the head.
 
 use std::ops::ControlFlow;
 
 use spillway_formats::{Matrix, Result};
-use spillway_ops::{Norm, Rows};
+use spillway_ops::{Activation, Norm, Rows, Rowwise};
 
-use super::attention::Attention;
-use super::experts::Experts;
-use super::{GatedDelta, Projection, Rotary};
+use super::{Connection, DraftHead, Layer, Ngrams, Projection, Rotary};
 use crate::loader::{EMBEDDING, Loader};
-use crate::settings::Setting::{Flag, Number};
+use crate::settings::Setting::{Absent, Flag, Number};
 use crate::settings::{Name, Settings};
-use crate::step::Step;
+use crate::step::{Frame, Step};
 
 /// The deepest real models have about a hundred.
 const MAXIMUM_LAYERS: usize = 256;
@@ -20,7 +18,7 @@ const MAXIMUM_VOCABULARY: usize = 1 << 21;
 /// Beyond this, `f32` cannot tell positions apart.
 const MAXIMUM_CONTEXT: usize = 1 << 24;
 
-pub const EXPERTS_NORM: Name = Name("post_attention_layernorm.weight", "ffn_norm.weight");
+pub const FINAL_NORM: Name = Name("norm.weight", "output_norm.weight");
 
 /// The decoder's layers. A GGUF counts its draft layers among them, at the end.
 pub fn layer_count(settings: &Settings) -> Result<usize> {
@@ -28,88 +26,82 @@ pub fn layer_count(settings: &Settings) -> Result<usize> {
     Ok(all - settings.optional_count(Name("", "nextn_predict_layers"), 0..=all - 1)?.unwrap_or(0))
 }
 
-/// What carries information between tokens.
+/// What makes the head's input of the residual stream.
 #[derive(Debug)]
-pub enum Mixer {
-    Attention(Attention),
-    GatedDelta(GatedDelta),
+pub enum Output {
+    Norm(Norm),
+    Streams(Connection),
 }
 
-#[derive(Debug)]
-pub struct Layer {
-    mixer_norm: Norm,
-    mixer: Mixer,
-    experts_norm: Norm,
-    experts: Experts,
-}
-
-impl Layer {
-    pub fn load(
-        loader: &mut Loader,
-        mixer: Mixer,
-        experts_norm: Name,
-        experts: Experts,
-    ) -> Result<Self> {
-        let mixer_norm = Name("input_layernorm.weight", "attn_norm.weight");
-        let mixer_norm = loader.norm(mixer_norm, loader.width)?;
-        let experts_norm = loader.norm(experts_norm, loader.width)?;
-        Ok(Self { mixer_norm, mixer, experts_norm, experts })
+impl Output {
+    fn streams(&self) -> usize {
+        if let Self::Streams(connection) = self { connection.streams } else { 1 }
     }
 
-    /// `x += scale * mixer(norm(x))`, then `x += scale * experts(norm(x))`.
-    fn forward(
-        &self,
-        step: &mut Step,
-        x: Rows,
-        angles: Rows,
-        scale: f32,
-    ) -> spillway_ops::Result<()> {
-        self.experts.anticipate(step, x, self.experts_norm);
-        step.for_each_block(|step, block| {
-            let (x, angles) = (x.slice(block.clone()), angles.slice(block.clone()));
-            let normed = step.rms_norm(x, self.mixer_norm);
-            let mixed = match &self.mixer {
-                Mixer::Attention(attention) => attention.forward(step, normed, block, angles),
-                Mixer::GatedDelta(delta) => delta.forward(step, normed, block),
-            };
-            step.ops.add_scaled(x, mixed, scale);
-        });
-        step.scope(|step| self.experts.add_to(step, x, self.experts_norm, scale))
+    fn apply(&self, step: &mut Step, x: Rows) -> Rows {
+        match self {
+            Self::Norm(norm) => step.rms_norm(x, *norm),
+            Self::Streams(connection) => {
+                let out = step.rows(x.count, x.width / connection.streams);
+                connection.read(step, x, out, Rows::NONE);
+                out
+            }
+        }
+    }
+
+    /// A draft head is given the head's input, but streams before they are merged.
+    pub fn for_drafts(&self, step: &mut Step, x: Rows) -> Rows {
+        if self.streams() == 1 { self.apply(step, x) } else { x }
     }
 }
 
 #[derive(Debug)]
 pub struct Decoder {
     pub embedding: Matrix,
-    pub layers: Vec<Layer>,
+    pub layers: Vec<Box<dyn Layer>>,
+    pub output: Output,
     pub head: Projection,
     pub maximum_context: usize,
     pub embedding_scale: f32,
-    /// Multiplies what each block adds to the residual stream.
-    pub residual_scale: f32,
     pub logit_divisor: f32,
-    rotary: Rotary,
-    norm: Norm,
+    /// Logits become `cap * tanh(logit / cap)`.
+    logit_cap: Option<f32>,
+    /// One or two, for [`Step::angles`].
+    pub rotaries: Vec<Rotary>,
+    pub ngrams: Option<Ngrams>,
+    pub draft: Option<DraftHead>,
 }
 
 impl Decoder {
     /// Loads a decoder with all scales at one. `layer` is given each layer's number in turn.
-    pub fn load(
+    pub fn load<L: Layer + 'static>(
         loader: &mut Loader,
-        rotary: Rotary,
-        mut layer: impl FnMut(&mut Loader, usize) -> Result<Layer>,
+        rotaries: Vec<Rotary>,
+        layer: impl FnMut(&mut Loader, usize) -> Result<L>,
+    ) -> Result<Self> {
+        let output = |loader: &mut Loader| loader.norm(FINAL_NORM, loader.width).map(Output::Norm);
+        Self::load_with(loader, rotaries, layer, output)
+    }
+
+    /// The same, with something else in place of the last norm.
+    pub fn load_with<L: Layer + 'static>(
+        loader: &mut Loader,
+        rotaries: Vec<Rotary>,
+        mut layer: impl FnMut(&mut Loader, usize) -> Result<L>,
+        output: impl FnOnce(&mut Loader) -> Result<Output>,
     ) -> Result<Self> {
         let settings = loader.settings;
         let cap = Name("final_logit_softcapping", "final_logit_softcapping");
-        settings.refuse("a cap on the logits", cap, &[Number(0.0)])?;
+        let is_capped = ![Absent, Number(0.0)].contains(&settings.get(cap));
         let context = Name("max_position_embeddings", "context_length");
         let maximum_context = settings.count(context, 1..=MAXIMUM_CONTEXT)?;
 
         let embedding = Self::embedding(loader)?;
-        let layers = (0..layer_count(&settings)?)
-            .map(|index| loader.in_layer(index, |loader| layer(loader, index)))
-            .collect::<Result<_>>()?;
-        let norm = loader.norm(Name("norm.weight", "output_norm.weight"), loader.width)?;
+        let mut layers: Vec<Box<dyn Layer>> = Vec::new();
+        for index in 0..layer_count(&settings)? {
+            layers.push(Box::new(loader.in_layer(index, |loader| layer(loader, index))?));
+        }
+        let output = output(loader)?;
         // A GGUF says that its head is the embedding only by having no other.
         let tied = loader.is_gguf() || settings.get(Name("tie_word_embeddings", "")) == Flag(true);
         let head = match loader.head_name() {
@@ -122,20 +114,22 @@ impl Decoder {
         Ok(Self {
             embedding,
             layers,
+            output,
             head: loader.keep(head),
             maximum_context,
             embedding_scale: 1.0,
-            residual_scale: 1.0,
             logit_divisor: 1.0,
-            rotary,
-            norm,
+            logit_cap: is_capped.then(|| settings.positive(cap, 1.0)).transpose()?,
+            rotaries,
+            ngrams: None,
+            draft: None,
         })
     }
 
     /// Most GGUFs give the vocabulary's size only as this tensor's rows.
     fn embedding(loader: &mut Loader) -> Result<Matrix> {
         let name = loader.full_name(EMBEDDING);
-        let rows = *loader.catalog.shape(&name).and_then(<[_]>::first).unwrap_or(&1);
+        let rows = loader.rows_of(&name);
         if !(1..=MAXIMUM_VOCABULARY).contains(&rows) {
             return Err(loader.settings.beyond_limits(format_args!(
                 "tensor `{name}` must have 1 to {MAXIMUM_VOCABULARY} rows, but has {rows}"
@@ -144,18 +138,33 @@ impl Decoder {
         loader.find(name, &[rows, loader.width])
     }
 
+    pub fn frame(&self, tokens: usize, draft: Option<&DraftHead>) -> Frame {
+        let (ngram_width, log_floats) = (self.ngrams.as_ref().map(Ngrams::width), draft.map(|draft| draft.log_floats));
+        Frame::new(tokens, (self.embedding.columns, self.output.streams()), ngram_width, log_floats)
+    }
+
+    pub fn write_angles(&self, step: &mut Step) {
+        for (index, rotary) in self.rotaries.iter().enumerate() {
+            step.angles[index] = rotary.angles(step);
+        }
+    }
+
     pub fn forward(
         &self,
         step: &mut Step,
-        x: Rows,
         after_layer: &mut dyn FnMut(usize) -> ControlFlow<()>,
     ) -> spillway_ops::Result<ControlFlow<()>> {
+        let Frame { embedded, x, .. } = step.frame;
         if self.embedding_scale != 1.0 {
-            step.for_each_block(|step, block| step.scale(x.slice(block), self.embedding_scale));
+            step.ops.rowwise(embedded, Rowwise::Scale(self.embedding_scale));
         }
-        let angles = self.rotary.angles(step);
+        if x != embedded {
+            step.ops.rowwise(x, Rowwise::Repeat(embedded));
+        }
+        self.write_angles(step);
         for (index, layer) in self.layers.iter().enumerate() {
-            layer.forward(step, x, angles, self.residual_scale)?;
+            step.scope(|step| layer.mix_tokens(step, x));
+            step.scope(|step| layer.add_experts(step, x))?;
             if after_layer(index + 1).is_break() {
                 return Ok(ControlFlow::Break(()));
             }
@@ -163,14 +172,22 @@ impl Decoder {
         Ok(ControlFlow::Continue(()))
     }
 
-    pub fn unscaled_logits(&self, step: &mut Step, x: Rows) -> Rows {
-        let normed = step.rms_norm(x, self.norm);
-        step.project(normed, self.head)
+    /// The rows that [`Self::read_logits`] makes logits of.
+    pub fn head(&self, step: &mut Step, x: Rows, output: &Output) -> Rows {
+        let normed = output.apply(step, x);
+        let logits = step.project(normed, self.head);
+        if let Some(cap) = self.logit_cap {
+            // `tanh(x) = 2 sigmoid(2x) - 1`. On the host it would take longer than a GPU's token.
+            step.ops.rowwise(logits, Rowwise::Activate { activation: Activation::Sigmoid, scale: 2.0 / cap });
+        }
+        logits
     }
 
-    pub fn logits(&self, step: &mut Step, x: Rows, out: &mut [f32]) -> spillway_ops::Result<()> {
-        let logits = self.unscaled_logits(step, x);
-        step.ops.read(logits, out)?;
+    pub fn read_logits(&self, step: &mut Step, rows: Rows, out: &mut [f32]) -> spillway_ops::Result<()> {
+        step.ops.read(rows, out)?;
+        if let Some(cap) = self.logit_cap {
+            out.iter_mut().for_each(|logit| *logit = cap * (2.0 * *logit - 1.0));
+        }
         if self.logit_divisor != 1.0 {
             out.iter_mut().for_each(|logit| *logit /= self.logit_divisor);
         }

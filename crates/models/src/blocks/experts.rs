@@ -1,7 +1,9 @@
 //! A router, the experts that it picks from, and perhaps one that every token goes through.
 
-use spillway_formats::{Error, Matrix, Result};
-use spillway_ops::{Expert, Mixture, MixtureId, Norm, Rows};
+use std::ops::Range;
+
+use spillway_formats::{Encoding, Error, Matrix, Result};
+use spillway_ops::{Expert, ExpertBiases, Gating, Mixture, MixtureId, Norm, Rows, Transform};
 
 use super::Projection;
 use crate::loader::Loader;
@@ -12,39 +14,54 @@ use crate::step::Step;
 const MAXIMUM_EXPERTS: usize = 1024;
 const MAXIMUM_EXPERTS_PER_TOKEN: usize = 32;
 
-// Qwen's spellings, then Granite's; among them those of transformers 4 and 5, and of mlx-lm.
-const ROUTER: [Name; 3] = [
+// The families' spellings; among them those of transformers 4 and 5, and of mlx-lm.
+const ROUTER: [Name; 5] = [
     Name("mlp.gate.weight", "ffn_gate_inp.weight"),
     Name("block_sparse_moe.router.layer.weight", ""),
     Name("block_sparse_moe.router.weight", ""),
+    Name("router.proj.weight", ""),
+    Name("mlp.router.weight", ""),
 ];
-const STACKED_GATE_AND_UP: [Name; 3] = [
+const STACKED_GATE_AND_UP: [Name; 4] = [
     Name("mlp.experts.gate_up_proj", "ffn_gate_up_exps.weight"),
     Name("block_sparse_moe.input_linear.weight", ""),
     Name("block_sparse_moe.experts.gate_up_proj", ""),
+    Name("experts.gate_up_proj", ""),
 ];
-const STACKED_GATE: [Name; 2] = [
+const STACKED_GATE: [Name; 4] = [
     Name("mlp.switch_mlp.gate_proj.weight", "ffn_gate_exps.weight"),
     Name("block_sparse_moe.switch_mlp.gate_proj.weight", ""),
+    Name("experts.switch_glu.gate_proj.weight", ""),
+    Name("mlp.experts.gate_proj.weight", ""),
 ];
-const STACKED_UP: [Name; 2] = [
+const STACKED_UP: [Name; 4] = [
     Name("mlp.switch_mlp.up_proj.weight", "ffn_up_exps.weight"),
     Name("block_sparse_moe.switch_mlp.up_proj.weight", ""),
+    Name("experts.switch_glu.up_proj.weight", ""),
+    Name("mlp.experts.up_proj.weight", ""),
 ];
-const STACKED_DOWN: [Name; 5] = [
+const STACKED_DOWN: [Name; 8] = [
     Name("mlp.experts.down_proj", "ffn_down_exps.weight"),
     Name("mlp.switch_mlp.down_proj.weight", ""),
     Name("block_sparse_moe.output_linear.weight", ""),
     Name("block_sparse_moe.experts.down_proj", ""),
     Name("block_sparse_moe.switch_mlp.down_proj.weight", ""),
+    Name("experts.down_proj", ""),
+    Name("experts.switch_glu.down_proj.weight", ""),
+    Name("mlp.experts.down_proj.weight", ""),
 ];
 
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertsConfig {
-    experts: usize,
-    experts_per_token: usize,
-    inner_width: usize,
-    normalize: bool,
+    pub experts: usize,
+    pub experts_per_token: usize,
+    pub inner_width: usize,
+    pub normalize: bool,
+    pub gating: Gating,
+    /// A factor on each expert's weight.
+    pub scales: Option<Name>,
+    /// In a tensor that holds both the gate and up, whether their rows alternate.
+    pub fused_rows_alternate: bool,
 }
 
 impl ExpertsConfig {
@@ -70,31 +87,64 @@ impl ExpertsConfig {
 
         let experts = [Name("num_experts", "expert_count"), Name("num_local_experts", "")];
         let experts = settings.count(settings.first_of(&experts), 1..=MAXIMUM_EXPERTS)?;
-        let picked = Name("num_experts_per_tok", "expert_used_count");
+        let picked = [Name("num_experts_per_tok", "expert_used_count"), Name("top_k_experts", "")];
+        let picked = settings.first_of(&picked);
         Ok(Self {
             experts,
             experts_per_token: settings
                 .count(picked, 1..=experts.min(MAXIMUM_EXPERTS_PER_TOKEN))?,
             inner_width: settings.count(inner_width, 1..=MAXIMUM_WIDTH)?,
             normalize,
+            gating: Gating::Silu,
+            scales: None,
+            fused_rows_alternate: false,
         })
     }
 
     pub fn load(self, loader: &mut Loader, shared: Option<SharedExpert>) -> Result<Experts> {
-        let Self { experts_per_token, normalize, .. } = self;
+        let Self { experts_per_token, normalize, gating, .. } = self;
         let router = loader.projection(loader.first_of(&ROUTER), self.experts, loader.width)?;
+        let fused = STACKED_GATE_AND_UP.iter().any(|&name| loader.has(name));
+        let interleaved = fused && self.fused_rows_alternate;
+        if interleaved && !loader.is_gguf() {
+            self.refuse_transposed(loader)?;
+        }
         let experts = if loader.has(Name("mlp.experts.0.down_proj.weight", "")) {
             self.one_by_one(loader)?
         } else {
-            self.stacked(loader)?
+            self.stacked(loader, fused)?
         };
-        let mixture = loader.mixture(Mixture { experts, experts_per_token, normalize });
-        Ok(Experts { router, mixture, shared })
+        let scales = self.scales.map(|name| loader.vector(name, &[self.experts], Transform::None));
+        let (scales, biases) = (scales.transpose()?, self.biases(loader, interleaved)?);
+        let mixture = Mixture { experts, experts_per_token, normalize, scales, gating, interleaved, biases };
+        Ok(Experts { router, mixture: loader.mixture(mixture), shared })
     }
 
-    fn stacked(self, loader: &mut Loader) -> Result<Vec<Expert>> {
+    /// transformers keeps such experts with a column for each output, unless they are MXFP4.
+    fn refuse_transposed(self, loader: &Loader) -> Result<()> {
+        let name = loader.full_name(loader.first_of(&STACKED_GATE_AND_UP));
+        let stack = loader.catalog.matrix(&name, &[self.experts, loader.width, 2 * self.inner_width]);
+        if !stack.is_ok_and(|stack| matches!(stack.encoding, Encoding::Float(_))) {
+            return Ok(());
+        }
+        let cause = format!("tensor `{name}` holds its experts transposed, which is not supported");
+        Err(Error::unsupported(loader.catalog.path(), cause, "Use the MXFP4 original, or a GGUF or MLX conversion"))
+    }
+
+    fn biases(self, loader: &mut Loader, interleaved: bool) -> Result<Option<ExpertBiases>> {
         let (inner, width) = (self.inner_width, loader.width);
-        let fused = STACKED_GATE_AND_UP.iter().any(|&name| loader.has(name));
+        let mut bias = |names: &[Name], rows| loader.bias(loader.first_of(names), &[self.experts, rows]);
+        let (gate, up) = if interleaved {
+            bias(&STACKED_GATE_AND_UP, 2 * inner).map(|both| (both, both))?
+        } else {
+            (bias(&STACKED_GATE, inner)?, bias(&STACKED_UP, inner)?)
+        };
+        let all = gate.zip(up).zip(bias(&STACKED_DOWN, width)?);
+        Ok(all.map(|((gate, up), down)| ExpertBiases { gate, up, down }))
+    }
+
+    fn stacked(self, loader: &mut Loader, fused: bool) -> Result<Vec<Expert>> {
+        let (inner, width) = (self.inner_width, loader.width);
         let mut stack = |names: &[Name], rows: usize, columns: usize| {
             let name = loader.full_name(loader.first_of(names));
             let stack = loader.find(name, &[self.experts, rows, columns]);
@@ -152,27 +202,25 @@ pub struct Experts {
 
 impl Experts {
     /// The disk is idle while the token mixer runs, so a back end hears of the experts before it.
-    pub fn anticipate(&self, step: &mut Step, x: Rows, norm: Norm) {
-        step.ops.anticipate(self.mixture, x, norm, self.router.matrix);
+    pub fn anticipate(&self, step: &mut Step, x: Rows, norm: Option<Norm>) {
+        if !step.is_drafting {
+            step.ops.anticipate(self.mixture, x, norm, self.router.matrix);
+        }
     }
 
-    /// `x += shared(norm(x)) + scale * routed(norm(x))`. The routed experts are given the whole
-    /// pass at once, so that each is read from the disk only once.
-    pub fn add_to(
-        &self,
-        step: &mut Step,
-        x: Rows,
-        norm: Norm,
-        scale: f32,
-    ) -> spillway_ops::Result<()> {
-        let normed = step.rows(x.count, x.width);
-        let logits = step.rows(x.count, self.router.outputs);
+    /// Picks the whole pass's experts at once, so that each is read from the disk only once.
+    /// `input` gives the router's input for a block.
+    pub fn route(&self, step: &mut Step, mut input: impl FnMut(&mut Step, Range<usize>) -> Rows) -> spillway_ops::Result<()> {
+        let logits = step.rows(step.pass.tokens(), self.router.outputs);
         step.for_each_block(|step, block| {
-            let normed = normed.slice(block.clone());
-            step.ops.rms_norm(normed, x.slice(block.clone()), norm);
-            step.ops.project(logits.slice(block), normed, self.router.matrix);
+            let x = input(step, block.clone());
+            step.project_into(logits.slice(block), x, self.router);
         });
-        step.ops.route(self.mixture, logits)?;
+        step.ops.route(self.mixture, logits)
+    }
+
+    /// `x += shared(normed) + scale * routed(normed)`, after [`Self::route`].
+    pub fn add_to(&self, step: &mut Step, x: Rows, normed: Rows, scale: f32) -> spillway_ops::Result<()> {
         // Computed while the routed experts are being read.
         if let Some(shared) = &self.shared {
             step.for_each_block(|step, block| {

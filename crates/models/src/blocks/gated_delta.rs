@@ -3,11 +3,14 @@
 use std::ops::Range;
 
 use spillway_formats::Result;
-use spillway_ops::{DeltaHeads, HeadPairing, Norm, Rows, State, StateId, Transform, VectorId};
+use spillway_ops::{
+    Activation, DeltaHeads, HeadPairing, Norm, Operations, Rows, State, Transform, VectorId,
+};
 
 use super::Projection;
+use super::recurrence::{Recurrence, Target};
 use crate::loader::Loader;
-use crate::settings::Setting::Text;
+use crate::settings::Setting::{Absent, Text};
 use crate::settings::{MAXIMUM_WIDTH, Name, Settings};
 use crate::step::Step;
 
@@ -18,10 +21,7 @@ const HEAD_WIDTH_STEP: usize = 16;
 pub const CONVOLUTION: Name = Name("linear_attn.conv1d.weight", "ssm_conv1d.weight");
 
 /// Reads the shape. GGUF borrows the keys of state-space models for it.
-pub fn delta_heads(settings: &Settings) -> Result<DeltaHeads> {
-    let activations = [Text("silu"), Text("swish")];
-    settings.refuse("a gate other than SiLU", Name("output_gate_type", ""), &activations)?;
-
+fn delta_heads(settings: &Settings) -> Result<DeltaHeads> {
     let value_heads = Name("linear_num_value_heads", "ssm.time_step_rank");
     let value_heads = settings.count(value_heads, 1..=MAXIMUM_HEADS)?;
     let shared = Name("linear_num_key_heads", "ssm.group_count");
@@ -47,23 +47,25 @@ pub fn delta_heads(settings: &Settings) -> Result<DeltaHeads> {
     })
 }
 
-#[derive(Debug)]
-pub struct GatedDelta {
-    mixed: Projection,
-    gate: Projection,
-    alpha: Projection,
-    beta: Projection,
-    output: Projection,
-    convolution: VectorId,
-    decay_rate: VectorId,
-    decay_bias: VectorId,
-    norm: Norm,
-    pairing: HeadPairing,
-    state: StateId,
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaConfig {
+    heads: DeltaHeads,
+    activation: Activation,
 }
 
-impl GatedDelta {
-    pub fn load(loader: &mut Loader, heads: DeltaHeads) -> Result<Self> {
+impl DeltaConfig {
+    pub fn read(settings: &Settings, default_gate: &str) -> Result<Self> {
+        let gate = Name("output_gate_type", "");
+        let activation = match Some(settings.get(gate)).filter(|&gate| gate != Absent).unwrap_or(Text(default_gate)) {
+            Text("silu" | "swish") => Activation::Silu,
+            Text("sigmoid") => Activation::Sigmoid,
+            _ => return Err(settings.invalid(gate, "silu or sigmoid")),
+        };
+        Ok(Self { heads: delta_heads(settings)?, activation })
+    }
+
+    pub fn load(self, loader: &mut Loader) -> Result<GatedDelta> {
+        let Self { heads, activation } = self;
         let DeltaHeads { value_heads, value_width, taps, .. } = heads;
         // llama.cpp's converter reorders the value heads, and stores `-exp(A_log)`.
         let (pairing, to_decay_rate) = if loader.is_gguf() {
@@ -80,6 +82,7 @@ impl GatedDelta {
                     value_heads * value_width,
                 ),
             ],
+            loader.width,
         )?;
         let [beta, alpha] = loader.projections(
             Name("", "ssm_beta_alpha.weight"),
@@ -87,6 +90,7 @@ impl GatedDelta {
                 (Name("linear_attn.in_proj_b.weight", "ssm_beta.weight"), value_heads),
                 (Name("linear_attn.in_proj_a.weight", "ssm_alpha.weight"), value_heads),
             ],
+            loader.width,
         )?;
         let output = Name("linear_attn.out_proj.weight", "ssm_out.weight");
         let decay_rate = Name("linear_attn.A_log", "ssm_a");
@@ -94,7 +98,7 @@ impl GatedDelta {
         // Unlike the family's other norms, this one is never stored as an offset from one.
         let norm = Name("linear_attn.norm.weight", "ssm_norm.weight");
         let weight = loader.vector(norm, &[value_width], Transform::None)?;
-        Ok(Self {
+        Ok(GatedDelta {
             mixed,
             gate,
             alpha,
@@ -105,33 +109,52 @@ impl GatedDelta {
             decay_bias: loader.vector(decay_bias, &[value_heads], Transform::None)?,
             norm: Norm { weight, epsilon: loader.epsilon },
             pairing,
-            state: loader.state(State::Delta(heads)),
+            activation,
+            state: Recurrence::new(loader, State::Delta(heads), [heads.channels(), value_heads, value_heads]),
         })
     }
+}
 
+#[derive(Debug)]
+pub struct GatedDelta {
+    mixed: Projection,
+    gate: Projection,
+    alpha: Projection,
+    beta: Projection,
+    output: Projection,
+    convolution: VectorId,
+    decay_rate: VectorId,
+    decay_bias: VectorId,
+    norm: Norm,
+    pairing: HeadPairing,
+    activation: Activation,
+    state: Recurrence<3>,
+}
+
+impl GatedDelta {
     pub fn forward(&self, step: &mut Step, x: Rows, block: Range<usize>) -> Rows {
         let [mixed, gate, alpha, beta] = [self.mixed, self.gate, self.alpha, self.beta]
             .map(|projection| step.project(x, projection));
         let recalled = step.rows(x.count, self.gate.outputs);
-        for (run, rows) in step.pass.runs_in(block) {
-            let [recalled, mixed, gate, alpha, beta] =
-                [recalled, mixed, gate, alpha, beta].map(|all| all.slice(rows.clone()));
-            let delta = spillway_ops::GatedDelta {
-                mixed,
-                gate,
-                alpha,
-                beta,
-                state: self.state,
-                sequence: run.sequence,
-                position: run.position,
-                convolution: self.convolution,
-                decay_rate: self.decay_rate,
-                decay_bias: self.decay_bias,
-                norm: self.norm,
-                pairing: self.pairing,
-            };
-            step.ops.gated_delta(recalled, &delta);
-        }
+        self.state.run(step, block, [mixed, alpha, beta], |ops, target, rows| {
+            self.recur(ops, target, [recalled, gate, mixed, alpha, beta].map(|all| all.slice(rows.clone())));
+        });
         step.project(recalled, self.output)
+    }
+
+    /// Only the state is wanted, so the gate is left undefined.
+    pub fn accept(&self, step: &mut Step, tokens: usize) {
+        let (target, [mixed, alpha, beta]) = self.state.accepted(step, tokens);
+        let [out, gate] = [(); 2].map(|()| step.rows(tokens, self.gate.outputs));
+        self.recur(step.ops, target, [out, gate, mixed, alpha, beta]);
+    }
+
+    fn recur(&self, ops: &mut dyn Operations, target: Target, [out, gate, mixed, alpha, beta]: [Rows; 5]) {
+        let Target { state, sequence, position } = target;
+        let Self { convolution, decay_rate, decay_bias, norm, pairing, activation, .. } = *self;
+        let delta = spillway_ops::GatedDelta {
+            mixed, gate, alpha, beta, state, sequence, position, convolution, decay_rate, decay_bias, norm, pairing, activation,
+        };
+        ops.gated_delta(out, &delta);
     }
 }

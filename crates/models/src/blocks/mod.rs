@@ -3,21 +3,33 @@
 
 mod attention;
 mod decoder;
+mod draft;
 mod experts;
 mod gated_delta;
+mod indexer;
+mod layer;
+mod ngrams;
+mod recurrence;
 mod rotary;
+mod streams;
 
-use spillway_ops::MatrixId;
+use spillway_ops::{MatrixId, VectorId};
 
-pub use attention::AttentionConfig;
-pub use decoder::{Decoder, EXPERTS_NORM, Layer, Mixer, layer_count};
-pub use experts::{ExpertsConfig, SharedExpert};
-pub use gated_delta::{CONVOLUTION, GatedDelta, delta_heads};
+pub use attention::{Attention, AttentionConfig, KEY_NORM, KEYS, VALUES};
+pub use decoder::{Decoder, FINAL_NORM, Output, layer_count};
+pub use draft::DraftHead;
+pub use experts::{Experts, ExpertsConfig, SharedExpert};
+pub use gated_delta::{CONVOLUTION, DeltaConfig, GatedDelta};
+pub use indexer::IndexerConfig;
+pub use layer::{EXPERTS_NORM, Layer, MIXER_NORM, Mixer, POST_MIXER_NORM, PreNorm};
+pub use ngrams::{NgramBlock, Ngrams};
 pub use rotary::Rotary;
+pub use streams::{Connection, StreamsConfig};
 
 /// A resident matrix, and the width of its results.
 #[derive(Clone, Copy, Debug)]
 pub struct Projection {
     pub matrix: MatrixId,
+    pub bias: Option<VectorId>,
     pub outputs: usize,
 }

@@ -2,9 +2,13 @@
 //!
 //! Qwen3.5 shares the angles among three axes of position, which for text are all the same.
 
-use spillway_formats::Result;
+use std::f64::consts::TAU;
+use std::sync::OnceLock;
+
+use spillway_formats::{Matrix, Result, dequantize};
 use spillway_ops::Rows;
 
+use crate::loader::{Loader, ReadBytes};
 use crate::settings::Setting::{Absent, Number, Text};
 use crate::settings::{Name, Settings};
 use crate::step::Step;
@@ -18,13 +22,30 @@ const FRACTION: [Name; 3] = [
     Name("partial_rotary_factor", ""),
 ];
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Rotary {
     /// Radians a position, for each pair that rotates.
     frequencies: Vec<f32>,
+    /// A tensor that divides them, and its values once they are read.
+    divisors: Option<(Matrix, OnceLock<Vec<f32>>)>,
+    /// Multiplies the cosines and the sines.
+    magnitude: f32,
+    /// A token has the angles of the last multiple of this.
+    group_positions: usize,
 }
 
 impl Rotary {
+    /// Rotates `width` floats of each head.
+    pub fn new(width: usize, base: f32) -> Self {
+        // Each step is rounded to `f32` as in transformers; late positions magnify the difference.
+        let frequency = |pair: usize| {
+            let exponent = (2 * pair) as f32 / width as f32;
+            1.0 / f64::from(base).powf(exponent.into()) as f32
+        };
+        let frequencies = (0..width / 2).map(frequency).collect();
+        Self { frequencies, divisors: None, magnitude: 1.0, group_positions: 1 }
+    }
+
     /// For a family that rotates all of each head.
     pub fn whole(settings: &Settings, head_width: usize) -> Result<Self> {
         settings.refuse("partial rotation", settings.first_of(&FRACTION), &[Number(1.0)])?;
@@ -42,23 +63,78 @@ impl Rotary {
                 "the rotated part of a head must be even and at most {head_width}, but is {width}"
             )));
         }
-        let base = settings.first_of(&[
-            Name("rope_parameters.rope_theta", "rope.freq_base"),
-            Name("rope_scaling.rope_theta", ""),
-            Name("rope_theta", ""),
-        ]);
-        let base = settings.positive(base, 10_000.0)?;
-        // Each step is rounded to `f32` as in transformers; late positions magnify the difference.
-        let frequency = |pair: usize| {
-            let exponent = (2 * pair) as f32 / width as f32;
-            1.0 / f64::from(base).powf(exponent.into()) as f32
+        Ok(Self::new(width, base(settings)?))
+    }
+
+    /// YaRN: slow pairs are slowed by a factor, fast ones are kept, and those between are blended.
+    pub fn yarn(settings: &Settings, head_width: usize) -> Result<Self> {
+        // transformers 5 renamed the section.
+        macro_rules! name {
+            ($key:literal, $gguf:literal) => {
+                settings.first_of(&[Name(concat!("rope_parameters.", $key), $gguf), Name(concat!("rope_scaling.", $key), "")])
+            };
+        }
+        if settings.get(name!("rope_type", "rope.scaling.type")) != Text("yarn") {
+            return Self::whole(settings, head_width);
+        }
+        settings.refuse("partial rotation", settings.first_of(&FRACTION), &[Number(1.0)])?;
+        for unusual in [name!("mscale", "rope.scaling.yarn_ext_factor"), name!("attention_factor", "rope.scaling.yarn_attn_factor")] {
+            settings.refuse("another form of YaRN", unusual, &[])?;
+        }
+        let (base, factor) = (base(settings)?, settings.positive(name!("factor", "rope.scaling.factor"), 1.0)?);
+        let context = name!("original_max_position_embeddings", "rope.scaling.original_context_length");
+        let context = settings.count(context, 1..=u32::MAX as usize)? as f64;
+        // The pair that turns so many times in the original context.
+        let pair = |name, default| -> Result<f64> {
+            let turns = f64::from(settings.positive(name, default)?);
+            Ok(head_width as f64 * (context / (turns * TAU)).ln() / (2.0 * f64::from(base).ln()))
         };
-        Ok(Self { frequencies: (0..width / 2).map(frequency).collect() })
+        let fast = pair(name!("beta_fast", "rope.scaling.yarn_beta_fast"), 32.0)?;
+        let slow = pair(name!("beta_slow", "rope.scaling.yarn_beta_slow"), 1.0)?;
+        // Older GGUFs leave this out, and are of models that do not round.
+        let rounds = settings.flag(name!("truncate", "rope.scaling.yarn_truncate"), settings.gguf().is_none())?;
+        let (fast, slow) = if rounds { (fast.floor(), slow.ceil()) } else { (fast, slow) };
+        let (fast, slow) = (fast.max(0.0), slow.min(head_width as f64 - 1.0));
+        let mut rotary = Self::new(head_width, base);
+        for (pair, frequency) in rotary.frequencies.iter_mut().enumerate() {
+            let slowed = ((pair as f64 - fast) / (slow - fast).max(1e-3)).clamp(0.0, 1.0) as f32;
+            *frequency = *frequency / factor * slowed + *frequency * (1.0 - slowed);
+        }
+        Ok(Self { magnitude: 1.0 + 0.1 * factor.max(1.0).ln(), ..rotary })
+    }
+
+    /// Stills all but the first `pairs`.
+    pub fn with_turning(mut self, pairs: usize) -> Self {
+        self.frequencies.iter_mut().skip(pairs).for_each(|frequency| *frequency = 0.0);
+        self
+    }
+
+    pub fn divided_by(self, loader: &mut Loader, name: Name) -> Result<Self> {
+        let divisors = loader.find_table(loader.full_name(name), &[self.frequencies.len()])?;
+        Ok(Self { divisors: Some((divisors, OnceLock::new())), ..self })
+    }
+
+    /// The rotation of the first token in each token's group.
+    pub fn for_groups(&self, group_positions: usize) -> Self {
+        Self { group_positions, ..self.clone() }
+    }
+
+    pub fn width(&self) -> usize {
+        2 * self.frequencies.len()
+    }
+
+    pub fn read_constants(&self, read: ReadBytes) -> Result<(), String> {
+        let Some((matrix, values)) = &self.divisors else { return Ok(()) };
+        let (mut bytes, mut floats) = (vec![0; matrix.planes[0].bytes], vec![0.0; matrix.columns]);
+        read(matrix.planes[0], &mut bytes)?;
+        dequantize(matrix.encoding, [&bytes, &[], &[]], &mut floats);
+        _ = values.set(floats);
+        Ok(())
     }
 
     /// For each token of the pass, the cosines and then the sines.
     pub fn angles(&self, step: &mut Step) -> Rows {
-        let angles = step.rows(step.pass.tokens(), 2 * self.frequencies.len());
+        let angles = step.rows(step.pass.tokens(), self.width());
         if step.rehearsal {
             return angles;
         }
@@ -70,7 +146,7 @@ impl Rotary {
             let runs = step.pass.runs_in(start..start + piece.count);
             let positions = runs.flat_map(|(run, _)| run.position..run.position + run.tokens);
             for (row, position) in floats.chunks_exact_mut(angles.width).zip(positions) {
-                self.fill(row, position);
+                self.fill(row, position - position % self.group_positions);
             }
             step.ops.write(piece, floats);
         }
@@ -79,11 +155,22 @@ impl Rotary {
 
     fn fill(&self, row: &mut [f32], position: usize) {
         let (cosines, sines) = row.split_at_mut(self.frequencies.len());
-        for ((frequency, cosine), sine) in self.frequencies.iter().zip(cosines).zip(sines) {
+        let divisors = self.divisors.as_ref().map(|(_, values)| values.get().expect("the constants were read"));
+        for (pair, (cosine, sine)) in cosines.iter_mut().zip(sines).enumerate() {
+            let frequency = self.frequencies[pair] / divisors.map_or(1.0, |divisors| divisors[pair]);
             let angle = f64::from(position as f32 * frequency);
-            (*cosine, *sine) = (angle.cos() as f32, angle.sin() as f32);
+            (*cosine, *sine) = (angle.cos() as f32 * self.magnitude, angle.sin() as f32 * self.magnitude);
         }
     }
+}
+
+fn base(settings: &Settings) -> Result<f32> {
+    let names = [
+        Name("rope_parameters.rope_theta", "rope.freq_base"),
+        Name("rope_scaling.rope_theta", ""),
+        Name("rope_theta", ""),
+    ];
+    settings.positive(settings.first_of(&names), 10_000.0)
 }
 
 fn refuse_scaling(settings: &Settings) -> Result<()> {

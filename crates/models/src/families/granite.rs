@@ -5,7 +5,7 @@ use spillway_formats::Result;
 use spillway_ops::Rotation;
 
 use super::layer_types;
-use crate::blocks::{AttentionConfig, Decoder, EXPERTS_NORM, ExpertsConfig, Layer, Mixer, Rotary};
+use crate::blocks::{AttentionConfig, Decoder, EXPERTS_NORM, ExpertsConfig, Mixer, PreNorm, Rotary};
 use crate::loader::Loader;
 use crate::settings::Name;
 use crate::settings::Setting::Number;
@@ -28,14 +28,14 @@ pub fn load(loader: &mut Loader) -> Result<Decoder> {
     let expert_width = Name("intermediate_size", "feed_forward_length");
     let experts = ExpertsConfig::read(&settings, expert_width, true)?;
 
-    let mut decoder = Decoder::load(loader, rotary, |loader, _| {
-        let mixer = Mixer::Attention(attention.load(loader)?);
-        let experts = experts.load(loader, None)?;
-        Layer::load(loader, mixer, EXPERTS_NORM, experts)
-    })?;
     let multiplier = |name| settings.positive(name, 1.0);
+    let scale = multiplier(Name("residual_multiplier", "residual_scale"))?;
+    let mut decoder = Decoder::load(loader, vec![rotary], |loader, _| {
+        let mixer = Mixer::Attention(attention.load(loader)?.into());
+        let experts = experts.load(loader, None)?;
+        Ok(PreNorm::load(loader, mixer, EXPERTS_NORM, experts)?.scaled(scale))
+    })?;
     decoder.embedding_scale = multiplier(Name("embedding_multiplier", "embedding_scale"))?;
-    decoder.residual_scale = multiplier(Name("residual_multiplier", "residual_scale"))?;
     decoder.logit_divisor = multiplier(Name("logits_scaling", "logit_scale"))?;
     Ok(decoder)
 }

@@ -1,14 +1,20 @@
 //! One file a family.
 
+mod gemma4;
+mod gpt_oss;
 mod granite;
 mod qwen3;
 mod qwen35;
+mod qwen4;
 
 use spillway_formats::{Error, Result};
 
-use crate::blocks::Decoder;
+use crate::blocks::{Decoder, layer_count};
 use crate::loader::Loader;
 use crate::settings::{Name, Settings};
+
+/// Real windows have at most 4,096 positions.
+const MAXIMUM_WINDOW: usize = 1 << 16;
 
 pub struct Family {
     pub name: &'static str,
@@ -17,12 +23,15 @@ pub struct Family {
     pub load: fn(&mut Loader) -> Result<Decoder>,
 }
 
-static FAMILIES: [Family; 3] = [
+static FAMILIES: [Family; 6] = [
     Family {
         name: "Qwen3.5/3.6 MoE",
         architectures: &["qwen3_5_moe", "qwen3_5_moe_text", "qwen35moe"],
         load: qwen35::load,
     },
+    Family { name: "Qwen3.8-Flash-Next", architectures: &["qwen4_exp", "qwen4_exp_text", "qwen4exp"], load: qwen4::load },
+    Family { name: "Gemma 4 MoE", architectures: &["gemma4", "gemma4_text"], load: gemma4::load },
+    Family { name: "gpt-oss", architectures: &["gpt_oss", "gpt-oss"], load: gpt_oss::load },
     Family { name: "Qwen3 MoE", architectures: &["qwen3_moe", "qwen3moe"], load: qwen3::load },
     Family { name: "Granite MoE", architectures: &["granitemoe"], load: granite::load },
 ];
@@ -46,11 +55,34 @@ fn layer_types<'a>(settings: &Settings<'a>, supported: &[&str]) -> Result<Option
     if listed.is_null() {
         return Ok(None);
     }
-    let layers = crate::blocks::layer_count(settings)?;
+    let layers = layer_count(settings)?;
     let kind = |kind: &'a serde_json::Value| kind.as_str().filter(|kind| supported.contains(kind));
     let kinds = listed.as_array().filter(|kinds| kinds.len() == layers);
     kinds.and_then(|kinds| kinds.iter().map(kind).collect()).map(Some).ok_or_else(|| {
         let expected = format!("{} for each of {layers} layers", supported.join(" or "));
         settings.invalid(Name("layer_types", ""), expected)
     })
+}
+
+/// For each layer, whether it is of the first of `kinds`, if the settings list that. A GGUF does
+/// so in `flags`.
+fn layers_of_kind(settings: &Settings, kinds: &[&str], flags: Name) -> Result<Option<Vec<bool>>> {
+    if let Some(listed) = layer_types(settings, kinds)? {
+        return Ok(Some(listed.iter().map(|&kind| kind == kinds[0]).collect()));
+    }
+    let (layers, Some(listed)) = (layer_count(settings)?, settings.integers(flags)) else { return Ok(None) };
+    let listed = listed.get(..layers).ok_or_else(|| settings.invalid(flags, format_args!("a list of {layers} flags")))?;
+    Ok(Some(listed.iter().map(|&flag| flag != 0).collect()))
+}
+
+/// For each layer, whether it has a sliding window, and the window's length. Without a list, the last
+/// of every `period` layers has none.
+fn sliding_layers(settings: &Settings, period: usize) -> Result<(Vec<bool>, usize)> {
+    let window = settings.count(Name("sliding_window", "attention.sliding_window"), 1..=MAXIMUM_WINDOW)?;
+    let pattern = Name("", "attention.sliding_window_pattern");
+    if let Some(listed) = layers_of_kind(settings, &["sliding_attention", "full_attention"], pattern)? {
+        return Ok((listed, window));
+    }
+    let period = settings.optional_count(pattern, 1..=u32::MAX as usize)?.unwrap_or(period);
+    Ok(((1..=layer_count(settings)?).map(|number| !number.is_multiple_of(period)).collect(), window))
 }

@@ -3,7 +3,7 @@
 use spillway_formats::Result;
 
 use super::layer_types;
-use crate::blocks::{AttentionConfig, Decoder, EXPERTS_NORM, ExpertsConfig, Layer, Mixer, Rotary};
+use crate::blocks::{AttentionConfig, Decoder, EXPERTS_NORM, ExpertsConfig, Mixer, PreNorm, Rotary};
 use crate::loader::Loader;
 use crate::settings::Name;
 
@@ -19,9 +19,9 @@ pub fn load(loader: &mut Loader) -> Result<Decoder> {
     let expert_width = Name("moe_intermediate_size", "expert_feed_forward_length");
     let experts = ExpertsConfig::read(&settings, expert_width, normalize)?;
 
-    Decoder::load(loader, rotary, |loader, _| {
-        let mixer = Mixer::Attention(attention.load(loader)?);
+    Decoder::load(loader, vec![rotary], |loader, _| {
+        let mixer = Mixer::Attention(attention.load(loader)?.into());
         let experts = experts.load(loader, None)?;
-        Layer::load(loader, mixer, EXPERTS_NORM, experts)
+        PreNorm::load(loader, mixer, EXPERTS_NORM, experts)
     })
 }

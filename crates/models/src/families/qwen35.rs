@@ -4,60 +4,84 @@
 use spillway_formats::{Result, Source};
 use spillway_ops::Transform;
 
-use super::layer_types;
+use super::layers_of_kind;
 use crate::blocks::{
-    AttentionConfig, CONVOLUTION, Decoder, EXPERTS_NORM, ExpertsConfig, GatedDelta, Layer, Mixer,
-    Rotary, SharedExpert, delta_heads, layer_count,
+    AttentionConfig, CONVOLUTION, Decoder, DeltaConfig, DraftHead, Experts, ExpertsConfig, FINAL_NORM,
+    Mixer, Output, POST_MIXER_NORM, PreNorm, Rotary, SharedExpert, layer_count,
 };
 use crate::loader::Loader;
 use crate::settings::Setting::Flag;
 use crate::settings::{MAXIMUM_WIDTH, Name, Settings};
 
 pub fn load(loader: &mut Loader) -> Result<Decoder> {
-    let settings = loader.settings;
-    let recurrent = recurrent_layers(&settings)?;
-    let delta = delta_heads(&settings)?;
-    settings.refuse("attention without a gate", Name("attn_output_gate", ""), &[Flag(true)])?;
-    let attention =
-        AttentionConfig { gated: true, head_norms: true, ..AttentionConfig::read(loader)? };
-    // Without a width for the rotation, llama.cpp turns the whole head and transformers a quarter.
-    let fraction = if loader.is_gguf() { 1.0 } else { 0.25 };
-    let rotary = Rotary::partial(&settings, attention.head_width, fraction)?;
-
-    let normalize = Name("norm_topk_prob", "expert_weights_norm");
-    settings.refuse("unnormalized router weights", normalize, &[Flag(true)])?;
-    let expert_width = Name("moe_intermediate_size", "expert_feed_forward_length");
-    let experts = ExpertsConfig::read(&settings, expert_width, true)?;
-    let shared_width = Name("shared_expert_intermediate_size", "expert_shared_feed_forward_length");
-    let shared_width = settings.count(shared_width, 1..=MAXIMUM_WIDTH)?;
-
+    let recurrent = recurrent_layers(&loader.settings, &["linear_attention", "full_attention"])?;
+    let (blocks, rotary) = Blocks::read(loader, "silu")?;
     if norms_are_offset(loader, &recurrent) {
         loader.norm_transform = Transform::PlusOne;
     }
-    Decoder::load(loader, rotary, |loader, layer| {
-        let mixer = if recurrent[layer] {
-            Mixer::GatedDelta(GatedDelta::load(loader, delta)?)
+    let layer = |loader: &mut Loader, is_recurrent: bool| {
+        let (mixer, experts) = (blocks.mixer(loader, is_recurrent)?, blocks.experts(loader)?);
+        PreNorm::load(loader, mixer, POST_MIXER_NORM, experts)
+    };
+    let mut decoder = Decoder::load(loader, vec![rotary], |loader, index| layer(loader, recurrent[index]))?;
+    let draft_norm = Name(FINAL_NORM.0, "nextn.shared_head_norm.weight");
+    decoder.draft = DraftHead::load(
+        loader,
+        (recurrent.len(), 1),
+        |loader| layer(loader, false),
+        |loader| loader.norm(draft_norm, loader.width).map(Output::Norm),
+    )?;
+    Ok(decoder)
+}
+
+/// The blocks that a layer is made of.
+pub struct Blocks {
+    pub attention: AttentionConfig,
+    delta: DeltaConfig,
+    experts: ExpertsConfig,
+    shared_width: usize,
+}
+
+impl Blocks {
+    /// `gguf_gate` is the delta blocks' activation in a GGUF, which does not name it.
+    pub fn read(loader: &Loader, gguf_gate: &str) -> Result<(Self, Rotary)> {
+        let settings = loader.settings;
+        let delta = DeltaConfig::read(&settings, if loader.is_gguf() { gguf_gate } else { "silu" })?;
+        settings.refuse("attention without a gate", Name("attn_output_gate", ""), &[Flag(true)])?;
+        let attention =
+            AttentionConfig { gated: true, head_norms: true, ..AttentionConfig::read(loader)? };
+        // Without a width for the rotation, llama.cpp turns the whole head and transformers a quarter.
+        let fraction = if loader.is_gguf() { 1.0 } else { 0.25 };
+        let rotary = Rotary::partial(&settings, attention.head_width, fraction)?;
+
+        let normalize = Name("norm_topk_prob", "expert_weights_norm");
+        settings.refuse("unnormalized router weights", normalize, &[Flag(true)])?;
+        let expert_width = Name("moe_intermediate_size", "expert_feed_forward_length");
+        let experts = ExpertsConfig::read(&settings, expert_width, true)?;
+        let shared_width = Name("shared_expert_intermediate_size", "expert_shared_feed_forward_length");
+        let shared_width = settings.count(shared_width, 1..=MAXIMUM_WIDTH)?;
+        Ok((Self { attention, delta, experts, shared_width }, rotary))
+    }
+
+    pub fn mixer(&self, loader: &mut Loader, is_recurrent: bool) -> Result<Mixer> {
+        Ok(if is_recurrent {
+            Mixer::GatedDelta(self.delta.load(loader)?.into())
         } else {
-            Mixer::Attention(attention.load(loader)?)
-        };
-        let shared = SharedExpert::load(loader, shared_width)?;
-        let experts = experts.load(loader, Some(shared))?;
-        Layer::load(loader, mixer, Name(EXPERTS_NORM.0, "post_attention_norm.weight"), experts)
-    })
+            Mixer::Attention(self.attention.load(loader)?.into())
+        })
+    }
+
+    pub fn experts(&self, loader: &mut Loader) -> Result<Experts> {
+        let shared = SharedExpert::load(loader, self.shared_width)?;
+        self.experts.load(loader, Some(shared))
+    }
 }
 
 /// For each layer, whether it is a gated delta one. A list overrides the interval.
-fn recurrent_layers(settings: &Settings) -> Result<Vec<bool>> {
+pub fn recurrent_layers(settings: &Settings, kinds: &[&str]) -> Result<Vec<bool>> {
     let layers = layer_count(settings)?;
-    if let Some(kinds) = layer_types(settings, &["linear_attention", "full_attention"])? {
-        return Ok(kinds.iter().map(|&kind| kind == "linear_attention").collect());
-    }
-    let list = Name("", "attention.recurrent_layers");
-    if let Some(gguf) = settings.gguf().filter(|gguf| gguf.contains(&settings.key(list))) {
-        return match gguf.integers(&settings.key(list)).as_ref().and_then(|all| all.get(..layers)) {
-            Some(flags) => Ok(flags.iter().map(|&flag| flag != 0).collect()),
-            None => Err(settings.invalid(list, format_args!("a list of {layers} flags"))),
-        };
+    if let Some(listed) = layers_of_kind(settings, kinds, Name("", "attention.recurrent_layers"))? {
+        return Ok(listed);
     }
     let interval = Name("full_attention_interval", "full_attention_interval");
     let interval = settings.optional_count(interval, 1..=u32::MAX as usize)?.unwrap_or(4);

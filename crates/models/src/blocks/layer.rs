@@ -1,0 +1,96 @@
+//! What a decoder asks of a layer, and the layer that most families have.
+
+use std::fmt::Debug;
+use std::ops::Range;
+
+use spillway_formats::Result;
+use spillway_ops::{Norm, Rows};
+
+use super::{Attention, Experts, GatedDelta};
+use crate::loader::Loader;
+use crate::settings::Name;
+use crate::step::Step;
+
+pub const MIXER_NORM: Name = Name("input_layernorm.weight", "attn_norm.weight");
+pub const EXPERTS_NORM: Name = Name("post_attention_layernorm.weight", "ffn_norm.weight");
+/// The same, as llama.cpp names it in later families.
+pub const POST_MIXER_NORM: Name = Name(EXPERTS_NORM.0, "post_attention_norm.weight");
+
+/// A layer changes the residual stream `x` of a whole pass, in two steps.
+pub trait Layer: Debug + Send + Sync {
+    fn mix_tokens(&self, step: &mut Step, x: Rows);
+
+    fn add_experts(&self, step: &mut Step, x: Rows) -> spillway_ops::Result<()>;
+
+    /// Adds the pass's first so many tentative tokens to the layer's recurrent state.
+    fn accept(&self, _: &mut Step, _tokens: usize) {}
+}
+
+/// What carries information between tokens.
+#[derive(Debug)]
+pub enum Mixer {
+    Attention(Box<Attention>),
+    GatedDelta(Box<GatedDelta>),
+}
+
+impl Mixer {
+    pub fn forward(&self, step: &mut Step, x: Rows, block: Range<usize>) -> Rows {
+        match self {
+            Self::Attention(attention) => attention.forward(step, x, block),
+            Self::GatedDelta(delta) => delta.forward(step, x, block),
+        }
+    }
+
+    pub fn accept(&self, step: &mut Step, tokens: usize) {
+        if let Self::GatedDelta(delta) = self {
+            delta.accept(step, tokens);
+        }
+    }
+}
+
+/// `x += scale * mixer(norm(x))`, then `x += scale * experts(norm(x))`.
+#[derive(Debug)]
+pub struct PreNorm {
+    mixer_norm: Norm,
+    mixer: Mixer,
+    experts_norm: Norm,
+    experts: Experts,
+    scale: f32,
+}
+
+impl PreNorm {
+    pub fn load(loader: &mut Loader, mixer: Mixer, experts_norm: Name, experts: Experts) -> Result<Self> {
+        let mixer_norm = loader.norm(MIXER_NORM, loader.width)?;
+        let experts_norm = loader.norm(experts_norm, loader.width)?;
+        Ok(Self { mixer_norm, mixer, experts_norm, experts, scale: 1.0 })
+    }
+
+    pub fn scaled(self, scale: f32) -> Self {
+        Self { scale, ..self }
+    }
+}
+
+impl Layer for PreNorm {
+    fn mix_tokens(&self, step: &mut Step, x: Rows) {
+        self.experts.anticipate(step, x, Some(self.experts_norm));
+        step.for_each_block(|step, block| {
+            let x = x.slice(block.clone());
+            let normed = step.rms_norm(x, self.mixer_norm);
+            let mixed = self.mixer.forward(step, normed, block);
+            step.ops.add_scaled(x, mixed, self.scale);
+        });
+    }
+
+    fn add_experts(&self, step: &mut Step, x: Rows) -> spillway_ops::Result<()> {
+        let normed = step.rows(x.count, x.width);
+        self.experts.route(step, |step, block| {
+            step.ops.rms_norm(normed.slice(block.clone()), x.slice(block.clone()), self.experts_norm);
+            normed.slice(block)
+        })?;
+        self.experts.add_to(step, x, normed, self.scale)
+    }
+
+    fn accept(&self, step: &mut Step, tokens: usize) {
+        self.mixer.accept(step, tokens);
+    }
+}

@@ -1,0 +1,198 @@
+//! Embeddings of the last few tokens together, hashed into a table that stays in the file.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use spillway_formats::{Error, Extent, Matrix, Result};
+use spillway_ops::{Convolution, Norm, Operations, Rows, Rowwise, State, Transform, VectorId};
+
+use super::Projection;
+use super::recurrence::{Recurrence, Target};
+use crate::loader::{Loader, ReadBytes};
+use crate::settings::{MAXIMUM_WIDTH, Name};
+use crate::step::Step;
+
+const MAXIMUM_ORDER: usize = 8;
+const MAXIMUM_HEADS: usize = 64;
+
+/// The multipliers of the tokens, and each head's first row and count of rows.
+const CONSTANTS: [Name; 3] = [
+    Name("ple.ple_embedding.layer_multipliers", "ple.layer_multipliers"),
+    Name("ple.ple_embedding.ngram_heads_offsets", "ple.head_offsets"),
+    Name("ple.ple_embedding.ngram_heads_vocab_sizes", "ple.head_vocab_sizes"),
+];
+
+/// Which rows of the table a token has.
+#[derive(Debug)]
+pub struct Ngrams {
+    /// The table's rows, in pieces of one encoding.
+    pub shards: Vec<Matrix>,
+    /// The longest n-gram. Those of each length from two on have as many heads.
+    order: usize,
+    heads_per_order: usize,
+    /// No n-gram reaches across it, and it stands for the tokens that are missing.
+    end_token: u32,
+    /// Where a folder has the constants. A GGUF has them in its header.
+    stored: [Extent; 3],
+    constants: OnceLock<[Vec<i64>; 3]>,
+}
+
+impl Ngrams {
+    /// The loader is in the layer that uses them.
+    pub fn load(loader: &mut Loader) -> Result<Self> {
+        let settings = loader.settings;
+        let order = settings.count(Name("ngram_size", "ple.ngram_size"), 2..=MAXIMUM_ORDER)?;
+        let heads_per_order = Name("heads_per_ngram", "ple.heads_per_ngram");
+        let heads_per_order = settings.count(heads_per_order, 1..=MAXIMUM_HEADS / (order - 1))?;
+        let end = Name("eos_token_id", "ple.eos_token_id");
+        let end_token = match settings.integers(end).as_deref() {
+            Some([first, ..]) => *first as u32,
+            _ => settings.count(end, 0..=u32::MAX as usize)? as u32,
+        };
+        let heads = (order - 1) * heads_per_order;
+        let all = settings.optional_count(Name("ple_embed_dim", ""), 1..=MAXIMUM_WIDTH)?;
+        let width = settings.optional_count(Name("", "embedding_length_per_layer_input"), 1..=MAXIMUM_WIDTH / heads)?;
+        let shards = Self::shards(loader, width.unwrap_or(all.unwrap_or(loader.width).div_ceil(heads)))?;
+        let (stored, constants) = (Default::default(), OnceLock::new());
+        let mut ngrams = Self { shards, order, heads_per_order, end_token, stored, constants };
+        if loader.is_gguf() {
+            let constants = CONSTANTS.map(|name| settings.integers(name).unwrap_or_default());
+            ngrams.set_constants(constants).map_err(|cause| Error::damaged(&settings.path(), cause))?;
+        } else {
+            for (index, count) in [order, heads, heads].into_iter().enumerate() {
+                ngrams.stored[index] = loader.integers(CONSTANTS[index], count)?;
+            }
+        }
+        Ok(ngrams)
+    }
+
+    fn shards(loader: &mut Loader, width: usize) -> Result<Vec<Matrix>> {
+        let stem = loader.full_name(Name("ple.ple_embedding.ngram_embedding", ""));
+        let parts = (0..).map(|number| format!("{stem}.shard_{number}.weight"));
+        let mut names = Vec::from_iter(parts.take_while(|name| loader.catalog.contains(name)));
+        if names.is_empty() {
+            names.push(if loader.is_gguf() { "per_layer_token_embd.weight".into() } else { stem + ".weight" });
+        }
+        let mut shards: Vec<Matrix> = Vec::new();
+        for name in names {
+            let rows = loader.rows_of(&name);
+            shards.push(loader.find_table(name, &[rows, width])?);
+        }
+        if shards.iter().any(|shard| shard.encoding != shards[0].encoding) {
+            return Err(loader.settings.beyond_limits("the n-gram table must have one encoding"));
+        }
+        Ok(shards)
+    }
+
+    pub fn read_constants(&self, read: ReadBytes) -> Result<(), String> {
+        if self.constants.get().is_some() {
+            return Ok(());
+        }
+        let mut constants: [Vec<i64>; 3] = Default::default();
+        for (integers, extent) in constants.iter_mut().zip(self.stored) {
+            let mut bytes = vec![0; extent.bytes];
+            read(extent, &mut bytes)?;
+            integers.extend(bytes.as_chunks().0.iter().copied().map(i64::from_le_bytes));
+        }
+        self.set_constants(constants)
+    }
+
+    fn set_constants(&self, constants: [Vec<i64>; 3]) -> Result<(), String> {
+        let [multipliers, starts, counts] = &constants;
+        let rows = self.shards.iter().map(|shard| shard.rows as i64).sum::<i64>().min(u32::MAX.into());
+        let fits = |(&start, &count): (&i64, &i64)| (0..rows).contains(&start) && (1..=rows - start).contains(&count);
+        let heads = starts.iter().zip(counts).filter(|&head| fits(head)).count();
+        if [multipliers.len(), starts.len(), counts.len(), heads] != [self.order, self.heads(), heads, self.heads()] {
+            return Err("has n-gram constants that do not fit its n-gram table".into());
+        }
+        _ = self.constants.set(constants);
+        Ok(())
+    }
+
+    /// Rows for each token.
+    pub fn heads(&self) -> usize {
+        (self.order - 1) * self.heads_per_order
+    }
+
+    pub(crate) fn width(&self) -> usize {
+        self.heads() * self.shards[0].columns
+    }
+
+    /// Fills `rows` for the first of `tokens`, which go back from it to the start of the sequence.
+    pub fn rows(&self, mut tokens: impl Iterator<Item = u32>, rows: &mut [u32]) {
+        let [multipliers, starts, counts] = self.constants.get().expect("the constants were read");
+        let own = tokens.next().expect("there is a token");
+        let mut earlier = tokens.take_while(|&token| token != self.end_token).fuse();
+        let mut hash = i64::from(own).wrapping_mul(multipliers[0]);
+        for (head, row) in rows.iter_mut().enumerate() {
+            if head.is_multiple_of(self.heads_per_order) {
+                let token = i64::from(earlier.next().unwrap_or(self.end_token));
+                hash ^= token.wrapping_mul(multipliers[1 + head / self.heads_per_order]);
+            }
+            *row = (starts[head] + hash.rem_euclid(counts[head])) as u32;
+        }
+    }
+}
+
+/// Adds a token's n-gram embeddings to each residual stream, as far as they match it.
+#[derive(Debug)]
+pub struct NgramBlock {
+    keys: Projection,
+    value: Projection,
+    key_norm: Norm,
+    query_norm: Norm,
+    convolution_norm: Norm,
+    convolution: VectorId,
+    dilation: usize,
+    history: Recurrence<1>,
+}
+
+impl NgramBlock {
+    pub fn load(loader: &mut Loader, ngrams: &Ngrams, streams: usize) -> Result<Self> {
+        let (width, dilation) = (streams * loader.width, ngrams.order);
+        let taps = loader.settings.count(Name("ple_conv_kernel_size", "ple.conv_kernel"), 2..=8)?;
+        loader.within(loader.full_name(Name("ple.", "ple_")), |loader| {
+            let mut norm = |name| loader.norm(Name(name, name), width);
+            Ok(Self {
+                key_norm: norm("norm_key.weight")?,
+                query_norm: norm("norm_query.weight")?,
+                convolution_norm: norm("norm_conv.weight")?,
+                keys: loader.projection(Name("key_proj.weight", "key.weight"), width, ngrams.width())?,
+                value: loader.projection(Name("value_proj.weight", "value.weight"), loader.width, ngrams.width())?,
+                convolution: loader.vector(Name("conv1d.weight", "conv1d.weight"), &[width, taps], Transform::None)?,
+                dilation,
+                history: Recurrence::new(loader, State::History { rows: (taps - 1) * dilation, width }, [width]),
+            })
+        })
+    }
+
+    pub fn add_to(&self, step: &mut Step, x: Rows, block: Range<usize>) {
+        let embedded = step.frame.ngrams.slice(block.clone());
+        let [keys, value] = [self.keys, self.value].map(|projection| step.project(embedded, projection));
+        let normed_keys = step.norm_groups(keys, value.width, self.key_norm);
+        let queries = step.norm_groups(x, value.width, self.query_norm);
+        let gates = step.rows(x.count, x.width / value.width);
+        step.ops.rowwise(gates, Rowwise::MatchStreams { keys: normed_keys, queries });
+
+        let (gated, convolved) = (keys, queries);
+        step.ops.rowwise(gated, Rowwise::Fill(0.0));
+        step.ops.rowwise(gated, Rowwise::AddToStreams { from: value, gates, gate_scale: 1.0, scale: 1.0 });
+        let input = step.norm_groups(gated, value.width, self.convolution_norm);
+        self.history.run(step, block, [input], |ops, target, rows| {
+            self.convolve(ops, target, convolved.slice(rows.clone()), input.slice(rows));
+        });
+        step.ops.add_scaled(x, gated, 1.0);
+        step.ops.add_scaled(x, convolved, 1.0);
+    }
+
+    pub fn accept(&self, step: &mut Step, tokens: usize) {
+        let (target, [input]) = self.history.accepted(step, tokens);
+        let out = step.rows(tokens, input.width);
+        self.convolve(step.ops, target, out, input);
+    }
+
+    fn convolve(&self, ops: &mut dyn Operations, target: Target, out: Rows, input: Rows) {
+        let (Target { state, sequence, position }, weights, dilation) = (target, self.convolution, self.dilation);
+        ops.convolve(out, &Convolution { input, weights, dilation, state, sequence, position });
+    }
+}

@@ -1,0 +1,161 @@
+//! Gemma 4 MoE: attention to a sliding window, or in some layers to everything with wider heads;
+//! then routed experts beside a dense MLP. Every block is normed both before and after.
+
+use spillway_formats::Result;
+use spillway_ops::{Activation, Gating, Norm, Rows, Rowwise, Transform, VectorId};
+
+use super::sliding_layers;
+use crate::blocks::{
+    Attention, AttentionConfig, Decoder, Experts, ExpertsConfig, KEY_NORM, KEYS, Layer, MIXER_NORM,
+    POST_MIXER_NORM, Projection, Rotary, VALUES,
+};
+use crate::loader::Loader;
+use crate::settings::Setting::{Absent, Flag, Number, Text};
+use crate::settings::{MAXIMUM_WIDTH, Name};
+use crate::step::Step;
+
+pub fn load(loader: &mut Loader) -> Result<Decoder> {
+    let settings = loader.settings;
+    let per_layer = Name("hidden_size_per_layer_input", "embedding_length_per_layer_input");
+    settings.refuse("embeddings for each layer", per_layer, &[Number(0.0)])?;
+    let shared = Name("num_kv_shared_layers", "attention.shared_kv_layers");
+    settings.refuse("layers that share keys and values", shared, &[Number(0.0)])?;
+    settings.refuse("layers without experts", Name("enable_moe_block", ""), &[Flag(true)])?;
+    settings.refuse("attention to later text", Name("use_bidirectional_attention", ""), &[Text("vision")])?;
+    let activation = Name("hidden_activation", "");
+    settings.refuse("an activation other than GELU", activation, &[Text("gelu_pytorch_tanh")])?;
+
+    let (sliding, window) = sliding_layers(&settings, 6)?;
+    let local = AttentionConfig { window: Some(window), ..attention(loader, &sliding, true)? };
+    let global = AttentionConfig { rotary: 1, ..attention(loader, &sliding, false)? };
+    let base = |name, default| settings.positive(name, default);
+    let local_base = base(Name("rope_parameters.sliding_attention.rope_theta", "rope.freq_base_swa"), 1e4)?;
+    let global_base = base(Name("rope_parameters.full_attention.rope_theta", "rope.freq_base"), 1e6)?;
+    let rotaries = vec![Rotary::new(local.head_width, local_base), proportional(loader, global.head_width, global_base)?];
+
+    let expert_width = Name("moe_intermediate_size", "expert_feed_forward_length");
+    let experts = ExpertsConfig { gating: Gating::Gelu, ..ExpertsConfig::read(&settings, expert_width, true)? };
+    let dense_width = settings.count(Name("intermediate_size", "feed_forward_length"), 1..=MAXIMUM_WIDTH)?;
+
+    let mut decoder = Decoder::load(loader, rotaries, |loader, layer| {
+        let attention = if sliding[layer] { local } else { global }.load(loader)?;
+        GemmaLayer::load(loader, attention, experts, dense_width)
+    })?;
+    decoder.embedding_scale = (loader.width as f32).sqrt();
+    Ok(decoder)
+}
+
+/// The attention of one kind of layer. Configurations spell its shape in three ways, so it is taken
+/// from the first such layer's tensors.
+fn attention(loader: &mut Loader, sliding: &[bool], is_sliding: bool) -> Result<AttentionConfig> {
+    let layer = sliding.iter().position(|&sliding| sliding == is_sliding).unwrap_or(0);
+    loader.in_layer(layer, |loader| {
+        let [head_width, key_rows] = [KEY_NORM, KEYS].map(|name| loader.rows_of(&loader.full_name(name)));
+        Ok(AttentionConfig {
+            head_norms: true,
+            value_norm: true,
+            keys_are_values: !loader.has(VALUES),
+            scale: 1.0,
+            ..AttentionConfig::new(loader, key_rows / head_width.max(1), head_width)?
+        })
+    })
+}
+
+/// Only the fastest of the head's pairs turn. A GGUF stills the others by dividing their frequencies.
+fn proportional(loader: &mut Loader, head_width: usize, base: f32) -> Result<Rotary> {
+    let (settings, rotary) = (loader.settings, Rotary::new(head_width, base));
+    if loader.is_gguf() {
+        return rotary.divided_by(loader, Name("", "rope_freqs.weight"));
+    }
+    let kind = Name("rope_parameters.full_attention.rope_type", "");
+    settings.refuse("RoPE scaling", kind, &[Text("proportional")])?;
+    settings.refuse("RoPE scaling", Name("rope_parameters.full_attention.factor", ""), &[Number(1.0)])?;
+    settings.refuse("RoPE scaling", Name("rope_parameters.sliding_attention.rope_type", ""), &[Text("default")])?;
+    let default = if settings.get(kind) == Absent { 0.25 } else { 1.0 };
+    let fraction = settings.positive(Name("rope_parameters.full_attention.partial_rotary_factor", ""), default)?;
+    Ok(rotary.with_turning((fraction * head_width as f32 / 2.0) as usize))
+}
+
+#[derive(Debug)]
+struct GemmaLayer {
+    attention: Attention,
+    /// Before and after each block.
+    attention_norms: [Norm; 2],
+    dense_norms: [Norm; 2],
+    experts_norms: [Norm; 2],
+    /// Gate, up and down.
+    dense: [Projection; 3],
+    router_norm: Norm,
+    experts: Experts,
+    sum_norm: Norm,
+    scale: VectorId,
+}
+
+impl GemmaLayer {
+    fn load(loader: &mut Loader, attention: Attention, experts: ExpertsConfig, dense_width: usize) -> Result<Self> {
+        let width = loader.width;
+        let mut norm = |name| loader.norm(name, width);
+        Ok(Self {
+            attention,
+            attention_norms: [norm(MIXER_NORM)?, norm(POST_MIXER_NORM)?],
+            dense_norms: [
+                norm(Name("pre_feedforward_layernorm.weight", "ffn_norm.weight"))?,
+                norm(Name("post_feedforward_layernorm_1.weight", "post_ffw_norm_1.weight"))?,
+            ],
+            experts_norms: [
+                norm(Name("pre_feedforward_layernorm_2.weight", "pre_ffw_norm_2.weight"))?,
+                norm(Name("post_feedforward_layernorm_2.weight", "post_ffw_norm_2.weight"))?,
+            ],
+            router_norm: norm(Name("router.scale", "ffn_gate_inp.scale"))?,
+            sum_norm: norm(Name("post_feedforward_layernorm.weight", "post_ffw_norm.weight"))?,
+            dense: [
+                loader.projection(Name("mlp.gate_proj.weight", "ffn_gate.weight"), dense_width, width)?,
+                loader.projection(Name("mlp.up_proj.weight", "ffn_up.weight"), dense_width, width)?,
+                loader.projection(Name("mlp.down_proj.weight", "ffn_down.weight"), width, dense_width)?,
+            ],
+            experts: ExpertsConfig { scales: Some(Name("router.per_expert_scale", "ffn_down_exps.scale")), ..experts }
+                .load(loader, None)?,
+            scale: loader.vector(Name("layer_scalar", "layer_output_scale.weight"), &[1], Transform::None)?,
+        })
+    }
+}
+
+impl Layer for GemmaLayer {
+    fn mix_tokens(&self, step: &mut Step, x: Rows) {
+        self.experts.anticipate(step, x, Some(self.router_norm));
+        step.for_each_block(|step, block| {
+            let x = x.slice(block.clone());
+            let normed = step.rms_norm(x, self.attention_norms[0]);
+            let attended = self.attention.forward(step, normed, block);
+            step.ops.rms_norm(normed, attended, self.attention_norms[1]);
+            step.ops.add_scaled(x, normed, 1.0);
+        });
+    }
+
+    fn add_experts(&self, step: &mut Step, x: Rows) -> spillway_ops::Result<()> {
+        self.experts.route(step, |step, block| {
+            let normed = step.rms_norm(x.slice(block), self.router_norm);
+            step.ops.rowwise(normed, Rowwise::Scale((x.width as f32).sqrt().recip()));
+            normed
+        })?;
+        // The dense MLP runs while the experts are being read.
+        let [sum, normed, routed] = [(); 3].map(|()| step.rows(x.count, x.width));
+        step.for_each_block(|step, block| {
+            let normed = step.rms_norm(x.slice(block.clone()), self.dense_norms[0]);
+            let [gate, up] = [self.dense[0], self.dense[1]].map(|projection| step.project(normed, projection));
+            step.ops.rowwise(gate, Rowwise::Activate { activation: Activation::Gelu, scale: 1.0 });
+            step.ops.rowwise(gate, Rowwise::Multiply(up));
+            let down = step.project(gate, self.dense[2]);
+            step.ops.rms_norm(sum.slice(block), down, self.dense_norms[1]);
+        });
+        step.ops.rms_norm(normed, x, self.experts_norms[0]);
+        step.ops.rowwise(routed, Rowwise::Fill(0.0));
+        self.experts.add_to(step, routed, normed, 1.0)?;
+        step.ops.rms_norm(normed, routed, self.experts_norms[1]);
+        step.ops.add_scaled(sum, normed, 1.0);
+        step.ops.rms_norm(normed, sum, self.sum_norm);
+        step.ops.add_scaled(x, normed, 1.0);
+        step.ops.rowwise(x, Rowwise::MultiplyVector(self.scale));
+        Ok(())
+    }
+}

@@ -1,0 +1,35 @@
+//! gpt-oss: attention with sinks, to a short window in every other layer, then routed experts
+//! whose activation is clamped. Every projection has a bias.
+
+use spillway_formats::Result;
+use spillway_ops::Gating;
+
+use super::sliding_layers;
+use crate::blocks::{AttentionConfig, Decoder, ExpertsConfig, Mixer, POST_MIXER_NORM, PreNorm, Rotary};
+use crate::loader::Loader;
+use crate::settings::Name;
+use crate::settings::Setting::Flag;
+
+pub fn load(loader: &mut Loader) -> Result<Decoder> {
+    let settings = loader.settings;
+    settings.refuse("attention without biases", Name("attention_bias", ""), &[Flag(true)])?;
+    loader.has_biases = true;
+    let (sliding, window) = sliding_layers(&settings, 2)?;
+    let attention = AttentionConfig { sinks: true, ..AttentionConfig::read_shape(loader)? };
+    let rotary = Rotary::yarn(&settings, attention.head_width)?;
+
+    let gating = Gating::Clamped {
+        slope: settings.positive(Name("swiglu_alpha", ""), 1.702)?,
+        limit: settings.positive(Name("swiglu_limit", ""), 7.0)?,
+    };
+    // A softmax over the picked experts alone is the same as normalizing their probabilities.
+    let experts = ExpertsConfig::read(&settings, Name("intermediate_size", "expert_feed_forward_length"), true)?;
+    let experts = ExpertsConfig { gating, fused_rows_alternate: true, ..experts };
+
+    Decoder::load(loader, vec![rotary], |loader, layer| {
+        let attention = AttentionConfig { window: sliding[layer].then_some(window), ..attention };
+        let mixer = Mixer::Attention(attention.load(loader)?.into());
+        let experts = experts.load(loader, None)?;
+        PreNorm::load(loader, mixer, POST_MIXER_NORM, experts)
+    })
+}
