@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use spillway_engine::{Backend, Effort, KeyValueBits, Options, Sampling, Size, StateOptions};
+use spillway_engine::{Backend, Drafts, Effort, KeyValueBits, Options, Sampling, Size, StateOptions};
 
 const MODEL_HELP: &str = "A GGUF file, a Hugging Face or MLX folder, owner/name[:quant] on Hugging Face, or a short name";
 
@@ -104,6 +104,9 @@ pub struct Load {
     /// The same model on another disk, to read experts from both. Repeatable
     #[arg(long, value_name = "PATH", help_heading = "Resources")]
     copy: Vec<PathBuf>,
+    /// Tokens that the model's draft head guesses ahead: auto, off, or 1 to 4. The output is the same
+    #[arg(long, value_name = "N", default_value = "auto", help_heading = "Resources")]
+    drafts: Drafts,
 }
 
 fn bits() -> impl TypedValueParser<Value = KeyValueBits> {
@@ -123,6 +126,7 @@ impl Load {
         options.threads = self.threads;
         options.backend = self.backend;
         options.key_value_bits = self.kv_bits;
+        options.drafts = self.drafts;
         options
     }
 }

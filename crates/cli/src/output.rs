@@ -79,8 +79,12 @@ impl Bar {
 
 pub fn summary(stats: &Stats) -> String {
     let picks = (stats.expert_hits + stats.expert_misses).max(1);
+    let drafts = match stats.drafted_tokens {
+        0 => String::new(),
+        drafted => format!(" ({} of {drafted} drafts were right)", stats.accepted_drafts),
+    };
     format!(
-        "{} prompt tokens ({} reused) at {:.1}/s, {} generated at {:.1}/s, {}% of experts cached, {} read, peak {}",
+        "{} prompt tokens ({} reused) at {:.1}/s, {} generated at {:.1}/s{drafts}, {}% of experts cached, {} read, peak {}",
         stats.prompt_tokens,
         stats.cached_tokens,
         stats.prefill_tokens_per_second,

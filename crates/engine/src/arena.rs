@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use spillway_models::MOST_DRAFTS;
 use spillway_ops::{Costs, MOST_SEQUENCES, SequenceId, Shares};
 
 use crate::governor::Ration;
@@ -18,12 +19,25 @@ pub const LOGIT_ROWS: usize = 8;
 /// Slots that a chunk leaves for reads in flight, where they take under a quarter of the room.
 const PREFILL_SLOTS: usize = 48;
 
+/// A plan keeps room for a checkpoint up to this size, which is enough for every gated delta model.
+/// A copy of Gemma's windows is twice that, and would take the whole cache of a small budget.
+const PLANNED_CHECKPOINT_BYTES: u64 = 128 << 20;
+
 /// Conversations that can stay in memory beside those that are being answered.
 const IDLE_SEQUENCES: usize = 3;
 
 /// The most conversations in a batch.
 pub const MOST_PARALLEL: usize = 16;
 const _: () = assert!(MOST_PARALLEL + IDLE_SEQUENCES <= MOST_SEQUENCES);
+
+/// The rows of logits that decoding takes at a time.
+pub fn decoded_rows(model: &Model, parallel: usize) -> usize {
+    parallel.max(drafted_rows(model)).min(LOGIT_ROWS)
+}
+
+fn drafted_rows(model: &Model) -> usize {
+    if model.has_drafts() { 1 + MOST_DRAFTS } else { 1 }
+}
 
 /// What a pass needs besides its scratch.
 #[derive(Clone, Copy)]
@@ -60,6 +74,11 @@ pub struct Arena {
 impl Arena {
     pub fn sequences(&self) -> usize {
         self.parallel + IDLE_SEQUENCES
+    }
+
+    /// The room that even the smallest budget has for a checkpoint.
+    pub fn planned_checkpoint_bytes(&self) -> u64 {
+        if self.checkpoint_bytes <= PLANNED_CHECKPOINT_BYTES { self.checkpoint_bytes } else { 0 }
     }
 
     /// The shares for a pass of `tokens`, which `demand` already counts.
@@ -194,13 +213,15 @@ impl Arena {
 
     fn bare_shares(&self, demand: Demand, tokens: usize) -> Shares {
         let Costs { position_step, block_tokens, .. } = self.costs;
+        // Drafting and verifying then have the same shares, whatever their lengths.
+        let [tokens, logit_rows] = [tokens, demand.logit_rows].map(|rows| rows.max(drafted_rows(&self.model)));
         Shares {
             positions: demand.positions.map(|positions| positions.next_multiple_of(position_step)),
             tokens,
             scratch_floats: self.model.network().scratch_floats(
                 tokens,
                 block_tokens,
-                demand.logit_rows,
+                logit_rows,
             ),
             slots: 0,
         }

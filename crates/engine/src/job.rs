@@ -8,6 +8,7 @@ use spillway_ops::SequenceId;
 
 use crate::arena::{MINIMUM_CHUNK_TOKENS, MOST_PARALLEL};
 use crate::conversations::Keep;
+use crate::drafts::Tally;
 use crate::runner::EachRow;
 use crate::stats::Mark;
 use crate::{Event, Prompt, Result, Session, Stats, TokenId, machine};
@@ -51,6 +52,7 @@ pub struct Job {
     /// Where it was last resumed.
     resumed_tokens: usize,
     is_restored: bool,
+    pub drafts: Tally,
 }
 
 impl Job {
@@ -78,13 +80,14 @@ impl Session {
             end: None,
             resumed_tokens: held,
             is_restored,
+            drafts: Tally::default(),
         })
     }
 
     /// Gives a job that was ended for lack of room a sequence again, for its prompt and answer.
     pub(crate) fn begin_again(&mut self, job: &mut Job, tokens: &[TokenId]) -> Result<()> {
         let fresh = self.begin(tokens, job.branches)?;
-        *job = Job { prompt_tokens: job.prompt_tokens, start: job.start, end: job.end, ..fresh };
+        *job = Job { prompt_tokens: job.prompt_tokens, start: job.start, end: job.end, drafts: job.drafts, ..fresh };
         Ok(())
     }
 
@@ -132,7 +135,7 @@ impl Session {
             self.conversations.keep(id, position, Keep::Along)?;
         }
 
-        let run = Run { sequence: id, position, tokens: self.chunk_tokens(job, tokens, most) };
+        let run = Run { sequence: id, position, tokens: self.chunk_tokens(job, tokens, most), tentative: 0 };
         let (layers, cached) = (self.model().network().layers(), job.start.tokens.min(position));
         let (mut done_in_chunk, mut stopped) = (0, false);
         let mut after_layer = |done_layers: usize| {
@@ -193,7 +196,7 @@ impl Session {
             ([Run::default(); MOST_PARALLEL], [0; MOST_PARALLEL], 0);
         for (sequence, token) in batch {
             let position = self.conversations.sequence(sequence).len();
-            (runs[rows], tokens[rows]) = (Run { sequence, position, tokens: 1 }, token);
+            (runs[rows], tokens[rows]) = (Run { sequence, position, tokens: 1, tentative: 0 }, token);
             rows += 1;
         }
         let go_on = &mut |_| ControlFlow::Continue(());
@@ -201,12 +204,6 @@ impl Session {
             .runner
             .pass(&runs[..rows], &tokens[..rows], 0..rows, go_on, each_row)
             .map(drop)
-    }
-
-    /// Decodes a job that runs alone, for which the plan has room.
-    pub(crate) fn decode_alone(&mut self, job: &Job, token: TokenId) -> Result<()> {
-        self.conversations.claim(job.sequence, self.held(job) + 1);
-        self.decode([(job.sequence, token)].into_iter(), &mut |_, _| {})
     }
 
     /// The logits that the last pass of a single sequence left.
@@ -230,6 +227,9 @@ impl Session {
             expert_misses: now.experts.misses - end.experts.misses,
             disk_bytes_read: now.disk_bytes - start.disk_bytes,
             decode_disk_bytes_read: now.disk_bytes - end.disk_bytes,
+            drafted_tokens: job.drafts.drafted,
+            accepted_drafts: job.drafts.accepted,
+            draft_seconds: job.drafts.time.as_secs_f64(),
             peak_memory_bytes: machine::peak_resident_bytes(),
         }
     }

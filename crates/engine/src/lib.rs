@@ -34,6 +34,7 @@ mod defaults;
 mod device;
 #[doc(hidden)]
 pub mod doctor;
+mod drafts;
 mod error;
 mod estimate;
 mod generate;
@@ -55,6 +56,7 @@ mod session;
 mod size;
 mod state;
 mod stats;
+mod tables;
 mod transcript;
 mod writer;
 
@@ -62,7 +64,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use estimate::Estimate;
 pub use generate::{Answer, Event, FinishReason, Logprobs};
 pub use model::Model;
-pub use options::{Backend, Options, StateOptions};
+pub use options::{Backend, Drafts, Options, StateOptions};
 pub use plan::{Item, Plan};
 pub use profile::{Phase, Phases, Profile};
 pub use prompt::Prompt;

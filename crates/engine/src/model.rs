@@ -5,16 +5,16 @@ use std::sync::Arc;
 
 use spillway_chat::{Grammars, Template};
 use spillway_formats::{Catalog, Source};
+use spillway_models::MOST_DRAFTS;
 use spillway_tokenizer::Tokenizer;
 
-use crate::{Error, ErrorKind, Options, Plan, Result, Sampling, TokenId, defaults};
+use crate::{Drafts, Error, ErrorKind, Options, Plan, Result, Sampling, TokenId, defaults};
 
 /// A model's structure, tokenizer and chat template. It holds no weights, and is cheap to clone.
 #[derive(Clone)]
-pub struct Model(Arc<Parts>);
+pub struct Model(Arc<Parts>, Arc<spillway_models::Model>);
 
 struct Parts {
-    network: spillway_models::Model,
     files: Vec<PathBuf>,
     /// The settings that are not in those files.
     configuration: String,
@@ -40,15 +40,15 @@ impl Model {
             Source::Folder(folder) => folder.config.to_string(),
             Source::Gguf(_) => String::new(),
         };
-        Ok(Self(Arc::new(Parts {
-            network,
+        let parts = Parts {
             files,
             configuration,
             tokenizer,
             template,
             sampling,
             grammars: Arc::default(),
-        })))
+        };
+        Ok(Self(Arc::new(parts), Arc::new(network)))
     }
 
     /// The family of the model at `path`, or why it cannot run. This is quicker than opening it.
@@ -58,17 +58,17 @@ impl Model {
 
     /// The family's name, for people.
     pub fn family(&self) -> &str {
-        self.0.network.family()
+        self.network().family()
     }
 
     /// The number of logits for each position.
     pub fn vocabulary_size(&self) -> usize {
-        self.0.network.vocabulary_size()
+        self.network().vocabulary_size()
     }
 
     /// The longest context that the model was made for.
     pub fn maximum_context(&self) -> usize {
-        self.0.network.maximum_context()
+        self.network().maximum_context()
     }
 
     /// The sampling that the model's files recommend.
@@ -104,11 +104,28 @@ impl Model {
     /// Decides where every byte goes. A budget that cannot work is refused here, with the smallest
     /// one that can.
     pub fn plan(&self, options: &Options) -> Result<Plan> {
-        Plan::new(self, options)
+        Plan::new(&self.with_drafts(options.drafts)?, options)
+    }
+
+    /// Whether the files have a draft head.
+    pub fn has_drafts(&self) -> bool {
+        self.network().has_drafts()
+    }
+
+    fn with_drafts(&self, drafts: Drafts) -> Result<Self> {
+        let refused = |message: &str| Err(Error::new(ErrorKind::Request, message));
+        match drafts {
+            Drafts::Fixed(0) => Ok(self.network().without_drafts().map_or_else(|| self.clone(), |network| Self(self.0.clone(), Arc::new(network)))),
+            Drafts::Fixed(_) if !self.has_drafts() => refused(
+                "this model's files have no draft head. Leave out --drafts, or use files that have one, such as a GGUF with MTP in its name.",
+            ),
+            Drafts::Fixed(drafts) if drafts > MOST_DRAFTS => refused(&format!("--drafts {drafts} is out of range. Use at most {MOST_DRAFTS}.")),
+            _ => Ok(self.clone()),
+        }
     }
 
     pub(crate) fn network(&self) -> &spillway_models::Model {
-        &self.0.network
+        &self.1
     }
 
     pub(crate) fn configuration(&self) -> &str {

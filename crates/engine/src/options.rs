@@ -2,6 +2,8 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use spillway_models::MOST_DRAFTS;
+
 use crate::{Error, ErrorKind, KeyValueBits, Size};
 
 /// How to run a model. Start from the default, which chooses everything, and set what you need.
@@ -33,6 +35,8 @@ pub struct Options {
     pub key_value_bits: KeyValueBits,
     /// How many answers a [`crate::Service`] decodes in one batch, at most 16. By default, one.
     pub parallel: Option<usize>,
+    /// Only a model with a draft head drafts, and only while one answer is being decoded.
+    pub drafts: Drafts,
     /// Plans the memory that schemas and tools need. Without it, prompts that have them are refused.
     pub constraints: bool,
     /// The caller's own memory, which the budget is to cover too.
@@ -60,6 +64,30 @@ impl StateOptions {
             folder: folder.into(),
             quota_bytes: 10_000_000_000,
             daily_limit_bytes: 50_000_000_000,
+        }
+    }
+}
+
+/// How many tokens the model's own draft head guesses ahead. The output is the same with any number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Drafts {
+    /// As many as measure fastest, which may be none.
+    #[default]
+    Auto,
+    /// So many, at most four. With zero the head is not even loaded.
+    Fixed(usize),
+}
+
+impl FromStr for Drafts {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        match (text, text.parse()) {
+            ("auto", _) => Ok(Self::Auto),
+            ("off", _) => Ok(Self::Fixed(0)),
+            (_, Ok(drafts @ ..=MOST_DRAFTS)) => Ok(Self::Fixed(drafts)),
+            _ => Err(Error::new(ErrorKind::Request, format!("use auto, off, or a number up to {MOST_DRAFTS}."))),
         }
     }
 }

@@ -116,9 +116,13 @@ impl Planner<'_> {
         conversations: usize,
     ) -> Budgets {
         let arena = self.arena(Budgets { host_bytes: 0, card_bytes: None }, context);
+        let checkpoints_bytes = match conversations {
+            1 => arena.planned_checkpoint_bytes(),
+            _ => conversations as u64 * arena.checkpoint_bytes,
+        };
         let device_bytes = arena.working_bytes(tokens, slots)
             + conversations as u64 * arena.sequence_bytes(context)
-            + arena.lent_bytes(self.borrowed_bytes(conversations));
+            + arena.lent_bytes(checkpoints_bytes + scored_rows_bytes(self.model));
         let card_bytes = self.costs.card_bytes.map(|_| device_bytes);
         let usable_bytes =
             self.host_bytes(context) + if card_bytes.is_some() { 0 } else { device_bytes };

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use spillway_models::Pass;
-use spillway_ops::{
+use spillway_ops::{Convolution, Rowwise, Selection, SequenceId, StateId, 
     Attention, Backend, Error, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations, Result,
     Rows, State,
 };
@@ -16,13 +16,13 @@ use spillway_store::Counters;
 pub struct Profile {
     /// Passes that read a prompt.
     pub prefill: Phases,
-    /// Passes of one token for each answer.
+    /// Passes of one token for each answer, and of its drafts.
     pub decode: Phases,
 }
 
 impl Profile {
     pub(crate) fn of(&mut self, pass: Pass) -> &mut Phases {
-        if pass.tokens() > pass.runs.len() { &mut self.prefill } else { &mut self.decode }
+        if pass.runs.iter().any(|run| run.tokens > 1 + run.tentative) { &mut self.prefill } else { &mut self.decode }
     }
 }
 
@@ -145,6 +145,11 @@ impl Operations for Timed<'_> {
         self.time(pick, |backend| backend.project(out, x, matrix));
     }
 
+    fn product(&mut self, out: Rows, x: Rows, weights: Rows) {
+        self.count(|all| &mut all.dense, 4 * weights.floats().len(), x.count * x.width * out.width);
+        self.time(|all| &mut all.dense, |backend| backend.product(out, x, weights));
+    }
+
     fn add_scaled(&mut self, x: Rows, y: Rows, scale: f32) {
         self.time(|all| &mut all.other, |backend| backend.add_scaled(x, y, scale));
     }
@@ -157,10 +162,24 @@ impl Operations for Timed<'_> {
         self.time(|all| &mut all.other, |backend| backend.add_gated(x, y, gate));
     }
 
+    fn rowwise(&mut self, x: Rows, operation: Rowwise) {
+        self.time(|all| &mut all.other, |backend| backend.rowwise(x, operation));
+    }
+
+    fn select(&mut self, out: Rows, selection: &Selection) {
+        self.time(|all| &mut all.attention, |backend| backend.select(out, selection));
+    }
+
     fn attend(&mut self, out: Rows, attention: &Attention) {
-        let (first, tokens) = (attention.position, out.count);
-        let bytes = self.manifest.states[attention.state.0].bytes(first + tokens);
-        let pairs = tokens * first + tokens * (tokens + 1) / 2;
+        let (state, end) = (self.manifest.states[attention.state.0], attention.position + out.count);
+        let most_seen = match (state, attention.picked) {
+            (State::Window(window), _) => window.positions,
+            (_, Some(picked)) => picked.groups.width * picked.group_positions,
+            _ => end,
+        };
+        let pairs: usize = (attention.position + 1..=end).map(|seen| seen.min(most_seen)).sum();
+        let position_bytes = 2 * size_of::<u16>() * attention.keys.width;
+        let bytes = end.min(most_seen + out.count - 1) * position_bytes;
         self.count(|all| &mut all.attention, bytes, 2 * pairs * out.width);
         self.time(|all| &mut all.attention, |backend| backend.attend(out, attention));
     }
@@ -173,7 +192,15 @@ impl Operations for Timed<'_> {
         self.time(|all| &mut all.recurrence, |backend| backend.gated_delta(out, delta));
     }
 
-    fn anticipate(&mut self, mixture: MixtureId, x: Rows, norm: Norm, router: MatrixId) {
+    fn convolve(&mut self, out: Rows, convolution: &Convolution) {
+        self.time(|all| &mut all.recurrence, |backend| backend.convolve(out, convolution));
+    }
+
+    fn copy_state(&mut self, sequence: SequenceId, from: StateId, to: StateId) {
+        self.time(|all| &mut all.recurrence, |backend| backend.copy_state(sequence, from, to));
+    }
+
+    fn anticipate(&mut self, mixture: MixtureId, x: Rows, norm: Option<Norm>, router: MatrixId) {
         self.time(|all| &mut all.routing, |backend| backend.anticipate(mixture, x, norm, router));
     }
 

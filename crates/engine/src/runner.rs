@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use spillway_models::{Pass, Run};
 use spillway_ops::{Backend, MOST_SEQUENCES, MixtureId, Operations, SequenceId, Shares};
-use spillway_store::{Files, Table};
+use spillway_store::Files;
 
-use crate::arena::{Arena, Demand, LOGIT_ROWS};
+use crate::arena::{Arena, Demand, LOGIT_ROWS, decoded_rows};
 use crate::profile::{Profile, timed};
 use crate::sequence::Sequence;
 use crate::state::{self, Part};
+use crate::tables::Tables;
 use crate::{Error, ErrorKind, Model, Result, TokenId};
 
 /// Hot experts are read so many at a time, which gives each layer several reads in flight.
@@ -22,12 +23,11 @@ pub type AfterLayer<'a> = &'a mut dyn FnMut(usize) -> ControlFlow<()>;
 /// Called with a row of the pass, and the logits after its token.
 pub type EachRow<'a> = &'a mut dyn FnMut(usize, &mut [f32]);
 
-/// The host memory for embedding rows, for state on its way and for the logits of a batch.
+/// The host memory for rows of the tables, for state on its way and for the logits of a batch.
 pub fn staging_bytes(model: &Model, parallel: usize) -> usize {
-    let embedding = model.network().embedding();
-    let embedding_bytes = Table::BATCH_ROWS * embedding.columns * 4 + Table::bytes(&embedding);
-    let logit_bytes = parallel.min(LOGIT_ROWS) * model.vocabulary_size() * 4;
-    embedding_bytes + state::layer_bytes(model) + logit_bytes
+    let logit_floats = decoded_rows(model, parallel) * model.vocabulary_size();
+    let output_floats = MOST_SEQUENCES * model.network().frame(1).previous.width;
+    Tables::bytes(model) + state::layer_bytes(model) + 4 * (logit_floats + output_floats)
 }
 
 /// The host memory for the logits of a pass that is scored.
@@ -44,25 +44,27 @@ pub struct Runner {
     /// The rows that were last asked for.
     pub logits: Vec<f32>,
     pub profile: Option<Profile>,
-    embedding: Table,
-    embedded: Vec<f32>,
+    tables: Tables,
     layer: Vec<u8>,
 }
 
 impl Runner {
     pub fn new(backend: Box<dyn Backend>, arena: Arena, files: Arc<Files>) -> Result<Self> {
-        let (model, embedding) = (&arena.model, arena.model.network().embedding());
-        let sequence =
-            || Sequence { tokens: Vec::with_capacity(arena.context), ..Sequence::default() };
+        let model = &arena.model;
+        model.network().read_constants(|extent, bytes| files.read(extent, bytes))?;
+        let sequence = || Sequence {
+            tokens: Vec::with_capacity(arena.context),
+            output: vec![0.0; model.network().frame(1).previous.width],
+            ..Sequence::default()
+        };
         Ok(Self {
             backend,
-            embedding: Table::new(&files, embedding)?,
+            tables: Tables::new(model, &files)?,
             files,
             sequences: std::iter::repeat_with(sequence).take(arena.sequences()).collect(),
             shares: Shares::default(),
             profile: None,
-            logits: vec![0.0; arena.parallel.min(LOGIT_ROWS) * model.vocabulary_size()],
-            embedded: vec![0.0; Table::BATCH_ROWS * embedding.columns],
+            logits: vec![0.0; decoded_rows(model, arena.parallel) * model.vocabulary_size()],
             layer: vec![0; state::layer_bytes(model)],
             arena,
         })
@@ -87,7 +89,7 @@ impl Runner {
             .iter_mut()
             .zip(&self.sequences)
             .for_each(|(held, sequence)| *held = sequence.len());
-        let is_scoring = logit_rows > self.arena.parallel;
+        let is_scoring = logit_rows.min(LOGIT_ROWS) > decoded_rows(model, self.arena.parallel);
         let borrowed_bytes = self.checkpoints() as u64 * self.arena.checkpoint_bytes
             + if is_scoring { scored_rows_bytes(model) } else { 0 };
         Demand { positions, logit_rows: logit_rows.min(LOGIT_ROWS), borrowed_bytes }
@@ -115,30 +117,79 @@ impl Runner {
         after_layer: AfterLayer,
         each_row: EachRow,
     ) -> Result<ControlFlow<()>> {
-        let mut demand = self.demand(rows.len());
-        for run in runs {
-            demand.positions[run.sequence.0] = run.position + run.tokens;
-            self.sequences[run.sequence.0].settled = false;
-        }
-        self.reserve(demand, tokens.len())?;
-        self.embed(tokens)?;
         let pass = Pass { runs, block_tokens: self.arena.costs.block_tokens };
-        let network = self.arena.model.network();
-        let mut phases = self.profile.as_mut().map(|profile| profile.of(pass));
-        phases.iter_mut().for_each(|phases| phases.tokens += tokens.len());
-        let forward = |ops: &mut dyn Operations| network.forward(ops, pass, after_layer);
-        if timed(&mut *self.backend, network.manifest(), phases, false, forward)?.is_break() {
+        if self.forward(pass, tokens, rows.len(), after_layer)?.is_break() {
             return Ok(ControlFlow::Break(()));
         }
         // A device reports a failure only when it is next waited for, which this does.
         self.give_logits(pass, rows, each_row)?;
-        let mut rest = tokens;
-        for run in runs {
-            let sequence = &mut self.sequences[run.sequence.0];
-            sequence.tokens.extend(rest.split_off(..run.tokens).expect("a token for each row"));
-            sequence.settled = true;
-        }
+        self.settle(pass, tokens, 0)?;
         Ok(ControlFlow::Continue(()))
+    }
+
+    /// Reads a token and the drafts after it, and keeps the drafts for as long as `draw` gives them
+    /// from the logits before. Says how many it kept.
+    pub fn verify(&mut self, run: Run, tokens: &[TokenId], draw: &mut dyn FnMut(&mut [f32]) -> Option<TokenId>) -> Result<usize> {
+        let (pass, mut accepted) = (Pass { runs: &[run], block_tokens: self.arena.costs.block_tokens }, 0);
+        _ = self.forward(pass, tokens, run.tokens, &mut |_| ControlFlow::Continue(()))?;
+        self.give_logits(pass, 0..run.tokens, &mut |row, logits| {
+            if row == accepted && draw(logits).is_some_and(|token| tokens.get(row + 1) == Some(&token)) {
+                accepted += 1;
+            }
+        })?;
+        self.arena.model.network().accept(&mut *self.backend, pass, accepted);
+        self.settle(pass, tokens, run.tentative - accepted)?;
+        Ok(accepted)
+    }
+
+    /// The draft head's logits after `token`, unless they are not finite. A run beyond the end of its
+    /// sequence follows the last draft. The drafts will take the sequence to so many `positions`.
+    pub fn draft(&mut self, run: Run, token: TokenId, positions: usize) -> Result<Option<&mut [f32]>> {
+        let mut demand = self.demand(1);
+        demand.positions[run.sequence.0] = positions;
+        self.reserve(demand, 1)?;
+        let (network, sequence) = (self.arena.model.network(), &self.sequences[run.sequence.0]);
+        let (frame, is_chained) = (network.frame(1), run.position > sequence.len());
+        self.tables.write_embedding(&mut *self.backend, frame, token)?;
+        if !is_chained {
+            self.backend.write(frame.x, &sequence.output);
+        }
+        let logits = &mut self.logits[..network.vocabulary_size()];
+        network.draft(&mut *self.backend, run, is_chained, logits)?;
+        Ok(are_finite(logits).then_some(logits))
+    }
+
+    fn forward(&mut self, pass: Pass, tokens: &[TokenId], logit_rows: usize, after_layer: AfterLayer) -> Result<ControlFlow<()>> {
+        let mut demand = self.demand(logit_rows);
+        for run in pass.runs {
+            demand.positions[run.sequence.0] = run.position + run.tokens;
+            self.sequences[run.sequence.0].settled = false;
+        }
+        self.reserve(demand, tokens.len())?;
+        self.tables.write(&mut *self.backend, (pass.runs, tokens), &self.sequences)?;
+        let network = self.arena.model.network();
+        for (number, run) in pass.runs.iter().enumerate().filter(|_| network.has_drafts()) {
+            let previous = network.frame(tokens.len()).previous.slice(number..number + 1);
+            self.backend.write(previous, &self.sequences[run.sequence.0].output);
+        }
+        let mut phases = self.profile.as_mut().map(|profile| profile.of(pass));
+        phases.iter_mut().for_each(|phases| phases.tokens += tokens.len());
+        let forward = |ops: &mut dyn Operations| network.forward(ops, pass, after_layer);
+        Ok(timed(&mut *self.backend, network.manifest(), phases, false, forward)?)
+    }
+
+    /// Adds a pass's tokens to their sequences, but for the last so many.
+    fn settle(&mut self, pass: Pass, tokens: &[TokenId], rejected: usize) -> Result<()> {
+        let (network, mut start) = (self.arena.model.network(), 0);
+        for run in pass.runs {
+            let (sequence, end) = (&mut self.sequences[run.sequence.0], start + run.tokens - rejected);
+            if network.has_drafts() {
+                self.backend.read(network.frame(tokens.len()).x.slice(end - 1..end), &mut sequence.output)?;
+            }
+            sequence.tokens.extend(&tokens[start..end]);
+            (sequence.settled, start) = (true, end);
+        }
+        Ok(())
     }
 
     /// Gives `sink` a part of a sequence's state, layer after layer.
@@ -216,7 +267,7 @@ impl Runner {
             let phases = self.profile.as_mut().map(|profile| profile.of(pass));
             let head = |ops: &mut dyn Operations| network.logits(ops, pass, rows.clone(), logits);
             timed(&mut *self.backend, network.manifest(), phases, true, head)?;
-            if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
+            if !are_finite(logits) {
                 let message = "the model gave logits that are not finite, so its weights are damaged. Download it again.";
                 return Err(Error::new(ErrorKind::Model, message));
             }
@@ -225,16 +276,8 @@ impl Runner {
         }
         Ok(())
     }
+}
 
-    /// The table stays in the file: a token needs one row of it.
-    fn embed(&mut self, tokens: &[TokenId]) -> Result<()> {
-        let input = self.arena.model.network().input(tokens.len());
-        for (number, tokens) in tokens.chunks(Table::BATCH_ROWS).enumerate() {
-            let floats = &mut self.embedded[..tokens.len() * input.width];
-            self.embedding.read(tokens, floats)?;
-            let first = number * Table::BATCH_ROWS;
-            self.backend.write(input.slice(first..first + tokens.len()), floats);
-        }
-        Ok(())
-    }
+fn are_finite(logits: &[f32]) -> bool {
+    logits.iter().fold(true, |finite, logit| finite & logit.is_finite())
 }

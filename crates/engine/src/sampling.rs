@@ -128,6 +128,13 @@ impl Sampler {
     /// The token at `position`. `logits` get the biases and the penalties. At least one is finite,
     /// and the others are minus infinity.
     pub fn draw(&mut self, logits: &mut [f32], position: usize) -> TokenId {
+        let token = self.peek(logits, position);
+        self.note(token, 1);
+        token
+    }
+
+    /// The same, but it does not count the token as drawn.
+    pub fn peek(&mut self, logits: &mut [f32], position: usize) -> TokenId {
         self.settings.logit_bias.iter().for_each(|&(token, bias)| logits[token as usize] += bias);
         self.penalize(logits);
         let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
@@ -152,9 +159,7 @@ impl Sampler {
         }
         self.candidates.retain(|&(weight, _)| weight >= min_p && weight > 0.0);
         let drawn = self.first_reaching(uniform(self.seed, position) * self.total_weight());
-        let token = self.candidates[drawn].1;
-        self.note(token, 1);
-        token
+        self.candidates[drawn].1
     }
 
     /// The log-probabilities of `token`, and of the `count` likeliest tokens, under `logits`.

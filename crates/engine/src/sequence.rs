@@ -35,6 +35,8 @@ pub struct Sequence {
     pub archived: usize,
     /// The longest chunk that its client has shown the patience for.
     pub patience_tokens: Option<usize>,
+    /// For a draft head: the decoder's output at its last token, or zeros if that is not known.
+    pub output: Vec<f32>,
 }
 
 impl Sequence {
@@ -67,7 +69,10 @@ impl Sequence {
 
     /// Forgets everything after the first `tokens`.
     pub fn truncate(&mut self, tokens: usize) {
-        self.settled &= tokens >= self.len();
+        if tokens < self.len() {
+            self.settled = false;
+            self.output.fill(0.0);
+        }
         self.tokens.truncate(tokens);
         self.checkpoints.retain(|checkpoint| checkpoint.position <= tokens);
         if self.archived > tokens {

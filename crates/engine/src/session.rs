@@ -12,11 +12,12 @@ use spillway_store::Access;
 use crate::archive::Archive;
 use crate::arena::Arena;
 use crate::conversations::Conversations;
+use crate::drafts::{Drafting, Drawer};
 use crate::job::{Branches, Job};
 use crate::runner::Runner;
-use crate::writer::Writer;
+use crate::writer::{Writer, Writing};
 use crate::{
-    Answer, Error, ErrorKind, Event, FinishReason, Model, Options, Profile, Prompt, Result,
+    Answer, Drafts, Error, ErrorKind, Event, FinishReason, Model, Options, Profile, Prompt, Result,
     Sampling, Stats, TokenId,
 };
 
@@ -29,6 +30,7 @@ pub struct Session {
     pub(crate) load_seconds: f64,
     pub(crate) memory_bytes: u64,
     pub(crate) constraints: bool,
+    pub(crate) drafting: Drafting,
 }
 
 impl Session {
@@ -59,6 +61,7 @@ impl Session {
             load_seconds: start.elapsed().as_secs_f64(),
             memory_bytes,
             constraints: options.constraints,
+            drafting: Drafting::new(options.drafts),
         })
     }
 
@@ -89,19 +92,15 @@ impl Session {
         check_constraints(prompt, self.constraints)?;
         let mut writer = Writer::new(self.model(), prompt, sampling, self.arena().context)?;
         self.with_job(prompt.tokens(), Branches::of(prompt), |session, job| {
-            let mut cancelled = session.read_all(job, prompt.tokens(), &mut on_event)?.is_break();
-            let reason = loop {
-                if cancelled {
-                    break FinishReason::Cancelled;
-                }
-                if let Some(&last) = writer.tokens().last() {
-                    session.decode_alone(job, last)?;
-                }
-                let report = &mut |event: Event| cancelled |= on_event(event).is_break();
-                if let Some(reason) = writer.step(session.logits(), report)? {
-                    break reason;
-                }
-            };
+            let (flow, mut outcome) = (session.read_all(job, prompt.tokens(), &mut on_event)?, None);
+            let writing = &mut Writing { writer: &mut writer, outcome: &mut outcome, on_event: &mut on_event };
+            if flow.is_continue() {
+                writing.draw(session.logits());
+            }
+            while let (None, Some(&last)) = (&*writing.outcome, writing.writer.tokens().last()) {
+                session.decode_alone(job, last, writing)?;
+            }
+            let reason = outcome.unwrap_or(Ok(FinishReason::Cancelled))?;
             let stats = session.stats(job, session.held(job), writer.tokens().len());
             Ok(writer.finish(reason, stats, &mut |event| _ = on_event(event)))
         })
@@ -128,7 +127,7 @@ impl Session {
             let count =
                 runner.arena.chunk_tokens(demand, sequence, tokens.len() - position, usize::MAX);
             let (run, chunk) =
-                (Run { sequence, position, tokens: count }, &tokens[position..][..count]);
+                (Run { sequence, position, tokens: count, tentative: 0 }, &tokens[position..][..count]);
             let go_on = &mut |_| ControlFlow::Continue(());
             _ = runner.pass(&[run], chunk, 0..count, go_on, &mut |at, logits| {
                 row(position + at, logits)
@@ -138,6 +137,7 @@ impl Session {
     }
 
     /// Times reading a prompt afresh, then decoding with `continuation` in place of sampled tokens.
+    /// A fixed number of drafts are made and then all taken to be right, which times their cost.
     pub fn benchmark(
         &mut self,
         prompt: &Prompt,
@@ -148,15 +148,15 @@ impl Session {
         self.forget_all();
         let archive = self.conversations.archive.take();
         let stats = self.with_job(prompt.tokens(), Branches::default(), |session, job| {
-            let (flow, mut decoded) = (session.read_all(job, prompt.tokens(), &mut on_event)?, 0);
-            while flow.is_continue()
-                && let Some(&token) = continuation.get(decoded)
-                && on_event(Event::Token(token)).is_continue()
-            {
-                session.decode_alone(job, token)?;
-                decoded += 1;
+            let flow = session.read_all(job, prompt.tokens(), &mut on_event)?;
+            let (start, is_foreseen) = (prompt.tokens().len(), session.drafting.wanted != Drafts::Auto);
+            let script = &mut Script { tokens: continuation, start, is_foreseen, drawn: 0, on_event: &mut on_event };
+            let mut next = if flow.is_continue() { script.draw(&mut []) } else { None };
+            while let Some(token) = next {
+                session.decode_alone(job, token, script)?;
+                next = continuation[..script.drawn].get(session.held(job) - start).copied();
             }
-            Ok(session.stats(job, session.held(job), decoded))
+            Ok(session.stats(job, session.held(job), script.drawn))
         });
         self.conversations.archive = archive;
         stats
@@ -202,6 +202,28 @@ impl Session {
         let result = work(self, &mut job);
         self.end(&job);
         result
+    }
+}
+
+/// An answer whose tokens are given.
+struct Script<'a> {
+    tokens: &'a [TokenId],
+    /// The position of the first.
+    start: usize,
+    /// Whether guesses are right.
+    is_foreseen: bool,
+    drawn: usize,
+    on_event: &'a mut dyn FnMut(Event) -> ControlFlow<()>,
+}
+
+impl Drawer for Script<'_> {
+    fn guess(&mut self, _: &mut [f32], position: usize) -> TokenId {
+        self.tokens.get(position - self.start).filter(|_| self.is_foreseen).map_or(0, |&token| token)
+    }
+
+    fn draw(&mut self, _: &mut [f32]) -> Option<TokenId> {
+        let token = *self.tokens.get(self.drawn)?;
+        (self.on_event)(Event::Token(token)).is_continue().then(|| self.drawn += 1).and(Some(token))
     }
 }
 

@@ -24,7 +24,7 @@ impl Part {
         let recurrent = *self == Self::Recurrent;
         let states = model.network().manifest().states.iter().enumerate();
         states
-            .filter(move |(_, state)| matches!(state, State::Delta(_)) == recurrent)
+            .filter(move |(_, state)| state.is_recurrent() == recurrent)
             .map(|(id, state)| (StateId(id), *state))
     }
 

@@ -10,7 +10,7 @@ use crate::runner::Runner;
 #[derive(Clone, Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct Stats {
-    /// `cpu` or `gpu`.
+    /// `cpu`, `gpu` or `cuda`.
     pub backend: &'static str,
     /// All the prompt's tokens.
     pub prompt_tokens: usize,
@@ -22,7 +22,7 @@ pub struct Stats {
     pub load_seconds: f64,
     /// Prompt tokens read, over the time until the first logits.
     pub prefill_tokens_per_second: f64,
-    /// Single-token passes, over the time after the first logits.
+    /// Tokens decoded, over the time after the first logits.
     pub decode_tokens_per_second: f64,
     /// Experts that decoding found in the cache.
     pub expert_hits: u64,
@@ -32,6 +32,12 @@ pub struct Stats {
     pub disk_bytes_read: u64,
     /// The part of them that was read in decode.
     pub decode_disk_bytes_read: u64,
+    /// Tokens that the draft head guessed.
+    pub drafted_tokens: u64,
+    /// Those of them that the answer then drew.
+    pub accepted_drafts: u64,
+    /// The time that guessing them took.
+    pub draft_seconds: f64,
     /// The most memory that the process has had resident.
     pub peak_memory_bytes: u64,
 }

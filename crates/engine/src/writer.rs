@@ -1,7 +1,10 @@
 //! One answer, from logits to events.
 
+use std::ops::ControlFlow;
+
 use spillway_chat::Reply;
 
+use crate::drafts::Drawer;
 use crate::prompt::refusal;
 use crate::sampling::Sampler;
 use crate::transcript::Transcript;
@@ -133,5 +136,27 @@ impl Writer {
         } else {
             FinishReason::ToolCalls
         }
+    }
+}
+
+/// A writer that takes steps for as long as its answer goes on.
+pub(crate) struct Writing<'a> {
+    pub writer: &'a mut Writer,
+    pub outcome: &'a mut Option<Result<FinishReason>>,
+    /// It may cancel the answer.
+    pub on_event: &'a mut dyn FnMut(Event) -> ControlFlow<()>,
+}
+
+impl Drawer for Writing<'_> {
+    /// The draw has the same random number as the real one will, so they agree more often than chance.
+    fn guess(&mut self, logits: &mut [f32], position: usize) -> TokenId {
+        self.writer.sampler.peek(logits, position)
+    }
+
+    fn draw(&mut self, logits: &mut [f32]) -> Option<TokenId> {
+        let mut is_cancelled = false;
+        let step = self.writer.step(logits, &mut |event| is_cancelled |= (self.on_event)(event).is_break());
+        *self.outcome = step.transpose().or(is_cancelled.then_some(Ok(FinishReason::Cancelled)));
+        self.writer.tokens.last().copied().filter(|_| self.outcome.is_none())
     }
 }

@@ -131,12 +131,11 @@ impl<'a> Loader<'a> {
         Ok(matrix)
     }
 
-    /// Finds `count` integers of 64 bits.
-    pub fn integers(&mut self, name: Name, count: usize) -> Result<Extent> {
+    pub fn integers(&mut self, name: Name, count: usize) -> Result<Vec<i64>> {
         let name = self.full_name(name);
-        let extent = self.catalog.integers(&name, count)?;
+        let integers = self.catalog.integers(&name, count)?;
         self.used.insert(name);
-        Ok(extent)
+        Ok(integers)
     }
 
     /// Finds a matrix, or a stack of them, without making it resident.

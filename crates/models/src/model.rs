@@ -40,7 +40,7 @@ impl Model {
     pub fn read_constants<E: ToString>(&self, read: impl Fn(Extent, &mut [u8]) -> Result<(), E>) -> Result<(), Error> {
         let read = &|extent, bytes: &mut [u8]| read(extent, bytes).map_err(|cause| cause.to_string());
         let rotaries = self.decoder.rotaries.iter().try_for_each(|rotary| rotary.read_constants(read));
-        let all = rotaries.and(self.ngrams().map_or(Ok(()), |ngrams| ngrams.read_constants(read)));
+        let all = rotaries.and(self.ngrams().map_or(Ok(()), Ngrams::check_constants));
         Ok(all.map_err(|cause| spillway_formats::Error::damaged(&self.path, cause))?)
     }
 

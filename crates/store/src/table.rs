@@ -14,66 +14,84 @@ pub struct Table {
     // Before `buffers`, so that reads in flight end before their memory goes.
     reader: Box<dyn Reader>,
     buffers: Region,
-    matrix: Matrix,
+    /// Its pieces, each with its first row.
+    shards: Vec<(usize, Matrix)>,
+    /// The rows that are being read.
+    rows: Vec<u32>,
     requests: Vec<Request>,
     completions: Vec<Completion>,
 }
 
 impl Table {
-    /// The most rows in one [`Self::read`].
-    pub const BATCH_ROWS: usize = 32;
+    /// The most rows in one batch.
+    pub const BATCH_ROWS: usize = 128;
     const READS: usize = 3 * Self::BATCH_ROWS;
 
-    /// The memory of a table over `matrix`.
+    /// The memory of a table over `matrix`, or over shards like it.
     pub fn bytes(matrix: &Matrix) -> usize {
         Self::READS * buffer_bytes(matrix)
     }
 
-    pub fn new(files: &Arc<Files>, matrix: Matrix) -> Result<Self> {
+    /// The `shards` follow each other, and have one width and one encoding.
+    pub fn new(files: &Arc<Files>, shards: &[Matrix]) -> Result<Self> {
+        let with_start = |end: &mut usize, shard: &Matrix| Some((std::mem::replace(end, *end + shard.rows), *shard));
         Ok(Self {
             reader: reader(files, Self::READS)?,
-            buffers: Region::new(Self::bytes(&matrix))?,
-            matrix,
+            buffers: Region::new(Self::bytes(&shards[0]))?,
+            shards: shards.iter().scan(0, with_start).collect(),
+            rows: Vec::with_capacity(Self::BATCH_ROWS),
             requests: Vec::with_capacity(Self::READS),
             completions: Vec::with_capacity(Self::READS),
         })
     }
 
-    /// Fills `out` with the values of `rows`, one after another.
-    pub fn read(&mut self, rows: &[u32], out: &mut [f32]) -> Result<()> {
-        assert!(rows.len() <= Self::BATCH_ROWS && out.len() == rows.len() * self.matrix.columns);
-        let (matrix, buffer_bytes) = (self.matrix, buffer_bytes(&self.matrix));
-        // Each plane of each row, with the read that covers it.
-        let planes = |number: usize| {
-            let planes = matrix.slice(rows[number] as usize..rows[number] as usize + 1).planes;
-            [0, 1, 2].map(|plane| {
-                let (extent, at) = (planes[plane], (3 * number + plane) * buffer_bytes);
-                let lead = extent.offset as usize % ALIGNMENT;
-                let offset = extent.offset - lead as u64;
-                (extent.bytes, Read { file: extent.file, offset, needed: lead + extent.bytes, at })
-            })
-        };
-        self.requests.clear();
-        let reads = (0..rows.len()).flat_map(planes).filter(|&(bytes, _)| bytes > 0);
-        self.requests.extend(reads.map(|(_, read)| Request {
-            read,
-            destination: self.buffers.as_ptr().wrapping_add(read.at),
-            ticket: 0,
-        }));
+    /// Starts reading a batch, in place of any that was not finished.
+    pub fn start(&mut self, rows: &[u32]) {
+        assert!(rows.len() <= Self::BATCH_ROWS);
+        _ = self.wait();
+        rows.clone_into(&mut self.rows);
+        for number in 0..rows.len() {
+            for (_, read) in self.planes(number).into_iter().filter(|&(bytes, _)| bytes > 0) {
+                let destination = self.buffers.as_ptr().wrapping_add(read.at);
+                self.requests.push(Request { read, destination, ticket: 0 });
+            }
+        }
         // SAFETY: each read has an aligned buffer of its own, which nothing looks at until all of
         // them have been collected.
         unsafe { self.reader.submit(&self.requests) };
+    }
+
+    /// Fills `out` with the values of the batch's rows, one after another.
+    pub fn finish(&mut self, out: &mut [f32]) -> Result<()> {
+        let Matrix { columns, encoding, .. } = self.shards[0].1;
+        assert_eq!(out.len(), self.rows.len() * columns);
+        self.wait()?;
+        for (number, out) in out.chunks_exact_mut(columns).enumerate() {
+            let landed = |(bytes, read): (usize, Read)| &self.buffers[read.at + read.needed - bytes..][..bytes];
+            dequantize(encoding, self.planes(number).map(landed), out);
+        }
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<()> {
         while self.completions.len() < self.requests.len() {
             self.reader.collect(true, &mut self.completions);
         }
-        self.completions.drain(..).try_for_each(|(_, result)| result)?;
-        for (number, out) in out.chunks_exact_mut(matrix.columns).enumerate() {
-            let landed = |(bytes, read): (usize, Read)| {
-                &self.buffers[read.at + read.needed - bytes..][..bytes]
-            };
-            dequantize(matrix.encoding, planes(number).map(landed), out);
-        }
-        Ok(())
+        self.requests.clear();
+        self.completions.drain(..).try_for_each(|(_, result)| result)
+    }
+
+    /// The size of each plane of one of the batch's rows, with the read that covers it.
+    fn planes(&self, number: usize) -> [(usize, Read); 3] {
+        let row = self.rows[number] as usize;
+        let (start, shard) = &self.shards[self.shards.partition_point(|shard| shard.0 <= row) - 1];
+        let planes = shard.slice(row - start..row - start + 1).planes;
+        [0, 1, 2].map(|plane| {
+            let (extent, at) = (planes[plane], (3 * number + plane) * buffer_bytes(shard));
+            let lead = extent.offset as usize % ALIGNMENT;
+            let offset = extent.offset - lead as u64;
+            (extent.bytes, Read { file: extent.file, offset, needed: lead + extent.bytes, at })
+        })
     }
 }
 

@@ -26,6 +26,8 @@ pub fn identity(model: &Model, files: &Files, numerics: &str) -> Result<Hash> {
         add(&changed.unwrap_or_default().as_nanos().to_le_bytes());
     }
     let manifest = model.network().manifest();
+    // With and without its draft head, one model has two layouts.
+    add(&manifest.states.iter().flat_map(|state| state.bytes(1).to_le_bytes()).collect::<Vec<_>>());
     let dense = manifest.matrices.iter().step_by(manifest.matrices.len().div_ceil(SAMPLES).max(1));
     let routed = manifest.mixtures.iter().take(SAMPLES).map(|mixture| &mixture.experts[0].down);
     for matrix in dense.chain(routed) {

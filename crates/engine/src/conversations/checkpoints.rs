@@ -42,8 +42,9 @@ impl Conversations {
         if !self.is_recurrent() || is_held || position == sequence.archived {
             return Ok(());
         }
-        while self.runner.checkpoints() >= self.most_checkpoints()
-            || !self.has_room(0, self.runner.arena.checkpoint_bytes)
+        // What the plan has no room for must leave the cache as much again.
+        let wanted_bytes = 2 * self.runner.arena.checkpoint_bytes - self.runner.arena.planned_checkpoint_bytes();
+        while self.runner.checkpoints() >= self.most_checkpoints() || !self.has_room(0, wanted_bytes)
         {
             if !self.drop_checkpoint(Some(id)) {
                 return Ok(());

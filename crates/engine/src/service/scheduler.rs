@@ -12,7 +12,7 @@ use super::request::Request;
 use crate::arena::MINIMUM_CHUNK_TOKENS;
 use crate::job::{Branches, Job};
 use crate::sequence::common_tokens;
-use crate::writer::Writer;
+use crate::writer::{Writer, Writing};
 use crate::{Event, FinishReason, Result, Session, TokenId};
 
 /// The status is brought up to date this often while answers are decoded.
@@ -39,6 +39,18 @@ impl Running {
         let (before, listener) = (self.writer.tokens().len(), self.request.listener());
         self.outcome = self.writer.step(logits, &mut |event| listener.event(event)).transpose();
         (self.writer.tokens().len() - before) as u64
+    }
+
+    /// The same after reading `last`, for an answer that is alone and so may draft.
+    fn write_alone(&mut self, session: &mut Session, last: TokenId) -> Result<u64> {
+        let Self { request, job, writer, outcome, .. } = self;
+        let (before, listener) = (writer.tokens().len(), request.listener());
+        let on_event = &mut |event: Event| {
+            listener.event(event);
+            ControlFlow::Continue(())
+        };
+        session.decode_alone(job, last, &mut Writing { writer, outcome, on_event })?;
+        Ok((writer.tokens().len() - before) as u64)
     }
 }
 
@@ -225,6 +237,7 @@ impl Scheduler {
     }
 
     fn decode_batch(&mut self) -> Result<()> {
+        let is_alone = self.running.len() == 1;
         let mut batch: Vec<_> =
             self.running.iter_mut().filter(|running| running.is_decoding()).collect();
         let last = |running: &&mut Running| {
@@ -239,8 +252,11 @@ impl Scheduler {
         }
         let (before, mut written) =
             (self.session.conversations.runner.backend.store().counters(), 0);
-        self.session
-            .decode(rows.into_iter(), &mut |row, logits| written += batch[row].write(logits))?;
+        if is_alone {
+            written = batch[0].write_alone(&mut self.session, rows[0].1)?;
+        } else {
+            self.session.decode(rows.into_iter(), &mut |row, logits| written += batch[row].write(logits))?;
+        }
         let (after, mut status) =
             (self.session.conversations.runner.backend.store().counters(), self.inbox.status());
         status.generated_tokens += written;

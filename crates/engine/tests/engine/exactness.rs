@@ -7,6 +7,7 @@ use spillway_engine::{
 };
 
 use crate::fixtures::*;
+pub use crate::drafts::drafts_change_no_answer;
 pub use crate::reuse::any_history_of_requests_gives_the_tokens_of_fresh_reads;
 pub use crate::service::a_batch_gives_each_request_the_answer_that_it_gets_alone;
 
@@ -24,7 +25,7 @@ pub fn mean_kl(expected: &[f32], found: &[f32], width: usize) -> f64 {
 pub fn every_fixture_matches_its_oracle(backend: Backend) {
     let read = |name: &Value| fs::read(path(name.as_str().unwrap())).unwrap();
     let cases: Vec<Value> = serde_json::from_slice(&read(&"index.json".into())).unwrap();
-    assert!(cases.len() >= 17);
+    assert!(cases.len() >= 28);
     for case in cases {
         let model = open(case["path"].as_str().unwrap());
         let tokens: Vec<TokenId> = serde_json::from_slice(&read(&case["tokens"])).unwrap();
@@ -46,7 +47,7 @@ pub fn every_fixture_matches_its_oracle(backend: Backend) {
 
 pub fn logits_do_not_depend_on_the_budget_or_the_threads(backend: Backend) {
     let tokens = random_tokens(400);
-    for model in [HYBRID, PLAIN, "granite/mlx-4bit"].map(open) {
+    for model in [HYBRID, PLAIN, "granite/mlx-4bit"].iter().chain(later(backend)).map(|name| open(name)) {
         let (tight, mut roomy) = (tight_options(&model, backend), options(backend));
         roomy.threads = Some(5);
         let expected = bits(&all_logits(&mut load(&model, &roomy), &tokens));
@@ -69,7 +70,7 @@ pub fn logits_do_not_depend_on_the_budget_or_the_threads(backend: Backend) {
 
 pub fn decoding_gives_the_logits_of_a_fresh_read(backend: Backend) {
     let tokens = random_tokens(140);
-    for model in [HYBRID, PLAIN].map(open) {
+    for model in [HYBRID, PLAIN].iter().chain(later(backend)).map(|name| open(name)) {
         let mut session = load(&model, &tight_options(&model, backend));
         let expected = all_logits(&mut session, &tokens);
         let rows: Vec<_> = expected.chunks(model.vocabulary_size()).collect();

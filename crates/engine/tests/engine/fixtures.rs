@@ -10,6 +10,12 @@ use spillway_engine::{Backend, Event, Model, Options, Session, Size, TokenId};
 pub const HYBRID: &str = "qwen35/q8_0.gguf";
 pub const PLAIN: &str = "qwen3/hf";
 
+/// The families with windows, sparse attention and n-grams. Emulated GPUs are slow, and there the
+/// conformance suite holds the same operations to the same rules.
+pub fn later(backend: Backend) -> &'static [&'static str] {
+    if backend == Backend::Cpu { &["gemma4/f16.gguf", "gpt-oss/hf", "qwen4/f16.gguf"] } else { &[] }
+}
+
 pub fn path(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/models").join(name)
 }

@@ -14,6 +14,7 @@ macro_rules! on_backend {
             any_history_of_requests_gives_the_tokens_of_fresh_reads,
             a_batch_gives_each_request_the_answer_that_it_gets_alone,
             a_stopped_prefill_leaves_no_trace,
+            drafts_change_no_answer,
             a_read_that_fails_is_an_error_and_the_session_recovers
         );
     };
@@ -32,6 +33,7 @@ macro_rules! on_backend {
 mod answers;
 mod archive;
 mod conversation;
+mod drafts;
 mod eight_bits;
 mod exactness;
 mod reuse;

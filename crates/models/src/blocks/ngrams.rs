@@ -1,14 +1,13 @@
 //! Embeddings of the last few tokens together, hashed into a table that stays in the file.
 
 use std::ops::Range;
-use std::sync::OnceLock;
 
-use spillway_formats::{Error, Extent, Matrix, Result};
+use spillway_formats::{Matrix, Result};
 use spillway_ops::{Convolution, Norm, Operations, Rows, Rowwise, State, Transform, VectorId};
 
 use super::Projection;
 use super::recurrence::{Recurrence, Target};
-use crate::loader::{Loader, ReadBytes};
+use crate::loader::Loader;
 use crate::settings::{MAXIMUM_WIDTH, Name};
 use crate::step::Step;
 
@@ -32,14 +31,12 @@ pub struct Ngrams {
     heads_per_order: usize,
     /// No n-gram reaches across it, and it stands for the tokens that are missing.
     end_token: u32,
-    /// Where a folder has the constants. A GGUF has them in its header.
-    stored: [Extent; 3],
-    constants: OnceLock<[Vec<i64>; 3]>,
+    constants: [Vec<i64>; 3],
 }
 
 impl Ngrams {
     /// The loader is in the layer that uses them.
-    pub fn load(loader: &mut Loader) -> Result<Self> {
+    pub(crate) fn load(loader: &mut Loader) -> Result<Self> {
         let settings = loader.settings;
         let order = settings.count(Name("ngram_size", "ple.ngram_size"), 2..=MAXIMUM_ORDER)?;
         let heads_per_order = Name("heads_per_ngram", "ple.heads_per_ngram");
@@ -53,17 +50,11 @@ impl Ngrams {
         let all = settings.optional_count(Name("ple_embed_dim", ""), 1..=MAXIMUM_WIDTH)?;
         let width = settings.optional_count(Name("", "embedding_length_per_layer_input"), 1..=MAXIMUM_WIDTH / heads)?;
         let shards = Self::shards(loader, width.unwrap_or(all.unwrap_or(loader.width).div_ceil(heads)))?;
-        let (stored, constants) = (Default::default(), OnceLock::new());
-        let mut ngrams = Self { shards, order, heads_per_order, end_token, stored, constants };
-        if loader.is_gguf() {
-            let constants = CONSTANTS.map(|name| settings.integers(name).unwrap_or_default());
-            ngrams.set_constants(constants).map_err(|cause| Error::damaged(&settings.path(), cause))?;
-        } else {
-            for (index, count) in [order, heads, heads].into_iter().enumerate() {
-                ngrams.stored[index] = loader.integers(CONSTANTS[index], count)?;
-            }
+        let mut constants = CONSTANTS.map(|name| settings.integers(name).unwrap_or_default());
+        for (index, count) in [order, heads, heads].into_iter().enumerate().filter(|_| settings.gguf().is_none()) {
+            constants[index] = loader.integers(CONSTANTS[index], count)?;
         }
-        Ok(ngrams)
+        Ok(Self { shards, order, heads_per_order, end_token, constants })
     }
 
     fn shards(loader: &mut Loader, width: usize) -> Result<Vec<Matrix>> {
@@ -84,28 +75,15 @@ impl Ngrams {
         Ok(shards)
     }
 
-    pub fn read_constants(&self, read: ReadBytes) -> Result<(), String> {
-        if self.constants.get().is_some() {
-            return Ok(());
-        }
-        let mut constants: [Vec<i64>; 3] = Default::default();
-        for (integers, extent) in constants.iter_mut().zip(self.stored) {
-            let mut bytes = vec![0; extent.bytes];
-            read(extent, &mut bytes)?;
-            integers.extend(bytes.as_chunks().0.iter().copied().map(i64::from_le_bytes));
-        }
-        self.set_constants(constants)
-    }
-
-    fn set_constants(&self, constants: [Vec<i64>; 3]) -> Result<(), String> {
-        let [multipliers, starts, counts] = &constants;
+    /// It is not part of loading, so that a model can be planned from its headers alone.
+    pub(crate) fn check_constants(&self) -> Result<(), String> {
+        let [multipliers, starts, counts] = &self.constants;
         let rows = self.shards.iter().map(|shard| shard.rows as i64).sum::<i64>().min(u32::MAX.into());
         let fits = |(&start, &count): (&i64, &i64)| (0..rows).contains(&start) && (1..=rows - start).contains(&count);
         let heads = starts.iter().zip(counts).filter(|&head| fits(head)).count();
         if [multipliers.len(), starts.len(), counts.len(), heads] != [self.order, self.heads(), heads, self.heads()] {
             return Err("has n-gram constants that do not fit its n-gram table".into());
         }
-        _ = self.constants.set(constants);
         Ok(())
     }
 
@@ -120,7 +98,7 @@ impl Ngrams {
 
     /// Fills `rows` for the first of `tokens`, which go back from it to the start of the sequence.
     pub fn rows(&self, mut tokens: impl Iterator<Item = u32>, rows: &mut [u32]) {
-        let [multipliers, starts, counts] = self.constants.get().expect("the constants were read");
+        let [multipliers, starts, counts] = &self.constants;
         let own = tokens.next().expect("there is a token");
         let mut earlier = tokens.take_while(|&token| token != self.end_token).fuse();
         let mut hash = i64::from(own).wrapping_mul(multipliers[0]);

@@ -1,72 +1,124 @@
 //! The tiny models on the reference back end, against other implementations.
 
 use std::fs;
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::Value;
-use spillway_formats::Catalog;
+use spillway_formats::{Catalog, Matrix};
 use spillway_models::{Model, Pass, Run};
-use spillway_ops::{Device, Shares};
+use spillway_ops::{Backend, Device, Rows, Shares};
 use spillway_reference::Reference;
-use spillway_store::Files;
+use spillway_store::{Files, Table};
 
-use crate::{fixture, read_json};
+use crate::{FAMILIES, fixture, read_json};
 
 /// Keys and values are rounded to 16 bits here, and not in the oracles: that gives up to 0.004.
 const LARGEST_ERROR: f32 = 0.01;
 const LOGIT_ROWS: usize = 7;
 
-/// The logits after every token, with no more scratch memory than the model asks for.
-fn run(path: &Path, tokens: &[usize], chunk_tokens: usize, block_tokens: usize) -> Vec<f32> {
-    let catalog = Catalog::open(path).unwrap();
-    let model = Model::new(&catalog).unwrap();
-    let files = Arc::new(Files::open(catalog.files()).unwrap());
-    let scratch_floats = model.scratch_floats(chunk_tokens, block_tokens, LOGIT_ROWS);
-    let shares = Shares {
-        positions: Shares::positions_for(1, tokens.len()),
-        tokens: chunk_tokens,
-        scratch_floats,
-        slots: 1,
-    };
-    let loaded = Box::new(Reference).load(model.manifest(), files.clone(), shares, &mut |_| {});
-    let mut backend = loaded.unwrap();
-    backend.reserve(shares).unwrap();
+/// One sequence, with no more scratch memory than the model asks for.
+struct Rig<'a> {
+    model: Model,
+    files: Arc<Files>,
+    backend: Box<dyn Backend>,
+    tokens: &'a [u32],
+    block_tokens: usize,
+    /// The decoder's output at the last token that was read.
+    output: Vec<f32>,
+}
 
-    let (embedding, vocabulary) = (model.embedding(), model.vocabulary_size());
-    let mut logits = vec![f32::NAN; tokens.len() * vocabulary];
-    let chunks = tokens.chunks(chunk_tokens).zip(logits.chunks_mut(chunk_tokens * vocabulary));
-    for (index, (chunk, logits)) in chunks.enumerate() {
-        let mut rows = vec![0.0; chunk.len() * embedding.columns];
-        for (&token, row) in chunk.iter().zip(rows.chunks_mut(embedding.columns)) {
-            files.read_floats(&embedding.slice(token..token + 1), &mut Vec::new(), row).unwrap();
+impl<'a> Rig<'a> {
+    fn new(path: &Path, tokens: &'a [u32], chunk_tokens: usize, block_tokens: usize) -> Self {
+        let catalog = Catalog::open(path).unwrap();
+        let model = Model::new(&catalog).unwrap();
+        let files = Arc::new(Files::open(catalog.files()).unwrap());
+        model.read_constants(|extent, bytes| files.read(extent, bytes)).unwrap();
+        let shares = Shares {
+            positions: Shares::positions_for(1, tokens.len() + 1),
+            tokens: chunk_tokens,
+            scratch_floats: model.scratch_floats(chunk_tokens, block_tokens, LOGIT_ROWS),
+            slots: 1,
+        };
+        let loaded = Box::new(Reference).load(model.manifest(), files.clone(), shares, &mut |_| {});
+        let mut backend = loaded.unwrap();
+        backend.reserve(shares).unwrap();
+        Self { output: vec![0.0; model.frame(1).x.width], model, files, backend, tokens, block_tokens }
+    }
+
+    fn look_up(&mut self, shards: &[Matrix], rows: &[u32], out: Rows) {
+        let (mut table, mut floats) = (Table::new(&self.files, shards).unwrap(), vec![0.0; out.floats().len()]);
+        for (rows, floats) in rows.chunks(100).zip(floats.chunks_mut(100 * shards[0].columns)) {
+            table.start(rows);
+            table.finish(floats).unwrap();
         }
-        backend.write(model.input(chunk.len()), &rows);
-        let run = Run { position: index * chunk_tokens, tokens: chunk.len(), ..Run::default() };
-        let pass = Pass { runs: &[run], block_tokens };
-        let flow = model.forward(&mut *backend, pass, &mut |_| ControlFlow::Continue(()));
+        self.backend.write(out, &floats);
+    }
+
+    /// The logits after each token of `chunk`. Of the last `tentative`, only the first `accepted` stay.
+    fn read(&mut self, chunk: Range<usize>, (tentative, accepted): (usize, usize)) -> Vec<f32> {
+        let (frame, vocabulary) = (self.model.frame(chunk.len()), self.model.vocabulary_size());
+        self.look_up(&[self.model.embedding()], &self.tokens[chunk.clone()], frame.embedded);
+        if let Some(ngrams) = self.model.ngrams() {
+            let mut rows = vec![0; chunk.len() * ngrams.heads()];
+            for (position, rows) in chunk.clone().zip(rows.chunks_mut(ngrams.heads())) {
+                ngrams.rows(self.tokens[..=position].iter().rev().copied(), rows);
+            }
+            self.look_up(&ngrams.shards.clone(), &rows, frame.ngrams);
+        }
+        if self.model.has_drafts() {
+            self.backend.write(frame.previous.slice(0..1), &self.output);
+        }
+        let run = Run { position: chunk.start, tokens: chunk.len(), tentative, ..Run::default() };
+        let (pass, backend) = (Pass { runs: &[run], block_tokens: self.block_tokens }, &mut *self.backend);
+        let flow = self.model.forward(backend, pass, &mut |_| ControlFlow::Continue(()));
         assert!(flow.unwrap().is_continue());
+        let mut logits = vec![f32::NAN; chunk.len() * vocabulary];
         for (index, out) in logits.chunks_mut(LOGIT_ROWS * vocabulary).enumerate() {
             let rows = index * LOGIT_ROWS..index * LOGIT_ROWS + out.len() / vocabulary;
-            model.logits(&mut *backend, pass, rows, out).unwrap();
+            self.model.logits(backend, pass, rows, out).unwrap();
         }
+        self.model.accept(backend, pass, accepted);
+        let kept = chunk.len() - tentative + accepted;
+        backend.read(frame.x.slice(kept - 1..kept), &mut self.output).unwrap();
+        logits.truncate(kept * vocabulary);
+        logits
     }
-    logits
+
+    fn draft(&mut self, position: usize, token: u32, is_chained: bool) -> Vec<f32> {
+        let (frame, mut logits) = (self.model.frame(1), vec![0.0; self.model.vocabulary_size()]);
+        self.look_up(&[self.model.embedding()], &[token], frame.embedded);
+        if !is_chained {
+            self.backend.write(frame.x, &self.output);
+        }
+        let run = Run { position, tokens: 1, ..Run::default() };
+        self.model.draft(&mut *self.backend, run, is_chained, &mut logits).unwrap();
+        logits
+    }
+}
+
+/// The logits after every token.
+fn run(path: &Path, tokens: &[u32], chunk_tokens: usize, block_tokens: usize) -> Vec<f32> {
+    let mut rig = Rig::new(path, tokens, chunk_tokens, block_tokens);
+    let chunk = |start| start..tokens.len().min(start + chunk_tokens);
+    (0..tokens.len()).step_by(chunk_tokens).flat_map(|start| rig.read(chunk(start), (0, 0))).collect()
 }
 
 fn path_of(case: &Value, field: &str) -> std::path::PathBuf {
     fixture(case[field].as_str().unwrap())
 }
 
-fn tokens(path: &Path) -> Vec<usize> {
+fn tokens(path: &Path) -> Vec<u32> {
     serde_json::from_value(read_json(path)).unwrap()
 }
 
-fn largest_error(found: &[f32], expected: &Path) -> f32 {
-    let expected = fs::read(expected).unwrap();
-    assert_eq!(found.len() * 4, expected.len());
-    let expected = expected.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes));
+fn floats(path: &Path) -> Vec<f32> {
+    fs::read(path).unwrap().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
+}
+
+fn largest_error(found: &[f32], expected: &[f32]) -> f32 {
+    assert_eq!(found.len(), expected.len());
     let errors = found.iter().zip(expected).map(|(found, expected)| (found - expected).abs());
     errors.max_by(f32::total_cmp).unwrap()
 }
@@ -74,15 +126,16 @@ fn largest_error(found: &[f32], expected: &Path) -> f32 {
 fn assert_matches_oracles(family: &str) {
     let index = read_json(&fixture("index.json"));
     let cases = index.as_array().unwrap().iter().filter(|case| case["family"] == family);
-    for oracle in ["transformers", "llama.cpp", "mlx-lm"] {
+    // mlx-lm has no Flash-Next.
+    for oracle in ["transformers", "llama.cpp"].into_iter().chain((family != "qwen4").then_some("mlx-lm")) {
         assert!(cases.clone().any(|case| case["oracle"] == oracle), "no case from {oracle}");
     }
     for case in cases {
         let found = run(&path_of(case, "path"), &tokens(&path_of(case, "tokens")), 100, 48);
-        let error = largest_error(&found, &path_of(case, "exact_logits"));
+        let error = largest_error(&found, &floats(&path_of(case, "exact_logits")));
         assert!(error < LARGEST_ERROR, "{} is off by {error}", case["name"]);
         let noise = case["oracle_max_error"].as_f64().unwrap() as f32;
-        let error = largest_error(&found, &path_of(case, "logits"));
+        let error = largest_error(&found, &floats(&path_of(case, "logits")));
         assert!(error < LARGEST_ERROR + noise, "{} is {error} from its oracle", case["name"]);
     }
 }
@@ -103,8 +156,59 @@ fn granite_matches_its_oracles_in_every_format() {
 }
 
 #[test]
+fn gemma4_matches_its_oracles_in_every_format() {
+    assert_matches_oracles("gemma4");
+}
+
+#[test]
+fn gpt_oss_matches_its_oracles_in_every_format() {
+    assert_matches_oracles("gpt-oss");
+}
+
+#[test]
+fn flash_next_matches_its_oracles_in_every_format() {
+    assert_matches_oracles("qwen4");
+}
+
+#[test]
+fn draft_heads_match_llama_cpp() {
+    let index = read_json(&fixture("index.json"));
+    let cases = Vec::from_iter(index.as_array().unwrap().iter().filter(|case| case["draft_logits"].is_string()));
+    assert_eq!(cases.len(), 4);
+    for case in cases {
+        let (tokens, expected) = (tokens(&path_of(case, "tokens")), floats(&path_of(case, "draft_logits")));
+        let mut rig = Rig::new(&path_of(case, "path"), &tokens, 70, 32);
+        let expected = Vec::from_iter(expected.chunks(rig.model.vocabulary_size()));
+        let mut start = 0;
+        for position in [0, 1, 2, 9, 70, 71, 130, 159] {
+            if start < position {
+                rig.read(std::mem::replace(&mut start, position)..position, (0, 0));
+            }
+            let error = largest_error(&rig.draft(position, tokens[position], false), expected[position]);
+            assert!(error < LARGEST_ERROR, "{} is off by {error} at {position}", case["name"]);
+        }
+        let error = largest_error(&rig.draft(160, tokens[0], true), expected[160]);
+        assert!(error < LARGEST_ERROR, "{}'s second guess is off by {error}", case["name"]);
+    }
+}
+
+#[test]
+fn tentative_tokens_count_only_if_they_are_accepted() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let tokens = Vec::from_iter((0..60).map(|_| random.u32(..300)));
+    for path in ["qwen35/hf-drafts", "qwen4/hf"].map(fixture) {
+        let (mut rig, mut found) = (Rig::new(&path, &tokens, 5, 5), Vec::new());
+        while let start @ ..55 = found.len() / rig.model.vocabulary_size() {
+            let tentative = random.usize(..=4);
+            found.extend(rig.read(start..start + 1 + tentative, (tentative, random.usize(..=tentative))));
+        }
+        assert!(run(&path, &tokens, 60, 60).starts_with(&found), "{}", path.display());
+    }
+}
+
+#[test]
 fn logits_do_not_depend_on_chunks_or_blocks() {
-    for family in ["qwen35", "qwen3", "granite"] {
+    for family in FAMILIES {
         let path = fixture(family).join("hf");
         let tokens = &tokens(&fixture(family).join("hf.tokens.json"))[..24];
         let whole = run(&path, tokens, 24, usize::MAX);

@@ -12,6 +12,8 @@ use serde_json::Value;
 use spillway_formats::Catalog;
 use spillway_models::{Error, Model};
 
+const FAMILIES: [&str; 6] = ["qwen35", "qwen3", "granite", "gemma4", "gpt-oss", "qwen4"];
+
 fn workspace() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
 }

@@ -3,9 +3,9 @@
 use std::ops::ControlFlow;
 
 use spillway_models::{Model, Pass, Run};
-use spillway_ops::{Attention, GatedDelta, MatrixId, MixtureId, Norm, Operations, Result, Rows};
+use spillway_ops::{Attention, Convolution, GatedDelta, MatrixId, MixtureId, Norm, Operations, Result, Rows, Rowwise, Selection, SequenceId, StateId};
 
-use crate::{fixture, load};
+use crate::{FAMILIES, fixture, load};
 
 /// Checks that no call's rows overlap, and notes how far they reach. It never allocates.
 #[derive(Default)]
@@ -49,6 +49,25 @@ impl Operations for Watcher {
         self.touch(&[out, x]);
     }
 
+    fn product(&mut self, out: Rows, x: Rows, weights: Rows) {
+        self.touch(&[out, x, weights]);
+    }
+
+    fn rowwise(&mut self, x: Rows, operation: Rowwise) {
+        let [first, second] = operation.inputs().map(|rows| rows.unwrap_or(Rows::NONE));
+        self.touch(&[x, first, second]);
+    }
+
+    fn select(&mut self, out: Rows, selection: &Selection) {
+        self.touch(&[out, selection.queries, selection.keys, selection.angles, selection.group_angles]);
+    }
+
+    fn convolve(&mut self, out: Rows, convolution: &Convolution) {
+        self.touch(&[out, convolution.input]);
+    }
+
+    fn copy_state(&mut self, _: SequenceId, _: StateId, _: StateId) {}
+
     fn add_scaled(&mut self, x: Rows, y: Rows, _: f32) {
         self.touch(&[x, y]);
     }
@@ -85,8 +104,8 @@ impl Operations for Watcher {
     }
 }
 
-fn models() -> [Model; 3] {
-    ["qwen35/hf", "qwen3/hf", "granite/hf"].map(|path| load(&fixture(path)).unwrap())
+fn models() -> [Model; 6] {
+    FAMILIES.map(|family| load(&fixture(family).join("hf")).unwrap())
 }
 
 fn watch(model: &Model, tokens: usize, block_tokens: usize, logits: &mut [f32]) -> Watcher {

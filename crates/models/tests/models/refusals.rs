@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 
-use crate::{assert_refused, fixture, load, read_json};
+use crate::{FAMILIES, assert_refused, fixture, load, read_json};
 
 /// A copy of a tiny model whose configuration can be changed.
 struct Copied {
@@ -34,7 +34,7 @@ impl Copied {
 }
 
 #[test]
-fn features_that_are_not_implemented_are_refused_in_every_family() {
+fn features_that_are_not_implemented_are_refused_by_name() {
     let cases = [
         ("rope_scaling", json!({"rope_type": "yarn", "factor": 4.0}), "RoPE scaling"),
         ("rope_scaling", json!({"type": "linear", "factor": 2.0}), "RoPE scaling"),
@@ -105,7 +105,7 @@ fn settings_that_disagree_with_the_tensors_are_refused() {
 #[test]
 fn no_value_of_any_setting_causes_a_panic_or_a_large_allocation() {
     let values = json!([0, 1, -1, 0.5, 131_072, 1e30, u64::MAX, null, "x", [[1]], {}]);
-    for model in ["qwen35", "qwen3", "granite"].map(Copied::new) {
+    for model in FAMILIES.map(Copied::new) {
         let settings = model.config.get("text_config").unwrap_or(&model.config);
         for key in settings.as_object().unwrap().keys() {
             for value in values.as_array().unwrap() {

@@ -1,0 +1,81 @@
+//! The tables that stay in the model's file, of which a token needs only a few rows.
+
+use std::sync::Arc;
+
+use spillway_models::{Frame, Run};
+use spillway_ops::Operations;
+use spillway_store::{Files, Table};
+
+use crate::sequence::Sequence;
+use crate::{Model, Result, TokenId};
+
+pub struct Tables {
+    model: Model,
+    embedding: Table,
+    ngrams: Option<Table>,
+    floats: Vec<f32>,
+}
+
+impl Tables {
+    pub fn bytes(model: &Model) -> usize {
+        let ngrams = model.network().ngrams().map_or(0, |ngrams| Table::bytes(&ngrams.shards[0]));
+        4 * batch_floats(model) + Table::bytes(&model.network().embedding()) + ngrams
+    }
+
+    pub fn new(model: &Model, files: &Arc<Files>) -> Result<Self> {
+        let network = model.network();
+        Ok(Self {
+            embedding: Table::new(files, &[network.embedding()])?,
+            ngrams: network.ngrams().map(|ngrams| Table::new(files, &ngrams.shards)).transpose()?,
+            floats: vec![0.0; batch_floats(model)],
+            model: model.clone(),
+        })
+    }
+
+    /// Writes the rows of `tokens`, which continue the sequences of `runs`.
+    pub fn write(
+        &mut self,
+        ops: &mut dyn Operations,
+        (runs, tokens): (&[Run], &[TokenId]),
+        sequences: &[Sequence],
+    ) -> Result<()> {
+        let network = self.model.network();
+        let (frame, heads) = (network.frame(tokens.len()), network.ngrams().map_or(1, |ngrams| ngrams.heads()));
+        // Each token, and then those before it.
+        let mut rest = tokens;
+        let mut histories = runs.iter().flat_map(|run| {
+            let (new, old) = (rest.split_off(..run.tokens).expect("a token for each row"), &sequences[run.sequence.0].tokens);
+            (1..=new.len()).map(move |end| old.iter().chain(&new[..end]).rev().copied())
+        });
+        for first in (0..tokens.len()).step_by(Table::BATCH_ROWS / heads) {
+            let batch = first..tokens.len().min(first + Table::BATCH_ROWS / heads);
+            self.embedding.start(&tokens[batch.clone()]);
+            if let Some((table, ngrams)) = self.ngrams.as_mut().zip(network.ngrams()) {
+                let rows = &mut [0; Table::BATCH_ROWS][..batch.len() * heads];
+                rows.chunks_exact_mut(heads).zip(&mut histories).for_each(|(rows, history)| ngrams.rows(history, rows));
+                table.start(rows);
+            }
+            let ngrams = self.ngrams.as_mut().map(|table| (table, frame.ngrams));
+            for (table, rows) in [(&mut self.embedding, frame.embedded)].into_iter().chain(ngrams) {
+                let floats = &mut self.floats[..batch.len() * rows.width];
+                table.finish(floats)?;
+                ops.write(rows.slice(batch.clone()), floats);
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes one token's embedding, which is all that a draft head takes.
+    pub fn write_embedding(&mut self, ops: &mut dyn Operations, frame: Frame, token: TokenId) -> Result<()> {
+        let floats = &mut self.floats[..frame.embedded.width];
+        self.embedding.start(&[token]);
+        self.embedding.finish(floats)?;
+        ops.write(frame.embedded, floats);
+        Ok(())
+    }
+}
+
+fn batch_floats(model: &Model) -> usize {
+    let ngrams = model.network().ngrams().map_or(0, |ngrams| ngrams.shards[0].columns);
+    Table::BATCH_ROWS * model.network().embedding().columns.max(ngrams)
+}

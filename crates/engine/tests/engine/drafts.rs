@@ -1,0 +1,76 @@
+//! Drafts, which must change nothing but the speed.
+
+use spillway_engine::{Backend, Drafts, ErrorKind, Model, Options, Prompt, Sampling};
+
+use crate::conversation::fingerprint;
+use crate::fixtures::*;
+
+const DRAFTING: [&str; 2] = ["qwen35/f16-drafts.gguf", "qwen4/hf"];
+
+fn with_drafts(backend: Backend, drafts: Drafts) -> Options {
+    let mut options = options(backend);
+    options.drafts = drafts;
+    options
+}
+
+/// A random head is right only by chance, so the draws are made to favour two tokens.
+fn narrow(model: &Model, max_tokens: usize) -> Sampling {
+    let mut sampling = model.sampling();
+    (sampling.seed, sampling.max_tokens, sampling.logprobs) = (Some(3), Some(max_tokens), Some(2));
+    sampling.logit_bias = vec![(70, 30.0), (71, 28.0)];
+    sampling
+}
+
+pub fn drafts_change_no_answer(backend: Backend) {
+    let (lengths, answer_tokens): (&[_], _) = match backend {
+        Backend::Cpu => (&[Drafts::Fixed(1), Drafts::Fixed(4), Drafts::Auto], 60),
+        _ => (&[Drafts::Fixed(2)], 16),
+    };
+    for model in DRAFTING.map(open) {
+        let answers = |drafts| {
+            let (mut session, mut tokens) = (load(&model, &with_drafts(backend, drafts)), random_tokens(20));
+            // The second continues from the state that the first left.
+            [answer_tokens, 4].map(|count| {
+                let answer = session.generate(&Prompt::from_tokens(tokens.clone()), &narrow(&model, count), go_on).unwrap();
+                tokens.extend(answer.tokens.iter().chain(&[5]));
+                answer
+            })
+        };
+        let expected = answers(Drafts::Fixed(0));
+        assert_eq!(expected[0].stats.drafted_tokens, 0);
+        for &drafts in lengths {
+            let found = answers(drafts);
+            assert_eq!(found.each_ref().map(fingerprint), expected.each_ref().map(fingerprint), "{drafts:?}");
+            assert_eq!(found[1].stats.cached_tokens, expected[1].stats.cached_tokens);
+            let stats = &found[0].stats;
+            assert!(drafts == Drafts::Auto || (1..stats.drafted_tokens).contains(&stats.accepted_drafts), "{stats:?}");
+        }
+    }
+}
+
+#[test]
+fn drafts_stop_at_the_end_of_the_context_in_the_smallest_budget() {
+    for model in DRAFTING.map(open) {
+        let (mut tight, prompt) = (tight_options(&model, Backend::Cpu), Prompt::from_tokens(random_tokens(377)));
+        let answers = [4, 0].map(|drafts| {
+            tight.drafts = Drafts::Fixed(drafts);
+            load(&model, &tight).generate(&prompt, &narrow(&model, 100), go_on).unwrap()
+        });
+        assert_eq!((answers[0].tokens.len(), fingerprint(&answers[0])), (23, fingerprint(&answers[1])));
+    }
+}
+
+#[test]
+fn a_benchmark_takes_a_fixed_number_of_drafts_to_be_right() {
+    let mut session = load(&open(DRAFTING[0]), &with_drafts(Backend::Cpu, Drafts::Fixed(2)));
+    let stats = session.benchmark(&Prompt::from_tokens(random_tokens(9)), &random_tokens(30), go_on).unwrap();
+    assert_eq!((stats.generated_tokens, stats.drafted_tokens, stats.accepted_drafts), (30, 20, 20));
+}
+
+#[test]
+fn drafts_are_refused_without_a_head_and_cost_nothing_when_off() {
+    let error = open(HYBRID).plan(&with_drafts(Backend::Cpu, Drafts::Fixed(2))).err().unwrap();
+    assert!(error.kind() == ErrorKind::Request && error.to_string().contains("no draft head"), "{error}");
+    let experts = |drafts| open(DRAFTING[0]).plan(&with_drafts(Backend::Cpu, drafts)).unwrap().experts();
+    assert_eq!([Drafts::Auto, Drafts::Fixed(0)].map(experts), [32, 24]);
+}
