@@ -1,5 +1,11 @@
 mod fixtures;
+#[allow(dead_code, reason = "only the folders are planned here")]
+#[path = "../../../models/tests/models/lists.rs"]
+mod lists;
 mod planning;
+#[allow(dead_code, reason = "only the lists use it here")]
+#[path = "../../../formats/tests/formats/writers.rs"]
+mod writers;
 
 /// The behaviours that hold on every back end.
 macro_rules! on_backend {

@@ -1,3 +1,4 @@
+mod lists;
 mod logits;
 mod passes;
 mod published;

@@ -1,56 +1,14 @@
-//! Qwen3.6-35B-A3B as it is published, in sparse files with the real names, types and shapes.
+//! Every tensor of the published models is used, or belongs to a vision tower.
 
-use std::fs;
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use spillway_formats::Matrix;
 use spillway_models::Model;
-use spillway_ops::Transform;
-use tempfile::{TempDir, tempdir};
+use spillway_ops::{State, Transform};
 
-use crate::writers::{Gguf, Safetensors};
-use crate::{assert_refused, load, workspace};
-
-#[derive(Clone)]
-struct Tensor {
-    name: String,
-    kind: String,
-    sizes: Vec<u64>,
-    bytes: u64,
-}
-
-fn published() -> PathBuf {
-    workspace().join("../shared/models/qwen3.6-35b-a3b")
-}
-
-fn listed(form: &str) -> Option<Vec<Tensor>> {
-    let path = published().join(format!("tensors.{form}.RECONSTRUCTED.tsv"));
-    let Ok(text) = fs::read_to_string(&path) else {
-        let notice = format!("skipped: {} is absent\n", path.display());
-        std::io::stderr().write_all(notice.as_bytes()).unwrap();
-        return None;
-    };
-    let tensor = |line: &str| {
-        let fields: Vec<_> = line.split('\t').collect();
-        let sizes = fields[2].split(',').map(|size| size.parse().unwrap()).collect();
-        let bytes = fields[3].parse().unwrap();
-        Tensor { name: fields[0].into(), kind: fields[1].into(), sizes, bytes }
-    };
-    Some(text.lines().filter(|line| !line.starts_with('#')).map(tensor).collect())
-}
-
-/// Neighbours go to different shards, which parts each MLX matrix from its scales.
-fn write_folder(tensors: &[Tensor], config: &str) -> TempDir {
-    let folder = tempdir().unwrap();
-    fs::copy(published().join(config), folder.path().join("config.json")).unwrap();
-    for shard in 0..4 {
-        let add = |file: Safetensors, t: &Tensor| file.tensor(&t.name, &t.kind, &t.sizes, t.bytes);
-        let file = tensors.iter().skip(shard).step_by(4).fold(Safetensors::default(), add);
-        file.write(&folder.path().join(format!("model-0000{}-of-00004.safetensors", shard + 1)));
-    }
-    folder
-}
+use crate::lists::{FLASH_NEXT, GEMMA4, QWEN35, Tensor, gguf_header, write_gguf};
+use crate::writers::Gguf;
+use crate::{assert_refused, load};
 
 fn header(draft_layers: u32) -> Gguf {
     let counts = [
@@ -72,47 +30,30 @@ fn header(draft_layers: u32) -> Gguf {
         ("ssm.time_step_rank", 32),
         ("ssm.inner_size", 4096),
     ];
-    let gguf = Gguf::default().string("general.architecture", "qwen35moe");
-    counts.iter().fold(gguf, |gguf, (key, count)| gguf.integer(&format!("qwen35moe.{key}"), *count))
+    gguf_header("qwen35moe", &counts)
 }
 
-fn write_gguf(header: Gguf, tensors: &[Tensor]) -> TempDir {
-    let add = |gguf: Gguf, tensor: &Tensor| {
-        let kind = match tensor.kind.as_str() {
-            "F32" => 0,
-            "Q8_0" => 8,
-            "Q4_K" => 12,
-            "Q5_K" => 13,
-            "Q6_K" => 14,
-            "IQ3_S" => 21,
-            "IQ4_XS" => 23,
-            "BF16" => 30,
-            other => panic!("no code for {other}"),
-        };
-        gguf.tensor(&tensor.name, kind, &tensor.sizes, tensor.bytes)
-    };
-    let folder = tempdir().unwrap();
-    tensors.iter().fold(header, add).write(&folder.path().join("model.gguf"));
-    folder
-}
-
-/// The model must use every byte of the decoder's tensors once, and no others.
+/// The model must use every byte of its tensors once.
 fn assert_loads_all(path: &Path, tensors: &[Tensor], offset_norms: usize) -> Model {
     let model = load(path).unwrap();
     let manifest = model.manifest();
-    let shape = (model.layers(), model.vocabulary_size(), model.maximum_context());
-    assert_eq!(shape, (40, 248_320, 262_144));
+    assert_eq!(model.maximum_context(), 262_144);
     let experts = manifest.mixtures.iter().flat_map(|mixture| &mixture.experts);
     let matrices = experts.flat_map(|expert| [expert.gate, expert.up, expert.down]);
     let vectors = manifest.vectors.iter().map(|vector| vector.source);
-    let all = matrices.chain(vectors).chain(manifest.matrices.clone()).chain([model.embedding()]);
+    let mut tables = model.ngrams().map_or(Vec::new(), |ngrams| ngrams.shards.clone());
+    tables.extend(Some(model.embedding()).filter(|embedding| !manifest.matrices.contains(embedding)));
+    let all = matrices.chain(vectors).chain(manifest.matrices.clone()).chain(tables);
     let mut extents: Vec<_> = all.flat_map(|matrix: Matrix| matrix.planes).collect();
     extents.retain(|extent| extent.bytes > 0);
     extents.sort_by_key(|extent| (extent.file.0, extent.offset));
     assert!(extents.is_sorted_by(|a, b| a.file != b.file || a.offset + a.bytes as u64 <= b.offset));
 
-    let others = ["mtp.", "blk.40.", "model.visual.", "vision_tower."];
-    let decoder = tensors.iter().filter(|t| !others.iter().any(|start| t.name.starts_with(start)));
+    // The host reads these constants itself, and loading fails without them.
+    let is_constant = |tensor: &Tensor| tensor.kind == "I64" || tensor.name == "rope_freqs.weight";
+    let towers = ["visual.", "vision_tower.", "embed_vision."];
+    let is_tower = |name: &str| towers.iter().any(|start| name.trim_start_matches("model.").starts_with(start));
+    let decoder = tensors.iter().filter(|tensor| !is_constant(tensor) && !is_tower(&tensor.name));
     let used_bytes: u64 = extents.iter().map(|extent| extent.bytes as u64).sum();
     assert_eq!(used_bytes, decoder.map(|tensor| tensor.bytes).sum::<u64>());
     let offset = manifest.vectors.iter().filter(|vector| vector.transform == Transform::PlusOne);
@@ -120,33 +61,115 @@ fn assert_loads_all(path: &Path, tensors: &[Tensor], offset_norms: usize) -> Mod
     model
 }
 
+fn expert_bytes(model: &Model) -> usize {
+    model.manifest().mixtures[29].experts[127].parts().iter().map(|part| part.bytes).sum()
+}
+
+#[test]
+fn gemma_loads_in_every_form() {
+    let counts = [
+        ("block_count", 30),
+        ("context_length", 262_144),
+        ("embedding_length", 2816),
+        ("feed_forward_length", 2112),
+        ("attention.head_count", 16),
+        ("attention.sliding_window", 1024),
+        ("expert_count", 128),
+        ("expert_used_count", 8),
+        ("expert_feed_forward_length", 704),
+    ];
+    for (form, config) in [("hf-bf16", "config.hf.json"), ("mlx-4bit", "config.mlx-4bit.json"), ("gguf-UD-Q4_K_M", "")] {
+        let Some(tensors) = GEMMA4.listed(form) else { return };
+        let folder = match config {
+            "" => write_gguf(gguf_header("gemma4", &counts), &tensors),
+            _ => GEMMA4.write_folder(&tensors, config),
+        };
+        let model = assert_loads_all(folder.path(), &tensors, 0);
+        let states = &model.manifest().states;
+        assert_eq!((model.layers(), states.iter().filter(|state| state.is_recurrent()).count()), (30, 25));
+        assert_eq!(states[29], State::KeyValues { heads: 2, head_width: 512 });
+        assert!(form != "mlx-4bit" || expert_bytes(&model) == 3_345_408);
+    }
+}
+
+#[test]
+fn flash_next_loads_in_every_form() {
+    let counts = [
+        ("block_count", 48),
+        ("context_length", 262_144),
+        ("embedding_length", 2560),
+        ("embedding_length_per_layer_input", 160),
+        ("attention.head_count", 24),
+        ("attention.head_count_kv", 2),
+        ("attention.key_length", 256),
+        ("attention.compress_ratios", 4),
+        ("attention.indexer.head_count", 4),
+        ("attention.indexer.key_length", 128),
+        ("attention.indexer.top_k", 2048),
+        ("rope.dimension_count", 64),
+        ("expert_count", 512),
+        ("expert_used_count", 10),
+        ("expert_feed_forward_length", 640),
+        ("expert_shared_feed_forward_length", 640),
+        ("hyper_connection.count", 4),
+        ("hyper_connection.low_rank", 320),
+        ("ple.ngram_size", 3),
+        ("ple.heads_per_ngram", 8),
+        ("ple.conv_kernel", 4),
+        ("ple.eos_token_id", 248_044),
+        ("ssm.conv_kernel", 4),
+        ("ssm.state_size", 128),
+        ("ssm.group_count", 16),
+        ("ssm.time_step_rank", 48),
+        ("ssm.inner_size", 6144),
+    ];
+    let header = gguf_header("qwen4exp", &counts).array("qwen4exp.ple.layers", 4, 1, &1_u32.to_le_bytes());
+    // Two norms in each layer and four in each attention, the draft head's included; then the others.
+    let forms = [
+        ("hf-bf16", "config.hf.json", 2 * 49 + 4 * 13 + 7),
+        ("mlx-4bit", "config.mlx-4bit.json", 0),
+        ("gguf-UD-Q4_K_XL", "", 0),
+        ("gguf-UD-IQ4_XS", "", 0),
+    ];
+    for (form, config, offset_norms) in forms {
+        let Some(tensors) = FLASH_NEXT.listed(form) else { return };
+        let folder = match config {
+            "" => write_gguf(header.clone(), &tensors),
+            _ => FLASH_NEXT.write_folder(&tensors, config),
+        };
+        let model = assert_loads_all(folder.path(), &tensors, offset_norms);
+        assert_eq!((model.layers(), model.has_drafts()), (48, form == "hf-bf16"));
+        assert!(form != "mlx-4bit" || expert_bytes(&model) == 2_764_800);
+        // The files are holes, so their constants are zeros or missing.
+        let error = model.read_constants(|_, _| Ok::<_, String>(())).unwrap_err();
+        assert!(error.to_string().contains("n-gram constants"), "{error}");
+    }
+}
+
 #[test]
 fn the_hugging_face_checkpoint_loads() {
-    let Some(tensors) = listed("hf-bf16") else { return };
+    let Some(tensors) = QWEN35.listed("hf-bf16") else { return };
     assert_loads_all(
-        write_folder(&tensors, "config.hf.json").path(),
+        QWEN35.write_folder(&tensors, "config.hf.json").path(),
         &tensors,
-        2 * 40 + 2 * 10 + 1,
+        2 * 41 + 2 * 11 + 4,
     );
-    let nvfp4 = write_folder(&tensors, "config.nvidia-nvfp4.json");
+    let nvfp4 = QWEN35.write_folder(&tensors, "config.nvidia-nvfp4.json");
     assert_refused(nvfp4.path(), &["config.json", "quantization is not supported"]);
 }
 
 #[test]
 fn the_mlx_conversion_loads() {
-    let Some(tensors) = listed("mlx-4bit") else { return };
+    let Some(tensors) = QWEN35.listed("mlx-4bit") else { return };
     let model =
-        assert_loads_all(write_folder(&tensors, "config.mlx-4bit.json").path(), &tensors, 0);
-    let parts = model.manifest().mixtures[39].experts[255].parts();
-    assert_eq!(parts.iter().map(|part| part.bytes).sum::<usize>(), 1_769_472);
+        assert_loads_all(QWEN35.write_folder(&tensors, "config.mlx-4bit.json").path(), &tensors, 0);
+    assert_eq!((model.layers(), model.vocabulary_size(), expert_bytes(&model)), (40, 248_320, 1_769_472));
 }
 
 #[test]
 fn the_ggufs_load_with_and_without_a_draft_layer() {
-    for (form, draft_layers) in
-        [("gguf-UD-Q4_K_M", 0), ("gguf-UD-IQ4_XS", 0), ("gguf-MTP-UD-Q4_K_M", 1)]
-    {
-        let Some(tensors) = listed(form) else { return };
+    for (form, draft_layers) in [("gguf-UD-Q4_K_M", 0), ("gguf-MTP-UD-Q4_K_M", 1), ("gguf-UD-IQ4_XS", 0)] {
+        let Some(tensors) = QWEN35.listed(form) else { return };
         assert_loads_all(write_gguf(header(draft_layers), &tensors).path(), &tensors, 0);
     }
 }
@@ -154,7 +177,7 @@ fn the_ggufs_load_with_and_without_a_draft_layer() {
 /// Fusing tensors that lie one after another changes no byte, so it must not change the manifest.
 #[test]
 fn fused_projections_are_split_in_llama_cpps_order() {
-    let Some(mut apart) = listed("gguf-UD-Q4_K_M") else { return };
+    let Some(mut apart) = QWEN35.listed("gguf-UD-Q4_K_M") else { return };
     let fusions: [(&str, &[&str]); 3] = [
         ("blk.0.attn_qkv_gate", &["blk.0.attn_qkv", "blk.0.attn_gate"]),
         ("blk.0.ssm_beta_alpha", &["blk.0.ssm_beta", "blk.0.ssm_alpha"]),
@@ -191,7 +214,7 @@ fn fused_projections_are_split_in_llama_cpps_order() {
 
 #[test]
 fn gguf_features_that_are_not_implemented_are_refused() {
-    let Some(mut tensors) = listed("gguf-UD-Q4_K_M") else { return };
+    let Some(mut tensors) = QWEN35.listed("gguf-UD-Q4_K_M") else { return };
     let cases = [
         (header(0).string("qwen35moe.rope.scaling.type", "yarn"), "RoPE scaling"),
         (header(0).integer("qwen35moe.rope.scaling.factor", 4), "RoPE scaling"),
