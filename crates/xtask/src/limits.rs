@@ -10,11 +10,11 @@ use serde::{Deserialize, Serialize};
 use spillway_cpu::{Cpu, memory_bytes_per_second};
 use spillway_store::{ALIGNMENT, Region};
 
-use crate::report::median;
-
 /// Far more than a processor's caches.
 const MEMORY_BYTES: usize = 512 << 20;
-const SAMPLES: usize = 15;
+/// A limit is the best sample in so long. Their median swings by a third from second to second on a
+/// shared machine, which says nothing about a run of minutes.
+const SAMPLING_TIME: Duration = Duration::from_secs(3);
 
 /// An expert of Qwen3.6 at four bits, and about as many as a layer misses in a small cache.
 const EXPERT_BYTES: usize = 1_769_472;
@@ -60,11 +60,14 @@ impl Probe {
     pub fn limits(&self) -> Result<Limits> {
         let mut memory = Region::new(MEMORY_BYTES)?;
         memory.fill(1);
-        let typical =
-            |sample: &dyn Fn() -> f64| median((0..SAMPLES).map(|_| sample())).unwrap_or(0.0);
+        let best = |sample: &dyn Fn() -> f64| {
+            let start = Instant::now();
+            let samples = std::iter::from_fn(|| (start.elapsed() < SAMPLING_TIME).then(sample));
+            samples.fold(0.0, f64::max)
+        };
         Ok(Limits {
-            memory_bytes_per_second: typical(&|| memory_bytes_per_second(self.threads, &memory)),
-            multiply_adds_per_second: typical(&|| self.cpu.multiply_adds_per_second()),
+            memory_bytes_per_second: best(&|| memory_bytes_per_second(self.threads, &memory)),
+            multiply_adds_per_second: best(&|| self.cpu.multiply_adds_per_second()),
             disk_bytes_per_second: self.disk_bytes_per_second(3)?,
         })
     }
