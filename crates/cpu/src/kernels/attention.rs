@@ -160,11 +160,12 @@ pub fn attend_span<S: Isa, const BYTES: bool>(
                 head += unsafe {
                     match heads - head {
                         8.. if S::Wide::COUNT == TILE => {
-                            attend::<S::Wide, BYTES, 8>(out, some, span, positions)
+                            attend::<S::Wide, BYTES, 8, 1>(out, some, span, positions)
                         }
-                        4.. => attend::<S::Wide, BYTES, 4>(out, some, span, positions),
-                        2.. => attend::<S::Wide, BYTES, 2>(out, some, span, positions),
-                        _ => attend::<S::Wide, BYTES, 1>(out, some, span, positions),
+                        8.. => attend::<S::Wide, BYTES, 4, 2>(out, some, span, positions),
+                        4.. => attend::<S::Wide, BYTES, 4, 1>(out, some, span, positions),
+                        2.. => attend::<S::Wide, BYTES, 2, 1>(out, some, span, positions),
+                        _ => attend::<S::Wide, BYTES, 1, 1>(out, some, span, positions),
                     }
                 };
             }
@@ -172,9 +173,9 @@ pub fn attend_span<S: Isa, const BYTES: bool>(
     );
 }
 
-/// Attends with the first `H` heads, and returns `H`.
+/// Attends with the first `TURNS` times `H` heads, and returns that number.
 #[inline(always)]
-unsafe fn attend<L: Lanes, const BYTES: bool, const H: usize>(
+unsafe fn attend<L: Lanes, const BYTES: bool, const H: usize, const TURNS: usize>(
     out: *mut f32,
     queries: Queries,
     span: &[u16],
@@ -188,14 +189,14 @@ unsafe fn attend<L: Lanes, const BYTES: bool, const H: usize>(
     for start in padded.clone().step_by(TILE) {
         let keys = span.add(element_bytes * key_index(width, start, 0));
         let to = scores.as_mut_ptr().cast::<f32>().add(start);
-        tile_product::<L, BYTES, H>(
+        tile_product::<L, BYTES, H, TURNS>(
             (to, SPAN),
             (queries.floats.as_ptr(), queries.stride),
             keys,
             width,
         );
     }
-    for head in 0..H {
+    for head in 0..TURNS * H {
         let scores = &mut scores[head][padded.clone()];
         if BYTES {
             multiply::<L>(scores, span.add(key_scales + 4 * padded.start).cast());
@@ -211,14 +212,15 @@ unsafe fn attend<L: Lanes, const BYTES: bool, const H: usize>(
     for start in (0..width).step_by(TILE) {
         let values = span.add(element_bytes * value_index(width, positions.start, start));
         let weights = (scores.as_ptr().cast::<f32>().add(positions.start), SPAN);
-        tile_product::<L, BYTES, H>((out.add(start), out_stride), weights, values, positions.len());
+        tile_product::<L, BYTES, H, TURNS>((out.add(start), out_stride), weights, values, positions.len());
     }
-    H
+    TURNS * H
 }
 
-/// `out[head][..16] = Σ left[head][step] * tile[step][..16]`. Each pointer has its stride.
+/// `out[head][..16] = Σ left[head][step] * tile[step][..16]`, for `H` heads in each turn, as many as
+/// the registers hold. Each pointer has its stride.
 #[inline(always)]
-unsafe fn tile_product<L: Lanes, const BYTES: bool, const H: usize>(
+unsafe fn tile_product<L: Lanes, const BYTES: bool, const H: usize, const TURNS: usize>(
     (out, out_stride): (*mut f32, usize),
     (left, left_stride): (*const f32, usize),
     tile: *const u8,
@@ -227,24 +229,30 @@ unsafe fn tile_product<L: Lanes, const BYTES: bool, const H: usize>(
     /// The tiles lie in the order of their use, so the stream can be fetched this far ahead.
     const AHEAD_BYTES: usize = 2048;
     let (vectors, element_bytes) = (TILE / L::COUNT, if BYTES { 1 } else { 2 });
-    let mut sums = [[L::splat(0.0); 2]; H];
-    for step in 0..steps {
-        prefetch(tile.wrapping_add(element_bytes * step * TILE + AHEAD_BYTES));
-        let mut right = [L::splat(0.0); 2];
-        for vector in 0..vectors {
-            let from = tile.add(element_bytes * (step * TILE + vector * L::COUNT));
-            right[vector] = if BYTES { L::load_i8(from.cast()) } else { L::load_f16(from.cast()) };
-        }
-        for head in 0..H {
-            let left = L::splat(*left.add(head * left_stride + step));
+    let step_bytes = element_bytes * TILE;
+    // With two turns the next tile is fetched through both, so that memory is never idle.
+    let mut ahead = tile.wrapping_add(if TURNS == 1 { AHEAD_BYTES } else { steps * step_bytes });
+    for first in (0..TURNS * H).step_by(H) {
+        let mut sums = [[L::splat(0.0); 2]; H];
+        for step in 0..steps {
+            prefetch(ahead);
+            ahead = ahead.wrapping_add(step_bytes / TURNS);
+            let mut right = [L::splat(0.0); 2];
             for vector in 0..vectors {
-                sums[head][vector] = L::fma(left, right[vector], sums[head][vector]);
+                let from = tile.add(step * step_bytes + element_bytes * vector * L::COUNT);
+                right[vector] = if BYTES { L::load_i8(from.cast()) } else { L::load_f16(from.cast()) };
+            }
+            for head in 0..H {
+                let left = L::splat(*left.add((first + head) * left_stride + step));
+                for vector in 0..vectors {
+                    sums[head][vector] = L::fma(left, right[vector], sums[head][vector]);
+                }
             }
         }
-    }
-    for head in 0..H {
-        for vector in 0..vectors {
-            L::store(out.add(head * out_stride + vector * L::COUNT), sums[head][vector]);
+        for head in 0..H {
+            for vector in 0..vectors {
+                L::store(out.add((first + head) * out_stride + vector * L::COUNT), sums[head][vector]);
+            }
         }
     }
 }
