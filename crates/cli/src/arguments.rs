@@ -5,7 +5,9 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use spillway_engine::{Backend, Drafts, Effort, KeyValueBits, Options, Sampling, Size, StateOptions};
+use spillway_engine::{
+    Backend, Drafts, Effort, KeyValueBits, Options, Sampling, Size, StateOptions,
+};
 
 const MODEL_HELP: &str = "A GGUF file, a Hugging Face or MLX folder, owner/name[:quant] on Hugging Face, or a short name";
 

@@ -122,7 +122,12 @@ impl<S: Isa> Attend<'_, S> {
                     let spans = self.spans(token);
                     if spans.contains(&span) {
                         self.partial(&mut partial, cache, (queries, token), &group, span);
-                        self.merge(out.row(row), &mut statistics[row], &partial, span == spans.start);
+                        self.merge(
+                            out.row(row),
+                            &mut statistics[row],
+                            &partial,
+                            span == spans.start,
+                        );
                     }
                 }
             }
@@ -178,11 +183,19 @@ impl<S: Isa> Attend<'_, S> {
             KeyValueBits::Eight => attend_span::<S, true>,
         };
         let mut attend = |stored: &[u16]| {
-            kernel(self.isa, out, Queries { floats, heads, width, stride }, stored, positions.clone());
+            kernel(
+                self.isa,
+                out,
+                Queries { floats, heads, width, stride },
+                stored,
+                positions.clone(),
+            );
         };
         match self.picked(token) {
             None => attend(&cache[self.layer.span(span, group.stored_head)]),
-            Some(picked) => self.gather(cache, (token, picked), (span, group.stored_head), &mut attend),
+            Some(picked) => {
+                self.gather(cache, (token, picked), (span, group.stored_head), &mut attend)
+            }
         }
     }
 
@@ -197,13 +210,19 @@ impl<S: Isa> Attend<'_, S> {
     ) {
         let KeyValues { width, bits, .. } = self.layer;
         let gathered = &mut [0; 2 * SPAN * MOST_PICKED_WIDTH][..span_words(width, bits)];
-        let picks = self.groups[token * groups.width..][..groups.width].iter().map(|&group| group as usize);
+        let picks =
+            self.groups[token * groups.width..][..groups.width].iter().map(|&group| group as usize);
         let (end, per_span) = (self.operation.position + token + 1, SPAN / group_positions);
         let own = (!end.is_multiple_of(group_positions)).then_some(end / group_positions);
         for (number, group) in picks.chain(own).skip(span * per_span).take(per_span).enumerate() {
             let position = group * group_positions;
             let from = (&cache[self.layer.span(position / SPAN, head)], position % SPAN);
-            copy_positions((gathered, number * group_positions), from, group_positions, (width, bits));
+            copy_positions(
+                (gathered, number * group_positions),
+                from,
+                group_positions,
+                (width, bits),
+            );
         }
         attend(gathered);
     }

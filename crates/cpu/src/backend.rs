@@ -191,7 +191,8 @@ impl<S: Isa> Operations for CpuBackend<S> {
     }
 
     fn gated_delta(&mut self, out: Rows, operation: &GatedDelta) {
-        let Place::Floats(State::Delta(heads), floats) = self.sizes.places[operation.state.0].clone()
+        let Place::Floats(State::Delta(heads), floats) =
+            self.sizes.places[operation.state.0].clone()
         else {
             unreachable!("the delta rule keeps its matrices")
         };
@@ -282,7 +283,9 @@ impl<S: Isa> Backend for CpuBackend<S> {
     ) -> Result<()> {
         let held = self.sequences[sequence.0].as_mut::<u8>();
         match self.sizes.places[state.0].clone() {
-            Place::Floats(_, floats) => bytes.copy_from_slice(&held[4 * floats.start..4 * floats.end]),
+            Place::Floats(_, floats) => {
+                bytes.copy_from_slice(&held[4 * floats.start..4 * floats.end])
+            }
             Place::KeyValues(layer) => layer.save(positions, held, bytes),
             Place::Index(index) => {
                 for (position, saved) in positions.zip(bytes.chunks_exact_mut(2 * index.width)) {
@@ -302,7 +305,9 @@ impl<S: Isa> Backend for CpuBackend<S> {
     ) -> Result<()> {
         let held = self.sequences[sequence.0].as_mut::<u8>();
         match self.sizes.places[state.0].clone() {
-            Place::Floats(_, floats) => held[4 * floats.start..4 * floats.end].copy_from_slice(bytes),
+            Place::Floats(_, floats) => {
+                held[4 * floats.start..4 * floats.end].copy_from_slice(bytes)
+            }
             Place::KeyValues(layer) => layer.restore(positions, held, bytes),
             Place::Index(index) => {
                 for (position, saved) in positions.zip(bytes.chunks_exact(2 * index.width)) {

@@ -22,7 +22,9 @@ pub fn convolve<S: Isa>(
         out.fill(0.0);
         for tap in 0..taps {
             let start = (token + tap * operation.dilation) * width;
-            let row = start.checked_sub(history.len()).map_or_else(|| &history[start..], |at| &input[at..]);
+            let row = start
+                .checked_sub(history.len())
+                .map_or_else(|| &history[start..], |at| &input[at..]);
             for ((out, input), weights) in out.iter_mut().zip(row).zip(weights.chunks_exact(taps)) {
                 *out += input * weights[tap];
             }

@@ -109,11 +109,7 @@ impl<S: Isa> Delta<'_, S> {
                 recur(isa, matrix, &mut values, &steps[..tokens.len()]);
                 for (row, token) in tokens.enumerate() {
                     dense.normalize(isa, values.row(row), operation.norm);
-                    gate_by(
-                        isa,
-                        values.row(row),
-                        &gate[token * out.width()..][columns.clone()],
-                    );
+                    gate_by(isa, values.row(row), &gate[token * out.width()..][columns.clone()]);
                 }
             }
         });

@@ -38,7 +38,15 @@ pub struct Experts {
 
 impl Experts {
     pub fn of(mixture: &Mixture) -> Self {
-        let Mixture { experts_per_token: per_token, normalize, scales, gating, interleaved, biases, .. } = *mixture;
+        let Mixture {
+            experts_per_token: per_token,
+            normalize,
+            scales,
+            gating,
+            interleaved,
+            biases,
+            ..
+        } = *mixture;
         let (shape, count) = (mixture.experts[0], mixture.experts.len());
         Self { shape, count, per_token, normalize, scales, gating, interleaved, biases }
     }
@@ -145,7 +153,8 @@ impl<S: Isa> Layer<'_, S> {
                     self.run_wave(store, &jobs[..count], row);
                     (count, row) = (0, 0);
                 }
-                let job = Job { expert, weights, assignments: start..all.end.min(start + size), row };
+                let job =
+                    Job { expert, weights, assignments: start..all.end.min(start + size), row };
                 row = job.rows().end;
                 jobs[count] = Some(job);
                 count += 1;
@@ -179,7 +188,8 @@ impl<S: Isa> Layer<'_, S> {
                 [&activations, &ups].map(|grid| unsafe { grid.part(job.rows(), part.clone()) });
             product(isa, &mut gates, job.weights[0].slice(part.clone()), inputs[0], tokens);
             product(isa, &mut ups, job.weights[1].slice(part.clone()), inputs[1], tokens);
-            let halves = if interleaved { [2 * job.expert, 2 * job.expert + 1] } else { [job.expert; 2] };
+            let halves =
+                if interleaved { [2 * job.expert, 2 * job.expert + 1] } else { [job.expert; 2] };
             add_bias(&mut gates, |biases| biases.gate, halves[0] * width + part.start);
             add_bias(&mut ups, |biases| biases.up, halves[1] * width + part.start);
             if !interleaved {
@@ -202,7 +212,13 @@ impl<S: Isa> Layer<'_, S> {
             let (job, part) = (job_of(task), run(task % parts, task_rows(hidden, parts), hidden));
             // SAFETY: each task has its own pair of a job's assignments and a run of columns.
             let mut out = unsafe { outputs.part(job.assignments.clone(), part.clone()) };
-            product(isa, &mut out, job.weights[2].slice(part.clone()), input, &IN_ORDER[job.rows()]);
+            product(
+                isa,
+                &mut out,
+                job.weights[2].slice(part.clone()),
+                input,
+                &IN_ORDER[job.rows()],
+            );
             add_bias(&mut out, |biases| biases.down, job.expert * hidden + part.start);
         };
         self.pool.run_beside(jobs.len() * parts, narrow, || store.poll());

@@ -29,7 +29,13 @@ pub fn run<S: Isa>(
     });
 }
 
-fn change<S: Isa>(isa: S, dense: &Dense, x: &mut [f32], [first, second]: [&[f32]; 2], operation: Rowwise) {
+fn change<S: Isa>(
+    isa: S,
+    dense: &Dense,
+    x: &mut [f32],
+    [first, second]: [&[f32]; 2],
+    operation: Rowwise,
+) {
     let multiply_along = |x: &mut [f32], vector: &[f32]| match *vector {
         [factor] => scale(x, factor),
         _ => x.chunks_exact_mut(vector.len()).for_each(|x| multiply(isa, x, vector, 1.0)),
@@ -55,7 +61,9 @@ fn change<S: Isa>(isa: S, dense: &Dense, x: &mut [f32], [first, second]: [&[f32]
                 part[to_column..][..columns].copy_from_slice(&source[from_column..][..columns]);
             }
         }
-        Rowwise::Repeat(_) => x.chunks_exact_mut(first.len()).for_each(|x| x.copy_from_slice(first)),
+        Rowwise::Repeat(_) => {
+            x.chunks_exact_mut(first.len()).for_each(|x| x.copy_from_slice(first))
+        }
         Rowwise::Normalize { group, centered, weight, epsilon, .. } => {
             x.copy_from_slice(first);
             for x in x.chunks_exact_mut(group) {

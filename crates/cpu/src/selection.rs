@@ -45,15 +45,22 @@ impl Index {
             to_halves(isa, &mut cache[self.words(end - 1)], key);
             if end.is_multiple_of(group_positions) {
                 let key = &mut [0.0; MOST_WIDTH][..self.width];
-                (end - group_positions..end).for_each(|at| add_halves(isa, key, &cache[self.words(at)]));
+                (end - group_positions..end)
+                    .for_each(|at| add_halves(isa, key, &cache[self.words(at)]));
                 scale(key, (group_positions as f32).recip());
                 dense.normalize(isa, key, key_norm);
-                rotate(key, &group_angles[token * angle_floats..][..angle_floats], Rotation::Halves);
+                rotate(
+                    key,
+                    &group_angles[token * angle_floats..][..angle_floats],
+                    Rotation::Halves,
+                );
                 to_halves(isa, &mut cache[self.words(end - 1)], key);
             }
         }
         let query_floats = operation.queries.width;
-        for (row, angles) in queries.chunks_exact_mut(query_floats).zip(angles.chunks_exact(angle_floats)) {
+        for (row, angles) in
+            queries.chunks_exact_mut(query_floats).zip(angles.chunks_exact(angle_floats))
+        {
             for query in row.chunks_exact_mut(self.width) {
                 dense.normalize(isa, query, query_norm);
                 rotate(query, angles, Rotation::Halves);
@@ -63,7 +70,9 @@ impl Index {
         pool.for_each_row(Grid::new(out, picks), position + tokens, |token, out| {
             let queries = &queries[token * query_floats..][..query_floats];
             let key = |group: usize| &cache[self.words((group + 1) * group_positions - 1)];
-            pick_highest(out, (position + token + 1) / group_positions, |group| score(isa, queries, key(group)));
+            pick_highest(out, (position + token + 1) / group_positions, |group| {
+                score(isa, queries, key(group))
+            });
         });
     }
 }

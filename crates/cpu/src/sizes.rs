@@ -36,14 +36,17 @@ impl Sizes {
         let (mut recurrent_bytes, mut span_words) = (0, 0);
         let place = |&state: &State| match state {
             State::KeyValues { heads, head_width: width } => {
-                let layer = KeyValues { heads, width, bits, offset: span_words, stride: 0, window: None };
+                let layer =
+                    KeyValues { heads, width, bits, offset: span_words, stride: 0, window: None };
                 span_words += layer.words_per_span();
                 Place::KeyValues(layer)
             }
             State::Window(window @ Window { heads, head_width: width, .. }) => {
                 let offset = recurrent_bytes / 2;
-                let layer = KeyValues { heads, width, bits, offset, stride: 0, window: Some(window) };
-                recurrent_bytes += room::<u16>(window.ring_positions() / SPAN * layer.words_per_span());
+                let layer =
+                    KeyValues { heads, width, bits, offset, stride: 0, window: Some(window) };
+                recurrent_bytes +=
+                    room::<u16>(window.ring_positions() / SPAN * layer.words_per_span());
                 Place::KeyValues(KeyValues { stride: layer.words_per_span(), ..layer })
             }
             State::Index { width } => {

@@ -214,15 +214,12 @@ impl Arena {
     fn bare_shares(&self, demand: Demand, tokens: usize) -> Shares {
         let Costs { position_step, block_tokens, .. } = self.costs;
         // Drafting and verifying then have the same shares, whatever their lengths.
-        let [tokens, logit_rows] = [tokens, demand.logit_rows].map(|rows| rows.max(drafted_rows(&self.model)));
+        let [tokens, logit_rows] =
+            [tokens, demand.logit_rows].map(|rows| rows.max(drafted_rows(&self.model)));
         Shares {
             positions: demand.positions.map(|positions| positions.next_multiple_of(position_step)),
             tokens,
-            scratch_floats: self.model.network().scratch_floats(
-                tokens,
-                block_tokens,
-                logit_rows,
-            ),
+            scratch_floats: self.model.network().scratch_floats(tokens, block_tokens, logit_rows),
             slots: 0,
         }
     }

@@ -87,7 +87,13 @@ impl Session {
     /// Gives a job that was ended for lack of room a sequence again, for its prompt and answer.
     pub(crate) fn begin_again(&mut self, job: &mut Job, tokens: &[TokenId]) -> Result<()> {
         let fresh = self.begin(tokens, job.branches)?;
-        *job = Job { prompt_tokens: job.prompt_tokens, start: job.start, end: job.end, drafts: job.drafts, ..fresh };
+        *job = Job {
+            prompt_tokens: job.prompt_tokens,
+            start: job.start,
+            end: job.end,
+            drafts: job.drafts,
+            ..fresh
+        };
         Ok(())
     }
 
@@ -135,7 +141,12 @@ impl Session {
             self.conversations.keep(id, position, Keep::Along)?;
         }
 
-        let run = Run { sequence: id, position, tokens: self.chunk_tokens(job, tokens, most), tentative: 0 };
+        let run = Run {
+            sequence: id,
+            position,
+            tokens: self.chunk_tokens(job, tokens, most),
+            tentative: 0,
+        };
         let (layers, cached) = (self.model().network().layers(), job.start.tokens.min(position));
         let (mut done_in_chunk, mut stopped) = (0, false);
         let mut after_layer = |done_layers: usize| {
@@ -196,7 +207,8 @@ impl Session {
             ([Run::default(); MOST_PARALLEL], [0; MOST_PARALLEL], 0);
         for (sequence, token) in batch {
             let position = self.conversations.sequence(sequence).len();
-            (runs[rows], tokens[rows]) = (Run { sequence, position, tokens: 1, tentative: 0 }, token);
+            (runs[rows], tokens[rows]) =
+                (Run { sequence, position, tokens: 1, tentative: 0 }, token);
             rows += 1;
         }
         let go_on = &mut |_| ControlFlow::Continue(());

@@ -40,14 +40,8 @@ impl Model {
             Source::Folder(folder) => folder.config.to_string(),
             Source::Gguf(_) => String::new(),
         };
-        let parts = Parts {
-            files,
-            configuration,
-            tokenizer,
-            template,
-            sampling,
-            grammars: Arc::default(),
-        };
+        let parts =
+            Parts { files, configuration, tokenizer, template, sampling, grammars: Arc::default() };
         Ok(Self(Arc::new(parts), Arc::new(network)))
     }
 
@@ -115,11 +109,16 @@ impl Model {
     fn with_drafts(&self, drafts: Drafts) -> Result<Self> {
         let refused = |message: &str| Err(Error::new(ErrorKind::Request, message));
         match drafts {
-            Drafts::Fixed(0) => Ok(self.network().without_drafts().map_or_else(|| self.clone(), |network| Self(self.0.clone(), Arc::new(network)))),
+            Drafts::Fixed(0) => Ok(self
+                .network()
+                .without_drafts()
+                .map_or_else(|| self.clone(), |network| Self(self.0.clone(), Arc::new(network)))),
             Drafts::Fixed(_) if !self.has_drafts() => refused(
                 "this model's files have no draft head. Leave out --drafts, or use files that have one, such as a GGUF with MTP in its name.",
             ),
-            Drafts::Fixed(drafts) if drafts > MOST_DRAFTS => refused(&format!("--drafts {drafts} is out of range. Use at most {MOST_DRAFTS}.")),
+            Drafts::Fixed(drafts) if drafts > MOST_DRAFTS => {
+                refused(&format!("--drafts {drafts} is out of range. Use at most {MOST_DRAFTS}."))
+            }
             _ => Ok(self.clone()),
         }
     }

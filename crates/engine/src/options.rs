@@ -87,7 +87,10 @@ impl FromStr for Drafts {
             ("auto", _) => Ok(Self::Auto),
             ("off", _) => Ok(Self::Fixed(0)),
             (_, Ok(drafts @ ..=MOST_DRAFTS)) => Ok(Self::Fixed(drafts)),
-            _ => Err(Error::new(ErrorKind::Request, format!("use auto, off, or a number up to {MOST_DRAFTS}."))),
+            _ => Err(Error::new(
+                ErrorKind::Request,
+                format!("use auto, off, or a number up to {MOST_DRAFTS}."),
+            )),
         }
     }
 }

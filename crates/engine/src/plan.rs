@@ -103,7 +103,8 @@ impl Plan {
     /// Every use of memory while decoding the last token of the context.
     pub fn items(&self) -> Vec<Item> {
         let (arena, costs, context) = (&self.arena, self.arena.costs, self.context());
-        let (on_gpu, borrowed_bytes) = (costs.card_bytes.is_some(), arena.planned_checkpoint_bytes());
+        let (on_gpu, borrowed_bytes) =
+            (costs.card_bytes.is_some(), arena.planned_checkpoint_bytes());
         let shares = arena.shares(Demand::alone(context, borrowed_bytes), 1);
         let working_bytes =
             costs.overhead_bytes + costs.token_bytes + shares.scratch_floats as u64 * 4;

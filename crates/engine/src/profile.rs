@@ -3,9 +3,9 @@
 use std::time::Instant;
 
 use spillway_models::Pass;
-use spillway_ops::{Convolution, Rowwise, Selection, SequenceId, StateId, 
-    Attention, Backend, Error, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations, Result,
-    Rows, State,
+use spillway_ops::{
+    Attention, Backend, Convolution, Error, GatedDelta, Manifest, MatrixId, MixtureId, Norm,
+    Operations, Result, Rows, Rowwise, Selection, SequenceId, State, StateId,
 };
 use spillway_store::Counters;
 
@@ -22,7 +22,11 @@ pub struct Profile {
 
 impl Profile {
     pub(crate) fn of(&mut self, pass: Pass) -> &mut Phases {
-        if pass.runs.iter().any(|run| run.tokens > 1 + run.tentative) { &mut self.prefill } else { &mut self.decode }
+        if pass.runs.iter().any(|run| run.tokens > 1 + run.tentative) {
+            &mut self.prefill
+        } else {
+            &mut self.decode
+        }
     }
 }
 
@@ -171,7 +175,8 @@ impl Operations for Timed<'_> {
     }
 
     fn attend(&mut self, out: Rows, attention: &Attention) {
-        let (state, end) = (self.manifest.states[attention.state.0], attention.position + out.count);
+        let (state, end) =
+            (self.manifest.states[attention.state.0], attention.position + out.count);
         let most_seen = match (state, attention.picked) {
             (State::Window(window), _) => window.positions,
             (_, Some(picked)) => picked.groups.width * picked.group_positions,

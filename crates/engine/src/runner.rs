@@ -129,11 +129,19 @@ impl Runner {
 
     /// Reads a token and the drafts after it, and keeps the drafts for as long as `draw` gives them
     /// from the logits before. Says how many it kept.
-    pub fn verify(&mut self, run: Run, tokens: &[TokenId], draw: &mut dyn FnMut(&mut [f32]) -> Option<TokenId>) -> Result<usize> {
-        let (pass, mut accepted) = (Pass { runs: &[run], block_tokens: self.arena.costs.block_tokens }, 0);
+    pub fn verify(
+        &mut self,
+        run: Run,
+        tokens: &[TokenId],
+        draw: &mut dyn FnMut(&mut [f32]) -> Option<TokenId>,
+    ) -> Result<usize> {
+        let (pass, mut accepted) =
+            (Pass { runs: &[run], block_tokens: self.arena.costs.block_tokens }, 0);
         _ = self.forward(pass, tokens, run.tokens, &mut |_| ControlFlow::Continue(()))?;
         self.give_logits(pass, 0..run.tokens, &mut |row, logits| {
-            if row == accepted && draw(logits).is_some_and(|token| tokens.get(row + 1) == Some(&token)) {
+            if row == accepted
+                && draw(logits).is_some_and(|token| tokens.get(row + 1) == Some(&token))
+            {
                 accepted += 1;
             }
         })?;
@@ -144,7 +152,12 @@ impl Runner {
 
     /// The draft head's logits after `token`, unless they are not finite. A run beyond the end of its
     /// sequence follows the last draft. The drafts will take the sequence to so many `positions`.
-    pub fn draft(&mut self, run: Run, token: TokenId, positions: usize) -> Result<Option<&mut [f32]>> {
+    pub fn draft(
+        &mut self,
+        run: Run,
+        token: TokenId,
+        positions: usize,
+    ) -> Result<Option<&mut [f32]>> {
         let mut demand = self.demand(1);
         demand.positions[run.sequence.0] = positions;
         self.reserve(demand, 1)?;
@@ -159,7 +172,13 @@ impl Runner {
         Ok(are_finite(logits).then_some(logits))
     }
 
-    fn forward(&mut self, pass: Pass, tokens: &[TokenId], logit_rows: usize, after_layer: AfterLayer) -> Result<ControlFlow<()>> {
+    fn forward(
+        &mut self,
+        pass: Pass,
+        tokens: &[TokenId],
+        logit_rows: usize,
+        after_layer: AfterLayer,
+    ) -> Result<ControlFlow<()>> {
         let mut demand = self.demand(logit_rows);
         for run in pass.runs {
             demand.positions[run.sequence.0] = run.position + run.tokens;
@@ -182,9 +201,13 @@ impl Runner {
     fn settle(&mut self, pass: Pass, tokens: &[TokenId], rejected: usize) -> Result<()> {
         let (network, mut start) = (self.arena.model.network(), 0);
         for run in pass.runs {
-            let (sequence, end) = (&mut self.sequences[run.sequence.0], start + run.tokens - rejected);
+            let (sequence, end) =
+                (&mut self.sequences[run.sequence.0], start + run.tokens - rejected);
             if network.has_drafts() {
-                self.backend.read(network.frame(tokens.len()).x.slice(end - 1..end), &mut sequence.output)?;
+                self.backend.read(
+                    network.frame(tokens.len()).x.slice(end - 1..end),
+                    &mut sequence.output,
+                )?;
             }
             sequence.tokens.extend(&tokens[start..end]);
             (sequence.settled, start) = (true, end);

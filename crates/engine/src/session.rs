@@ -92,8 +92,13 @@ impl Session {
         check_constraints(prompt, self.constraints)?;
         let mut writer = Writer::new(self.model(), prompt, sampling, self.arena().context)?;
         self.with_job(prompt.tokens(), Branches::of(prompt), |session, job| {
-            let (flow, mut outcome) = (session.read_all(job, prompt.tokens(), &mut on_event)?, None);
-            let writing = &mut Writing { writer: &mut writer, outcome: &mut outcome, on_event: &mut on_event };
+            let (flow, mut outcome) =
+                (session.read_all(job, prompt.tokens(), &mut on_event)?, None);
+            let writing = &mut Writing {
+                writer: &mut writer,
+                outcome: &mut outcome,
+                on_event: &mut on_event,
+            };
             if flow.is_continue() {
                 writing.draw(session.logits());
             }
@@ -126,8 +131,10 @@ impl Session {
             let demand = runner.demand(usize::MAX);
             let count =
                 runner.arena.chunk_tokens(demand, sequence, tokens.len() - position, usize::MAX);
-            let (run, chunk) =
-                (Run { sequence, position, tokens: count, tentative: 0 }, &tokens[position..][..count]);
+            let (run, chunk) = (
+                Run { sequence, position, tokens: count, tentative: 0 },
+                &tokens[position..][..count],
+            );
             let go_on = &mut |_| ControlFlow::Continue(());
             _ = runner.pass(&[run], chunk, 0..count, go_on, &mut |at, logits| {
                 row(position + at, logits)
@@ -149,8 +156,15 @@ impl Session {
         let archive = self.conversations.archive.take();
         let stats = self.with_job(prompt.tokens(), Branches::default(), |session, job| {
             let flow = session.read_all(job, prompt.tokens(), &mut on_event)?;
-            let (start, is_foreseen) = (prompt.tokens().len(), session.drafting.wanted != Drafts::Auto);
-            let script = &mut Script { tokens: continuation, start, is_foreseen, drawn: 0, on_event: &mut on_event };
+            let (start, is_foreseen) =
+                (prompt.tokens().len(), session.drafting.wanted != Drafts::Auto);
+            let script = &mut Script {
+                tokens: continuation,
+                start,
+                is_foreseen,
+                drawn: 0,
+                on_event: &mut on_event,
+            };
             let mut next = if flow.is_continue() { script.draw(&mut []) } else { None };
             while let Some(token) = next {
                 session.decode_alone(job, token, script)?;
@@ -218,7 +232,10 @@ struct Script<'a> {
 
 impl Drawer for Script<'_> {
     fn guess(&mut self, _: &mut [f32], position: usize) -> TokenId {
-        self.tokens.get(position - self.start).filter(|_| self.is_foreseen).map_or(0, |&token| token)
+        self.tokens
+            .get(position - self.start)
+            .filter(|_| self.is_foreseen)
+            .map_or(0, |&token| token)
     }
 
     fn draw(&mut self, _: &mut [f32]) -> Option<TokenId> {

@@ -40,11 +40,15 @@ impl Tables {
         sequences: &[Sequence],
     ) -> Result<()> {
         let network = self.model.network();
-        let (frame, heads) = (network.frame(tokens.len()), network.ngrams().map_or(1, |ngrams| ngrams.heads()));
+        let (frame, heads) =
+            (network.frame(tokens.len()), network.ngrams().map_or(1, |ngrams| ngrams.heads()));
         // Each token, and then those before it.
         let mut rest = tokens;
         let mut histories = runs.iter().flat_map(|run| {
-            let (new, old) = (rest.split_off(..run.tokens).expect("a token for each row"), &sequences[run.sequence.0].tokens);
+            let (new, old) = (
+                rest.split_off(..run.tokens).expect("a token for each row"),
+                &sequences[run.sequence.0].tokens,
+            );
             (1..=new.len()).map(move |end| old.iter().chain(&new[..end]).rev().copied())
         });
         for first in (0..tokens.len()).step_by(Table::BATCH_ROWS / heads) {
@@ -52,7 +56,9 @@ impl Tables {
             self.embedding.start(&tokens[batch.clone()]);
             if let Some((table, ngrams)) = self.ngrams.as_mut().zip(network.ngrams()) {
                 let rows = &mut [0; Table::BATCH_ROWS][..batch.len() * heads];
-                rows.chunks_exact_mut(heads).zip(&mut histories).for_each(|(rows, history)| ngrams.rows(history, rows));
+                rows.chunks_exact_mut(heads)
+                    .zip(&mut histories)
+                    .for_each(|(rows, history)| ngrams.rows(history, rows));
                 table.start(rows);
             }
             let ngrams = self.ngrams.as_mut().map(|table| (table, frame.ngrams));
@@ -66,7 +72,12 @@ impl Tables {
     }
 
     /// Writes one token's embedding, which is all that a draft head takes.
-    pub fn write_embedding(&mut self, ops: &mut dyn Operations, frame: Frame, token: TokenId) -> Result<()> {
+    pub fn write_embedding(
+        &mut self,
+        ops: &mut dyn Operations,
+        frame: Frame,
+        token: TokenId,
+    ) -> Result<()> {
         let floats = &mut self.floats[..frame.embedded.width];
         self.embedding.start(&[token]);
         self.embedding.finish(floats)?;

@@ -155,7 +155,9 @@ impl Drawer for Writing<'_> {
 
     fn draw(&mut self, logits: &mut [f32]) -> Option<TokenId> {
         let mut is_cancelled = false;
-        let step = self.writer.step(logits, &mut |event| is_cancelled |= (self.on_event)(event).is_break());
+        let step = self
+            .writer
+            .step(logits, &mut |event| is_cancelled |= (self.on_event)(event).is_break());
         *self.outcome = step.transpose().or(is_cancelled.then_some(Ok(FinishReason::Cancelled)));
         self.writer.tokens.last().copied().filter(|_| self.outcome.is_none())
     }

@@ -16,7 +16,8 @@ pub const EMBEDDING: Name = Name("embed_tokens.weight", "token_embd.weight");
 const ROOTS: [&str; 3] = ["model.", "model.language_model.", "language_model.model."];
 const HEADS: [&str; 3] = ["lm_head.weight", "language_model.lm_head.weight", "output.weight"];
 /// How the names of the head's, the rotation's and the n-gram table's tensors start.
-const BESIDE_LAYERS: [&str; 5] = ["lm_head.", "language_model.lm_head.", "output.", "rope_", "per_layer_"];
+const BESIDE_LAYERS: [&str; 5] =
+    ["lm_head.", "language_model.lm_head.", "output.", "rope_", "per_layer_"];
 const COLUMN_STEP: usize = 32;
 
 /// Fills a buffer from the model's files, or says why not.
@@ -152,7 +153,11 @@ impl<'a> Loader<'a> {
 
     pub fn keep(&mut self, matrix: Matrix) -> Projection {
         self.manifest.matrices.push(matrix);
-        Projection { matrix: MatrixId(self.manifest.matrices.len() - 1), bias: None, outputs: matrix.rows }
+        Projection {
+            matrix: MatrixId(self.manifest.matrices.len() - 1),
+            bias: None,
+            outputs: matrix.rows,
+        }
     }
 
     pub fn projection(&mut self, name: Name, outputs: usize, inputs: usize) -> Result<Projection> {
@@ -163,7 +168,9 @@ impl<'a> Loader<'a> {
     /// The bias of the weight `name`, in a model that [has them](Self::has_biases).
     pub fn bias(&mut self, name: Name, shape: &[usize]) -> Result<Option<VectorId>> {
         let name = self.full_name(name);
-        let name = name.strip_suffix(".weight").map_or(format!("{name}_bias"), |stem| format!("{stem}.bias"));
+        let name = name
+            .strip_suffix(".weight")
+            .map_or(format!("{name}_bias"), |stem| format!("{stem}.bias"));
         let load = |loader: &mut Self| loader.vector(Name("", ""), shape, Transform::None);
         self.has_biases.then(|| self.within(name, load)).transpose()
     }
@@ -177,8 +184,7 @@ impl<'a> Loader<'a> {
         inputs: usize,
     ) -> Result<[Projection; N]> {
         let outputs = parts.iter().map(|(_, outputs)| outputs).sum();
-        let whole =
-            self.has(fused).then(|| self.find(self.full_name(fused), &[outputs, inputs]));
+        let whole = self.has(fused).then(|| self.find(self.full_name(fused), &[outputs, inputs]));
         let whole = whole.transpose()?;
         let (mut projections, mut start) = (Vec::new(), 0);
         for (name, outputs) in parts {

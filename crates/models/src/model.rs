@@ -33,21 +33,39 @@ impl Model {
         let decoder = (family.load)(&mut loader)?;
         let manifest = loader.finish(decoder.layers.len())?;
         let path = catalog.path().to_owned();
-        Ok(Self { family: family.name, path, manifest, decoder: Arc::new(decoder), uses_drafts: true })
+        Ok(Self {
+            family: family.name,
+            path,
+            manifest,
+            decoder: Arc::new(decoder),
+            uses_drafts: true,
+        })
     }
 
     /// Reads the few tensors that the host itself needs. It comes before the first pass.
-    pub fn read_constants<E: ToString>(&self, read: impl Fn(Extent, &mut [u8]) -> Result<(), E>) -> Result<(), Error> {
-        let read = &|extent, bytes: &mut [u8]| read(extent, bytes).map_err(|cause| cause.to_string());
-        let rotaries = self.decoder.rotaries.iter().try_for_each(|rotary| rotary.read_constants(read));
+    pub fn read_constants<E: ToString>(
+        &self,
+        read: impl Fn(Extent, &mut [u8]) -> Result<(), E>,
+    ) -> Result<(), Error> {
+        let read =
+            &|extent, bytes: &mut [u8]| read(extent, bytes).map_err(|cause| cause.to_string());
+        let rotaries =
+            self.decoder.rotaries.iter().try_for_each(|rotary| rotary.read_constants(read));
         let all = rotaries.and(self.ngrams().map_or(Ok(()), Ngrams::check_constants));
         Ok(all.map_err(|cause| spillway_formats::Error::damaged(&self.path, cause))?)
     }
 
     /// The same model without its draft head, if it has one.
     pub fn without_drafts(&self) -> Option<Self> {
-        let (manifest, decoder) = (self.head()?.undrafted.cut(&self.manifest), self.decoder.clone());
-        Some(Self { family: self.family, path: self.path.clone(), manifest, decoder, uses_drafts: false })
+        let (manifest, decoder) =
+            (self.head()?.undrafted.cut(&self.manifest), self.decoder.clone());
+        Some(Self {
+            family: self.family,
+            path: self.path.clone(),
+            manifest,
+            decoder,
+            uses_drafts: false,
+        })
     }
 
     pub fn has_drafts(&self) -> bool {
@@ -143,11 +161,18 @@ impl Model {
 
     /// The draft head's logits after one token. The frame of one token holds its embedding, and as
     /// `x` the output at the position before: the decoder's, or if `is_chained` what the last draft left.
-    pub fn draft(&self, ops: &mut dyn Operations, run: Run, is_chained: bool, out: &mut [f32]) -> spillway_ops::Result<()> {
+    pub fn draft(
+        &self,
+        ops: &mut dyn Operations,
+        run: Run,
+        is_chained: bool,
+        out: &mut [f32],
+    ) -> spillway_ops::Result<()> {
         let (head, runs) = (self.head().expect("the model has a draft head"), &[run]);
         assert!(run.tokens == 1 && out.len() == self.vocabulary_size());
         let step = &mut self.step(ops, Pass { runs, block_tokens: 1 });
-        let (x, source) = (step.frame.x, if is_chained { &head.output } else { &self.decoder.output });
+        let (x, source) =
+            (step.frame.x, if is_chained { &head.output } else { &self.decoder.output });
         step.scope(|step| {
             self.decoder.write_angles(step);
             head.guess(step, x, source)
@@ -156,7 +181,11 @@ impl Model {
         self.decoder.read_logits(step, logits, out)
     }
 
-    fn run(&self, step: &mut Step, after_layer: &mut dyn FnMut(usize) -> ControlFlow<()>) -> spillway_ops::Result<ControlFlow<()>> {
+    fn run(
+        &self,
+        step: &mut Step,
+        after_layer: &mut dyn FnMut(usize) -> ControlFlow<()>,
+    ) -> spillway_ops::Result<ControlFlow<()>> {
         let flow = self.decoder.forward(step, after_layer)?;
         if let Some(head) = self.head().filter(|_| flow.is_continue()) {
             head.remember(step, &self.decoder.output);
@@ -169,6 +198,11 @@ impl Model {
     }
 
     fn step<'a>(&'a self, ops: &'a mut dyn Operations, pass: Pass<'a>) -> Step<'a> {
-        Step::new(ops, pass, self.frame(pass.tokens()), self.head().map_or(&[], |head| &head.spares))
+        Step::new(
+            ops,
+            pass,
+            self.frame(pass.tokens()),
+            self.head().map_or(&[], |head| &head.spares),
+        )
     }
 }

@@ -1,6 +1,9 @@
 //! Operations that do nothing, for measuring a pass's scratch memory by running it.
 
-use spillway_ops::{Attention, Convolution, GatedDelta, MatrixId, MixtureId, Norm, Operations, Result, Rows, Rowwise, Selection, SequenceId, StateId};
+use spillway_ops::{
+    Attention, Convolution, GatedDelta, MatrixId, MixtureId, Norm, Operations, Result, Rows,
+    Rowwise, Selection, SequenceId, StateId,
+};
 
 pub struct Rehearsal;
 

@@ -87,7 +87,11 @@ impl Frame {
         };
         let embedded = take(tokens, width);
         // A draft head needs the embeddings after the last layer.
-        let x = if streams > 1 || log_floats.is_some() { take(tokens, streams * width) } else { embedded };
+        let x = if streams > 1 || log_floats.is_some() {
+            take(tokens, streams * width)
+        } else {
+            embedded
+        };
         let ngrams = ngram_width.map_or(Rows::NONE, |width| take(tokens, width));
         let previous = log_floats.map_or(Rows::NONE, |_| take(tokens.min(MOST_SEQUENCES), x.width));
         let log = log_floats.map_or(Rows::NONE, |floats| take(1, floats));
@@ -113,14 +117,29 @@ pub struct Step<'a> {
 
 impl<'a> Step<'a> {
     /// Starts the stack above `frame`.
-    pub fn new(ops: &'a mut dyn Operations, pass: Pass<'a>, frame: Frame, spares: &'a [(State, StateId)]) -> Self {
+    pub fn new(
+        ops: &'a mut dyn Operations,
+        pass: Pass<'a>,
+        frame: Frame,
+        spares: &'a [(State, StateId)],
+    ) -> Self {
         assert!(pass.block_tokens > 0, "a block needs at least one token");
         for run in pass.runs.iter().filter(|run| run.tentative > 0) {
             assert!(run.tentative <= MOST_DRAFTS && run.tentative < run.tokens);
             assert!(pass.runs.len() == 1 && run.tokens <= pass.block_tokens);
         }
         let (angles, end) = ([Rows::NONE; 2], frame.end);
-        Self { ops, pass, frame, angles, spares, is_drafting: false, rehearsal: false, peak_floats: end, top_floats: end }
+        Self {
+            ops,
+            pass,
+            frame,
+            angles,
+            spares,
+            is_drafting: false,
+            rehearsal: false,
+            peak_floats: end,
+            top_floats: end,
+        }
     }
 
     /// Rows with undefined contents, valid until the enclosing scope ends.
@@ -156,9 +175,17 @@ impl<'a> Step<'a> {
     }
 
     /// The same for each run of `group` floats by itself.
-    pub fn norm_groups(&mut self, from: Rows, group: usize, Norm { weight, epsilon }: Norm) -> Rows {
+    pub fn norm_groups(
+        &mut self,
+        from: Rows,
+        group: usize,
+        Norm { weight, epsilon }: Norm,
+    ) -> Rows {
         let out = self.rows(from.count, from.width);
-        self.ops.rowwise(out, Rowwise::Normalize { from, group, centered: false, weight: Some(weight), epsilon });
+        self.ops.rowwise(
+            out,
+            Rowwise::Normalize { from, group, centered: false, weight: Some(weight), epsilon },
+        );
         out
     }
 
@@ -176,7 +203,12 @@ impl<'a> Step<'a> {
     }
 
     /// Each of the rows comes with the column at which its part starts.
-    pub fn copy_columns(&mut self, (to, to_column): (Rows, usize), (from, from_column): (Rows, usize), columns: usize) {
+    pub fn copy_columns(
+        &mut self,
+        (to, to_column): (Rows, usize),
+        (from, from_column): (Rows, usize),
+        columns: usize,
+    ) {
         self.ops.rowwise(to, Rowwise::Copy { from, parts: 1, from_column, to_column, columns });
     }
 }

@@ -58,8 +58,8 @@ pub struct Attention {
 impl Attention {
     /// The same for some of the tokens.
     pub fn slice(&self, tokens: Range<usize>) -> Self {
-        let [queries, keys, values, angles] =
-            [self.queries, self.keys, self.values, self.angles].map(|all| all.slice(tokens.clone()));
+        let [queries, keys, values, angles] = [self.queries, self.keys, self.values, self.angles]
+            .map(|all| all.slice(tokens.clone()));
         let position = self.position + tokens.start;
         let picked = self.picked.map(|all| Picked { groups: all.groups.slice(tokens), ..all });
         Self { queries, keys, values, angles, position, picked, ..*self }

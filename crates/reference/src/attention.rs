@@ -23,15 +23,16 @@ impl Stored {
 
 impl Scalar {
     pub(crate) fn attention(&mut self, out: Rows, attention: &Attention) {
-        let (heads, head_width, ring_positions, seen_positions) =
-            match self.manifest.states[attention.state.0] {
-                State::KeyValues { heads, head_width } => (heads, head_width, usize::MAX, usize::MAX),
-                State::Window(window) => {
-                    assert!(attention.causal || out.count <= window.mutual_rows);
-                    (window.heads, window.head_width, window.ring_positions(), window.positions)
-                }
-                _ => panic!("attention needs keys and values"),
-            };
+        let (heads, head_width, ring_positions, seen_positions) = match self.manifest.states
+            [attention.state.0]
+        {
+            State::KeyValues { heads, head_width } => (heads, head_width, usize::MAX, usize::MAX),
+            State::Window(window) => {
+                assert!(attention.causal || out.count <= window.mutual_rows);
+                (window.heads, window.head_width, window.ring_positions(), window.positions)
+            }
+            _ => panic!("attention needs keys and values"),
+        };
         let stored = Stored { heads, head_width, ring_positions, seen_positions };
         let end = attention.position + out.count;
         assert!(end <= self.shares.positions[attention.sequence.0], "too few positions");
@@ -46,7 +47,9 @@ impl Scalar {
             if let Some(Picked { groups, group_positions }) = attention.picked {
                 let groups = self.row(groups, token);
                 let group = |position: usize| position / group_positions;
-                seen.retain(|&at| groups.contains(&(group(at) as f32)) || group(at) == group(own_end));
+                seen.retain(|&at| {
+                    groups.contains(&(group(at) as f32)) || group(at) == group(own_end)
+                });
             }
             let result = self.recall(attention, stored, token, &seen);
             self.row_mut(out, token).copy_from_slice(&result);
@@ -60,11 +63,18 @@ impl Scalar {
             self.prepare(key, attention.key_norm, &angles, attention.rotation);
         }
         entry.extend(self.row(attention.values, token));
-        self.states[attention.sequence.0][attention.state.0][stored.floats(attention.position + token)]
-            .copy_from_slice(&math::halves(&entry));
+        self.states[attention.sequence.0][attention.state.0]
+            [stored.floats(attention.position + token)]
+        .copy_from_slice(&math::halves(&entry));
     }
 
-    fn recall(&self, attention: &Attention, stored: Stored, token: usize, seen: &[usize]) -> Vec<f32> {
+    fn recall(
+        &self,
+        attention: &Attention,
+        stored: Stored,
+        token: usize,
+        seen: &[usize],
+    ) -> Vec<f32> {
         let Stored { heads, head_width, .. } = stored;
         let state = &self.states[attention.sequence.0][attention.state.0];
         let past = || seen.iter().map(|&position| &state[stored.floats(position)]);
@@ -94,7 +104,13 @@ impl Scalar {
         result
     }
 
-    pub(crate) fn prepare(&self, head: &mut [f32], norm: Option<Norm>, angles: &[f32], rotation: Rotation) {
+    pub(crate) fn prepare(
+        &self,
+        head: &mut [f32],
+        norm: Option<Norm>,
+        angles: &[f32],
+        rotation: Rotation,
+    ) {
         if let Some(norm) = norm {
             math::rms_norm(head, &self.vectors[norm.weight.0], norm.epsilon);
         }

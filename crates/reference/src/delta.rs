@@ -74,7 +74,8 @@ fn convolve(history: &mut [f32], input: &[f32], taps: &[f32], dilation: usize) -
     history.copy_from_slice(&window[channels..]);
     let mut output = Vec::new();
     for (channel, taps) in taps.chunks(taps.len() / channels).enumerate() {
-        let inputs: Vec<f32> = window[channel..].iter().step_by(dilation * channels).copied().collect();
+        let inputs: Vec<f32> =
+            window[channel..].iter().step_by(dilation * channels).copied().collect();
         output.push(math::silu(math::dot(&inputs, taps) as f32));
     }
     output

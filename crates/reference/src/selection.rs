@@ -14,7 +14,9 @@ impl Scalar {
             let end = selection.position + token + 1;
             let mut key = math::halves(&self.row(selection.keys, token));
             if end.is_multiple_of(group_positions) {
-                for earlier in stored[(end - group_positions) * width..(end - 1) * width].chunks(width) {
+                for earlier in
+                    stored[(end - group_positions) * width..(end - 1) * width].chunks(width)
+                {
                     key.iter_mut().zip(earlier).for_each(|(sum, x)| *sum += x);
                 }
                 key.iter_mut().for_each(|sum| *sum /= group_positions as f32);
@@ -32,8 +34,9 @@ impl Scalar {
                 let key = &group[group.len() - width..];
                 queries.chunks(width).map(|query| math::dot(query, key).max(0.0) + 0.0).sum()
             };
-            let scores =
-                Vec::from_iter(stored[..end * width].chunks_exact(group_positions * width).map(score));
+            let scores = Vec::from_iter(
+                stored[..end * width].chunks_exact(group_positions * width).map(score),
+            );
             let mut groups = Vec::from_iter(0..scores.len());
             groups.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
             groups.truncate(out.width);

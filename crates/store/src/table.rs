@@ -34,7 +34,9 @@ impl Table {
 
     /// The `shards` follow each other, and have one width and one encoding.
     pub fn new(files: &Arc<Files>, shards: &[Matrix]) -> Result<Self> {
-        let with_start = |end: &mut usize, shard: &Matrix| Some((std::mem::replace(end, *end + shard.rows), *shard));
+        let with_start = |end: &mut usize, shard: &Matrix| {
+            Some((std::mem::replace(end, *end + shard.rows), *shard))
+        };
         Ok(Self {
             reader: reader(files, Self::READS)?,
             buffers: Region::new(Self::bytes(&shards[0]))?,
@@ -67,7 +69,9 @@ impl Table {
         assert_eq!(out.len(), self.rows.len() * columns);
         self.wait()?;
         for (number, out) in out.chunks_exact_mut(columns).enumerate() {
-            let landed = |(bytes, read): (usize, Read)| &self.buffers[read.at + read.needed - bytes..][..bytes];
+            let landed = |(bytes, read): (usize, Read)| {
+                &self.buffers[read.at + read.needed - bytes..][..bytes]
+            };
             dequantize(encoding, self.planes(number).map(landed), out);
         }
         Ok(())

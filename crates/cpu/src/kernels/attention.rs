@@ -105,22 +105,29 @@ pub fn copy_positions(
 ) {
     /// Every `stride`th run of `N` bytes, `runs` times.
     fn copy<const N: usize>(to: &mut [u8], from: &[u8], stride: usize, runs: usize) {
-        (0..runs).for_each(|run| to[run * stride..][..N].copy_from_slice(&from[run * stride..][..N]));
+        (0..runs)
+            .for_each(|run| to[run * stride..][..N].copy_from_slice(&from[run * stride..][..N]));
     }
     let (to_span, from_span): (&mut [u8], &[u8]) =
         (bytemuck::cast_slice_mut(to_span), bytemuck::cast_slice(from_span));
     let bytes = if bits == KeyValueBits::Eight { 1 } else { 2 };
-    let copy_keys = [copy::<2>, copy::<4>, copy::<8>, copy::<16>, copy::<32>][(count * bytes).ilog2() as usize - 1];
+    let copy_keys = [copy::<2>, copy::<4>, copy::<8>, copy::<16>, copy::<32>]
+        [(count * bytes).ilog2() as usize - 1];
     let [to_keys, from_keys] = [to, from].map(|position| bytes * key_index(width, position, 0));
     copy_keys(&mut to_span[to_keys..], &from_span[from_keys..], bytes * TILE, width);
     let mut copy_run = |[to, from]: [usize; 2], length: usize| {
         to_span[to..][..length].copy_from_slice(&from_span[from..][..length]);
     };
     for element in (0..width).step_by(TILE) {
-        copy_run([to, from].map(|at| bytes * value_index(width, at, element)), bytes * count * TILE);
+        copy_run(
+            [to, from].map(|at| bytes * value_index(width, at, element)),
+            bytes * count * TILE,
+        );
     }
     if bits == KeyValueBits::Eight {
-        (0..2).for_each(|kind| copy_run([to, from].map(|at| scale_offsets(width, at)[kind]), 4 * count));
+        (0..2).for_each(|kind| {
+            copy_run([to, from].map(|at| scale_offsets(width, at)[kind]), 4 * count)
+        });
     }
 }
 
@@ -146,7 +153,9 @@ pub fn attend_span<S: Isa, const BYTES: bool>(
     let Queries { floats, heads, width, stride } = queries;
     let bits = if BYTES { KeyValueBits::Eight } else { KeyValueBits::Sixteen };
     assert!(width.is_multiple_of(TILE) && span.len() == span_words(width, bits));
-    assert!(!positions.is_empty() && positions.end <= SPAN && out.len() == heads * (width + STATISTICS));
+    assert!(
+        !positions.is_empty() && positions.end <= SPAN && out.len() == heads * (width + STATISTICS)
+    );
     assert!(floats.len() >= (heads - 1) * stride + width);
     isa.enter(
         #[inline(always)]
@@ -212,7 +221,12 @@ unsafe fn attend<L: Lanes, const BYTES: bool, const H: usize, const TURNS: usize
     for start in (0..width).step_by(TILE) {
         let values = span.add(element_bytes * value_index(width, positions.start, start));
         let weights = (scores.as_ptr().cast::<f32>().add(positions.start), SPAN);
-        tile_product::<L, BYTES, H, TURNS>((out.add(start), out_stride), weights, values, positions.len());
+        tile_product::<L, BYTES, H, TURNS>(
+            (out.add(start), out_stride),
+            weights,
+            values,
+            positions.len(),
+        );
     }
     TURNS * H
 }
@@ -240,7 +254,8 @@ unsafe fn tile_product<L: Lanes, const BYTES: bool, const H: usize, const TURNS:
             let mut right = [L::splat(0.0); 2];
             for vector in 0..vectors {
                 let from = tile.add(step * step_bytes + element_bytes * vector * L::COUNT);
-                right[vector] = if BYTES { L::load_i8(from.cast()) } else { L::load_f16(from.cast()) };
+                right[vector] =
+                    if BYTES { L::load_i8(from.cast()) } else { L::load_f16(from.cast()) };
             }
             for head in 0..H {
                 let left = L::splat(*left.add((first + head) * left_stride + step));
@@ -251,7 +266,10 @@ unsafe fn tile_product<L: Lanes, const BYTES: bool, const H: usize, const TURNS:
         }
         for head in 0..H {
             for vector in 0..vectors {
-                L::store(out.add((first + head) * out_stride + vector * L::COUNT), sums[head][vector]);
+                L::store(
+                    out.add((first + head) * out_stride + vector * L::COUNT),
+                    sums[head][vector],
+                );
             }
         }
     }

@@ -158,7 +158,10 @@ pub fn softmax<S: Isa>(isa: S, x: &mut [f32]) {
     // Taken in lanes, so that the compiler can use vectors.
     let mut lanes = [f32::MIN; 16];
     for piece in x.chunks(lanes.len()) {
-        lanes.iter_mut().zip(piece).for_each(|(lane, &x)| *lane = if x > *lane { x } else { *lane });
+        lanes
+            .iter_mut()
+            .zip(piece)
+            .for_each(|(lane, &x)| *lane = if x > *lane { x } else { *lane });
     }
     let (largest, mut total) = ([lanes.into_iter().fold(f32::MIN, f32::max); PIECE], 0.0);
     for x in x.chunks_mut(PIECE) {

@@ -25,7 +25,8 @@ pub fn add_halves<S: Isa>(isa: S, sums: &mut [f32], halves: &[u16]) {
             for (sums, halves) in pairs {
                 // SAFETY: `isa` vouches for the instructions, and each chunk is one vector.
                 unsafe {
-                    let (sum, more) = (S::Wide::load(sums.as_ptr()), S::Wide::load_f16(halves.as_ptr()));
+                    let (sum, more) =
+                        (S::Wide::load(sums.as_ptr()), S::Wide::load_f16(halves.as_ptr()));
                     S::Wide::store(sums.as_mut_ptr(), S::Wide::add(sum, more));
                 }
             }

@@ -43,8 +43,10 @@ impl Conversations {
             return Ok(());
         }
         // What the plan has no room for must leave the cache as much again.
-        let wanted_bytes = 2 * self.runner.arena.checkpoint_bytes - self.runner.arena.planned_checkpoint_bytes();
-        while self.runner.checkpoints() >= self.most_checkpoints() || !self.has_room(0, wanted_bytes)
+        let wanted_bytes =
+            2 * self.runner.arena.checkpoint_bytes - self.runner.arena.planned_checkpoint_bytes();
+        while self.runner.checkpoints() >= self.most_checkpoints()
+            || !self.has_room(0, wanted_bytes)
         {
             if !self.drop_checkpoint(Some(id)) {
                 return Ok(());

@@ -55,13 +55,16 @@ impl Length {
             self.seconds[drafts] *= factor;
         }
         for draft in 0..drafts.min(accepted + 1) {
-            self.acceptance += ACCEPTANCE_WEIGHT * (f64::from(u8::from(draft < accepted)) - self.acceptance);
+            self.acceptance +=
+                ACCEPTANCE_WEIGHT * (f64::from(u8::from(draft < accepted)) - self.acceptance);
         }
         self.steps = self.steps.wrapping_add(1);
     }
 
     fn best(&self) -> usize {
-        let tokens = |drafts: usize| (0..=drafts as i32).map(|ahead| self.acceptance.powi(ahead)).sum::<f64>();
+        let tokens = |drafts: usize| {
+            (0..=drafts as i32).map(|ahead| self.acceptance.powi(ahead)).sum::<f64>()
+        };
         let speed = |&drafts: &usize| tokens(drafts) / self.seconds[drafts];
         let measured = (0..=MOST_DRAFTS).filter(|&drafts| self.seconds[drafts] > 0.0);
         measured.max_by(|a, b| speed(a).total_cmp(&speed(b))).unwrap_or(0)

@@ -43,7 +43,12 @@ impl Drafting {
 
 impl Session {
     /// Reads `token` into a job that runs alone, and draws at least one more.
-    pub(crate) fn decode_alone(&mut self, job: &mut Job, token: TokenId, drawer: &mut dyn Drawer) -> Result<()> {
+    pub(crate) fn decode_alone(
+        &mut self,
+        job: &mut Job,
+        token: TokenId,
+        drawer: &mut dyn Drawer,
+    ) -> Result<()> {
         let (start, sequence, position) = (Instant::now(), job.sequence, self.held(job));
         let wanted = match self.drafting.wanted {
             _ if !self.model().has_drafts() => 0,
@@ -51,7 +56,9 @@ impl Session {
             Drafts::Fixed(drafts) => drafts,
         };
         // The plan has room for the whole context.
-        let mut drafts = wanted.min(self.arena().context - position - 1).min(self.arena().costs.block_tokens - 1);
+        let mut drafts = wanted
+            .min(self.arena().context - position - 1)
+            .min(self.arena().costs.block_tokens - 1);
         self.conversations.claim(sequence, position + 1 + drafts);
 
         let (runner, mut tokens) = (&mut self.conversations.runner, [token; MOST_DRAFTS + 1]);
@@ -66,7 +73,8 @@ impl Session {
         job.drafts.time += if drafts > 0 { start.elapsed() } else { Duration::ZERO };
 
         let run = Run { sequence, position, tokens: 1 + drafts, tentative: drafts };
-        let accepted = runner.verify(run, &tokens[..run.tokens], &mut |logits| drawer.draw(logits))?;
+        let accepted =
+            runner.verify(run, &tokens[..run.tokens], &mut |logits| drawer.draw(logits))?;
         self.drafting.length.record(drafts, accepted, start.elapsed());
         job.drafts.drafted += drafts as u64;
         job.drafts.accepted += accepted as u64;

@@ -255,7 +255,8 @@ impl Scheduler {
         if is_alone {
             written = batch[0].write_alone(&mut self.session, rows[0].1)?;
         } else {
-            self.session.decode(rows.into_iter(), &mut |row, logits| written += batch[row].write(logits))?;
+            self.session
+                .decode(rows.into_iter(), &mut |row, logits| written += batch[row].write(logits))?;
         }
         let (after, mut status) =
             (self.session.conversations.runner.backend.store().counters(), self.inbox.status());

@@ -28,10 +28,13 @@ pub fn drafts_change_no_answer(backend: Backend) {
     };
     for model in DRAFTING.map(open) {
         let answers = |drafts| {
-            let (mut session, mut tokens) = (load(&model, &with_drafts(backend, drafts)), random_tokens(20));
+            let (mut session, mut tokens) =
+                (load(&model, &with_drafts(backend, drafts)), random_tokens(20));
             // The second continues from the state that the first left.
             [answer_tokens, 4].map(|count| {
-                let answer = session.generate(&Prompt::from_tokens(tokens.clone()), &narrow(&model, count), go_on).unwrap();
+                let answer = session
+                    .generate(&Prompt::from_tokens(tokens.clone()), &narrow(&model, count), go_on)
+                    .unwrap();
                 tokens.extend(answer.tokens.iter().chain(&[5]));
                 answer
             })
@@ -40,10 +43,18 @@ pub fn drafts_change_no_answer(backend: Backend) {
         assert_eq!(expected[0].stats.drafted_tokens, 0);
         for &drafts in lengths {
             let found = answers(drafts);
-            assert_eq!(found.each_ref().map(fingerprint), expected.each_ref().map(fingerprint), "{drafts:?}");
+            assert_eq!(
+                found.each_ref().map(fingerprint),
+                expected.each_ref().map(fingerprint),
+                "{drafts:?}"
+            );
             assert_eq!(found[1].stats.cached_tokens, expected[1].stats.cached_tokens);
             let stats = &found[0].stats;
-            assert!(drafts == Drafts::Auto || (1..stats.drafted_tokens).contains(&stats.accepted_drafts), "{stats:?}");
+            assert!(
+                drafts == Drafts::Auto
+                    || (1..stats.drafted_tokens).contains(&stats.accepted_drafts),
+                "{stats:?}"
+            );
         }
     }
 }
@@ -51,26 +62,36 @@ pub fn drafts_change_no_answer(backend: Backend) {
 #[test]
 fn drafts_stop_at_the_end_of_the_context_in_the_smallest_budget() {
     for model in DRAFTING.map(open) {
-        let (mut tight, prompt) = (tight_options(&model, Backend::Cpu), Prompt::from_tokens(random_tokens(377)));
+        let (mut tight, prompt) =
+            (tight_options(&model, Backend::Cpu), Prompt::from_tokens(random_tokens(377)));
         let answers = [4, 0].map(|drafts| {
             tight.drafts = Drafts::Fixed(drafts);
             load(&model, &tight).generate(&prompt, &narrow(&model, 100), go_on).unwrap()
         });
-        assert_eq!((answers[0].tokens.len(), fingerprint(&answers[0])), (23, fingerprint(&answers[1])));
+        assert_eq!(
+            (answers[0].tokens.len(), fingerprint(&answers[0])),
+            (23, fingerprint(&answers[1]))
+        );
     }
 }
 
 #[test]
 fn a_benchmark_takes_a_fixed_number_of_drafts_to_be_right() {
     let mut session = load(&open(DRAFTING[0]), &with_drafts(Backend::Cpu, Drafts::Fixed(2)));
-    let stats = session.benchmark(&Prompt::from_tokens(random_tokens(9)), &random_tokens(30), go_on).unwrap();
+    let stats = session
+        .benchmark(&Prompt::from_tokens(random_tokens(9)), &random_tokens(30), go_on)
+        .unwrap();
     assert_eq!((stats.generated_tokens, stats.drafted_tokens, stats.accepted_drafts), (30, 20, 20));
 }
 
 #[test]
 fn drafts_are_refused_without_a_head_and_cost_nothing_when_off() {
     let error = open(HYBRID).plan(&with_drafts(Backend::Cpu, Drafts::Fixed(2))).err().unwrap();
-    assert!(error.kind() == ErrorKind::Request && error.to_string().contains("no draft head"), "{error}");
-    let experts = |drafts| open(DRAFTING[0]).plan(&with_drafts(Backend::Cpu, drafts)).unwrap().experts();
+    assert!(
+        error.kind() == ErrorKind::Request && error.to_string().contains("no draft head"),
+        "{error}"
+    );
+    let experts =
+        |drafts| open(DRAFTING[0]).plan(&with_drafts(Backend::Cpu, drafts)).unwrap().experts();
     assert_eq!([Drafts::Auto, Drafts::Fixed(0)].map(experts), [32, 24]);
 }

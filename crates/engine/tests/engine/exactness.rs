@@ -6,8 +6,8 @@ use spillway_engine::{
     Backend, ChatOptions, ErrorKind, Event, FinishReason, Message, Model, Prompt, Role, TokenId,
 };
 
-use crate::fixtures::*;
 pub use crate::drafts::drafts_change_no_answer;
+use crate::fixtures::*;
 pub use crate::reuse::any_history_of_requests_gives_the_tokens_of_fresh_reads;
 pub use crate::service::a_batch_gives_each_request_the_answer_that_it_gets_alone;
 
@@ -47,7 +47,9 @@ pub fn every_fixture_matches_its_oracle(backend: Backend) {
 
 pub fn logits_do_not_depend_on_the_budget_or_the_threads(backend: Backend) {
     let tokens = random_tokens(400);
-    for model in [HYBRID, PLAIN, "granite/mlx-4bit"].iter().chain(later(backend)).map(|name| open(name)) {
+    for model in
+        [HYBRID, PLAIN, "granite/mlx-4bit"].iter().chain(later(backend)).map(|name| open(name))
+    {
         let (tight, mut roomy) = (tight_options(&model, backend), options(backend));
         roomy.threads = Some(5);
         let expected = bits(&all_logits(&mut load(&model, &roomy), &tokens));

@@ -5,11 +5,14 @@ use crate::lists::{FLASH_NEXT, GEMMA4};
 
 #[test]
 fn gemma_fits_in_two_gigabytes_and_flash_next_in_six() {
-    for (published, bytes, context) in [(GEMMA4, 2_000_000_000, 4096), (FLASH_NEXT, 6_000_000_000, 32_768)] {
+    for (published, bytes, context) in
+        [(GEMMA4, 2_000_000_000, 4096), (FLASH_NEXT, 6_000_000_000, 32_768)]
+    {
         let Some(tensors) = published.listed("mlx-4bit") else { return };
         let folder = published.write_folder(&tensors, "config.mlx-4bit.json");
         let mut options = options(Backend::Cpu);
-        (options.memory, options.context, options.threads) = (Some(Size::Bytes(bytes)), Some(context), Some(8));
+        (options.memory, options.context, options.threads) =
+            (Some(Size::Bytes(bytes)), Some(context), Some(8));
         // These folders have no tokenizer, which takes less than this.
         options.reserved_bytes = 40_000_000;
         let plan = Model::open(folder.path()).unwrap().plan(&options).unwrap();

@@ -63,17 +63,27 @@ impl AttentionConfig {
         let head_width = settings.optional_count(head_width, 1..=MAXIMUM_HEAD_WIDTH)?;
         let head_width = head_width.unwrap_or(loader.width / heads);
         let value_width = Name("", "attention.value_length");
-        settings.refuse("keys and values of two widths", value_width, &[Number(head_width as f64)])?;
+        settings.refuse(
+            "keys and values of two widths",
+            value_width,
+            &[Number(head_width as f64)],
+        )?;
         Self::new(loader, key_value_heads, head_width)
     }
 
     /// It starts as in the original transformer, for the family to change.
     pub fn new(loader: &Loader, key_value_heads: usize, head_width: usize) -> Result<Self> {
         let settings = &loader.settings;
-        settings.refuse("attention to later tokens", Name("", "attention.causal"), &[Flag(true)])?;
+        settings.refuse(
+            "attention to later tokens",
+            Name("", "attention.causal"),
+            &[Flag(true)],
+        )?;
         let cap = Name("attn_logit_softcapping", "attn_logit_softcapping");
         settings.refuse("a cap on the attention scores", cap, &[Number(0.0)])?;
-        if !(1..=MAXIMUM_HEAD_WIDTH).contains(&head_width) || !head_width.is_multiple_of(HEAD_WIDTH_STEP) {
+        if !(1..=MAXIMUM_HEAD_WIDTH).contains(&head_width)
+            || !head_width.is_multiple_of(HEAD_WIDTH_STEP)
+        {
             return Err(settings.beyond_limits(format_args!(
                 "attention heads must be a multiple of {HEAD_WIDTH_STEP} wide, up to \
                  {MAXIMUM_HEAD_WIDTH}, but are {head_width}"
@@ -98,12 +108,18 @@ impl AttentionConfig {
             indexer: None,
             rotary: 0,
             rotation: Rotation::Halves,
-            scale: settings.positive(Name("", "attention.scale"), (head_width as f32).sqrt().recip())?,
+            scale: settings
+                .positive(Name("", "attention.scale"), (head_width as f32).sqrt().recip())?,
         })
     }
 
     /// The first `rotated_width` floats of the indexer's heads rotate as this attention's do.
-    pub fn with_indexer(self, settings: &Settings, indexer: IndexerConfig, rotated_width: usize) -> Result<Self> {
+    pub fn with_indexer(
+        self,
+        settings: &Settings,
+        indexer: IndexerConfig,
+        rotated_width: usize,
+    ) -> Result<Self> {
         if self.head_width > indexer::MAXIMUM_HEAD_WIDTH || rotated_width > indexer.head_width {
             return Err(settings.beyond_limits(format_args!(
                 "sparse attention's heads must be at most {} wide, and rotate at most the {} of its indexer",
@@ -123,17 +139,27 @@ impl AttentionConfig {
             let [queries, keys] = loader.projections(fused, [queries, keys], width)?;
             (queries, keys, None)
         } else {
-            let [queries, keys, values] = loader.projections(fused, [queries, keys, values], width)?;
+            let [queries, keys, values] =
+                loader.projections(fused, [queries, keys, values], width)?;
             (queries, keys, Some(values))
         };
         let output = Name("self_attn.o_proj.weight", "attn_output.weight");
         let output = loader.projection(output, width, heads * head_width)?;
         let mut norm = |name| self.head_norms.then(|| loader.norm(name, head_width)).transpose();
-        let (query_norm, key_norm) = (norm(Name("self_attn.q_norm.weight", "attn_q_norm.weight"))?, norm(KEY_NORM)?);
+        let (query_norm, key_norm) =
+            (norm(Name("self_attn.q_norm.weight", "attn_q_norm.weight"))?, norm(KEY_NORM)?);
         let sinks = Name("self_attn.sinks", "attn_sinks.weight");
-        let state = self.window.map_or(State::KeyValues { heads: key_value_heads, head_width }, |positions| {
-            State::Window(Window { heads: key_value_heads, head_width, positions, mutual_rows: 0 })
-        });
+        let state = self.window.map_or(
+            State::KeyValues { heads: key_value_heads, head_width },
+            |positions| {
+                State::Window(Window {
+                    heads: key_value_heads,
+                    head_width,
+                    positions,
+                    mutual_rows: 0,
+                })
+            },
+        );
         Ok(Attention {
             config: self,
             queries,
@@ -142,7 +168,10 @@ impl AttentionConfig {
             output,
             query_norm,
             key_norm,
-            sinks: self.sinks.then(|| loader.vector(sinks, &[heads], Transform::None)).transpose()?,
+            sinks: self
+                .sinks
+                .then(|| loader.vector(sinks, &[heads], Transform::None))
+                .transpose()?,
             indexer: self.indexer.map(|indexer| indexer.load(loader)).transpose()?,
             state: loader.state(state),
         })
@@ -166,11 +195,18 @@ pub struct Attention {
 impl Attention {
     pub fn forward(&self, step: &mut Step, x: Rows, block: Range<usize>) -> Rows {
         let AttentionConfig { heads, head_width, gated, rotary, rotation, scale, .. } = self.config;
-        let [queries, keys] = [self.queries, self.keys].map(|projection| step.project(x, projection));
+        let [queries, keys] =
+            [self.queries, self.keys].map(|projection| step.project(x, projection));
         let mut values = self.values.map_or(keys, |projection| step.project(x, projection));
         if let Some(Norm { epsilon, .. }) = self.key_norm.filter(|_| self.config.value_norm) {
             let (from, normed) = (values, step.rows(values.count, values.width));
-            let operation = Rowwise::Normalize { from, group: head_width, centered: false, weight: None, epsilon };
+            let operation = Rowwise::Normalize {
+                from,
+                group: head_width,
+                centered: false,
+                weight: None,
+                epsilon,
+            };
             step.ops.rowwise(normed, operation);
             values = normed;
         }
@@ -195,7 +231,8 @@ impl Attention {
         let attended = step.rows(x.count, heads * head_width);
         for (run, rows) in step.pass.runs_in(block) {
             let (sequence, position) = (run.sequence, run.position);
-            let attention = spillway_ops::Attention { sequence, position, ..whole.slice(rows.clone()) };
+            let attention =
+                spillway_ops::Attention { sequence, position, ..whole.slice(rows.clone()) };
             step.ops.attend(attended.slice(rows), &attention);
         }
         step.project(attended, self.output)

@@ -139,7 +139,8 @@ impl Decoder {
     }
 
     pub fn frame(&self, tokens: usize, draft: Option<&DraftHead>) -> Frame {
-        let (ngram_width, log_floats) = (self.ngrams.as_ref().map(Ngrams::width), draft.map(|draft| draft.log_floats));
+        let (ngram_width, log_floats) =
+            (self.ngrams.as_ref().map(Ngrams::width), draft.map(|draft| draft.log_floats));
         Frame::new(tokens, (self.embedding.columns, self.output.streams()), ngram_width, log_floats)
     }
 
@@ -178,12 +179,20 @@ impl Decoder {
         let logits = step.project(normed, self.head);
         if let Some(cap) = self.logit_cap {
             // `tanh(x) = 2 sigmoid(2x) - 1`. On the host it would take longer than a GPU's token.
-            step.ops.rowwise(logits, Rowwise::Activate { activation: Activation::Sigmoid, scale: 2.0 / cap });
+            step.ops.rowwise(
+                logits,
+                Rowwise::Activate { activation: Activation::Sigmoid, scale: 2.0 / cap },
+            );
         }
         logits
     }
 
-    pub fn read_logits(&self, step: &mut Step, rows: Rows, out: &mut [f32]) -> spillway_ops::Result<()> {
+    pub fn read_logits(
+        &self,
+        step: &mut Step,
+        rows: Rows,
+        out: &mut [f32],
+    ) -> spillway_ops::Result<()> {
         step.ops.read(rows, out)?;
         if let Some(cap) = self.logit_cap {
             out.iter_mut().for_each(|logit| *logit = cap * (2.0 * *logit - 1.0));

@@ -15,7 +15,10 @@ const EMBEDDING_NORM: Name = Name("pre_fc_norm_embedding.weight", "nextn.enorm.w
 enum Join {
     /// Takes the embedding and then one stream.
     Together(Projection),
-    Apart { embedding: Projection, stream: Projection },
+    Apart {
+        embedding: Projection,
+        stream: Projection,
+    },
 }
 
 #[derive(Debug)]
@@ -40,23 +43,32 @@ impl DraftHead {
         layer: impl FnOnce(&mut Loader) -> Result<L>,
         output: impl FnOnce(&mut Loader) -> Result<Output>,
     ) -> Result<Option<Self>> {
-        let (prefix, width) = (if loader.is_gguf() { format!("blk.{layers}.") } else { "mtp.".into() }, loader.width);
+        let (prefix, width) =
+            (if loader.is_gguf() { format!("blk.{layers}.") } else { "mtp.".into() }, loader.width);
         loader.within(prefix, |loader| {
             if !loader.has(EMBEDDING_NORM) {
                 return Ok(None);
             }
-            let (undrafted, together) = (loader.lengths(), Name("fc.weight", "nextn.eh_proj.weight"));
+            let (undrafted, together) =
+                (loader.lengths(), Name("fc.weight", "nextn.eh_proj.weight"));
             let join = if loader.has(together) {
                 Join::Together(loader.projection(together, width, 2 * width)?)
             } else {
-                let embedding = loader.projection(Name("fc_embedding.weight", together.1), width, width)?;
-                Join::Apart { embedding, stream: loader.projection(Name("fc_hidden.weight", ""), width, width)? }
+                let embedding =
+                    loader.projection(Name("fc_embedding.weight", together.1), width, width)?;
+                Join::Apart {
+                    embedding,
+                    stream: loader.projection(Name("fc_hidden.weight", ""), width, width)?,
+                }
             };
             Ok(Some(Self {
                 undrafted,
                 join,
                 embedding_norm: loader.norm(EMBEDDING_NORM, width)?,
-                hidden_norm: loader.norm(Name("pre_fc_norm_hidden.weight", "nextn.hnorm.weight"), streams * width)?,
+                hidden_norm: loader.norm(
+                    Name("pre_fc_norm_hidden.weight", "nextn.hnorm.weight"),
+                    streams * width,
+                )?,
                 layer: Box::new(loader.within(loader.full_name(Name("layers.0.", "")), layer)?),
                 output: output(loader)?,
                 spares: loader.spare_states(),
@@ -72,9 +84,15 @@ impl DraftHead {
         let mut start = 0;
         for (number, run) in step.pass.runs.iter().enumerate() {
             let (first, end) = (start, start + run.tokens);
-            step.ops.rowwise(x.slice(first..first + 1), Rowwise::Repeat(frame.previous.slice(number..number + 1)));
+            step.ops.rowwise(
+                x.slice(first..first + 1),
+                Rowwise::Repeat(frame.previous.slice(number..number + 1)),
+            );
             if run.tokens > 1 {
-                step.ops.rowwise(x.slice(first + 1..end), Rowwise::Repeat(frame.x.slice(first..end - 1)));
+                step.ops.rowwise(
+                    x.slice(first + 1..end),
+                    Rowwise::Repeat(frame.x.slice(first..end - 1)),
+                );
             }
             start = end;
         }
@@ -117,7 +135,8 @@ impl DraftHead {
             Join::Apart { embedding, stream: projection } => {
                 let alone = step.rows(count, width);
                 step.copy_columns((alone, 0), stream, width);
-                let (sum, other) = (step.project(embedded, embedding), step.project(alone, projection));
+                let (sum, other) =
+                    (step.project(embedded, embedding), step.project(alone, projection));
                 step.ops.add_scaled(sum, other, 1.0);
                 sum
             }

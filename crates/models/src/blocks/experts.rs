@@ -116,24 +116,31 @@ impl ExpertsConfig {
         };
         let scales = self.scales.map(|name| loader.vector(name, &[self.experts], Transform::None));
         let (scales, biases) = (scales.transpose()?, self.biases(loader, interleaved)?);
-        let mixture = Mixture { experts, experts_per_token, normalize, scales, gating, interleaved, biases };
+        let mixture =
+            Mixture { experts, experts_per_token, normalize, scales, gating, interleaved, biases };
         Ok(Experts { router, mixture: loader.mixture(mixture), shared })
     }
 
     /// transformers keeps such experts with a column for each output, unless they are MXFP4.
     fn refuse_transposed(self, loader: &Loader) -> Result<()> {
         let name = loader.full_name(loader.first_of(&STACKED_GATE_AND_UP));
-        let stack = loader.catalog.matrix(&name, &[self.experts, loader.width, 2 * self.inner_width]);
+        let stack =
+            loader.catalog.matrix(&name, &[self.experts, loader.width, 2 * self.inner_width]);
         if !stack.is_ok_and(|stack| matches!(stack.encoding, Encoding::Float(_))) {
             return Ok(());
         }
         let cause = format!("tensor `{name}` holds its experts transposed, which is not supported");
-        Err(Error::unsupported(loader.catalog.path(), cause, "Use the MXFP4 original, or a GGUF or MLX conversion"))
+        Err(Error::unsupported(
+            loader.catalog.path(),
+            cause,
+            "Use the MXFP4 original, or a GGUF or MLX conversion",
+        ))
     }
 
     fn biases(self, loader: &mut Loader, interleaved: bool) -> Result<Option<ExpertBiases>> {
         let (inner, width) = (self.inner_width, loader.width);
-        let mut bias = |names: &[Name], rows| loader.bias(loader.first_of(names), &[self.experts, rows]);
+        let mut bias =
+            |names: &[Name], rows| loader.bias(loader.first_of(names), &[self.experts, rows]);
         let (gate, up) = if interleaved {
             bias(&STACKED_GATE_AND_UP, 2 * inner).map(|both| (both, both))?
         } else {
@@ -210,7 +217,11 @@ impl Experts {
 
     /// Picks the whole pass's experts at once, so that each is read from the disk only once.
     /// `input` gives the router's input for a block.
-    pub fn route(&self, step: &mut Step, mut input: impl FnMut(&mut Step, Range<usize>) -> Rows) -> spillway_ops::Result<()> {
+    pub fn route(
+        &self,
+        step: &mut Step,
+        mut input: impl FnMut(&mut Step, Range<usize>) -> Rows,
+    ) -> spillway_ops::Result<()> {
         let logits = step.rows(step.pass.tokens(), self.router.outputs);
         step.for_each_block(|step, block| {
             let x = input(step, block.clone());
@@ -220,7 +231,13 @@ impl Experts {
     }
 
     /// `x += shared(normed) + scale * routed(normed)`, after [`Self::route`].
-    pub fn add_to(&self, step: &mut Step, x: Rows, normed: Rows, scale: f32) -> spillway_ops::Result<()> {
+    pub fn add_to(
+        &self,
+        step: &mut Step,
+        x: Rows,
+        normed: Rows,
+        scale: f32,
+    ) -> spillway_ops::Result<()> {
         // Computed while the routed experts are being read.
         if let Some(shared) = &self.shared {
             step.for_each_block(|step, block| {

@@ -56,7 +56,10 @@ pub struct DeltaConfig {
 impl DeltaConfig {
     pub fn read(settings: &Settings, default_gate: &str) -> Result<Self> {
         let gate = Name("output_gate_type", "");
-        let activation = match Some(settings.get(gate)).filter(|&gate| gate != Absent).unwrap_or(Text(default_gate)) {
+        let activation = match Some(settings.get(gate))
+            .filter(|&gate| gate != Absent)
+            .unwrap_or(Text(default_gate))
+        {
             Text("silu" | "swish") => Activation::Silu,
             Text("sigmoid") => Activation::Sigmoid,
             _ => return Err(settings.invalid(gate, "silu or sigmoid")),
@@ -110,7 +113,11 @@ impl DeltaConfig {
             norm: Norm { weight, epsilon: loader.epsilon },
             pairing,
             activation,
-            state: Recurrence::new(loader, State::Delta(heads), [heads.channels(), value_heads, value_heads]),
+            state: Recurrence::new(
+                loader,
+                State::Delta(heads),
+                [heads.channels(), value_heads, value_heads],
+            ),
         })
     }
 }
@@ -137,7 +144,11 @@ impl GatedDelta {
             .map(|projection| step.project(x, projection));
         let recalled = step.rows(x.count, self.gate.outputs);
         self.state.run(step, block, [mixed, alpha, beta], |ops, target, rows| {
-            self.recur(ops, target, [recalled, gate, mixed, alpha, beta].map(|all| all.slice(rows.clone())));
+            self.recur(
+                ops,
+                target,
+                [recalled, gate, mixed, alpha, beta].map(|all| all.slice(rows.clone())),
+            );
         });
         step.project(recalled, self.output)
     }
@@ -149,11 +160,28 @@ impl GatedDelta {
         self.recur(step.ops, target, [out, gate, mixed, alpha, beta]);
     }
 
-    fn recur(&self, ops: &mut dyn Operations, target: Target, [out, gate, mixed, alpha, beta]: [Rows; 5]) {
+    fn recur(
+        &self,
+        ops: &mut dyn Operations,
+        target: Target,
+        [out, gate, mixed, alpha, beta]: [Rows; 5],
+    ) {
         let Target { state, sequence, position } = target;
         let Self { convolution, decay_rate, decay_bias, norm, pairing, activation, .. } = *self;
         let delta = spillway_ops::GatedDelta {
-            mixed, gate, alpha, beta, state, sequence, position, convolution, decay_rate, decay_bias, norm, pairing, activation,
+            mixed,
+            gate,
+            alpha,
+            beta,
+            state,
+            sequence,
+            position,
+            convolution,
+            decay_rate,
+            decay_bias,
+            norm,
+            pairing,
+            activation,
         };
         ops.gated_delta(out, &delta);
     }

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use spillway_formats::Result;
-use spillway_ops::{Norm, Picked, Selection, State, StateId};
 use spillway_ops::Rows;
+use spillway_ops::{Norm, Picked, Selection, State, StateId};
 
 use super::Projection;
 use crate::loader::Loader;
@@ -45,19 +45,25 @@ impl IndexerConfig {
             return Err(settings.invalid(ratio, "2, 4, 8 or 16, the same in every layer"));
         }
         let budget = Name("indexer_budget", "attention.indexer.top_k");
-        let positions = settings.count(budget, group_positions..=MAXIMUM_GROUPS * group_positions)?;
+        let positions =
+            settings.count(budget, group_positions..=MAXIMUM_GROUPS * group_positions)?;
         if !positions.is_multiple_of(group_positions) {
             return Err(settings.invalid(budget, format_args!("a multiple of {group_positions}")));
         }
-        let heads = settings.count(Name("indexer_n_heads", "attention.indexer.head_count"), 1..=MAXIMUM_HEADS)?;
+        let heads = settings
+            .count(Name("indexer_n_heads", "attention.indexer.head_count"), 1..=MAXIMUM_HEADS)?;
         Ok(Self { heads, head_width, groups: positions / group_positions, group_positions })
     }
 
     pub fn load(self, loader: &mut Loader) -> Result<Indexer> {
         let Self { heads, head_width, .. } = self;
         loader.within(loader.full_name(Name("self_attn.indexer.", "indexer.")), |loader| {
-            let parts = [(Name("", "q_proj.weight"), heads * head_width), (Name("", "k_proj.weight"), head_width)];
-            let [queries, keys] = loader.projections(Name("index_qk_proj.weight", ""), parts, loader.width)?;
+            let parts = [
+                (Name("", "q_proj.weight"), heads * head_width),
+                (Name("", "k_proj.weight"), head_width),
+            ];
+            let [queries, keys] =
+                loader.projections(Name("index_qk_proj.weight", ""), parts, loader.width)?;
             Ok(Indexer {
                 config: self,
                 queries,
@@ -84,7 +90,8 @@ impl Indexer {
     /// The decoder's second rotation gives the angles of the groups.
     pub fn pick(&self, step: &mut Step, x: Rows, block: Range<usize>) -> Picked {
         let IndexerConfig { groups, group_positions, .. } = self.config;
-        let [queries, keys] = [self.queries, self.keys].map(|projection| step.project(x, projection));
+        let [queries, keys] =
+            [self.queries, self.keys].map(|projection| step.project(x, projection));
         let [angles, group_angles] = step.angles.map(|angles| angles.slice(block.clone()));
         let groups = step.rows(x.count, groups);
         for (run, rows) in step.pass.runs_in(block) {

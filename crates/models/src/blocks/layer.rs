@@ -59,7 +59,12 @@ pub struct PreNorm {
 }
 
 impl PreNorm {
-    pub fn load(loader: &mut Loader, mixer: Mixer, experts_norm: Name, experts: Experts) -> Result<Self> {
+    pub fn load(
+        loader: &mut Loader,
+        mixer: Mixer,
+        experts_norm: Name,
+        experts: Experts,
+    ) -> Result<Self> {
         let mixer_norm = loader.norm(MIXER_NORM, loader.width)?;
         let experts_norm = loader.norm(experts_norm, loader.width)?;
         Ok(Self { mixer_norm, mixer, experts_norm, experts, scale: 1.0 })
@@ -84,7 +89,11 @@ impl Layer for PreNorm {
     fn add_experts(&self, step: &mut Step, x: Rows) -> spillway_ops::Result<()> {
         let normed = step.rows(x.count, x.width);
         self.experts.route(step, |step, block| {
-            step.ops.rms_norm(normed.slice(block.clone()), x.slice(block.clone()), self.experts_norm);
+            step.ops.rms_norm(
+                normed.slice(block.clone()),
+                x.slice(block.clone()),
+                self.experts_norm,
+            );
             normed.slice(block)
         })?;
         self.experts.add_to(step, x, normed, self.scale)

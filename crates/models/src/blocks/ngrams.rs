@@ -48,10 +48,16 @@ impl Ngrams {
         };
         let heads = (order - 1) * heads_per_order;
         let all = settings.optional_count(Name("ple_embed_dim", ""), 1..=MAXIMUM_WIDTH)?;
-        let width = settings.optional_count(Name("", "embedding_length_per_layer_input"), 1..=MAXIMUM_WIDTH / heads)?;
-        let shards = Self::shards(loader, width.unwrap_or(all.unwrap_or(loader.width).div_ceil(heads)))?;
+        let width = settings.optional_count(
+            Name("", "embedding_length_per_layer_input"),
+            1..=MAXIMUM_WIDTH / heads,
+        )?;
+        let shards =
+            Self::shards(loader, width.unwrap_or(all.unwrap_or(loader.width).div_ceil(heads)))?;
         let mut constants = CONSTANTS.map(|name| settings.integers(name).unwrap_or_default());
-        for (index, count) in [order, heads, heads].into_iter().enumerate().filter(|_| settings.gguf().is_none()) {
+        for (index, count) in
+            [order, heads, heads].into_iter().enumerate().filter(|_| settings.gguf().is_none())
+        {
             constants[index] = loader.integers(CONSTANTS[index], count)?;
         }
         Ok(Self { shards, order, heads_per_order, end_token, constants })
@@ -62,7 +68,11 @@ impl Ngrams {
         let parts = (0..).map(|number| format!("{stem}.shard_{number}.weight"));
         let mut names = Vec::from_iter(parts.take_while(|name| loader.catalog.contains(name)));
         if names.is_empty() {
-            names.push(if loader.is_gguf() { "per_layer_token_embd.weight".into() } else { stem + ".weight" });
+            names.push(if loader.is_gguf() {
+                "per_layer_token_embd.weight".into()
+            } else {
+                stem + ".weight"
+            });
         }
         let mut shards: Vec<Matrix> = Vec::new();
         for name in names {
@@ -78,10 +88,15 @@ impl Ngrams {
     /// It is not part of loading, so that a model can be planned from its headers alone.
     pub(crate) fn check_constants(&self) -> Result<(), String> {
         let [multipliers, starts, counts] = &self.constants;
-        let rows = self.shards.iter().map(|shard| shard.rows as i64).sum::<i64>().min(u32::MAX.into());
-        let fits = |(&start, &count): (&i64, &i64)| (0..rows).contains(&start) && (1..=rows - start).contains(&count);
+        let rows =
+            self.shards.iter().map(|shard| shard.rows as i64).sum::<i64>().min(u32::MAX.into());
+        let fits = |(&start, &count): (&i64, &i64)| {
+            (0..rows).contains(&start) && (1..=rows - start).contains(&count)
+        };
         let heads = starts.iter().zip(counts).filter(|&head| fits(head)).count();
-        if [multipliers.len(), starts.len(), counts.len(), heads] != [self.order, self.heads(), heads, self.heads()] {
+        if [multipliers.len(), starts.len(), counts.len(), heads]
+            != [self.order, self.heads(), heads, self.heads()]
+        {
             return Err("has n-gram constants that do not fit its n-gram table".into());
         }
         Ok(())
@@ -135,18 +150,35 @@ impl NgramBlock {
                 key_norm: norm("norm_key.weight")?,
                 query_norm: norm("norm_query.weight")?,
                 convolution_norm: norm("norm_conv.weight")?,
-                keys: loader.projection(Name("key_proj.weight", "key.weight"), width, ngrams.width())?,
-                value: loader.projection(Name("value_proj.weight", "value.weight"), loader.width, ngrams.width())?,
-                convolution: loader.vector(Name("conv1d.weight", "conv1d.weight"), &[width, taps], Transform::None)?,
+                keys: loader.projection(
+                    Name("key_proj.weight", "key.weight"),
+                    width,
+                    ngrams.width(),
+                )?,
+                value: loader.projection(
+                    Name("value_proj.weight", "value.weight"),
+                    loader.width,
+                    ngrams.width(),
+                )?,
+                convolution: loader.vector(
+                    Name("conv1d.weight", "conv1d.weight"),
+                    &[width, taps],
+                    Transform::None,
+                )?,
                 dilation,
-                history: Recurrence::new(loader, State::History { rows: (taps - 1) * dilation, width }, [width]),
+                history: Recurrence::new(
+                    loader,
+                    State::History { rows: (taps - 1) * dilation, width },
+                    [width],
+                ),
             })
         })
     }
 
     pub fn add_to(&self, step: &mut Step, x: Rows, block: Range<usize>) {
         let embedded = step.frame.ngrams.slice(block.clone());
-        let [keys, value] = [self.keys, self.value].map(|projection| step.project(embedded, projection));
+        let [keys, value] =
+            [self.keys, self.value].map(|projection| step.project(embedded, projection));
         let normed_keys = step.norm_groups(keys, value.width, self.key_norm);
         let queries = step.norm_groups(x, value.width, self.query_norm);
         let gates = step.rows(x.count, x.width / value.width);
@@ -154,7 +186,10 @@ impl NgramBlock {
 
         let (gated, convolved) = (keys, queries);
         step.ops.rowwise(gated, Rowwise::Fill(0.0));
-        step.ops.rowwise(gated, Rowwise::AddToStreams { from: value, gates, gate_scale: 1.0, scale: 1.0 });
+        step.ops.rowwise(
+            gated,
+            Rowwise::AddToStreams { from: value, gates, gate_scale: 1.0, scale: 1.0 },
+        );
         let input = step.norm_groups(gated, value.width, self.convolution_norm);
         self.history.run(step, block, [input], |ops, target, rows| {
             self.convolve(ops, target, convolved.slice(rows.clone()), input.slice(rows));
@@ -170,7 +205,8 @@ impl NgramBlock {
     }
 
     fn convolve(&self, ops: &mut dyn Operations, target: Target, out: Rows, input: Rows) {
-        let (Target { state, sequence, position }, weights, dilation) = (target, self.convolution, self.dilation);
+        let (Target { state, sequence, position }, weights, dilation) =
+            (target, self.convolution, self.dilation);
         ops.convolve(out, &Convolution { input, weights, dilation, state, sequence, position });
     }
 }

@@ -42,8 +42,10 @@ impl<const N: usize> Recurrence<N> {
         mut apply: impl FnMut(&mut dyn Operations, Target, Range<usize>),
     ) {
         for (run, rows) in step.pass.runs_in(block) {
-            let target = Target { state: self.state, sequence: run.sequence, position: run.position };
-            let (certain, tentative) = (rows.start..rows.end - run.tentative, rows.end - run.tentative..rows.end);
+            let target =
+                Target { state: self.state, sequence: run.sequence, position: run.position };
+            let (certain, tentative) =
+                (rows.start..rows.end - run.tentative, rows.end - run.tentative..rows.end);
             apply(step.ops, target, certain.clone());
             if !tentative.is_empty() {
                 for (log, input) in self.log(step, run.tentative).into_iter().zip(inputs) {
@@ -52,7 +54,11 @@ impl<const N: usize> Recurrence<N> {
                 let spare = step.spares.iter().find(|(shape, _)| *shape == self.shape);
                 let state = spare.expect("a draft head has a spare of every shape").1;
                 step.ops.copy_state(run.sequence, self.state, state);
-                apply(step.ops, Target { state, position: run.position + certain.len(), ..target }, tentative);
+                apply(
+                    step.ops,
+                    Target { state, position: run.position + certain.len(), ..target },
+                    tentative,
+                );
             }
         }
     }

@@ -71,18 +71,26 @@ impl Rotary {
         // transformers 5 renamed the section.
         macro_rules! name {
             ($key:literal, $gguf:literal) => {
-                settings.first_of(&[Name(concat!("rope_parameters.", $key), $gguf), Name(concat!("rope_scaling.", $key), "")])
+                settings.first_of(&[
+                    Name(concat!("rope_parameters.", $key), $gguf),
+                    Name(concat!("rope_scaling.", $key), ""),
+                ])
             };
         }
         if settings.get(name!("rope_type", "rope.scaling.type")) != Text("yarn") {
             return Self::whole(settings, head_width);
         }
         settings.refuse("partial rotation", settings.first_of(&FRACTION), &[Number(1.0)])?;
-        for unusual in [name!("mscale", "rope.scaling.yarn_ext_factor"), name!("attention_factor", "rope.scaling.yarn_attn_factor")] {
+        for unusual in [
+            name!("mscale", "rope.scaling.yarn_ext_factor"),
+            name!("attention_factor", "rope.scaling.yarn_attn_factor"),
+        ] {
             settings.refuse("another form of YaRN", unusual, &[])?;
         }
-        let (base, factor) = (base(settings)?, settings.positive(name!("factor", "rope.scaling.factor"), 1.0)?);
-        let context = name!("original_max_position_embeddings", "rope.scaling.original_context_length");
+        let (base, factor) =
+            (base(settings)?, settings.positive(name!("factor", "rope.scaling.factor"), 1.0)?);
+        let context =
+            name!("original_max_position_embeddings", "rope.scaling.original_context_length");
         let context = settings.count(context, 1..=u32::MAX as usize)? as f64;
         // The pair that turns so many times in the original context.
         let pair = |name, default| -> Result<f64> {
@@ -92,7 +100,8 @@ impl Rotary {
         let fast = pair(name!("beta_fast", "rope.scaling.yarn_beta_fast"), 32.0)?;
         let slow = pair(name!("beta_slow", "rope.scaling.yarn_beta_slow"), 1.0)?;
         // Older GGUFs leave this out, and are of models that do not round.
-        let rounds = settings.flag(name!("truncate", "rope.scaling.yarn_truncate"), settings.gguf().is_none())?;
+        let rounds = settings
+            .flag(name!("truncate", "rope.scaling.yarn_truncate"), settings.gguf().is_none())?;
         let (fast, slow) = if rounds { (fast.floor(), slow.ceil()) } else { (fast, slow) };
         let (fast, slow) = (fast.max(0.0), slow.min(head_width as f64 - 1.0));
         let mut rotary = Self::new(head_width, base);
@@ -155,11 +164,16 @@ impl Rotary {
 
     fn fill(&self, row: &mut [f32], position: usize) {
         let (cosines, sines) = row.split_at_mut(self.frequencies.len());
-        let divisors = self.divisors.as_ref().map(|(_, values)| values.get().expect("the constants were read"));
+        let divisors = self
+            .divisors
+            .as_ref()
+            .map(|(_, values)| values.get().expect("the constants were read"));
         for (pair, (cosine, sine)) in cosines.iter_mut().zip(sines).enumerate() {
-            let frequency = self.frequencies[pair] / divisors.map_or(1.0, |divisors| divisors[pair]);
+            let frequency =
+                self.frequencies[pair] / divisors.map_or(1.0, |divisors| divisors[pair]);
             let angle = f64::from(position as f32 * frequency);
-            (*cosine, *sine) = (angle.cos() as f32 * self.magnitude, angle.sin() as f32 * self.magnitude);
+            (*cosine, *sine) =
+                (angle.cos() as f32 * self.magnitude, angle.sin() as f32 * self.magnitude);
         }
     }
 }

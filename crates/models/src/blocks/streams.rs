@@ -19,8 +19,10 @@ pub struct StreamsConfig {
 impl StreamsConfig {
     pub fn read(settings: &Settings) -> Result<Self> {
         Ok(Self {
-            streams: settings.count(Name("hc_count", "hyper_connection.count"), 2..=MAXIMUM_STREAMS)?,
-            rank: settings.count(Name("hc_lowrank", "hyper_connection.low_rank"), 1..=MAXIMUM_WIDTH)?,
+            streams: settings
+                .count(Name("hc_count", "hyper_connection.count"), 2..=MAXIMUM_STREAMS)?,
+            rank: settings
+                .count(Name("hc_lowrank", "hyper_connection.low_rank"), 1..=MAXIMUM_WIDTH)?,
         })
     }
 
@@ -31,7 +33,8 @@ impl StreamsConfig {
             let down = (Name("input_mix_weight_down.weight", "down.weight"), rank);
             let (down, write) = if writes {
                 let write = (Name("block_inject_weight.weight", "inject.weight"), streams);
-                let [down, write] = loader.projections(Name("", "down_inject.weight"), [down, write], all)?;
+                let [down, write] =
+                    loader.projections(Name("", "down_inject.weight"), [down, write], all)?;
                 (down, Some(write))
             } else {
                 (loader.projection(down.0, rank, all)?, None)
@@ -39,7 +42,11 @@ impl StreamsConfig {
             Ok(Connection {
                 streams,
                 norm: loader.norm(Name("hc_norm.weight", "norm.weight"), all)?,
-                up: loader.projection(Name("input_mix_weight_up.weight", "up.weight"), all, rank)?,
+                up: loader.projection(
+                    Name("input_mix_weight_up.weight", "up.weight"),
+                    all,
+                    rank,
+                )?,
                 down,
                 write,
             })

@@ -21,7 +21,11 @@ pub fn load(loader: &mut Loader) -> Result<Decoder> {
     let shared = Name("num_kv_shared_layers", "attention.shared_kv_layers");
     settings.refuse("layers that share keys and values", shared, &[Number(0.0)])?;
     settings.refuse("layers without experts", Name("enable_moe_block", ""), &[Flag(true)])?;
-    settings.refuse("attention to later text", Name("use_bidirectional_attention", ""), &[Text("vision")])?;
+    settings.refuse(
+        "attention to later text",
+        Name("use_bidirectional_attention", ""),
+        &[Text("vision")],
+    )?;
     let activation = Name("hidden_activation", "");
     settings.refuse("an activation other than GELU", activation, &[Text("gelu_pytorch_tanh")])?;
 
@@ -29,13 +33,22 @@ pub fn load(loader: &mut Loader) -> Result<Decoder> {
     let local = AttentionConfig { window: Some(window), ..attention(loader, &sliding, true)? };
     let global = AttentionConfig { rotary: 1, ..attention(loader, &sliding, false)? };
     let base = |name, default| settings.positive(name, default);
-    let local_base = base(Name("rope_parameters.sliding_attention.rope_theta", "rope.freq_base_swa"), 1e4)?;
-    let global_base = base(Name("rope_parameters.full_attention.rope_theta", "rope.freq_base"), 1e6)?;
-    let rotaries = vec![Rotary::new(local.head_width, local_base), proportional(loader, global.head_width, global_base)?];
+    let local_base =
+        base(Name("rope_parameters.sliding_attention.rope_theta", "rope.freq_base_swa"), 1e4)?;
+    let global_base =
+        base(Name("rope_parameters.full_attention.rope_theta", "rope.freq_base"), 1e6)?;
+    let rotaries = vec![
+        Rotary::new(local.head_width, local_base),
+        proportional(loader, global.head_width, global_base)?,
+    ];
 
     let expert_width = Name("moe_intermediate_size", "expert_feed_forward_length");
-    let experts = ExpertsConfig { gating: Gating::Gelu, ..ExpertsConfig::read(&settings, expert_width, true)? };
-    let dense_width = settings.count(Name("intermediate_size", "feed_forward_length"), 1..=MAXIMUM_WIDTH)?;
+    let experts = ExpertsConfig {
+        gating: Gating::Gelu,
+        ..ExpertsConfig::read(&settings, expert_width, true)?
+    };
+    let dense_width =
+        settings.count(Name("intermediate_size", "feed_forward_length"), 1..=MAXIMUM_WIDTH)?;
 
     let mut decoder = Decoder::load(loader, rotaries, |loader, layer| {
         let attention = if sliding[layer] { local } else { global }.load(loader)?;
@@ -50,7 +63,8 @@ pub fn load(loader: &mut Loader) -> Result<Decoder> {
 fn attention(loader: &mut Loader, sliding: &[bool], is_sliding: bool) -> Result<AttentionConfig> {
     let layer = sliding.iter().position(|&sliding| sliding == is_sliding).unwrap_or(0);
     loader.in_layer(layer, |loader| {
-        let [head_width, key_rows] = [KEY_NORM, KEYS].map(|name| loader.rows_of(&loader.full_name(name)));
+        let [head_width, key_rows] =
+            [KEY_NORM, KEYS].map(|name| loader.rows_of(&loader.full_name(name)));
         Ok(AttentionConfig {
             head_norms: true,
             value_norm: true,
@@ -69,10 +83,19 @@ fn proportional(loader: &mut Loader, head_width: usize, base: f32) -> Result<Rot
     }
     let kind = Name("rope_parameters.full_attention.rope_type", "");
     settings.refuse("RoPE scaling", kind, &[Text("proportional")])?;
-    settings.refuse("RoPE scaling", Name("rope_parameters.full_attention.factor", ""), &[Number(1.0)])?;
-    settings.refuse("RoPE scaling", Name("rope_parameters.sliding_attention.rope_type", ""), &[Text("default")])?;
+    settings.refuse(
+        "RoPE scaling",
+        Name("rope_parameters.full_attention.factor", ""),
+        &[Number(1.0)],
+    )?;
+    settings.refuse(
+        "RoPE scaling",
+        Name("rope_parameters.sliding_attention.rope_type", ""),
+        &[Text("default")],
+    )?;
     let default = if settings.get(kind) == Absent { 0.25 } else { 1.0 };
-    let fraction = settings.positive(Name("rope_parameters.full_attention.partial_rotary_factor", ""), default)?;
+    let fraction = settings
+        .positive(Name("rope_parameters.full_attention.partial_rotary_factor", ""), default)?;
     Ok(rotary.with_turning((fraction * head_width as f32 / 2.0) as usize))
 }
 
@@ -92,7 +115,12 @@ struct GemmaLayer {
 }
 
 impl GemmaLayer {
-    fn load(loader: &mut Loader, attention: Attention, experts: ExpertsConfig, dense_width: usize) -> Result<Self> {
+    fn load(
+        loader: &mut Loader,
+        attention: Attention,
+        experts: ExpertsConfig,
+        dense_width: usize,
+    ) -> Result<Self> {
         let width = loader.width;
         let mut norm = |name| loader.norm(name, width);
         Ok(Self {
@@ -109,13 +137,32 @@ impl GemmaLayer {
             router_norm: norm(Name("router.scale", "ffn_gate_inp.scale"))?,
             sum_norm: norm(Name("post_feedforward_layernorm.weight", "post_ffw_norm.weight"))?,
             dense: [
-                loader.projection(Name("mlp.gate_proj.weight", "ffn_gate.weight"), dense_width, width)?,
-                loader.projection(Name("mlp.up_proj.weight", "ffn_up.weight"), dense_width, width)?,
-                loader.projection(Name("mlp.down_proj.weight", "ffn_down.weight"), width, dense_width)?,
+                loader.projection(
+                    Name("mlp.gate_proj.weight", "ffn_gate.weight"),
+                    dense_width,
+                    width,
+                )?,
+                loader.projection(
+                    Name("mlp.up_proj.weight", "ffn_up.weight"),
+                    dense_width,
+                    width,
+                )?,
+                loader.projection(
+                    Name("mlp.down_proj.weight", "ffn_down.weight"),
+                    width,
+                    dense_width,
+                )?,
             ],
-            experts: ExpertsConfig { scales: Some(Name("router.per_expert_scale", "ffn_down_exps.scale")), ..experts }
-                .load(loader, None)?,
-            scale: loader.vector(Name("layer_scalar", "layer_output_scale.weight"), &[1], Transform::None)?,
+            experts: ExpertsConfig {
+                scales: Some(Name("router.per_expert_scale", "ffn_down_exps.scale")),
+                ..experts
+            }
+            .load(loader, None)?,
+            scale: loader.vector(
+                Name("layer_scalar", "layer_output_scale.weight"),
+                &[1],
+                Transform::None,
+            )?,
         })
     }
 }
@@ -142,7 +189,8 @@ impl Layer for GemmaLayer {
         let [sum, normed, routed] = [(); 3].map(|()| step.rows(x.count, x.width));
         step.for_each_block(|step, block| {
             let normed = step.rms_norm(x.slice(block.clone()), self.dense_norms[0]);
-            let [gate, up] = [self.dense[0], self.dense[1]].map(|projection| step.project(normed, projection));
+            let [gate, up] =
+                [self.dense[0], self.dense[1]].map(|projection| step.project(normed, projection));
             step.ops.rowwise(gate, Rowwise::Activate { activation: Activation::Gelu, scale: 1.0 });
             step.ops.rowwise(gate, Rowwise::Multiply(up));
             let down = step.project(gate, self.dense[2]);

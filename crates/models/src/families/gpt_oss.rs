@@ -5,7 +5,9 @@ use spillway_formats::Result;
 use spillway_ops::Gating;
 
 use super::sliding_layers;
-use crate::blocks::{AttentionConfig, Decoder, ExpertsConfig, Mixer, POST_MIXER_NORM, PreNorm, Rotary};
+use crate::blocks::{
+    AttentionConfig, Decoder, ExpertsConfig, Mixer, POST_MIXER_NORM, PreNorm, Rotary,
+};
 use crate::loader::Loader;
 use crate::settings::Name;
 use crate::settings::Setting::Flag;
@@ -23,7 +25,11 @@ pub fn load(loader: &mut Loader) -> Result<Decoder> {
         limit: settings.positive(Name("swiglu_limit", ""), 7.0)?,
     };
     // A softmax over the picked experts alone is the same as normalizing their probabilities.
-    let experts = ExpertsConfig::read(&settings, Name("intermediate_size", "expert_feed_forward_length"), true)?;
+    let experts = ExpertsConfig::read(
+        &settings,
+        Name("intermediate_size", "expert_feed_forward_length"),
+        true,
+    )?;
     let experts = ExpertsConfig { gating, fused_rows_alternate: true, ..experts };
 
     Decoder::load(loader, vec![rotary], |loader, layer| {

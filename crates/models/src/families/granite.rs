@@ -5,7 +5,9 @@ use spillway_formats::Result;
 use spillway_ops::Rotation;
 
 use super::layer_types;
-use crate::blocks::{AttentionConfig, Decoder, EXPERTS_NORM, ExpertsConfig, Mixer, PreNorm, Rotary};
+use crate::blocks::{
+    AttentionConfig, Decoder, EXPERTS_NORM, ExpertsConfig, Mixer, PreNorm, Rotary,
+};
 use crate::loader::Loader;
 use crate::settings::Name;
 use crate::settings::Setting::Number;

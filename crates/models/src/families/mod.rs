@@ -29,7 +29,11 @@ static FAMILIES: [Family; 6] = [
         architectures: &["qwen3_5_moe", "qwen3_5_moe_text", "qwen35moe"],
         load: qwen35::load,
     },
-    Family { name: "Qwen3.8-Flash-Next", architectures: &["qwen4_exp", "qwen4_exp_text", "qwen4exp"], load: qwen4::load },
+    Family {
+        name: "Qwen3.8-Flash-Next",
+        architectures: &["qwen4_exp", "qwen4_exp_text", "qwen4exp"],
+        load: qwen4::load,
+    },
     Family { name: "Gemma 4 MoE", architectures: &["gemma4", "gemma4_text"], load: gemma4::load },
     Family { name: "gpt-oss", architectures: &["gpt_oss", "gpt-oss"], load: gpt_oss::load },
     Family { name: "Qwen3 MoE", architectures: &["qwen3_moe", "qwen3moe"], load: qwen3::load },
@@ -70,19 +74,29 @@ fn layers_of_kind(settings: &Settings, kinds: &[&str], flags: Name) -> Result<Op
     if let Some(listed) = layer_types(settings, kinds)? {
         return Ok(Some(listed.iter().map(|&kind| kind == kinds[0]).collect()));
     }
-    let (layers, Some(listed)) = (layer_count(settings)?, settings.integers(flags)) else { return Ok(None) };
-    let listed = listed.get(..layers).ok_or_else(|| settings.invalid(flags, format_args!("a list of {layers} flags")))?;
+    let (layers, Some(listed)) = (layer_count(settings)?, settings.integers(flags)) else {
+        return Ok(None);
+    };
+    let listed = listed
+        .get(..layers)
+        .ok_or_else(|| settings.invalid(flags, format_args!("a list of {layers} flags")))?;
     Ok(Some(listed.iter().map(|&flag| flag != 0).collect()))
 }
 
 /// For each layer, whether it has a sliding window, and the window's length. Without a list, the last
 /// of every `period` layers has none.
 fn sliding_layers(settings: &Settings, period: usize) -> Result<(Vec<bool>, usize)> {
-    let window = settings.count(Name("sliding_window", "attention.sliding_window"), 1..=MAXIMUM_WINDOW)?;
+    let window =
+        settings.count(Name("sliding_window", "attention.sliding_window"), 1..=MAXIMUM_WINDOW)?;
     let pattern = Name("", "attention.sliding_window_pattern");
-    if let Some(listed) = layers_of_kind(settings, &["sliding_attention", "full_attention"], pattern)? {
+    if let Some(listed) =
+        layers_of_kind(settings, &["sliding_attention", "full_attention"], pattern)?
+    {
         return Ok((listed, window));
     }
     let period = settings.optional_count(pattern, 1..=u32::MAX as usize)?.unwrap_or(period);
-    Ok(((1..=layer_count(settings)?).map(|number| !number.is_multiple_of(period)).collect(), window))
+    Ok((
+        (1..=layer_count(settings)?).map(|number| !number.is_multiple_of(period)).collect(),
+        window,
+    ))
 }

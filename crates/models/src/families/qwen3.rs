@@ -3,7 +3,9 @@
 use spillway_formats::Result;
 
 use super::layer_types;
-use crate::blocks::{AttentionConfig, Decoder, EXPERTS_NORM, ExpertsConfig, Mixer, PreNorm, Rotary};
+use crate::blocks::{
+    AttentionConfig, Decoder, EXPERTS_NORM, ExpertsConfig, Mixer, PreNorm, Rotary,
+};
 use crate::loader::Loader;
 use crate::settings::Name;
 

@@ -6,8 +6,8 @@ use spillway_ops::Transform;
 
 use super::layers_of_kind;
 use crate::blocks::{
-    AttentionConfig, CONVOLUTION, Decoder, DeltaConfig, DraftHead, Experts, ExpertsConfig, FINAL_NORM,
-    Mixer, Output, POST_MIXER_NORM, PreNorm, Rotary, SharedExpert, layer_count,
+    AttentionConfig, CONVOLUTION, Decoder, DeltaConfig, DraftHead, Experts, ExpertsConfig,
+    FINAL_NORM, Mixer, Output, POST_MIXER_NORM, PreNorm, Rotary, SharedExpert, layer_count,
 };
 use crate::loader::Loader;
 use crate::settings::Setting::Flag;
@@ -23,7 +23,8 @@ pub fn load(loader: &mut Loader) -> Result<Decoder> {
         let (mixer, experts) = (blocks.mixer(loader, is_recurrent)?, blocks.experts(loader)?);
         PreNorm::load(loader, mixer, POST_MIXER_NORM, experts)
     };
-    let mut decoder = Decoder::load(loader, vec![rotary], |loader, index| layer(loader, recurrent[index]))?;
+    let mut decoder =
+        Decoder::load(loader, vec![rotary], |loader, index| layer(loader, recurrent[index]))?;
     let draft_norm = Name(FINAL_NORM.0, "nextn.shared_head_norm.weight");
     decoder.draft = DraftHead::load(
         loader,
@@ -46,7 +47,8 @@ impl Blocks {
     /// `gguf_gate` is the delta blocks' activation in a GGUF, which does not name it.
     pub fn read(loader: &Loader, gguf_gate: &str) -> Result<(Self, Rotary)> {
         let settings = loader.settings;
-        let delta = DeltaConfig::read(&settings, if loader.is_gguf() { gguf_gate } else { "silu" })?;
+        let delta =
+            DeltaConfig::read(&settings, if loader.is_gguf() { gguf_gate } else { "silu" })?;
         settings.refuse("attention without a gate", Name("attn_output_gate", ""), &[Flag(true)])?;
         let attention =
             AttentionConfig { gated: true, head_norms: true, ..AttentionConfig::read(loader)? };
@@ -58,7 +60,8 @@ impl Blocks {
         settings.refuse("unnormalized router weights", normalize, &[Flag(true)])?;
         let expert_width = Name("moe_intermediate_size", "expert_feed_forward_length");
         let experts = ExpertsConfig::read(&settings, expert_width, true)?;
-        let shared_width = Name("shared_expert_intermediate_size", "expert_shared_feed_forward_length");
+        let shared_width =
+            Name("shared_expert_intermediate_size", "expert_shared_feed_forward_length");
         let shared_width = settings.count(shared_width, 1..=MAXIMUM_WIDTH)?;
         Ok((Self { attention, delta, experts, shared_width }, rotary))
     }

@@ -6,7 +6,8 @@ use spillway_ops::{Rows, Rowwise, Transform};
 
 use super::qwen35::{Blocks, recurrent_layers};
 use crate::blocks::{
-    Connection, Decoder, DraftHead, Experts, IndexerConfig, Layer, Mixer, NgramBlock, Ngrams, Output, StreamsConfig,
+    Connection, Decoder, DraftHead, Experts, IndexerConfig, Layer, Mixer, NgramBlock, Ngrams,
+    Output, StreamsConfig,
 };
 use crate::loader::Loader;
 use crate::settings::{Name, Settings};
@@ -14,24 +15,37 @@ use crate::step::Step;
 
 pub fn load(loader: &mut Loader) -> Result<Decoder> {
     let settings = loader.settings;
-    let recurrent = recurrent_layers(&settings, &["linear_attention", "full_attention", "indexed_attention"])?;
+    let recurrent =
+        recurrent_layers(&settings, &["linear_attention", "full_attention", "indexed_attention"])?;
     let (mut blocks, rotary) = Blocks::read(loader, "sigmoid")?;
     let indexer = IndexerConfig::read(&settings)?;
     blocks.attention = blocks.attention.with_indexer(&settings, indexer, rotary.width())?;
     let group_rotary = rotary.for_groups(indexer.group_positions);
-    let (streams, ngram_layer) = (StreamsConfig::read(&settings)?, ngram_layer(&settings, recurrent.len())?);
+    let (streams, ngram_layer) =
+        (StreamsConfig::read(&settings)?, ngram_layer(&settings, recurrent.len())?);
 
     // The conversions that bring their own model file add the one. mlx-vlm's do not.
-    if matches!(loader.catalog.source(), Source::Folder(_)) && settings.json("model_file").is_null() {
+    if matches!(loader.catalog.source(), Source::Folder(_)) && settings.json("model_file").is_null()
+    {
         loader.norm_transform = Transform::PlusOne;
     }
     let ngrams = ngram_layer.map(|layer| loader.in_layer(layer, Ngrams::load)).transpose()?;
     let layer = |loader: &mut Loader, is_recurrent: bool, ngrams: Option<&Ngrams>| {
         Ok(StreamsLayer {
-            ngrams: ngrams.map(|ngrams| NgramBlock::load(loader, ngrams, streams.streams)).transpose()?,
-            mixer_connection: streams.load(loader, Name("attn_hyper_connection.", "hc_attn_"), true)?,
+            ngrams: ngrams
+                .map(|ngrams| NgramBlock::load(loader, ngrams, streams.streams))
+                .transpose()?,
+            mixer_connection: streams.load(
+                loader,
+                Name("attn_hyper_connection.", "hc_attn_"),
+                true,
+            )?,
             mixer: blocks.mixer(loader, is_recurrent)?,
-            experts_connection: streams.load(loader, Name("mlp_hyper_connection.", "hc_ffn_"), true)?,
+            experts_connection: streams.load(
+                loader,
+                Name("mlp_hyper_connection.", "hc_ffn_"),
+                true,
+            )?,
             experts: blocks.experts(loader)?,
         })
     };
@@ -41,7 +55,9 @@ pub fn load(loader: &mut Loader) -> Result<Decoder> {
     let mut decoder = Decoder::load_with(
         loader,
         vec![rotary, group_rotary],
-        |loader, index| layer(loader, recurrent[index], ngrams.as_ref().filter(|_| ngram_layer == Some(index))),
+        |loader, index| {
+            layer(loader, recurrent[index], ngrams.as_ref().filter(|_| ngram_layer == Some(index)))
+        },
         |loader| output(loader, "output_hc_"),
     )?;
     decoder.draft = DraftHead::load(
@@ -59,7 +75,9 @@ fn ngram_layer(settings: &Settings, layers: usize) -> Result<Option<usize>> {
     let (name, first) = (Name("ple_layer_ids", "ple.layers"), i64::from(settings.gguf().is_none()));
     match settings.integers(name).unwrap_or_default()[..] {
         [] => Ok(None),
-        [layer] if (first..first + layers as i64).contains(&layer) => Ok(Some((layer - first) as usize)),
+        [layer] if (first..first + layers as i64).contains(&layer) => {
+            Ok(Some((layer - first) as usize))
+        }
         _ => Err(settings.invalid(name, "one of the layers")),
     }
 }

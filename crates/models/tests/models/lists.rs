@@ -50,9 +50,12 @@ impl Published {
         let folder = tempdir().unwrap();
         fs::copy(self.path(config), folder.path().join("config.json")).unwrap();
         for shard in 0..4 {
-            let add = |file: Safetensors, t: &Tensor| file.tensor(&t.name, &t.kind, &t.sizes, t.bytes);
+            let add =
+                |file: Safetensors, t: &Tensor| file.tensor(&t.name, &t.kind, &t.sizes, t.bytes);
             let file = tensors.iter().skip(shard).step_by(4).fold(Safetensors::default(), add);
-            file.write(&folder.path().join(format!("model-0000{}-of-00004.safetensors", shard + 1)));
+            file.write(
+                &folder.path().join(format!("model-0000{}-of-00004.safetensors", shard + 1)),
+            );
         }
         folder
     }
@@ -60,7 +63,9 @@ impl Published {
 
 pub fn gguf_header(architecture: &str, counts: &[(&str, u32)]) -> Gguf {
     let gguf = Gguf::default().string("general.architecture", architecture);
-    counts.iter().fold(gguf, |gguf, (key, count)| gguf.integer(&format!("{architecture}.{key}"), *count))
+    counts
+        .iter()
+        .fold(gguf, |gguf, (key, count)| gguf.integer(&format!("{architecture}.{key}"), *count))
 }
 
 pub fn write_gguf(header: Gguf, tensors: &[Tensor]) -> TempDir {

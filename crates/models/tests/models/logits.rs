@@ -44,11 +44,19 @@ impl<'a> Rig<'a> {
         let loaded = Box::new(Reference).load(model.manifest(), files.clone(), shares, &mut |_| {});
         let mut backend = loaded.unwrap();
         backend.reserve(shares).unwrap();
-        Self { output: vec![0.0; model.frame(1).x.width], model, files, backend, tokens, block_tokens }
+        Self {
+            output: vec![0.0; model.frame(1).x.width],
+            model,
+            files,
+            backend,
+            tokens,
+            block_tokens,
+        }
     }
 
     fn look_up(&mut self, shards: &[Matrix], rows: &[u32], out: Rows) {
-        let (mut table, mut floats) = (Table::new(&self.files, shards).unwrap(), vec![0.0; out.floats().len()]);
+        let (mut table, mut floats) =
+            (Table::new(&self.files, shards).unwrap(), vec![0.0; out.floats().len()]);
         for (rows, floats) in rows.chunks(100).zip(floats.chunks_mut(100 * shards[0].columns)) {
             table.start(rows);
             table.finish(floats).unwrap();
@@ -71,7 +79,8 @@ impl<'a> Rig<'a> {
             self.backend.write(frame.previous.slice(0..1), &self.output);
         }
         let run = Run { position: chunk.start, tokens: chunk.len(), tentative, ..Run::default() };
-        let (pass, backend) = (Pass { runs: &[run], block_tokens: self.block_tokens }, &mut *self.backend);
+        let (pass, backend) =
+            (Pass { runs: &[run], block_tokens: self.block_tokens }, &mut *self.backend);
         let flow = self.model.forward(backend, pass, &mut |_| ControlFlow::Continue(()));
         assert!(flow.unwrap().is_continue());
         let mut logits = vec![f32::NAN; chunk.len() * vocabulary];
@@ -102,7 +111,10 @@ impl<'a> Rig<'a> {
 fn run(path: &Path, tokens: &[u32], chunk_tokens: usize, block_tokens: usize) -> Vec<f32> {
     let mut rig = Rig::new(path, tokens, chunk_tokens, block_tokens);
     let chunk = |start| start..tokens.len().min(start + chunk_tokens);
-    (0..tokens.len()).step_by(chunk_tokens).flat_map(|start| rig.read(chunk(start), (0, 0))).collect()
+    (0..tokens.len())
+        .step_by(chunk_tokens)
+        .flat_map(|start| rig.read(chunk(start), (0, 0)))
+        .collect()
 }
 
 fn path_of(case: &Value, field: &str) -> std::path::PathBuf {
@@ -127,7 +139,9 @@ fn assert_matches_oracles(family: &str) {
     let index = read_json(&fixture("index.json"));
     let cases = index.as_array().unwrap().iter().filter(|case| case["family"] == family);
     // mlx-lm has no Flash-Next.
-    for oracle in ["transformers", "llama.cpp"].into_iter().chain((family != "qwen4").then_some("mlx-lm")) {
+    for oracle in
+        ["transformers", "llama.cpp"].into_iter().chain((family != "qwen4").then_some("mlx-lm"))
+    {
         assert!(cases.clone().any(|case| case["oracle"] == oracle), "no case from {oracle}");
     }
     for case in cases {
@@ -173,10 +187,13 @@ fn flash_next_matches_its_oracles_in_every_format() {
 #[test]
 fn draft_heads_match_llama_cpp() {
     let index = read_json(&fixture("index.json"));
-    let cases = Vec::from_iter(index.as_array().unwrap().iter().filter(|case| case["draft_logits"].is_string()));
+    let cases = Vec::from_iter(
+        index.as_array().unwrap().iter().filter(|case| case["draft_logits"].is_string()),
+    );
     assert_eq!(cases.len(), 4);
     for case in cases {
-        let (tokens, expected) = (tokens(&path_of(case, "tokens")), floats(&path_of(case, "draft_logits")));
+        let (tokens, expected) =
+            (tokens(&path_of(case, "tokens")), floats(&path_of(case, "draft_logits")));
         let mut rig = Rig::new(&path_of(case, "path"), &tokens, 70, 32);
         let expected = Vec::from_iter(expected.chunks(rig.model.vocabulary_size()));
         let mut start = 0;
@@ -184,7 +201,8 @@ fn draft_heads_match_llama_cpp() {
             if start < position {
                 rig.read(std::mem::replace(&mut start, position)..position, (0, 0));
             }
-            let error = largest_error(&rig.draft(position, tokens[position], false), expected[position]);
+            let error =
+                largest_error(&rig.draft(position, tokens[position], false), expected[position]);
             assert!(error < LARGEST_ERROR, "{} is off by {error} at {position}", case["name"]);
         }
         let error = largest_error(&rig.draft(160, tokens[0], true), expected[160]);
@@ -200,7 +218,9 @@ fn tentative_tokens_count_only_if_they_are_accepted() {
         let (mut rig, mut found) = (Rig::new(&path, &tokens, 5, 5), Vec::new());
         while let start @ ..55 = found.len() / rig.model.vocabulary_size() {
             let tentative = random.usize(..=4);
-            found.extend(rig.read(start..start + 1 + tentative, (tentative, random.usize(..=tentative))));
+            found.extend(
+                rig.read(start..start + 1 + tentative, (tentative, random.usize(..=tentative))),
+            );
         }
         assert!(run(&path, &tokens, 60, 60).starts_with(&found), "{}", path.display());
     }

@@ -3,7 +3,10 @@
 use std::ops::ControlFlow;
 
 use spillway_models::{Model, Pass, Run};
-use spillway_ops::{Attention, Convolution, GatedDelta, MatrixId, MixtureId, Norm, Operations, Result, Rows, Rowwise, Selection, SequenceId, StateId};
+use spillway_ops::{
+    Attention, Convolution, GatedDelta, MatrixId, MixtureId, Norm, Operations, Result, Rows,
+    Rowwise, Selection, SequenceId, StateId,
+};
 
 use crate::{FAMILIES, fixture, load};
 
@@ -59,7 +62,13 @@ impl Operations for Watcher {
     }
 
     fn select(&mut self, out: Rows, selection: &Selection) {
-        self.touch(&[out, selection.queries, selection.keys, selection.angles, selection.group_angles]);
+        self.touch(&[
+            out,
+            selection.queries,
+            selection.keys,
+            selection.angles,
+            selection.group_angles,
+        ]);
     }
 
     fn convolve(&mut self, out: Rows, convolution: &Convolution) {

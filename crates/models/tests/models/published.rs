@@ -42,7 +42,8 @@ fn assert_loads_all(path: &Path, tensors: &[Tensor], offset_norms: usize) -> Mod
     let matrices = experts.flat_map(|expert| [expert.gate, expert.up, expert.down]);
     let vectors = manifest.vectors.iter().map(|vector| vector.source);
     let mut tables = model.ngrams().map_or(Vec::new(), |ngrams| ngrams.shards.clone());
-    tables.extend(Some(model.embedding()).filter(|embedding| !manifest.matrices.contains(embedding)));
+    tables
+        .extend(Some(model.embedding()).filter(|embedding| !manifest.matrices.contains(embedding)));
     let all = matrices.chain(vectors).chain(manifest.matrices.clone()).chain(tables);
     let mut extents: Vec<_> = all.flat_map(|matrix: Matrix| matrix.planes).collect();
     extents.retain(|extent| extent.bytes > 0);
@@ -52,7 +53,9 @@ fn assert_loads_all(path: &Path, tensors: &[Tensor], offset_norms: usize) -> Mod
     // The host reads these constants itself, and loading fails without them.
     let is_constant = |tensor: &Tensor| tensor.kind == "I64" || tensor.name == "rope_freqs.weight";
     let towers = ["visual.", "vision_tower.", "embed_vision."];
-    let is_tower = |name: &str| towers.iter().any(|start| name.trim_start_matches("model.").starts_with(start));
+    let is_tower = |name: &str| {
+        towers.iter().any(|start| name.trim_start_matches("model.").starts_with(start))
+    };
     let decoder = tensors.iter().filter(|tensor| !is_constant(tensor) && !is_tower(&tensor.name));
     let used_bytes: u64 = extents.iter().map(|extent| extent.bytes as u64).sum();
     assert_eq!(used_bytes, decoder.map(|tensor| tensor.bytes).sum::<u64>());
@@ -78,7 +81,11 @@ fn gemma_loads_in_every_form() {
         ("expert_used_count", 8),
         ("expert_feed_forward_length", 704),
     ];
-    for (form, config) in [("hf-bf16", "config.hf.json"), ("mlx-4bit", "config.mlx-4bit.json"), ("gguf-UD-Q4_K_M", "")] {
+    for (form, config) in [
+        ("hf-bf16", "config.hf.json"),
+        ("mlx-4bit", "config.mlx-4bit.json"),
+        ("gguf-UD-Q4_K_M", ""),
+    ] {
         let Some(tensors) = GEMMA4.listed(form) else { return };
         let folder = match config {
             "" => write_gguf(gguf_header("gemma4", &counts), &tensors),
@@ -86,7 +93,10 @@ fn gemma_loads_in_every_form() {
         };
         let model = assert_loads_all(folder.path(), &tensors, 0);
         let states = &model.manifest().states;
-        assert_eq!((model.layers(), states.iter().filter(|state| state.is_recurrent()).count()), (30, 25));
+        assert_eq!(
+            (model.layers(), states.iter().filter(|state| state.is_recurrent()).count()),
+            (30, 25)
+        );
         assert_eq!(states[29], State::KeyValues { heads: 2, head_width: 512 });
         assert!(form != "mlx-4bit" || expert_bytes(&model) == 3_345_408);
     }
@@ -123,7 +133,8 @@ fn flash_next_loads_in_every_form() {
         ("ssm.time_step_rank", 48),
         ("ssm.inner_size", 6144),
     ];
-    let header = gguf_header("qwen4exp", &counts).array("qwen4exp.ple.layers", 4, 1, &1_u32.to_le_bytes());
+    let header =
+        gguf_header("qwen4exp", &counts).array("qwen4exp.ple.layers", 4, 1, &1_u32.to_le_bytes());
     // Two norms in each layer and four in each attention, the draft head's included; then the others.
     let forms = [
         ("hf-bf16", "config.hf.json", 2 * 49 + 4 * 13 + 7),
@@ -163,12 +174,17 @@ fn the_mlx_conversion_loads() {
     let Some(tensors) = QWEN35.listed("mlx-4bit") else { return };
     let model =
         assert_loads_all(QWEN35.write_folder(&tensors, "config.mlx-4bit.json").path(), &tensors, 0);
-    assert_eq!((model.layers(), model.vocabulary_size(), expert_bytes(&model)), (40, 248_320, 1_769_472));
+    assert_eq!(
+        (model.layers(), model.vocabulary_size(), expert_bytes(&model)),
+        (40, 248_320, 1_769_472)
+    );
 }
 
 #[test]
 fn the_ggufs_load_with_and_without_a_draft_layer() {
-    for (form, draft_layers) in [("gguf-UD-Q4_K_M", 0), ("gguf-MTP-UD-Q4_K_M", 1), ("gguf-UD-IQ4_XS", 0)] {
+    for (form, draft_layers) in
+        [("gguf-UD-Q4_K_M", 0), ("gguf-MTP-UD-Q4_K_M", 1), ("gguf-UD-IQ4_XS", 0)]
+    {
         let Some(tensors) = QWEN35.listed(form) else { return };
         assert_loads_all(write_gguf(header(draft_layers), &tensors).path(), &tensors, 0);
     }

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use spillway_formats::Encoding::{self, Affine, Q4_0, Q4K, Q5_1, Q5K, Q6K, Q8_0};
 use spillway_formats::Float;
-use spillway_ops::{DeltaHeads, Error, Gating, HeadPairing, MixtureId, Rotation, SequenceId, StateId};
+use spillway_ops::{
+    DeltaHeads, Error, Gating, HeadPairing, MixtureId, Rotation, SequenceId, StateId,
+};
 
 use super::rig::{self, Subject, assert_identical};
 use super::scenes::{AttentionShape, MixtureShape, Scene, Sight};

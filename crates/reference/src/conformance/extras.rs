@@ -1,8 +1,6 @@
 //! The scenes of the operations that only some families use.
 
-use spillway_ops::{
-    Activation, Convolution, Rows, Rowwise, Selection, State, Transform,
-};
+use spillway_ops::{Activation, Convolution, Rows, Rowwise, Selection, State, Transform};
 
 use super::scenes::{Precision, Scene, make_angles};
 
@@ -106,16 +104,22 @@ impl Scene {
         let weights = self.weights.vector(width, TAPS, Transform::None);
         let operands = [(width, OUTPUT), (width, 2.0), (width, OUTPUT)];
         let name = format!("convolution of {width}, dilated by {dilation}");
-        self.add(name, tokens, &operands, Precision::Float, move |backend, rows, (sequence, position)| {
-            let convolution =
-                Convolution { input: rows[1], weights, dilation, state, sequence, position };
-            if let Some(copy) = copy {
-                backend.copy_state(sequence, state, copy);
-                backend.convolve(rows[0], &Convolution { state: copy, ..convolution });
-            }
-            backend.convolve(rows[if on_a_copy { 2 } else { 0 }], &convolution);
-            Ok(())
-        });
+        self.add(
+            name,
+            tokens,
+            &operands,
+            Precision::Float,
+            move |backend, rows, (sequence, position)| {
+                let convolution =
+                    Convolution { input: rows[1], weights, dilation, state, sequence, position };
+                if let Some(copy) = copy {
+                    backend.copy_state(sequence, state, copy);
+                    backend.convolve(rows[0], &Convolution { state: copy, ..convolution });
+                }
+                backend.convolve(rows[if on_a_copy { 2 } else { 0 }], &convolution);
+                Ok(())
+            },
+        );
     }
 
     /// `heads` heads of `width` pick so many `groups` of so many positions.

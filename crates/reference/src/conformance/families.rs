@@ -23,7 +23,11 @@ pub fn products_in_scratch_match_the_reference_in_any_pieces(subject: &Subject) 
 
 pub fn windows_and_sinks_match_the_reference_in_any_pieces(subject: &Subject) {
     let mut scene = Scene::new(22);
-    let shape = |positions| AttentionShape { key_heads: 1, sight: Sight::Window { positions }, ..ATTENTION };
+    let shape = |positions| AttentionShape {
+        key_heads: 1,
+        sight: Sight::Window { positions },
+        ..ATTENTION
+    };
     scene.attention(40, AttentionShape { sinks: true, ..ATTENTION });
     // Both go round their rings.
     scene.attention(300, AttentionShape { sinks: true, ..shape(7) });
@@ -42,8 +46,9 @@ pub fn sparse_attention_matches_the_reference_in_any_pieces(subject: &Subject) {
     let mut scene = Scene::new(24);
     scene.selection(70, [2, 16], [5, 2]);
     scene.selection(60, [4, 128], [3, 4]);
-    let shape = |groups, group_positions| {
-        AttentionShape { sight: Sight::Picked { groups, group_positions }, ..ATTENTION }
+    let shape = |groups, group_positions| AttentionShape {
+        sight: Sight::Picked { groups, group_positions },
+        ..ATTENTION
     };
     scene.attention(50, AttentionShape { group: 12, gated: true, ..shape(3, 2) });
     scene.attention(290, AttentionShape { key_heads: 1, ..shape(33, 4) });
@@ -62,7 +67,8 @@ pub fn other_kinds_of_experts_match_the_reference_in_any_pieces(subject: &Subjec
     let shape = MixtureShape { experts: 5, hidden: 96, ..MIXTURE };
     let encodings = [Q8_0, Q4_0, Q5_1];
     scene.mixture(23, MixtureShape { gating: Gating::Gelu, scaled: true, encodings, ..shape });
-    let shape = MixtureShape { gating: Gating::Clamped { slope: 1.7, limit: 1.5 }, biased: true, ..shape };
+    let shape =
+        MixtureShape { gating: Gating::Clamped { slope: 1.7, limit: 1.5 }, biased: true, ..shape };
     scene.mixture(23, shape);
     scene.mixture(23, MixtureShape { interleaved: true, ..shape });
     scene.mixture(23, MixtureShape { interleaved: true, encodings: [Q8_0; 3], ..shape });

@@ -60,10 +60,18 @@ pub struct AttentionShape {
 #[derive(Clone, Copy, Debug)]
 pub enum Sight {
     All,
-    Window { positions: usize },
+    Window {
+        positions: usize,
+    },
     /// The tokens of a call see each other, unless the call is at position zero.
-    Mutual { positions: usize, rows: usize },
-    Picked { groups: usize, group_positions: usize },
+    Mutual {
+        positions: usize,
+        rows: usize,
+    },
+    Picked {
+        groups: usize,
+        group_positions: usize,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -152,7 +160,8 @@ impl Scene {
     }
 
     pub fn attention(&mut self, tokens: usize, shape: AttentionShape) {
-        let AttentionShape { key_heads, group, head_width, angles, gated, normed, sight, .. } = shape;
+        let AttentionShape { key_heads, group, head_width, angles, gated, normed, sight, .. } =
+            shape;
         let window = |positions, mutual_rows| {
             State::Window(Window { heads: key_heads, head_width, positions, mutual_rows })
         };
@@ -161,7 +170,8 @@ impl Scene {
             Sight::Mutual { positions, rows } => window(positions, rows),
             _ => State::KeyValues { heads: key_heads, head_width },
         });
-        let sinks = shape.sinks.then(|| self.weights.vector(key_heads * group, 1, Transform::PlusOne));
+        let sinks =
+            shape.sinks.then(|| self.weights.vector(key_heads * group, 1, Transform::PlusOne));
         let (groups, group_positions) = match sight {
             Sight::Picked { groups, group_positions } => (groups, Some(group_positions)),
             _ => (1, None),
