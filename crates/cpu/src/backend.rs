@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use spillway_formats::{Encoding, Float, Matrix};
-use spillway_ops::{
+use spillway_ops::{Lookahead, 
     Attention, Backend, Convolution, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations,
     Result, Rows, Rowwise, Selection, SequenceId, Shares, State, StateId,
 };
@@ -18,7 +18,7 @@ use crate::grid::{Grid, run};
 use crate::kernels::elementwise::{add_scaled, sigmoid, swiglu};
 use crate::kernels::product::Weights;
 use crate::kernels::simd::Isa;
-use crate::lookahead::{self, Lookahead};
+use crate::lookahead;
 use crate::memory::{Share, carve};
 use crate::pool::Pool;
 use crate::projection::project;
@@ -223,7 +223,7 @@ impl<S: Isa> Operations for CpuBackend<S> {
         let Experts { count, per_token, .. } = self.layers[mixture.0];
         self.last_layer = self.last_layer.max(mixture.0);
         if mixture.0 == 0 {
-            self.lookahead.begin_pass(&self.store, x.count);
+            self.lookahead.begin_pass(self.store.reads(), x.count);
         }
         self.commit_slots(count.min(x.count * per_token));
         if x.count * per_token >= PICKS_FOR_ALL * count {
@@ -253,7 +253,7 @@ impl<S: Isa> Operations for CpuBackend<S> {
         let experts = &self.layers[self.routed.0];
         experts.mix(machine, self.workspace.as_mut(), &self.routing, (residual, x), scale)?;
         if self.routed.0 == self.last_layer {
-            self.lookahead.end_pass(&self.store);
+            self.lookahead.end_pass(self.store.reads(), self.layers.len());
         }
         Ok(())
     }

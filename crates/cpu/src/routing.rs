@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use spillway_ops::Grouping;
 use spillway_store::ExpertId;
 
 /// The most experts that a token picks.
@@ -35,8 +36,7 @@ pub struct Routing {
     pub assignments: Vec<u32>,
     /// The token of each assignment.
     pub tokens: Vec<u32>,
-    /// The end of each expert's assignments.
-    ends: Vec<u32>,
+    grouping: Grouping,
 }
 
 impl Routing {
@@ -49,7 +49,7 @@ impl Routing {
             weights: Vec::with_capacity(picks),
             assignments: Vec::with_capacity(picks),
             tokens: Vec::with_capacity(picks),
-            ends: Vec::with_capacity(experts),
+            grouping: Grouping::with_capacity(experts),
         }
     }
 
@@ -68,31 +68,15 @@ impl Routing {
                 if normalize { picked.clone().sum() } else { logits.iter().map(odds).sum() };
             self.weights.extend(picked.map(|odds| odds / total));
         }
-        self.sort(experts);
+        self.assignments.clear();
+        self.tokens.resize(self.picks.len(), 0);
+        self.grouping.sort(&self.picks, experts, |pick, assignment| {
+            self.assignments.push(assignment as u32);
+            self.tokens[assignment] = (pick / per_token) as u32;
+        });
     }
 
     pub fn assignments_of(&self, expert: ExpertId) -> Range<usize> {
-        let expert = usize::from(expert);
-        let start = expert.checked_sub(1).map_or(0, |before| self.ends[before]);
-        start as usize..self.ends[expert] as usize
-    }
-
-    /// A counting sort: `ends` holds the counts, then the starts, then the ends.
-    fn sort(&mut self, experts: usize) {
-        self.ends.clear();
-        self.ends.resize(experts, 0);
-        self.picks.iter().for_each(|&expert| self.ends[usize::from(expert)] += 1);
-        let mut start = 0;
-        for end in &mut self.ends {
-            start += std::mem::replace(end, start);
-        }
-        self.assignments.clear();
-        self.tokens.resize(self.picks.len(), 0);
-        for (index, &expert) in self.picks.iter().enumerate() {
-            let next = &mut self.ends[usize::from(expert)];
-            self.assignments.push(*next);
-            self.tokens[*next as usize] = (index / self.per_token) as u32;
-            *next += 1;
-        }
+        self.grouping.of(expert)
     }
 }

@@ -6,7 +6,9 @@
 
 mod backend;
 mod device;
+mod grouping;
 mod layers;
+mod lookahead;
 mod manifest;
 mod rows;
 mod rowwise;
@@ -14,9 +16,11 @@ mod state;
 
 pub use backend::{Backend, Operations};
 pub use device::{Costs, Device, KeyValueBits, MOST_SEQUENCES, SequenceId, Shares};
+pub use grouping::Grouping;
 pub use layers::{
     Attention, Convolution, DeltaHeads, GatedDelta, HeadPairing, Norm, Picked, Rotation, Selection,
 };
+pub use lookahead::Lookahead;
 pub use manifest::{
     Expert, ExpertBiases, Gating, Manifest, MatrixId, Mixture, MixtureId, StateId, Transform,
     Vector, VectorId,
