@@ -16,7 +16,10 @@ from pathlib import Path
 TOOLS = Path(__file__).resolve().parent
 KERNELS = TOOLS.parent / "crates/cuda/src/kernels"
 OUTPUT = TOOLS.parent / "crates/cuda/ptx"
-FORMATS = ["q8_0", "q4_0", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "affine4", "affine8"]
+FORMATS = [
+    *["q8_0", "q4_0", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"],
+    *["iq3_s", "iq4_nl", "iq4_xs", "mxfp4", "mxfp4_planar", "affine4", "affine8"],
+]
 # Without contraction a formula rounds alike in every kernel, and after every driver's translation.
 OPTIONS = ["--gpu-architecture=compute_75", "--std=c++17", "--fmad=false"]
 

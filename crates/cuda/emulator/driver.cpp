@@ -173,6 +173,10 @@ CALL(cuStreamQuery, (Stream* stream), {
 CALL(cuEventCreate, (Event** event), *event = new Event{})
 CALL(cuEventDestroy_v2, (Event* event), delete event)
 CALL(cuEventRecord, (Event* event, Stream* stream), *event = {stream, stream->end()})
+CALL(cuEventQuery, (Event* event), {
+    Stream* stream = event->stream;
+    if (stream && stream->done < event->place) return stream->run_to(coin() & 256 ? event->place : stream->done + 1), NOT_READY;
+})
 CALL(cuStreamWaitEvent, (Stream* stream, Event* event), {
     if (event->stream) stream->work.push_back([mark = *event] { mark.stream->run_to(mark.place); });
 })

@@ -16,7 +16,7 @@ typedef unsigned long long u64;
 #define DEVICE inline
 #define __shared__ static
 
-#define KERNEL(name, threads, blocks, Arguments)                                      \
+#define ENTRY(name, threads, blocks, Arguments)                                       \
     static void name(const Arguments& arguments);                                     \
     static bool name##_is_listed = enlist({PTX, #name, threads, sizeof(Arguments),    \
                                            [](const void* a) { name(*(const Arguments*)a); }}); \
@@ -37,6 +37,7 @@ using std::max, std::min;
 #define __float_as_uint std::bit_cast<u32, float>
 #define __float_as_int std::bit_cast<int, float>
 #define __expf expf
+#define __popc __builtin_popcount
 #define __ldg(address) (*(address))
 #define __syncthreads meet_block
 
@@ -45,6 +46,9 @@ DEVICE float rsqrtf(float x) { return 1 / sqrtf(x); }
 DEVICE int __float2int_rn(float x) { return x == x ? (int)rintf(x) : 0; }
 DEVICE float from_half(u32 bits) { return _cvtsh_ss(bits); }
 DEVICE u32 to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
+DEVICE void admit_later_kernels() {}
+DEVICE void await_earlier_kernels() {}
+DEVICE void atomicAdd(u32* sum, u32 amount) { *sum += amount; }
 DEVICE u8* launch_memory() { return dynamic_memory; }
 DEVICE void prefetch(const void* address) { (void)*(const volatile u8*)address; }
 
@@ -66,6 +70,16 @@ DEVICE T __shfl_xor_sync(u32, T value, u32 distance) {
         for (u32 lane = 0; lane < 32; lane++) lanes[lane]->results[0] = lanes[lane ^ lanes[lane]->inputs[1]]->inputs[0];
     }, own);
     return std::bit_cast<T>(own.results[0]);
+}
+
+DEVICE u32 __ballot_sync(u32, bool vote) {
+    Operands own = {{vote}};
+    meet_warp([](Operands* const* lanes) {
+        u32 votes = 0;
+        for (u32 lane = 0; lane < 32; lane++) votes |= lanes[lane]->inputs[0] << lane;
+        for (u32 lane = 0; lane < 32; lane++) lanes[lane]->results[0] = votes;
+    }, own);
+    return own.results[0];
 }
 
 DEVICE void multiply_bytes(int (&sums)[2], u32 a, u32 b) {

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use spillway_ops::{
-    Attention, Backend, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations, Result, Rows,
-    SequenceId, Shares, StateId,
+    Attention, Backend, Convolution, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations,
+    Result, Rows, Rowwise, Selection, SequenceId, Shares, StateId,
 };
 use spillway_store::{ExpertId, Files, Store};
 
@@ -50,6 +50,12 @@ impl Loaded {
             match task {
                 Task::Products(products) => self.launcher.products(&products),
                 Task::Change(change) => self.launcher.change(change),
+                Task::Rowwise(x, operation) => self.launcher.rowwise(x, operation),
+                Task::ScratchProduct { out, x, weights } => {
+                    self.launcher.scratch_product(out, x, weights)
+                }
+                Task::Select(out, selection) => self.launcher.select(out, &selection),
+                Task::Convolve(out, convolution) => self.launcher.convolve(out, &convolution),
                 Task::Attend(out, attention, calls) => {
                     self.launcher.attend(out, &attention, &calls)
                 }
@@ -63,7 +69,7 @@ impl Loaded {
     fn settle(&mut self) -> Result<()> {
         self.lower();
         self.launcher.queue.finish()?;
-        self.mixer.collect_resident(&self.launcher.queue.stream)
+        self.mixer.settle(&self.launcher.queue.stream)
     }
 }
 
@@ -82,8 +88,12 @@ impl Operations for Loaded {
     fn read(&mut self, rows: Rows, floats: &mut [f32]) -> Result<()> {
         assert_eq!(floats.len(), rows.floats().len());
         self.lower();
+        self.launcher.submit(rows.count);
+        self.launcher.queue.check()?;
+        // While the card is still busy.
+        self.mixer.collect_resident(&self.launcher.queue.stream)?;
         let from = Strided::packed(self.launcher.floats(rows));
-        self.launcher.queue.download(from, cast_slice_mut(floats), rows.count <= FEW_TOKENS)?;
+        self.launcher.queue.download(from, cast_slice_mut(floats))?;
         self.settle()
     }
 
@@ -93,6 +103,10 @@ impl Operations for Loaded {
 
     fn project(&mut self, out: Rows, x: Rows, matrix: MatrixId) {
         self.tasks.project(out, x, matrix);
+    }
+
+    fn product(&mut self, out: Rows, x: Rows, weights: Rows) {
+        self.tasks.0.push(Task::ScratchProduct { out, x, weights });
     }
 
     fn add_scaled(&mut self, x: Rows, y: Rows, scale: f32) {
@@ -107,12 +121,36 @@ impl Operations for Loaded {
         self.tasks.change(Change::AddGated { x, y, gate });
     }
 
+    fn rowwise(&mut self, x: Rows, operation: Rowwise) {
+        self.tasks.0.push(Task::Rowwise(x, operation));
+    }
+
+    fn select(&mut self, out: Rows, selection: &Selection) {
+        self.tasks.0.push(Task::Select(out, *selection));
+    }
+
     fn attend(&mut self, out: Rows, attention: &Attention) {
         self.tasks.attend(out, attention);
     }
 
     fn gated_delta(&mut self, out: Rows, delta: &GatedDelta) {
         self.tasks.gated_delta(out, delta);
+    }
+
+    fn convolve(&mut self, out: Rows, convolution: &Convolution) {
+        self.tasks.0.push(Task::Convolve(out, *convolution));
+    }
+
+    fn copy_state(&mut self, sequence: SequenceId, from: StateId, to: StateId) {
+        self.lower();
+        let bytes = self.launcher.states.layer(from).0.bytes(0);
+        let [from, to] =
+            [from, to].map(|state| self.launcher.states.locate(sequence, state, 0..0, bytes));
+        self.launcher.queue.copy(to, from, bytes);
+    }
+
+    fn anticipate(&mut self, mixture: MixtureId, x: Rows, norm: Option<Norm>, router: MatrixId) {
+        self.mixer.anticipate(mixture.0, x, norm, router);
     }
 
     fn route(&mut self, mixture: MixtureId, logits: Rows) -> Result<()> {
@@ -148,7 +186,7 @@ impl Backend for Loaded {
     ) -> Result<()> {
         self.lower();
         let from = self.launcher.states.locate(sequence, state, positions, bytes.len());
-        self.launcher.queue.download(from, bytes, false)
+        self.launcher.queue.download(from, bytes)
     }
 
     fn restore(

@@ -1,5 +1,6 @@
 //! The weights that stay on the card, in their file encoding.
 
+use spillway_formats::codebooks::IQ3_GRID;
 use spillway_ops::{Manifest, Result, VectorId};
 use spillway_store::Files;
 
@@ -10,7 +11,10 @@ use crate::kernels::product::Weights;
 pub struct Dense {
     _memory: Span,
     pub matrices: Vec<Weights>,
-    vectors: Vec<Address>,
+    /// With their numbers of floats.
+    vectors: Vec<(Address, usize)>,
+    /// The table of IQ3_S.
+    pub grid: Address,
 }
 
 impl Dense {
@@ -24,6 +28,8 @@ impl Dense {
         let mut memory = Span::new(&stream.card, bytes, bytes)?;
         memory.grow(bytes)?;
         let (mut packer, mut matrices, mut vectors) = (Packer::default(), Vec::new(), Vec::new());
+        let grid = memory.at(packer.take(size_of_val(&IQ3_GRID)));
+        stream.copy(grid, bytemuck::cast_slice(&IQ3_GRID))?;
         for matrix in &manifest.matrices {
             let planes = matrix.planes.map(|plane| memory.at(packer.take(plane.bytes)));
             for (mut to, extent) in planes.into_iter().zip(matrix.planes) {
@@ -46,13 +52,17 @@ impl Dense {
             floats.iter_mut().for_each(|float| *float = vector.transform.apply(*float));
             let address = memory.at(packer.take(4 * floats.len()));
             stream.copy(address, bytemuck::cast_slice(&floats))?;
-            vectors.push(address);
+            vectors.push((address, floats.len()));
             progress(vector.source.bytes());
         }
-        Ok(Self { _memory: memory, matrices, vectors })
+        Ok(Self { _memory: memory, matrices, vectors, grid })
     }
 
     pub fn vector(&self, vector: VectorId) -> Address {
-        self.vectors[vector.0]
+        self.vectors[vector.0].0
+    }
+
+    pub fn vector_floats(&self, vector: VectorId) -> usize {
+        self.vectors[vector.0].1
     }
 }

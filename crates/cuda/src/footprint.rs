@@ -1,16 +1,17 @@
 //! Where everything lies on the card, worked out once for both the plan and the load.
 
-use spillway_formats::Matrix;
+use spillway_formats::codebooks::IQ3_GRID;
 use spillway_ops::{Costs, Error, Manifest, Mixture, Result, Shares, State};
 use spillway_store::{Layout, PARTS, Region, Store};
 
 use crate::driver::PAGE_BYTES;
 use crate::kernels::attention::SPAN;
-use crate::kernels::experts::{Job, MOST_JOBS};
+use crate::kernels::experts::{Job, MOST_JOBS, Shape};
 use crate::kernels::product::{MOST_COLUMNS, quantized_bytes};
+use crate::kernels::selection::SCORE_BYTES_PER_POSITION;
 use crate::kernels::{Cursor, FEW_TOKENS};
 use crate::picks::Picks;
-use crate::queue::{REMEMBERED_LAUNCHES, TRANSFER_BYTES};
+use crate::queue::TRANSFER_BYTES;
 
 /// Every matrix and buffer starts on a multiple of this, which suits wide loads and the copy engine.
 const ALIGNMENT: usize = 256;
@@ -26,6 +27,9 @@ pub const WORK_GRAIN_BYTES: usize = 16 << 20;
 const HOST_DRIVER_BYTES: usize = 384 << 20;
 /// What the driver keeps for each launch of a graph, on the host and on the card.
 const GRAPH_BYTES_PER_LAUNCH: usize = 8 << 10;
+/// The launches that are remembered for each matrix and vector: about ten kinds of pass.
+const LAUNCHES_PER_WEIGHT: usize = 6;
+const FEWEST_LAUNCHES: usize = 1024;
 /// The system's and the driver's tables take up to this share of the memory that they map.
 const TABLE_SHARE: usize = 256;
 
@@ -37,8 +41,10 @@ const MAXIMUM_TOKENS: usize = 16_384;
 /// Enough blocks of `matmul` for the largest cards.
 const BLOCK_TOKENS: usize = 1024;
 const POSITION_STEP: usize = 2 * SPAN;
-/// The query heads for each key/value head whose partial results have room.
-const PLANNED_GROUP: usize = 16;
+/// The query heads for each key/value head whose partial results have room: those of a token and
+/// its drafts. A window has few spans, so it takes less.
+const PLANNED_ROWS: usize = 32;
+const PLANNED_WINDOW_ROWS: usize = 8;
 
 /// Hands out aligned offsets.
 #[derive(Default)]
@@ -66,12 +72,25 @@ pub fn slot_offsets(layout: &Layout, layer: usize, mixture: &Mixture) -> ([usize
 }
 
 /// The offsets of the buffers in which a layer's experts work, and their end.
-pub fn expert_buffers(gate: &Matrix, tokens: usize, per_token: usize) -> ([usize; 5], usize) {
-    let (mut buffers, picks) = (Packer::default(), tokens * per_token);
+pub fn expert_buffers(shape: &Shape, tokens: usize) -> ([usize; 6], usize) {
+    let (mut buffers, picks, gate) =
+        (Packer::default(), tokens * shape.per_token, shape.expert.gate);
     let (hidden_bytes, output_bytes) = (picks * gate.rows * 4, picks * gate.columns * 4);
     let quantized = [tokens * quantized_bytes(gate.columns), picks * quantized_bytes(gate.rows)];
-    let sizes = [hidden_bytes, hidden_bytes, output_bytes, quantized[0], quantized[1]];
+    let joined_bytes = if shape.is_plain() { 0 } else { hidden_bytes };
+    let sizes =
+        [hidden_bytes, hidden_bytes, output_bytes, joined_bytes, quantized[0], quantized[1]];
     (sizes.map(|bytes| buffers.take(bytes)), buffers.bytes)
+}
+
+fn partial_bytes_per_position(state: &State) -> usize {
+    let of = |rows: usize, width: usize| (rows * (width + 2) * 4).div_ceil(SPAN);
+    match *state {
+        State::KeyValues { heads, head_width } => of(heads * PLANNED_ROWS, head_width),
+        State::Window(window) => of(window.heads * PLANNED_WINDOW_ROWS, window.head_width),
+        State::Index { .. } => SCORE_BYTES_PER_POSITION,
+        State::Delta(_) | State::History { .. } => 0,
+    }
 }
 
 /// Offsets in the working memory, which starts with the scratch floats. Only the last one's size
@@ -80,10 +99,14 @@ pub fn expert_buffers(gate: &Matrix, tokens: usize, per_token: usize) -> ([usize
 pub struct Work {
     pub cursors: usize,
     pub jobs: usize,
+    /// The logits of a guess.
+    pub guess: usize,
     pub weights: usize,
+    pub picks: usize,
     pub order: usize,
     /// For one operation at a time.
     pub buffers: usize,
+    /// Attention's partial results, or a selection's scores.
     pub partials: usize,
     pub end: usize,
 }
@@ -98,6 +121,7 @@ pub struct Footprint {
     pub dense_bytes: usize,
     pub staging_slots: usize,
     pub per_token: usize,
+    pub remembered_launches: usize,
     buffer_bytes_per_token: usize,
     partial_bytes_per_position: usize,
 }
@@ -115,34 +139,35 @@ impl Footprint {
             )));
         }
         let mut dense = Packer::default();
+        dense.take(size_of_val(&IQ3_GRID));
         let planes =
             manifest.matrices.iter().flat_map(|matrix| matrix.planes.map(|plane| plane.bytes));
         planes
             .chain(manifest.vectors.iter().map(|vector| 4 * vector.floats()))
             .for_each(|bytes| _ = dense.take(bytes));
 
-        let recurrent_bytes = manifest.states.iter().map(|state| state.bytes(0)).sum();
-        let (mut recurrent_end, mut position_end) = (0, recurrent_bytes);
+        let recurrent =
+            manifest.states.iter().map(|state| state.bytes(0).next_multiple_of(ALIGNMENT));
+        let recurrent_bytes = recurrent.sum();
+        let (mut recurrent, mut position_end) = (Packer::default(), recurrent_bytes);
         let (mut buffer_bytes, mut partial_bytes) = (quantized_bytes(columns), 0);
         let mut state_offsets = Vec::new();
         for state in &manifest.states {
-            let end = match *state {
-                State::KeyValues { heads, head_width } => {
-                    partial_bytes = partial_bytes.max(heads * PLANNED_GROUP * (head_width + 2) * 4);
-                    &mut position_end
-                }
-                State::Delta(heads) => {
-                    buffer_bytes = buffer_bytes.max(4 * heads.channels());
-                    &mut recurrent_end
-                }
-            };
-            state_offsets.push(std::mem::replace(end, *end + state.bytes(1)));
+            partial_bytes = partial_bytes.max(partial_bytes_per_position(state));
+            if let State::Delta(heads) = state {
+                buffer_bytes = buffer_bytes.max(4 * heads.channels());
+            }
+            state_offsets.push(if state.is_recurrent() {
+                recurrent.take(state.bytes(0))
+            } else {
+                position_end += state.bytes(1);
+                position_end - state.bytes(1)
+            });
         }
 
         let (layout, mixtures) = (manifest.layout(), manifest.mixtures.iter());
-        let buffers = |mixture: &Mixture| {
-            expert_buffers(&mixture.experts[0].gate, 1, mixture.experts_per_token).1
-        };
+        let buffers = |mixture| expert_buffers(&Shape::new(mixture, [0; PARTS]), 1).1;
+        let weights = manifest.matrices.len() + manifest.vectors.len();
         Ok(Self {
             state_offsets,
             recurrent_bytes,
@@ -158,8 +183,9 @@ impl Footprint {
                 .clone()
                 .map(|mixture| mixture.experts_per_token)
                 .fold(1, usize::max),
+            remembered_launches: (LAUNCHES_PER_WEIGHT * weights).max(FEWEST_LAUNCHES),
             buffer_bytes_per_token: mixtures.map(buffers).fold(buffer_bytes, usize::max),
-            partial_bytes_per_position: partial_bytes.div_ceil(SPAN),
+            partial_bytes_per_position: partial_bytes,
             layout,
         })
     }
@@ -174,7 +200,9 @@ impl Footprint {
         Work {
             cursors: work.take(FEW_TOKENS * size_of::<Cursor>()),
             jobs: work.take(MOST_JOBS * size_of::<Job>()),
+            guess: work.take(4 * self.layout.layer_experts()),
             weights: work.take(4 * shares.tokens * self.per_token),
+            picks: work.take(4 * shares.tokens * self.per_token),
             order: work.take(4 * shares.tokens * self.per_token),
             buffers: work.take(shares.tokens * self.buffer_bytes_per_token),
             partials: work
@@ -186,7 +214,7 @@ impl Footprint {
     /// On a card whose context takes `context_bytes`, and which has `card_bytes` for it and the rest.
     pub fn costs(&self, card_bytes: usize, context_bytes: usize) -> Costs {
         let with_tables = |bytes: usize| (bytes + bytes.div_ceil(TABLE_SHARE)) as u64;
-        let graph_bytes = REMEMBERED_LAUNCHES * GRAPH_BYTES_PER_LAUNCH;
+        let graph_bytes = self.remembered_launches * GRAPH_BYTES_PER_LAUNCH;
         let staging_bytes = self.staging_slots * self.layout.slot_bytes() + Region::GRAIN;
         let picks_bytes = Picks::bytes(&self.layout, MAXIMUM_TOKENS, self.per_token);
         let host_bytes = HOST_DRIVER_BYTES + graph_bytes + 2 * TRANSFER_BYTES + picks_bytes;
@@ -203,7 +231,7 @@ impl Footprint {
             recurrent_bytes: (self.recurrent_bytes + PAGE_BYTES) as u64,
             position_bytes: (self.position_bytes + self.partial_bytes_per_position) as u64,
             position_step: POSITION_STEP,
-            token_bytes: (self.buffer_bytes_per_token + 8 * self.per_token) as u64,
+            token_bytes: (self.buffer_bytes_per_token + 12 * self.per_token) as u64,
             slot_bytes: self.slot_bytes as u64,
             host_slot_bytes: with_tables(self.layout.slot_bytes()),
             minimum_slots: self.per_token,
@@ -227,11 +255,10 @@ mod tests {
     fn the_costs_cover_every_mapping_and_the_buffers_every_chunk() {
         let mut weights = Weights::new(0);
         let expert = weights.expert(96, 32, [Encoding::Q8_0; 3]);
-        weights.mixture(Mixture {
-            experts: vec![expert; 5],
-            experts_per_token: 3,
-            normalize: true,
-        });
+        let mixture = Mixture { interleaved: true, ..Mixture::plain(vec![expert; 5], 3, true) };
+        let shape = Shape::new(&mixture, [0; PARTS]);
+        weights.mixture(mixture);
+        weights.state(State::History { rows: 3, width: 7 });
         weights.state(State::KeyValues { heads: 3, head_width: 48 });
         let heads =
             DeltaHeads { key_heads: 1, value_heads: 2, key_width: 16, value_width: 16, taps: 2 };
@@ -243,7 +270,7 @@ mod tests {
             let shares =
                 Shares { positions, tokens: size, scratch_floats: 999 * size, slots: size };
             let work = footprint.work(shares);
-            assert!(expert_buffers(&expert.gate, size, 3).1 <= work.partials - work.buffers);
+            assert!(expert_buffers(&shape, size).1 <= work.partials - work.buffers);
             let sequences = positions
                 .map(|positions| footprint.sequence_bytes(positions).next_multiple_of(PAGE_BYTES));
             let mapped = footprint.dense_bytes
@@ -251,7 +278,7 @@ mod tests {
                 + (size * footprint.slot_bytes).next_multiple_of(SLOT_GRAIN_BYTES)
                 + sequences.iter().sum::<usize>();
             assert!(
-                (mapped + REMEMBERED_LAUNCHES * GRAPH_BYTES_PER_LAUNCH) as u64
+                (mapped + footprint.remembered_launches * GRAPH_BYTES_PER_LAUNCH) as u64
                     <= costs.device_bytes(shares)
             );
         }

@@ -1,7 +1,9 @@
 //! Joins operations as they are queued. A decoded token's kernels are so short that their number
 //! decides its time. Every row that an operation should write is still written, with the same bits.
 
-use spillway_ops::{Attention, GatedDelta, MatrixId, Norm, Rows, SequenceId};
+use spillway_ops::{
+    Attention, Convolution, GatedDelta, MatrixId, Norm, Rows, Rowwise, Selection, SequenceId,
+};
 
 use crate::kernels::FEW_TOKENS;
 use crate::kernels::elementwise::Change;
@@ -42,7 +44,7 @@ pub struct Calls {
 }
 
 impl Calls {
-    fn one(sequence: SequenceId, position: usize) -> Self {
+    pub fn one(sequence: SequenceId, position: usize) -> Self {
         Self { places: [(sequence, position); FEW_TOKENS], count: 1 }
     }
 
@@ -70,6 +72,14 @@ impl Calls {
 pub enum Task {
     Products(Products),
     Change(Change),
+    Rowwise(Rows, Rowwise),
+    ScratchProduct {
+        out: Rows,
+        x: Rows,
+        weights: Rows,
+    },
+    Select(Rows, Selection),
+    Convolve(Rows, Convolution),
     Attend(Rows, Attention, Calls),
     Delta(Rows, GatedDelta, Calls),
     /// Perhaps with an unrelated change, which shares its launch.
@@ -139,10 +149,21 @@ impl Tasks {
     pub fn attend(&mut self, out: Rows, next: &Attention) {
         let rows = |out, of: &Attention| [out, of.queries, of.keys, of.values, of.angles];
         let rest = |of: &Attention| {
-            (of.state, of.heads, of.gated, of.query_norm, of.key_norm, of.rotation, of.scale)
+            (
+                of.state,
+                of.heads,
+                of.gated,
+                of.query_norm,
+                of.key_norm,
+                of.rotation,
+                of.scale,
+                of.sinks,
+            )
         };
+        let joins =
+            |first: &Attention| rest(first) == rest(next) && first.picked.or(next.picked).is_none();
         let joined = match self.0.last_mut() {
-            Some(Task::Attend(first_out, first, calls)) if rest(first) == rest(next) => {
+            Some(Task::Attend(first_out, first, calls)) if joins(first) => {
                 calls.join(rows(*first_out, first), rows(out, next), (next.sequence, next.position))
             }
             _ => false,
@@ -155,7 +176,15 @@ impl Tasks {
     pub fn gated_delta(&mut self, out: Rows, next: &GatedDelta) {
         let rows = |out, of: &GatedDelta| [out, of.mixed, of.gate, of.alpha, of.beta];
         let rest = |of: &GatedDelta| {
-            (of.state, of.convolution, of.decay_rate, of.decay_bias, of.norm, of.pairing)
+            (
+                of.state,
+                of.convolution,
+                of.decay_rate,
+                of.decay_bias,
+                of.norm,
+                of.pairing,
+                of.activation,
+            )
         };
         let joined = match self.0.last_mut() {
             Some(Task::Delta(first_out, first, calls)) if rest(first) == rest(next) => {
@@ -210,7 +239,8 @@ mod tests {
         let mut tasks = Tasks::default();
         tasks.rms_norm(x, residual, NORM);
         tasks.project(logits, x, MatrixId(0));
-        let route = Route { logits, per_token: 1, normalize: true, mailbox: 0, slots: 0 };
+        let route =
+            Route { logits, per_token: 1, normalize: true, scales: None, mailbox: 0, slots: 0 };
         tasks.0.push(Task::Route(route, None));
         [weight, gate, up].into_iter().for_each(|out| tasks.project(out, x, MatrixId(1)));
         tasks.change(Change::Swiglu { gate, up });
@@ -257,6 +287,9 @@ mod tests {
                     key_norm: None,
                     rotation: Rotation::Halves,
                     scale: 1.0,
+                    causal: true,
+                    sinks: None,
+                    picked: None,
                 };
                 tasks.attend(out, &attention);
             }

@@ -5,6 +5,7 @@ mod dense;
 mod device;
 mod driver;
 mod footprint;
+mod foresight;
 mod fusion;
 mod kernels;
 mod mixer;

@@ -7,13 +7,15 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use spillway_ops::{Manifest, Result, Rows, Shares};
+use spillway_ops::{Grouping, Manifest, MatrixId, Norm, Result, Rows, Shares};
 use spillway_store::{ExpertId, Files};
 
 use crate::driver::{Address, Card, Pinned, Stream};
 use crate::footprint::{Footprint, slot_offsets};
+use crate::foresight::Foresight;
 use crate::fusion::Shared;
 use crate::kernels::experts::{Job, MOST_JOBS, Route, Shape};
+use crate::kernels::product::MATMUL_TOKENS;
 use crate::kernels::{FEW_TOKENS, Launcher};
 use crate::picks::Picks;
 use crate::tiers::Tiers;
@@ -21,6 +23,9 @@ use crate::tiers::Tiers;
 /// Layers that need no host are submitted in runs of about this many launches, so that the card
 /// starts on a token while the host is still recording it.
 const RUN_LAUNCHES: usize = 48;
+
+/// With so many picks for each expert, a chunk needs nearly all of them.
+const PICKS_FOR_ALL: usize = 16;
 
 /// A router whose picks the host has yet to collect.
 #[derive(Clone, Copy)]
@@ -36,11 +41,19 @@ pub struct Mixer {
     /// For each layer and expert, the two halves of its slot's address, or zeros.
     tables: Pinned,
     picks: Picks,
+    /// A long chunk's picks' numbers, sorted by expert.
+    order: Vec<u32>,
+    grouping: Grouping,
+    foresight: Foresight,
+    /// The last layer that has been mixed since the card and the bus were idle.
+    mixed: Option<usize>,
     /// The one that waits for its `mix`, and those of resident layers.
     routed: Option<Routed>,
     uncollected: Vec<Routed>,
-    hits: Vec<ExpertId>,
+    /// The picked experts that have a slot and have yet to run, and those that have none.
+    due: Vec<ExpertId>,
     missing: Vec<ExpertId>,
+    wave: Vec<ExpertId>,
     jobs: Vec<Job>,
 }
 
@@ -60,17 +73,41 @@ impl Mixer {
             shapes: manifest.mixtures.iter().enumerate().map(shape).collect(),
             tables: Pinned::new(card, 2 * layout.layers() * layout.layer_experts())?,
             picks: Picks::new(card, layout, ceiling.tokens, footprint.per_token)?,
+            order: Vec::with_capacity(ceiling.tokens * footprint.per_token),
+            grouping: Grouping::with_capacity(layout.layer_experts()),
+            foresight: Foresight::new(card, layout, footprint.per_token)?,
+            mixed: None,
             routed: None,
             uncollected: Vec::with_capacity(layout.layers()),
-            hits: Vec::with_capacity(layout.layer_experts()),
+            wave: Vec::with_capacity(layout.layer_experts()),
+            due: Vec::with_capacity(layout.layer_experts()),
             missing: Vec::with_capacity(layout.layer_experts()),
             jobs: Vec::with_capacity(MOST_JOBS),
         })
     }
 
-    /// Whether an earlier router may still write where this layer's would.
+    /// Whether an earlier router may still write where this layer's would, or a guess at its
+    /// experts still be on its way.
     pub fn must_settle_before(&self, layer: usize) -> bool {
-        self.routed.is_some() || self.uncollected.iter().any(|routed| routed.layer == layer)
+        self.routed.is_some() || self.mixed >= Some(layer)
+    }
+
+    /// Ends a pass. The card must be idle.
+    pub fn settle(&mut self, stream: &Stream) -> Result<()> {
+        self.collect_resident(stream)?;
+        self.tiers.settle()?;
+        self.foresight.abandon();
+        if self.mixed.take().is_some() {
+            self.foresight.lookahead.end_pass(self.tiers.copied_experts, self.shapes.len());
+        }
+        Ok(())
+    }
+
+    pub fn anticipate(&mut self, layer: usize, x: Rows, norm: Option<Norm>, router: MatrixId) {
+        if layer == 0 {
+            self.foresight.lookahead.begin_pass(self.tiers.copied_experts, x.count);
+        }
+        self.foresight.hear(layer, x, norm, router);
     }
 
     /// Forgets a router that will get no `mix`. The card must be idle.
@@ -82,14 +119,14 @@ impl Mixer {
     pub fn collect_resident(&mut self, stream: &Stream) -> Result<()> {
         for Routed { layer, tokens, .. } in self.uncollected.drain(..) {
             let per_token = self.shapes[layer].per_token;
-            self.picks.collect(stream, layer, tokens * per_token)?;
+            self.picks.collect(stream, layer, tokens * per_token, || Ok(()))?;
             self.tiers.card.note(layer, &self.picks.experts, per_token);
         }
         Ok(())
     }
 
     pub fn route(&mut self, layer: usize, logits: Rows) -> Route {
-        let (Shape { experts, per_token, normalize, .. }, tokens) =
+        let (Shape { experts, per_token, normalize, scales, .. }, tokens) =
             (self.shapes[layer], logits.count);
         assert_eq!(logits.width, experts);
         let (slots, resident) = if tokens <= FEW_TOKENS { self.publish(layer) } else { (0, false) };
@@ -98,6 +135,7 @@ impl Mixer {
             logits,
             per_token,
             normalize,
+            scales,
             mailbox: self.picks.expect(layer, tokens * per_token),
             slots,
         }
@@ -129,11 +167,11 @@ impl Mixer {
         assert!(x.count == tokens && residual.count == tokens);
         let shape = self.shapes[layer];
         launcher.start_experts(&shape, x, shared.down);
+        self.mixed = Some(layer);
         if resident {
             self.uncollected.push(routed);
         } else {
-            launcher.submit(tokens);
-            launcher.queue.check()?;
+            self.await_picks(launcher, layer, x)?;
             self.run_the_rest(launcher, layer, x)?;
         }
         launcher.combine(&shape, residual, scale, shared.gated);
@@ -143,60 +181,118 @@ impl Mixer {
         launcher.queue.check()
     }
 
-    /// Waits for the picks, and runs the experts that have not run.
+    /// Submits the layer, and copies what it is likely to pick until its picks come.
+    fn await_picks(&mut self, launcher: &mut Launcher, layer: usize, x: Rows) -> Result<()> {
+        let (shape, was_guessed) = (self.shapes[layer], self.foresight.take_awaited(layer));
+        if let Some(next) = self.shapes.get(layer + 1) {
+            self.foresight.launch(launcher, layer, x, next.per_token);
+        }
+        launcher.submit(x.count);
+        launcher.queue.check()?;
+        let (stream, picks) = (&launcher.queue.stream, x.count * shape.per_token);
+        // The tiers do not know which slots a resident layer is using.
+        let may_guess = self.uncollected.is_empty();
+        let needs_all = may_guess && x.count > FEW_TOKENS && picks >= PICKS_FOR_ALL * shape.experts;
+        self.collect_resident(stream)?;
+        self.tiers.guesses.clear();
+        if needs_all {
+            self.tiers.guess_all(layer, &shape)?;
+        } else if may_guess && was_guessed {
+            self.tiers.guess(
+                layer,
+                &shape,
+                self.foresight.collect(stream, layer, shape.per_token)?,
+            )?;
+        }
+        let meanwhile = || if needs_all { self.tiers.guess_more(layer, &shape) } else { Ok(()) };
+        self.picks.collect(stream, layer, picks, meanwhile)
+    }
+
+    /// Runs the picked experts that have not run.
     fn run_the_rest(&mut self, launcher: &mut Launcher, layer: usize, x: Rows) -> Result<()> {
-        let shape = self.shapes[layer];
-        self.collect_resident(&launcher.queue.stream)?;
-        self.picks.collect(&launcher.queue.stream, layer, x.count * shape.per_token)?;
-        self.picks.sort();
-        self.hits.clear();
+        let (shape, few) = (self.shapes[layer], x.count <= FEW_TOKENS);
+        self.order.resize(self.picks.experts.len(), 0);
+        self.grouping.sort(&self.picks.experts, shape.experts, |pick, place| {
+            self.order[place] = pick as u32
+        });
+        self.due.clear();
         self.missing.clear();
         for expert in
-            (0..shape.experts as ExpertId).filter(|&expert| !self.picks.of(expert).is_empty())
+            (0..shape.experts as ExpertId).filter(|&expert| !self.grouping.of(expert).is_empty())
         {
             let held = self.tiers.address(layer, expert).is_some();
-            if held { &mut self.hits } else { &mut self.missing }.push(expert);
+            if held { &mut self.due } else { &mut self.missing }.push(expert);
         }
+        self.tiers.begin(layer, &self.due);
         if !self.missing.is_empty() {
-            self.tiers.request(layer, &self.hits, &self.missing, true);
+            self.tiers.request(layer, &self.missing, true);
             self.tiers.complete(layer, shape.experts, self.missing.len());
         }
-        if x.count > FEW_TOKENS || !self.missing.is_empty() {
-            launcher.set_order(&self.picks.order);
+        if few {
+            self.due.retain(|&expert| self.tiers.guesses.contains(expert));
+        } else {
+            launcher.set_order(&self.order);
         }
-        if x.count > FEW_TOKENS {
-            self.run_wave(launcher, layer, x);
+        // A few tokens' guesses go with the first wave, if there is one.
+        if !self.due.is_empty() && (!few || self.missing.is_empty()) {
+            self.run_due(launcher, layer, x, false)?;
         }
         self.tiers.card.note(layer, &self.picks.experts, shape.per_token);
-        while !self.missing.is_empty()
-            && self.tiers.next_wave(
-                &launcher.queue.stream,
-                layer,
-                &shape.offsets,
-                &mut self.hits,
-            )?
-        {
-            self.run_wave(launcher, layer, x);
+        if self.missing.is_empty() {
+            return Ok(());
+        }
+        if self.order.len() >= PICKS_FOR_ALL * shape.experts {
+            self.tiers.complete_host(layer, shape.experts);
+        }
+        while self.tiers.next_wave(&launcher.queue.stream, layer, &shape.offsets, &mut self.wave)? {
+            self.tiers.keep(layer, self.due.iter().copied());
+            self.due.extend(&self.wave);
+            self.run_due(launcher, layer, x, true)?;
         }
         Ok(())
     }
 
-    /// Submits the work of `hits`, which are on the card or on their way.
-    fn run_wave(&mut self, launcher: &mut Launcher, layer: usize, x: Rows) {
-        let (shape, job_rows) = (&self.shapes[layer], Job::most_rows(x.count) as u32);
-        let jobs = self.hits.iter().flat_map(|&expert| {
-            let (slot, picks) =
-                (self.tiers.address(layer, expert).expect("it has a slot"), self.picks.of(expert));
-            let job = move |first| Job { slot, first, count: job_rows.min(picks.end - first) };
-            picks.step_by(job_rows as usize).map(job)
+    /// Submits the work of the experts that are due. They are on the card, or on their way as
+    /// guesses or in the last wave.
+    fn run_due(
+        &mut self,
+        launcher: &mut Launcher,
+        layer: usize,
+        x: Rows,
+        in_wave: bool,
+    ) -> Result<()> {
+        let (shape, few, order) = (&self.shapes[layer], x.count <= FEW_TOKENS, &self.order);
+        let job_rows = if few { 1 } else { MATMUL_TOKENS };
+        let jobs = self.due.iter().flat_map(|&expert| {
+            let slot = self.tiers.address(layer, expert).expect("it has a slot");
+            let places = self.grouping.of(expert);
+            places.clone().step_by(job_rows).map(move |place| Job {
+                slot,
+                first: if few { order[place] } else { place as u32 },
+                count: job_rows.min(places.end - place) as u32,
+            })
         });
         let mut jobs = jobs.peekable();
-        while jobs.peek().is_some() {
+        loop {
             self.jobs.clear();
             self.jobs.extend(jobs.by_ref().take(MOST_JOBS));
-            launcher.run_jobs(shape, x, &self.jobs);
+            // They go up while the experts are still on their way.
+            let uploaded = launcher.upload_jobs(&self.jobs, !few);
+            launcher.queue.submit();
+            if in_wave {
+                self.tiers.await_wave(&launcher.queue.stream)?;
+            } else {
+                self.tiers.guesses.await_among(&launcher.queue.stream, &self.due)?;
+            }
+            launcher.run_experts(shape, x, uploaded, None);
+            launcher.queue.submit();
+            if jobs.peek().is_none() {
+                break;
+            }
         }
-        launcher.queue.submit();
+        drop(jobs);
+        self.due.clear();
+        Ok(())
     }
 
     /// The card must be idle.
@@ -204,8 +300,11 @@ impl Mixer {
         self.missing.clear();
         self.missing
             .extend(experts.iter().filter(|&&expert| self.tiers.address(layer, expert).is_none()));
-        self.tiers.request(layer, &[], &self.missing, false);
-        while self.tiers.next_wave(stream, layer, &self.shapes[layer].offsets, &mut self.hits)? {}
+        self.tiers.begin(layer, &[]);
+        self.tiers.request(layer, &self.missing, false);
+        while self.tiers.next_wave(stream, layer, &self.shapes[layer].offsets, &mut self.wave)? {
+            self.tiers.await_wave(stream)?;
+        }
         Ok(())
     }
 }

@@ -24,15 +24,12 @@ pub struct Picks {
     layer_words: usize,
     /// What was collected last: each token's experts, in router order.
     pub experts: Vec<ExpertId>,
-    /// Those picks' numbers sorted by expert, and where each expert's end.
-    pub order: Vec<u32>,
-    ends: Vec<u32>,
 }
 
 impl Picks {
-    /// With the mixer's tables of slots.
+    /// With those of the guesses, their order, and the mixer's tables of slots.
     pub fn bytes(layout: &Layout, tokens: usize, per_token: usize) -> usize {
-        let layer_bytes = 4 * FEW_TOKENS * per_token + 8 * layout.layer_experts();
+        let layer_bytes = 2 * 4 * FEW_TOKENS * per_token + 8 * layout.layer_experts();
         (layout.layers() + 1) * layer_bytes + tokens * per_token * (4 + 2 + 4)
     }
 
@@ -43,8 +40,6 @@ impl Picks {
             layers,
             layer_words,
             experts: Vec::with_capacity(tokens * per_token),
-            order: Vec::with_capacity(tokens * per_token),
-            ends: vec![0; layout.layer_experts()],
         })
     }
 
@@ -60,14 +55,25 @@ impl Picks {
         self.mailbox.at(words.start)
     }
 
-    /// Waits for the picks of a router that has been submitted to `stream`.
-    pub fn collect(&mut self, stream: &Stream, layer: usize, picks: usize) -> Result<()> {
+    /// Waits for the picks of a router that has been submitted to `stream`, and calls `meanwhile`
+    /// now and then until they come.
+    pub fn collect(
+        &mut self,
+        stream: &Stream,
+        layer: usize,
+        picks: usize,
+        mut meanwhile: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
         self.experts.clear();
         for word in &self.mailbox.shared()[self.words(layer, picks)] {
             let arrived = || word.load(Relaxed) != NOT_YET;
             for spin in (1..).take_while(|_: &usize| !arrived()) {
                 std::hint::spin_loop();
-                if spin % SPINS == 0 && stream.is_idle()? && !arrived() {
+                if spin % SPINS > 0 {
+                    continue;
+                }
+                meanwhile()?;
+                if stream.is_idle()? && !arrived() {
                     let message = "the card lost a router's result. Start again, or use --backend gpu or cpu.";
                     return Err(Error::Device(message.into()));
                 }
@@ -75,26 +81,5 @@ impl Picks {
             self.experts.push(word.load(Relaxed) as ExpertId);
         }
         Ok(())
-    }
-
-    pub fn sort(&mut self) {
-        self.ends.fill(0);
-        self.experts.iter().for_each(|&expert| self.ends[usize::from(expert)] += 1);
-        let mut start = 0;
-        for count in &mut self.ends {
-            start += std::mem::replace(count, start);
-        }
-        self.order.resize(self.experts.len(), 0);
-        for (pick, &expert) in self.experts.iter().enumerate() {
-            let next = &mut self.ends[usize::from(expert)];
-            self.order[*next as usize] = pick as u32;
-            *next += 1;
-        }
-    }
-
-    /// An expert's part of `order`.
-    pub fn of(&self, expert: ExpertId) -> Range<u32> {
-        let expert = usize::from(expert);
-        expert.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[expert]
     }
 }

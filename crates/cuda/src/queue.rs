@@ -14,14 +14,12 @@ use crate::kernels::elementwise::{Strided, copy};
 /// The size of each of the two buffers for transfers: the logits of a few tokens.
 pub const TRANSFER_BYTES: usize = 4 << 20;
 
-/// The launches that are remembered: several kinds of pass through a deep model.
-pub const REMEMBERED_LAUNCHES: usize = 4096;
-
 pub struct Queue {
     // First, so that the card is done before the buffers go.
     pub stream: Stream,
     pending: Launches,
     remembered: Vec<(Launches, Option<Graph>)>,
+    most_remembered: usize,
     copy: Function,
     /// Filled from the start after each wait, so that the passes of a decode use it alike.
     uploads: Pinned,
@@ -32,11 +30,13 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn new(card: &Arc<Card>, copy: Function) -> Result<Self> {
+    /// It remembers at most so many launches.
+    pub fn new(card: &Arc<Card>, copy: Function, most_remembered: usize) -> Result<Self> {
         Ok(Self {
             stream: Stream::new(card)?,
             pending: Launches::default(),
             remembered: Vec::new(),
+            most_remembered,
             copy,
             uploads: Pinned::new(card, TRANSFER_BYTES / 4)?,
             uploaded_bytes: 0,
@@ -71,7 +71,7 @@ impl Queue {
         let Some((_, graph)) = self.remembered.iter_mut().find(|seen| seen.0 == self.pending)
         else {
             let launches: usize = self.remembered.iter().map(|seen| seen.0.count()).sum();
-            if launches + self.pending() > REMEMBERED_LAUNCHES {
+            if launches + self.pending() > self.most_remembered {
                 self.remembered.clear();
             }
             self.remembered.push((self.pending.clone(), None));
@@ -101,6 +101,11 @@ impl Queue {
         self.failure.clone().map_or(Ok(()), |message| Err(Error::Device(message)))
     }
 
+    pub fn copy(&mut self, to: Strided, from: Strided, bytes: usize) {
+        let (launch, arguments) = copy(self.copy, to, from, bytes);
+        self.push(launch, &arguments);
+    }
+
     pub fn upload(&mut self, to: Address, bytes: &[u8]) {
         self.upload_rows(Strided::packed(to), bytes);
     }
@@ -114,22 +119,16 @@ impl Queue {
             }
             self.uploads.bytes()[self.uploaded_bytes..][..piece.len()].copy_from_slice(piece);
             let from = to.packed_at(self.uploads.at(self.uploaded_bytes / 4));
-            let (launch, arguments) = copy(self.copy, to, from, piece.len());
-            self.push(launch, &arguments);
+            self.copy(to, from, piece.len());
             self.uploaded_bytes += piece.len();
         }
     }
 
-    /// Waits for everything. `recurring` is whether what is pending may come again.
-    pub fn download(&mut self, from: Strided, bytes: &mut [u8], recurring: bool) -> Result<()> {
+    /// Waits for everything.
+    pub fn download(&mut self, from: Strided, bytes: &mut [u8]) -> Result<()> {
         let pieces = bytes.chunks_mut(from.whole_rows(TRANSFER_BYTES));
         for (from, piece) in from.pieces(TRANSFER_BYTES).zip(pieces) {
-            let (launch, arguments) =
-                copy(self.copy, from.packed_at(self.downloads.at(0)), from, piece.len());
-            self.push(launch, &arguments);
-            if recurring {
-                self.submit_recurring();
-            }
+            self.copy(from.packed_at(self.downloads.at(0)), from, piece.len());
             self.finish()?;
             piece.copy_from_slice(&self.downloads.bytes()[..piece.len()]);
         }

@@ -76,14 +76,14 @@ impl States {
     ) -> Strided {
         let (state, offset) = self.layer(state);
         assert_eq!(bytes, state.bytes(positions.len()));
-        match state {
-            State::Delta(_) => Strided::packed(self.start(sequence, 0) + offset as u64),
-            State::KeyValues { .. } => Strided {
-                start: self.start(sequence, positions.end)
-                    + (offset + positions.start * self.position_bytes) as u64,
-                row_bytes: state.bytes(1),
-                stride_bytes: self.position_bytes,
-            },
+        if state.is_recurrent() {
+            return Strided::packed(self.start(sequence, 0) + offset as u64);
+        }
+        let offset = offset + positions.start * self.position_bytes;
+        Strided {
+            start: self.start(sequence, positions.end) + offset as u64,
+            row_bytes: state.bytes(1),
+            stride_bytes: self.position_bytes,
         }
     }
 }

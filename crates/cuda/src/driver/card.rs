@@ -9,8 +9,11 @@ use cudarc::driver::sys::{
 };
 use spillway_ops::{Error, Result};
 
-/// CUDA 12.0, which reads the PTX and has every call that is made here.
+/// CUDA 12.0, which reads the PTX and has every call that is made here, but the next one's.
 const OLDEST_DRIVER: i32 = 12_000;
+/// The driver and the card from which a graph's kernels can overlap.
+const OVERLAPPING_DRIVER: i32 = 12_030;
+const OVERLAPPING_CAPABILITY: (usize, usize) = (9, 0);
 const OLDEST_CAPABILITY: (usize, usize) = (7, 5);
 /// The shared memory of a block on the oldest cards.
 const SHARED_BYTES: i32 = 64 << 10;
@@ -27,6 +30,8 @@ pub struct Card {
     pub name: String,
     pub capability: (usize, usize),
     pub multiprocessors: usize,
+    /// Whether a kernel in a graph starts before those ahead of it have ended.
+    pub(super) overlaps: bool,
     /// The most threads that run at once.
     threads: usize,
 }
@@ -47,7 +52,7 @@ impl Card {
     }
 
     fn new() -> Result<Self> {
-        start_driver()?;
+        let driver = start_driver()?;
         let (mut device, mut context, mut name) = (0, null_mut(), [0u8; 256]);
         // SAFETY: both write to locals, and the second leaves the name's last zero alone.
         unsafe {
@@ -79,7 +84,9 @@ impl Card {
         // SAFETY: it writes to a local, and `drop` releases the context.
         check(unsafe { sys::cuDevicePrimaryCtxRetain(&mut context, device) })?;
         let (name, modules) = (name.into_owned(), Mutex::default());
-        let card = Self { device, context, modules, name, capability, multiprocessors, threads };
+        let overlaps = driver >= OVERLAPPING_DRIVER && capability >= OVERLAPPING_CAPABILITY;
+        let card =
+            Self { device, context, modules, name, capability, multiprocessors, overlaps, threads };
         // No kernel here has a stack, and the default sets a kilobyte aside for every thread.
         // SAFETY: the driver raises the limit again for a kernel that needs more.
         let _ = card.call(|| unsafe { sys::cuCtxSetLimit(sys::CUlimit::CU_LIMIT_STACK_SIZE, 0) });
@@ -116,7 +123,7 @@ impl Card {
         let known = modules.iter().find(|known| known.0 == module.0);
         let mut handle = known.map_or(null_mut(), |known| known.1);
         if handle.is_null() {
-            let ptx = text(module.1);
+            let ptx = if self.overlaps { text(&overlapping(module.1)) } else { text(module.1) };
             // SAFETY: the text ends with a zero.
             self.call(|| unsafe { sys::cuModuleLoadData(&mut handle, ptx.as_ptr().cast()) })?;
             modules.push((module.0, handle));
@@ -146,8 +153,14 @@ impl Drop for Card {
     }
 }
 
-/// The bindings panic on a library or a call that is missing, so both are ruled out first.
-fn start_driver() -> Result<()> {
+/// Turns on the instructions that `hardware.cuh` marks.
+fn overlapping(ptx: &str) -> String {
+    ptx.replacen(".target sm_75", ".target sm_90", 1).replace("//sm_90 ", "")
+}
+
+/// Gives the driver's version. The bindings panic on a library or a call that is missing, so both
+/// are ruled out first.
+fn start_driver() -> Result<i32> {
     let refuse = |cause: &str| Err(Error::Device(format!("{cause}, or use --backend gpu or cpu.")));
     // SAFETY: loading the library runs only its own initialisers.
     if !unsafe { sys::is_culib_present() } {
@@ -159,7 +172,7 @@ fn start_driver() -> Result<()> {
         (_, CUresult::CUDA_ERROR_NO_DEVICE) => {
             refuse("NVIDIA's driver sees no card. Check nvidia-smi and CUDA_VISIBLE_DEVICES")
         }
-        (_, CUresult::CUDA_SUCCESS) if version >= OLDEST_DRIVER => Ok(()),
+        (_, CUresult::CUDA_SUCCESS) if version >= OLDEST_DRIVER => Ok(version),
         (_, CUresult::CUDA_SUCCESS) => {
             refuse("NVIDIA's driver is too old for the CUDA back end. Install release 525 or later")
         }

@@ -113,6 +113,14 @@ impl Launches {
     }
 }
 
+/// An edge whose later kernel starts when the earlier one admits it, and waits for it by itself.
+const OVERLAP: sys::CUgraphEdgeData = sys::CUgraphEdgeData {
+    from_port: sys::CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC as u8,
+    to_port: 0,
+    type_: sys::CUgraphDependencyType::CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC as u8,
+    reserved: [0; 5],
+};
+
 /// Launches that start with one call, and follow each other without the host.
 pub struct Graph {
     card: Arc<Card>,
@@ -125,15 +133,20 @@ unsafe impl Send for Graph {}
 impl Graph {
     pub fn new(card: &Arc<Card>, launches: &Launches) -> Result<Self> {
         let (mut draft, mut handle, mut last) = (null_mut(), null_mut(), null_mut());
-        // SAFETY: the results go to locals, the driver copies each argument, and an instance
-        // does not need its draft.
+        // SAFETY: the results go to locals, the driver copies each argument, an instance does
+        // not need its draft, and a driver that `overlaps` has edges with data.
         unsafe {
             card.call(|| sys::cuGraphCreate(&mut draft, 0))?;
             let added = launches.for_each(|kernel| {
                 let before: sys::CUgraphNode = last;
+                let waits = !before.is_null() && !card.overlaps;
                 let (after, count) =
-                    if before.is_null() { (std::ptr::null(), 0) } else { (&raw const before, 1) };
-                card.call(|| sys::cuGraphAddKernelNode_v2(&mut last, draft, after, count, kernel))
+                    if waits { (&raw const before, 1) } else { (std::ptr::null(), 0) };
+                card.call(|| sys::cuGraphAddKernelNode_v2(&mut last, draft, after, count, kernel))?;
+                if waits || before.is_null() {
+                    return Ok(());
+                }
+                card.call(|| sys::cuGraphAddDependencies_v2(draft, &before, &last, &OVERLAP, 1))
             });
             let made = added.and_then(|()| {
                 card.call(|| sys::cuGraphInstantiateWithFlags(&mut handle, draft, 0))

@@ -31,16 +31,8 @@ impl Stream {
     }
 
     pub fn is_idle(&self) -> Result<bool> {
-        let mut idle = true;
         // SAFETY: the stream is alive.
-        self.card.call(|| match unsafe { sys::cuStreamQuery(self.handle) } {
-            CUresult::CUDA_ERROR_NOT_READY => {
-                idle = false;
-                CUresult::CUDA_SUCCESS
-            }
-            result => result,
-        })?;
-        Ok(idle)
+        is_ready(&self.card, || unsafe { sys::cuStreamQuery(self.handle) })
     }
 
     /// Starts a copy to the card.
@@ -95,6 +87,12 @@ impl Event {
         card.call(|| unsafe { sys::cuEventCreate(&mut handle, flags) })?;
         Ok(Self { card: card.clone(), handle })
     }
+
+    /// Whether the work before it has ended. True if it was never marked.
+    pub fn has_passed(&self) -> Result<bool> {
+        // SAFETY: the event is alive.
+        is_ready(&self.card, || unsafe { sys::cuEventQuery(self.handle) })
+    }
 }
 
 impl Drop for Event {
@@ -102,4 +100,16 @@ impl Drop for Event {
         // SAFETY: nothing uses the handle again.
         let _ = self.card.call(|| unsafe { sys::cuEventDestroy_v2(self.handle) });
     }
+}
+
+fn is_ready(card: &Card, ask: impl FnOnce() -> CUresult) -> Result<bool> {
+    let mut ready = true;
+    card.call(|| match ask() {
+        CUresult::CUDA_ERROR_NOT_READY => {
+            ready = false;
+            CUresult::CUDA_SUCCESS
+        }
+        result => result,
+    })?;
+    Ok(ready)
 }

@@ -1,8 +1,9 @@
-// Attention in spans of 128 positions, aligned to the start of the context and merged in order.
+// Attention in spans of 128 entries, counted from the start of the context and merged in order. An
+// entry is a position, or, in sparse attention, one of the positions that a token has picked.
 //
 // A block has 32 rows, each a query head of a token, which share a key/value head. It reads keys
 // and values straight into the operands of the matrix instructions. In prefill it goes through all
-// the spans. In decode each span has a block of its own, and `merge` does the same merging.
+// the spans. For a few tokens each span has a block of its own, and `merge` does the same merging.
 #pragma once
 #include "common.cuh"
 
@@ -11,10 +12,17 @@ constexpr int QUERY_ROWS = 32;
 // Of a head's output: a block's share, of which each warp has 32.
 constexpr int BLOCK_WIDTH = 32 * WARPS;
 
+constexpr u32 UNSEEN = 0xffffffff;
+
+// A range of entries.
+struct Sight {
+    u32 first, end;
+};
+
 // `blockIdx.z` counts calls, each with a cursor and `tokens` rows.
 struct Attention {
     float* queries;
-    const float *keys, *values, *angles, *query_norm, *key_norm;
+    const float *keys, *values, *angles, *query_norm, *key_norm, *sinks, *groups;
     float* out;
     const Cursor* cursors;
     // For each span and head: the weighted values, the top score and the sum of weights.
@@ -24,17 +32,43 @@ struct Attention {
     u32 position_bytes, tokens, heads, key_heads, width, gated, angle_count, adjacent;
     float query_epsilon, key_epsilon, scale;
     u32 split;
+    // The positions that the state holds and that a token sees, which may be more than there are.
+    u32 ring, window, causal;
+    // A token has picked `group_count` groups of `1 << group_shift` positions.
+    u32 group_count, group_shift;
+    // The tokens between a cursor and the first row.
+    u32 skipped;
 
     DEVICE u64 row(u32 token) const { return blockIdx.z * tokens + token; }
     DEVICE float* query(u32 token, u32 head) const { return queries + (row(token) * heads + head) * (width << gated); }
 
-    DEVICE u16* stored(const Cursor& cursor, u32 position, u32 head) const {
-        return (u16*)(cursor.state + state_offset + (u64)position * position_bytes) + head * width;
+    DEVICE u32 position(const Cursor& cursor, u32 token) const { return cursor.position + skipped + token; }
+
+    DEVICE Sight sight(const Cursor& cursor, u32 token) const {
+        u32 end = position(cursor, token) + 1, complete = end >> group_shift;
+        if (groups) return {0, end - ((complete - min(complete, group_count)) << group_shift)};
+        return {end - min(end, window), causal ? end : position(cursor, tokens)};
     }
 
-    DEVICE float* partial(const Cursor& cursor, u32 span, u32 head) const {
-        return partials + ((u64)(cursor.first_span + span) * heads + head) * (width + 2);
+    // Where the state has an entry that a token sees.
+    DEVICE u32 place(const Cursor& cursor, u32 token, u32 entry) const {
+        if (!groups) return entry % ring;
+        u32 complete = (position(cursor, token) + 1) >> group_shift, index = entry >> group_shift, group = complete;
+        if (index < min(complete, group_count)) group = min((u32)groups[row(token) * group_count + index], complete - 1);
+        return entry + ((group - index) << group_shift);
     }
+
+    DEVICE u16* stored(const Cursor& cursor, u32 place, u32 head) const {
+        return (u16*)(cursor.state + state_offset + (u64)place * position_bytes) + head * width;
+    }
+
+    // `span` counts from the first that the call sees.
+    DEVICE float* partial(const Cursor& cursor, u32 span, u32 token, u32 head) const {
+        return partials + (((u64)(cursor.first_span + span) * tokens + token) * heads + head) * (width + 2);
+    }
+
+    // The top score and the sum of weights before any span.
+    DEVICE float2 start(u32 head) const { return sinks ? make_float2(sinks[head], 1) : make_float2(lowest(), 0); }
 
     DEVICE void finish(u32 token, u32 head, u32 column, float sum, float total) const {
         float gate = gated ? sigmoid(query(token, head)[width + column]) : 1.0f;
@@ -52,6 +86,7 @@ struct Blend {
 DEVICE Blend raise_top(float& top, float span_top) {
     float before = top;
     top = fmaxf(top, span_top);
+    if (top == lowest()) return {1, 0};
     return {__expf(before - top), __expf(span_top - top)};
 }
 
@@ -61,16 +96,18 @@ struct QueryTile {
     alignas(16) u32 weights[QUERY_ROWS][SPAN / 2 + 4];
     Blend blends[QUERY_ROWS];
     float tops[QUERY_ROWS], totals[QUERY_ROWS];
+    // Of the entries of this span and of the next, or UNSEEN where no row sees one.
+    alignas(8) u32 places[2][SPAN];
 };
 
-// Each warp scores 16 positions. `keys` are those of position zero, and none after `last` is read.
-DEVICE void score_span(QueryTile& tile, const Attention& a, const u16* queries, const u8* keys, u32 start, u32 last) {
+// Each warp scores 16 entries. `keys` are those of place zero. Only a `full` tile has over 16 rows.
+DEVICE void score_span(QueryTile& tile, const Attention& a, const u16* queries, const u8* keys, const u32* places, bool full) {
     float sums[2][2][4] = {};
     const uint2* rows[2];
 #pragma unroll
     for (int n = 0; n < 2; n++) {
-        u64 position = min(start + 16 * warp() + 8 * n + quad(), last);
-        rows[n] = (const uint2*)(keys + position * a.position_bytes) + quarter();
+        u64 place = places[16 * warp() + 8 * n + quad()];
+        rows[n] = (const uint2*)(keys + (place == UNSEEN ? 0 : place) * a.position_bytes) + quarter();
     }
 #pragma unroll 1
     for (u32 first = 0; first < a.width / 16; first += 8) {
@@ -82,6 +119,7 @@ DEVICE void score_span(QueryTile& tile, const Attention& a, const u16* queries, 
             if (first + step >= a.width / 16) break;
 #pragma unroll
             for (int m = 0; m < 2; m++) {
+                if (m == 1 && !full) break;
                 const u16* query = queries + (16 * m + quad()) * (a.width + 16) + 16 * (first + step) + 4 * quarter();
                 uint2 upper = *(const uint2*)query, lower = *(const uint2*)(query + 8 * (a.width + 16));
 #pragma unroll
@@ -100,21 +138,22 @@ DEVICE void score_span(QueryTile& tile, const Attention& a, const u16* queries, 
     }
 }
 
-// A warp turns a row's first `visible` scores into weights. Gives their top and the weights' sum.
-DEVICE float2 weigh_row(QueryTile& tile, u32 row, int visible, float scale) {
+// A warp turns the scores that a row sees into weights. Gives their top and the weights' sum.
+DEVICE float2 weigh_row(QueryTile& tile, u32 row, u32 span, Sight sight, float scale) {
+    auto is_seen = [&](int i) { return span * SPAN + 4 * lane() + i - sight.first < sight.end - sight.first; };
     float4 four = ((const float4*)tile.scores[row])[lane()];
     float scores[4] = {four.x, four.y, four.z, four.w}, top = lowest(), total = 0;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
         scores[i] *= scale;
-        if (4 * lane() + i < visible) top = fmaxf(top, scores[i]);
+        if (is_seen(i)) top = fmaxf(top, scores[i]);
     }
 #pragma unroll
     for (int distance = 16; distance > 0; distance /= 2) top = fmaxf(top, exchange(top, distance));
     u32 halves[4];
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-        halves[i] = 4 * lane() + i < visible ? to_half(__expf(scores[i] - top)) : 0;
+        halves[i] = is_seen(i) ? to_half(__expf(scores[i] - top)) : 0;
         total += from_half(halves[i]);
     }
     ((uint2*)tile.weights[row])[lane()] = make_uint2(halves[0] | halves[1] << 16, halves[2] | halves[3] << 16);
@@ -124,20 +163,21 @@ DEVICE float2 weigh_row(QueryTile& tile, u32 row, int visible, float scale) {
 // A lane reads four columns from `values`, one for each instruction. So `sums[m][j][2 * half + e]`
 // is column `8 * quarter() + 4 * e + j` of the warp's 32, in row `16 * m + 8 * half + quad()`.
 DEVICE void add_values(float (&sums)[2][4][4], const QueryTile& tile, const Attention& a, const u8* values,
-                       u32 start, u32 last) {
+                       const u32* places, bool full) {
 #pragma unroll 1
     for (int first = 0; first < SPAN / 8; first += 8) {
         uint2 value[8][2];
 #pragma unroll
         for (int i = 0; i < 16; i++) {
             // What was forgotten may be a NaN, which a weight of zero would not silence.
-            u32 position = start + 8 * (first + i / 2) + 2 * quarter() + i % 2;
+            u32 place = places[8 * (first + i / 2) + 2 * quarter() + i % 2];
             value[i / 2][i % 2] = make_uint2(0, 0);
-            if (position <= last) value[i / 2][i % 2] = __ldg((const uint2*)(values + (u64)position * a.position_bytes));
+            if (place != UNSEEN) value[i / 2][i % 2] = __ldg((const uint2*)(values + (u64)place * a.position_bytes));
         }
 #pragma unroll
         for (int i = 0; i < 16; i++) {
             int step = i / 2, m = i % 2, column = 4 * (first + step) + quarter();
+            if (m == 1 && !full) continue;
             u32 upper = tile.weights[16 * m + quad()][column], lower = tile.weights[16 * m + 8 + quad()][column];
             uint2 even = value[step][0], odd = value[step][1];
             multiply_halves(sums[m][0], upper, lower, __byte_perm(even.x, odd.x, 0x5410));
@@ -152,43 +192,66 @@ KERNEL(attend, THREADS, 2, Attention) {
     __shared__ QueryTile tile;
     const Attention& a = arguments;
     const Cursor cursor = a.cursors[blockIdx.z];
-    u32 group = a.heads / a.key_heads, tiles = divide_up(a.tokens * group, QUERY_ROWS);
+    // Tokens that have picked their own entries cannot share a tile.
+    u32 group = a.heads / a.key_heads, run_rows = a.groups ? group : a.tokens * group;
+    u32 run_tiles = divide_up(run_rows, QUERY_ROWS), tiles = a.groups ? a.tokens * run_tiles : run_tiles;
     // The last tokens have the most to do, so they start first.
-    u32 first_row = (tiles - 1 - blockIdx.x % tiles) * QUERY_ROWS;
-    u32 rows = min((u32)QUERY_ROWS, a.tokens * group - first_row);
+    u32 number = tiles - 1 - blockIdx.x % tiles, run_row = number % run_tiles * QUERY_ROWS;
+    u32 first_row = number / run_tiles * run_rows + run_row, rows = min((u32)QUERY_ROWS, run_rows - run_row);
     u32 key_head = blockIdx.y % a.key_heads, first_column = blockIdx.y / a.key_heads * BLOCK_WIDTH + 32 * warp();
     auto token = [&](u32 row) { return (first_row + row) / group; };
     auto head = [&](u32 row) { return key_head * group + (first_row + row) % group; };
-    u32 last = cursor.position + token(rows - 1), first_span = blockIdx.x / tiles;
-    if (first_span * SPAN > last) return;
+    Sight all = {a.sight(cursor, token(0)).first, a.sight(cursor, token(rows - 1)).end};
+    u32 first_span = all.first / SPAN, last_span = (all.end - 1) / SPAN;
+    if (a.split) {
+        u32 own = a.sight(cursor, 0).first / SPAN + blockIdx.x / tiles;
+        if (own < first_span || own > last_span) return;
+        first_span = last_span = own;
+    }
     const u8* keys = (const u8*)a.stored(cursor, 0, key_head);
     const u8* values = (const u8*)a.stored(cursor, 0, a.key_heads + key_head);
-    if (a.split) {
-        u64 position = min(first_span * SPAN + threadIdx.x / 2, last);
-        const u8* entry = (threadIdx.x % 2 ? values : keys) + position * a.position_bytes;
+    auto find_places = [&](u32 span) {
+        u32 entry = span * SPAN + threadIdx.x / 2;
+        u32 place = all.first <= entry && entry < all.end ? a.place(cursor, token(0), entry) : UNSEEN;
+        if (threadIdx.x % 2 == 0) tile.places[span % 2][threadIdx.x / 2] = place;
+        return place;
+    };
+    u32 place = find_places(first_span);
+    if (a.split && place != UNSEEN) {
+        const u8* entry = (threadIdx.x % 2 ? values : keys) + (u64)place * a.position_bytes;
 #pragma unroll 1
         for (u32 at = 0; at < 2 * a.width; at += 64) prefetch(entry + at);
     }
 
     u16* queries = (u16*)launch_memory();
+    bool full = rows > 16;
 #pragma unroll 1
-    for (u32 row = warp(); row < QUERY_ROWS; row += WARPS) {
+    for (u32 row = warp(); row < (full ? QUERY_ROWS : 16); row += WARPS) {
         const float* query = a.query(token(row), head(row));
-#pragma unroll 8
-        for (u32 at = lane(); at < a.width; at += 32) queries[row * (a.width + 16) + at] = row < rows ? to_half(__ldg(query + at)) : 0;
-        if (lane() == 0) tile.tops[row] = lowest(), tile.totals[row] = 0;
+#pragma unroll 1
+        for (u32 start = lane(); start < a.width; start += 8 * 32) {
+            float floats[8];
+#pragma unroll
+            for (int i = 0; i < 8; i++) floats[i] = row < rows ? query[min(start + 32 * i, a.width - 1)] : 0;
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                if (start + 32 * i < a.width) queries[row * (a.width + 16) + start + 32 * i] = to_half(floats[i]);
+            }
+        }
+        float2 start = a.split ? make_float2(lowest(), 0) : a.start(head(row));
+        if (lane() == 0) tile.tops[row] = start.x, tile.totals[row] = start.y;
     }
     __syncthreads();
 
     float totals[2][4][4] = {};
-    u32 last_span = a.split ? first_span : last / SPAN;
 #pragma unroll 1
     for (u32 span = first_span; span <= last_span; span++) {
-        score_span(tile, a, queries, keys, span * SPAN, last);
+        score_span(tile, a, queries, keys, tile.places[span % 2], full);
         __syncthreads();
+        if (span < last_span) find_places(span + 1);
 #pragma unroll 1
         for (u32 row = warp(); row < rows; row += WARPS) {
-            float2 weighed = weigh_row(tile, row, (int)(cursor.position + token(row) + 1 - span * SPAN), a.scale);
+            float2 weighed = weigh_row(tile, row, span, a.sight(cursor, token(row)), a.scale);
             if (lane() > 0) continue;
             tile.blends[row] = raise_top(tile.tops[row], weighed.x);
             tile.totals[row] = tile.blends[row](tile.totals[row], weighed.y);
@@ -196,7 +259,7 @@ KERNEL(attend, THREADS, 2, Attention) {
         __syncthreads();
         if (first_column >= a.width) continue;
         float sums[2][4][4] = {};
-        add_values(sums, tile, a, values + 2 * min(first_column + 4 * quad(), a.width - 4), span * SPAN, last);
+        add_values(sums, tile, a, values + 2 * min(first_column + 4 * quad(), a.width - 4), tile.places[span % 2], full);
 #pragma unroll
         for (int i = 0; i < 32; i++) {
             int m = i / 16, j = i / 4 % 4, cell = i % 4;
@@ -209,7 +272,7 @@ KERNEL(attend, THREADS, 2, Attention) {
     for (int i = 0; i < 4; i++) {
         u32 row = 8 * i + quad();
         if (row >= rows || column >= a.width) break;
-        float* partial = a.partial(cursor, first_span, head(row));
+        float* partial = a.partial(cursor, blockIdx.x / tiles, token(row), head(row));
         if (a.split && column == 0) partial[a.width] = tile.tops[row], partial[a.width + 1] = tile.totals[row];
 #pragma unroll
         for (int j = 0; j < 8; j++) {
@@ -223,20 +286,22 @@ KERNEL(attend, THREADS, 2, Attention) {
     }
 }
 
-// A thread for each column of head `blockIdx.y`.
+// A thread for each column. `blockIdx.y` counts the heads of all tokens.
 KERNEL(merge, 64, 4, Attention) {
     const Attention& a = arguments;
     const Cursor cursor = a.cursors[blockIdx.z];
-    u32 column = blockIdx.x * 64 + threadIdx.x, last = cursor.position / SPAN;
+    u32 column = blockIdx.x * 64 + threadIdx.x, token = blockIdx.y / a.heads, head = blockIdx.y % a.heads;
     if (column >= a.width) return;
-    float top = lowest(), total = 0, sum = 0;
+    Sight sight = a.sight(cursor, token);
+    u32 skipped_spans = a.sight(cursor, 0).first / SPAN, last = (sight.end - 1) / SPAN - skipped_spans;
+    float top = a.start(head).x, total = a.start(head).y, sum = 0;
 #pragma unroll 1
-    for (u32 first = 0; first <= last; first += 16) {
+    for (u32 first = sight.first / SPAN - skipped_spans; first <= last; first += 16) {
         float sums[16];
         float2 weighed[16];
 #pragma unroll
         for (int i = 0; i < 16; i++) {
-            const float* partial = a.partial(cursor, min(first + i, last), blockIdx.y);
+            const float* partial = a.partial(cursor, min(first + i, last), token, head);
             sums[i] = partial[column], weighed[i] = *(const float2*)(partial + a.width);
         }
 #pragma unroll
@@ -246,5 +311,5 @@ KERNEL(merge, 64, 4, Attention) {
             total = blend(total, weighed[i].y), sum = blend(sum, sums[i]);
         }
     }
-    a.finish(0, blockIdx.y, column, sum, total);
+    a.finish(token, head, column, sum, total);
 }

@@ -3,8 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 use spillway_ops::{Attention, Norm, Rotation, Rows, State};
 
-use super::Launcher;
 use super::code::Kernel;
+use super::{FEW_TOKENS, Launcher};
 use crate::driver::{Address, Launch};
 use crate::fusion::Calls;
 
@@ -13,6 +13,8 @@ const QUERY_ROWS: usize = 32;
 const BLOCK_WIDTH: usize = 256;
 /// A decode's blocks come in steps of this many spans, so that its graph changes seldom.
 const SPAN_STEP: usize = 16;
+/// More positions than any context has.
+const UNLIMITED: usize = 1 << 30;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -23,6 +25,8 @@ pub struct Arguments {
     angles: Address,
     query_norm: Address,
     key_norm: Address,
+    sinks: Address,
+    groups: Address,
     out: Address,
     cursors: Address,
     partials: Address,
@@ -39,21 +43,95 @@ pub struct Arguments {
     key_epsilon: f32,
     scale: f32,
     split: u32,
+    ring: u32,
+    window: u32,
+    causal: u32,
+    group_count: u32,
+    group_shift: u32,
+    skipped: u32,
+}
+
+/// Where a layer has its keys and values, and how many of them a token sees.
+#[derive(Clone, Copy)]
+struct Stored {
+    heads: usize,
+    width: usize,
+    offset: usize,
+    position_bytes: usize,
+    ring: usize,
+    window: usize,
+    /// How many rows can be stored before the first of them has attended.
+    rows_at_once: usize,
+}
+
+/// Some of a call's tokens, which attend together.
+#[derive(Clone, Copy)]
+struct Turn {
+    cursors: Address,
+    calls: usize,
+    skipped: usize,
+    /// If each span has a block of its own, the most that a call may have.
+    spans: Option<usize>,
 }
 
 impl Launcher {
     pub fn attend(&mut self, out: Rows, attention: &Attention, calls: &Calls) {
-        let (State::KeyValues { heads: key_heads, head_width: width }, offset) =
-            self.states.layer(attention.state)
-        else {
-            panic!("attention needs keys and values");
+        let (stored, tokens) = (self.stored(attention), out.count);
+        let most_spans = match attention.picked {
+            Some(picked) => ((picked.groups.width + 1) * picked.group_positions).div_ceil(SPAN),
+            None => (stored.window + tokens - 1).div_ceil(SPAN) + 1,
         };
-        let (tokens, heads, call_count) = (out.count, attention.heads, calls.places().len());
-        let spans = calls.places().iter().map(|place| place.1 / SPAN + 1);
-        let partial_bytes = spans.clone().sum::<usize>() * heads * (width + 2) * 4;
-        let split = tokens == 1 && partial_bytes <= self.work.end - self.work.partials;
-        let cursors = self.point_cursors(calls, tokens);
-        let rows = |rows: Rows| self.rows(Rows { count: tokens * call_count, ..rows });
+        let spans = calls.places().iter().map(|place| (place.1 + tokens).div_ceil(SPAN));
+        let longest = spans.clone().fold(1, usize::max).min(most_spans);
+        // The cursors of a batch leave room for all of each sequence's spans.
+        let held_spans = if calls.places().len() == 1 { longest } else { spans.sum() };
+        let token_bytes = held_spans * attention.heads * (stored.width + 2) * 4;
+        let fitting = (self.work.end - self.work.partials) / token_bytes;
+        let split = tokens <= FEW_TOKENS && fitting >= if attention.causal { 1 } else { tokens };
+        let at_once = if split { fitting.min(stored.rows_at_once) } else { stored.rows_at_once };
+        assert!(attention.causal || tokens <= at_once, "too many rows see each other");
+        let turn = Turn {
+            cursors: self.point_cursors(calls, tokens),
+            calls: calls.places().len(),
+            skipped: 0,
+            spans: split.then_some(longest.next_multiple_of(SPAN_STEP).min(most_spans)),
+        };
+        for skipped in (0..tokens).step_by(at_once) {
+            let some = skipped..tokens.min(skipped + at_once);
+            let (out, attention) = (out.slice(some.clone()), attention.slice(some));
+            self.attend_in_turn(out, &attention, stored, Turn { skipped, ..turn });
+        }
+    }
+
+    fn stored(&self, attention: &Attention) -> Stored {
+        let (state, offset) = self.states.layer(attention.state);
+        match state {
+            State::KeyValues { heads, head_width } => Stored {
+                heads,
+                width: head_width,
+                offset,
+                position_bytes: self.states.position_bytes,
+                ring: UNLIMITED,
+                window: UNLIMITED,
+                rows_at_once: UNLIMITED,
+            },
+            State::Window(window) => Stored {
+                heads: window.heads,
+                width: window.head_width,
+                offset,
+                position_bytes: state.bytes(0) / window.ring_positions(),
+                ring: window.ring_positions(),
+                window: window.positions,
+                rows_at_once: window.rows_at_once(),
+            },
+            _ => panic!("attention needs keys and values"),
+        }
+    }
+
+    fn attend_in_turn(&mut self, out: Rows, attention: &Attention, stored: Stored, turn: Turn) {
+        let Stored { heads: key_heads, width, .. } = stored;
+        let (tokens, heads, picked) = (out.count, attention.heads, attention.picked);
+        let rows = |rows: Rows| self.rows(Rows { count: tokens * turn.calls, ..rows });
         let norm = |norm: Option<Norm>| {
             norm.map_or((0, 0.0), |norm| (self.dense.vector(norm.weight), norm.epsilon))
         };
@@ -66,11 +144,13 @@ impl Launcher {
             angles: rows(attention.angles),
             query_norm,
             key_norm,
+            sinks: attention.sinks.map_or(0, |sinks| self.dense.vector(sinks)),
+            groups: picked.map_or(0, |picked| rows(picked.groups)),
             out: rows(out),
-            cursors,
+            cursors: turn.cursors,
             partials: self.memory.at(self.work.partials),
-            state_offset: offset as u64,
-            position_bytes: self.states.position_bytes as u32,
+            state_offset: stored.offset as u64,
+            position_bytes: stored.position_bytes as u32,
             tokens: tokens as u32,
             heads: heads as u32,
             key_heads: key_heads as u32,
@@ -81,22 +161,28 @@ impl Launcher {
             query_epsilon,
             key_epsilon,
             scale: attention.scale,
-            split: split.into(),
+            split: turn.spans.is_some().into(),
+            ring: stored.ring as u32,
+            window: stored.window as u32,
+            causal: attention.causal.into(),
+            group_count: picked.map_or(0, |picked| picked.groups.width as u32),
+            group_shift: picked.map_or(0, |picked| picked.group_positions.ilog2()),
+            skipped: turn.skipped as u32,
         };
-        let rotate = self.shape(Kernel::Rotate, [tokens, heads + 2 * key_heads, call_count]);
+        let rotate = self.shape(Kernel::Rotate, [tokens, heads + 2 * key_heads, turn.calls]);
         self.queue.push(Launch { threads: 128, ..rotate }, &arguments);
 
-        let span_blocks =
-            if split { spans.fold(1, usize::max).next_multiple_of(SPAN_STEP) } else { 1 };
-        let tiles = (tokens * heads / key_heads).div_ceil(QUERY_ROWS);
-        let attend = self.shape(
-            Kernel::Attend,
-            [tiles * span_blocks, key_heads * width.div_ceil(BLOCK_WIDTH), call_count],
-        );
+        let tiles = match picked {
+            Some(_) => tokens * (heads / key_heads).div_ceil(QUERY_ROWS),
+            None => (tokens * heads / key_heads).div_ceil(QUERY_ROWS),
+        };
+        let blocks =
+            [tiles * turn.spans.unwrap_or(1), key_heads * width.div_ceil(BLOCK_WIDTH), turn.calls];
+        let attend = self.shape(Kernel::Attend, blocks);
         self.queue
             .push(Launch { shared_bytes: QUERY_ROWS * (width + 16) * 2, ..attend }, &arguments);
-        if split {
-            let merge = self.shape(Kernel::Merge, [width.div_ceil(64), heads, call_count]);
+        if turn.spans.is_some() {
+            let merge = self.shape(Kernel::Merge, [width.div_ceil(64), tokens * heads, turn.calls]);
             self.queue.push(Launch { threads: 64, ..merge }, &arguments);
         }
     }

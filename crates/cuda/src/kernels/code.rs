@@ -12,8 +12,24 @@ macro_rules! modules {
 }
 
 static GENERAL: [(&str, &str); 1] = modules!("general");
-static DECODERS: [(&str, &str); 9] =
-    modules!("q8_0", "q4_0", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "affine4", "affine8");
+static DECODERS: [(&str, &str); 16] = modules!(
+    "q8_0",
+    "q4_0",
+    "q5_0",
+    "q5_1",
+    "q2_k",
+    "q3_k",
+    "q4_k",
+    "q5_k",
+    "q6_k",
+    "iq3_s",
+    "iq4_nl",
+    "iq4_xs",
+    "mxfp4",
+    "mxfp4_planar",
+    "affine4",
+    "affine8"
+);
 
 /// The module of a quantized format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,11 +43,18 @@ impl Decoder {
             Encoding::Q4_0 => 1,
             Encoding::Q5_0 => 2,
             Encoding::Q5_1 => 3,
-            Encoding::Q4K => 4,
-            Encoding::Q5K => 5,
-            Encoding::Q6K => 6,
-            Encoding::Affine { bits: 4, .. } => 7,
-            Encoding::Affine { .. } => 8,
+            Encoding::Q2K => 4,
+            Encoding::Q3K => 5,
+            Encoding::Q4K => 6,
+            Encoding::Q5K => 7,
+            Encoding::Q6K => 8,
+            Encoding::Iq3S => 9,
+            Encoding::Iq4Nl => 10,
+            Encoding::Iq4Xs => 11,
+            Encoding::Mxfp4 => 12,
+            Encoding::Mxfp4Planar => 13,
+            Encoding::Affine { bits: 4, .. } => 14,
+            Encoding::Affine { .. } => 15,
         }))
     }
 }
@@ -50,18 +73,27 @@ macro_rules! kernels {
 kernels!(
     Attend "attend" super::attention::Arguments,
     Combine "combine" super::experts::Combine,
-    Convolve "convolve" super::delta::Arguments,
+    Convolve "convolve" super::convolution::Arguments,
+    ConvolveDelta "convolve_delta" super::delta::Arguments,
     Copy "copy" super::elementwise::Transfer,
     Elementwise "elementwise" super::elementwise::Elementwise,
     FinishDelta "finish_delta" super::delta::Arguments,
     Floats "floats" super::product::Arguments,
+    IndexKeys "index_keys" super::selection::Arguments,
+    Join "join" super::experts::Join,
     Merge "merge" super::attention::Arguments,
+    MoveHistory "move_history" super::convolution::Arguments,
+    PickGroups "pick_groups" super::selection::Arguments,
     Quantize "quantize" super::product::Quantize,
     Recur128 "recur_128" super::delta::Arguments,
     Recur256 "recur_256" super::delta::Arguments,
     RmsNorm "rms_norm" super::product::Input,
     Rotate "rotate" super::attention::Arguments,
-    Route "route" super::experts::RouteArguments
+    Route "route" super::experts::RouteArguments,
+    Rowwise "rowwise" super::rowwise::Arguments,
+    RowwiseRuns "rowwise_runs" super::rowwise::Arguments,
+    ScoreGroups "score_groups" super::selection::Arguments,
+    ScratchProduct "scratch_product" super::scratch_product::Arguments
 );
 
 /// The kernels that one model needs.
@@ -112,6 +144,9 @@ mod tests {
         let modules = DECODERS.iter().map(|module| (module, &products[..]));
         for ((module, ptx), kernels) in modules.chain([(&GENERAL[0], KERNELS)]) {
             assert_eq!(ptx.matches(".entry ").count(), kernels.len(), "{module}");
+            // Otherwise a kernel could overtake the one that makes its input.
+            let awaits = |entry: &str| entry.contains("//sm_90 griddepcontrol.wait;");
+            assert!(ptx.split(".entry ").skip(1).all(awaits), "{module}");
             for (name, bytes) in kernels {
                 assert!(ptx.contains(&format!(" {name}_param_0[{bytes}]")), "{name} of {module}");
             }

@@ -3,6 +3,16 @@
 #pragma once
 #include "hardware.cuh"
 
+// An eager kernel may read weights before it calls `await_earlier_kernels`, which every block must.
+// What another kernel writes is never read through `__ldg` or `__restrict__` from an address that
+// is known before that call, because such a load may be moved above it.
+#define EAGER_KERNEL(name, threads, blocks, Arguments) KERNEL_AFTER((void)0, name, threads, blocks, Arguments)
+#define KERNEL(name, threads, blocks, Arguments) KERNEL_AFTER(await_earlier_kernels(), name, threads, blocks, Arguments)
+#define KERNEL_AFTER(first, name, threads, blocks, Arguments)                                   \
+    static DEVICE void name##_body(const Arguments& arguments);                                 \
+    ENTRY(name, threads, blocks, Arguments) { admit_later_kernels(), first, name##_body(arguments); } \
+    static DEVICE void name##_body(const Arguments& arguments)
+
 constexpr int THREADS = 256;
 constexpr int WARPS = THREADS / 32;
 
@@ -30,6 +40,13 @@ DEVICE T sum_lanes(T value) {
 
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
+DEVICE float gelu(float x) { return x * sigmoid(1.59576912f * fmaf(0.044715f * x * x, x, x)); }
+
+enum Activation : u32 { SIGMOID, SILU, GELU };
+
+DEVICE float activate(Activation activation, float x) {
+    return activation == GELU ? gelu(x) : sigmoid(x) * (activation == SILU ? x : 1.0f);
+}
 
 DEVICE float inverse_root_mean(float squares, u32 width, float epsilon) {
     return rsqrtf(__fdividef(squares, (float)width) + epsilon);
@@ -65,10 +82,20 @@ DEVICE float norm_factor(const float (&sums)[WARPS], u32 width, float epsilon) {
     return inverse_root_mean(squares, width, epsilon);
 }
 
-DEVICE void write_normed(float* __restrict__ out, const float* __restrict__ x,
-                         const float* __restrict__ weight, u32 width, float factor) {
-#pragma unroll 4
-    for (u32 at = threadIdx.x; at < width; at += THREADS) out[at] = x[at] * factor * weight[at];
+DEVICE void write_normed(float* out, const float* x, const float* weight, u32 width, float factor) {
+#pragma unroll 1
+    for (u32 start = threadIdx.x; start < width; start += 8 * THREADS) {
+        float values[8];
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            u32 at = min(start + i * THREADS, width - 1);
+            values[i] = x[at] * factor * weight[at];
+        }
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            if (start + i * THREADS < width) out[start + i * THREADS] = values[i];
+        }
+    }
 }
 
 // Where a sequence stands. It is in memory, not among the arguments, so that a graph of launches

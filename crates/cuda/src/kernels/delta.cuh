@@ -17,7 +17,8 @@ struct Delta {
     float* out;
     const Cursor* cursors;
     u64 state_offset;
-    u32 tokens, key_heads, value_heads, key_width, value_width, taps, channels, tiled;
+    u32 tokens, key_heads, value_heads, key_width, value_width, taps, channels;
+    u16 tiled, activation;
     float epsilon;
     u32 norm_blocks;
 
@@ -44,7 +45,7 @@ struct Delta {
     }
 };
 
-KERNEL(convolve, THREADS, 4, Delta) {
+KERNEL(convolve_delta, THREADS, 4, Delta) {
     const Delta& a = arguments;
     const Cursor cursor = a.cursors[0];
     u32 channel = blockIdx.x * THREADS + threadIdx.x, first = blockIdx.y * CONVOLVED_TOKENS;
@@ -187,7 +188,7 @@ KERNEL(finish_delta, THREADS, 4, Delta) {
     for (int i = 0; i < 8; i++) {
         u32 at = 32 * i + lane();
         values[i] = gates[i] = 0;
-        if (at < a.value_width) values[i] = a.out[start + at], gates[i] = a.norm[at] * silu(a.gate[start + at]);
+        if (at < a.value_width) values[i] = a.out[start + at], gates[i] = a.norm[at] * activate((Activation)a.activation, a.gate[start + at]);
     }
 #pragma unroll
     for (float value : values) squares = fmaf(value, value, squares);

@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use spillway_ops::{GatedDelta, HeadPairing, Rows, State};
 
 use super::code::Kernel;
+use super::rowwise::activation_code;
 use super::{Launcher, THREADS, WARPS};
 use crate::driver::{Address, Launch};
 use crate::fusion::Calls;
@@ -33,7 +34,8 @@ pub struct Arguments {
     value_width: u32,
     taps: u32,
     channels: u32,
-    tiled: u32,
+    tiled: u16,
+    activation: u16,
     epsilon: f32,
     norm_blocks: u32,
 }
@@ -68,13 +70,14 @@ impl Launcher {
             taps: heads.taps as u32,
             channels: heads.channels() as u32,
             tiled: (delta.pairing == HeadPairing::Tiled).into(),
+            activation: activation_code(delta.activation),
             epsilon: delta.norm.epsilon,
             norm_blocks: norm_blocks as u32,
         };
         let channel_blocks = heads.channels().div_ceil(THREADS);
         if tokens > 1 {
             self.launch(
-                Kernel::Convolve,
+                Kernel::ConvolveDelta,
                 [channel_blocks, tokens.div_ceil(CONVOLVED_TOKENS), 1],
                 &arguments,
             );

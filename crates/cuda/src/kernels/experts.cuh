@@ -7,7 +7,11 @@ constexpr int MOST_EXPERTS = 1024;
 
 struct Route {
     const float* logits;
+    // Each pick's weight and expert. A guess at the picks has neither.
     float* weights;
+    u32* picks;
+    // If there are any, each expert's multiplies its weight.
+    const float* scales;
     // In the host's memory: the picks, which it waits for, and each expert's slot or zero.
     volatile u32* mailbox;
     const volatile u64* slots;
@@ -22,6 +26,7 @@ struct Route {
 KERNEL(route, THREADS, 4, Route) {
     __shared__ u64 keys[MOST_EXPERTS];
     __shared__ float logits[MOST_EXPERTS], picked[32];
+    __shared__ u32 experts[32];
     const Route& a = arguments;
     if (blockIdx.x >= a.tokens) return change_floats(a.rider, blockIdx.x - a.tokens);
     u32 first_pick = blockIdx.x * a.per_token;
@@ -39,24 +44,66 @@ KERNEL(route, THREADS, 4, Route) {
 #pragma unroll 16
         for (u32 other = 0; other < a.experts; other++) rank += keys[other] > key;
         if (rank >= a.per_token) continue;
-        picked[rank] = logits[expert];
+        picked[rank] = logits[expert], experts[rank] = expert;
         a.mailbox[first_pick + rank] = expert;
         if (a.slots) a.jobs[first_pick + rank] = {slot, first_pick + rank, slot != 0};
     }
     __syncthreads();
-    if (warp() > 0) return;
+    if (warp() > 0 || !a.weights) return;
     float share = lane() < a.per_token ? __expf(picked[lane()] - picked[0]) : 0, total = share;
     if (!a.normalize) {
         total = 0;
         for (u32 expert = lane(); expert < a.experts; expert += 32) total += __expf(logits[expert] - picked[0]);
     }
     total = sum_lanes(total);
-    if (lane() < a.per_token) a.weights[first_pick + lane()] = __fdividef(share, total);
+    if (lane() >= a.per_token) return;
+    a.weights[first_pick + lane()] = __fdividef(share, total) * (a.scales ? a.scales[experts[lane()]] : 1.0f);
+    a.picks[first_pick + lane()] = experts[lane()];
+}
+
+enum Gating : u32 { GATED_BY_SILU, GATED_BY_GELU, CLAMPED };
+
+// The input of an expert's last matrix, where that is more than the `silu(gate) * up` that a
+// product makes on its way.
+struct Join {
+    Selection selection;
+    const float *gates, *ups, *gate_biases, *up_biases;
+    const u32* picks;
+    float* out;
+    Gating gating;
+    u32 width, interleaved, job_blocks;
+    float slope, limit;
+
+    // Float `place` of a pick's gates followed by its ups, with its bias.
+    DEVICE float at(u64 pick, u32 place) const {
+        bool is_up = place >= width;
+        u32 column = place - is_up * width;
+        float value = (is_up ? ups : gates)[pick * width + column];
+        if (!gate_biases) return value;
+        u32 start = picks[pick] * width;
+        return value + (interleaved ? gate_biases[2 * start + place] : (is_up ? up_biases : gate_biases)[start + column]);
+    }
+};
+
+KERNEL(join, THREADS, 4, Join) {
+    const Join& a = arguments;
+    Job job = a.selection.job(blockIdx.x / a.job_blocks);
+    u32 at = blockIdx.x % a.job_blocks * THREADS + threadIdx.x, column = at % a.width;
+    if (at / a.width >= job.count) return;
+    u64 pick = a.selection.row(job.first + at / a.width);
+    float gate = a.at(pick, column << a.interleaved), up = a.at(pick, a.interleaved ? 2 * column + 1 : a.width + column);
+    if (a.gating == CLAMPED) {
+        // Unlike `fminf`, these keep a NaN.
+        gate = gate > a.limit ? a.limit : gate;
+        up = (fabsf(up) > a.limit ? copysignf(a.limit, up) : up) + 1;
+    }
+    a.out[pick * a.width + column] = up * (a.gating == GATED_BY_GELU ? gelu(gate) : gate * sigmoid(a.slope * gate));
 }
 
 struct Combine {
     float* residual;
-    const float *outputs, *weights;
+    const float *outputs, *weights, *biases;
+    const u32* picks;
     // If there are any, `residual += sigmoid(gate) * shared` comes first.
     const float *shared, *gate;
     u32 floats, width, per_token;
@@ -74,5 +121,9 @@ KERNEL(combine, THREADS, 4, Combine) {
     // In router order, so the result does not depend on which expert arrived first.
 #pragma unroll 8
     for (u32 rank = 0; rank < a.per_token; rank++) sum = fmaf(weights[rank], outputs[rank * a.width], sum);
+#pragma unroll 1
+    for (u32 rank = 0; a.biases && rank < a.per_token; rank++) {
+        sum = fmaf(weights[rank], a.biases[a.picks[token * a.per_token + rank] * a.width + at % a.width], sum);
+    }
     a.residual[at] = fmaf(a.scale, sum, residual);
 }

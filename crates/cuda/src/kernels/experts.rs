@@ -1,12 +1,12 @@
 //! Launches routing, and the work of the picked experts.
 
 use bytemuck::{Pod, Zeroable, cast_slice};
-use spillway_ops::{Expert, Mixture, Rows};
+use spillway_ops::{Expert, ExpertBiases, Gating, MatrixId, Mixture, Norm, Rows, VectorId};
 use spillway_store::PARTS;
 
 use super::code::Kernel;
 use super::elementwise::{Change, Elementwise};
-use super::product::{Input, Jobs, MATMUL_TOKENS, Product, Selection, Weights};
+use super::product::{Input, Jobs, Product, Selection, Weights};
 use super::{FEW_TOKENS, Launcher, THREADS};
 use crate::driver::Address;
 use crate::footprint::expert_buffers;
@@ -15,7 +15,7 @@ use crate::fusion::Products;
 /// The jobs of one launch: at least every pick of a few tokens.
 pub const MOST_JOBS: usize = 1024;
 
-/// Some of the sorted picks, all of the expert at `slot`.
+/// One of a few tokens' picks, or some of a long chunk's sorted ones, of the expert at `slot`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Job {
@@ -24,22 +24,19 @@ pub struct Job {
     pub count: u32,
 }
 
-impl Job {
-    /// In a pass of so many tokens.
-    pub fn most_rows(tokens: usize) -> usize {
-        if tokens <= FEW_TOKENS { tokens } else { MATMUL_TOKENS }
-    }
-}
-
 /// What a layer's experts have in common.
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub experts: usize,
     pub per_token: usize,
     pub normalize: bool,
+    pub scales: Option<VectorId>,
     /// Of each part in a slot.
     pub offsets: [usize; PARTS],
-    expert: Expert,
+    pub expert: Expert,
+    gating: Gating,
+    interleaved: bool,
+    biases: Option<ExpertBiases>,
 }
 
 impl Shape {
@@ -50,7 +47,16 @@ impl Shape {
             normalize: mixture.normalize,
             offsets,
             expert: mixture.experts[0],
+            scales: mixture.scales,
+            gating: mixture.gating,
+            interleaved: mixture.interleaved,
+            biases: mixture.biases,
         }
+    }
+
+    /// Whether the last product can make its input on the way.
+    pub fn is_plain(&self) -> bool {
+        self.gating == Gating::Silu && !self.interleaved && self.biases.is_none()
     }
 
     fn weights(&self) -> [Weights; 3] {
@@ -66,6 +72,7 @@ pub struct Route {
     pub logits: Rows,
     pub per_token: usize,
     pub normalize: bool,
+    pub scales: Option<VectorId>,
     /// Where the picks go, and the table of slots if the kernel should make jobs of the hits.
     pub mailbox: Address,
     pub slots: Address,
@@ -76,6 +83,8 @@ pub struct Route {
 pub struct RouteArguments {
     logits: Address,
     weights: Address,
+    picks: Address,
+    scales: Address,
     mailbox: Address,
     slots: Address,
     jobs: Address,
@@ -88,10 +97,30 @@ pub struct RouteArguments {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
+pub struct Join {
+    selection: Selection,
+    gates: Address,
+    ups: Address,
+    gate_biases: Address,
+    up_biases: Address,
+    picks: Address,
+    out: Address,
+    gating: u32,
+    width: u32,
+    interleaved: u32,
+    job_blocks: u32,
+    slope: f32,
+    limit: f32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
 pub struct Combine {
     residual: Address,
     outputs: Address,
     weights: Address,
+    biases: Address,
+    picks: Address,
     shared: Address,
     gate: Address,
     floats: u32,
@@ -105,6 +134,8 @@ impl Launcher {
         let arguments = RouteArguments {
             logits: self.rows(route.logits),
             weights: self.memory.at(self.work.weights),
+            picks: self.memory.at(self.work.picks),
+            scales: route.scales.map_or(0, |scales| self.dense.vector(scales)),
             mailbox: route.mailbox,
             slots: route.slots,
             jobs: self.memory.at(self.work.jobs),
@@ -119,6 +150,31 @@ impl Launcher {
             [route.logits.count + arguments.rider.blocks(), 1, 1],
             &arguments,
         );
+    }
+
+    /// Sends the first `picks` of a router for one token to `mailbox`, and writes no rows. False if
+    /// the router does not take `x`.
+    pub fn guess(
+        &mut self,
+        x: Rows,
+        norm: Option<Norm>,
+        router: MatrixId,
+        picks: usize,
+        mailbox: Address,
+    ) -> bool {
+        let (weights, logits) = (self.dense.matrices[router.0], self.memory.at(self.work.guess));
+        if weights.columns != x.width {
+            return false;
+        }
+        let input = Input::new(self.rows(x), x.width);
+        let input = norm.map_or(input, |norm| self.normed(input, norm));
+        let product = Product { weights, jobs: Jobs::dense(1), input, out: logits, sum: None };
+        self.matvec([Some(product), None, None, None]);
+        let (experts, per_token) = (weights.rows as u32, picks as u32);
+        let arguments =
+            RouteArguments { logits, mailbox, tokens: 1, experts, per_token, ..Zeroable::zeroed() };
+        self.launch(Kernel::Route, [1, 1, 1], &arguments);
+        true
     }
 
     /// What needs no word from the host: for a few tokens, the jobs that `route` made.
@@ -151,19 +207,25 @@ impl Launcher {
         self.queue.upload(self.memory.at(self.work.order), cast_slice(order));
     }
 
-    pub fn run_jobs(&mut self, shape: &Shape, x: Rows, jobs: &[Job]) {
+    pub fn upload_jobs(&mut self, jobs: &[Job], sorted: bool) -> Jobs {
         let selection = Selection {
             jobs: self.memory.at(self.work.jobs),
-            order: self.memory.at(self.work.order),
+            order: if sorted { self.memory.at(self.work.order) } else { 0 },
             job_rows: jobs.iter().map(|job| job.count).fold(1, u32::max),
             divisor: 1,
         };
         self.queue.upload(selection.jobs, cast_slice(jobs));
-        self.run_experts(shape, x, Jobs { selection, count: jobs.len() }, None);
+        Jobs { selection, count: jobs.len() }
     }
 
-    fn run_experts(&mut self, shape: &Shape, x: Rows, jobs: Jobs, shared_down: Option<Product>) {
-        let [gates, ups, outputs, quantized_x, quantized_hidden] =
+    pub fn run_experts(
+        &mut self,
+        shape: &Shape,
+        x: Rows,
+        jobs: Jobs,
+        shared_down: Option<Product>,
+    ) {
+        let [gates, ups, outputs, joined, quantized_x, quantized_hidden] =
             self.expert_buffers(shape, x.count);
         let [gate, up, down] = shape.weights();
         let by_token = Jobs {
@@ -174,8 +236,18 @@ impl Launcher {
         let inward =
             |weights, out| Some(Product { weights, jobs: by_token, input, out, sum: None });
         let inward = [inward(gate, gates), inward(up, ups), None, None];
+        if x.count <= FEW_TOKENS {
+            self.matvec(inward);
+        } else {
+            self.matmul(inward, quantized_x);
+        }
         let mut hidden = Input::new(gates, down.columns);
-        hidden.up = ups;
+        if shape.is_plain() {
+            hidden.up = ups;
+        } else {
+            self.join(shape, jobs, [gates, ups], joined);
+            hidden.x = joined;
+        }
         let outward = [
             Some(Product { weights: down, jobs, input: hidden, out: outputs, sum: None }),
             shared_down,
@@ -183,14 +255,38 @@ impl Launcher {
             None,
         ];
         if x.count <= FEW_TOKENS {
-            self.matvec(inward);
             return self.matvec(outward);
         }
-        self.matmul(inward, quantized_x);
         if down.decoder().is_some() {
             self.quantize(jobs, hidden, quantized_hidden);
         }
         self.matmul(outward, quantized_hidden);
+    }
+
+    fn join(&mut self, shape: &Shape, jobs: Jobs, [gates, ups]: [Address; 2], out: Address) {
+        let (gating, slope, limit) = match shape.gating {
+            Gating::Silu => (0, 1.0, 0.0),
+            Gating::Gelu => (1, 0.0, 0.0),
+            Gating::Clamped { slope, limit } => (2, slope, limit),
+        };
+        let width = shape.expert.down.columns;
+        let job_blocks = (jobs.selection.job_rows as usize * width).div_ceil(THREADS);
+        let arguments = Join {
+            selection: jobs.selection,
+            gates,
+            ups,
+            gate_biases: shape.biases.map_or(0, |biases| self.dense.vector(biases.gate)),
+            up_biases: shape.biases.map_or(0, |biases| self.dense.vector(biases.up)),
+            picks: self.memory.at(self.work.picks),
+            out,
+            gating,
+            width: width as u32,
+            interleaved: shape.interleaved.into(),
+            job_blocks: job_blocks as u32,
+            slope,
+            limit,
+        };
+        self.launch(Kernel::Join, [jobs.count * job_blocks, 1, 1], &arguments);
     }
 
     pub fn combine(
@@ -207,6 +303,8 @@ impl Launcher {
             residual: self.rows(residual),
             outputs: self.expert_buffers(shape, residual.count)[2],
             weights: self.memory.at(self.work.weights),
+            biases: shape.biases.map_or(0, |biases| self.dense.vector(biases.down)),
+            picks: self.memory.at(self.work.picks),
             shared,
             gate,
             floats: residual.floats().len() as u32,
@@ -217,9 +315,9 @@ impl Launcher {
         self.launch(Kernel::Combine, [residual.floats().len().div_ceil(THREADS), 1, 1], &arguments);
     }
 
-    /// The gates, ups and outputs of the picks, then the tokens' and the picks' quantized inputs.
-    fn expert_buffers(&self, shape: &Shape, tokens: usize) -> [Address; 5] {
-        let (offsets, _) = expert_buffers(&shape.expert.gate, tokens, shape.per_token);
+    /// The picks' gates, ups, outputs and joined rows, then the tokens' and the picks' quantized inputs.
+    fn expert_buffers(&self, shape: &Shape, tokens: usize) -> [Address; 6] {
+        let (offsets, _) = expert_buffers(shape, tokens);
         offsets.map(|offset| self.memory.at(self.work.buffers + offset))
     }
 }

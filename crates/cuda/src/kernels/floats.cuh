@@ -2,7 +2,7 @@
 #pragma once
 #include "matvec.cuh"
 
-KERNEL(floats, THREADS, 2, Products) {
+EAGER_KERNEL(floats, THREADS, 2, Products) {
     __shared__ Norms norms;
     Work work = find_work(arguments);
     if (work.tokens == 0) return;

@@ -1,7 +1,11 @@
 // The kernels that do not depend on a quantized format.
 #include "attention.cuh"
+#include "convolution.cuh"
 #include "delta.cuh"
 #include "elementwise.cuh"
 #include "experts.cuh"
 #include "floats.cuh"
 #include "rotary.cuh"
+#include "rowwise.cuh"
+#include "scratch_product.cuh"
+#include "selection.cuh"

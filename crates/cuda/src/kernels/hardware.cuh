@@ -1,5 +1,5 @@
-// The instructions that C++ has no name for. All of them exist on sm_75, so every card runs the
-// same code.
+// The instructions that C++ has no name for. All that compute exist on sm_75, so every card runs
+// the same arithmetic.
 #pragma once
 
 typedef unsigned char u8;
@@ -10,9 +10,14 @@ typedef unsigned long long u64;
 #define DEVICE __device__ __forceinline__
 
 // `blocks` is how many blocks a multiprocessor should hold, which bounds the registers.
-#define KERNEL(name, threads, blocks, Arguments)                    \
+#define ENTRY(name, threads, blocks, Arguments)                         \
     extern "C" __global__ __launch_bounds__(threads, blocks) void name( \
         const __grid_constant__ Arguments arguments)
+
+// From sm_90 on, a kernel in a graph may start before those ahead of it have ended. The loader takes
+// the mark off these two lines there.
+DEVICE void admit_later_kernels() { asm volatile("//sm_90 griddepcontrol.launch_dependents;"); }
+DEVICE void await_earlier_kernels() { asm volatile("//sm_90 griddepcontrol.wait;" ::: "memory"); }
 
 // The shared memory whose size the launch gives.
 DEVICE u8* launch_memory() {

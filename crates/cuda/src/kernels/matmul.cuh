@@ -30,7 +30,7 @@ DEVICE void multiply_tiles(const Work& work) {
 #pragma unroll
         for (int tile = 0; tile < 2; tile++) fetched[tile].load(work, 2 * warp() + tile, segment);
 #pragma unroll
-        for (int i = 0; i < 5; i++) chunks[i] = __ldg((const uint4*)(source + segment) + 4 * i + quarter());
+        for (int i = 0; i < 5; i++) chunks[i] = ((const uint4*)(source + segment))[4 * i + quarter()];
         __syncthreads();
         const u8* bytes[2];
 #pragma unroll

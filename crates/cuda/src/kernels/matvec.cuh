@@ -1,6 +1,7 @@
 // Products of a few tokens, bound by the weights' bytes and by latency. A block asks for all its
-// weights first, and norms and quantizes its input while they come. Warps then take one segment of
-// one tile at a time, and leave its sums in shared memory as [token][segment][row].
+// weights first, even before its input exists, and norms and quantizes that while they come. Warps
+// then take one segment of one tile at a time, and leave its sums in shared memory as
+// [token][segment][row].
 #pragma once
 #include "product.cuh"
 
@@ -11,10 +12,12 @@ constexpr int FEW_TOKENS = 8;
 struct Norms {
     float sums[FEW_TOKENS][WARPS];
 
+    // Nothing before this may read the input.
     DEVICE void measure(const Work& work) {
         const Input& input = work.part.input;
+        if (input.norm && 8 * threadIdx.x < input.columns) prefetch(input.norm + 8 * threadIdx.x);
+        await_earlier_kernels();
         if (!input.norm) return;
-        if (8 * threadIdx.x < input.columns) prefetch(input.norm + 8 * threadIdx.x);
 #pragma unroll 1
         for (u32 token = 0; token < work.tokens; token++) {
             sum_squares(sums[token], input.x + (work.first_token + token) * input.columns, input.columns);

@@ -3,10 +3,14 @@
 
 pub mod attention;
 mod code;
+mod convolution;
 mod delta;
 pub mod elementwise;
 pub mod experts;
 pub mod product;
+mod rowwise;
+mod scratch_product;
+pub mod selection;
 
 use std::sync::Arc;
 
@@ -62,7 +66,7 @@ impl Launcher {
         progress: &mut dyn FnMut(usize),
     ) -> Result<Self> {
         let code = Code::load(card, manifest)?;
-        let queue = Queue::new(card, code.general(Kernel::Copy))?;
+        let queue = Queue::new(card, code.general(Kernel::Copy), footprint.remembered_launches)?;
         Ok(Self {
             dense: Dense::load(&queue.stream, manifest, files, footprint.dense_bytes, progress)?,
             queue,

@@ -16,6 +16,8 @@ enum Element : u32 { F32, F16, BF16 };
 struct Part {
     // Addresses, or offsets in a job's slot.
     u64 planes[3];
+    // IQ3_S's magnitudes.
+    const u32* grid;
     Selection selection;
     Input input;
     float* out;
@@ -54,6 +56,7 @@ DEVICE Work find_work(const Products& products) {
     const Part& part = products.parts[index];
     u32 row_blocks = divide_up(part.rows, part.block_rows);
     u32 token_blocks = divide_up(part.selection.job_rows, part.block_tokens);
+    if (part.selection.jobs) await_earlier_kernels();
     Job job = part.selection.job(block / row_blocks / token_blocks);
     u32 row = block % row_blocks * part.block_rows;
     u32 token = min(block / row_blocks % token_blocks * part.block_tokens, job.count);
@@ -68,8 +71,8 @@ DEVICE float widen(u32 bits, Element element) {
 // One segment of a tile, on its way to shared memory in aligned 16-byte loads. Each quad has a row.
 template <class F>
 struct Fetched {
-    static constexpr int CHUNKS = (F::BYTES + (F::ALIGNED ? 0 : 14) + 15) / 16;
-    static_assert(16 * CHUNKS + (F::PLANAR ? 8 * RUNS : 0) <= F::STRIDE, "a row must fit its room");
+    static constexpr int CHUNKS = (F::BYTES + 16 - F::ALIGNMENT + 15) / 16;
+    static_assert(16 * CHUNKS + (F::PLANES > 1 ? 8 * RUNS : 0) <= F::STRIDE, "a row must fit its room");
 
     uint4 chunks[(CHUNKS + 3) / 4];
     u32 factors[2][2];
@@ -80,7 +83,7 @@ struct Fetched {
         u32 row_bytes = part.input.columns * F::BYTES / SEGMENT;
         u64 row = work.weight_row(tile * TILE + quad());
         const u8* start = work.plane(0) + row * row_bytes + segment * F::BYTES;
-        lead = F::ALIGNED ? 0 : (u64)start % 16;
+        lead = F::ALIGNMENT == 16 ? 0 : (u64)start % 16;
         u32 end = lead + (F::WHOLE ? F::BYTES : min((u32)F::BYTES, row_bytes - segment * F::BYTES));
 #pragma unroll
         for (int i = 0; 4 * i < CHUNKS; i++) {
@@ -88,16 +91,17 @@ struct Fetched {
             chunks[i] = make_uint4(0, 0, 0, 0);
             if (16 * chunk < end) chunks[i] = __ldg((const uint4*)(start - lead) + chunk);
         }
-        if (!F::PLANAR) return;
+        if (F::PLANES == 1) return;
         u32 runs = part.input.columns / RUN;
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             u64 group = (row * runs + min(segment * RUNS + 2 * quarter() + i, runs - 1)) >> part.group_shift;
 #pragma unroll
-            for (int plane = 0; plane < 2; plane++) {
+            for (int plane = 0; plane < (F::PLANES == 2 ? 1 : 2); plane++) {
                 const u8* from = work.plane(1 + plane);
-                factors[i][plane] = part.element == F32 ? __ldg((const u32*)from + group)
-                                                        : __ldg((const u16*)from + group);
+                factors[i][plane] = F::PLANES == 2         ? __ldg(from + group)
+                                    : part.element == F32 ? __ldg((const u32*)from + group)
+                                                          : __ldg((const u16*)from + group);
             }
         }
     }
@@ -109,7 +113,10 @@ struct Fetched {
         for (int i = 0; 4 * i < CHUNKS; i++) {
             if (4 * i + quarter() < CHUNKS) row[4 * i + quarter()] = chunks[i];
         }
-        if (F::PLANAR) {
+        if (F::PLANES == 2) {
+            auto scale = [&](int i) { return __float_as_uint(power_of_two(factors[i][0])); };
+            row[CHUNKS + quarter()] = make_uint4(scale(0), 0, scale(1), 0);
+        } else if (F::PLANES == 3) {
             auto scale = [&](int i) { return __float_as_uint(widen(factors[i][0], element)) & ~3u; };
             auto bias = [&](int i) { return __float_as_uint(widen(factors[i][1], element)); };
             row[CHUNKS + quarter()] = make_uint4(scale(0), bias(0), scale(1), bias(1));
@@ -121,7 +128,12 @@ struct Fetched {
 // Past the end of a row there are only stray bytes, which must count as zeros.
 template <class F>
 DEVICE Piece decode(const u8* bytes, const Work& work, u32 segment, int run) {
-    Piece piece = F::decode(bytes, run);
+    Piece piece;
+    if constexpr (F::HAS_GRID) {
+        piece = F::decode(bytes, run, work.part.grid);
+    } else {
+        piece = F::decode(bytes, run);
+    }
     if (!F::WHOLE && segment * SEGMENT + run * RUN >= work.part.input.columns) {
         piece.scale = piece.offset = 0;
     }
@@ -146,11 +158,12 @@ DEVICE void add_run(float (&sums)[2], const Piece& piece, uint2 quants, float4 f
     int low[2] = {origin, origin}, high[2] = {origin, origin};
     multiply_bytes(low, piece.low, quants.x);
     multiply_bytes(F::TWO_SCALES ? high : low, piece.high, quants.y);
+    if (F::HAS_MINIMUMS) multiply_bytes(high, piece.minimums, quants.x), multiply_bytes(high, piece.minimums, quants.y);
 #pragma unroll
     for (int i = 0; i < 2; i++) {
         float scale = i ? factors.z : factors.x, total = i ? factors.w : factors.y;
         sums[i] = fmaf(fmaf(__int_as_float(low[i]), piece.scale, -ORIGIN * piece.scale), scale, sums[i]);
-        if (F::TWO_SCALES) {
+        if (F::TWO_SCALES || F::HAS_MINIMUMS) {
             float dot = fmaf(__int_as_float(high[i]), piece.high_scale, -ORIGIN * piece.high_scale);
             sums[i] = fmaf(dot, scale, sums[i]);
         }

@@ -3,6 +3,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use spillway_formats::{Encoding, Float, Matrix};
+use spillway_ops::Norm;
 
 use super::code::{Decoder, Kernel};
 use super::elementwise::Change;
@@ -84,6 +85,7 @@ impl Input {
 #[repr(C)]
 struct Part {
     planes: [Address; 3],
+    grid: Address,
     selection: Selection,
     input: Input,
     out: Address,
@@ -148,6 +150,7 @@ impl Product {
         let (sum, sum_scale) = sum.unwrap_or_default();
         Part {
             planes: weights.planes,
+            grid: 0,
             selection,
             input,
             out,
@@ -195,12 +198,7 @@ impl Launcher {
         let (few, plain) = (tokens <= FEW_TOKENS, Input::new(self.rows(task.x), task.x.width));
         if let Some((source, norm)) = task.norm {
             assert_eq!((source.count, source.width), (tokens, task.x.width));
-            let input = Input {
-                x: self.rows(source),
-                norm: self.dense.vector(norm.weight),
-                epsilon: norm.epsilon,
-                ..plain
-            };
+            let input = self.normed(Input { x: self.rows(source), ..plain }, norm);
             if few && batch[0].is_some() {
                 for (index, product) in batch.iter_mut().flatten().enumerate() {
                     product.input = Input { normed: if index == 0 { plain.x } else { 0 }, ..input };
@@ -223,6 +221,10 @@ impl Launcher {
         if let Some(((x, scale), y)) = task.sum.zip(task.only_output()) {
             self.change(Change::AddScaled { x, y, scale });
         }
+    }
+
+    pub(super) fn normed(&self, input: Input, norm: Norm) -> Input {
+        Input { norm: self.dense.vector(norm.weight), epsilon: norm.epsilon, ..input }
     }
 
     /// A task's products, without its norm.
@@ -294,7 +296,7 @@ impl Launcher {
         let mut arguments = Arguments::zeroed();
         let mut launch = Launch { function, blocks: [0, 1, 1], threads: THREADS, shared_bytes: 0 };
         for (place, (part, shared_bytes)) in arguments.0.iter_mut().zip(parts) {
-            *place = part;
+            *place = Part { grid: self.dense.grid, ..part };
             launch.blocks[0] += part.blocks as usize;
             launch.shared_bytes = launch.shared_bytes.max(shared_bytes);
         }

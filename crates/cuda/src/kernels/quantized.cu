@@ -1,13 +1,14 @@
 // The products of one FORMAT. It is compiled once for each, so that the driver translates only
 // those that a model has.
 #include "blocks/affine.cuh"
+#include "blocks/coded.cuh"
 #include "blocks/k_quants.cuh"
 #include "blocks/simple.cuh"
 #include "matmul.cuh"
 #include "matvec.cuh"
 
 // Small float matrices, such as a router, share the launch of their quantized neighbours.
-KERNEL(matvec, THREADS, 3, Products) {
+EAGER_KERNEL(matvec, THREADS, 3, Products) {
     __shared__ Norms norms;
     Work work = find_work(arguments);
     if (work.tokens == 0) return;

@@ -1,5 +1,6 @@
 //! The CUDA back end on the first card. Without one, each test says that it was skipped.
 
+mod guesses;
 mod passes;
 
 use std::io::Write;

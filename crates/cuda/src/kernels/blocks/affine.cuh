@@ -3,7 +3,8 @@
 #include "format.cuh"
 
 struct Affine : Format {
-    static constexpr bool ALIGNED = true, HAS_OFFSET = true, PLANAR = true;
+    static constexpr int ALIGNMENT = 16, PLANES = 3;
+    static constexpr bool HAS_OFFSET = true;
 };
 
 struct AFFINE4 : Affine {

@@ -5,11 +5,14 @@
 //! while the one before it runs, so those two must not share a slot.
 #![allow(unsafe_code)]
 
+mod guesses;
+
 use std::sync::Arc;
 
 use spillway_ops::Result;
 use spillway_store::{ExpertId, Files, Landing, Lease, PARTS, SlotId, Store};
 
+use self::guesses::Guesses;
 use crate::driver::{Address, Card, Event, Pinning, Span, Stream};
 use crate::footprint::{Footprint, SLOT_GRAIN_BYTES};
 
@@ -26,6 +29,7 @@ pub struct Tiers {
     /// Host slots that copies may be reading, and one whose expert has yet to find a slot on the card.
     held: Vec<Lease>,
     waiting: Option<Lease>,
+    pub guesses: Guesses,
     pub host: Store,
     pub card: Store,
     slots: Span,
@@ -35,6 +39,8 @@ pub struct Tiers {
     /// The number of the present wave, and of the last one that used each slot.
     wave: u64,
     last_waves: Vec<u64>,
+    /// The experts that have been copied so far, guesses included.
+    pub copied_experts: u64,
 }
 
 impl Tiers {
@@ -53,6 +59,7 @@ impl Tiers {
             pinnings: (0..host_slots.div_ceil(pinning_slots(&host))).map(|_| None).collect(),
             held: Vec::with_capacity(layout.layer_experts()),
             waiting: None,
+            guesses: Guesses::new(card)?,
             host,
             card: Store::new(files, layout.clone(), card_slots, Landing::Staged { buffers: 0 })?,
             slots: Span::new(card, card_slots * footprint.slot_bytes, SLOT_GRAIN_BYTES)?,
@@ -61,7 +68,22 @@ impl Tiers {
             computed: Event::new(card)?,
             wave: 0,
             last_waves: vec![0; card_slots],
+            copied_experts: 0,
         })
+    }
+
+    /// Waits for the copies that no work waits for.
+    pub fn settle(&mut self) -> Result<()> {
+        self.copies.finish()?;
+        self.release_host_slots();
+        self.guesses.clear();
+        Ok(())
+    }
+
+    /// The copies must have ended.
+    fn release_host_slots(&mut self) {
+        self.held.clear();
+        self.guesses.held.clear();
     }
 
     /// The card must be idle.
@@ -81,14 +103,23 @@ impl Tiers {
         self.card.slot_of(layer, expert).map(|slot| self.slots.at(slot.0 * self.slot_bytes))
     }
 
-    /// Starts to fetch a layer's `missing` experts. Of the card's work, only that on `hits` may
-    /// still be running. `picked` is whether the host's cache should count this as a use.
-    pub fn request(&mut self, layer: usize, hits: &[ExpertId], missing: &[ExpertId], picked: bool) {
+    /// Starts on a layer's picks. Of the card's work, only that on `hits` may still be running.
+    pub fn begin(&mut self, layer: usize, hits: &[ExpertId]) {
         self.held.clear();
         self.wave += 2;
-        for slot in hits.iter().filter_map(|&expert| self.card.slot_of(layer, expert)) {
+        self.keep(layer, hits.iter().copied());
+    }
+
+    /// Counts those of `experts` that have a slot among the present wave's.
+    pub fn keep(&mut self, layer: usize, experts: impl Iterator<Item = ExpertId>) {
+        for slot in experts.filter_map(|expert| self.card.slot_of(layer, expert)) {
             self.last_waves[slot.0] = self.wave;
         }
+    }
+
+    /// Starts to fetch the layer's `missing` experts. `picked` is whether the host's cache should
+    /// count this as a use.
+    pub fn request(&mut self, layer: usize, missing: &[ExpertId], picked: bool) {
         if picked {
             self.host.request(layer, missing, missing.len());
         } else {
@@ -110,8 +141,15 @@ impl Tiers {
         }
     }
 
-    /// Copies some of the missing experts to the card, ahead of what `compute` is given next; false
-    /// if none was left. The work of the last wave must have been submitted.
+    /// Lets a host with room for every expert read the rest of a layer, after those that are missed.
+    pub fn complete_host(&mut self, layer: usize, experts: usize) {
+        if self.host.slots() >= self.host.layout().experts() {
+            self.host.anticipate(layer, 0..experts as ExpertId);
+        }
+    }
+
+    /// Copies some of the missing experts to the card; false if none was left. The work of the last
+    /// wave must have been submitted, and that of this one must follow [`Self::await_wave`].
     pub fn next_wave(
         &mut self,
         compute: &Stream,
@@ -126,11 +164,15 @@ impl Tiers {
         self.wave += 1;
         self.copies.follow(&self.computed)?;
         let started = self.start_copies(layer, offsets, experts);
-        // Even after a failed read, the slots that were claimed must not be used before they are full.
         compute.mark(&self.computed)?;
         self.copies.mark(&self.copied)?;
-        compute.follow(&self.copied)?;
-        started.map(|()| true)
+        // Even after a failed read, the slots that were claimed must not be used before they are full.
+        started.map(|()| true).or_else(|error| self.await_wave(compute).and(Err(error)))
+    }
+
+    /// Holds what `compute` is given next back until every copy up to the last wave's has ended.
+    pub fn await_wave(&self, compute: &Stream) -> Result<()> {
+        compute.follow(&self.copied)
     }
 
     fn start_copies(
@@ -142,27 +184,35 @@ impl Tiers {
         while experts.len() < WAVE_EXPERTS.min(self.card.slots().div_ceil(2))
             && let Some(lease) = self.next_lease(experts.is_empty())?
         {
-            let usable = |slot: SlotId| self.last_waves[slot.0] + 2 <= self.wave;
-            let Some(slot) = self.card.claim(layer, lease.expert(), usable) else {
+            let Some(slot) = self.claim(layer, &lease) else {
                 self.waiting = Some(lease);
                 break;
             };
-            self.last_waves[slot.0] = self.wave;
             experts.push(lease.expert());
-            self.pin(lease.slot());
+            let started = self.start_copy(&lease, slot, offsets);
             self.held.push(lease);
-            self.copy_last_held(slot, offsets)?;
+            started?;
         }
         Ok(())
     }
 
-    fn copy_last_held(&self, slot: SlotId, offsets: &[usize; PARTS]) -> Result<()> {
+    /// A slot for the present wave, which neither it nor the last one has used.
+    fn claim(&mut self, layer: usize, lease: &Lease) -> Option<SlotId> {
+        let usable = |slot: SlotId| self.last_waves[slot.0] + 2 <= self.wave;
+        self.card
+            .claim(layer, lease.expert(), usable)
+            .inspect(|slot| self.last_waves[slot.0] = self.wave)
+    }
+
+    /// The caller holds `lease` until the copy is known to have ended.
+    fn start_copy(&mut self, lease: &Lease, slot: SlotId, offsets: &[usize; PARTS]) -> Result<()> {
+        self.pin(lease.slot());
+        self.copied_experts += 1;
         let copy = |offset: usize, bytes: &[u8]| {
             let to = self.slots.at(slot.0 * self.slot_bytes + offset);
             // SAFETY: the bytes are a lease's, which is held until the copies are known to have ended.
             unsafe { self.copies.start_copy(to, bytes) }
         };
-        let lease = &self.held[self.held.len() - 1];
         let (buffer, parts) =
             lease.buffer().zip(lease.parts()).expect("the host has its own slots");
         // Each copy costs the bus a few microseconds more than its bytes do.
@@ -185,7 +235,7 @@ impl Tiers {
         }
         // The disk is slower than the copies, and its next reads need the room.
         self.copies.finish()?;
-        self.held.clear();
+        self.release_host_slots();
         Ok(self.host.wait()?)
     }
 

@@ -1,0 +1,114 @@
+// `spillway_ops::Rowwise`: the kinds with a thread for each float, and those that sum over a run.
+#pragma once
+#include "common.cuh"
+
+enum Kind : u32 { FILL, SCALE, ADD, MULTIPLY, REPEAT, ACTIVATE, COPY, MERGE_STREAMS, ADD_TO_STREAMS, SOFTMAX, NORMALIZE, MATCH_STREAMS };
+
+// Rows, or one that serves every token. It repeats along a row that is wider.
+struct Operand {
+    const float* start;
+    u32 stride, width;
+
+    DEVICE const float* row(u32 token) const { return start + (u64)token * stride; }
+    DEVICE float at(u32 token, u32 column) const { return row(token)[column % width]; }
+};
+
+struct Rowwise {
+    float* x;
+    Operand first, second;
+    // Floats, or runs; and how many of them a row of `x` has.
+    u32 items, width;
+    Kind kind;
+    Activation activation;
+    // The length of a run, or of a part that is copied to.
+    u32 run;
+    u32 from_column, to_column, columns, centered;
+    // The threads that share a run: a warp or a block.
+    u32 team;
+    float scale, gate_scale, epsilon, value;
+};
+
+KERNEL(rowwise, THREADS, 4, Rowwise) {
+    const Rowwise& a = arguments;
+    u32 at = blockIdx.x * THREADS + threadIdx.x, token = at / a.width, column = at % a.width;
+    if (at >= a.items) return;
+    float& x = a.x[at];
+    switch (a.kind) {
+        case FILL: x = a.value; break;
+        case SCALE: x *= a.scale; break;
+        case ADD: x += a.first.at(token, column); break;
+        case MULTIPLY: x *= a.first.at(token, column); break;
+        case REPEAT: x = a.first.at(token, column); break;
+        case ACTIVATE: x = activate(a.activation, a.scale * x); break;
+        case COPY: {
+            u32 part = column / a.run, place = column % a.run - a.to_column;
+            if (place < a.columns) x = a.first.row(token)[part * (a.first.width / (a.width / a.run)) + a.from_column + place];
+            break;
+        }
+        case MERGE_STREAMS: {
+            float sum = 0;
+#pragma unroll 4
+            for (u32 from = column; from < a.first.width; from += a.width) {
+                sum = fmaf(sigmoid(a.second.row(token)[from]), a.first.row(token)[from], sum);
+            }
+            x = __fdividef(sum, (float)(a.first.width / a.width));
+            break;
+        }
+        default: {
+            float weight = a.scale * sigmoid(a.gate_scale * a.second.row(token)[column / a.first.width]);
+            x = fmaf(weight, a.first.at(token, column), x);
+        }
+    }
+}
+
+// Folds `term(i)` for every `i` under `count` by `join`. Each of the team's threads gets the result.
+template <class Term, class Join>
+DEVICE float fold(u32 team, u32 count, float result, Term term, Join join) {
+    __shared__ float parts[WARPS];
+#pragma unroll 4
+    for (u32 i = threadIdx.x % team; i < count; i += team) result = join(result, term(i));
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2) result = join(result, exchange(result, distance));
+    if (team == 32) return result;
+    __syncthreads();
+    if (lane() == 0) parts[warp()] = result;
+    __syncthreads();
+    result = parts[0];
+#pragma unroll
+    for (int i = 1; i < WARPS; i++) result = join(result, parts[i]);
+    return result;
+}
+
+template <class Term>
+DEVICE float sum_terms(u32 team, u32 count, Term term) {
+    return fold(team, count, 0.0f, term, [](float x, float y) { return x + y; });
+}
+
+KERNEL(rowwise_runs, THREADS, 4, Rowwise) {
+    const Rowwise& a = arguments;
+    u32 item = blockIdx.x * (THREADS / a.team) + threadIdx.x / a.team, member = threadIdx.x % a.team;
+    if (item >= a.items) return;
+    u32 token = item / a.width, start = item % a.width * a.run;
+    const float* from = a.first.row(token) + start;
+    if (a.kind == MATCH_STREAMS) {
+        const float* queries = a.second.row(token) + start;
+        float dot = sum_terms(a.team, a.run, [&](u32 i) { return from[i] * queries[i]; }) * rsqrtf((float)a.run);
+        if (member == 0) a.x[item] = dot == 0 ? 0 : copysignf(sqrtf(fabsf(dot) < 1e-6f ? 1e-6f : fabsf(dot)), dot);
+        return;
+    }
+    float* x = a.x + (u64)item * a.run;
+    if (a.kind == SOFTMAX) {
+        float top = fold(a.team, a.columns, lowest(), [&](u32 i) { return x[i]; }, [](float x, float y) { return fmaxf(x, y); });
+        float total = sum_terms(a.team, a.columns, [&](u32 i) { return __expf(x[i] - top); });
+#pragma unroll 4
+        for (u32 i = member; i < a.run; i += a.team) x[i] = i < a.columns ? __fdividef(__expf(x[i] - top), total) : 0;
+        return;
+    }
+    float mean = a.centered ? __fdividef(sum_terms(a.team, a.run, [&](u32 i) { return from[i]; }), (float)a.run) : 0;
+    float squares = sum_terms(a.team, a.run, [&](u32 i) { return (from[i] - mean) * (from[i] - mean); });
+    float factor = inverse_root_mean(squares, a.run, a.epsilon);
+#pragma unroll 4
+    for (u32 i = member; i < a.run; i += a.team) {
+        x[i] = (from[i] - mean) * factor * (a.second.start ? a.second.at(0, start + i) : 1.0f);
+    }
+}
