@@ -1,6 +1,6 @@
 //! Times each operation at the shapes of Qwen3.6-35B-A3B, on random weights.
 //!
-//!     cargo run --release -p spillway-gpu --example kernels
+//!     cargo run --release -p spillway-gpu --example kernels [floats]
 //!
 //! A time includes the launch. Small matrices stay in the device's cache; the head does not.
 
@@ -9,8 +9,8 @@ use std::time::Instant;
 use spillway_formats::{Encoding, Float};
 use spillway_gpu::Gpu;
 use spillway_ops::{
-    Attention, Backend, DeltaHeads, Device, GatedDelta, HeadPairing, MOST_SEQUENCES, Mixture,
-    Result, Rotation, Rows, SequenceId, Shares, State, Transform,
+    Activation, Attention, Backend, DeltaHeads, Device, GatedDelta, HeadPairing, MOST_SEQUENCES,
+    Mixture, Result, Rotation, Rows, SequenceId, Shares, State, Transform,
 };
 use spillway_reference::conformance::Weights;
 
@@ -29,8 +29,11 @@ const OPERAND_FLOATS: usize = 1024 * 8192;
 type Work = Box<dyn Fn(&mut dyn Backend, usize) -> Result<()>>;
 
 fn main() -> Result<()> {
-    let gpu = Gpu::find(false)?;
-    println!("{}", gpu.description());
+    let mut gpu = Gpu::find(false)?;
+    if std::env::args().any(|argument| argument == "floats") {
+        gpu = gpu.with_integer_products(false);
+    }
+    println!("{}", gpu.numerics());
     let mut weights = Weights::new(1);
     let mut works = products(&mut weights);
     works.push(("attention at 3,000".into(), true, attention(&mut weights)));
@@ -86,6 +89,12 @@ fn products(weights: &mut Weights) -> Vec<(String, bool, Work)> {
         (WIDTH, 4096, Encoding::Q4K),
         (8192, WIDTH, Encoding::Q4K),
         (8192, WIDTH, Encoding::Q8_0),
+        (8192, WIDTH, Encoding::Q2K),
+        (8192, WIDTH, Encoding::Q3K),
+        (8192, WIDTH, Encoding::Iq3S),
+        (8192, WIDTH, Encoding::Iq4Xs),
+        (8192, WIDTH, Encoding::Mxfp4),
+        (8192, WIDTH, Encoding::Float(Float::F32)),
         (8192, WIDTH, Encoding::Affine { bits: 4, group: 64, float: Float::Bf16 }),
         (248_320, WIDTH, Encoding::Q4K),
         (248_320, WIDTH, Encoding::Q6K),
@@ -118,6 +127,9 @@ fn attention(weights: &mut Weights) -> Work {
             key_norm: norm,
             rotation: Rotation::Halves,
             scale: 1.0 / 16.0,
+            causal: true,
+            sinks: None,
+            picked: None,
         };
         backend.attend(operand(0, tokens, 4096), &attention);
         Ok(())
@@ -146,6 +158,7 @@ fn delta(weights: &mut Weights) -> Work {
             decay_bias,
             norm,
             pairing: HeadPairing::Tiled,
+            activation: Activation::Silu,
         };
         backend.gated_delta(operand(0, tokens, 4096), &delta);
         Ok(())
@@ -154,7 +167,7 @@ fn delta(weights: &mut Weights) -> Work {
 
 fn mixture(weights: &mut Weights) -> Work {
     let experts = (0..EXPERTS).map(|_| weights.expert(WIDTH, 512, [Encoding::Q4K; 3])).collect();
-    let mixture = weights.mixture(Mixture { experts, experts_per_token: 8, normalize: true });
+    let mixture = weights.mixture(Mixture::plain(experts, 8, true));
     Box::new(move |backend, tokens| {
         backend.route(mixture, operand(2, tokens, EXPERTS))?;
         backend.mix(operand(0, tokens, WIDTH), operand(1, tokens, WIDTH), 1.0)

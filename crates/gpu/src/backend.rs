@@ -2,25 +2,30 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use spillway_ops::{
-    Attention, Backend, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations, Result, Rows,
-    SequenceId, Shares, State, StateId,
+    Attention, Backend, Convolution, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations,
+    Result, Rows, Rowwise, Selection, SequenceId, Shares, State, StateId,
 };
 use spillway_store::{ExpertId, Files, Store};
-use wgpu::Buffer;
+use wgpu::{BindGroup, Buffer};
 
 use crate::context::Context;
 use crate::dense::Dense;
 use crate::footprint::Footprint;
+use crate::fusion::{Factor, Products, overlap};
+use crate::kernels::experts::Route;
 use crate::mixer::Mixer;
-use crate::shaders::{Decoder, Shader};
+use crate::shaders::Shader;
 use crate::state::States;
 use crate::stream::Stream;
 
 /// The activations: the model's scratch floats, then the back end's working floats.
 pub struct Arena {
     pub buffer: Buffer,
+    /// The buffer as a state, for weights that lie in it.
+    pub group: BindGroup,
     pub shares: Shares,
     pub work: Range<usize>,
 }
@@ -30,6 +35,11 @@ impl Arena {
     pub fn address(&self, rows: Rows, count: usize, width: usize) -> u32 {
         assert_eq!((rows.count, rows.width), (count, width));
         assert!(count <= self.shares.tokens, "more rows than were reserved");
+        self.start(rows)
+    }
+
+    /// The same for rows that need not be tokens.
+    pub fn start(&self, rows: Rows) -> u32 {
         (self.byte_offset(rows) / 4) as u32
     }
 
@@ -54,6 +64,9 @@ pub struct Loaded {
     mixer: Mixer,
     /// Absent until a reservation succeeds.
     arena: Option<Arena>,
+    /// What is held back, in this order, so that the next operation may join it.
+    products: Option<Products>,
+    route: Option<Route>,
 }
 
 impl Loaded {
@@ -66,35 +79,80 @@ impl Loaded {
         progress: &mut dyn FnMut(usize),
     ) -> Result<Self> {
         let mixer = Mixer::new(&context, manifest, &footprint, files.clone(), ceiling.slots)?;
-        // Compiled now, the kernels fail before the long read and do not delay the first token.
-        // Attention's depend on the number of query heads, which only its first call tells.
-        let dense = manifest.matrices.iter().map(|matrix| Decoder::new(matrix.encoding, true));
-        for decoder in dense.chain(mixer.decoders()) {
-            context.pipeline(Shader::Matvec(decoder));
-            context.pipeline(Shader::Matmul(decoder));
-        }
-        for state in &manifest.states {
-            if let State::Delta(heads) = *state {
-                for step in [Shader::Prepare, Shader::Recur, Shader::Finish] {
-                    context.pipeline(step(heads));
-                }
-            }
-        }
+        compile_early(&mut context, manifest, &footprint, &mixer);
         let mut stream = Stream::new(context)?;
         Ok(Self {
             dense: Dense::load(&mut stream, &footprint.dense, manifest, &files, progress)?,
-            states: States::new(&manifest.states),
+            states: States::new(&manifest.states, footprint.recurrent.clone()),
             arena: None,
+            products: None,
+            route: None,
             stream,
             footprint,
             mixer,
         })
     }
 
-    fn launcher(&mut self) -> (Launcher<'_>, &Dense, &States, &mut Mixer) {
+    /// Launches what was held back, and gives what the next launch needs.
+    fn launcher(&mut self) -> (Launcher<'_>, &States, &mut Mixer) {
+        self.flush(None);
+        self.launcher_out_of_order()
+    }
+
+    fn launcher_out_of_order(&mut self) -> (Launcher<'_>, &States, &mut Mixer) {
         let arena = self.arena.as_ref().expect("memory is reserved before a pass");
         let launcher = Launcher { stream: &mut self.stream, arena, footprint: &self.footprint };
-        (launcher, &self.dense, &self.states, &mut self.mixer)
+        (launcher, &self.states, &mut self.mixer)
+    }
+
+    /// Launches what was held back. A route takes the `swiglu` along.
+    fn flush(&mut self, swiglu: Option<[Rows; 2]>) {
+        let Some(arena) = &self.arena else { return };
+        let mut launcher = Launcher { stream: &mut self.stream, arena, footprint: &self.footprint };
+        if let Some(products) = self.products.take() {
+            launcher.products(&products, &self.dense);
+        }
+        if let Some(route) = self.route.take() {
+            launcher.route(route, swiglu);
+        }
+    }
+
+    fn hold(&mut self, products: Products) {
+        self.flush(None);
+        self.products = Some(products);
+    }
+
+    /// The products that an operation can join, if it writes these rows.
+    fn joinable(&mut self, written: Rows) -> Option<&mut Products> {
+        let precedes_route = self.route.is_none_or(|route| !overlap(route.logits, written));
+        self.products.as_mut().filter(|_| precedes_route)
+    }
+
+    fn add(&mut self, x: Rows, y: Rows, factor: Factor) {
+        if !self.joinable(x).is_some_and(|products| products.join_sum(x, y, factor)) {
+            self.launcher().0.add(x, y, factor);
+        }
+    }
+}
+
+/// Compiled now, kernels fail before the long read and do not delay the first token. Attention's
+/// depend on the number of query heads, which only its first call tells.
+fn compile_early(context: &mut Context, manifest: &Manifest, footprint: &Footprint, mixer: &Mixer) {
+    let dense = || manifest.matrices.iter().map(|matrix| footprint.dense_product(matrix));
+    for product in dense().chain(mixer.products()) {
+        context.pipeline(Shader::Matvec(product));
+        context.pipeline(Shader::Matmul(product));
+    }
+    // Matrices that share a launch are neighbours.
+    for both in dense().zip(dense().skip(1)).filter_map(|(first, next)| first.with(next)) {
+        context.pipeline(Shader::Matvec(both));
+    }
+    for state in &manifest.states {
+        if let State::Delta(heads) = *state {
+            for step in [Shader::Prepare, Shader::Recur, Shader::Finish] {
+                context.pipeline(step(heads));
+            }
+        }
     }
 }
 
@@ -112,43 +170,84 @@ impl Operations for Loaded {
     }
 
     fn rms_norm(&mut self, out: Rows, x: Rows, norm: Norm) {
-        self.launcher().0.rms_norm(out, x, norm);
+        self.hold(Products::norm(out, x, norm));
     }
 
     fn project(&mut self, out: Rows, x: Rows, matrix: MatrixId) {
-        let (mut launcher, dense, ..) = self.launcher();
-        launcher.project(out, x, matrix, dense);
+        if !self.joinable(out).is_some_and(|products| products.join_product(out, x, matrix)) {
+            self.hold(Products::project(out, x, matrix));
+        }
+    }
+
+    fn product(&mut self, out: Rows, x: Rows, weights: Rows) {
+        self.launcher().0.scratch_product(out, x, weights);
     }
 
     fn add_scaled(&mut self, x: Rows, y: Rows, scale: f32) {
-        self.launcher().0.add(x, y, scale, None);
+        self.add(x, y, Factor::Scale(scale));
     }
 
     fn swiglu(&mut self, gate: Rows, up: Rows) {
-        self.launcher().0.swiglu(gate, up);
+        match self.route {
+            Some(Route { logits, .. }) if logits.count == gate.count && !overlap(logits, gate) => {
+                self.flush(Some([gate, up]));
+            }
+            _ => self.launcher().0.swiglu(gate, up),
+        }
     }
 
     fn add_gated(&mut self, x: Rows, y: Rows, gate: Rows) {
-        self.launcher().0.add(x, y, 1.0, Some(gate));
+        self.add(x, y, Factor::Gate(gate));
+    }
+
+    fn rowwise(&mut self, x: Rows, operation: Rowwise) {
+        self.launcher().0.rowwise(x, operation);
+    }
+
+    fn select(&mut self, out: Rows, selection: &Selection) {
+        let (mut launcher, states, _) = self.launcher();
+        launcher.select(out, selection, states);
     }
 
     fn attend(&mut self, out: Rows, attention: &Attention) {
-        let (mut launcher, _, states, _) = self.launcher();
+        let (mut launcher, states, _) = self.launcher();
         launcher.attend(out, attention, states);
     }
 
     fn gated_delta(&mut self, out: Rows, delta: &GatedDelta) {
-        let (mut launcher, _, states, _) = self.launcher();
+        let (mut launcher, states, _) = self.launcher();
         launcher.gated_delta(out, delta, states);
     }
 
+    fn convolve(&mut self, out: Rows, convolution: &Convolution) {
+        let (mut launcher, states, _) = self.launcher();
+        launcher.convolve(out, convolution, states);
+    }
+
+    fn copy_state(&mut self, sequence: SequenceId, from: StateId, to: StateId) {
+        let (mut launcher, states, _) = self.launcher();
+        launcher.copy_state(states.home(sequence, from, 0), states.home(sequence, to, 0));
+    }
+
+    fn anticipate(&mut self, mixture: MixtureId, x: Rows, _: Option<Norm>, _: MatrixId) {
+        self.mixer.anticipate(mixture, x.count);
+    }
+
     fn route(&mut self, mixture: MixtureId, logits: Rows) -> Result<()> {
-        let (mut launcher, .., mixer) = self.launcher();
-        mixer.route(&mut launcher, mixture, logits)
+        if self.route.is_some() {
+            self.flush(None);
+        }
+        let (mut launcher, _, mixer) = self.launcher_out_of_order();
+        self.route = Some(mixer.plan_route(&mut launcher, mixture, logits)?);
+        if self.mixer.is_resident() {
+            return Ok(());
+        }
+        let (launcher, _, mixer) = self.launcher();
+        mixer.await_picks(launcher.stream)
     }
 
     fn mix(&mut self, residual: Rows, x: Rows, scale: f32) -> Result<()> {
-        let (mut launcher, .., mixer) = self.launcher();
+        let (mut launcher, _, mixer) = self.launcher();
         mixer.mix(&mut launcher, residual, x, scale)
     }
 }
@@ -158,6 +257,7 @@ impl Backend for Loaded {
         if self.arena.as_ref().is_some_and(|arena| arena.shares == shares) {
             return self.stream.check();
         }
+        self.flush(None);
         let Self { stream, footprint, mixer, .. } = self;
         mixer.release(stream, shares.slots)?;
         (self.arena, stream.common) = (None, None);
@@ -167,8 +267,12 @@ impl Backend for Loaded {
         let buffer = stream.context.allocate(4 * work.end)?;
         let control =
             mixer.reserve(stream, footprint.control_layout(shares.tokens), shares.slots)?;
-        stream.common = Some(stream.context.bind_common([&buffer, &control, &self.dense.vectors]));
-        self.arena = Some(Arena { buffer, shares, work });
+        let context = &stream.context;
+        let rounded = context.allocate(shares.tokens * footprint.rounded_bytes)?;
+        let group = context.bind_state(&buffer, 0, 4 * work.end);
+        stream.common =
+            Some(context.bind_common([&buffer, &control, &rounded, &self.dense.vectors]));
+        self.arena = Some(Arena { buffer, group, shares, work });
         stream.check()
     }
 
@@ -198,13 +302,19 @@ impl Backend for Loaded {
     }
 
     fn preload(&mut self, mixture: MixtureId, experts: &[ExpertId]) -> Result<()> {
+        self.flush(None);
         self.mixer.preload(&mut self.stream, mixture.0, experts)
     }
 
     fn store(&mut self) -> &mut Store {
+        self.flush(None);
         // A failure of the device lasts, so the next call that can report it will.
         let _ = self.mixer.report_picks(&mut self.stream);
         &mut self.mixer.store
+    }
+
+    fn disk_wait(&mut self) -> Duration {
+        self.store().waited() + self.mixer.clock.waited
     }
 }
 

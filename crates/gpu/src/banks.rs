@@ -100,7 +100,8 @@ impl Banks {
                 lease.release_parts();
             }
         }
-        Job { planes: offsets.map(|offset| offset as u32), bank: index as u32, ..Job::zeroed() }
+        let (planes, expert) = (offsets.map(|offset| offset as u32), lease.expert().into());
+        Job { planes, bank: index as u32, expert, ..Job::zeroed() }
     }
 
     /// Frees the banks that have no place among `slots`. The device must be idle.

@@ -69,8 +69,8 @@ impl Context {
         device.on_uncaptured_error(Arc::new(move |error| on_error.set(error)));
         device.set_device_lost_callback(move |_, why| on_loss.set(format!("it was lost ({why})")));
         Ok(Self {
-            common_layout: layout(&device, &[false, false, true]),
-            weights_layout: layout(&device, &[true]),
+            common_layout: layout(&device, &[false, false, false, true]),
+            weights_layout: layout(&device, &[true, true]),
             state_layout: layout(&device, &[false]),
             pipelines: HashMap::new(),
             device,
@@ -92,13 +92,13 @@ impl Context {
         self.fault.check().map(|()| buffer)
     }
 
-    /// The arena, the control words and the vectors, which every kernel sees.
-    pub fn bind_common(&self, buffers: [&Buffer; 3]) -> BindGroup {
+    /// The arena, the control words, the rounded inputs and the vectors, which every kernel sees.
+    pub fn bind_common(&self, buffers: [&Buffer; 4]) -> BindGroup {
         self.bind(&self.common_layout, buffers.map(Buffer::as_entire_binding))
     }
 
     pub fn bind_weights(&self, buffer: &Buffer) -> BindGroup {
-        self.bind(&self.weights_layout, [buffer.as_entire_binding()])
+        self.bind(&self.weights_layout, [buffer; 2].map(Buffer::as_entire_binding))
     }
 
     pub fn bind_state(&self, buffer: &Buffer, offset: usize, bytes: usize) -> BindGroup {
@@ -133,8 +133,9 @@ impl Context {
         let source = wgpu::ShaderSource::Wgsl(shader.source().into());
         let label = Some(shader.entry_point());
         // SAFETY: every loop is bounded and no divisor is zero. Addresses come from rows that
-        // `Arena::address` checked against the arena, from shapes that the launches assert, and
-        // from picks, which `route` makes in range whatever the logits are.
+        // `Arena::address` checked against the arena, from shapes that the launches assert, from
+        // picks, which `route` makes in range whatever the logits are, and from groups of
+        // positions, which attention clamps.
         let module = unsafe {
             let descriptor = wgpu::ShaderModuleDescriptor { label, source };
             self.device

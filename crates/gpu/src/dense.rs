@@ -8,7 +8,7 @@ use spillway_store::{ALIGNMENT, Files};
 use wgpu::{BindGroup, Buffer};
 
 use crate::footprint::too_large;
-use crate::kernels::matvec::MOST_ROWS;
+use crate::kernels::product::MOST_ROWS;
 use crate::stream::{CHUNK_BYTES, Stream};
 
 /// Planes start on multiples of this, for the kernels' widest loads.
@@ -49,9 +49,13 @@ impl DensePlan {
         Ok(Self { bank_bytes, vector_bytes: 4 * end, loading_bytes, matrices, vectors })
     }
 
+    pub fn vector_floats(&self, vector: VectorId) -> usize {
+        self.vectors[vector.0].len()
+    }
+
     /// Where a vector starts. It must have `floats` elements.
     pub fn vector(&self, vector: VectorId, floats: usize) -> u32 {
-        assert_eq!(self.vectors[vector.0].len(), floats);
+        assert_eq!(self.vector_floats(vector), floats);
         self.vectors[vector.0].start as u32
     }
 }

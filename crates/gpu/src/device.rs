@@ -57,6 +57,13 @@ impl Gpu {
         self
     }
 
+    /// Whether quantized weights meet inputs that are rounded to bytes. By default they do where the
+    /// hardware has dot products of bytes.
+    pub fn with_integer_products(mut self, integers: bool) -> Self {
+        self.hardware.integers = integers;
+        self
+    }
+
     /// Splits weights into buffers of at most `bytes`, as a device with a lower limit would.
     pub fn with_bank_limit(mut self, bytes: usize) -> Self {
         self.hardware.bank_bytes = self.hardware.bank_bytes.min(bytes);
@@ -76,6 +83,7 @@ impl Gpu {
                 .then(|| platform::card_bytes(&context.device).unwrap_or(binding_bytes as u64)),
             software: info.device_type == DeviceType::Cpu,
             imports: !discrete && can_import(&context),
+            integers: platform::has_fast_byte_products(adapter) == Some(true),
             binding_bytes,
             bank_bytes: binding_bytes,
             grain_bytes: match (info.backend, info.device_type) {
@@ -89,7 +97,7 @@ impl Gpu {
 }
 
 /// Raised whenever a kernel's rounding or the layout of saved state changes.
-const NUMERICS_VERSION: u32 = 1;
+const NUMERICS_VERSION: u32 = 2;
 
 impl Device for Gpu {
     fn backend(&self) -> &'static str {
@@ -103,7 +111,11 @@ impl Device for Gpu {
     fn numerics(&self) -> String {
         // The driver compiles the shaders, and chooses which multiplications to fuse.
         let wgpu::AdapterInfo { driver, driver_info, .. } = &self.info;
-        format!("gpu {NUMERICS_VERSION}, {}, {driver} {driver_info}", self.description())
+        let products = if self.hardware.integers { "integers" } else { "floats" };
+        format!(
+            "gpu {NUMERICS_VERSION} in {products}, {}, {driver} {driver_info}",
+            self.description()
+        )
     }
 
     fn costs(&self, manifest: &Manifest) -> Result<Costs> {
@@ -195,7 +207,7 @@ mod tests {
     fn a_lost_device_is_an_error_from_every_call_that_can_fail() {
         let mut weights = Weights::new(0);
         let expert = weights.expert(32, 32, [Encoding::Float(Float::F32); 3]);
-        let mixture = Mixture { experts: vec![expert; 2], experts_per_token: 2, normalize: true };
+        let mixture = Mixture::plain(vec![expert; 2], 2, true);
         let mixture = weights.mixture(mixture);
         let shares = Shares { tokens: 1, scratch_floats: 66, slots: 2, ..Shares::default() };
         let rows = |start, width| Rows { start, count: 1, width };

@@ -1,15 +1,18 @@
 //! Where a model's bytes go on a device. `costs` and `load` both start from this, so they agree.
 
-use spillway_ops::{Costs, Error, Manifest, Result, Shares, State};
+use spillway_formats::Matrix;
+use spillway_ops::{Costs, Error, Manifest, Result, Shares, State, Window};
 use spillway_store::{Landing, Layout, Store};
 
 use crate::banks::{self, MOST_SMALL_BANKS};
 use crate::context::ALLOCATOR_BLOCK_BYTES;
+use crate::decoders::{CODEBOOK_WORDS, Decoder, Product, Weights};
 use crate::dense::DensePlan;
 use crate::kernels::experts::JOB_WORDS;
-use crate::kernels::{MOST_WORKGROUPS, attention, delta, matvec};
+use crate::kernels::product::{FEW_TOKENS, MOST_ROWS, QUAD_BYTES, RUN, RUN_QUADS};
+use crate::kernels::{MOST_WORKGROUPS, attention, delta};
 use crate::platform::IMPORT_ALIGNMENT;
-use crate::state;
+use crate::state::RecurrentPlan;
 use crate::stream::{CHUNK_BYTES, UPLOAD_CHUNKS};
 
 /// Host memory of the driver with its shader compiler, and of wgpu. `docs/gpu.md` has the
@@ -36,6 +39,8 @@ pub struct Hardware {
     pub software: bool,
     /// Whether the store's slots can be bound as they are.
     pub imports: bool,
+    /// Whether quantized weights meet rounded inputs.
+    pub integers: bool,
     /// The largest buffer that a kernel can bind, and the largest that should hold weights.
     pub binding_bytes: usize,
     pub bank_bytes: usize,
@@ -46,7 +51,8 @@ pub struct Hardware {
 /// Where each table starts in the control buffer, in words.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ControlLayout {
-    /// Picked experts that the store has not been told of. A job for every expert comes before.
+    /// Picked experts that the store has not been told of. The codebooks come before, and then a
+    /// job for every expert.
     pub log: usize,
     pub weights: usize,
     pub sorted_picks: usize,
@@ -58,12 +64,15 @@ pub struct Footprint {
     pub costs: Costs,
     pub hardware: Hardware,
     pub dense: DensePlan,
+    pub recurrent: RecurrentPlan,
     pub layout: Layout,
     pub landing: Landing,
     pub slot_bytes: usize,
     /// Slots in a full bank.
     pub bank_slots: usize,
     pub most_picks: usize,
+    /// Rounded inputs for each token.
+    pub rounded_bytes: usize,
     token_floats: usize,
     position_floats: usize,
     /// One position of the largest layer of keys and values.
@@ -86,31 +95,39 @@ impl Footprint {
         for state in &manifest.states {
             match *state {
                 State::Delta(heads) => token_floats = token_floats.max(delta::token_floats(&heads)),
-                State::KeyValues { head_width, .. } => {
+                State::KeyValues { head_width, .. } | State::Window(Window { head_width, .. }) => {
                     position_floats = position_floats.max(attention::position_floats(head_width));
-                    layer_position_bytes = layer_position_bytes.max(state.bytes(1));
                 }
+                // A score for each group.
+                State::Index { .. } => position_floats = position_floats.max(1),
+                State::History { .. } => {}
             }
+            layer_position_bytes = layer_position_bytes.max(position_bytes(state));
         }
         let mut most_picks = 0;
+        let mut rounded_floats = manifest.matrices.iter().map(|it| it.columns).fold(0, usize::max);
         for mixture in &manifest.mixtures {
             let (expert, picks) = (&mixture.experts[0], mixture.experts_per_token);
-            if expert.gate.rows.max(expert.down.rows) > matvec::MOST_ROWS {
+            if expert.gate.rows.max(expert.down.rows) > MOST_ROWS {
                 return Err(too_large("an expert"));
             }
             token_floats = token_floats.max(picks * (2 * expert.gate.rows + expert.down.rows));
             most_picks = most_picks.max(picks);
+            rounded_floats = rounded_floats.max(expert.gate.columns + picks * expert.gate.rows);
         }
+        let rounded_runs = if hardware.integers { rounded_floats / RUN } else { 0 };
 
         let mut footprint = Self {
             costs: Costs::default(),
             hardware,
             dense: DensePlan::new(manifest, hardware.bank_bytes)?,
+            recurrent: RecurrentPlan::new(&manifest.states, hardware.bank_bytes),
             layout,
             landing,
             slot_bytes,
             bank_slots: hardware.bank_bytes.saturating_sub(spare_bytes) / slot_bytes.max(1),
             most_picks,
+            rounded_bytes: rounded_runs * RUN_QUADS * QUAD_BYTES,
             token_floats,
             position_floats,
             layer_position_bytes,
@@ -126,6 +143,10 @@ impl Footprint {
         shares.scratch_floats + attention_floats.max(shares.tokens * self.token_floats)
     }
 
+    pub fn dense_product(&self, matrix: &Matrix) -> Product {
+        Product::new(Weights::Dense, Decoder::new(matrix.encoding, true), self.hardware.integers)
+    }
+
     pub fn staging_bytes(&self) -> usize {
         match self.landing {
             Landing::InSlots => 0,
@@ -135,8 +156,8 @@ impl Footprint {
 
     pub fn control_layout(&self, tokens: usize) -> ControlLayout {
         let picks = tokens * self.most_picks;
-        let log = self.layout.experts() * JOB_WORDS;
-        let weights = log + picks + self.layout.layers() * matvec::MOST_TOKENS * self.most_picks;
+        let log = CODEBOOK_WORDS + self.layout.experts() * JOB_WORDS;
+        let weights = log + picks + self.layout.layers() * FEW_TOKENS * self.most_picks;
         let jobs = weights + 2 * picks;
         let end = jobs + picks * JOB_WORDS;
         ControlLayout { log, weights, sorted_picks: weights + picks, jobs, end }
@@ -162,25 +183,26 @@ impl Footprint {
 
     fn count(&self, manifest: &Manifest) -> Result<Costs> {
         let Hardware { card_bytes, software, grain_bytes, binding_bytes, .. } = self.hardware;
-        let recurrent_bytes = manifest.states.iter().map(state::recurrent_bytes).sum::<usize>();
+        let recurrent = &self.recurrent.buffer_bytes;
         let fixed_control_bytes = 4 * self.control_layout(0).end;
         let token_control_bytes = 4 * self.control_layout(1).end - fixed_control_bytes;
         // A tile holds many picks, so a wave has fewer jobs than a grid has rows.
         let maximum_tokens = (self.half_arena_floats() / self.token_floats.max(1))
             .min(binding_bytes.saturating_sub(fixed_control_bytes) / token_control_bytes.max(1))
+            .min(binding_bytes / self.rounded_bytes.max(1))
             .min(MOST_WORKGROUPS / 2);
         if self.bank_slots == 0 || maximum_tokens == 0 {
             return Err(too_large("an expert"));
         }
-        if recurrent_bytes.max(self.dense.vector_bytes) > binding_bytes {
+        if recurrent.iter().chain([&self.dense.vector_bytes]).any(|&bytes| bytes > binding_bytes) {
             return Err(too_large("the state"));
         }
 
-        let key_value_layers = manifest.states.iter().filter(|state| state.bytes(0) == 0);
-        let position_bytes = key_value_layers.clone().map(|state| state.bytes(1)).sum::<usize>();
-        // The arena, the control words, the vectors, and one layer in transit.
-        let buffers = 4 + self.dense.bank_bytes.len() + MOST_SMALL_BANKS;
-        let sequence_buffers = 1 + key_value_layers.count();
+        let growing_layers = manifest.states.iter().filter(|state| !state.is_recurrent());
+        let position_bytes = manifest.states.iter().map(position_bytes).sum::<usize>();
+        // The arena, the control words, the rounded inputs, the vectors, and one layer in transit.
+        let buffers = 5 + self.dense.bank_bytes.len() + MOST_SMALL_BANKS;
+        let sequence_buffers = recurrent.len() + growing_layers.count();
         // Drivers may place these on either side, so both budgets of a card count them.
         let transfer_bytes = (UPLOAD_CHUNKS + 1) * CHUNK_BYTES + 2 * ALLOCATOR_BLOCK_BYTES;
         let card_overhead_bytes = card_bytes.map_or(0, |_| CARD_CONTEXT_BYTES + transfer_bytes);
@@ -203,14 +225,16 @@ impl Footprint {
             overhead_bytes: overhead_bytes as u64,
             dense_bytes: (self.dense.bank_bytes.iter().sum::<usize>() + self.dense.vector_bytes)
                 as u64,
-            recurrent_bytes: (recurrent_bytes + sequence_buffers * grain_bytes) as u64,
+            recurrent_bytes: (recurrent.iter().sum::<usize>() + sequence_buffers * grain_bytes)
+                as u64,
             // While a layer is copied to a buffer of its new size it exists twice. The arena is
             // gone at that time, so attention's working floats can have the same room.
             position_bytes: (position_bytes
                 + self.layer_position_bytes.max(4 * self.position_floats))
                 as u64,
             position_step: POSITION_STEP,
-            token_bytes: (4 * self.token_floats + 2 * token_control_bytes) as u64,
+            token_bytes: (4 * self.token_floats + 2 * token_control_bytes + self.rounded_bytes)
+                as u64,
             slot_bytes: (self.slot_bytes + grain_bytes.div_ceil(self.bank_slots)) as u64,
             host_slot_bytes: 0,
             minimum_slots: self.layout.experts().min(2),
@@ -219,6 +243,10 @@ impl Footprint {
             block_tokens: if software { BLOCK_TOKENS / 8 } else { BLOCK_TOKENS },
         })
     }
+}
+
+fn position_bytes(state: &State) -> usize {
+    state.bytes(1) - state.bytes(0)
 }
 
 pub fn too_large(what: &str) -> Error {

@@ -2,10 +2,13 @@
 
 mod backend;
 mod banks;
+mod clock;
 mod context;
+mod decoders;
 mod dense;
 mod device;
 mod footprint;
+mod fusion;
 mod kernels;
 mod mixer;
 mod picks;

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use spillway_ops::{Manifest, MixtureId, Result, Rows};
@@ -10,13 +11,19 @@ use wgpu::Buffer;
 
 use crate::backend::Launcher;
 use crate::banks::Banks;
+use crate::clock::Clock;
 use crate::context::Context;
+use crate::decoders::{CODEBOOK_WORDS, Product, codebooks};
 use crate::footprint::{ControlLayout, Footprint};
-use crate::kernels::experts::{JOB_WORDS, Job, Jobs, Shape};
-use crate::kernels::matvec;
+use crate::kernels::experts::{JOB_WORDS, Job, Jobs, Route, Shape};
+use crate::kernels::product::FEW_TOKENS;
 use crate::picks::Picks;
-use crate::shaders::Decoder;
 use crate::stream::{Serial, Stream};
+
+/// With this many picks for each expert a pass needs nearly all of them, so all are read ahead.
+const PICKS_FOR_ALL: usize = 32;
+/// How often reads ahead are kept going while the host waits for the device.
+const READ_AHEAD_INTERVAL: Duration = Duration::from_millis(1);
 
 struct Layer {
     shape: Shape,
@@ -43,6 +50,8 @@ pub struct Mixer {
     // Before `store`, whose memory the banks may be.
     banks: Banks,
     pub store: Store,
+    pub clock: Clock,
+    reads_ahead: bool,
     layers: Vec<Layer>,
     control: Option<(Buffer, ControlLayout)>,
     routed: Option<Routed>,
@@ -65,9 +74,9 @@ impl Mixer {
     ) -> Result<Self> {
         let store = Store::new(files, footprint.layout.clone(), maximum_slots, footprint.landing)?;
         let banks = Banks::new(context, footprint, &store);
-        let (mut layers, mut table) = (Vec::new(), 0);
+        let (mut layers, mut table) = (Vec::new(), CODEBOOK_WORDS);
         for mixture in &manifest.mixtures {
-            let (shape, experts) = (Shape::new(mixture, banks.imported), mixture.experts.len());
+            let (shape, experts) = (Shape::new(mixture, footprint), mixture.experts.len());
             layers.push(Layer {
                 shape,
                 table,
@@ -80,6 +89,8 @@ impl Mixer {
             held: VecDeque::new(),
             banks,
             store,
+            clock: Clock::default(),
+            reads_ahead: false,
             layers,
             control: None,
             routed: None,
@@ -90,8 +101,8 @@ impl Mixer {
         })
     }
 
-    pub fn decoders(&self) -> impl Iterator<Item = Decoder> {
-        self.layers.iter().flat_map(|layer| layer.shape.decoders)
+    pub fn products(&self) -> impl Iterator<Item = Product> {
+        self.layers.iter().flat_map(|layer| layer.shape.products)
     }
 
     /// Waits for the device, and frees what a reservation of `slots` does not keep.
@@ -115,40 +126,72 @@ impl Mixer {
     /// Gives the new control buffer.
     pub fn reserve(
         &mut self,
-        stream: &Stream,
+        stream: &mut Stream,
         layout: ControlLayout,
         slots: usize,
     ) -> Result<Buffer> {
         self.banks.extend(&stream.context, &mut self.store, slots)?;
         let buffer = stream.context.allocate(4 * layout.end)?;
+        stream.upload(&buffer, 0, cast_slice(&codebooks()));
         self.control = Some((buffer.clone(), layout));
         Ok(buffer)
     }
 
-    pub fn route(
+    /// Starts reading a long chunk's experts, if reads land in the slots. A staged read could not
+    /// leave its buffer until the device had finished the token mixer.
+    pub fn anticipate(&mut self, mixture: MixtureId, tokens: usize) {
+        let Shape { experts, per_token, .. } = self.layers[mixture.0].shape;
+        self.reads_ahead = self.banks.imported && tokens * per_token >= PICKS_FOR_ALL * experts;
+        if self.reads_ahead {
+            self.store.anticipate(mixture.0, 0..experts as ExpertId);
+        }
+    }
+
+    /// The caller makes the launch, before anything else here. Unless the layer
+    /// [is resident](Self::is_resident), it then [waits for the picks](Self::await_picks).
+    pub fn plan_route(
         &mut self,
         launcher: &mut Launcher,
         mixture: MixtureId,
         logits: Rows,
-    ) -> Result<()> {
+    ) -> Result<Route> {
         self.routed = None;
         let (layer, tokens, layout) = (mixture.0, logits.count, self.control().1);
         let picks = tokens * self.layers[layer].shape.per_token;
         if layout.log + self.logged_picks() + picks > layout.weights {
             self.report_picks(launcher.stream)?;
         }
-        let resident = tokens <= matvec::MOST_TOKENS && self.publish(launcher.stream, layer);
+        let resident = tokens <= FEW_TOKENS && self.publish(launcher.stream, layer);
         let Layer { shape, table, .. } = &self.layers[layer];
         let log = layout.log + self.logged_picks();
-        launcher.route(shape, logits, layout, log, resident.then_some(*table));
+        let route = launcher.plan_route(shape, logits, layout, log, resident.then_some(*table));
+        launcher.stream.check()?;
         self.logged.push((layer, picks));
-        if !resident {
-            self.report_picks(launcher.stream)?;
-            self.picks.sort(self.layers[layer].places.len());
-            self.complete(layer);
-        }
         self.routed = Some(Routed { layer, tokens, resident });
-        launcher.stream.check()
+        Ok(route)
+    }
+
+    /// Whether the layer that was routed last runs without the host.
+    pub fn is_resident(&self) -> bool {
+        self.routed.is_some_and(|routed| routed.resident)
+    }
+
+    /// Waits for the picks of the layer that was routed last, and starts reading its missing experts.
+    pub fn await_picks(&mut self, stream: &mut Stream) -> Result<()> {
+        let routed @ Routed { layer, .. } = self.routed.take().expect("`plan_route` comes first");
+        if std::mem::take(&mut self.reads_ahead) {
+            let serial = stream.submit();
+            while !stream.ends_within(serial, READ_AHEAD_INTERVAL) {
+                self.release_ended(stream);
+                self.store.poll();
+            }
+        }
+        self.report_picks(stream)?;
+        self.clock.note_picks(layer);
+        self.picks.sort(self.layers[layer].places.len());
+        self.complete(layer);
+        self.routed = Some(routed);
+        Ok(())
     }
 
     pub fn mix(
@@ -185,7 +228,7 @@ impl Mixer {
         self.store.begin(layer);
         self.store.request_also(experts.iter().copied());
         while self.store.remaining() > 0 {
-            self.wait_for_expert(stream, layer)?;
+            self.wait_for_expert(stream, layer, false)?;
             self.end_wave(stream);
         }
         Ok(())
@@ -258,11 +301,12 @@ impl Mixer {
     /// Runs the experts in waves: each is whatever is ready, and starts before the next is awaited.
     fn stream_experts(&mut self, launcher: &mut Launcher, layer: usize, x: Rows) -> Result<()> {
         let (control, layout) = self.control();
-        let tiled = x.count > matvec::MOST_TOKENS;
+        let tiled = x.count > FEW_TOKENS;
         if tiled {
             let sorted = cast_slice(&self.picks.sorted);
             launcher.stream.upload(&control, 4 * layout.sorted_picks, sorted);
         }
+        launcher.ready_for_experts(&self.layers[layer].shape, x);
         let mut next_job = layout.jobs;
         loop {
             self.store.poll();
@@ -293,7 +337,11 @@ impl Mixer {
             if self.store.remaining() == 0 {
                 return Ok(());
             }
-            self.wait_for_expert(launcher.stream, layer)?;
+            let pulses = !tiled && self.clock.wants_pulses();
+            self.wait_for_expert(launcher.stream, layer, pulses)?;
+            if !tiled {
+                self.clock.note_read(layer);
+            }
         }
     }
 
@@ -312,20 +360,29 @@ impl Mixer {
         self.held.extend(on_host.map(|lease| (serial, lease)));
     }
 
+    fn release_ended(&mut self, stream: &Stream) {
+        while let Some(&(oldest, _)) = self.held.front()
+            && stream.ends_within(oldest, Duration::ZERO)
+        {
+            self.held.retain(|&(serial, _)| serial > oldest);
+        }
+    }
+
     /// Adds one more expert to the wave, waiting for the device if it holds all the room for reads.
-    fn wait_for_expert(&mut self, stream: &mut Stream, layer: usize) -> Result<()> {
+    fn wait_for_expert(&mut self, stream: &mut Stream, layer: usize, pulses: bool) -> Result<()> {
         loop {
-            while let Some(&(oldest, _)) = self.held.front()
-                && stream.has_ended(oldest)
-            {
-                self.held.retain(|&(serial, _)| serial > oldest);
-            }
+            self.release_ended(stream);
             stream.check()?;
-            if let Some(lease) = self.store.wait()? {
-                self.admit(stream, layer, lease);
-                return Ok(());
+            self.store.poll();
+            match if pulses { self.store.take()? } else { self.store.wait()? } {
+                Some(lease) => {
+                    self.admit(stream, layer, lease);
+                    return Ok(());
+                }
+                None if pulses => self.clock.pulse(stream),
+                None => stream
+                    .wait(self.held.front().expect("only leases keep the store from reading").0),
             }
-            stream.wait(self.held.front().expect("only leases keep the store from reading").0);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use spillway_store::ExpertId;
 
 use crate::kernels::experts::Job;
-use crate::kernels::matmul;
+use crate::kernels::product::TILE;
 
 #[derive(Default)]
 pub struct Picks {
@@ -41,8 +41,8 @@ impl Picks {
     pub fn push_jobs(&self, jobs: &mut Vec<Job>, expert: ExpertId, place: Job, tiled: bool) {
         let Range { start, end } = self.of(expert);
         if tiled {
-            for first in (start..end).step_by(matmul::TILE) {
-                jobs.push(Job { first, count: (end - first).min(matmul::TILE as u32), ..place });
+            for first in (start..end).step_by(TILE) {
+                jobs.push(Job { first, count: (end - first).min(TILE as u32), ..place });
             }
         } else {
             for &first in &self.sorted[start as usize..end as usize] {

@@ -1,54 +1,14 @@
 //! Every shader, put together from the files in `kernels/` and a few constants.
 
-use spillway_formats::{Encoding, Float};
 use spillway_ops::DeltaHeads;
 
-use crate::kernels::{attention, experts, matmul, matvec, product};
+use crate::decoders::{Product, Weights};
+use crate::kernels::{self, attention, experts, product, rowwise};
 
 macro_rules! files {
     ($($name:literal),*) => { concat!($(include_str!(concat!("kernels/", $name, ".wgsl"))),*) };
 }
-
-/// A block decoder, and how it may load.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Decoder {
-    encoding: Encoding,
-    aligned: bool,
-}
-
-impl Decoder {
-    /// `aligned` says whether every plane starts at a multiple of sixteen bytes.
-    pub fn new(encoding: Encoding, aligned: bool) -> Self {
-        let run_bytes = encoding.row_bytes(encoding.block_weights().max(32))[0];
-        let encoding = match encoding {
-            // One shader serves every group size and float type.
-            Encoding::Affine { bits, .. } => {
-                Encoding::Affine { bits, group: 32, float: Float::F32 }
-            }
-            other => other,
-        };
-        Self { encoding, aligned: aligned && run_bytes.is_multiple_of(16) }
-    }
-
-    fn source(self) -> String {
-        let (flag, set, decoder) = match self.encoding {
-            Encoding::Float(Float::F32) => ("", false, files!("blocks/f32")),
-            Encoding::Float(float) => ("BRAIN", float == Float::Bf16, files!("blocks/f16")),
-            Encoding::Q8_0 => ("", false, files!("blocks/q8_0")),
-            Encoding::Q4_0 => ("", false, files!("blocks/q4_0")),
-            Encoding::Q5_0 => ("MINIMUM", false, files!("blocks/q5")),
-            Encoding::Q5_1 => ("MINIMUM", true, files!("blocks/q5")),
-            Encoding::Q4K => ("FIFTH_BITS", false, files!("blocks/q4_k")),
-            Encoding::Q5K => ("FIFTH_BITS", true, files!("blocks/q4_k")),
-            Encoding::Q6K => ("", false, files!("blocks/q6_k")),
-            Encoding::Affine { bits, .. } => ("NIBBLES", bits == 4, files!("blocks/affine")),
-        };
-        let flag = if flag.is_empty() { String::new() } else { format!("const {flag} = {set};\n") };
-        let loads =
-            if self.aligned { files!("blocks/aligned") } else { files!("blocks/unaligned") };
-        [&flag, &constants(&product::CONSTANTS), files!("product"), loads, decoder].concat()
-    }
-}
+pub(crate) use files;
 
 /// The shape that attention is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,16 +22,27 @@ pub enum Shader {
     RmsNorm,
     Add,
     Swiglu,
-    Matvec(Decoder),
-    Matmul(Decoder),
+    Change,
+    Normalize,
+    Softmax,
+    MatchStreams,
+    Ready(Product),
+    Matvec(Product),
+    Matmul(Product),
     Rotary,
     Attend(Team),
     Merge(Team),
+    Index,
+    Score,
+    Pick,
     Prepare(DeltaHeads),
     Recur(DeltaHeads),
     Finish(DeltaHeads),
+    Convolve,
+    CopyState,
     Route,
     Combine,
+    Pulse,
 }
 
 /// What a shader binds besides the common buffers.
@@ -87,45 +58,66 @@ impl Shader {
             Self::RmsNorm => "rms_norm",
             Self::Add => "add",
             Self::Swiglu => "swiglu",
+            Self::Change => "change",
+            Self::Normalize => "normalize_groups",
+            Self::Softmax => "softmax",
+            Self::MatchStreams => "match_streams",
+            Self::Ready(_) => "ready",
             Self::Matvec(_) => "matvec",
             Self::Matmul(_) => "matmul",
             Self::Rotary => "rotary",
             Self::Attend(_) => "attend",
             Self::Merge(_) => "merge",
+            Self::Index => "index_heads",
+            Self::Score => "score",
+            Self::Pick => "pick",
             Self::Prepare(_) => "prepare",
             Self::Recur(_) => "recur",
             Self::Finish(_) => "finish",
+            Self::Convolve => "convolve",
+            Self::CopyState => "copy_state",
             Self::Route => "route",
             Self::Combine => "combine",
+            Self::Pulse => "pulse",
         }
     }
 
     pub fn binds(self) -> Binds {
+        use Shader::*;
         match self {
-            Self::RmsNorm | Self::Add | Self::Swiglu | Self::Route | Self::Combine => {
-                Binds::Nothing
-            }
-            Self::Matvec(_) | Self::Matmul(_) => Binds::Weights,
-            Self::Rotary | Self::Attend(_) | Self::Merge(_) => Binds::State,
-            Self::Prepare(_) | Self::Recur(_) | Self::Finish(_) => Binds::State,
+            Matmul(Product { weights: Weights::Scratch, .. }) => Binds::State,
+            Matvec(_) | Matmul(_) => Binds::Weights,
+            Rotary | Attend(_) | Merge(_) | Index | Score | Pick => Binds::State,
+            Prepare(_) | Recur(_) | Finish(_) | Convolve | CopyState => Binds::State,
+            RmsNorm | Add | Swiglu | Change | Normalize | Softmax | MatchStreams => Binds::Nothing,
+            Ready(_) | Route | Combine | Pulse => Binds::Nothing,
         }
     }
 
     pub fn source(self) -> String {
+        use Shader::*;
+        let threads = constants(&[("THREADS", kernels::THREADS)]);
+        let around = |product: Product, kernel| {
+            threads.clone() + &constants(&product::CONSTANTS) + &product.source() + kernel
+        };
         let body = match self {
-            Self::RmsNorm | Self::Add | Self::Swiglu => files!("reduce", "elementwise").into(),
-            Self::Matvec(decoder) => {
-                constants(&matvec::CONSTANTS) + &decoder.source() + files!("matvec")
+            RmsNorm | Add | Swiglu => threads + files!("reduce", "elementwise"),
+            Change | Normalize | Softmax | MatchStreams => {
+                threads + &constants(&rowwise::CONSTANTS) + files!("reduce", "rowwise")
             }
-            Self::Matmul(decoder) => {
-                constants(&matmul::CONSTANTS) + &decoder.source() + files!("matmul")
+            Ready(product) => around(product, files!("inputs")),
+            Matvec(product) => around(product, files!("inputs", "matvec")),
+            Matmul(product) if product.integers => {
+                around(product, files!("tile", "matmul_integers"))
             }
-            Self::Rotary => files!("reduce", "rotary").into(),
-            Self::Attend(Team { heads, width }) | Self::Merge(Team { heads, width }) => {
+            Matmul(product) => around(product, files!("tile", "matmul_floats")),
+            Rotary => files!("reduce", "head", "rotary").into(),
+            Attend(Team { heads, width }) | Merge(Team { heads, width }) => {
                 constants(&[("TEAM", heads), ("WIDTH", width), ("SPAN", attention::SPAN)])
                     + files!("attention")
             }
-            Self::Prepare(heads) | Self::Recur(heads) | Self::Finish(heads) => {
+            Index | Score | Pick => threads + files!("reduce", "head", "selection"),
+            Prepare(heads) | Recur(heads) | Finish(heads) => {
                 let shape = [
                     ("KEY_HEADS", heads.key_heads),
                     ("VALUE_HEADS", heads.value_heads),
@@ -135,14 +127,21 @@ impl Shader {
                 ];
                 constants(&shape) + files!("reduce", "delta")
             }
-            Self::Route | Self::Combine => files!("reduce", "experts").into(),
+            Convolve => threads + files!("convolution"),
+            CopyState => threads + files!("copy"),
+            Route | Combine => threads + files!("reduce", "experts"),
+            Pulse => files!("pulse").into(),
         };
-        constants(&experts::JOB_CONSTANTS) + files!("common") + &body
+        constants(&experts::CONSTANTS) + files!("common") + &body
     }
 }
 
-fn constants(values: &[(&str, usize)]) -> String {
+pub fn constants(values: &[(&str, usize)]) -> String {
     values.iter().map(|(name, value)| format!("const {name} = {value}u;\n")).collect()
+}
+
+pub fn flags(values: &[(&str, bool)]) -> String {
+    values.iter().map(|(name, value)| format!("const {name} = {value};\n")).collect()
 }
 
 #[cfg(test)]
@@ -151,18 +150,31 @@ mod tests {
 
     use naga::back::{hlsl, msl};
     use naga::valid::{Capabilities, ValidationFlags, Validator};
+    use spillway_formats::{Encoding, Float};
 
     use super::*;
     use crate::context::ARGUMENT_BYTES;
+    use crate::decoders::Decoder;
 
-    /// Every decoder, and the extremes of the shapes that a manifest may have.
+    /// Every decoder and every kind of product, and the extremes of the shapes that a manifest may have.
     fn every_shader() -> HashSet<Shader> {
         use Shader::*;
-        let mut shaders = HashSet::from([RmsNorm, Add, Swiglu, Rotary, Route, Combine]);
+        let mut shaders = HashSet::from([RmsNorm, Add, Swiglu, Change, Normalize, Softmax]);
+        shaders.extend([MatchStreams, Rotary, Index, Score, Pick, Convolve, CopyState]);
+        shaders.extend([Route, Combine, Pulse]);
+        let product = |weights, encoding, aligned, integers| {
+            Product::new(weights, Decoder::new(encoding, aligned), integers)
+        };
         for encoding in spillway_reference::conformance::encodings() {
-            for decoder in [true, false].map(|aligned| Decoder::new(encoding, aligned)) {
-                shaders.extend([Matvec(decoder), Matmul(decoder)]);
-            }
+            shaders.insert(Matmul(product(Weights::Routed, encoding, false, false)));
+        }
+        let floats = |weights| product(weights, Encoding::Float(Float::F32), true, false);
+        shaders.insert(Matmul(floats(Weights::Scratch)));
+        for weights in [Weights::Dense, Weights::Routed] {
+            // With the largest codebook.
+            let quants = product(weights, Encoding::Iq3S, true, true);
+            let both = quants.with(floats(weights)).expect("one of each kind");
+            shaders.extend([Ready(Product::bare(weights, true)), Matvec(both), Matmul(quants)]);
         }
         for (heads, width) in [(1, 16), (3, 48), (attention::MOST_TEAM_HEADS, 512)] {
             shaders.extend([Attend(Team { heads, width }), Merge(Team { heads, width })]);

@@ -1,37 +1,83 @@
-//! What the layers remember of each sequence: a buffer for each layer's keys and values, and one for all the rest.
+//! What the layers remember of each sequence: a buffer for each layer whose state grows with the
+//! positions, and as few as can be bound for all the rest.
 
 use std::ops::Range;
 
 use spillway_ops::{MOST_SEQUENCES, Result, SequenceId, State, StateId};
 use wgpu::{BindGroup, Buffer};
 
+use crate::context::Context;
 use crate::stream::Stream;
 
 /// The strictest alignment that a device may ask of a binding.
 const BINDING_ALIGNMENT: usize = 256;
 
-/// A layer's share of the buffer that does not grow.
-pub fn recurrent_bytes(state: &State) -> usize {
-    state.bytes(0).next_multiple_of(BINDING_ALIGNMENT)
+/// Where the recurrent state of a sequence goes.
+#[derive(Clone, Default)]
+pub struct RecurrentPlan {
+    pub buffer_bytes: Vec<usize>,
+    /// Each recurrent layer's buffer, and its bytes there.
+    places: Vec<Option<(usize, Range<usize>)>>,
+}
+
+impl RecurrentPlan {
+    /// A buffer exceeds `limit_bytes` only if one layer does.
+    pub fn new(shapes: &[State], limit_bytes: usize) -> Self {
+        let mut buffer_bytes: Vec<usize> = Vec::new();
+        let place = |shape: &State| {
+            let bytes = shape.is_recurrent().then(|| shape.bytes(0))?;
+            let bytes = bytes.max(1).next_multiple_of(BINDING_ALIGNMENT);
+            if buffer_bytes.last().is_none_or(|used| used + bytes > limit_bytes) {
+                buffer_bytes.push(0);
+            }
+            let buffer = buffer_bytes.len() - 1;
+            buffer_bytes[buffer] += bytes;
+            Some((buffer, buffer_bytes[buffer] - bytes..buffer_bytes[buffer]))
+        };
+        let places = shapes.iter().map(place).collect();
+        Self { buffer_bytes, places }
+    }
+
+    fn allocate(&self, context: &Context) -> Result<Vec<Option<Home>>> {
+        let allocate = |&bytes: &usize| Home::allocate(context, bytes);
+        let buffers = self.buffer_bytes.iter().map(allocate).collect::<Result<Vec<_>>>()?;
+        let home = |(buffer, range): &(usize, Range<usize>)| {
+            let (whole, offset, bytes) = (&buffers[*buffer], range.start, range.len());
+            let group = context.bind_state(&whole.buffer, offset, bytes);
+            Home { offset, bytes, group, ..whole.clone() }
+        };
+        Ok(self.places.iter().map(|place| place.as_ref().map(home)).collect())
+    }
 }
 
 /// Where one layer's state is.
+#[derive(Clone)]
 pub struct Home {
     pub buffer: Buffer,
     pub offset: usize,
     pub bytes: usize,
     pub group: BindGroup,
+    pub whole_buffer: BindGroup,
+}
+
+impl Home {
+    fn allocate(context: &Context, bytes: usize) -> Result<Self> {
+        let buffer = context.allocate(bytes)?;
+        let group = context.bind_state(&buffer, 0, bytes);
+        Ok(Self { buffer, offset: 0, bytes, whole_buffer: group.clone(), group })
+    }
 }
 
 pub struct States {
     shapes: Vec<State>,
+    recurrent: RecurrentPlan,
     /// By sequence, then by layer. Empty for a sequence without positions.
     homes: [Vec<Option<Home>>; MOST_SEQUENCES],
 }
 
 impl States {
-    pub fn new(shapes: &[State]) -> Self {
-        Self { shapes: shapes.into(), homes: Default::default() }
+    pub fn new(shapes: &[State], recurrent: RecurrentPlan) -> Self {
+        Self { shapes: shapes.into(), recurrent, homes: Default::default() }
     }
 
     pub fn shape(&self, state: StateId) -> State {
@@ -67,13 +113,13 @@ impl States {
         for shrinking in [true, false] {
             for (homes, positions) in self.homes.iter_mut().zip(positions) {
                 if homes.is_empty() && positions > 0 && !shrinking {
-                    *homes = recurrent_homes(stream, &self.shapes)?;
+                    *homes = self.recurrent.allocate(&stream.context)?;
                 }
                 for (shape, home) in self.shapes.iter().zip(homes) {
                     let bytes = shape.bytes(positions);
                     let old_bytes = home.as_ref().map_or(0, |home| home.bytes);
                     let is_due = if shrinking { bytes < old_bytes } else { bytes > old_bytes };
-                    if is_due && matches!(shape, State::KeyValues { .. }) {
+                    if is_due && !shape.is_recurrent() {
                         rehouse(stream, home, bytes)?;
                     }
                 }
@@ -83,27 +129,12 @@ impl States {
     }
 }
 
-fn recurrent_homes(stream: &Stream, shapes: &[State]) -> Result<Vec<Option<Home>>> {
-    let buffer = stream.context.allocate(shapes.iter().map(recurrent_bytes).sum())?;
-    let mut end = 0;
-    let home = |shape| {
-        let (offset, bytes) = (end, recurrent_bytes(shape));
-        end += bytes;
-        (bytes > 0).then(|| {
-            let group = stream.context.bind_state(&buffer, offset, bytes);
-            Home { buffer: buffer.clone(), offset, bytes, group }
-        })
-    };
-    Ok(shapes.iter().map(home).collect())
-}
-
 fn rehouse(stream: &mut Stream, home: &mut Option<Home>, bytes: usize) -> Result<()> {
-    let buffer = stream.context.allocate(bytes)?;
+    let new = Home::allocate(&stream.context, bytes)?;
     if let Some(old) = home {
-        stream.copy((&old.buffer, 0), (&buffer, 0), bytes.min(old.bytes));
+        stream.copy((&old.buffer, 0), (&new.buffer, 0), bytes.min(old.bytes));
         stream.finish()?;
     }
-    let group = stream.context.bind_state(&buffer, 0, bytes);
-    *home = Some(Home { buffer, offset: 0, bytes, group });
+    *home = Some(new);
     Ok(())
 }

@@ -17,8 +17,10 @@ pub const CHUNK_BYTES: usize = 2 << 20;
 /// A submission uses up a chunk, so this many can upload before the host waits for the first.
 pub const UPLOAD_CHUNKS: usize = 7;
 
-/// About two layers of decode: the device starts on them while the host records the next.
-const DISPATCHES_PER_SUBMISSION: usize = 48;
+/// After a wait the device is idle, so the first submission is short. Each is then twice the last,
+/// which the device runs while the host records, up to about nine layers of decode.
+const FIRST_DISPATCHES: usize = 12;
+const MOST_DISPATCHES: usize = 96;
 /// Bounds the memory of recorded commands.
 const SUBMISSIONS_IN_FLIGHT: usize = 16;
 
@@ -36,7 +38,9 @@ pub struct Stream {
     pub common: Option<BindGroup>,
     pass: Option<wgpu::ComputePass<'static>>,
     encoder: Option<wgpu::CommandEncoder>,
+    /// Those that are queued, and the number at which they are submitted.
     dispatches: usize,
+    dispatch_limit: usize,
     in_flight: VecDeque<Serial>,
     last_serial: Serial,
     /// The first is being filled.
@@ -67,6 +71,7 @@ impl Stream {
             pass: None,
             encoder: None,
             dispatches: 0,
+            dispatch_limit: FIRST_DISPATCHES,
             in_flight: VecDeque::with_capacity(SUBMISSIONS_IN_FLIGHT + 1),
             last_serial: 0,
             uploads,
@@ -106,7 +111,8 @@ impl Stream {
         pass.set_immediates(0, &bytes);
         pass.dispatch_workgroups(grid[0] as u32, grid[1] as u32, grid[2] as u32);
         self.dispatches += 1;
-        if self.dispatches == DISPATCHES_PER_SUBMISSION {
+        if self.dispatches >= self.dispatch_limit {
+            self.dispatch_limit = MOST_DISPATCHES.min(2 * self.dispatch_limit);
             self.submit();
         }
     }
@@ -144,6 +150,7 @@ impl Stream {
     /// Runs everything that is queued, and reads a whole number of words.
     pub fn download(&mut self, from: &Buffer, offset: usize, out: &mut [u8]) -> Result<()> {
         let downloads = self.downloads.clone();
+        self.dispatch_limit = FIRST_DISPATCHES;
         for (index, out) in out.chunks_mut(CHUNK_BYTES).enumerate() {
             self.check()?;
             self.copy((from, offset + index * CHUNK_BYTES), (&downloads, 0), out.len());
@@ -199,9 +206,8 @@ impl Stream {
         self.check()
     }
 
-    /// Does not wait.
-    pub fn has_ended(&self, serial: Serial) -> bool {
-        self.poll(Some(serial), Some(Duration::ZERO))
+    pub fn ends_within(&self, serial: Serial, time: Duration) -> bool {
+        self.poll(Some(serial), Some(time))
     }
 
     /// Says whether the wait ended in time. It goes to wgpu-core, because wgpu's own `poll` panics

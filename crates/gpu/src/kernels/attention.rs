@@ -1,7 +1,8 @@
 //! Launches `rotary.wgsl` and `attention.wgsl`.
 
 use bytemuck::{Pod, Zeroable};
-use spillway_ops::{Attention, Norm, Rotation, Rows, State};
+use spillway_ops::{Attention, Norm, Picked, Rotation, Rows, State};
+use wgpu::BindGroup;
 
 use super::{MOST_WORKGROUPS, NONE};
 use crate::backend::Launcher;
@@ -36,6 +37,7 @@ struct RotaryArguments {
     key_heads: u32,
     width: u32,
     position: u32,
+    ring: u32,
     norms: [u32; 2],
     epsilons: [f32; 2],
     adjacent: u32,
@@ -51,25 +53,71 @@ struct Arguments {
     key_heads: u32,
     teams: u32,
     position: u32,
+    window: u32,
+    ring: u32,
+    mutual_end: u32,
+    groups: u32,
+    picks: u32,
+    group_positions: u32,
+    sinks: u32,
     first_team: u32,
     partials: u32,
     spans: u32,
     scale: f32,
 }
 
+/// The shape of a layer's keys and values.
+#[derive(Clone, Copy)]
+struct Stored {
+    key_heads: usize,
+    width: usize,
+    window: usize,
+    ring: usize,
+}
+
 impl Launcher<'_> {
     pub fn attend(&mut self, out: Rows, attention: &Attention, states: &States) {
-        let State::KeyValues { heads: key_heads, head_width: width } =
-            states.shape(attention.state)
-        else {
-            panic!("attention needs keys and values");
+        let endless = NONE as usize;
+        let (stored, rows_at_once) = match states.shape(attention.state) {
+            State::KeyValues { heads: key_heads, head_width: width } => {
+                (Stored { key_heads, width, window: endless, ring: endless }, endless)
+            }
+            State::Window(shape) => {
+                let (window, ring) = (shape.positions, shape.ring_positions());
+                let (key_heads, width) = (shape.heads, shape.head_width);
+                (Stored { key_heads, width, window, ring }, shape.rows_at_once())
+            }
+            _ => panic!("attention needs keys and values"),
         };
+        assert!(attention.causal || out.count <= rows_at_once);
+        assert!(attention.picked.is_none() || (attention.causal && stored.ring == endless));
+        let end = attention.position + out.count;
+        let state = &states.home(attention.sequence, attention.state, end).group;
+        for first in (0..out.count).step_by(rows_at_once) {
+            let slice = |rows: Rows| rows.slice(first..out.count.min(first + rows_at_once));
+            let piece = Attention {
+                queries: slice(attention.queries),
+                keys: slice(attention.keys),
+                values: slice(attention.values),
+                angles: slice(attention.angles),
+                position: attention.position + first,
+                ..*attention
+            };
+            self.attend_at_once(slice(out), &piece, stored, state);
+        }
+    }
+
+    fn attend_at_once(
+        &mut self,
+        out: Rows,
+        attention: &Attention,
+        stored: Stored,
+        state: &BindGroup,
+    ) {
+        let Stored { key_heads, width, window, .. } = stored;
         assert!(attention.heads.is_multiple_of(key_heads));
-        let tokens = out.count;
-        let state = Some(
-            &states.home(attention.sequence, attention.state, attention.position + tokens).group,
-        );
-        let rotary = self.rotary_arguments(attention, tokens, key_heads, width);
+        let (tokens, end, state) = (out.count, attention.position + out.count, Some(state));
+        let rotary = self.rotary_arguments(attention, tokens, stored);
         self.stream.dispatch(
             Shader::Rotary,
             state,
@@ -80,7 +128,14 @@ impl Launcher<'_> {
         let group = attention.heads / key_heads;
         let teams = group.div_ceil(MOST_TEAM_HEADS);
         let team = Team { heads: group.div_ceil(teams), width };
-        let spans = (attention.position + tokens).div_ceil(SPAN).max(1);
+        let most_seen = match attention.picked {
+            Some(Picked { groups, group_positions }) => (groups.width + 1) * group_positions - 1,
+            None if attention.causal => window,
+            None => window + tokens,
+        };
+        let spans = end.min(most_seen).div_ceil(SPAN);
+        let (picked, dense) = (attention.picked, &self.footprint.dense);
+        let groups = |Picked { groups, .. }| self.arena.address(groups, tokens, groups.width);
         let mut arguments = Arguments {
             out: self.arena.address(out, tokens, attention.heads * width),
             queries: rotary.queries,
@@ -89,6 +144,13 @@ impl Launcher<'_> {
             key_heads: rotary.key_heads,
             teams: teams as u32,
             position: rotary.position,
+            window: window as u32,
+            ring: rotary.ring,
+            mutual_end: if attention.causal { 0 } else { end as u32 },
+            groups: picked.map_or(NONE, groups),
+            picks: picked.map_or(0, |picked| picked.groups.width as u32),
+            group_positions: picked.map_or(1, |picked| picked.group_positions as u32),
+            sinks: attention.sinks.map_or(NONE, |sinks| dense.vector(sinks, attention.heads)),
             first_team: 0,
             partials: self.arena.work.start as u32,
             spans: spans as u32,
@@ -110,9 +172,9 @@ impl Launcher<'_> {
         &self,
         attention: &Attention,
         tokens: usize,
-        key_heads: usize,
-        width: usize,
+        stored: Stored,
     ) -> RotaryArguments {
+        let Stored { key_heads, width, ring, .. } = stored;
         assert!(attention.angles.width <= width && width <= 512);
         let query_stride = if attention.gated { 2 * width } else { width };
         let norms = [attention.query_norm, attention.key_norm];
@@ -128,6 +190,7 @@ impl Launcher<'_> {
             key_heads: key_heads as u32,
             width: width as u32,
             position: attention.position as u32,
+            ring: ring as u32,
             norms: norms.map(|norm| norm.map_or(NONE, weight)),
             epsilons: norms.map(|norm| norm.map_or(0.0, |norm| norm.epsilon)),
             adjacent: u32::from(attention.rotation == Rotation::Adjacent),

@@ -1,17 +1,27 @@
-// What every kernel starts with. Addresses are indices into these three arrays.
+// What every kernel starts with. Addresses are indices into these arrays.
 
 // The model's scratch floats, then the back end's working floats.
 @group(0) @binding(0) var<storage, read_write> arena: array<f32>;
-// Picks, their weights, and the jobs that the expert products run.
+// Codebooks; picks, their weights, and the jobs that the expert products run.
 @group(0) @binding(1) var<storage, read_write> control: array<u32>;
+// The inputs of the tiled integer products, three elements for a run.
+@group(0) @binding(2) var<storage, read_write> rounded: array<vec4<u32>>;
 // Norm weights and other small parameters.
-@group(0) @binding(2) var<storage, read> vectors: array<f32>;
+@group(0) @binding(3) var<storage, read> vectors: array<f32>;
 
 // An address that is absent.
 const NONE = 0xffffffffu;
 
+fn gather_arena(at: vec4<u32>) -> vec4<f32> {
+    return vec4(arena[at.x], arena[at.y], arena[at.z], arena[at.w]);
+}
+
+fn gather_vectors(at: vec4<u32>) -> vec4<f32> {
+    return vec4(vectors[at.x], vectors[at.y], vectors[at.z], vectors[at.w]);
+}
+
 fn arena4(at: u32) -> vec4<f32> {
-    return vec4(arena[at], arena[at + 1u], arena[at + 2u], arena[at + 3u]);
+    return gather_arena(at + vec4(0u, 1u, 2u, 3u));
 }
 
 // Clamped, because a shader may assume that nothing overflows.
@@ -21,4 +31,47 @@ fn sigmoid(x: f32) -> f32 {
 
 fn silu(x: f32) -> f32 {
     return x * sigmoid(x);
+}
+
+fn gelu(x: f32) -> f32 {
+    let near = clamp(x, -100.0, 100.0);
+    return x * sigmoid(1.5957691 * near * fma(0.044715 * near, near, 1.0));
+}
+
+// What multiplies a row that is added to another: its gate's sigmoid, or `scale` if there are no gates.
+fn addend_factor(gates: u32, row: u32, scale: f32) -> f32 {
+    if gates == NONE {
+        return scale;
+    }
+    return sigmoid(arena[gates + row]);
+}
+
+fn apply_swiglu(gate: u32, up: u32) {
+    arena[gate] = silu(arena[gate]) * arena[up];
+}
+
+const LOWEST_KEY = -0x7f7fffff;
+
+// An integer in the order of the floats, made from their bits because a shader may assume that no
+// float is NaN. Both zeros are zero; NaN and minus infinity are the lowest finite float.
+fn key_of(x: f32) -> i32 {
+    let bits = bitcast<i32>(x);
+    let magnitude = bits & 0x7fffffff;
+    let finite = min(magnitude, -LOWEST_KEY);
+    return select(finite, -finite, bits < 0 || magnitude > 0x7f800000);
+}
+
+fn float_of(key: i32) -> f32 {
+    let magnitude = bitcast<f32>(abs(key));
+    return select(magnitude, -magnitude, key < 0);
+}
+
+// Four f16.
+fn unpack4(pairs: vec2<u32>) -> vec4<f32> {
+    return vec4(unpack2x16float(pairs.x), unpack2x16float(pairs.y));
+}
+
+// Four links of a chain of fused multiply-adds.
+fn chain4(a: vec4<f32>, b: vec4<f32>, sum: f32) -> f32 {
+    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
 }

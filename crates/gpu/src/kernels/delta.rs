@@ -1,14 +1,14 @@
 //! Launches `delta.wgsl`.
 
 use bytemuck::{Pod, Zeroable};
-use spillway_ops::{DeltaHeads, GatedDelta, HeadPairing, Rows, State};
+use spillway_ops::{Activation, DeltaHeads, GatedDelta, HeadPairing, Rows, State};
 
 use crate::backend::Launcher;
 use crate::shaders::Shader;
 use crate::state::States;
 
 /// Drivers end a thread that runs too long; lavapipe does after 65,535 turns of its loops.
-const MOST_TOKENS: usize = 1024;
+pub const MOST_SERIAL_TOKENS: usize = 1024;
 
 /// Columns of a head's matrix for one workgroup.
 const COLUMNS: usize = 16;
@@ -35,6 +35,7 @@ struct Arguments {
     tokens: u32,
     fresh: u32,
     tiled: u32,
+    silu: u32,
 }
 
 impl Launcher<'_> {
@@ -45,8 +46,8 @@ impl Launcher<'_> {
         let DeltaHeads { key_heads, value_heads, value_width, taps, .. } = heads;
         let state = Some(&states.home(delta.sequence, delta.state, 0).group);
         let dense = &self.footprint.dense;
-        for first in (0..out.count).step_by(MOST_TOKENS) {
-            let tokens = MOST_TOKENS.min(out.count - first);
+        for first in (0..out.count).step_by(MOST_SERIAL_TOKENS) {
+            let tokens = MOST_SERIAL_TOKENS.min(out.count - first);
             let address = |rows: Rows, width| {
                 self.arena.address(rows.slice(first..first + tokens), tokens, width)
             };
@@ -65,6 +66,7 @@ impl Launcher<'_> {
                 tokens: tokens as u32,
                 fresh: u32::from(delta.position + first == 0),
                 tiled: u32::from(delta.pairing == HeadPairing::Tiled),
+                silu: u32::from(delta.activation == Activation::Silu),
             };
             for (shader, grid) in [
                 (Shader::Prepare(heads), [2 * key_heads + value_heads, tokens, 1]),

@@ -17,6 +17,8 @@ struct Arguments {
     // Whether the state counts as zeros.
     fresh: u32,
     tiled: u32,
+    // Whether the gate goes through SiLU, and not the sigmoid.
+    silu: u32,
 }
 var<immediate> arguments: Arguments;
 
@@ -88,11 +90,39 @@ fn prepare(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_in
 }
 
 const SLICES = KEY_WIDTH / 16u;
-var<workgroup> recalled: array<f32, KEY_WIDTH>;
-var<workgroup> answered: array<f32, KEY_WIDTH>;
+const KEY_QUADS = KEY_WIDTH / 4u;
+// Tokens whose inputs are fetched together, so that only one in so many waits for memory.
+const BLOCK = 8u;
+// For each token of the block: its query and its key; its values, decay and strength.
+var<workgroup> directions: array<vec4<f32>, BLOCK * 2u * KEY_QUADS>;
+var<workgroup> amounts: array<f32, BLOCK * 18u>;
+// Two, so that a token can write one while slower threads still read the last token's.
+var<workgroup> recalled: array<f32, 2u * KEY_WIDTH>;
+var<workgroup> answered: array<f32, BLOCK * KEY_WIDTH>;
 
-fn arena16(at: u32) -> mat4x4<f32> {
-    return mat4x4(arena4(at), arena4(at + 4u), arena4(at + 8u), arena4(at + 12u));
+fn direction(at: u32) -> mat4x4<f32> {
+    return mat4x4(directions[at], directions[at + 1u], directions[at + 2u], directions[at + 3u]);
+}
+
+// Past the last token a thread loads the last again.
+fn fetch_block(first: u32, group: vec3<u32>, thread: u32) {
+    let head = group.y;
+    let key_head = select(head / (VALUE_HEADS / KEY_HEADS), head % KEY_HEADS, arguments.tiled != 0u);
+    let quads = thread + KEY_WIDTH * vec4(0u, 1u, 2u, 3u);
+    let tokens = min(first + quads / (2u * KEY_QUADS), vec4(arguments.tokens - 1u));
+    let within = quads / KEY_QUADS % 2u * KEY_FLOATS + key_head * KEY_WIDTH + quads % KEY_QUADS * 4u;
+    let at = arguments.prepared + tokens * PREPARED_FLOATS + within;
+    let x = mat4x4(arena4(at.x), arena4(at.y), arena4(at.z), arena4(at.w));
+    for (var index = thread; index < min(BLOCK, arguments.tokens - first) * 18u; index += KEY_WIDTH) {
+        let part = index % 18u;
+        let value = 2u * KEY_FLOATS + head * VALUE_WIDTH + group.x * 16u + part;
+        let column = select(CHANNELS + 2u * head + part - 16u, value, part < 16u);
+        amounts[index] = arena[arguments.prepared + (first + index / 18u) * PREPARED_FLOATS + column];
+    }
+    directions[quads.x] = x[0];
+    directions[quads.y] = x[1];
+    directions[quads.z] = x[2];
+    directions[quads.w] = x[3];
 }
 
 fn dot16(a: mat4x4<f32>, b: mat4x4<f32>) -> f32 {
@@ -120,7 +150,6 @@ fn recur(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_inde
     let lane = thread % 16u;
     let column = group.x * 16u + lane;
     let first_key = thread - lane;
-    let key_head = select(head / (VALUE_HEADS / KEY_HEADS), head % KEY_HEADS, arguments.tiled != 0u);
     let cells_at = (TAPS - 1u) * CHANNELS + (head * KEY_WIDTH + first_key) * VALUE_WIDTH + column;
     let at = cells_at + 4u * VALUE_WIDTH * vec4(0u, 1u, 2u, 3u);
     var cells = mat4x4<f32>();
@@ -128,36 +157,37 @@ fn recur(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_inde
         cells = mat4x4(load_cells(at.x), load_cells(at.y), load_cells(at.z), load_cells(at.w));
     }
 
-    for (var token = 0u; token < arguments.tokens; token++) {
-        let row = arguments.prepared + token * PREPARED_FLOATS;
-        let query = arena16(row + key_head * KEY_WIDTH + first_key);
-        let key = arena16(row + KEY_FLOATS + key_head * KEY_WIDTH + first_key);
-        let value = arena[row + 2u * KEY_FLOATS + head * VALUE_WIDTH + column];
-        let decay = arena[row + CHANNELS + 2u * head];
-        let strength = arena[row + CHANNELS + 2u * head + 1u];
-
-        cells *= decay;
-        recalled[thread] = dot16(cells, key);
+    for (var first = 0u; first < arguments.tokens; first += BLOCK) {
+        let tokens = min(BLOCK, arguments.tokens - first);
+        fetch_block(first, group, thread);
         workgroupBarrier();
-        var error = value;
-        for (var slice = 0u; slice < SLICES; slice++) {
-            error -= recalled[slice * 16u + lane];
+        for (var token = 0u; token < tokens; token++) {
+            let query = direction(token * 2u * KEY_QUADS + first_key / 4u);
+            let key = direction((token * 2u + 1u) * KEY_QUADS + first_key / 4u);
+            let side = token % 2u * KEY_WIDTH;
+            var error = amounts[token * 18u + lane];
+            cells *= amounts[token * 18u + 16u];
+            recalled[side + thread] = dot16(cells, key);
+            workgroupBarrier();
+            for (var slice = 0u; slice < SLICES; slice++) {
+                error -= recalled[side + slice * 16u + lane];
+            }
+            let change = vec4(error * amounts[token * 18u + 17u]);
+            cells = mat4x4(
+                fma(key[0], change, cells[0]),
+                fma(key[1], change, cells[1]),
+                fma(key[2], change, cells[2]),
+                fma(key[3], change, cells[3]),
+            );
+            answered[token * KEY_WIDTH + thread] = dot16(cells, query);
         }
-        let change = vec4(error * strength);
-        cells = mat4x4(
-            fma(key[0], change, cells[0]),
-            fma(key[1], change, cells[1]),
-            fma(key[2], change, cells[2]),
-            fma(key[3], change, cells[3]),
-        );
-        answered[thread] = dot16(cells, query);
         workgroupBarrier();
-        if thread < 16u {
+        for (var token = thread / 16u; token < tokens; token += SLICES) {
             var answer = 0.0;
             for (var slice = 0u; slice < SLICES; slice++) {
-                answer += answered[slice * 16u + lane];
+                answer += answered[token * KEY_WIDTH + slice * 16u + lane];
             }
-            arena[arguments.out + (token * VALUE_HEADS + head) * VALUE_WIDTH + column] = answer;
+            arena[arguments.out + ((first + token) * VALUE_HEADS + head) * VALUE_WIDTH + column] = answer;
         }
     }
 
@@ -178,7 +208,8 @@ fn finish(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
     }
     let factor = inverseSqrt(workgroup_sum(thread, squares) / f32(VALUE_WIDTH) + arguments.epsilon);
     for (var column = thread; column < VALUE_WIDTH; column += THREADS) {
-        let gate = silu(arena[arguments.gate + head + column]);
+        let raw = arena[arguments.gate + head + column];
+        let gate = select(1.0, raw, arguments.silu != 0u) * sigmoid(raw);
         arena[arguments.out + head + column] *= factor * vectors[arguments.norm + column] * gate;
     }
     if group.y == 0u {

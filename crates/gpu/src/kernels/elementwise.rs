@@ -3,11 +3,10 @@
 use bytemuck::{Pod, Zeroable};
 use spillway_ops::{Norm, Rows};
 
-use super::NONE;
+use super::{NONE, THREADS};
 use crate::backend::Launcher;
+use crate::fusion::Factor;
 use crate::shaders::Shader;
-
-const THREADS: usize = 256;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -22,21 +21,34 @@ struct Arguments {
 impl Launcher<'_> {
     pub fn rms_norm(&mut self, out: Rows, x: Rows, norm: Norm) {
         let weight = self.footprint.dense.vector(norm.weight, out.width);
-        let arguments = self.rowwise(out, x, weight, norm.epsilon);
+        let arguments = self.elementwise(out, x, weight, norm.epsilon);
         self.stream.dispatch(Shader::RmsNorm, None, &arguments, [1, out.count, 1]);
     }
 
-    /// `x += factor * y`, where the factor is the sigmoid of `gate` if there is one.
-    pub fn add(&mut self, x: Rows, y: Rows, scale: f32, gate: Option<Rows>) {
-        let gate = gate.map_or(NONE, |gate| self.arena.address(gate, x.count, 1));
-        self.stream.dispatch(Shader::Add, None, &self.rowwise(x, y, gate, scale), grid(x));
+    /// The gates and the scale that `addend_factor` takes.
+    pub fn factor(&self, factor: Factor, rows: usize) -> (u32, f32) {
+        match factor {
+            Factor::Scale(scale) => (NONE, scale),
+            Factor::Gate(gate) => (self.arena.address(gate, rows, 1), 1.0),
+        }
+    }
+
+    /// `x += factor * y`.
+    pub fn add(&mut self, x: Rows, y: Rows, factor: Factor) {
+        let (gate, scale) = self.factor(factor, x.count);
+        self.stream.dispatch(Shader::Add, None, &self.elementwise(x, y, gate, scale), grid(x));
     }
 
     pub fn swiglu(&mut self, gate: Rows, up: Rows) {
-        self.stream.dispatch(Shader::Swiglu, None, &self.rowwise(gate, up, NONE, 0.0), grid(gate));
+        self.stream.dispatch(
+            Shader::Swiglu,
+            None,
+            &self.elementwise(gate, up, NONE, 0.0),
+            grid(gate),
+        );
     }
 
-    fn rowwise(&self, out: Rows, other: Rows, extra: u32, factor: f32) -> Arguments {
+    fn elementwise(&self, out: Rows, other: Rows, extra: u32, factor: f32) -> Arguments {
         let address = |rows| self.arena.address(rows, out.count, out.width);
         Arguments {
             out: address(out),

@@ -12,19 +12,11 @@ struct Arguments {
 }
 var<immediate> arguments: Arguments;
 
-const THREADS = 256u;
-
 // A workgroup for each row.
 @compute @workgroup_size(THREADS)
 fn rms_norm(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let row = group.y * arguments.width;
-    var squares = 0.0;
-    for (var column = thread; column < arguments.width; column += THREADS) {
-        let x = arena[arguments.other + row + column];
-        squares = fma(x, x, squares);
-    }
-    let mean = workgroup_sum(thread, squares) / f32(arguments.width);
-    let factor = inverseSqrt(mean + arguments.factor);
+    let factor = norm_factor(arguments.other + row, arguments.width, arguments.factor, thread);
     for (var column = thread; column < arguments.width; column += THREADS) {
         let x = arena[arguments.other + row + column];
         arena[arguments.out + row + column] = x * factor * vectors[arguments.extra + column];
@@ -35,10 +27,7 @@ fn rms_norm(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_i
 @compute @workgroup_size(THREADS)
 fn add(@builtin(global_invocation_id) id: vec3<u32>) {
     if id.x < arguments.width {
-        var factor = arguments.factor;
-        if arguments.extra != NONE {
-            factor = sigmoid(arena[arguments.extra + id.y]);
-        }
+        let factor = addend_factor(arguments.extra, id.y, arguments.factor);
         let at = id.y * arguments.width + id.x;
         let out = arguments.out + at;
         arena[out] = fma(factor, arena[arguments.other + at], arena[out]);
@@ -49,7 +38,6 @@ fn add(@builtin(global_invocation_id) id: vec3<u32>) {
 fn swiglu(@builtin(global_invocation_id) id: vec3<u32>) {
     if id.x < arguments.width {
         let at = id.y * arguments.width + id.x;
-        let out = arguments.out + at;
-        arena[out] = silu(arena[out]) * arena[arguments.other + at];
+        apply_swiglu(arguments.out + at, arguments.other + at);
     }
 }

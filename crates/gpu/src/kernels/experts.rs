@@ -1,43 +1,46 @@
-//! Launches `experts.wgsl`, and the products between its two kernels.
-//!
-//! The working floats hold each pick's output, and after those each pick's gate and up.
+//! Launches `experts.wgsl`.
 
 use std::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
 use spillway_formats::Matrix;
-use spillway_ops::{Expert, Mixture, Rows};
-use spillway_store::PARTS;
-use wgpu::BindGroup;
+use spillway_ops::{Expert, Gating, Mixture, Rows};
+use spillway_store::{Landing, PARTS};
 
-use super::product::{self, Tasks};
-use super::{NONE, matvec};
+use super::{NONE, THREADS};
 use crate::backend::Launcher;
+use crate::decoders::{Decoder, Product, Weights};
 use crate::dense::PLANE_ALIGNMENT;
-use crate::footprint::ControlLayout;
-use crate::shaders::{Decoder, Shader};
+use crate::footprint::{ControlLayout, Footprint};
+use crate::shaders::Shader;
 
-const THREADS: usize = 256;
-
-/// An expert's place, and the picks that one row of workgroups takes through it.
+/// An expert's place, and the picks that one column of workgroups takes through it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 pub struct Job {
     /// In bytes from the start of the bank.
     pub planes: [u32; PARTS],
     pub bank: u32,
-    /// The pick itself for `matvec`; for `matmul`, where its picks start among the sorted ones.
+    pub expert: u32,
+    /// The pick itself for `matvec`; for a tile, where its picks start among the sorted ones.
     pub first: u32,
     pub count: u32,
 }
 
 pub const JOB_WORDS: usize = size_of::<Job>() / 4;
 
-pub const JOB_CONSTANTS: [(&str, usize); 4] = [
+pub const GATING_SILU: usize = 0;
+pub const GATING_GELU: usize = 1;
+pub const GATING_CLAMPED: usize = 2;
+
+pub const CONSTANTS: [(&str, usize); 7] = [
     ("JOB_WORDS", JOB_WORDS),
     ("JOB_BANK", offset_of!(Job, bank) / 4),
+    ("JOB_EXPERT", offset_of!(Job, expert) / 4),
     ("JOB_FIRST", offset_of!(Job, first) / 4),
     ("JOB_COUNT", offset_of!(Job, count) / 4),
+    ("GATING_SILU", GATING_SILU),
+    ("GATING_GELU", GATING_GELU),
 ];
 
 /// A run of jobs in the control buffer, of which those in `bank` are to be done.
@@ -55,26 +58,51 @@ pub struct Shape {
     pub experts: usize,
     pub per_token: usize,
     pub normalize: bool,
+    pub gating: Gating,
+    pub interleaved: bool,
+    /// Among the vectors.
+    pub scales: Option<u32>,
     /// For gate, up and down.
-    pub decoders: [Decoder; 3],
+    pub biases: [Option<u32>; 3],
+    pub products: [Product; 3],
 }
 
 impl Shape {
-    /// Experts that are used `in_place` are aligned only as their files align them.
-    pub fn new(mixture: &Mixture, in_place: bool) -> Self {
+    pub fn new(mixture: &Mixture, footprint: &Footprint) -> Self {
         let projections = |expert: &Expert| [expert.gate, expert.up, expert.down];
         let is_aligned = |matrix: Matrix| {
             let offsets = matrix.planes.map(|plane| if plane.bytes > 0 { plane.offset } else { 0 });
             offsets.iter().all(|offset| offset.is_multiple_of(PLANE_ALIGNMENT as u64))
         };
-        let aligned = !in_place || mixture.experts.iter().flat_map(projections).all(is_aligned);
-        let expert = mixture.experts[0];
+        // Experts that are used in place are aligned only as their files align them.
+        let aligned = footprint.landing != Landing::InSlots
+            || mixture.experts.iter().flat_map(projections).all(is_aligned);
+        let product = |matrix: Matrix| {
+            let decoder = Decoder::new(matrix.encoding, aligned);
+            Product::new(Weights::Routed, decoder, footprint.hardware.integers)
+        };
+
+        let (expert, experts) = (mixture.experts[0], mixture.experts.len());
+        let vector = |vector, rows| footprint.dense.vector(vector, experts * rows);
+        let biases = mixture.biases.map(|biases| {
+            let (hidden, down) = (expert.gate.rows, vector(biases.down, expert.down.rows));
+            if mixture.interleaved {
+                let both = vector(biases.gate, 2 * hidden);
+                [both, both + hidden as u32, down]
+            } else {
+                [vector(biases.gate, hidden), vector(biases.up, hidden), down]
+            }
+        });
         Self {
             expert,
-            experts: mixture.experts.len(),
+            experts,
             per_token: mixture.experts_per_token,
             normalize: mixture.normalize,
-            decoders: projections(&expert).map(|matrix| Decoder::new(matrix.encoding, aligned)),
+            gating: mixture.gating,
+            interleaved: mixture.interleaved,
+            scales: mixture.scales.map(|scales| vector(scales, 1)),
+            biases: biases.map_or([None; 3], |biases| biases.map(Some)),
+            products: projections(&expert).map(product),
         }
     }
 }
@@ -88,82 +116,55 @@ struct Arguments {
     weights: u32,
     experts: u32,
     normalize: u32,
+    scales: u32,
     table: u32,
     jobs: u32,
+    gate: u32,
+    up: u32,
+    gate_width: u32,
     outputs: u32,
     scale: f32,
 }
 
+/// A launch of the router's kernel that is still to be made.
+#[derive(Clone, Copy)]
+pub struct Route {
+    pub logits: Rows,
+    arguments: Arguments,
+}
+
 impl Launcher<'_> {
-    /// Writes the picks' experts at `log`. With a `table`, it also makes a job for each pick.
-    pub fn route(
-        &mut self,
+    /// It will write the picks' experts at `log`, and with a `table` also make a job for each pick.
+    pub fn plan_route(
+        &self,
         shape: &Shape,
         logits: Rows,
         layout: ControlLayout,
         log: usize,
         table: Option<usize>,
-    ) {
+    ) -> Route {
         assert!(shape.experts <= 1024 && shape.per_token <= shape.experts.min(32));
         let arguments = Arguments {
             experts: log as u32,
             normalize: u32::from(shape.normalize),
+            scales: shape.scales.unwrap_or(NONE),
             table: table.map_or(NONE, |table| table as u32),
             jobs: layout.jobs as u32,
             ..self.mixture_arguments(shape, logits, shape.experts, layout)
         };
-        self.stream.dispatch(Shader::Route, None, &arguments, [1, logits.count, 1]);
+        Route { logits, arguments }
     }
 
-    pub fn run_experts(
-        &mut self,
-        shape: &Shape,
-        x: Rows,
-        layout: ControlLayout,
-        jobs: Jobs,
-        bank: &BindGroup,
-    ) {
-        let Expert { gate, up, down } = &shape.expert;
-        let outputs = self.arena.work.start;
-        let hidden = (outputs + x.count * shape.per_token * down.rows) as u32;
-        let hidden_stride = 2 * gate.rows as u32;
-        let for_jobs = |matrix, projection| product::Arguments {
-            jobs: jobs.start as u32,
-            sorted_picks: layout.sorted_picks as u32,
-            bank: jobs.bank,
-            projection,
-            ..product::Arguments::new(matrix)
-        };
-        let input = self.arena.address(x, x.count, gate.columns);
-        let inward = |matrix, projection| product::Arguments {
-            input,
-            members_per_input: shape.per_token as u32,
-            output: hidden + projection * gate.rows as u32,
-            output_stride: hidden_stride,
-            ..for_jobs(matrix, projection)
-        };
-        let outward = product::Arguments {
-            input: hidden,
-            input_stride: hidden_stride,
-            up: gate.rows as u32,
-            output: outputs as u32,
-            ..for_jobs(down, 2)
-        };
-
-        let tasks =
-            Tasks { tiled: x.count > matvec::MOST_TOKENS, count: jobs.count, projections: 1 };
-        if gate.encoding == up.encoding {
-            self.product(
-                shape.decoders[0],
-                bank,
-                inward(gate, 0),
-                Tasks { projections: 2, ..tasks },
-            );
-        } else {
-            self.product(shape.decoders[0], bank, inward(gate, 0), tasks);
-            self.product(shape.decoders[1], bank, inward(up, 1), tasks);
+    /// A gate and up of the same tokens, apart from the logits, may share the launch.
+    pub fn route(&mut self, route: Route, swiglu: Option<[Rows; 2]>) {
+        let Route { logits, mut arguments } = route;
+        if let Some(both @ [gate, _]) = swiglu {
+            [arguments.gate, arguments.up] =
+                both.map(|rows| self.arena.address(rows, logits.count, gate.width));
+            arguments.gate_width = gate.width as u32;
         }
-        self.product(shape.decoders[2], bank, outward, tasks);
+        let grid = [1 + (arguments.gate_width as usize).div_ceil(THREADS), logits.count, 1];
+        self.stream.dispatch(Shader::Route, None, &arguments, grid);
     }
 
     pub fn combine(&mut self, shape: &Shape, residual: Rows, layout: ControlLayout, scale: f32) {

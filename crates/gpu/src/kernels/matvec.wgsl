@@ -1,34 +1,87 @@
-// A matrix times one vector for each workgroup row. Bound by reading the weights.
+// Some rows of a matrix times one member's input. Bound by reading the weights, or if there are few
+// by the latency of that; so the first loads of the weights start before the input is ready.
 //
-// `lanes` threads take a run each, so that together they read a stretch of one row. Each keeps its
-// run of the input in registers for `depth` rows. One thread a row then adds up the runs.
+// A team of lanes takes a run each, so that together they read a stretch of one row. Each keeps its
+// run of the input in registers for all its rows. One thread a row then adds up the terms.
 
-// A ninth vector after each run keeps the lanes on different memory banks; so does the odd stride
-// of the sums.
-var<workgroup> inputs: array<vec4<f32>, MOST_LANES * 9u>;
-var<workgroup> sums: array<f32, MOST_DEPTH * (THREADS + THREADS / FEWEST_LANES)>;
+// The odd stride of the rows keeps the threads that add them on different memory banks.
+var<workgroup> terms: array<f32, MOST_DEPTH * (THREADS + THREADS / FEWEST_LANES)>;
+var<workgroup> scales: array<f32, MOST_LANES>;
+var<workgroup> inputs: array<Rounded, MOST_LANES>;
 
-fn input_run(at: u32) -> Run {
-    return Run(
-        mat4x4(inputs[at], inputs[at + 1u], inputs[at + 2u], inputs[at + 3u]),
-        mat4x4(inputs[at + 4u], inputs[at + 5u], inputs[at + 6u], inputs[at + 7u]),
-    );
+struct Lane {
+    index: u32,
+    lanes: u32,
+    team: u32,
+    teams: u32,
+    // Its run in the stretch, and in the task's first row. Past the end it is the last again.
+    input: u32,
+    run: u32,
 }
 
-fn chain4(w: vec4<f32>, x: vec4<f32>, sum: f32) -> f32 {
-    return fma(w.w, x.w, fma(w.z, x.z, fma(w.y, x.y, fma(w.x, x.x, sum))));
+struct FourRuns {
+    a: Quants,
+    b: Quants,
+    c: Quants,
+    d: Quants,
+}
+
+fn set_term(lane: Lane, row: u32, term: f32) {
+    terms[row * (lane.lanes + 1u) + lane.index] = select(0.0, term, lane.index == lane.input);
+}
+
+fn decode_four(task: Task, lane: Lane, rows: vec4<u32>) -> FourRuns {
+    let runs = lane.run + min(rows, vec4(task.rows - 1u)) * arguments.runs;
+    let planes = task.planes;
+    return FourRuns(decode(planes, runs.x), decode(planes, runs.y), decode(planes, runs.z), decode(planes, runs.w));
+}
+
+fn integer_terms(task: Task, stretch: Stretch, lane: Lane, thread: u32) {
+    var rows = lane.team + lane.teams * vec4(0u, 1u, 2u, 3u);
+    let fetched = fetch(stretch, thread);
+    var w = decode_four(task, lane, rows);
+    stage(stretch, thread, fetched);
+    if lane.team == 0u {
+        let x = round_run(staged_run(lane.input));
+        inputs[thread] = x;
+        scales[thread] = x.factors.x;
+    }
+    workgroupBarrier();
+    let x = inputs[lane.index];
+    loop {
+        set_term(lane, rows.x, integer_term(w.a, x));
+        set_term(lane, rows.y, integer_term(w.b, x));
+        set_term(lane, rows.z, integer_term(w.c, x));
+        set_term(lane, rows.w, integer_term(w.d, x));
+        rows += 4u * lane.teams;
+        if rows.x >= task.rows {
+            break;
+        }
+        w = decode_four(task, lane, rows);
+    }
 }
 
 fn chain16(w: mat4x4<f32>, x: mat4x4<f32>, sum: f32) -> f32 {
     return chain4(w[3], x[3], chain4(w[2], x[2], chain4(w[1], x[1], chain4(w[0], x[0], sum))));
 }
 
-fn run_sum(w: Run, x: Run) -> f32 {
-    return chain16(w.high, x.high, chain16(w.low, x.low, 0.0));
-}
-
-fn add_run(total: f32, sum: f32) -> f32 {
-    return fma(sum, arguments.one, total);
+fn float_terms(task: Task, stretch: Stretch, lane: Lane, thread: u32) {
+    var row = lane.team;
+    let fetched = fetch(stretch, thread);
+    var w = float_run(task, lane.run + min(row, task.rows - 1u) * arguments.runs);
+    stage(stretch, thread, fetched);
+    if lane.team == 0u {
+        scales[thread] = arguments.one;
+    }
+    let x = staged_run(lane.input);
+    loop {
+        set_term(lane, row, chain16(w.high, x.high, chain16(w.low, x.low, 0.0)));
+        row += lane.teams;
+        if row >= task.rows {
+            break;
+        }
+        w = float_run(task, lane.run + row * arguments.runs);
+    }
 }
 
 @compute @workgroup_size(THREADS)
@@ -37,60 +90,37 @@ fn matvec(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
     if task.count == 0u {
         return;
     }
-    let lanes = arguments.lanes;
-    let lane = thread & (lanes - 1u);
-    let shift = countTrailingZeros(lanes);
-    let teams = THREADS >> shift;
-    let first_row = group.x * teams * arguments.depth;
-    let rows = min(teams * arguments.depth, arguments.rows - first_row);
-    let input = input_row(task.first);
+    load_codebook(thread);
+    let shift = firstLeadingBit(clamp(arguments.runs, FEWEST_LANES, MOST_LANES) - 1u) + 1u;
+    let lanes = 1u << shift;
+    let index = thread & (lanes - 1u);
+    let factor = input_factor(task.first, thread);
+    let kept = select(NONE, kept_at(task.first), group.y == 0u);
 
     var total = 0.0;
     for (var first_run = 0u; first_run < arguments.runs; first_run += lanes) {
         let runs = min(lanes, arguments.runs - first_run);
-        // Past the last row or run a thread decodes the last again.
-        let lane_run = first_row * arguments.runs + first_run + min(lane, runs - 1u);
-        var row = thread >> shift;
-
-        // A small product is bound by latency, so all its loads start before any is needed.
-        let quads = thread + THREADS * vec4(0u, 1u, 2u, 3u);
-        let at = input + first_run * 32u + 4u * min(quads, vec4(runs * 8u - 1u));
-        var x = mat4x4<f32>();
-        x[0] = input4(at.x);
-        if lanes > FEWEST_LANES {
-            x = mat4x4(x[0], input4(at.y), input4(at.z), input4(at.w));
-        }
-        var w = decode(task.planes, lane_run + min(row, rows - 1u) * arguments.runs);
-        let places = quads + quads / 8u;
-        inputs[places.x] = x[0];
-        if lanes > FEWEST_LANES {
-            inputs[places.y] = x[1];
-            inputs[places.z] = x[2];
-            inputs[places.w] = x[3];
+        let stretch = Stretch(task.first, first_run, runs, factor, kept);
+        let input = min(index, runs - 1u);
+        let run = task.first_row * arguments.runs + first_run + input;
+        let lane = Lane(index, lanes, thread >> shift, THREADS >> shift, input, run);
+        if INTEGERS && !has_floats(task) {
+            integer_terms(task, stretch, lane, thread);
+        } else if FLOATS || !INTEGERS {
+            float_terms(task, stretch, lane, thread);
         }
         workgroupBarrier();
 
-        let run = input_run(lane * 9u);
-        loop {
-            sums[row * (lanes + 1u) + lane] = select(0.0, run_sum(w, run), lane < runs);
-            row += teams;
-            if row >= rows {
-                break;
-            }
-            w = decode(task.planes, lane_run + row * arguments.runs);
-        }
-        workgroupBarrier();
-
-        if thread < rows {
+        if thread < task.rows {
             // The zeros past the last run change nothing.
             for (var first = 0u; first < runs; first += FEWEST_LANES) {
                 for (var step = 0u; step < FEWEST_LANES; step++) {
-                    total = add_run(total, sums[thread * (lanes + 1u) + first + step]);
+                    total = fma(terms[thread * (lanes + 1u) + first + step], scales[first + step], total);
                 }
             }
         }
     }
-    if thread < rows {
-        arena[output_row(task.first, group) + first_row + thread] = total;
+    if thread < task.rows {
+        store(task, task.first, task.first_row + thread, total);
     }
 }

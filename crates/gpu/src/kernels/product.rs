@@ -1,117 +1,93 @@
-//! Launches the matrix products.
+//! The launch geometry of the matrix products. It does not affect the result.
 
-use bytemuck::{Pod, Zeroable};
-use spillway_formats::{Encoding, Float, Matrix};
-use spillway_ops::{MatrixId, Rows};
-use wgpu::BindGroup;
+use spillway_formats::{Encoding, Float};
 
-use super::{NONE, matmul, matvec};
-use crate::backend::Launcher;
-use crate::dense::Dense;
-use crate::shaders::{Decoder, Shader};
-
-pub const CONSTANTS: [(&str, usize); 2] =
-    [("FLOAT_F32", Float::F32 as usize), ("FLOAT_BF16", Float::Bf16 as usize)];
+use super::THREADS;
+use crate::decoders::Product;
+use crate::shaders::Shader;
 
 /// Weights in a run.
-const RUN: usize = 32;
+pub const RUN: usize = 32;
+/// Elements of the rounded inputs for a run, and their size.
+pub const RUN_QUADS: usize = 3;
+pub const QUAD_BYTES: usize = 16;
 
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Arguments {
-    pub planes: [u32; 3],
-    pub rows: u32,
-    pub runs: u32,
-    pub input: u32,
-    pub input_stride: u32,
-    pub members_per_input: u32,
-    pub output: u32,
-    pub output_stride: u32,
-    pub up: u32,
-    pub tokens: u32,
-    pub jobs: u32,
-    pub sorted_picks: u32,
-    pub bank: u32,
-    pub projection: u32,
-    pub lanes: u32,
-    pub depth: u32,
-    pub group_shift: u32,
-    pub float_type: u32,
-    pub one: f32,
-}
+/// Up to this many tokens go through `matvec`. Each reads the weights for itself, but together, so
+/// that all but one find them in the device's cache.
+pub const FEW_TOKENS: usize = 8;
 
-impl Arguments {
-    /// Packed rows in and out, and no jobs.
-    pub fn new(matrix: &Matrix) -> Self {
-        assert!(matrix.columns.is_multiple_of(RUN));
-        let (group_shift, float_type) = match matrix.encoding {
-            Encoding::Affine { group, float, .. } => ((group as usize / RUN).ilog2(), float as u32),
-            _ => (0, 0),
-        };
-        Self {
-            rows: matrix.rows as u32,
-            runs: (matrix.columns / RUN) as u32,
-            input_stride: matrix.columns as u32,
-            members_per_input: 1,
-            output_stride: matrix.rows as u32,
-            jobs: NONE,
-            group_shift,
-            float_type,
-            one: 1.0,
-            ..Self::zeroed()
-        }
-    }
-}
+/// The matrices of one launch, and the rows of each. Deep threads keep them within a grid.
+pub const MOST_PARTS: usize = 4;
+pub const MOST_ROWS: usize = 1 << 18;
 
-/// The second and third dimensions of a product's grid.
+/// Rows and members in a tile. An expert gets about a hundred tokens of a long prompt.
+const TILE_ROWS: usize = THREADS / 2;
+pub const TILE: usize = THREADS / 4;
+/// Fewer rows than this would leave too much of a tile idle.
+pub const FEWEST_TILE_ROWS: usize = TILE_ROWS / 8;
+
+/// `matvec`: the threads that share a row, and the rows that each thread visits.
+const FEWEST_LANES: usize = 16;
+const MOST_LANES: usize = THREADS / 4;
+const MOST_DEPTH: usize = 8;
+/// The rows that a thread takes at once in integers.
+const INTEGER_DEPTH: usize = 4;
+/// A thread takes more rows only while the launch keeps this many workgroups.
+const BUSY_WORKGROUPS: usize = 384;
+
+/// A matrix's code is a byte. Its low bits are the logarithm of the rows of a workgroup. For affine
+/// encodings, that of the runs in a group follows, and the type of the factors. The last says floats.
+const CODE_GROUP: usize = 3;
+const CODE_FLOAT_TYPE: usize = 5;
+const CODE_FLOATS: usize = 7;
+
+pub const CONSTANTS: [(&str, usize); 11] = [
+    ("FLOAT_F32", Float::F32 as usize),
+    ("FLOAT_BF16", Float::Bf16 as usize),
+    ("CODE_ROWS_MASK", (1 << CODE_GROUP) - 1),
+    ("CODE_GROUP", CODE_GROUP),
+    ("CODE_FLOAT_TYPE", CODE_FLOAT_TYPE),
+    ("CODE_FLOATS", CODE_FLOATS),
+    ("ROWS", TILE_ROWS),
+    ("TILE", TILE),
+    ("FEWEST_LANES", FEWEST_LANES),
+    ("MOST_LANES", MOST_LANES),
+    ("MOST_DEPTH", MOST_DEPTH),
+];
+
+/// How a matrix's rows are divided among workgroups.
 #[derive(Clone, Copy)]
-pub struct Tasks {
-    /// Whether each is a tile of vectors, and not one vector.
-    pub tiled: bool,
-    pub count: usize,
-    pub projections: usize,
+pub struct Geometry {
+    pub code: u8,
+    pub groups: usize,
 }
 
-impl Launcher<'_> {
-    pub fn project(&mut self, out: Rows, x: Rows, matrix: MatrixId, dense: &Dense) {
-        let (matrix, pieces) = &self.footprint.dense.matrices[matrix.0];
-        let tokens = x.count;
-        let input = self.arena.address(x, tokens, matrix.columns);
-        let output = self.arena.address(out, tokens, matrix.rows);
-        // A few rows would leave most of a tile idle.
-        let tiled = tokens > matvec::MOST_TOKENS && matrix.rows > matmul::ROWS / 2;
-        let count = if tiled { tokens.div_ceil(matmul::TILE) } else { tokens };
-        for piece in pieces {
-            let arguments = Arguments {
-                planes: piece.planes.map(|offset| offset as u32),
-                rows: piece.rows.len() as u32,
-                input,
-                output: output + piece.rows.start as u32,
-                tokens: tokens as u32,
-                ..Arguments::new(matrix)
-            };
-            let (decoder, bank) = (Decoder::new(matrix.encoding, true), &dense.banks[piece.bank]);
-            self.product(decoder, bank, arguments, Tasks { tiled, count, projections: 1 });
-        }
+impl Geometry {
+    pub fn tiled(encoding: Encoding, rows: usize) -> Self {
+        Self::new(encoding, rows, TILE_ROWS)
     }
 
-    pub fn product(
-        &mut self,
-        decoder: Decoder,
-        bank: &BindGroup,
-        arguments: Arguments,
-        tasks: Tasks,
-    ) {
-        let Tasks { tiled, count, projections } = tasks;
-        let rows = arguments.rows as usize;
-        if tiled {
-            let grid = [rows.div_ceil(matmul::ROWS), count, projections];
-            return self.stream.dispatch(Shader::Matmul(decoder), Some(bank), &arguments, grid);
-        }
-        let matvec::Geometry { lanes, depth, groups } =
-            matvec::Geometry::new(rows, arguments.runs as usize, count * projections);
-        let arguments = Arguments { lanes: lanes as u32, depth: depth as u32, ..arguments };
-        let grid = [groups, count, projections];
-        self.stream.dispatch(Shader::Matvec(decoder), Some(bank), &arguments, grid);
+    /// For `matvec` on so many `members`.
+    pub fn single(encoding: Encoding, shape: [usize; 2], members: usize, integers: bool) -> Self {
+        let [rows, columns] = shape;
+        let teams = THREADS / (columns / RUN).next_power_of_two().clamp(FEWEST_LANES, MOST_LANES);
+        let least = if integers { INTEGER_DEPTH } else { 1 };
+        let depth = (rows * members / teams / BUSY_WORKGROUPS).clamp(least, MOST_DEPTH);
+        Self::new(encoding, rows, teams << depth.ilog2())
     }
+
+    fn new(encoding: Encoding, rows: usize, group_rows: usize) -> Self {
+        let format = match encoding {
+            Encoding::Float(_) => 1 << CODE_FLOATS,
+            Encoding::Affine { group, float, .. } => {
+                (group as usize / RUN).ilog2() << CODE_GROUP | (float as u32) << CODE_FLOAT_TYPE
+            }
+            _ => 0,
+        };
+        Self { code: (format | group_rows.ilog2()) as u8, groups: rows.div_ceil(group_rows) }
+    }
+}
+
+pub fn shader(product: Product, tiled: bool) -> Shader {
+    if tiled { Shader::Matmul(product) } else { Shader::Matvec(product) }
 }

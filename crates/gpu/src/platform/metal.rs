@@ -15,6 +15,11 @@ pub fn open(_: &wgpu::Adapter, _: &wgpu::DeviceDescriptor) -> Option<(wgpu::Devi
     None
 }
 
+/// Metal has no dot product of bytes.
+pub fn has_fast_byte_products(_: &wgpu::Adapter) -> Option<bool> {
+    None
+}
+
 /// What this process may use of the card's memory.
 pub fn card_bytes(device: &wgpu::Device) -> Option<u64> {
     // SAFETY: the device is not destroyed through this handle.

@@ -1,14 +1,16 @@
-//! What wgpu does not offer: a card's free memory, allocations of exact size, and buffers over
-//! host memory. Each function gives `None` where the driver cannot, and the caller falls back.
+//! What wgpu does not offer: a card's free memory and arithmetic, allocations of exact size, and
+//! buffers over host memory. Each function gives `None` where the driver cannot, and the caller falls back.
 #![allow(unsafe_code)]
 
 #[cfg(target_vendor = "apple")]
 mod metal;
+mod power;
 #[cfg(not(target_vendor = "apple"))]
 mod vulkan;
 
 #[cfg(target_vendor = "apple")]
 pub use metal::*;
+pub use power::on_battery;
 #[cfg(not(target_vendor = "apple"))]
 pub use vulkan::*;
 

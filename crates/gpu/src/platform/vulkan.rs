@@ -1,6 +1,6 @@
 //! Vulkan, through wgpu-hal.
 
-use ash::{ext, vk};
+use ash::{ext, khr, vk};
 use wgpu::hal::api::Vulkan;
 use wgpu::hal::vulkan as hal;
 
@@ -33,6 +33,22 @@ pub fn open(
             raw.open_with_callback(*required_features, required_limits, memory_hints, Some(extend));
         adapter.create_device_from_hal(opened.ok()?, wanted).ok()
     }
+}
+
+/// Whether the hardware has an instruction for the dot product of four signed bytes.
+pub fn has_fast_byte_products(adapter: &wgpu::Adapter) -> Option<bool> {
+    // SAFETY: the adapter is not destroyed through this handle.
+    let raw = unsafe { adapter.as_hal::<Vulkan>() }?;
+    let capabilities = raw.physical_device_capabilities();
+    if !capabilities.supports_extension(khr::shader_integer_dot_product::NAME) {
+        return None;
+    }
+    let mut products = vk::PhysicalDeviceShaderIntegerDotProductProperties::default();
+    let mut properties = vk::PhysicalDeviceProperties2::default().push_next(&mut products);
+    let instance = raw.shared_instance().raw_instance();
+    // SAFETY: the extension is supported, and it requires this query.
+    unsafe { instance.get_physical_device_properties2(raw.raw_physical_device(), &mut properties) };
+    Some(products.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE)
 }
 
 /// What this process may use of the card's memory, counting what it uses already.

@@ -1,22 +1,17 @@
 //! What only the GPU back end has: adapters, residency, and limits.
 
-use std::io::Write;
-
 use spillway_formats::{Encoding, Float};
 use spillway_gpu::Gpu;
-use spillway_ops::{Backend, Device, Mixture, MixtureId, Rows, Shares, State};
+use spillway_ops::{
+    Backend, Device, Mixture, MixtureId, Rows, Selection, SequenceId, Shares, State,
+};
+use spillway_reference::Reference;
 use spillway_reference::conformance::Weights;
 use spillway_store::Counters;
 
-const F32: Encoding = Encoding::Float(Float::F32);
+use crate::gpu_or_skip;
 
-fn gpu_or_skip(test: &str) -> Option<Gpu> {
-    let gpu = super::gpu();
-    if gpu.is_none() {
-        let _ = writeln!(std::io::stderr(), "skipped {test}: this machine has no GPU adapter");
-    }
-    gpu
-}
+const F32: Encoding = Encoding::Float(Float::F32);
 
 fn is_lavapipe(gpu: &Gpu) -> bool {
     gpu.description().contains("llvmpipe")
@@ -70,6 +65,55 @@ fn a_matrix_split_over_banks_gives_the_same_bits() {
     assert_eq!(results[0], results[1]);
 }
 
+#[test]
+fn the_two_kinds_of_products_have_different_numerics() {
+    let numerics = |integers| {
+        gpu_or_skip("the_two_kinds_of_products")
+            .map(|gpu| gpu.with_integer_products(integers).numerics())
+    };
+    assert!(numerics(true).is_none_or(|integers| Some(integers) != numerics(false)));
+}
+
+/// One head scores half of the groups zero, so the last picks are among ties.
+#[test]
+fn a_selection_among_more_groups_than_threads_matches_the_reference() {
+    const TOKENS: usize = 640;
+    let Some(gpu) = gpu_or_skip("a_selection_among_more_groups") else { return };
+    let mut weights = Weights::new(4);
+    let (state, norm) = (weights.state(State::Index { width: 16 }), weights.norm(16));
+    let rows = |column: usize, width| Rows { start: column * TOKENS, count: TOKENS, width };
+    let selection = Selection {
+        queries: rows(0, 16),
+        keys: rows(16, 16),
+        angles: rows(32, 4),
+        group_angles: rows(36, 4),
+        state,
+        sequence: SequenceId(0),
+        position: 0,
+        query_norm: norm,
+        key_norm: norm,
+        group_positions: 2,
+    };
+    let (floats, out) = (weights.floats(40 * TOKENS, 1.0), rows(40, 270));
+    let shares = Shares {
+        positions: Shares::positions_for(1, 768),
+        tokens: TOKENS,
+        scratch_floats: out.floats().end,
+        slots: 0,
+    };
+    let [found, expected] = [Box::new(gpu) as Box<dyn Device>, Box::new(Reference)].map(|device| {
+        let mut backend =
+            device.load(&weights.manifest, weights.open(), shares, &mut |_| ()).unwrap();
+        backend.reserve(shares).unwrap();
+        backend.write(rows(0, 40), &floats);
+        backend.select(out, &selection);
+        let mut groups = vec![0.0; out.floats().len()];
+        backend.read(out, &mut groups).unwrap();
+        groups
+    });
+    assert!(found == expected);
+}
+
 /// One token that picks `expert`. Gives the output.
 fn run_expert(backend: &mut dyn Backend, mixture: MixtureId, expert: usize) -> [f32; 32] {
     let rows = |start, width| Rows { start, count: 1, width };
@@ -87,7 +131,7 @@ fn run_expert(backend: &mut dyn Backend, mixture: MixtureId, expert: usize) -> [
 fn a_layer_that_is_mostly_cached_becomes_resident_and_is_still_counted() {
     let mut weights = Weights::new(2);
     let experts = (0..8).map(|_| weights.expert(32, 32, [F32; 3])).collect();
-    let mixture = weights.mixture(Mixture { experts, experts_per_token: 1, normalize: true });
+    let mixture = weights.mixture(Mixture::plain(experts, 1, true));
     let shares = Shares { tokens: 1, scratch_floats: 72, slots: 8, ..Shares::default() };
     for variant in [|gpu| gpu, Gpu::with_staged_reads] {
         let Some(gpu) = gpu_or_skip("a_layer_that_is_mostly_cached").map(variant) else { return };

@@ -1,6 +1,9 @@
 //! The GPU back end on whatever adapter there is, which in CI is lavapipe.
 
 mod device;
+mod joined;
+
+use std::io::Write;
 
 use spillway_gpu::Gpu;
 
@@ -13,15 +16,29 @@ fn gpu() -> Option<Gpu> {
     }
 }
 
+fn gpu_or_skip(test: &str) -> Option<Gpu> {
+    let gpu = gpu();
+    if gpu.is_none() {
+        let _ = writeln!(std::io::stderr(), "skipped {test}: this machine has no GPU adapter");
+    }
+    gpu
+}
+
 mod conformance {
-    spillway_reference::conformance_tests!(super::gpu);
+    spillway_reference::conformance_tests!(|| Some(super::gpu()?.with_integer_products(false)));
 }
 
 /// What a discrete card does, with banks so small that matrices and layers span several.
-mod staged_in_small_banks {
+mod in_integers_and_staged_in_small_banks {
     spillway_reference::conformance_tests!(
-        || super::gpu().map(|gpu| gpu.with_staged_reads().with_bank_limit(BANK_BYTES)),
+        || {
+            let gpu = super::gpu()?.with_integer_products(true);
+            Some(gpu.with_staged_reads().with_bank_limit(BANK_BYTES))
+        },
+        quantized_tolerance = 0.01,
         only = [
+            block_products_match_the_reference_in_any_pieces,
+            affine_products_match_the_reference_in_any_pieces,
             mixtures_do_not_depend_on_the_slots_or_on_what_is_cached,
             mixtures_match_the_reference_in_any_pieces,
             a_shrunken_file_is_an_error_until_it_is_whole_again,

@@ -30,6 +30,9 @@ macro_rules! conformance_tests {
     ($factory:expr, only = [$($behaviour:ident),*]) => {
         $crate::conformance_tests!(@tests $factory, 0.0, $($behaviour)*);
     };
+    ($factory:expr, quantized_tolerance = $tolerance:expr, only = [$($behaviour:ident),*]) => {
+        $crate::conformance_tests!(@tests $factory, $tolerance, $($behaviour)*);
+    };
     ($factory:expr, quantized_tolerance = $tolerance:expr) => {
         $crate::conformance_tests!(@all tests $factory, $tolerance);
     };

@@ -1,19 +1,19 @@
 // F16, or BF16 if BRAIN.
 
-fn four(words: vec2<u32>) -> vec4<f32> {
+fn four_floats(pairs: vec2<u32>) -> vec4<f32> {
     if BRAIN {
-        return bitcast<vec4<f32>>((words.xxyy << vec4(16u, 0u, 16u, 0u)) & vec4(0xffff0000u));
+        return bitcast<vec4<f32>>((pairs.xxyy << vec4(16u, 0u, 16u, 0u)) & vec4(0xffff0000u));
     }
-    return vec4(unpack2x16float(words.x), unpack2x16float(words.y));
+    return unpack4(pairs);
 }
 
-fn sixteen(at: u32) -> mat4x4<f32> {
-    let low = load16(at);
-    let high = load16(at + 16u);
-    return mat4x4(four(low.xy), four(low.zw), four(high.xy), four(high.zw));
+fn sixteen_floats(at: u32) -> mat4x4<f32> {
+    let low = load_quad(at, FLOATS_ALIGNED);
+    let high = load_quad(at + 16u, FLOATS_ALIGNED);
+    return mat4x4(four_floats(low.xy), four_floats(low.zw), four_floats(high.xy), four_floats(high.zw));
 }
 
-fn decode(planes: vec3<u32>, run: u32) -> Run {
+fn decode_floats(planes: vec4<u32>, run: u32) -> Run {
     let at = planes.x + run * 64u;
-    return Run(sixteen(at), sixteen(at + 32u));
+    return Run(sixteen_floats(at), sixteen_floats(at + 32u));
 }

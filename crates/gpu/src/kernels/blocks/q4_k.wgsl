@@ -1,6 +1,9 @@
 // Q4_K, or Q5_K if FIFTH_BITS. A block of eight runs has two f16 factors, twelve bytes of six-bit
 // scales and minimums, 32 bytes of fifth bits, and 32 bytes of nibbles for every two runs.
 
+const HALVES = false;
+const BIASED = true;
+
 fn scale_and_minimum(packed: vec3<u32>, run: u32) -> vec2<f32> {
     let bytes = packed >> vec3(run % 4u * 8u);
     let early = bytes.xy & vec2(63u);
@@ -18,12 +21,9 @@ fn sixteen(block: u32, run: u32, side: u32) -> vec4<u32> {
     return low;
 }
 
-fn decode(planes: vec3<u32>, run: u32) -> Run {
+fn decode(planes: vec4<u32>, run: u32) -> Quants {
     let block = planes.x + run / 8u * select(144u, 176u, FIFTH_BITS);
     let header = load16(block);
     let factors = unpack2x16float(header.x) * scale_and_minimum(header.yzw, run % 8u);
-    return Run(
-        scaled(sixteen(block, run % 8u, 0u), factors.x, -factors.y),
-        scaled(sixteen(block, run % 8u, 16u), factors.x, -factors.y),
-    );
+    return uniform_run(sixteen(block, run % 8u, 0u), sixteen(block, run % 8u, 16u), factors.x, -factors.y);
 }

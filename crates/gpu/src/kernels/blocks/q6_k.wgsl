@@ -1,18 +1,21 @@
 // A block of eight runs has 128 bytes of nibbles, 64 of bit pairs, a signed scale for every sixteen
 // weights, and an f16 factor.
 
+const HALVES = true;
+const BIASED = false;
+
 // `side` is 0 or 16.
-fn sixteen(block: u32, run: u32, side: u32, scale: f32) -> mat4x4<f32> {
+fn sixteen(block: u32, run: u32, side: u32) -> vec4<u32> {
     let nibbles = load16(block + run / 4u * 64u + run % 2u * 32u + side);
     let pairs = load16(block + 128u + run / 4u * 32u + side);
     let low = byte_bits(nibbles, run % 4u / 2u * 4u, 15u);
-    let high = byte_bits(pairs, run % 4u * 2u, 3u);
-    return scaled(low | (high << vec4(4u)), scale, -32.0 * scale);
+    return centered(low | (byte_bits(pairs, run % 4u * 2u, 3u) << vec4(4u)), 32u);
 }
 
-fn decode(planes: vec3<u32>, run: u32) -> Run {
+fn decode(planes: vec4<u32>, run: u32) -> Quants {
     let block = planes.x + run / 8u * 210u;
-    let factor = unpack2x16float(load2(block + 208u)).x;
-    let scales = factor * vec2<f32>(unpack4xI8(load2(block + 192u + run % 8u * 2u)).xy);
-    return Run(sixteen(block, run % 8u, 0u, scales.x), sixteen(block, run % 8u, 16u, scales.y));
+    let bytes = unpack4xI8(load2(block + 192u + run % 8u * 2u)).xy;
+    let scales = load_half(block + 208u) * vec2<f32>(bytes);
+    let factors = vec4(scales.x, 0.0, scales.y, 0.0);
+    return Quants(sixteen(block, run % 8u, 0u), sixteen(block, run % 8u, 16u), factors);
 }

@@ -1,0 +1,22 @@
+// For the formats whose nibbles stand for values. The codebook has a word for each byte, with the
+// value of its low nibble in byte 0 and that of its high nibble in byte 2.
+
+const HALVES = false;
+const BIASED = false;
+
+// The values of a word's four low nibbles, and of its four high ones.
+fn look_up(word: u32) -> vec2<u32> {
+    let at = unpack4xU8(word);
+    let first = codebook[at.x] | (codebook[at.y] << 8u);
+    let second = codebook[at.z] | (codebook[at.w] << 8u);
+    return vec2((first & 0xffffu) | (second << 16u), (first >> 16u) | (second & 0xffff0000u));
+}
+
+// The low nibbles come first, as in Q4_0.
+fn coded_run(nibbles: vec4<u32>, scale: f32) -> Quants {
+    let a = look_up(nibbles.x);
+    let b = look_up(nibbles.y);
+    let c = look_up(nibbles.z);
+    let d = look_up(nibbles.w);
+    return uniform_run(vec4(a.x, b.x, c.x, d.x), vec4(a.y, b.y, c.y, d.y), scale, 0.0);
+}

@@ -1,0 +1,87 @@
+// What the block decoders share. A run is 32 weights, and runs are counted through all the rows.
+//
+// A quantized format defines `decode`, and says whether the halves of a run have factors of their
+// own (HALVES) and whether there are biases (BIASED). A float format defines `decode_floats`.
+// Their `planes` are three offsets in bytes, and the matrix's code.
+
+// The weights twice, since not every format can be loaded sixteen bytes at a time.
+@group(1) @binding(0) var<storage, read> quads: array<vec4<u32>>;
+@group(1) @binding(1) var<storage, read> words: array<u32>;
+
+// In two steps, because a shift by 32 is a shift by zero.
+fn joined(low: u32, high: u32, at: u32) -> u32 {
+    let shift = at % 4u * 8u;
+    return (low >> shift) | ((high << 1u) << (31u - shift));
+}
+
+// No load touches a word that holds no byte of its own.
+fn load1(at: u32) -> u32 {
+    return (words[at / 4u] >> (at % 4u * 8u)) & 255u;
+}
+
+// The upper half of the result is unspecified.
+fn load2(at: u32) -> u32 {
+    if QUANTS_ALIGNED {
+        return words[at / 4u] >> (at % 4u * 8u);
+    }
+    return joined(words[at / 4u], words[(at + 1u) / 4u], at);
+}
+
+fn load4(at: u32) -> u32 {
+    if QUANTS_ALIGNED {
+        return words[at / 4u];
+    }
+    return joined(words[at / 4u], words[(at + 3u) / 4u], at);
+}
+
+fn load_quad(at: u32, aligned: bool) -> vec4<u32> {
+    if aligned {
+        return quads[at / 16u];
+    }
+    let word = at / 4u;
+    let first = vec4(words[word], words[word + 1u], words[word + 2u], words[word + 3u]);
+    return vec4(
+        joined(first.x, first.y, at),
+        joined(first.y, first.z, at),
+        joined(first.z, first.w, at),
+        joined(first.w, words[(at + 15u) / 4u], at),
+    );
+}
+
+fn load16(at: u32) -> vec4<u32> {
+    return load_quad(at, QUANTS_ALIGNED);
+}
+
+fn load_half(at: u32) -> f32 {
+    return unpack2x16float(load2(at)).x;
+}
+
+// The bits of `mask`, taken from `shift` bits up in each of sixteen bytes.
+fn byte_bits(bytes: vec4<u32>, shift: u32, mask: u32) -> vec4<u32> {
+    return (bytes >> vec4(shift)) & vec4(mask * 0x01010101u);
+}
+
+// Moves each of the low sixteen bits to the lowest bit of a byte of its own.
+fn bits_to_bytes(bits: u32) -> vec4<u32> {
+    let nibbles = (vec4(bits) >> vec4(0u, 4u, 8u, 12u)) & vec4(15u);
+    return (nibbles * 0x00204081u) & vec4(0x01010101u);
+}
+
+// Subtracts `middle` from each of sixteen bytes, with no borrow between them.
+fn centered(bytes: vec4<u32>, middle: u32) -> vec4<u32> {
+    return (bytes + (128u - middle) * 0x01010101u) ^ vec4(0x80808080u);
+}
+
+// The first eight bytes of `even` and of `odd`, in turns.
+fn interleaved(even: vec2<u32>, odd: vec2<u32>) -> vec4<u32> {
+    let a = unpack4xU8(even.x);
+    let b = unpack4xU8(odd.x);
+    let c = unpack4xU8(even.y);
+    let d = unpack4xU8(odd.y);
+    return vec4(
+        pack4xU8(vec4(a.x, b.x, a.y, b.y)),
+        pack4xU8(vec4(a.z, b.z, a.w, b.w)),
+        pack4xU8(vec4(c.x, d.x, c.y, d.y)),
+        pack4xU8(vec4(c.z, d.z, c.w, d.w)),
+    );
+}

@@ -1,0 +1,166 @@
+//! Launches the products around `dense.wgsl`.
+
+use bytemuck::{Pod, Zeroable};
+use spillway_formats::{Encoding, Float};
+use spillway_ops::{Norm, Rows};
+
+use super::NONE;
+use super::product::{self, FEW_TOKENS, FEWEST_TILE_ROWS, Geometry, MOST_PARTS, RUN, TILE};
+use crate::backend::Launcher;
+use crate::decoders::{Decoder, Product, Weights};
+use crate::dense::{Dense, Piece};
+use crate::fusion::Products;
+use crate::shaders::Shader;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Arguments {
+    planes: [[u32; MOST_PARTS]; 3],
+    rows: [u32; MOST_PARTS],
+    outputs: [u32; MOST_PARTS],
+    codes: [u8; MOST_PARTS],
+    runs: u32,
+    tokens: u32,
+    input: u32,
+    stride: u32,
+    norm: u32,
+    epsilon: f32,
+    normed: u32,
+    sum: u32,
+    gate: u32,
+    scale: f32,
+    one: f32,
+}
+
+/// A piece of a matrix, and its results.
+struct Part<'a> {
+    piece: &'a Piece,
+    encoding: Encoding,
+    product: Product,
+    out: Rows,
+    tiled: bool,
+}
+
+impl Part<'_> {
+    fn is_whole(&self) -> bool {
+        self.piece.rows.len() == self.out.width
+    }
+
+    fn can_share_a_launch(&self, other: &Self) -> bool {
+        (self.piece.bank, self.tiled) == (other.piece.bank, other.tiled)
+            && self.is_whole()
+            && other.is_whole()
+            && (!self.tiled || self.product == other.product)
+    }
+}
+
+impl<'a> Launcher<'a> {
+    pub fn products(&mut self, products: &Products, dense: &Dense) {
+        let Products { x, mut norm, sum, .. } = *products;
+        let mut parts = self.parts(products);
+        if let Some((source, norm)) = norm.filter(|_| parts.is_empty()) {
+            return self.rms_norm(x, source, norm);
+        }
+        let rounds = parts.iter().any(|part| part.tiled && part.product.integers);
+        if rounds || (norm.is_some() && x.count > FEW_TOKENS) {
+            self.ready(x, norm.take(), rounds);
+        }
+        while !parts.is_empty() {
+            let first = parts.remove(0);
+            let mut product = first.product;
+            let others = parts.extract_if(.., |part| {
+                let both = product.with(part.product).filter(|_| first.can_share_a_launch(part));
+                both.map(|both| product = both).is_some()
+            });
+
+            let mut arguments = self.dense_arguments(x, norm.take());
+            let mut groups = self.add_part(&mut arguments, 0, &first);
+            for (index, part) in (1..).zip(others) {
+                groups += self.add_part(&mut arguments, index, &part);
+            }
+            arguments.stride = if first.is_whole() { 0 } else { first.out.width as u32 };
+            if let Some((target, factor)) = sum {
+                let target = self.arena.address(target, x.count, first.out.width);
+                arguments.sum = target + first.piece.rows.start as u32;
+                (arguments.gate, arguments.scale) = self.factor(factor, x.count);
+            }
+            let grid = [if first.tiled { x.count.div_ceil(TILE) } else { x.count }, groups, 1];
+            let bank = Some(&dense.banks[first.piece.bank]);
+            self.stream.dispatch(product::shader(product, first.tiled), bank, &arguments, grid);
+        }
+    }
+
+    /// Norms into `x` if there is a norm, and rounds `x` for the tiled products if `rounds`.
+    pub fn ready(&mut self, x: Rows, norm: Option<(Rows, Norm)>, rounds: bool) {
+        let shader = Shader::Ready(Product::bare(Weights::Dense, rounds));
+        let grid = [x.count.div_ceil(TILE), x.count.min(TILE), 1];
+        self.stream.dispatch(shader, None, &self.dense_arguments(x, norm), grid);
+    }
+
+    /// `out = x · weightsᵀ`, all in scratch memory.
+    pub fn scratch_product(&mut self, out: Rows, x: Rows, weights: Rows) {
+        const F32: Encoding = Encoding::Float(Float::F32);
+        assert_eq!((out.count, out.width, x.width), (x.count, weights.count, weights.width));
+        assert!(weights.start.is_multiple_of(4));
+        let Geometry { code, groups } = Geometry::tiled(F32, weights.count);
+        let mut arguments = self.dense_arguments(x, None);
+        arguments.planes[0][0] = 4 * self.arena.start(weights);
+        (arguments.rows[0], arguments.codes[0]) = (weights.count as u32, code);
+        arguments.outputs[0] = self.arena.start(out);
+        let shader = Shader::Matmul(Product::new(Weights::Scratch, Decoder::new(F32, true), false));
+        let grid = [x.count.div_ceil(TILE), groups, 1];
+        self.stream.dispatch(shader, Some(&self.arena.group), &arguments, grid);
+    }
+
+    /// Floats first: their workgroups are few and slow.
+    fn parts(&self, products: &Products) -> Vec<Part<'a>> {
+        let (x, footprint, mut parts) = (products.x, self.footprint, Vec::new());
+        for &(out, matrix) in products.outputs.iter().flatten() {
+            let (matrix, pieces) = &footprint.dense.matrices[matrix.0];
+            self.arena.address(x, out.count, matrix.columns);
+            self.arena.address(out, x.count, matrix.rows);
+            let (encoding, product) = (matrix.encoding, footprint.dense_product(matrix));
+            let tiled = x.count > FEW_TOKENS && matrix.rows >= FEWEST_TILE_ROWS;
+            parts.extend(pieces.iter().map(|piece| Part { piece, encoding, product, out, tiled }));
+        }
+        parts.sort_by_key(|part| !matches!(part.encoding, Encoding::Float(_)));
+        parts
+    }
+
+    /// Gives the part's workgroups.
+    fn add_part(&self, arguments: &mut Arguments, index: usize, part: &Part) -> usize {
+        let rows = part.piece.rows.len();
+        let Geometry { code, groups } = if part.tiled {
+            Geometry::tiled(part.encoding, rows)
+        } else {
+            let shape = [rows, arguments.runs as usize * RUN];
+            Geometry::single(part.encoding, shape, part.out.count, part.product.integers)
+        };
+        for (planes, offset) in arguments.planes.iter_mut().zip(part.piece.planes) {
+            planes[index] = offset as u32;
+        }
+        (arguments.rows[index], arguments.codes[index]) = (rows as u32, code);
+        arguments.outputs[index] = self.arena.start(part.out) + part.piece.rows.start as u32;
+        groups
+    }
+
+    fn dense_arguments(&self, x: Rows, norm: Option<(Rows, Norm)>) -> Arguments {
+        assert!(x.width.is_multiple_of(RUN));
+        let mut arguments = Arguments {
+            runs: (x.width / RUN) as u32,
+            tokens: x.count as u32,
+            input: self.arena.start(x),
+            norm: NONE,
+            sum: NONE,
+            one: 1.0,
+            ..Arguments::zeroed()
+        };
+        if let Some((source, norm)) = norm {
+            arguments.normed = arguments.input;
+            arguments.input = self.arena.address(source, x.count, x.width);
+            arguments.norm = self.footprint.dense.vector(norm.weight, x.width);
+            arguments.epsilon = norm.epsilon;
+        }
+        arguments
+    }
+}

@@ -1,0 +1,134 @@
+//! Launches the products around `routed.wgsl`.
+//!
+//! The working floats hold each pick's output, and after those each pick's gate and up. For tiles
+//! in integers, the rounded inputs hold the tokens, and after those each pick's hidden floats.
+
+use bytemuck::{Pod, Zeroable};
+use spillway_formats::Matrix;
+use spillway_ops::{Expert, Gating, Rows};
+use wgpu::BindGroup;
+
+use super::NONE;
+use super::experts::{GATING_CLAMPED, GATING_GELU, GATING_SILU, Jobs, Shape};
+use super::product::{self, FEW_TOKENS, Geometry, RUN, RUN_QUADS, TILE};
+use crate::backend::Launcher;
+use crate::decoders::{Product, Weights};
+use crate::footprint::ControlLayout;
+use crate::shaders::Shader;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Arguments {
+    runs: u32,
+    rows: u32,
+    code: u32,
+    jobs: u32,
+    bank: u32,
+    sorted_picks: u32,
+    projection: u32,
+    input: u32,
+    input_stride: u32,
+    picks_per_input: u32,
+    rounded: u32,
+    gating: u32,
+    slope: f32,
+    limit: f32,
+    keep: u32,
+    output: u32,
+    output_stride: u32,
+    interleaved: u32,
+    biases: [u32; 2],
+    bias_stride: u32,
+    one: f32,
+}
+
+impl Launcher<'_> {
+    /// Comes before a mixture's first [`Self::run_experts`].
+    pub fn ready_for_experts(&mut self, shape: &Shape, x: Rows) {
+        if x.count > FEW_TOKENS && shape.products[..2].iter().any(|product| product.integers) {
+            self.ready(x, None, true);
+        }
+    }
+
+    pub fn run_experts(
+        &mut self,
+        shape: &Shape,
+        x: Rows,
+        layout: ControlLayout,
+        jobs: Jobs,
+        bank: &BindGroup,
+    ) {
+        let Expert { gate, up, down } = &shape.expert;
+        let tiled = x.count > FEW_TOKENS;
+        let outputs = self.arena.work.start;
+        let hidden = (outputs + x.count * shape.per_token * down.rows) as u32;
+        let common = Arguments {
+            jobs: jobs.start as u32,
+            bank: jobs.bank,
+            sorted_picks: layout.sorted_picks as u32,
+            gating: NONE,
+            one: 1.0,
+            ..Arguments::zeroed()
+        };
+        let [gate_biases, up_biases, down_biases] = shape.biases.map(|at| at.unwrap_or(NONE));
+        let inward = Arguments {
+            runs: (gate.columns / RUN) as u32,
+            input: self.arena.address(x, x.count, gate.columns),
+            input_stride: gate.columns as u32,
+            picks_per_input: shape.per_token as u32,
+            output: hidden,
+            output_stride: 2 * gate.rows as u32,
+            interleaved: u32::from(shape.interleaved),
+            biases: [gate_biases, up_biases],
+            bias_stride: (gate.rows as u32) << u32::from(shape.interleaved),
+            ..common
+        };
+        let (gating, slope, limit) = match shape.gating {
+            Gating::Silu => (GATING_SILU, 0.0, 0.0),
+            Gating::Gelu => (GATING_GELU, 0.0, 0.0),
+            Gating::Clamped { slope, limit } => (GATING_CLAMPED, slope, limit),
+        };
+        let outward = Arguments {
+            runs: (down.columns / RUN) as u32,
+            projection: 2,
+            input: hidden,
+            input_stride: inward.output_stride,
+            picks_per_input: 1,
+            rounded: (x.count * gate.columns / RUN * RUN_QUADS) as u32,
+            gating: gating as u32,
+            slope,
+            limit,
+            output: outputs as u32,
+            output_stride: down.rows as u32,
+            biases: [down_biases; 2],
+            bias_stride: down.rows as u32,
+            ..common
+        };
+
+        let launch = |launcher: &mut Self, matrix: &Matrix, arguments: Arguments, layers: usize| {
+            let Matrix { encoding, rows, columns, .. } = *matrix;
+            let product = shape.products[arguments.projection as usize];
+            let Geometry { code, groups } = if tiled {
+                Geometry::tiled(encoding, rows)
+            } else {
+                Geometry::single(encoding, [rows, columns], jobs.count * layers, product.integers)
+            };
+            let arguments = Arguments { rows: rows as u32, code: code.into(), ..arguments };
+            let grid = [jobs.count, groups, layers];
+            launcher.stream.dispatch(product::shader(product, tiled), Some(bank), &arguments, grid);
+        };
+        if gate.encoding == up.encoding {
+            launch(self, gate, inward, 2);
+        } else {
+            launch(self, gate, inward, 1);
+            launch(self, up, Arguments { projection: 1, biases: [up_biases; 2], ..inward }, 1);
+        }
+        if tiled {
+            let integers = shape.products[2].integers;
+            let shader = Shader::Ready(Product::bare(Weights::Routed, integers));
+            let arguments = Arguments { keep: u32::from(!integers), ..outward };
+            self.stream.dispatch(shader, None, &arguments, [jobs.count, TILE, 1]);
+        }
+        launch(self, down, outward, 1);
+    }
+}

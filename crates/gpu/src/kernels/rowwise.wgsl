@@ -1,0 +1,156 @@
+// The operations that make each row of a result from the same row of their inputs.
+
+struct Arguments {
+    kind: u32,
+    // The rows that change.
+    rows: u32,
+    width: u32,
+    x: u32,
+    x_stride: u32,
+    // Rows that are read, or NONE.
+    first: u32,
+    first_stride: u32,
+    second: u32,
+    // A vector, or NONE.
+    vector: u32,
+    // The floats of the vector or of a row of `first`, which repeat; the columns of a softmax.
+    period: u32,
+    streams: u32,
+    centered: u32,
+    // A value, a scale or an epsilon.
+    scalar: f32,
+    gate_scale: f32,
+}
+var<immediate> arguments: Arguments;
+
+fn group_index(group: vec3<u32>) -> u32 {
+    return group.y * GRID_WIDTH + group.x;
+}
+
+fn operand(row: u32, column: u32) -> f32 {
+    if arguments.vector != NONE {
+        return vectors[arguments.vector + column % arguments.period];
+    }
+    if arguments.first != NONE {
+        return arena[arguments.first + row * arguments.first_stride + column % arguments.period];
+    }
+    return arguments.scalar;
+}
+
+fn merged_streams(row: u32, column: u32) -> f32 {
+    var sum = 0.0;
+    for (var stream = 0u; stream < arguments.streams; stream++) {
+        let at = (row * arguments.streams + stream) * arguments.width + column;
+        sum = fma(sigmoid(arena[arguments.second + at]), arena[arguments.first + at], sum);
+    }
+    return sum / f32(arguments.streams);
+}
+
+// A thread for each float.
+@compute @workgroup_size(THREADS)
+fn change(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let index = group_index(group) * THREADS + thread;
+    let row = index / arguments.width;
+    let column = index % arguments.width;
+    if row >= arguments.rows {
+        return;
+    }
+    let at = arguments.x + row * arguments.x_stride + column;
+    var x = arena[at];
+    switch arguments.kind {
+        case REPLACE: { x = operand(row, column); }
+        case ADD: { x += operand(row, column); }
+        case MULTIPLY: { x *= operand(row, column); }
+        case SIGMOID: { x = sigmoid(arguments.scalar * x); }
+        case SILU: { x = silu(arguments.scalar * x); }
+        case GELU: { x = gelu(arguments.scalar * x); }
+        case MERGE_STREAMS: { x = merged_streams(row, column); }
+        case ADD_TO_STREAMS, default: {
+            let gate = arena[arguments.second + row * arguments.streams + column / arguments.period];
+            x = fma(arguments.scalar * sigmoid(arguments.gate_scale * gate), operand(row, column), x);
+        }
+    }
+    arena[at] = x;
+}
+
+// The others have a workgroup for each row. Here a row is one of the `streams` groups of a token.
+@compute @workgroup_size(THREADS)
+fn normalize_groups(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let row = group_index(group);
+    if row >= arguments.rows {
+        return;
+    }
+    let width = arguments.width;
+    let source = arguments.first + row * width;
+    var mean = 0.0;
+    if arguments.centered != 0u {
+        for (var column = thread; column < width; column += THREADS) {
+            mean += arena[source + column];
+        }
+        mean = workgroup_sum(thread, mean) / f32(width);
+    }
+    var squares = 0.0;
+    for (var column = thread; column < width; column += THREADS) {
+        let x = arena[source + column] - mean;
+        squares = fma(x, x, squares);
+    }
+    let factor = inverseSqrt(workgroup_sum(thread, squares) / f32(width) + arguments.scalar);
+    for (var column = thread; column < width; column += THREADS) {
+        var x = (arena[source + column] - mean) * factor;
+        if arguments.vector != NONE {
+            x *= operand(row, row % arguments.streams * width + column);
+        }
+        arena[arguments.x + row * width + column] = x;
+    }
+}
+
+var<workgroup> top_key: atomic<i32>;
+
+@compute @workgroup_size(THREADS)
+fn softmax(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    if group_index(group) >= arguments.rows {
+        return;
+    }
+    let row = arguments.x + group_index(group) * arguments.width;
+    var key = LOWEST_KEY;
+    if thread == 0u {
+        atomicStore(&top_key, key);
+    }
+    for (var column = thread; column < arguments.period; column += THREADS) {
+        key = max(key, key_of(arena[row + column]));
+    }
+    workgroupBarrier();
+    atomicMax(&top_key, key);
+    workgroupBarrier();
+    let top = float_of(atomicLoad(&top_key));
+    var sum = 0.0;
+    for (var column = thread; column < arguments.period; column += THREADS) {
+        sum += exp(max(arena[row + column] - top, -200.0));
+    }
+    let factor = 1.0 / workgroup_sum(thread, sum);
+    for (var column = thread; column < arguments.width; column += THREADS) {
+        var share = 0.0;
+        if column < arguments.period {
+            share = exp(max(arena[row + column] - top, -200.0)) * factor;
+        }
+        arena[row + column] = share;
+    }
+}
+
+// A row is one stream, of `period` floats, and has one float of result.
+@compute @workgroup_size(THREADS)
+fn match_streams(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let row = group_index(group);
+    if row >= arguments.rows {
+        return;
+    }
+    var sum = 0.0;
+    for (var column = thread; column < arguments.period; column += THREADS) {
+        let at = row * arguments.period + column;
+        sum = fma(arena[arguments.first + at], arena[arguments.second + at], sum);
+    }
+    let matched = workgroup_sum(thread, sum) * inverseSqrt(f32(arguments.period));
+    if thread == 0u {
+        arena[arguments.x + row] = sign(matched) * sqrt(max(abs(matched), 1e-6));
+    }
+}
