@@ -27,27 +27,25 @@ fn fetch(stretch: Stretch, thread: u32) -> mat4x4<f32> {
     return mat4x4(low[0], low[1], high[0], high[1]);
 }
 
-fn stage4(stretch: Stretch, columns: vec4<u32>, x: vec4<f32>) {
+fn stage4(columns: vec4<u32>, x: vec4<f32>) {
     let places = columns + columns / 32u;
     staged[places.x] = x.x;
     staged[places.y] = x.y;
     staged[places.z] = x.z;
     staged[places.w] = x.w;
-    if stretch.kept != NONE {
-        for (var index = 0u; index < 4u; index++) {
-            if columns[index] < stretch.runs * 32u {
-                arena[stretch.kept + stretch.first_run * 32u + columns[index]] = x[index];
-            }
-        }
-    }
 }
 
 fn stage(stretch: Stretch, thread: u32, fetched: mat4x4<f32>) {
-    stage4(stretch, columns_of(thread, 0u), finish4(fetched[0], fetched[1], stretch.factor));
+    stage4(columns_of(thread, 0u), finish4(fetched[0], fetched[1], stretch.factor));
     if stretch.runs > MOST_LANES / 2u {
-        stage4(stretch, columns_of(thread, 1u), finish4(fetched[2], fetched[3], stretch.factor));
+        stage4(columns_of(thread, 1u), finish4(fetched[2], fetched[3], stretch.factor));
     }
     workgroupBarrier();
+    if stretch.kept != NONE {
+        for (var column = thread; column < stretch.runs * 32u; column += THREADS) {
+            arena[stretch.kept + stretch.first_run * 32u + column] = staged[column + column / 32u];
+        }
+    }
 }
 
 fn staged4(at: u32) -> vec4<f32> {

@@ -19,45 +19,35 @@ struct Lane {
     run: u32,
 }
 
-struct FourRuns {
-    a: Quants,
-    b: Quants,
-    c: Quants,
-    d: Quants,
-}
-
 fn set_term(lane: Lane, row: u32, term: f32) {
     terms[row * (lane.lanes + 1u) + lane.index] = select(0.0, term, lane.index == lane.input);
 }
 
-fn decode_four(task: Task, lane: Lane, rows: vec4<u32>) -> FourRuns {
-    let runs = lane.run + min(rows, vec4(task.rows - 1u)) * arguments.runs;
-    let planes = task.planes;
-    return FourRuns(decode(planes, runs.x), decode(planes, runs.y), decode(planes, runs.z), decode(planes, runs.w));
-}
-
+// Four rows at a time, so that their loads are under way together.
 fn integer_terms(task: Task, stretch: Stretch, lane: Lane, thread: u32) {
-    var rows = lane.team + lane.teams * vec4(0u, 1u, 2u, 3u);
     let fetched = fetch(stretch, thread);
-    var w = decode_four(task, lane, rows);
-    stage(stretch, thread, fetched);
-    if lane.team == 0u {
-        let x = round_run(staged_run(lane.input));
-        inputs[thread] = x;
-        scales[thread] = x.factors.x;
-    }
-    workgroupBarrier();
-    let x = inputs[lane.index];
-    loop {
-        set_term(lane, rows.x, integer_term(w.a, x));
-        set_term(lane, rows.y, integer_term(w.b, x));
-        set_term(lane, rows.z, integer_term(w.c, x));
-        set_term(lane, rows.w, integer_term(w.d, x));
-        rows += 4u * lane.teams;
-        if rows.x >= task.rows {
-            break;
+    var x: Rounded;
+    for (var first = 0u; first < task.rows; first += 4u * lane.teams) {
+        let rows = first + lane.team + lane.teams * vec4(0u, 1u, 2u, 3u);
+        let runs = lane.run + min(rows, vec4(task.rows - 1u)) * arguments.runs;
+        let a = decode(task.planes, runs.x);
+        let b = decode(task.planes, runs.y);
+        let c = decode(task.planes, runs.z);
+        let d = decode(task.planes, runs.w);
+        if first == 0u {
+            stage(stretch, thread, fetched);
+            if lane.team == 0u {
+                let own = round_run(staged_run(lane.input));
+                inputs[thread] = own;
+                scales[thread] = own.factors.x;
+            }
+            workgroupBarrier();
+            x = inputs[lane.index];
         }
-        w = decode_four(task, lane, rows);
+        set_term(lane, rows.x, integer_term(a, x));
+        set_term(lane, rows.y, integer_term(b, x));
+        set_term(lane, rows.z, integer_term(c, x));
+        set_term(lane, rows.w, integer_term(d, x));
     }
 }
 
@@ -66,21 +56,19 @@ fn chain16(w: mat4x4<f32>, x: mat4x4<f32>, sum: f32) -> f32 {
 }
 
 fn float_terms(task: Task, stretch: Stretch, lane: Lane, thread: u32) {
-    var row = lane.team;
     let fetched = fetch(stretch, thread);
-    var w = float_run(task, lane.run + min(row, task.rows - 1u) * arguments.runs);
-    stage(stretch, thread, fetched);
-    if lane.team == 0u {
-        scales[thread] = arguments.one;
-    }
-    let x = staged_run(lane.input);
-    loop {
-        set_term(lane, row, chain16(w.high, x.high, chain16(w.low, x.low, 0.0)));
-        row += lane.teams;
-        if row >= task.rows {
-            break;
+    var x: Run;
+    for (var first = 0u; first < task.rows; first += lane.teams) {
+        let row = first + lane.team;
+        let w = float_run(task, lane.run + min(row, task.rows - 1u) * arguments.runs);
+        if first == 0u {
+            stage(stretch, thread, fetched);
+            if lane.team == 0u {
+                scales[thread] = arguments.one;
+            }
+            x = staged_run(lane.input);
         }
-        w = float_run(task, lane.run + row * arguments.runs);
+        set_term(lane, row, chain16(w.high, x.high, chain16(w.low, x.low, 0.0)));
     }
 }
 
@@ -113,8 +101,8 @@ fn matvec(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
 
         if thread < task.rows {
             // The zeros past the last run change nothing.
-            for (var first = 0u; first < runs; first += FEWEST_LANES) {
-                for (var step = 0u; step < FEWEST_LANES; step++) {
+            for (var first = 0u; first < runs; first += 8u) {
+                for (var step = 0u; step < 8u; step++) {
                     total = fma(terms[thread * (lanes + 1u) + first + step], scales[first + step], total);
                 }
             }

@@ -10,25 +10,21 @@ fn first_member(thread: u32) -> u32 {
     return thread / LANES * 4u;
 }
 
-// Each column of `upper` and of `lower` belongs to one member.
+// Each column of `upper` and of `lower` belongs to one member. The results move up as they are
+// stored, since an index that is not constant would take them out of the registers.
 fn store_tile(task: Task, thread: u32, upper: mat4x4<f32>, lower: mat4x4<f32>) {
-    let index = first_member(thread);
-    store_member(task, index, thread % LANES, upper[0], lower[0]);
-    store_member(task, index + 1u, thread % LANES, upper[1], lower[1]);
-    store_member(task, index + 2u, thread % LANES, upper[2], lower[2]);
-    store_member(task, index + 3u, thread % LANES, upper[3], lower[3]);
-}
-
-fn store_member(task: Task, index: u32, lane: u32, upper: vec4<f32>, lower: vec4<f32>) {
-    if index >= task.count {
-        return;
-    }
-    let member = member_of(task, index);
-    for (var step = 0u; step < 8u; step++) {
-        let row = lane + LANES * step;
-        if row < task.rows {
-            let result = select(upper[step % 4u], lower[step % 4u], step >= 4u);
-            store(task, member, task.first_row + row, result);
+    var uppers = upper;
+    var lowers = lower;
+    for (var index = first_member(thread); index < min(task.count, first_member(thread) + 4u); index++) {
+        let member = member_of(task, index);
+        var next = uppers[0];
+        var later = lowers[0];
+        for (var row = thread % LANES; row < task.rows; row += LANES) {
+            store(task, member, task.first_row + row, next.x);
+            next = vec4(next.yzw, later.x);
+            later = later.yzww;
         }
+        uppers = mat4x4(uppers[1], uppers[2], uppers[3], uppers[3]);
+        lowers = mat4x4(lowers[1], lowers[2], lowers[3], lowers[3]);
     }
 }
