@@ -57,6 +57,7 @@ pub fn plan(arguments: &arguments::Plan) -> Result<()> {
             "estimated_decode_tokens_per_second": estimate.decode_tokens_per_second,
             "estimated_first_token_seconds": estimate.first_token_seconds,
             "download_bytes": download_bytes,
+            "has_draft_head": model.has_drafts(),
         }));
     }
     line(format_args!("{} on {} ({})", model.family(), plan.backend(), plan.device()))?;
@@ -65,6 +66,9 @@ pub fn plan(arguments: &arguments::Plan) -> Result<()> {
             "It is not here yet: `spillway pull {name}` downloads {}.",
             Bytes(bytes)
         ))?;
+    }
+    if !model.has_drafts() {
+        line("Its files have no draft head, so it decodes without drafts.")?;
     }
     let budgets = [
         ("--memory", Some(plan.memory_bytes()), false),
