@@ -6,7 +6,7 @@
 
 use std::mem::MaybeUninit;
 
-use super::blocks::{Blocks, Format, RUN, Shape, accumulate, dot_add};
+use super::blocks::{Blocks, Format, RUN, Scales, Shape, accumulate, dot_add};
 use super::product::Weights;
 use super::quantize::{STRETCH, Stretch};
 use super::simd::{Isa, Lanes, Octet, dot_steps, prefetch_bytes};
@@ -107,11 +107,12 @@ unsafe fn decode<S: Isa, B: Format>(
         N::store_int(vector.cast::<u8>().add(4 * lane), value);
     }
     let (vector, lane) = (row / S::Wide::COUNT, row % S::Wide::COUNT);
+    let mut scales = Scales::<S::Narrow>::new();
     let (groups, runs) = (B::Shape::GROUPS, B::Shape::WEIGHTS / RUN);
     for number in 0..count {
         let per_stretch = STRETCH / B::Shape::WEIGHTS;
         let (panel, block) = (panels.add(number / per_stretch), number % per_stretch);
-        let header = B::header::<S::Narrow>(&blocks);
+        let header = B::header(&blocks, &mut scales);
         let floats = [header.scale, header.offset];
         for part in 0..2 {
             let to = &raw mut (*panel).headers[block][vector][part];

@@ -2,21 +2,28 @@
 //! multipliers with four.
 //!
 //! Eight rows go together, a row to a lane, and each run of quants is multiplied as soon as it is
-//! decoded. The tokens share the decoding. The rows are adjacent in memory, so the next eight are
-//! prefetched as one linear stream.
+//! decoded. The tokens share the decoding. The matrix is cut into eight bands, and each lane works
+//! down its own: a core reads eight streams from memory much faster than it reads one.
 
-use super::blocks::{Blocks, Format, RUN, Shape, Words, accumulate, dot_add};
+use std::ops::Range;
+
+use super::blocks::{Blocks, Format, RUN, Scales, Shape, Words, accumulate, dot_add};
 use super::product::Weights;
 use super::quantize::{STRETCH, Stretch};
 use super::simd::{Isa, Octet, dot_steps, prefetch_bytes};
-use crate::grid::Grid;
+use crate::grid::{Grid, run};
 
-/// The most tokens that share the unpacking. Their sums and operands fill AVX2's registers.
+/// The most tokens that share the decoding. Their sums and operands fill AVX2's registers.
 const TOKENS: usize = 4;
 
-/// Beyond the next eight rows, so that the last of them does not arrive late. Up to four times
-/// this measures the same.
-const LEAD_BYTES: usize = 1024;
+/// Rows of each band that are done at a time, so that further tokens find them in the cache.
+const BATCH_ROWS: usize = 8;
+
+/// How far each band is prefetched beyond the current block.
+const LEAD_BYTES: usize = 384;
+
+/// Runs between prefetches: enough that few lines are asked for twice.
+const PREFETCH_RUNS: usize = 4;
 
 /// Fills the columns of `out` from `first_row` on.
 pub fn matvec<S: Isa, B: Format>(
@@ -28,87 +35,98 @@ pub fn matvec<S: Isa, B: Format>(
 ) {
     let mut row = first_row;
     while row < weights.rows {
-        let rows = if row + 8 <= weights.rows { 8 } else { 1 };
-        for (number, tokens) in tokens.chunks(TOKENS).enumerate() {
-            let kernel = match tokens.len() {
-                1 => tile::<S, B, 1>,
-                2 => tile::<S, B, 2>,
-                3 => tile::<S, B, 3>,
-                _ => tile::<S, B, TOKENS>,
-            };
-            kernel(isa, out, [number * TOKENS, row, rows], &weights, input, tokens);
+        // An odd height keeps the lanes out of each other's sets in the cache. With none, every
+        // lane takes the same row.
+        let most = (weights.rows - row) / 8;
+        let band_rows = if most == 0 { 0 } else { (most - 1) | 1 };
+        let rows = band_rows.max(1);
+        for batch in 0..rows.div_ceil(BATCH_ROWS) {
+            let some = run(batch, BATCH_ROWS, rows);
+            for (number, tokens) in tokens.chunks(TOKENS).enumerate() {
+                let kernel = match tokens.len() {
+                    1 => tiles::<S, B, 1>,
+                    2 => tiles::<S, B, 2>,
+                    3 => tiles::<S, B, 3>,
+                    _ => tiles::<S, B, TOKENS>,
+                };
+                let lanes = (row + some.start..row + some.end, band_rows);
+                kernel(isa, (out, number * TOKENS), lanes, &weights, input, tokens);
+            }
         }
-        row += rows;
+        row += (8 * band_rows).max(1);
     }
 }
 
-/// Multiplies eight `rows` or one, from `row` on, by `T` tokens, into `out` from `first` on.
-fn tile<S: Isa, B: Format, const T: usize>(
+/// Multiplies `rows` of the first band, and the same rows of the others, by `T` tokens. Their
+/// results go to the rows of `out` from `first` on.
+fn tiles<S: Isa, B: Format, const T: usize>(
     isa: S,
-    out: &mut Grid,
-    [first, row, rows]: [usize; 3],
+    (out, first): (&mut Grid, usize),
+    (rows, band_rows): (Range<usize>, usize),
     weights: &Weights,
     input: &[Stretch],
     tokens: &[u32],
 ) {
-    assert!(row + rows <= weights.rows);
+    assert!(rows.end + 7 * band_rows <= weights.rows && weights.rows == out.width());
     let (count, stretches) =
         (weights.columns / B::Shape::WEIGHTS, weights.columns.div_ceil(STRETCH));
     let inputs: [_; T] = std::array::from_fn(|token| {
         input[tokens[token] as usize * stretches..][..stretches].as_ptr()
     });
-    let mut blocks = weights.blocks(row);
-    if rows != 8 {
-        blocks.strides = [0; 3];
-    }
-    let ahead = 8 * blocks.strides[0] + LEAD_BYTES;
-    let sums = isa.enter(
+    let outputs: [_; T] = std::array::from_fn(|token| out.row(first + token).as_mut_ptr());
+    let mut blocks = weights.blocks(rows.start);
+    blocks.strides = blocks.strides.map(|stride| stride * band_rows);
+    isa.enter(
         #[inline(always)]
-        // SAFETY: `isa` vouches for the instructions. The strides reach eight rows that exist, or
-        // one row eight times, and a row and each input have `count` blocks.
-        || unsafe { eight_rows::<S::Narrow, B, T>(blocks, count, inputs, ahead) },
+        // SAFETY: `isa` vouches for the instructions. The assertion covers the lanes' rows and
+        // their outputs, and a row and each input have `count` blocks.
+        || unsafe {
+            let mut turn = 0;
+            for row in rows {
+                let sums = eight_rows::<S::Narrow, B, T>(&mut blocks, count, inputs, &mut turn);
+                for token in 0..T {
+                    for lane in 0..8 {
+                        outputs[token].add(row + lane * band_rows).write(sums[token][lane]);
+                    }
+                }
+            }
+        },
     );
-    for (token, sums) in sums.iter().enumerate() {
-        match out.row(first + token)[row..].first_chunk_mut().filter(|_| rows == 8) {
-            Some(eight) => *eight = *sums,
-            None => out.row(first + token)[row] = sums[0],
-        }
-    }
 }
 
+/// Leaves `blocks` at the start of the next rows. The lanes take `turn`s to be prefetched.
 #[inline(always)]
 unsafe fn eight_rows<N: Octet, B: Format, const T: usize>(
-    mut blocks: Blocks,
+    blocks: &mut Blocks,
     count: usize,
     inputs: [*const Stretch; T],
-    ahead_bytes: usize,
+    turn: &mut usize,
 ) -> [[f32; 8]; T] {
     let (weights, groups) = (B::Shape::WEIGHTS, B::Shape::GROUPS);
-    let mut upcoming = blocks.planes[0].wrapping_add(ahead_bytes);
-    for plane in 1..3 {
-        if B::steps(blocks.float)[plane] > 0 {
-            let bytes = 8 * blocks.strides[plane];
-            prefetch_bytes(blocks.planes[plane].wrapping_add(bytes), bytes);
-        }
-    }
+    let mut scales = Scales::<N>::new();
     let (mut multipliers, mut minimums) = ([N::splat_int(0); 16], [N::splat_int(0); 8]);
     let mut sums = [N::splat(0.0); T];
     for number in 0..count {
         let (stretch, block) = (number / (STRETCH / weights), number % (STRETCH / weights));
-        let header = B::header::<N>(&blocks);
+        let header = B::header(blocks, &mut scales);
         if groups > 1 {
             for group in 0..groups {
                 multipliers[group] = N::multiplier(header.multiplier(group));
             }
         }
-        let mut products = [N::splat_int(0); T];
+        let (mut products, mut runs) = ([N::splat_int(0); T], 0_usize);
         B::quants::<N>(
-            &blocks,
+            blocks,
             #[inline(always)]
             |run, words| {
-                let step_bytes = 8 * B::BYTES * RUN / weights;
-                prefetch_bytes(upcoming, step_bytes);
-                upcoming = upcoming.wrapping_add(step_bytes);
+                let period = PREFETCH_RUNS.min(weights / RUN);
+                if runs.is_multiple_of(period) {
+                    let ahead = *turn % 8 * blocks.strides[0] + B::BYTES + LEAD_BYTES;
+                    let bytes = 8 * B::BYTES * RUN * period / weights;
+                    prefetch_bytes(blocks.planes[0].wrapping_add(ahead), bytes);
+                    *turn += 1;
+                }
+                runs += 1;
                 let multiplier = multipliers[run * RUN / B::Shape::GROUP];
                 for token in 0..T {
                     let quants = (*inputs[token].add(stretch)).quants.as_ptr();

@@ -52,11 +52,12 @@ impl<'a> Weights<'a> {
             Encoding::Affine { float, .. } | Encoding::Float(float) => float,
             _ => Float::F16,
         };
-        let mut planes = [std::ptr::null(); 3];
+        let (mut planes, mut ends) = ([std::ptr::null(); 3], [std::ptr::null(); 3]);
         for plane in 0..3 {
-            planes[plane] = self.planes[plane][row * self.strides[plane]..].as_ptr();
+            let rest = self.planes[plane][row * self.strides[plane]..].as_ptr_range();
+            (planes[plane], ends[plane]) = (rest.start, rest.end);
         }
-        Blocks { planes, strides: self.strides, float }
+        Blocks { planes, strides: self.strides, ends, float }
     }
 }
 

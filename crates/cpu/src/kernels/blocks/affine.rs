@@ -2,7 +2,7 @@
 
 use spillway_formats::Float;
 
-use super::{Blocks, Format, Header, RUN, Sizes, Words, nibbles, xor};
+use super::{Blocks, Format, Header, RUN, Scales, Sizes, Words, nibbles, xor};
 use crate::kernels::simd::Octet;
 
 /// With four bits, the low nibbles are the even weights, and the input is arranged to match.
@@ -18,10 +18,21 @@ impl<const BITS: usize, const WEIGHTS: usize> Format for Affine<BITS, WEIGHTS> {
     }
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
-        let (scale, bias) = (floats::<N>(blocks, 1), floats::<N>(blocks, 2));
-        // Making the bytes signed takes 128 from each.
-        Header::plain(scale, if BITS == 8 { N::fma(scale, N::splat(128.0), bias) } else { bias })
+    unsafe fn header<N: Octet>(blocks: &Blocks, scales: &mut Scales<N>) -> Header<N> {
+        let mut header = scales.next(
+            #[inline(always)]
+            |floats| {
+                for part in 0..2 {
+                    widen::<N>(blocks.scale_words::<N>(1 + part), blocks.float, floats, part);
+                }
+                16 / blocks.float.bytes()
+            },
+        );
+        if BITS == 8 {
+            // Making the bytes signed takes 128 from each.
+            header.offset = N::fma(header.scale, N::splat(128.0), header.offset);
+        }
+        header
     }
 
     #[inline(always)]
@@ -38,11 +49,22 @@ impl<const BITS: usize, const WEIGHTS: usize> Format for Affine<BITS, WEIGHTS> {
     }
 }
 
+/// Writes each float of `words` to one `part` of its own pair.
 #[inline(always)]
-unsafe fn floats<N: Octet>(blocks: &Blocks, plane: usize) -> N::F {
-    match blocks.float {
-        Float::F32 => N::load(blocks.column(plane, 0).as_ptr()),
-        Float::F16 => N::load_f16(blocks.column(plane, 0).as_ptr()),
-        Float::Bf16 => N::load_bf16(blocks.column(plane, 0).as_ptr()),
+unsafe fn widen<N: Octet>(words: Words<N>, float: Float, pairs: *mut [N::F; 2], part: usize) {
+    for word in 0..4 {
+        let bits = words[word];
+        let [first, second] = match float {
+            Float::F32 => {
+                (*pairs.add(word))[part] = N::as_float(bits);
+                continue;
+            }
+            Float::F16 => N::split_f16(bits),
+            Float::Bf16 => {
+                [N::as_float(N::shift_left(bits, 16)), N::as_float(N::and(bits, 0xffff_0000))]
+            }
+        };
+        (*pairs.add(2 * word))[part] = first;
+        (*pairs.add(2 * word + 1))[part] = second;
     }
 }

@@ -4,7 +4,7 @@ use spillway_formats::Float;
 use spillway_formats::codebooks::{IQ3_GRID, IQ4_VALUES, MXFP4_VALUES};
 
 use super::simple::centred;
-use super::{Blocks, CENTRED_TOPS, Format, Header, RUN, Sizes, Words, flags, nibbles, xor};
+use super::{Blocks, CENTRED_TOPS, Format, Header, RUN, Scales, Sizes, Words, flags, nibbles, xor};
 use crate::kernels::simd::Octet;
 
 /// Puts the two runs from `first` on: the values of the low nibbles, then those of the high ones.
@@ -44,7 +44,7 @@ impl Format for Iq4Nl {
     const BYTES: usize = 18;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         centred(blocks, 0.0)
     }
 
@@ -63,7 +63,7 @@ impl Format for Iq4Xs {
     const BYTES: usize = 136;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         let [first, lows, ..] = blocks.words::<N>(0);
         let mut multipliers = nibbles_in_order::<N>(lows);
         for word in 0..2 {
@@ -72,13 +72,21 @@ impl Format for Iq4Xs {
             let tops = N::or(N::and(pairs, 0x0c03), N::and(N::shift_right(pairs, 4), 0x0c03_0000));
             multipliers[word] = N::or(multipliers[word], N::look_up_bytes(&CENTRED_TOPS, tops));
         }
-        Header::centred(N::split_f16(first)[0], 0.0, multipliers)
+        Header::centred(blocks.half::<N>(0), 0.0, multipliers)
     }
 
     #[inline(always)]
     unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
-        for group in 0..8 {
-            put_values::<N>(&IQ4_VALUES, blocks.words::<N>(8 + RUN * group), 2 * group, &mut put);
+        for pair in 0..4 {
+            unrolled!(for odd in [0, 1] {
+                let group = 2 * pair + odd;
+                put_values::<N>(
+                    &IQ4_VALUES,
+                    blocks.words::<N>(8 + RUN * group),
+                    2 * group,
+                    &mut put,
+                );
+            });
         }
     }
 }
@@ -106,7 +114,7 @@ impl Format for Iq3S {
     const BYTES: usize = 110;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         let mut multipliers = nibbles_in_order::<N>(blocks.words::<N>(94)[3]);
         for word in 0..2 {
             let doubled = N::shift_left(multipliers[word], 1);
@@ -177,7 +185,7 @@ impl Format for Mxfp4 {
     const BYTES: usize = 17;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         mxfp4_header(blocks.words::<N>(0)[0])
     }
 
@@ -201,8 +209,20 @@ impl Format for Mxfp4Planar {
     }
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
-        mxfp4_header(N::round(N::load_i8(blocks.column(1, 0).as_ptr())))
+    unsafe fn header<N: Octet>(blocks: &Blocks, scales: &mut Scales<N>) -> Header<N> {
+        scales.next(
+            #[inline(always)]
+            |floats| {
+                let words = blocks.scale_words::<N>(1);
+                for word in 0..4 {
+                    for byte in 0..4 {
+                        let header = mxfp4_header::<N>(N::shift_right(words[word], 8 * byte));
+                        floats.add(4 * word + byte).write([header.scale, header.offset]);
+                    }
+                }
+                16
+            },
+        )
     }
 
     #[inline(always)]

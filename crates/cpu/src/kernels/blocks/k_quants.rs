@@ -3,7 +3,7 @@
 //! They are laid out in pieces of 32 weights, each a field of the same 32 bytes. So a piece is two
 //! runs, one on each `side` of those bytes.
 
-use super::{Blocks, CENTRED_TOPS, Format, Header, RUN, Sizes, Words, field, nibbles, xor};
+use super::{Blocks, CENTRED_TOPS, Format, Header, RUN, Scales, Sizes, Words, field, nibbles, xor};
 use crate::kernels::simd::Octet;
 
 /// The header of a format that has its scale and its negated offset in one word, as `f16`s.
@@ -25,7 +25,7 @@ impl Format for Q2K {
     const BYTES: usize = 84;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         let (groups, floats) = (blocks.words::<N>(0), blocks.words::<N>(68)[3]);
         with_minimums(floats, nibbles::<N>(groups, 0), nibbles::<N>(groups, 1))
     }
@@ -51,7 +51,7 @@ impl Format for Q3K {
     const BYTES: usize = 110;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         let words = blocks.words::<N>(92);
         let mut multipliers = words;
         for word in 0..4 {
@@ -103,7 +103,7 @@ impl Format for Q4K {
     const BYTES: usize = 144;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         six_bit_header(blocks)
     }
 
@@ -127,7 +127,7 @@ impl Format for Q5K {
     const BYTES: usize = 176;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         six_bit_header(blocks)
     }
 
@@ -154,7 +154,7 @@ impl Format for Q6K {
     const BYTES: usize = 210;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         Header::centred(blocks.half::<N>(208), 32.0, blocks.words::<N>(192))
     }
 

@@ -21,16 +21,18 @@ macro_rules! unrolled {
 mod affine;
 mod coded;
 mod k_quants;
+mod scales;
 mod simple;
 
 pub use affine::Affine;
 pub use coded::{Iq3S, Iq4Nl, Iq4Xs, Mxfp4, Mxfp4Planar};
 pub use k_quants::{Q2K, Q3K, Q4K, Q5K, Q6K};
+pub use scales::Scales;
 pub use simple::{Q4_0, Q5_0, Q5_1, Q8_0};
 use spillway_formats::Float;
 
 use super::quantize::Stretch;
-use super::simd::{Lanes, Octet};
+use super::simd::{Lanes, Octet, hidden};
 
 /// Adjacent weights that are decoded together: the smallest group of any format.
 pub const RUN: usize = 16;
@@ -45,6 +47,8 @@ pub struct Blocks {
     pub planes: [*const u8; 3],
     /// From row to row, in each plane.
     pub strides: [usize; 3],
+    /// Where each plane ends.
+    pub ends: [*const u8; 3],
     /// The type of the scales and biases, if they have planes of their own.
     pub float: Float,
 }
@@ -54,7 +58,9 @@ impl Blocks {
     pub fn advance<B: Format>(&mut self) {
         let steps = B::steps(self.float);
         for plane in 0..3 {
-            self.planes[plane] = self.planes[plane].wrapping_add(steps[plane]);
+            if steps[plane] > 0 {
+                self.planes[plane] = self.planes[plane].wrapping_add(hidden(steps[plane]));
+            }
         }
     }
 
@@ -64,20 +70,11 @@ impl Blocks {
         N::load_columns(self.planes[0].add(start), self.strides[0])
     }
 
-    /// The `f16` that each block has at `start`.
+    /// The `f16` that each block has at `start`, which is even.
     #[inline(always)]
     unsafe fn half<N: Octet>(&self, start: usize) -> N::F {
-        N::load_f16(self.column(0, start).as_ptr())
-    }
-
-    #[inline(always)]
-    unsafe fn column<T: Copy + Default>(&self, plane: usize, start: usize) -> [T; 8] {
-        let mut column = [T::default(); 8];
-        for row in 0..8 {
-            let from = self.planes[plane].add(row * self.strides[plane] + start);
-            column[row] = from.cast::<T>().read_unaligned();
-        }
-        column
+        let first = start.saturating_sub(14);
+        N::split_f16(self.words::<N>(first)[(start - first) / 4])[(start - first) / 2 % 2]
     }
 }
 
@@ -150,7 +147,8 @@ pub trait Format {
         [Self::BYTES, 0, 0]
     }
 
-    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N>;
+    /// The blocks of a row must be taken in order, with the same `scales`.
+    unsafe fn header<N: Octet>(blocks: &Blocks, scales: &mut Scales<N>) -> Header<N>;
 
     /// Gives `put` the number and the quants, a byte each, of every run, in any order.
     unsafe fn quants<N: Octet>(blocks: &Blocks, put: impl FnMut(usize, Words<N>));

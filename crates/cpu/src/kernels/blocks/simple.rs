@@ -1,6 +1,6 @@
 //! GGUF's blocks of 32 evenly spaced weights. Each opens with its scale as an `f16`.
 
-use super::{Blocks, Format, Header, RUN, Sizes, Words, flags, nibbles, xor};
+use super::{Blocks, Format, Header, RUN, Scales, Sizes, Words, flags, nibbles, xor};
 use crate::kernels::simd::Octet;
 
 /// The header of a format whose quants are centred on `zero`.
@@ -18,7 +18,7 @@ impl Format for Q8_0 {
     const BYTES: usize = 34;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         centred(blocks, 0.0)
     }
 
@@ -38,7 +38,7 @@ impl Format for Q4_0 {
     const BYTES: usize = 18;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         centred(blocks, 8.0)
     }
 
@@ -68,7 +68,7 @@ impl Format for Q5_0 {
     const BYTES: usize = 22;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         centred(blocks, 16.0)
     }
 
@@ -86,7 +86,7 @@ impl Format for Q5_1 {
     const BYTES: usize = 24;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks) -> Header<N> {
+    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         let [scale, offset] = N::split_f16(blocks.words::<N>(0)[0]);
         Header::plain(scale, offset)
     }

@@ -116,14 +116,12 @@ impl Octet for Ymm {
             _mm256_srl_epi32(a, _mm_cvtsi32_si128(bits as i32))
         }
         fn high_bytes(a: __m256i) -> __m256i { _mm256_srai_epi16::<8>(a) }
+        fn as_float(a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
         fn split_f16(a: __m256i) -> [__m256; 2] {
             let order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
             let sorted = _mm256_shuffle_epi8(a, _mm256_broadcastsi128_si256(order));
-            let (low, high) = (_mm256_castsi256_si128(sorted), _mm256_extracti128_si256::<1>(sorted));
-            [
-                _mm256_cvtph_ps(_mm_unpacklo_epi64(low, high)),
-                _mm256_cvtph_ps(_mm_unpackhi_epi64(low, high)),
-            ]
+            let both = _mm256_permute4x64_epi64::<0b11_01_10_00>(sorted);
+            [_mm256_cvtph_ps(_mm256_castsi256_si128(both)), _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(both))]
         }
 
         fn pick_bytes(a: __m256i, order: [u8; 4]) -> __m256i {
@@ -143,14 +141,12 @@ impl Octet for Ymm {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), indices)
         }
         fn look_up_words(table: *const u32, indices: *const [u16; 2], half: usize) -> __m256i {
-            let mut lanes = [_mm256_setzero_si256(); 8];
+            // A gather is slow on Zen 3, and on Intel processors with the Downfall mitigation.
+            let mut lanes = [0; 8];
             for lane in 0..8 {
-                lanes[lane] = Self::splat_int(*table.add((*indices.add(lane))[half].into()) as i32);
+                lanes[lane] = *table.add((*indices.add(lane))[half].into());
             }
-            let [a, b, c, d, e, f, g, h] = lanes;
-            let low = _mm256_blend_epi32::<0x0c>(_mm256_blend_epi32::<0x02>(a, b), _mm256_blend_epi32::<0x08>(c, d));
-            let high = _mm256_blend_epi32::<0xc0>(_mm256_blend_epi32::<0x20>(e, f), _mm256_blend_epi32::<0x80>(g, h));
-            _mm256_blend_epi32::<0xf0>(low, high)
+            Self::load_int(lanes.as_ptr().cast())
         }
         fn evens_first(a: __m256i) -> __m256i {
             let order = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);

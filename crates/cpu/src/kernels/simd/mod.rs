@@ -106,6 +106,8 @@ pub trait Octet: Lanes {
     unsafe fn shift_right(a: Self::I, bits: usize) -> Self::I;
     /// The high byte of each half of a lane, widened with its sign to fill that half.
     unsafe fn high_bytes(a: Self::I) -> Self::I;
+    /// The same bits.
+    unsafe fn as_float(a: Self::I) -> Self::F;
     /// The `f16` in each lane's low half, and the one in its high half.
     unsafe fn split_f16(a: Self::I) -> [Self::F; 2];
 
@@ -136,6 +138,17 @@ pub const fn dot_steps<L: Lanes>(bits: usize) -> usize {
         (true, 8) => 1,
         (true, _) => 128 >> bits,
     }
+}
+
+/// `step` itself. Where the optimiser sees a pointer's step, it makes a pointer of its own for each
+/// row, and runs out of registers.
+#[inline(always)]
+pub fn hidden(mut step: usize) -> usize {
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) step, options(nomem, nostack, preserves_flags))
+    };
+    step
 }
 
 /// Asks for the cache line of an address, which need not be valid.

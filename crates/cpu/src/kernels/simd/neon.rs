@@ -122,6 +122,7 @@ impl Octet for Pair {
             let widened = both!(vshrq_n_s16::<8>, halves);
             both!(vreinterpretq_s32_s16, widened)
         }
+        fn as_float(a: I) -> F { both!(vreinterpretq_f32_s32, a) }
         fn split_f16(a: I) -> [F; 2] {
             let [low, high] = both!(vreinterpretq_u16_s32, a);
             [widen_f16(vuzp1q_u16(low, high)), widen_f16(vuzp2q_u16(low, high))]

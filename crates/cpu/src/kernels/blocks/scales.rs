@@ -1,0 +1,61 @@
+//! Scales and biases that have planes of their own. They are read 16 bytes of a row at a time.
+
+use std::mem::MaybeUninit;
+
+use super::{Blocks, Header, Words};
+use crate::kernels::simd::{Octet, prefetch};
+
+/// These planes are read slowly, so two cache lines ahead is far.
+const LEAD_BYTES: usize = 128;
+
+pub struct Scales<N: Octet> {
+    /// The scale and the offset of some blocks in a row.
+    floats: MaybeUninit<[[N::F; 2]; 16]>,
+    taken: usize,
+    filled: usize,
+}
+
+impl<N: Octet> Scales<N> {
+    #[inline(always)]
+    pub fn new() -> Self {
+        Self { floats: MaybeUninit::uninit(), taken: 0, filled: 0 }
+    }
+
+    /// The next header. When there is none left, `fill` writes some and says how many.
+    #[inline(always)]
+    pub(super) unsafe fn next(&mut self, fill: impl FnOnce(*mut [N::F; 2]) -> usize) -> Header<N> {
+        let floats = self.floats.as_mut_ptr().cast::<[N::F; 2]>();
+        if self.taken == self.filled {
+            (self.taken, self.filled) = (0, fill(floats));
+        }
+        let [scale, offset] = floats.add(self.taken).read();
+        self.taken += 1;
+        Header::plain(scale, offset)
+    }
+}
+
+impl Blocks {
+    /// The next bytes of one of those planes, which may run on into other rows.
+    #[inline(always)]
+    pub(super) unsafe fn scale_words<N: Octet>(&self, plane: usize) -> Words<N> {
+        let (from, stride) = (self.planes[plane], self.strides[plane]);
+        for row in 0..8 {
+            prefetch(from.wrapping_add(row * stride + LEAD_BYTES));
+        }
+        let left_bytes = self.ends[plane].offset_from_unsigned(from);
+        if 7 * stride + 16 <= left_bytes {
+            return N::load_columns(from, stride);
+        }
+        let rest = std::slice::from_raw_parts(from, left_bytes);
+        N::load_columns(padded(rest, stride).as_ptr().cast(), 16)
+    }
+}
+
+/// 16 bytes from each of the last eight rows, with zeros where the plane ends.
+#[cold]
+#[inline(never)]
+fn padded(rest: &[u8], stride: usize) -> [[u8; 16]; 8] {
+    std::array::from_fn(|row| {
+        std::array::from_fn(|byte| rest.get(row * stride + byte).copied().unwrap_or(0))
+    })
+}
