@@ -1,0 +1,1 @@
+"""Writes a GGUF with a real model's shapes and random weights, for benchmarks."""

@@ -1,0 +1,76 @@
+"""Writes a GGUF with a real model's shapes and random weights. See docs/standins.md."""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from . import gemma, gpt_oss, qwen
+from .family import Model, Options
+from .tensors import Kind, Tensor, stored_bytes, write
+
+MODELS: dict[str, Callable[[Options], Model]] = {
+    "qwen3.6": partial(qwen.model, qwen.QWEN36),
+    "flash-next": partial(qwen.model, qwen.FLASH_NEXT),
+    "gemma4": gemma.model,
+    "gpt-oss-20b": partial(gpt_oss.model, 24, 32),
+    "gpt-oss-120b": partial(gpt_oss.model, 36, 128),
+}
+MAXIMUM_LAYERS = 64
+# llama.cpp counts the table's rows in 31 bits.
+MAXIMUM_NGRAM_ROWS = 100_000_000
+
+
+def part(tensor: Tensor) -> str:
+    if tensor.name.endswith("_exps.weight"):
+        return "experts"
+    return "table" if tensor.name == "per_layer_token_embd.weight" else "other"
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m tools.standin", description=__doc__)
+    add = parser.add_argument
+    add("model", choices=MODELS)
+    add("output", type=Path)
+    add("--layers", type=int, help="fewer than the real model has, to fit a disk")
+    add("--draft-head", action="store_true", help="add the draft layer of qwen3.6 or flash-next")
+    add("--dense-8bit", action="store_true", help="Q8_0 in the layers, as popular GGUFs have")
+    add("--ngram-rows", type=int, default=20_000_000, help="for each head of flash-next's table")
+    add(
+        "--hollow",
+        choices=["experts", "table"],
+        action="append",
+        default=[],
+        help="leave these as a hole in the file: good for measuring memory, but not speed",
+    )
+    given = parser.parse_args()
+    if given.layers is not None and not 2 <= given.layers <= MAXIMUM_LAYERS:
+        parser.error(f"--layers must be from 2 to {MAXIMUM_LAYERS}")
+    if not 1 <= given.ngram_rows <= MAXIMUM_NGRAM_ROWS:
+        parser.error(f"--ngram-rows must be from 1 to {MAXIMUM_NGRAM_ROWS}")
+    if given.draft_head and given.model not in ("qwen3.6", "flash-next"):
+        parser.error(f"{given.model} has no draft head")
+    if given.output.exists():
+        parser.error(f"{given.output} exists. Remove it, or give another path")
+    return given
+
+
+def main() -> None:
+    given = arguments()
+    model = MODELS[given.model](Options(given.layers, given.draft_head, given.ngram_rows))
+    for tensor in model.tensors:
+        in_layer = tensor.name.startswith("blk.") and part(tensor) == "other"
+        if given.dense_8bit and in_layer and tensor.kind in (Kind.Q4_0, Kind.Q4_K):
+            tensor.kind = Kind.Q8_0
+    metadata = {"general.name": f"{given.model} stand-in (random weights)"} | model.tokenizer
+    metadata |= {f"{model.architecture}.{key}": value for key, value in model.settings.items()}
+    holes = {tensor.name for tensor in model.tensors if part(tensor) in given.hollow}
+    try:
+        write(given.output, model.architecture, metadata, model.tensors, holes)
+    except OSError as error:
+        raise SystemExit(f"cannot write {given.output}: {error.strerror}") from None
+    size = sum(map(stored_bytes, model.tensors))
+    print(f"Wrote {given.output}: {size / 1e9:.2f} GB of random weights.")
+
+
+main()
