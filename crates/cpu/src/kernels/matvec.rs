@@ -20,10 +20,10 @@ const TOKENS: usize = 4;
 const BATCH_ROWS: usize = 8;
 
 /// How far each band is prefetched beyond the current block.
-const LEAD_BYTES: usize = 384;
+const LEAD_BYTES: usize = 256;
 
 /// Runs between prefetches: enough that few lines are asked for twice.
-const PREFETCH_RUNS: usize = 4;
+const PREFETCH_RUNS: usize = 2;
 
 /// Fills the columns of `out` from `first_row` on.
 pub fn matvec<S: Isa, B: Format>(
@@ -35,10 +35,8 @@ pub fn matvec<S: Isa, B: Format>(
 ) {
     let mut row = first_row;
     while row < weights.rows {
-        // An odd height keeps the lanes out of each other's sets in the cache. With none, every
-        // lane takes the same row.
-        let most = (weights.rows - row) / 8;
-        let band_rows = if most == 0 { 0 } else { (most - 1) | 1 };
+        // With bands of no rows, every lane takes the same one.
+        let band_rows = (weights.rows - row) / 8;
         let rows = band_rows.max(1);
         for batch in 0..rows.div_ceil(BATCH_ROWS) {
             let some = run(batch, BATCH_ROWS, rows);
