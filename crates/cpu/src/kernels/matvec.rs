@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use super::blocks::{Blocks, Format, RUN, Scales, Shape, Words, accumulate, dot_add};
+use super::blocks::{Blocks, Format, RUN, Scales, Shape, accumulate, dot_add};
 use super::product::Weights;
 use super::quantize::{STRETCH, Stretch};
 use super::simd::{Isa, Octet, dot_steps, prefetch_bytes};
@@ -16,14 +16,14 @@ use crate::grid::{Grid, run};
 /// The most tokens that share the decoding. Their sums and operands fill AVX2's registers.
 const TOKENS: usize = 4;
 
+/// The most tokens for which each can have four vectors of sums.
+const ROW_WISE_TOKENS: usize = 2;
+
 /// Rows of each band that are done at a time, so that further tokens find them in the cache.
 const BATCH_ROWS: usize = 8;
 
 /// How far each band is prefetched beyond the current block.
 const LEAD_BYTES: usize = 256;
-
-/// Runs between prefetches: enough that few lines are asked for twice.
-const PREFETCH_RUNS: usize = 2;
 
 /// Fills the columns of `out` from `first_row` on.
 pub fn matvec<S: Isa, B: Format>(
@@ -112,28 +112,15 @@ unsafe fn eight_rows<N: Octet, B: Format, const T: usize>(
                 multipliers[group] = N::multiplier(header.multiplier(group));
             }
         }
-        let (mut products, mut runs) = ([N::splat_int(0); T], 0_usize);
-        B::quants::<N>(
-            blocks,
-            #[inline(always)]
-            |run, words| {
-                let period = PREFETCH_RUNS.min(weights / RUN);
-                if runs.is_multiple_of(period) {
-                    let ahead = *turn % 8 * blocks.strides[0] + B::BYTES + LEAD_BYTES;
-                    let bytes = 8 * B::BYTES * RUN * period / weights;
-                    prefetch_bytes(blocks.planes[0].wrapping_add(ahead), bytes);
-                    *turn += 1;
-                }
-                runs += 1;
-                let multiplier = multipliers[run * RUN / B::Shape::GROUP];
-                for token in 0..T {
-                    let quants = (*inputs[token].add(stretch)).quants.as_ptr();
-                    let input = quants.add(block * weights + run * RUN).cast();
-                    let total = add_run::<N, B::Shape>(products[token], words, input, multiplier);
-                    products[token] = N::settled(total);
-                }
-            },
-        );
+        let mut quants = [std::ptr::null(); T];
+        for token in 0..T {
+            quants[token] = (*inputs[token].add(stretch)).quants.as_ptr().add(block * weights);
+        }
+        let products = if const { B::BYTEWISE && T <= ROW_WISE_TOKENS } {
+            row_wise::<N, B, T>(blocks, quants, turn)
+        } else {
+            lane_wise::<N, B, T>(blocks, quants, &multipliers, turn)
+        };
         for pair in 0..groups / 2 {
             minimums[pair] = header.minimums(pair);
         }
@@ -156,26 +143,101 @@ unsafe fn eight_rows<N: Octet, B: Format, const T: usize>(
     out
 }
 
-/// `total` plus the products of a run of each row, times its group's multiplier.
+/// Prefetches, for the lane whose turn it is, as many bytes as two runs of all lanes take.
 #[inline(always)]
-unsafe fn add_run<N: Octet, B: Shape>(
-    mut total: N::I,
-    words: Words<N>,
-    input: *const i32,
-    multiplier: N::I,
-) -> N::I {
+fn prefetch_turn<B: Format>(blocks: &Blocks, turn: &mut usize) {
+    let ahead = *turn % 8 * blocks.strides[0] + B::BYTES + LEAD_BYTES;
+    prefetch_bytes(blocks.planes[0].wrapping_add(ahead), 16 * RUN * B::BYTES / B::Shape::WEIGHTS);
+    *turn += 1;
+}
+
+/// The exact products of a block, for each token and row.
+#[inline(always)]
+unsafe fn lane_wise<N: Octet, B: Format, const T: usize>(
+    blocks: &Blocks,
+    inputs: [*const i8; T],
+    multipliers: &[N::I; 16],
+    turn: &mut usize,
+) -> [N::I; T] {
     const { assert!(!N::SHIFTS_SIGNED) };
-    let steps = dot_steps::<N>(B::BITS).min(4);
-    for part in 0..4 / steps {
-        let mut partial = N::splat_int(0);
-        for word in part * steps..(part + 1) * steps {
-            partial = dot_add::<B, N>(partial, words[word], N::splat_int(input.add(word).read()));
+    let steps = dot_steps::<N>(B::Shape::BITS).min(4);
+    let (mut totals, mut runs) = ([N::splat_int(0); T], 0_usize);
+    B::quants::<N>(
+        blocks,
+        #[inline(always)]
+        |run, words| {
+            if runs.is_multiple_of(2) {
+                prefetch_turn::<B>(blocks, turn);
+            }
+            runs += 1;
+            for token in 0..T {
+                let (mut total, input) =
+                    (totals[token], inputs[token].add(run * RUN).cast::<i32>());
+                for part in 0..4 / steps {
+                    let mut partial = N::splat_int(0);
+                    for word in part * steps..(part + 1) * steps {
+                        let input = N::splat_int(input.add(word).read());
+                        partial = dot_add::<B::Shape, N>(partial, words[word], input);
+                    }
+                    total = if B::Shape::GROUPS == 1 {
+                        N::dot_finish(total, partial)
+                    } else {
+                        N::dot_finish_scaled(
+                            total,
+                            partial,
+                            multipliers[run * RUN / B::Shape::GROUP],
+                        )
+                    };
+                }
+                totals[token] = N::settled(total);
+            }
+        },
+    );
+    totals
+}
+
+/// The same, with the bytes left as they lie and only the block's sums transposed. That takes fewer
+/// instructions, and more registers.
+#[inline(always)]
+unsafe fn row_wise<N: Octet, B: Format, const T: usize>(
+    blocks: &Blocks,
+    inputs: [*const i8; T],
+    turn: &mut usize,
+) -> [N::I; T] {
+    let has_room = dot_steps::<N>(B::Shape::BITS) >= B::Shape::WEIGHTS / RUN;
+    let (mut sums, mut runs) = ([[N::splat_int(0); 4]; T], 0_usize);
+    B::quants::<N>(
+        &Blocks { is_transposed: false, ..*blocks },
+        #[inline(always)]
+        |run, rows| {
+            if runs.is_multiple_of(2) {
+                prefetch_turn::<B>(blocks, turn);
+            }
+            runs += 1;
+            for token in 0..T {
+                let input = N::load_twice(inputs[token].add(run * RUN).cast());
+                for row in 0..4 {
+                    let sum = sums[token][row];
+                    sums[token][row] = N::settled(if has_room {
+                        dot_add::<B::Shape, N>(sum, rows[row], input)
+                    } else {
+                        N::dot_finish(
+                            sum,
+                            dot_add::<B::Shape, N>(N::splat_int(0), rows[row], input),
+                        )
+                    });
+                }
+            }
+        },
+    );
+    let mut totals = [N::splat_int(0); T];
+    for token in 0..T {
+        if has_room {
+            for row in 0..4 {
+                sums[token][row] = N::dot_finish(N::splat_int(0), sums[token][row]);
+            }
         }
-        total = if B::GROUPS == 1 {
-            N::dot_finish(total, partial)
-        } else {
-            N::dot_finish_scaled(total, partial, multiplier)
-        };
+        totals[token] = N::sum_rows(sums[token]);
     }
-    total
+    totals
 }

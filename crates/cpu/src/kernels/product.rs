@@ -57,7 +57,7 @@ impl<'a> Weights<'a> {
             let rest = self.planes[plane][row * self.strides[plane]..].as_ptr_range();
             (planes[plane], ends[plane]) = (rest.start, rest.end);
         }
-        Blocks { planes, strides: self.strides, ends, float }
+        Blocks { planes, strides: self.strides, ends, float, is_transposed: true }
     }
 }
 

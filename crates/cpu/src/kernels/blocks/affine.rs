@@ -11,6 +11,7 @@ pub struct Affine<const BITS: usize, const WEIGHTS: usize>;
 impl<const BITS: usize, const WEIGHTS: usize> Format for Affine<BITS, WEIGHTS> {
     type Shape = Sizes<WEIGHTS, WEIGHTS, BITS, true>;
     const BYTES: usize = WEIGHTS * BITS / 8;
+    const BYTEWISE: bool = true;
 
     #[inline(always)]
     fn steps(float: Float) -> [usize; 3] {
@@ -37,14 +38,21 @@ impl<const BITS: usize, const WEIGHTS: usize> Format for Affine<BITS, WEIGHTS> {
 
     #[inline(always)]
     unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
-        for part in 0..Self::BYTES / RUN {
-            let words = blocks.words::<N>(RUN * part);
-            if BITS == 4 {
-                put(2 * part, nibbles::<N>(words, 0));
-                put(2 * part + 1, nibbles::<N>(words, 1));
-            } else {
-                put(part, xor::<N>(words, [N::splat_int(0x8080_8080_u32 as i32); 4]));
-            }
+        for piece in 0..WEIGHTS / 32 {
+            unrolled!(for side in [0, 1] {
+                let run = 2 * piece + side;
+                put(
+                    run,
+                    if BITS == 4 {
+                        nibbles::<N>(blocks.words::<N>(RUN * piece), side)
+                    } else {
+                        xor::<N>(
+                            blocks.words::<N>(RUN * run),
+                            [N::splat_int(0x8080_8080_u32 as i32); 4],
+                        )
+                    },
+                );
+            });
         }
     }
 }

@@ -42,6 +42,7 @@ pub struct Iq4Nl;
 impl Format for Iq4Nl {
     type Shape = Sizes<32, 32, 8, false>;
     const BYTES: usize = 18;
+    const BYTEWISE: bool = true;
 
     #[inline(always)]
     unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
@@ -183,6 +184,7 @@ pub struct Mxfp4;
 impl Format for Mxfp4 {
     type Shape = Sizes<32, 32, 5, true>;
     const BYTES: usize = 17;
+    const BYTEWISE: bool = true;
 
     #[inline(always)]
     unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
@@ -202,6 +204,7 @@ pub struct Mxfp4Planar;
 impl Format for Mxfp4Planar {
     type Shape = Sizes<32, 32, 5, true>;
     const BYTES: usize = 16;
+    const BYTEWISE: bool = true;
 
     #[inline(always)]
     fn steps(_: Float) -> [usize; 3] {

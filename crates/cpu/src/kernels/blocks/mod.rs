@@ -51,6 +51,8 @@ pub struct Blocks {
     pub ends: [*const u8; 3],
     /// The type of the scales and biases, if they have planes of their own.
     pub float: Float,
+    /// If not, [`Words`] hold whole runs, as [`Octet::load_rows`] gives them.
+    pub is_transposed: bool,
 }
 
 impl Blocks {
@@ -67,7 +69,8 @@ impl Blocks {
     /// The blocks' bytes from `start` on.
     #[inline(always)]
     unsafe fn words<N: Octet>(&self, start: usize) -> Words<N> {
-        N::load_columns(self.planes[0].add(start), self.strides[0])
+        let rows = N::load_rows(self.planes[0].add(start), self.strides[0]);
+        if self.is_transposed { N::transpose(rows) } else { rows }
     }
 
     /// The `f16` that each block has at `start`, which is even.
@@ -140,6 +143,10 @@ pub trait Format {
     type Shape: Shape;
     /// Bytes of a block in the first plane.
     const BYTES: usize;
+
+    /// Whether a block is one group, and each byte is decoded alone, so that it need not be
+    /// transposed.
+    const BYTEWISE: bool = false;
 
     /// Bytes of a block in each plane.
     #[inline(always)]

@@ -44,10 +44,10 @@ impl Blocks {
         }
         let left_bytes = self.ends[plane].offset_from_unsigned(from);
         if 7 * stride + 16 <= left_bytes {
-            return N::load_columns(from, stride);
+            return N::transpose(N::load_rows(from, stride));
         }
         let rest = std::slice::from_raw_parts(from, left_bytes);
-        N::load_columns(padded(rest, stride).as_ptr().cast(), 16)
+        N::transpose(N::load_rows(padded(rest, stride).as_ptr().cast(), 16))
     }
 }
 

@@ -16,6 +16,7 @@ pub struct Q8_0;
 impl Format for Q8_0 {
     type Shape = Sizes<32, 32, 8, false>;
     const BYTES: usize = 34;
+    const BYTEWISE: bool = true;
 
     #[inline(always)]
     unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
@@ -36,6 +37,7 @@ pub struct Q4_0;
 impl Format for Q4_0 {
     type Shape = Sizes<32, 32, 4, true>;
     const BYTES: usize = 18;
+    const BYTEWISE: bool = true;
 
     #[inline(always)]
     unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {

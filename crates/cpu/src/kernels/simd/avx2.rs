@@ -138,7 +138,7 @@ impl Octet for Ymm {
             }
         }
         fn look_up_bytes(table: &[i8; 16], indices: __m256i) -> __m256i {
-            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), indices)
+            _mm256_shuffle_epi8(Self::load_twice(table.as_ptr().cast()), indices)
         }
         fn look_up_words(table: *const u32, indices: *const [u16; 2], half: usize) -> __m256i {
             // A gather is slow on Zen 3, and on Intel processors with the Downfall mitigation.
@@ -158,12 +158,16 @@ impl Octet for Ymm {
             _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
         }
 
-        fn load_columns(from: *const u8, stride: usize) -> [__m256i; 4] {
+        fn load_twice(from: *const u8) -> __m256i { _mm256_broadcastsi128_si256(_mm_loadu_si128(from.cast())) }
+        fn load_rows(from: *const u8, stride: usize) -> [__m256i; 4] {
             let mut rows = [_mm256_setzero_si256(); 4];
             for row in 0..4 {
                 let (low, high) = (from.add(row * stride), from.add((row + 4) * stride));
                 rows[row] = _mm256_loadu2_m128i(high.cast(), low.cast());
             }
+            rows
+        }
+        fn transpose(rows: [__m256i; 4]) -> [__m256i; 4] {
             let [a, b, c, d] = rows;
             let (ab_low, ab_high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
             let (cd_low, cd_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
@@ -173,6 +177,12 @@ impl Octet for Ymm {
                 _mm256_unpacklo_epi64(ab_high, cd_high),
                 _mm256_unpackhi_epi64(ab_high, cd_high),
             ]
+        }
+        fn sum_rows(rows: [__m256i; 4]) -> __m256i {
+            let [a, b, c, d] = rows;
+            let ab = _mm256_add_epi32(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+            let cd = _mm256_add_epi32(_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+            _mm256_add_epi32(_mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd))
         }
         fn sum_int(a: __m256i) -> i32 {
             let four = _mm_add_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a));

@@ -125,8 +125,14 @@ pub trait Octet: Lanes {
     /// 32 lanes as 32 saturated bytes.
     unsafe fn pack_bytes(lanes: [Self::I; 4]) -> Self::I;
 
-    /// 16 bytes from each of 8 rows: lane `r` of result `w` is word `w` of row `r`.
-    unsafe fn load_columns(from: *const u8, stride: usize) -> [Self::I; 4];
+    /// The same 16 bytes in both halves.
+    unsafe fn load_twice(from: *const u8) -> Self::I;
+    /// 16 bytes from each of 8 rows. Result `r` has rows `r` and `r + 4` in its halves.
+    unsafe fn load_rows(from: *const u8, stride: usize) -> [Self::I; 4];
+    /// Lane `r` of result `w` is word `w` of row `r`.
+    unsafe fn transpose(rows: [Self::I; 4]) -> [Self::I; 4];
+    /// Lane `r` is the sum of row `r`'s words.
+    unsafe fn sum_rows(rows: [Self::I; 4]) -> Self::I;
     unsafe fn sum_int(a: Self::I) -> i32;
 }
 

@@ -140,7 +140,7 @@ impl Octet for Pair {
             Self::and(both!(vreinterpretq_s32_u8, set), u32::from_le_bytes([value; 4]))
         }
         fn look_up_bytes(table: &[i8; 16], indices: I) -> I {
-            let table = [vreinterpretq_s32_s8(vld1q_s8(table.as_ptr())); 2];
+            let table = Self::load_twice(table.as_ptr().cast());
             both!(shuffle, table, indices)
         }
         fn look_up_words(table: *const u32, indices: *const [u16; 2], half: usize) -> I {
@@ -158,22 +158,29 @@ impl Octet for Pair {
             both!(narrow_to_bytes, [lanes[0], lanes[2]], [lanes[1], lanes[3]])
         }
 
-        fn load_columns(from: *const u8, stride: usize) -> [I; 4] {
-            let mut columns = [Self::splat_int(0); 4];
-            for half in 0..2 {
-                let mut rows = [vdupq_n_s32(0); 4];
-                for row in 0..4 {
-                    rows[row] = from.add((4 * half + row) * stride).cast::<int32x4_t>().read_unaligned();
-                }
-                let [a, b, c, d] = rows;
-                let (ac_low, ac_high) = (vzip1q_s32(a, c), vzip2q_s32(a, c));
-                let (bd_low, bd_high) = (vzip1q_s32(b, d), vzip2q_s32(b, d));
-                columns[0][half] = vzip1q_s32(ac_low, bd_low);
-                columns[1][half] = vzip2q_s32(ac_low, bd_low);
-                columns[2][half] = vzip1q_s32(ac_high, bd_high);
-                columns[3][half] = vzip2q_s32(ac_high, bd_high);
+        fn load_twice(from: *const u8) -> I { [from.cast::<int32x4_t>().read_unaligned(); 2] }
+        fn load_rows(from: *const u8, stride: usize) -> [I; 4] {
+            let mut rows = [Self::splat_int(0); 4];
+            for row in 0..8 {
+                rows[row % 4][row / 4] = from.add(row * stride).cast::<int32x4_t>().read_unaligned();
             }
-            columns
+            rows
+        }
+        fn transpose(rows: [I; 4]) -> [I; 4] {
+            let [a, b, c, d] = rows;
+            let (ac_low, ac_high) = (both!(vzip1q_s32, a, c), both!(vzip2q_s32, a, c));
+            let (bd_low, bd_high) = (both!(vzip1q_s32, b, d), both!(vzip2q_s32, b, d));
+            [
+                both!(vzip1q_s32, ac_low, bd_low),
+                both!(vzip2q_s32, ac_low, bd_low),
+                both!(vzip1q_s32, ac_high, bd_high),
+                both!(vzip2q_s32, ac_high, bd_high),
+            ]
+        }
+        fn sum_rows(rows: [I; 4]) -> I {
+            let [a, b, c, d] = rows;
+            let (ab, cd) = (both!(vpaddq_s32, a, b), both!(vpaddq_s32, c, d));
+            both!(vpaddq_s32, ab, cd)
         }
         fn sum_int(a: I) -> i32 { vaddvq_s32(vaddq_s32(a[0], a[1])) }
     }
