@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use spillway_formats::{Encoding, Float, Matrix};
-use spillway_ops::{Lookahead, 
-    Attention, Backend, Convolution, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations,
-    Result, Rows, Rowwise, Selection, SequenceId, Shares, State, StateId,
+use spillway_ops::{
+    Attention, Backend, Convolution, GatedDelta, Lookahead, Manifest, MatrixId, MixtureId, Norm,
+    Operations, Result, Rows, Rowwise, Selection, SequenceId, Shares, State, StateId,
 };
 use spillway_store::{ExpertId, Files, Landing, Region, Store};
 
