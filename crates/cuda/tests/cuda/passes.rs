@@ -44,7 +44,7 @@ impl Rig {
     /// The bits of the logits after each run. An input depends on its sequence and position.
     fn pass(&mut self, runs: &[Run]) -> Vec<u32> {
         let pass = Pass { runs, block_tokens: LONGEST };
-        let input = self.model.input(pass.tokens());
+        let input = self.model.frame(pass.tokens()).embedded;
         let floats = runs.iter().flat_map(|run| {
             let places = run.position * input.width..(run.position + run.tokens) * input.width;
             places.map(|place| ((place * place + run.sequence.0) as f32).sin())
@@ -61,7 +61,7 @@ impl Rig {
 }
 
 fn run(sequence: usize, position: usize, tokens: usize) -> Run {
-    Run { sequence: SequenceId(sequence), position, tokens }
+    Run { sequence: SequenceId(sequence), position, tokens, tentative: 0 }
 }
 
 #[test]
