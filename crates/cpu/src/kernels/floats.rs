@@ -2,16 +2,20 @@
 //!
 //! Each output is one vector of running sums along its row, folded at the end. A tile of rows and
 //! tokens shares its loads: with one token it is bound by memory, with three by the multipliers.
+//! For a few tokens, its rows come from four bands of the matrix, which memory serves faster.
 
 use spillway_formats::Float;
 
 use super::product::Weights;
-use super::simd::{Isa, Lanes, prefetch};
+use super::simd::{Isa, Lanes, prefetch_bytes};
 use crate::grid::Grid;
 
 /// Twelve sums, three inputs and a weight fill AVX2's registers.
 const ROWS: usize = 4;
 const TOKENS: usize = 3;
+
+/// How far each row is prefetched.
+const LEAD_BYTES: usize = 512;
 
 pub fn float_product<S: Isa>(
     isa: S,
@@ -20,10 +24,11 @@ pub fn float_product<S: Isa>(
     input: &[f32],
     tokens: &[u32],
 ) {
-    let mut row = 0;
-    while row < weights.rows {
-        let rows = if row + ROWS <= weights.rows { ROWS } else { 1 };
-        let some = weights.slice(row..row + rows);
+    let whole = weights.rows / ROWS;
+    let (pitch, step) = if tokens.len() <= 2 * TOKENS { (whole, 1) } else { (1, ROWS) };
+    let tiles = (0..whole).map(|tile| (tile * step, ROWS));
+    for (row, rows) in tiles.chain((whole * ROWS..weights.rows).map(|row| (row, 1))) {
+        let some = weights.slice(row..row + (rows - 1) * pitch + 1);
         let mut done = 0;
         while done < tokens.len() {
             let kernel = match (rows, tokens.len() - done) {
@@ -31,24 +36,24 @@ pub fn float_product<S: Isa>(
                 (ROWS, _) => tile::<S, ROWS, 1>,
                 _ => tile::<S, 1, 1>,
             };
-            done += kernel(isa, out, (done, row), some, input, &tokens[done..]);
+            done += kernel(isa, out, (done, row), (some, pitch), input, &tokens[done..]);
         }
-        row += rows;
     }
 }
 
-/// Multiplies `R` rows by the first `T` of `tokens`, into `out` from `corner` on. Returns `T`.
+/// Multiplies `R` rows, `pitch` apart, by the first `T` of `tokens`, into `out` from `corner` on.
+/// Returns `T`.
 fn tile<S: Isa, const R: usize, const T: usize>(
     isa: S,
     out: &mut Grid,
     corner: (usize, usize),
-    weights: Weights,
+    (weights, pitch): (Weights, usize),
     input: &[f32],
     tokens: &[u32],
 ) -> usize {
-    assert!(weights.rows == R);
+    assert!(weights.rows > (R - 1) * pitch);
     let (columns, blocks) = (weights.columns, weights.blocks(0));
-    let rows = blocks.planes[0];
+    let rows = (blocks.planes[0], pitch * blocks.strides[0]);
     let inputs: [_; T] =
         std::array::from_fn(|token| input[tokens[token] as usize * columns..][..columns].as_ptr());
     let sums = isa.enter(
@@ -64,7 +69,10 @@ fn tile<S: Isa, const R: usize, const T: usize>(
         },
     );
     for (token, sums) in sums.iter().enumerate() {
-        out.row(corner.0 + token)[corner.1..corner.1 + R].copy_from_slice(sums);
+        let out = out.row(corner.0 + token);
+        for row in 0..R {
+            out[corner.1 + row * pitch] = sums[row];
+        }
     }
     T
 }
@@ -72,18 +80,15 @@ fn tile<S: Isa, const R: usize, const T: usize>(
 #[inline(always)]
 unsafe fn dots<L: Lanes, const R: usize, const T: usize>(
     float: Float,
-    rows: *const u8,
+    (rows, row_bytes): (*const u8, usize),
     inputs: [*const f32; T],
     columns: usize,
 ) -> [[f32; R]; T] {
-    let (row_bytes, step_bytes) = (columns * float.bytes(), L::COUNT * float.bytes());
+    let step_bytes = L::COUNT * float.bytes();
     let mut sums = [[L::splat(0.0); R]; T];
     for step in 0..columns / L::COUNT {
-        if T == 1 {
-            for line in 0..(R * step_bytes).div_ceil(64) {
-                prefetch(rows.wrapping_add(R * (row_bytes + step * step_bytes) + 64 * line));
-            }
-        }
+        let ahead = step % R * row_bytes + step * step_bytes + LEAD_BYTES;
+        prefetch_bytes(rows.wrapping_add(ahead), R * step_bytes);
         let mut values = [L::splat(0.0); T];
         for token in 0..T {
             values[token] = L::load(inputs[token].add(step * L::COUNT));

@@ -27,12 +27,18 @@ pub fn multiply<S: Isa>(isa: S, rounds: usize) -> usize {
     rounds * CHAINS * 4 * S::Wide::COUNT
 }
 
-/// Brings every cache line of `bytes` in.
+/// Brings every cache line of `bytes` in. It reads eight bands side by side, as the products do:
+/// one stream alone reaches about 60% of that.
 pub fn read(bytes: &[u8]) {
-    const AHEAD_BYTES: usize = 2048;
-    let touch = |all, line: &[u8; 64]| {
-        prefetch(line.as_ptr().wrapping_add(AHEAD_BYTES));
-        all ^ line[0]
-    };
-    std::hint::black_box(bytes.as_chunks().0.iter().fold(0, touch));
+    const BANDS: usize = 8;
+    const LEAD_BYTES: usize = 512;
+    let lines = bytes.as_chunks::<64>().0;
+    let (band_lines, mut all) = (lines.len().div_ceil(BANDS), 0);
+    for first in 0..band_lines {
+        for line in lines[first..].iter().step_by(band_lines) {
+            prefetch(line.as_ptr().wrapping_add(LEAD_BYTES));
+            all ^= line[0];
+        }
+    }
+    std::hint::black_box(all);
 }
