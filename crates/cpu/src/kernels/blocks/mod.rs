@@ -8,7 +8,7 @@
 //! in integers, so the order of the work inside a block never shows in the result.
 //!
 //! A decoder takes eight rows at once, a row to a lane. It transposes their bytes while they are
-//! still packed, so that no sum ever has to cross lanes.
+//! still packed, which costs less than transposing quants.
 
 /// Repeats a body for each of some constants. The compiler would keep a loop this large, and work
 /// out its shifts at run time.

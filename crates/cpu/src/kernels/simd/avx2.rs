@@ -141,7 +141,7 @@ impl Octet for Ymm {
             _mm256_shuffle_epi8(Self::load_twice(table.as_ptr().cast()), indices)
         }
         fn look_up_words(table: *const u32, indices: *const [u16; 2], half: usize) -> __m256i {
-            // A gather is slow on Zen 3, and on Intel processors with the Downfall mitigation.
+            // Not a gather, which many processors run in microcode.
             let mut lanes = [0; 8];
             for lane in 0..8 {
                 lanes[lane] = *table.add((*indices.add(lane))[half].into());
