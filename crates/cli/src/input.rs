@@ -36,3 +36,9 @@ fn read(source: io::Result<impl Read>, name: &str) -> Result<String> {
 pub fn without_mark(text: &str) -> &str {
     text.strip_prefix('\u{feff}').unwrap_or(text)
 }
+
+/// A message reads the same whichever system's editor saved it. Among other line ends, a lone
+/// carriage return is part of the text, as in a log.
+pub fn with_plain_line_ends(text: &str) -> String {
+    text.replace(if text.contains('\n') { "\r\n" } else { "\r" }, "\n")
+}

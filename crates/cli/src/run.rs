@@ -35,7 +35,11 @@ pub fn run(arguments: &Run) -> Result<()> {
     let prompt = if arguments.raw {
         model.raw_prompt(&text)?
     } else {
-        chat_prompt(&model, arguments, &[Message::new(Role::User, text)])?
+        chat_prompt(
+            &model,
+            arguments,
+            &[Message::new(Role::User, input::with_plain_line_ends(&text))],
+        )?
     };
     let mut session = load::start(
         &model,

@@ -27,6 +27,12 @@ pub fn recommended(source: &Source) -> Result<Sampling> {
             let config: Value = serde_json::from_str(&text)
                 .map_err(|cause| spillway_formats::Error::damaged(&path, cause))?;
             let keys = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"];
+            if let Some(key) =
+                keys.iter().find(|&key| !config[key].is_number() && !config[key].is_null())
+            {
+                let cause = format!("`{key}` is not a number");
+                return Err(spillway_formats::Error::damaged(&path, cause).into());
+            }
             let mut sampling = stated(keys.map(|key| config[key].as_f64()));
             // As in transformers, a file that does not ask for sampling means greedy decoding.
             if !config["do_sample"].as_bool().unwrap_or(config["temperature"].is_number()) {

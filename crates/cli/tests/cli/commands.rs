@@ -31,6 +31,18 @@ fn a_piped_prompt_a_streamed_answer_and_json_all_agree() {
 }
 
 #[test]
+fn a_message_reads_the_same_with_any_line_ends_but_raw_text_is_kept() {
+    let read = |flags: &[&str], end: &str| {
+        let run = ["run", MODEL, "--backend", "cpu", "--seed", "1", "--max-tokens", "4", "--json"];
+        let answer = json(&[&run, flags].concat(), &["One", "two", ""].join(end));
+        (answer["stats"]["prompt_tokens"].clone(), answer["tokens"].clone())
+    };
+    let plain = read(&[], "\n");
+    assert!(read(&[], "\r\n") == plain && read(&[], "\r") == plain);
+    assert_ne!(read(&["--raw"], "\r\n").0, read(&["--raw"], "\n").0);
+}
+
+#[test]
 fn a_raw_prompt_is_only_its_own_tokens() {
     let ids = json(&["tokenize", MODEL], "one<|im_end|>two");
     let answer =

@@ -38,6 +38,20 @@ fn a_damaged_or_unsupported_model_is_named_for_what_it_is() {
 }
 
 #[test]
+fn a_sampling_default_that_is_no_number_is_not_passed_over() {
+    let folder = tempfile::tempdir().unwrap();
+    for entry in fs::read_dir(fixtures().join("models/granite/hf")).unwrap().map(Result::unwrap) {
+        fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
+    }
+    fs::write(folder.path().join("generation_config.json"), r#"{"top_p": "0.9"}"#).unwrap();
+    assert_fails(
+        &["run", folder.path().to_str().unwrap(), "Hi"],
+        b"",
+        &["`top_p` is not a number"],
+    );
+}
+
+#[test]
 fn a_missing_shard_is_named() {
     let folder = tempfile::tempdir().unwrap();
     let [first, _, third] = [1, 2, 3].map(|shard| format!("bf16-0000{shard}-of-00003.gguf"));
