@@ -9,6 +9,11 @@ const MAX_PART_BYTES: usize = 96;
 pub const SHORT_NAMES: &[(&str, &str)] = &[
     ("qwen3.6", "unsloth/Qwen3.6-35B-A3B-GGUF"),
     ("qwen3.6-mlx", "mlx-community/Qwen3.6-35B-A3B-4bit"),
+    ("flash-next", "unsloth/Qwen3.8-Flash-Next-GGUF"),
+    ("gemma4", "unsloth/gemma-4-26B-A4B-it-GGUF"),
+    ("gemma4-mlx", "mlx-community/gemma-4-26b-a4b-it-4bit"),
+    ("gpt-oss", "ggml-org/gpt-oss-20b-GGUF"),
+    ("gpt-oss-120b", "ggml-org/gpt-oss-120b-GGUF"),
     ("qwen3", "unsloth/Qwen3-30B-A3B-GGUF"),
     ("granite", "ibm-granite/granite-3.1-1b-a400m-instruct"),
 ];

@@ -22,9 +22,9 @@ const FOLDER_FILES: &[&str] = &[
 ];
 
 /// The quantizations that the engine reads, about four bits first: fewer bytes stream faster.
-const DEFAULT_QUANTS: [&str; 12] = [
-    "Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q5_K_S", "Q5_0", "Q5_1", "Q6_K", "Q8_0", "BF16", "F16",
-    "F32",
+const DEFAULT_QUANTS: &[&str] = &[
+    "Q4_K_M", "Q4_K_S", "Q4_K_XL", "MXFP4", "Q4_0", "IQ4_XS", "IQ4_NL", "Q5_K_M", "Q5_K_S", "Q5_0",
+    "Q5_1", "Q6_K", "Q8_0", "BF16", "F16", "F32",
 ];
 
 /// The encodings of a vision projector, the most wanted first.
@@ -70,7 +70,9 @@ pub(crate) fn gguf_sets(all: &[RemoteFile]) -> BTreeMap<&str, Vec<&RemoteFile>> 
         let name = base_name(stem).to_ascii_lowercase();
         let is_companion = is_projector(&file.path)
             || name.ends_with("imatrix")
-            || ["imatrix", "mtp-"].iter().any(|start| name.starts_with(start));
+            || ["imatrix", "mtp-", "eagle3-", "dflash-", "dspark-"]
+                .iter()
+                .any(|start| name.starts_with(start));
         if !is_companion {
             sets.entry(set_stem(&file.path)).or_default().push(file);
         }
@@ -136,7 +138,7 @@ pub(crate) fn pick<'a, 'b, T>(
     match quant {
         Some(quant) => matching(quant.trim_end_matches(".gguf")),
         None if sets.len() == 1 => sets.first(),
-        None => DEFAULT_QUANTS.into_iter().find_map(matching),
+        None => DEFAULT_QUANTS.iter().copied().find_map(matching),
     }
 }
 

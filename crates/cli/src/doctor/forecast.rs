@@ -32,6 +32,11 @@ const fn known(name: &'static str, is_quantized: bool, figures: [f64; 5]) -> Kno
 const KNOWN: &[Known] = &[
     known("qwen3.6", true, [0.08e9, 2.15e9, 19.57e9, 8.0 / 256.0, 2.44e9]),
     known("qwen3.6-mlx", true, [0.08e9, 1.24e9, 18.12e9, 8.0 / 256.0, 2.44e9]),
+    known("flash-next", true, [0.11e9, 5.05e9, 77.02e9, 10.0 / 512.0, 6.03e9]),
+    known("gemma4", true, [0.29e9, 2.58e9, 14.35e9, 8.0 / 128.0, 3.08e9]),
+    known("gemma4-mlx", true, [0.29e9, 1.35e9, 12.85e9, 8.0 / 128.0, 3.08e9]),
+    known("gpt-oss", true, [0.11e9, 1.33e9, 10.15e9, 4.0 / 32.0, 3.03e9]),
+    known("gpt-oss-120b", true, [0.16e9, 1.84e9, 60.91e9, 4.0 / 128.0, 4.55e9]),
     known("qwen3", true, [0.40e9, 0.82e9, 17.55e9, 8.0 / 128.0, 2.73e9]),
     known("granite", false, [0.20e9, 0.25e9, 2.42e9, 8.0 / 32.0, 0.38e9]),
 ];

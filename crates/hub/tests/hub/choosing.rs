@@ -78,6 +78,17 @@ fn a_quant_picks_its_whole_set_and_one_projector() {
 }
 
 #[test]
+fn the_default_is_the_nearest_to_four_bits_and_never_a_draft_model() {
+    for (wanted, others) in [
+        ("UD-Q4_K_XL/m-UD-Q4_K_XL.gguf", ["m-UD-IQ4_XS.gguf", "MTP/mtp-m-Q4_K_M.gguf"]),
+        ("m-mxfp4.gguf", ["m-Q8_0.gguf", "eagle3-m-Q4_K_M.gguf"]),
+    ] {
+        let mock = Mock::new(&[wanted, others[0], others[1]]);
+        assert!(mock.resolve("owner/name").unwrap().ends_with(wanted));
+    }
+}
+
+#[test]
 fn no_file_name_leads_out_of_the_folder() {
     let outside = tempfile::tempdir().unwrap();
     let absolute = format!("{}/m.gguf", outside.path().display());
