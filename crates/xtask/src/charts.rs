@@ -37,11 +37,13 @@ pub fn draw(report: &Report, folder: &Path) -> Result<()> {
     let (mut by_memory, mut by_length) = (Lines::new(), Lines::new());
     for (tokens, case @ (_, engine)) in prompts {
         let wait = report.median(case, PREFILL).map(|speed| (tokens as f64, tokens as f64 / speed));
-        by_length.entry(engine.to_string()).or_default().extend(wait);
+        by_length.entry(report.name(engine)).or_default().extend(wait);
         let name = match engine {
             Engine::Spillway(_) => "Spillway",
             Engine::LlamaResident => "llama.cpp, resident",
             Engine::LlamaHeld(_) => "llama.cpp, mapped",
+            Engine::OnCard { llama: None, .. } => "Spillway",
+            Engine::OnCard { .. } => "llama.cpp",
         };
         let speed = report.median(case, FOOTPRINT).zip(report.median(case, DECODE));
         by_memory.entry(name.into()).or_default().extend(speed.filter(|_| tokens == typical));

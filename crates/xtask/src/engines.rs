@@ -10,7 +10,7 @@ use serde_json::Value;
 use spillway_engine::Bytes;
 
 use crate::watch::watched;
-use crate::{Bench, ballast, conversation};
+use crate::{Bench, ballast, card, conversation};
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -20,6 +20,11 @@ pub enum Engine {
     Spillway(u64),
     /// With the file mapped, and only so many bytes free.
     LlamaHeld(u64),
+    /// With so many bytes of a card: Spillway, or llama.cpp with the flags of one `--card`.
+    OnCard {
+        bytes: u64,
+        llama: Option<usize>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
@@ -37,6 +42,7 @@ pub struct Measured {
     pub decode_tokens_per_second: Option<f64>,
     pub turn_seconds: Vec<f64>,
     pub footprint_bytes: u64,
+    pub card_bytes: Option<u64>,
     /// What the engine printed.
     pub output: Value,
 }
@@ -47,17 +53,36 @@ impl fmt::Display for Engine {
             Self::LlamaResident => write!(formatter, "llama.cpp, resident"),
             Self::Spillway(bytes) => write!(formatter, "Spillway, {}", Bytes(bytes)),
             Self::LlamaHeld(bytes) => write!(formatter, "llama.cpp, mapped in {}", Bytes(bytes)),
+            Self::OnCard { bytes, llama } => {
+                let name = if llama.is_some() { "llama.cpp" } else { "Spillway" };
+                write!(formatter, "{name}, {} of card", Bytes(bytes))
+            }
         }
     }
 }
 
 impl Engine {
     pub fn run(self, bench: &Bench, workload: Workload) -> Result<Measured> {
+        if !matches!(self, Self::OnCard { .. }) {
+            return self.run_process(bench, workload);
+        }
+        let (measured, card_bytes) = card::watched(|| self.run_process(bench, workload))?;
+        Ok(Measured { card_bytes: Some(card_bytes), ..measured })
+    }
+
+    pub fn is_ours(self) -> bool {
+        matches!(self, Self::Spillway(_) | Self::OnCard { llama: None, .. })
+    }
+
+    fn run_process(self, bench: &Bench, workload: Workload) -> Result<Measured> {
         let _ballast = match self {
             Self::LlamaHeld(bytes) => Some(ballast::leave_only(bytes)?),
             _ => None,
         };
-        let within = (&*bench.model, Duration::from_secs(bench.timeout_seconds));
+        // A resident engine does not need the page cache that its load leaves behind.
+        let counts_cache = matches!(self, Self::Spillway(_) | Self::LlamaHeld(_));
+        let within =
+            (counts_cache.then_some(&*bench.model), Duration::from_secs(bench.timeout_seconds));
         let (measured, footprint_bytes) = match workload {
             Workload::Prompt(tokens) => {
                 let mut command = self.timing(bench, tokens);
@@ -78,30 +103,51 @@ impl Engine {
 
     fn command(self, bench: &Bench, [ours, theirs]: [&str; 2]) -> Command {
         let threads = ["--threads", &bench.threads().to_string()];
-        if let Self::Spillway(bytes) = self {
+        if self.is_ours() {
             let mut command = Command::new(&bench.spillway);
-            command.arg(ours).arg(&bench.model).args(threads).args(["--backend", &bench.backend]);
-            command.arg(format!("--memory={}MB", bytes as f64 / 1e6)).args(&bench.spillway_flag);
+            command.arg(ours).arg(&bench.model).args(threads).args(["--backend", bench.backend()]);
+            let size = |flag: &str, bytes: u64| format!("--{flag}={}MB", bytes as f64 / 1e6);
+            if let Self::Spillway(bytes) = self {
+                command.arg(size("memory", bytes));
+            } else if let Self::OnCard { bytes, .. } = self {
+                command.arg(size("gpu-memory", bytes));
+                command.args(bench.memory.last().map(|&bytes| size("memory", bytes)));
+            }
+            command.args(&bench.spillway_flag);
             return command;
         }
         let mut command = Command::new(bench.llama.clone().unwrap_or_default().join(theirs));
-        let mode = if self == Self::LlamaResident { "none" } else { "mmap" };
+        let mode = if matches!(self, Self::LlamaHeld(_)) { "mmap" } else { "none" };
         command.arg("--model").arg(&bench.model).args(threads).args(["--load-mode", mode]);
-        command.arg("--no-warmup").args(&bench.llama_flag);
+        if let Self::OnCard { llama: Some(index), .. } = self {
+            command.args(
+                bench.card[index].llama_flags.iter().flat_map(|flags| flags.split_whitespace()),
+            );
+        } else {
+            command.arg("--no-warmup");
+        }
+        command.args(&bench.llama_flag);
         command
     }
 
     fn timing(self, bench: &Bench, tokens: usize) -> Command {
-        let (mut command, decoded) =
-            (self.command(bench, ["bench", "llama-bench"]), bench.decode_tokens);
+        // llama-bench cannot use llama.cpp's cache of experts.
+        let on_card = matches!(self, Self::OnCard { .. });
+        let theirs = if on_card { "llama-batched-bench" } else { "llama-bench" };
+        let (mut command, decoded) = (self.command(bench, ["bench", theirs]), bench.decode_tokens);
+        let context = (tokens + usize::from(decoded)).next_multiple_of(1024).max(4096);
         let flags = match self {
-            Self::Spillway(_) => {
-                let context = (tokens + usize::from(decoded)).next_multiple_of(1024).max(4096);
-                let profile = if bench.backend == "cpu" { " --profile" } else { "" };
+            _ if self.is_ours() => {
+                let warm_up = if on_card { " --warm-up" } else { "" };
+                let profile = if bench.backend() == "cpu" { " --profile" } else { "" };
                 format!(
-                    "--prompt-tokens {tokens} --decode-tokens {decoded} --context {context} --json{profile}"
+                    "--prompt-tokens {tokens} --decode-tokens {decoded} --context {context} --json{warm_up}{profile}"
                 )
             }
+            // The first of the two rounds is its warm-up.
+            Self::OnCard { .. } => format!(
+                "-npp {tokens},{tokens} -ntg {decoded} -npl 1 --ctx-size {context} --output-format jsonl"
+            ),
             // It decodes from an empty context, which favours it. Rearranged weights would be a
             // copy that cannot be paged out.
             _ => {
@@ -118,9 +164,9 @@ impl Engine {
     fn serving(self, bench: &Bench, context: usize) -> Command {
         let mut command = self.command(bench, ["serve", "llama-server"]);
         let flags: &[&str] = match self {
-            Self::Spillway(_) => &["--no-state", "--context"],
-            Self::LlamaResident => &["--parallel", "1", "--ctx-size"],
+            _ if self.is_ours() => &["--no-state", "--context"],
             Self::LlamaHeld(_) => &["--parallel", "1", "--no-repack", "--ctx-size"],
+            _ => &["--parallel", "1", "--ctx-size"],
         };
         command.args(flags).arg(context.to_string()).env_remove("SPILLWAY_API_KEY");
         command
@@ -128,15 +174,17 @@ impl Engine {
 
     fn speeds(self, child: &mut Child) -> Result<Measured> {
         let printed = child.stdout.take().expect("it is piped");
-        let output: Value =
-            serde_json::from_reader(printed).context("it ended without a result")?;
+        let last =
+            serde_json::Deserializer::from_reader(printed).into_iter().map_while(Result::ok).last();
+        let output: Value = last.context("it ended without a result")?;
         let [prefill, decode] = match self {
-            Self::Spillway(_) => ["prefill_tokens_per_second", "decode_tokens_per_second"]
+            _ if self.is_ours() => ["prefill_tokens_per_second", "decode_tokens_per_second"]
                 .map(|name| output["stats"][name].as_f64()),
+            Self::OnCard { .. } => ["speed_pp", "speed_tg"].map(|name| output[name].as_f64()),
             _ => [0, 1].map(|test| output[test]["avg_ts"].as_f64()),
         };
         // llama.cpp's names the model's path, which is of no use to a reader.
-        let output = if matches!(self, Self::Spillway(_)) { output } else { Value::Null };
+        let output = if self.is_ours() { output } else { Value::Null };
         Ok(Measured {
             prefill_tokens_per_second: Some(prefill.context("it gave no prefill speed")?),
             decode_tokens_per_second: Some(decode.context("it gave no decode speed")?),

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod ballast;
+mod card;
 mod charts;
 mod conversation;
 mod engines;
@@ -10,12 +11,14 @@ mod limits;
 mod report;
 mod watch;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use clap::{Args, Parser};
 use spillway_engine::Size;
 
+use crate::card::Card;
 use crate::engines::{Engine, Workload};
 use crate::limits::Probe;
 use crate::report::{Report, Run};
@@ -34,15 +37,20 @@ enum Command {
 pub struct Bench {
     /// A single GGUF file
     pub model: PathBuf,
-    /// The folder of llama-bench and llama-server. Without it, only Spillway runs
+    /// The folder of llama-bench, llama-batched-bench and llama-server. Without it, only Spillway runs
     #[arg(long, value_name = "DIR")]
     pub llama: Option<PathBuf>,
     /// Spillway's budgets
     #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = bytes, default_value = "2.5GB,6GB,16GB")]
-    memory: Vec<u64>,
+    pub memory: Vec<u64>,
     /// Also run llama.cpp on its mapped file, with all of the machine's memory but so much taken away
     #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = bytes, requires = "llama")]
     llama_memory: Vec<u64>,
+    /// Run on an NVIDIA card instead, warm, with this budget there and the last of --memory on the
+    /// host. FLAGS are a way to hold llama.cpp to it, as in '6GB:-cmoe --moe-cache-mib 2900'.
+    /// Repeatable: a ratio is to the best way that kept to the budget
+    #[arg(long, value_name = "SIZE[:FLAGS]", value_parser = Card::parse, conflicts_with = "llama_memory")]
+    pub card: Vec<Card>,
     #[arg(
         long,
         value_name = "N,...",
@@ -70,10 +78,10 @@ pub struct Bench {
     /// [default: all the cores]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// Spillway's back end
-    #[arg(long, default_value = "cpu")]
-    pub backend: String,
-    /// One more word for Spillway's command line, such as --gpu-memory=6GB. Repeatable
+    /// Spillway's back end [default: cpu, or with --card cuda]
+    #[arg(long)]
+    backend: Option<String>,
+    /// One more word for Spillway's command line, such as --kv-bits=8. Repeatable
     #[arg(long, value_name = "WORD", allow_hyphen_values = true)]
     pub spillway_flag: Vec<String>,
     /// The same for llama.cpp's
@@ -102,7 +110,18 @@ impl Bench {
         self.threads.unwrap_or_else(cores)
     }
 
+    pub fn backend(&self) -> &str {
+        self.backend.as_deref().unwrap_or(if self.card.is_empty() { "cpu" } else { "cuda" })
+    }
+
     fn engines(&self) -> Vec<Engine> {
+        if !self.card.is_empty() {
+            let both = self.card.iter().enumerate().flat_map(|(index, card)| {
+                let llama = card.llama_flags.as_ref().and(self.llama.as_ref()).map(|_| index);
+                [None, llama].map(|llama| Engine::OnCard { bytes: card.bytes, llama })
+            });
+            return both.collect::<BTreeSet<_>>().into_iter().collect();
+        }
         let resident = self.llama.iter().map(|_| Engine::LlamaResident);
         let ours = self.memory.iter().copied().map(Engine::Spillway);
         resident
@@ -143,7 +162,9 @@ fn bench(arguments: &Bench) -> Result<()> {
                 for _ in 0..=arguments.retries {
                     let outcome =
                         engine.run(arguments, workload).map_err(|error| format!("{error:#}"));
-                    let controls = [before, probe.limits()?];
+                    // The processor's speed says little about a card's.
+                    let after = if arguments.card.is_empty() { probe.limits()? } else { before };
+                    let controls = [before, after];
                     let is_drifted = limits::drift(controls) > arguments.drift;
                     let run = Run { engine, workload, controls, is_drifted, outcome };
                     eprintln!("{run}");

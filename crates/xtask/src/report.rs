@@ -24,6 +24,9 @@ pub struct Report {
     processor: String,
     backend: String,
     flags: [Vec<String>; 2],
+    /// llama.cpp's flags of each `--card`.
+    #[serde(default)]
+    card_flags: Vec<Option<String>>,
     decode_tokens: u16,
     pub runs: Vec<Run>,
 }
@@ -43,7 +46,9 @@ pub type Figure = fn(&Run, &Measured) -> Option<f64>;
 
 pub const PREFILL: Figure = |_, measured| measured.prefill_tokens_per_second;
 pub const DECODE: Figure = |_, measured| measured.decode_tokens_per_second;
-pub const FOOTPRINT: Figure = |_, measured| Some(measured.footprint_bytes as f64 / 1e9);
+/// On a card, the card's.
+pub const FOOTPRINT: Figure =
+    |_, measured| Some(measured.card_bytes.unwrap_or(measured.footprint_bytes) as f64 / 1e9);
 const FIRST_TURN: Figure = |_, measured| measured.turn_seconds.first().copied();
 const LATER_TURNS: Figure = |_, measured| Some(measured.turn_seconds.get(1..)?.iter().sum());
 
@@ -95,6 +100,9 @@ impl fmt::Display for Run {
                 let speeds = [PREFILL, DECODE].into_iter().filter_map(|of| of(self, measured));
                 let figures: Vec<_> = speeds.chain(measured.turn_seconds.clone()).collect();
                 write!(formatter, "{figures:.1?} in {}", Bytes(measured.footprint_bytes))?;
+                if let Some(bytes) = measured.card_bytes {
+                    write!(formatter, ", and {} of card", Bytes(bytes))?;
+                }
             }
         }
         let verdict = if self.is_drifted { ", discarded" } else { "" };
@@ -108,7 +116,8 @@ impl Report {
             version: VERSION,
             model: bench.model.file_name().unwrap_or_default().to_string_lossy().into(),
             processor: Cpu::new(bench.threads()).map(|cpu| cpu.description()).unwrap_or_default(),
-            backend: bench.backend.clone(),
+            backend: bench.backend().into(),
+            card_flags: bench.card.iter().map(|card| card.llama_flags.clone()).collect(),
             flags: [bench.spillway_flag.clone(), bench.llama_flag.clone()],
             decode_tokens: bench.decode_tokens,
             runs: Vec::new(),
@@ -132,6 +141,12 @@ impl Report {
 
     pub fn cases(&self) -> BTreeSet<(Workload, Engine)> {
         self.runs.iter().map(|run| (run.workload, run.engine)).collect()
+    }
+
+    pub fn name(&self, engine: Engine) -> String {
+        let Engine::OnCard { llama: Some(index), .. } = engine else { return engine.to_string() };
+        let flags = self.card_flags.get(index).cloned().flatten().unwrap_or_default();
+        format!("{engine} {flags}").trim_end().into()
     }
 
     fn runs_of(&self, case: (Workload, Engine)) -> impl Iterator<Item = &Run> {
@@ -174,7 +189,7 @@ impl Report {
                 let rule = "|---".repeat(heading.matches('|').count() - 1);
                 let _ = writeln!(text, "\n{heading}\n{rule}|");
             }
-            let mut cells = vec![tokens.to_string(), engine.to_string()];
+            let mut cells = vec![tokens.to_string(), self.name(engine)];
             cells.extend(figures.map(|figure| self.beside_peer(case, figure)));
             cells.push(
                 self.median(case, FOOTPRINT).map_or_else(String::new, |gb| format!("{gb:.2}")),
@@ -192,8 +207,21 @@ impl Report {
     }
 
     fn beside_peer(&self, case @ (workload, engine): (Workload, Engine), figure: Figure) -> String {
-        let peer = self.median((workload, Engine::LlamaResident), figure);
-        match (self.median(case, figure), peer.filter(|_| engine != Engine::LlamaResident)) {
+        let is_peer = |other: Engine| match (engine, other) {
+            (
+                Engine::OnCard { bytes, llama: None },
+                Engine::OnCard { bytes: given, llama: Some(_) },
+            ) => {
+                let used = self.median((workload, other), FOOTPRINT);
+                given == bytes && used.is_some_and(|used| used <= bytes as f64 / 1e9)
+            }
+            _ => other == Engine::LlamaResident && engine != other,
+        };
+        let peers = self.cases().into_iter().filter(|case| case.0 == workload && is_peer(case.1));
+        // Prompts have speeds, and conversations times.
+        let best = if matches!(workload, Workload::Prompt(_)) { f64::max } else { f64::min };
+        let peer = peers.filter_map(|case| self.median(case, figure)).reduce(best);
+        match (self.median(case, figure), peer) {
             (Some(own), Some(peer)) => format!("{own:.1} ({:.2}x)", own / peer),
             (Some(own), None) => format!("{own:.1}"),
             (None, _) => String::new(),
@@ -254,6 +282,7 @@ mod tests {
             processor: "p".into(),
             backend: "cpu".into(),
             flags: Default::default(),
+            card_flags: Vec::new(),
             decode_tokens: 10,
             runs: runs.map(|(engine, decode, is_drifted)| run(engine, decode, is_drifted)).into(),
         };
@@ -263,5 +292,49 @@ mod tests {
             (drift([limits, Limits { memory_bytes_per_second: 16e9, ..limits }]) - 0.25).abs()
                 < 1e-9
         );
+    }
+
+    #[test]
+    fn on_a_card_each_ratio_is_to_the_best_setting_that_kept_to_the_budget() {
+        const BUDGET: u64 = 6_000_000_000;
+        let limits = Limits {
+            memory_bytes_per_second: 1.0,
+            multiply_adds_per_second: 1.0,
+            disk_bytes_per_second: 1.0,
+        };
+        let run = |bytes, llama, [prefill, decode]: [f64; 2], card_bytes| Run {
+            engine: Engine::OnCard { bytes, llama },
+            workload: Workload::Prompt(900),
+            controls: [limits; 2],
+            is_drifted: false,
+            outcome: Ok(Measured {
+                prefill_tokens_per_second: Some(prefill),
+                decode_tokens_per_second: Some(decode),
+                card_bytes: Some(card_bytes),
+                ..Measured::default()
+            }),
+        };
+        let report = Report {
+            version: VERSION,
+            model: "m".into(),
+            processor: "p".into(),
+            backend: "cuda".into(),
+            flags: Default::default(),
+            card_flags: ["-a", "-b", "-c", "-d"].map(|flags| Some(flags.into())).into(),
+            decode_tokens: 10,
+            runs: vec![
+                run(BUDGET, None, [600.0, 40.0], BUDGET - 1),
+                run(BUDGET, Some(0), [300.0, 5.0], BUDGET),
+                run(BUDGET, Some(1), [100.0, 10.0], BUDGET),
+                run(BUDGET, Some(2), [900.0, 90.0], BUDGET + 1),
+                run(2 * BUDGET, Some(3), [900.0, 90.0], BUDGET),
+            ],
+        };
+        let table = report.table();
+        assert!(
+            table.contains("| Spillway, 6GB of card | 600.0 (2.00x) | 40.0 (4.00x) | 6.00 |"),
+            "{table}"
+        );
+        assert!(table.contains("| llama.cpp, 6GB of card -b | 100.0 | 10.0 |"), "{table}");
     }
 }

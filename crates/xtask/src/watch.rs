@@ -25,15 +25,17 @@ fn cached_bytes(model: &Path) -> Result<u64> {
     Ok(String::from_utf8(output.stdout)?.trim().parse()?)
 }
 
-/// Runs `command` with none of the model in the page cache, and kills it when `drive` returns or
-/// the time is up. Gives the peak of its resident memory plus the model's page cache, in which
-/// pages that it maps count once.
+/// Runs `command`, and kills it when `drive` returns or the time is up. Gives the peak of its
+/// resident memory. With a `model`, that file's page cache starts empty and counts too, except for
+/// the pages that the process maps.
 pub fn watched<T>(
     command: &mut Command,
-    (model, timeout): (&Path, Duration),
+    (model, timeout): (Option<&Path>, Duration),
     drive: impl FnOnce(&mut Child) -> Result<T>,
 ) -> Result<(T, u64)> {
-    spillway_store::pages::sync_and_drop(&File::open(model)?)?;
+    if let Some(model) = model {
+        spillway_store::pages::sync_and_drop(&File::open(model)?)?;
+    }
     let mut child = (command.stdin(Stdio::null()).spawn())
         .with_context(|| format!("cannot run {:?}", command.get_program()))?;
     let (id, status) = (Pid::from_child(&child), format!("/proc/{}/status", child.id()));
@@ -43,7 +45,7 @@ pub fn watched<T>(
         loop {
             let [peak, mapped] =
                 ["VmHWM", "RssFile"].map(|name| proc_bytes(&status, name).unwrap_or(0));
-            let cached = cached_bytes(model)?;
+            let cached = model.map_or(Ok(0), cached_bytes)?;
             peak_bytes = peak_bytes.max(peak + cached.saturating_sub(mapped));
             if ended.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout) {
                 return Ok(peak_bytes);
