@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use spillway_cpu::Cpu;
 use spillway_ops::Device;
 
-use crate::{Backend, Error, ErrorKind, Options, Result, machine};
+use crate::{Backend, Error, ErrorKind, KeyValueBits, Options, Result, machine};
 
 const MAXIMUM_THREADS: usize = 256;
 
@@ -33,7 +33,8 @@ pub fn choose<T>(options: &Options, plan: impl Fn(Box<dyn Device>, u64) -> Resul
     // Not every driver unloads, and only the first search shows what it took.
     static DRIVER_BYTES: [AtomicU64; PREFERRED.len()] = [const { AtomicU64::new(0) }; _];
 
-    if options.backend != Backend::Auto {
+    // Only the CPU has eight bits, so no driver need be opened for them.
+    if options.backend != Backend::Auto || options.key_value_bits == KeyValueBits::Eight {
         return plan(find(options.backend, options)?, 0);
     }
     let mut left_bytes = 0;
