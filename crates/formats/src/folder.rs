@@ -55,7 +55,7 @@ pub(crate) fn open(path: &Path) -> Result<(Tensors, Source)> {
 }
 
 /// Leaves out hidden files, such as the `._` twins that macOS writes on other file systems.
-fn list(path: &Path) -> Result<BTreeSet<String>> {
+pub(crate) fn list(path: &Path) -> Result<BTreeSet<String>> {
     let failed = |error| Error::io(path, &error);
     let mut names = BTreeSet::new();
     for entry in fs::read_dir(path).map_err(failed)? {
@@ -77,10 +77,11 @@ fn safetensors_names(path: &Path, names: &BTreeSet<String>) -> Result<Option<Vec
     Ok(shards.find_map(|name| ShardName::parse(name)).map(|shard| shard.all()))
 }
 
-/// A file of the folder's one GGUF set. Vision projectors, which are published beside it, do not count.
+/// A file of the folder's one GGUF set. Vision projectors and draft heads beside it do not count.
 fn only_gguf(path: &Path, names: &BTreeSet<String>) -> Result<PathBuf> {
     let set_of = |name: &str| ShardName::parse(name).map_or(name.into(), |shard| shard.sibling(1));
-    let mut files = names.iter().filter(|name| name.ends_with(".gguf") && !name.contains("mmproj"));
+    let is_companion = |name: &str| name.contains("mmproj") || name.starts_with(gguf::DRAFT_PREFIX);
+    let mut files = names.iter().filter(|name| name.ends_with(".gguf") && !is_companion(name));
     let Some(first) = files.next() else { return Err(no_weights(path, names)) };
     match files.find(|name| set_of(name) != set_of(first)) {
         None => Ok(path.join(first)),

@@ -27,8 +27,38 @@ const DEFAULT_ALIGNMENT: u64 = 32;
 const STRING_TYPE: u32 = 8;
 const ARRAY_TYPE: u32 = 9;
 
-/// Opens a file, or the split set that it belongs to.
+/// How llama.cpp's converter starts the name of a file that holds only a draft head.
+pub(crate) const DRAFT_PREFIX: &str = "mtp-";
+
+/// Opens a file or the split set that it belongs to, with any draft head that lies beside it.
 pub(crate) fn open(path: &Path) -> Result<(Tensors, Metadata)> {
+    let (mut tensors, metadata) = open_set(path)?;
+    if let Some(head) = draft_head_beside(path, &metadata) {
+        head.add_to(&mut tensors)?;
+    }
+    Ok((tensors, metadata))
+}
+
+/// The first such file that has one more layer of the same model, with only that layer's tensors.
+fn draft_head_beside(path: &Path, model: &Metadata) -> Option<Header> {
+    let architecture = model.string("general.architecture")?;
+    let counts = |metadata: &Metadata| {
+        ["embedding_length", "expert_count", "block_count", "nextn_predict_layers"]
+            .map(|key| metadata.integer(&format!("{architecture}.{key}")).unwrap_or(0))
+    };
+    let [width, experts, layers, 0] = counts(model) else { return None };
+    let folder =
+        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let names = crate::folder::list(folder).ok()?.into_iter();
+    let mut head = names
+        .filter(|name| name.starts_with(DRAFT_PREFIX) && name.ends_with(".gguf"))
+        .filter_map(|name| Header::read(&folder.join(name)).ok())
+        .find(|head| counts(&head.metadata) == [width, experts, layers.saturating_add(1), 1])?;
+    head.tensors.retain(|(name, _)| name.starts_with(&format!("blk.{layers}.")));
+    Some(head)
+}
+
+fn open_set(path: &Path) -> Result<(Tensors, Metadata)> {
     let mut tensors = Tensors::default();
     let given = Header::read(path)?;
     let count = given.metadata.integer("split.count").unwrap_or(1);

@@ -95,3 +95,24 @@ fn drafts_are_refused_without_a_head_and_cost_nothing_when_off() {
         |drafts| open(DRAFTING[0]).plan(&with_drafts(Backend::Cpu, drafts)).unwrap().experts();
     assert_eq!([Drafts::Auto, Drafts::Fixed(0)].map(experts), [32, 24]);
 }
+
+#[test]
+fn a_head_in_a_file_of_its_own_is_taken_up_by_its_model_only() {
+    let folder = tempfile::tempdir().unwrap();
+    for (from, to) in [
+        (HYBRID, "own.gguf"),
+        ("qwen3/f16.gguf", "other.gguf"),
+        ("qwen35/head/mtp-f16.gguf", "mtp-own.gguf"),
+    ] {
+        std::fs::copy(path(from), folder.path().join(to)).unwrap();
+    }
+    std::fs::write(folder.path().join("mtp-damaged.gguf"), "GGUF").unwrap();
+    let [own, other] =
+        ["own.gguf", "other.gguf"].map(|name| Model::open(folder.path().join(name)).unwrap());
+    assert!(own.has_drafts() && !other.has_drafts());
+    let [drafted, plain] = [3, 0].map(|drafts| {
+        let mut session = load(&own, &with_drafts(Backend::Cpu, Drafts::Fixed(drafts)));
+        session.generate(&Prompt::from_tokens(random_tokens(20)), &narrow(&own, 20), go_on).unwrap()
+    });
+    assert!(drafted.stats.accepted_drafts > 0 && fingerprint(&drafted) == fingerprint(&plain));
+}
