@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Runs one Spillway command on Linux, and watches its memory and the model's page cache.
 
-    measure.py MODEL -- bench MODEL --memory 2.5GB --prompt-tokens 3000
+measure.py MODEL -- bench MODEL --memory 2.5GB --prompt-tokens 3000
 """
 
 import argparse

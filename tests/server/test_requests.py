@@ -132,7 +132,7 @@ def test_text_that_spells_a_control_token_stays_text(http):
 def test_an_image_is_refused_to_a_person_and_left_out_for_an_agent(http):
     body = {"messages": [message("user", [IMAGE])], "max_tokens": 1}
     refused = http.post(CHAT.path, json=body)
-    assert refused.status_code == 400 and "Send text" in refused.text
+    assert refused.status_code == 400 and "vision tower must be" in refused.text
     assert post(http, CHAT.path, body | {"tools": [tool({})]})["usage"]["prompt_tokens"] < 400
 
 

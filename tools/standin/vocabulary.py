@@ -77,6 +77,15 @@ def template(turn: str, opening: str, start: str = "") -> str:
     )
 
 
+def content(image: str) -> str:
+    """A message's text, or its parts with `image` for each image."""
+    return (
+        "{% if message.content is string %}{{ message.content }}{% else %}"
+        f"{{% for part in message.content %}}{{{{ part.text or '{image}' }}}}{{% endfor %}}"
+        "{% endif %}"
+    )
+
+
 QWEN = Vocabulary(
     kind="qwen35",
     controls="<|endoftext|> <|im_start|> <|im_end|> <|vision_start|> <|vision_end|> <|image_pad|>",
@@ -85,7 +94,9 @@ QWEN = Vocabulary(
     eos="<|im_end|>",
     merges_per_token=1,
     template=template(
-        turn="<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n",
+        turn="<|im_start|>{{ message.role }}\n"
+        + content("<|vision_start|><|image_pad|><|vision_end|>")
+        + "<|im_end|>\n",
         opening="<|im_start|>assistant\n",
     ),
 )
@@ -101,7 +112,8 @@ GEMMA = Vocabulary(
     template=template(
         start="{{ bos_token }}",
         turn="<|turn>{{ 'model' if message.role == 'assistant' else message.role }}\n"
-        "{{ message.content }}<turn|>\n",
+        + content("<|image|>")
+        + "<turn|>\n",
         opening="<|turn>model\n",
     ),
 )

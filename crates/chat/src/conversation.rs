@@ -95,7 +95,11 @@ fn append(text: &mut String, more: &str) {
 }
 
 fn as_user(result: &Message) -> Message {
-    Message::new(Role::User, syntax::result(&result.content))
+    let [open, close] = syntax::RESULT;
+    let mut message = Message::new(Role::User, format!("{}{close}", result.content));
+    message.images.clone_from(&result.images);
+    message.prepend(open);
+    message
 }
 
 /// Names each result, and gives it the index of its call: by id, or else by name, or else by order.

@@ -1,7 +1,8 @@
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
+use spillway_images::Image;
 
-use crate::ToolCall;
+use crate::{Error, ToolCall};
 
 /// Who speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,12 +16,22 @@ pub enum Role {
     Tool,
 }
 
+impl Role {
+    /// Whether its messages may have images.
+    pub fn shows_images(self) -> bool {
+        matches!(self, Self::User | Self::Tool)
+    }
+}
+
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[non_exhaustive]
 pub struct Message {
     pub role: Role,
     pub content: String,
+    /// What a user or a tool shows, in order, each with the offset in `content` at which it stands.
+    #[serde(skip)]
+    pub images: Vec<(usize, Image)>,
     /// What an assistant thought before it answered. The template decides whether it is shown.
     pub reasoning: Option<String>,
     /// The calls that an assistant made.
@@ -34,13 +45,51 @@ pub struct Message {
 
 impl Message {
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        let (content, tool_calls) = (content.into(), Vec::new());
-        Self { role, content, reasoning: None, tool_calls, tool_call_id: None, name: None }
+        let (content, images, tool_calls) = (content.into(), Vec::new(), Vec::new());
+        Self { role, content, images, reasoning: None, tool_calls, tool_call_id: None, name: None }
+    }
+
+    /// Adds an image after the content so far.
+    pub fn push_image(&mut self, image: Image) {
+        self.images.push((self.content.len(), image));
+    }
+
+    /// Adds text before the content and its images.
+    pub fn prepend(&mut self, text: &str) {
+        self.content.insert_str(0, text);
+        self.images.iter_mut().for_each(|(offset, _)| *offset += text.len());
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let offsets = || self.images.iter().map(|(offset, _)| *offset);
+        if !self.images.is_empty() && !self.role.shows_images() {
+            Err(Error::Invalid(
+                "only a user or a tool can show an image. Move it to such a message.",
+            ))
+        } else if !offsets().is_sorted() || !offsets().all(|at| self.content.is_char_boundary(at)) {
+            Err(Error::Invalid("an image's offset is not in its message. Use `push_image`."))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The text, or with images a list of parts.
+    fn content_json(&self) -> Value {
+        if self.images.is_empty() {
+            return self.content.as_str().into();
+        }
+        let text = |text: &str| (!text.is_empty()).then(|| json!({"type": "text", "text": text}));
+        let (mut parts, mut done) = (Vec::new(), 0);
+        for &(offset, _) in &self.images {
+            parts.extend(text(&self.content[std::mem::replace(&mut done, offset)..offset]));
+            parts.push(json!({"type": "image"}));
+        }
+        parts.into_iter().chain(text(&self.content[done..])).collect()
     }
 
     /// The message as templates expect it.
     pub(crate) fn to_json(&self) -> Value {
-        let mut fields = serde_json::json!({ "role": self.role, "content": self.content });
+        let mut fields = json!({ "role": self.role, "content": self.content_json() });
         if let Some(reasoning) = &self.reasoning {
             // Qwen and Gemma read the first name, gpt-oss the second.
             for name in ["reasoning_content", "thinking"] {
@@ -68,6 +117,7 @@ impl Message {
         const FRAME_BYTES: usize = 64;
         let texts = [&self.reasoning, &self.tool_call_id, &self.name].into_iter().flatten();
         let calls = self.tool_calls.iter().map(|call| FRAME_BYTES + call.bytes());
-        FRAME_BYTES + self.content.len() + texts.map(String::len).chain(calls).sum::<usize>()
+        let frame_bytes = FRAME_BYTES * (1 + self.images.len());
+        frame_bytes + self.content.len() + texts.map(String::len).chain(calls).sum::<usize>()
     }
 }

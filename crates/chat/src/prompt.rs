@@ -102,6 +102,7 @@ impl<'a> Draft<'a> {
         limit_bytes: usize,
     ) -> Result<Self, Error> {
         options.check()?;
+        messages.iter().try_for_each(Message::check)?;
         let (message_bytes, schema_bytes) =
             (messages.iter().map(Message::bytes).sum::<usize>(), options.bytes());
         if message_bytes + schema_bytes > limit_bytes {

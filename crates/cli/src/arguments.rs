@@ -103,6 +103,8 @@ pub struct Load {
     /// 8 halves the memory of a long context, on the CPU only, and changes the logits a little
     #[arg(long, value_name = "BITS", default_value = "16", value_parser = bits(), help_heading = "Resources")]
     kv_bits: KeyValueBits,
+    #[command(flatten)]
+    pub vision: crate::images::Vision,
     /// The same model on another disk, to read experts from both. Repeatable
     #[arg(long, value_name = "PATH", help_heading = "Resources")]
     copy: Vec<PathBuf>,
@@ -178,6 +180,9 @@ pub struct Run {
     pub state: State,
     /// What to answer. `-` stands for standard input
     pub prompt: Option<String>,
+    /// A PNG, JPEG or WebP file to show before the prompt. Repeatable
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["raw", "no_vision"], help_heading = "Images")]
+    pub image: Vec<PathBuf>,
     /// Continue the prompt as plain text, without the chat template
     #[arg(long, conflicts_with_all = ["system", "no_reasoning", "reasoning_effort", "reasoning_budget"])]
     pub raw: bool,

@@ -12,7 +12,7 @@ use crate::load;
 use crate::output::{self, Bar};
 
 pub fn bench(arguments: &Bench) -> Result<()> {
-    let model = load::open(&arguments.load.model)?;
+    let model = load::open(&arguments.load)?;
     let mut session = load::start(
         &model,
         arguments.load.options(),

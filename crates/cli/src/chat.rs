@@ -3,23 +3,21 @@
 use anyhow::Result;
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
-use spillway_engine::{Message, Role};
+use spillway_engine::Image;
 
 use crate::arguments::Run;
+use crate::images::question;
 use crate::output::{note, one_line};
 use crate::{load, run};
 
 const HELP: &str = "Ctrl-C stops an answer, /clear starts over, and /exit or Ctrl-D leaves.";
 
-pub fn chat(arguments: &Run) -> Result<()> {
-    let model = load::open(&arguments.load.model)?;
+/// The images go with the first message.
+pub fn chat(arguments: &Run, mut images: Vec<Image>) -> Result<()> {
+    let model = load::open(&arguments.load)?;
     // A model without a template should say so before the wait for loading.
-    let greeting = run::chat_prompt(&model, arguments, &[Message::new(Role::User, "Hello")])?;
-    let mut session = load::start(
-        &model,
-        arguments.state.add_to(arguments.load.options()),
-        greeting.tokens().len(),
-    )?;
+    let greeting = run::chat_prompt(&model, arguments, &[question(&images, "Hello")])?;
+    let mut session = load::start_for(&model, run::options(arguments, &images), &greeting)?;
     let (mut editor, mut turns) = (DefaultEditor::new()?, Vec::new());
     note(HELP);
     loop {
@@ -39,11 +37,14 @@ pub fn chat(arguments: &Run) -> Result<()> {
             "/help" => note(HELP),
             "/clear" => turns.clear(),
             _ => {
-                turns.push(Message::new(Role::User, line));
+                turns.push(question(&images, &line));
                 let prompt = run::chat_prompt(&model, arguments, &turns);
                 match prompt.and_then(|prompt| run::answer(&mut session, arguments, &prompt)) {
                     Ok(answer) if answer.tokens.is_empty() => _ = turns.pop(),
-                    Ok(answer) => turns.push(answer.message()),
+                    Ok(answer) => {
+                        images.clear();
+                        turns.push(answer.message());
+                    }
                     Err(error) if error.is::<std::io::Error>() => return Err(error),
                     // The conversation so far is worth more than the turn that failed.
                     Err(error) => {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use spillway_engine::{Model, Options, Service};
+use spillway_engine::{Model, Options, Service, VisionOptions};
 use spillway_hub::{Hub, SHORT_NAMES};
 use spillway_server::{Library, QUEUE_LIMIT};
 
@@ -20,15 +20,17 @@ pub struct Installed {
     /// The first is the model on the command line.
     entries: Vec<Entry>,
     options: Options,
+    vision: VisionOptions,
 }
 
 impl Installed {
     /// Reads each model's header, so it comes before the first model takes the memory.
-    pub fn find(first: &Path, first_name: String, options: Options) -> Self {
+    pub fn find(first: &Path, first_name: String, options: Options, vision: VisionOptions) -> Self {
         let hub = Hub::from_environment();
         let locate = |model: &Path| hub.find(model).ok().flatten();
         let path = locate(first).unwrap_or_else(|| first.into());
-        let mut library = Self { entries: vec![Entry { names: vec![first_name], path }], options };
+        let mut library =
+            Self { entries: vec![Entry { names: vec![first_name], path }], options, vision };
         for (short, _) in SHORT_NAMES {
             locate(Path::new(short)).into_iter().for_each(|path| library.add(short, path));
         }
@@ -58,7 +60,9 @@ impl Installed {
     fn start(&self, position: usize) -> anyhow::Result<Service> {
         let (entry, mut options) = (&self.entries[position], self.options.clone());
         note(format_args!("Loading {}.", one_line(&entry.names[0])));
-        let model = Model::open(&entry.path)?;
+        let mut vision = self.vision.clone();
+        vision.mmproj.take_if(|_| position > 0);
+        let model = Model::open_with(&entry.path, &vision)?;
         options.context = options.context.map(|context| context.min(model.maximum_context()));
         options.copies.retain(|_| position == 0);
         Ok(Service::start(load::load(model.plan(&options)?)?, QUEUE_LIMIT)?)

@@ -3,20 +3,36 @@
 use std::path::Path;
 
 use anyhow::Result;
-use spillway_engine::{Model, Options, Plan, Session};
+use spillway_engine::{Model, Options, Plan, Prompt, Session, VisionOptions};
 use spillway_hub::Hub;
 
+use crate::arguments::Load;
 use crate::downloads;
 use crate::output::{Bar, note, warn};
 
+pub fn open(arguments: &Load) -> Result<Model> {
+    open_with(&arguments.model, &arguments.vision.options())
+}
+
 /// Opens a model, downloading it first if it is named and not yet here.
-pub fn open(model: &Path) -> Result<Model> {
+pub fn open_with(model: &Path, vision: &VisionOptions) -> Result<Model> {
     let progress = downloads::show(format!("Downloading {}.", model.display()));
-    Ok(Model::open(Hub::from_environment().resolve(model, progress)?)?)
+    Ok(Model::open_with(Hub::from_environment().resolve(model, progress)?, vision)?)
 }
 
 /// Loads a model, unless a first prompt of `tokens` would not fit.
-pub fn start(model: &Model, mut options: Options, tokens: usize) -> Result<Session> {
+pub fn start(model: &Model, options: Options, tokens: usize) -> Result<Session> {
+    load(plan(model, options, tokens)?)
+}
+
+/// The same for a prompt, which may have images.
+pub fn start_for(model: &Model, options: Options, prompt: &Prompt) -> Result<Session> {
+    let plan = plan(model, options, prompt.tokens().len())?;
+    plan.check_images(prompt)?;
+    load(plan)
+}
+
+fn plan(model: &Model, mut options: Options, tokens: usize) -> Result<Plan> {
     let mut plan = model.plan(&options)?;
     // An automatic context is a guess, and now more is known: leave the answer some room too.
     const ANSWER_TOKENS: usize = 2048;
@@ -26,7 +42,7 @@ pub fn start(model: &Model, mut options: Options, tokens: usize) -> Result<Sessi
         plan = model.plan(&options).unwrap_or(plan);
     }
     plan.check_prompt(tokens)?;
-    load(plan)
+    Ok(plan)
 }
 
 pub fn load(plan: Plan) -> Result<Session> {

@@ -7,6 +7,7 @@ mod bench;
 mod chat;
 mod doctor;
 mod downloads;
+mod images;
 mod input;
 mod interrupt;
 mod launch;
@@ -62,7 +63,7 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Score(arguments) => score::score(&arguments),
         Command::Replay(arguments) => replay::replay(&arguments),
         Command::Tokenize { model } => {
-            let model = load::open(&model)?;
+            let model = load::open_with(&model, &Default::default())?;
             output::json(&model.tokenize(&input::standard_input()?)?.into())
         }
     }?;

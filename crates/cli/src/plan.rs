@@ -19,7 +19,7 @@ pub fn plan(arguments: &arguments::Plan) -> Result<()> {
             (preview.path.clone(), Some(preview))
         }
     };
-    let model = Model::open(&path)?;
+    let model = Model::open_with(&path, &arguments.load.vision.options())?;
     let plan = model.plan(&arguments.load.options())?;
     let download_bytes = preview.map(|preview| preview.download_bytes);
     let (estimate, disk) = match download_bytes {

@@ -5,49 +5,50 @@ use std::ops::ControlFlow;
 
 use anyhow::Result;
 use spillway_engine::{
-    Answer, ChatOptions, Event, FinishReason, Message, Model, Prompt, Role, Sampling, Session,
+    Answer, ChatOptions, Event, FinishReason, Image, Message, Model, Options, Prompt, Role,
+    Sampling, Session,
 };
 
 use crate::arguments::{Run, Usage};
 use crate::interrupt::Interrupt;
 use crate::output::{self, Bar};
-use crate::{chat, input, load};
+use crate::{chat, images, input, load};
 
 pub fn run(arguments: &Run) -> Result<()> {
     // Checked against neutral defaults first, so that a slip does not wait for a download.
     arguments.sampling.over(Sampling::default())?;
+    let images = images::read_all(&arguments.image)?;
     let text = match arguments.prompt.as_deref() {
         None if io::stdin().is_terminal() && (arguments.raw || arguments.json) => {
             return Err(
                 Usage("--raw and --json need a PROMPT, or text on standard input.".into()).into()
             );
         }
-        None if io::stdin().is_terminal() => return chat::chat(arguments),
+        None if io::stdin().is_terminal() => return chat::chat(arguments, images),
         None | Some("-") => input::without_mark(&input::standard_input()?).into(),
         Some(text) => text.to_owned(),
     };
-    if text.is_empty() {
+    if text.is_empty() && images.is_empty() {
         return Err(
             Usage("the prompt is empty. Give a PROMPT, or text on standard input.".into()).into()
         );
     }
-    let model = load::open(&arguments.load.model)?;
+    let model = load::open(&arguments.load)?;
     let prompt = if arguments.raw {
         model.raw_prompt(&text)?
     } else {
-        chat_prompt(
-            &model,
-            arguments,
-            &[Message::new(Role::User, input::with_plain_line_ends(&text))],
-        )?
+        let question = images::question(&images, &input::with_plain_line_ends(&text));
+        chat_prompt(&model, arguments, &[question])?
     };
-    let mut session = load::start(
-        &model,
-        arguments.state.add_to(arguments.load.options()),
-        prompt.tokens().len(),
-    )?;
+    let mut session = load::start_for(&model, options(arguments, &images), &prompt)?;
     let answer = answer(&mut session, arguments, &prompt)?;
     if arguments.json { output::json(&serde_json::to_value(answer)?) } else { Ok(()) }
+}
+
+pub fn options(arguments: &Run, images: &[Image]) -> Options {
+    let mut options = arguments.state.add_to(arguments.load.options());
+    options.image_file_bytes = images.iter().map(|image| image.file_bytes() as u64).sum();
+    options
 }
 
 pub fn chat_prompt(model: &Model, arguments: &Run, turns: &[Message]) -> Result<Prompt> {

@@ -13,7 +13,7 @@ use crate::output::{self, Bar};
 use crate::{input, load};
 
 pub fn score(arguments: &Score) -> Result<()> {
-    let model = load::open(&arguments.load.model)?;
+    let model = load::open(&arguments.load)?;
     let tokens = tokens(&model, arguments)?;
     let unwritable = |cause| {
         let path = arguments.logits_out.clone().unwrap_or_default();

@@ -8,7 +8,9 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use clap::Args;
 use spillway_engine::{Options, Service, Session};
-use spillway_server::{Library, QUEUE_LIMIT, RESERVED_BYTES, Server, Settings};
+use spillway_server::{
+    Fetcher, IMAGE_BYTES, Library, QUEUE_LIMIT, RESERVED_BYTES, Server, Settings,
+};
 
 use crate::arguments::{Load, State, Usage, count};
 use crate::interrupt::Interrupt;
@@ -40,6 +42,9 @@ pub struct Serve {
     /// A site whose pages may call the server, as in https://example.com; * for any. Repeatable
     #[arg(long, value_name = "ORIGIN", value_parser = origin)]
     pub allow_origin: Vec<String>,
+    /// A host whose image URLs are fetched; * for any. Repeatable
+    #[arg(long, value_name = "HOST", value_parser = host_name, help_heading = "Images")]
+    pub allow_image_host: Vec<String>,
     /// Conversations that decode in one batch
     #[arg(long, value_name = "N", value_parser = count(1, 16))]
     pub parallel: Option<usize>,
@@ -73,6 +78,7 @@ impl Serve {
         options.parallel = self.parallel;
         options.constraints = true;
         options.reserved_bytes = RESERVED_BYTES;
+        options.image_file_bytes = IMAGE_BYTES as u64;
         options.idle_release =
             (self.idle_release > 0).then(|| Duration::from_secs(self.idle_release));
         options
@@ -80,15 +86,21 @@ impl Serve {
 
     pub fn library(&self) -> Option<Arc<dyn Library>> {
         let model = &self.load.model;
-        self.switch
-            .then(|| Arc::new(Installed::find(model, model_name(model), self.options())) as _)
+        self.switch.then(|| {
+            Arc::new(Installed::find(
+                model,
+                model_name(model),
+                self.options(),
+                self.load.vision.options(),
+            )) as _
+        })
     }
 }
 
 pub fn serve(arguments: &Serve) -> Result<()> {
     let listener = bind(arguments)?;
     let address = local_address(&listener)?;
-    let model = load::open(&arguments.load.model)?;
+    let model = load::open(&arguments.load)?;
     let plan = model.plan(&arguments.options())?;
     let context = plan.context();
     let library = arguments.library();
@@ -139,6 +151,8 @@ pub fn start(
     settings.allowed_hosts =
         [&arguments.allow_host[..], std::slice::from_ref(&arguments.host)].concat();
     settings.allowed_origins.clone_from(&arguments.allow_origin);
+    let hosts = arguments.allow_image_host.clone();
+    settings.fetcher = (!hosts.is_empty()).then_some(Fetcher { hosts, get: spillway_hub::fetch });
     Ok(Server::start(listener, Service::start(session, QUEUE_LIMIT)?, settings)?)
 }
 

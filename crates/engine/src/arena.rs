@@ -7,7 +7,8 @@ use spillway_models::MOST_DRAFTS;
 use spillway_ops::{Costs, MOST_SEQUENCES, SequenceId, Shares};
 
 use crate::governor::Ration;
-use crate::{Error, ErrorKind, Model, Result, TokenId};
+use crate::vision::Room;
+use crate::{Error, ErrorKind, Model, Prompt, Result, TokenId};
 
 /// The shortest chunk that a plan must be able to prefill at full context. Much shorter, and a
 /// prompt would be read no faster than it is decoded.
@@ -67,6 +68,7 @@ pub struct Arena {
     pub experts: usize,
     /// The host memory of one checkpoint.
     pub checkpoint_bytes: u64,
+    pub images: Room,
     /// What the cache has to do without, for now.
     pub ration: Arc<Ration>,
 }
@@ -136,8 +138,10 @@ impl Arena {
         let demand = Demand { positions, logit_rows: LOGIT_ROWS, borrowed_bytes: 0 };
         let affordable = (self.bytes / self.costs.token_bytes.max(1)) as usize;
         let longest = self.bare_shares(demand, self.pass_tokens(affordable));
+        let scratch_floats =
+            longest.scratch_floats.max(self.model.most_image_load().scratch_floats);
         Shares {
-            scratch_floats: longest.scratch_floats.min(self.costs.maximum_scratch_floats),
+            scratch_floats: scratch_floats.min(self.costs.maximum_scratch_floats),
             slots: self.shares(Demand::alone(1, 0), 1).slots,
             ..longest
         }
@@ -197,8 +201,19 @@ impl Arena {
     /// Refuses tokens that cannot be read.
     pub fn check(&self, tokens: &[TokenId]) -> Result<()> {
         self.check_length(tokens.len())?;
+        self.check_vocabulary(tokens.iter())
+    }
+
+    /// The same for a prompt, which may have images.
+    pub fn check_prompt(&self, prompt: &Prompt) -> Result<()> {
+        self.check_length(prompt.tokens().len())?;
+        self.check_vocabulary(prompt.text_tokens())?;
+        self.check_images(prompt)
+    }
+
+    fn check_vocabulary<'a>(&self, mut tokens: impl Iterator<Item = &'a TokenId>) -> Result<()> {
         let size = self.model.vocabulary_size();
-        let Some(token) = tokens.iter().find(|&&token| token as usize >= size) else {
+        let Some(token) = tokens.find(|&&token| token as usize >= size) else {
             return Ok(());
         };
         let message =

@@ -55,6 +55,7 @@ macro_rules! from {
 
 from! {
     spillway_formats::Error => Model,
+    spillway_images::Error => Request,
     spillway_models::Error => Model,
     spillway_tokenizer::Error => Model,
     spillway_store::Error => Io,

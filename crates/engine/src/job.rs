@@ -11,6 +11,7 @@ use crate::conversations::Keep;
 use crate::drafts::Tally;
 use crate::runner::EachRow;
 use crate::stats::Mark;
+use crate::vision::{Shown, whole_images};
 use crate::{Event, Prompt, Result, Session, Stats, TokenId, machine};
 
 /// A restored conversation waits so long for its hot experts, if the cache is still filling.
@@ -24,6 +25,8 @@ const TIMEOUT: Duration = Duration::from_secs(8);
 pub struct Branches {
     /// After the system prompt and tools.
     anchor: usize,
+    /// After the last image, which another question need not encode again.
+    image: usize,
     /// Before the answer, which the next prompt may rewrite.
     turn: usize,
     /// Between chunks, up to here.
@@ -33,7 +36,8 @@ pub struct Branches {
 impl Branches {
     pub fn of(prompt: &Prompt) -> Self {
         let turn = prompt.stable_tokens.min(prompt.tokens.len().saturating_sub(1));
-        Self { anchor: prompt.system_tokens.min(turn), turn, along: turn }
+        let image = prompt.images.last().map_or(0, |last| last.positions.end);
+        Self { anchor: prompt.system_tokens.min(turn), image, turn, along: turn }
     }
 
     /// For a history that no answer follows yet.
@@ -63,9 +67,16 @@ impl Job {
 
 impl Session {
     /// The tokens must have been checked, and be admissible. The job must be [ended](Self::end).
-    pub(crate) fn begin(&mut self, tokens: &[TokenId], branches: Branches) -> Result<Job> {
+    pub(crate) fn begin(
+        &mut self,
+        tokens: &[TokenId],
+        images: &[Shown],
+        branches: Branches,
+    ) -> Result<Job> {
         let time = Instant::now();
         let id = self.conversations.resume(tokens)?;
+        self.conversations.runner.show(id, images);
+        self.conversations.claim(id, tokens.len());
         let sequence = self.conversations.sequence_mut(id);
         let held = sequence.len();
         (sequence.anchor, sequence.turn_start) =
@@ -85,8 +96,13 @@ impl Session {
     }
 
     /// Gives a job that was ended for lack of room a sequence again, for its prompt and answer.
-    pub(crate) fn begin_again(&mut self, job: &mut Job, tokens: &[TokenId]) -> Result<()> {
-        let fresh = self.begin(tokens, job.branches)?;
+    pub(crate) fn begin_again(
+        &mut self,
+        job: &mut Job,
+        tokens: &[TokenId],
+        images: &[Shown],
+    ) -> Result<()> {
+        let fresh = self.begin(tokens, images, job.branches)?;
         *job = Job {
             prompt_tokens: job.prompt_tokens,
             start: job.start,
@@ -110,17 +126,15 @@ impl Session {
     pub(crate) fn chunk_tokens(&self, job: &Job, tokens: &[TokenId], most: usize) -> usize {
         let (runner, held) = (&self.conversations.runner, self.held(job));
         // Recurrent state can be kept only between passes.
-        let stops = [job.branches.anchor, job.branches.turn]
+        let stops = [job.branches.anchor, job.branches.image, job.branches.turn]
             .into_iter()
             .filter(|_| self.conversations.is_recurrent());
         let end = stops.filter(|&stop| stop > held).fold(tokens.len(), usize::min);
-        let patience = self.conversations.sequence(job.sequence).patience_tokens;
-        runner.arena.chunk_tokens(
-            runner.demand(1),
-            job.sequence,
-            end - held,
-            most.min(patience.unwrap_or(usize::MAX)),
-        )
+        let (sequence, mut demand) = (self.conversations.sequence(job.sequence), runner.demand(1));
+        demand.borrowed_bytes += sequence.image_load.rows_bytes;
+        let most = most.min(sequence.patience_tokens.unwrap_or(usize::MAX));
+        let count = runner.arena.chunk_tokens(demand, job.sequence, end - held, most);
+        whole_images(&sequence.unread_images, held..held + count) - held
     }
 
     /// Reads the next chunk of `tokens`, of at `most` so many. The last leaves its logits first in
@@ -133,9 +147,9 @@ impl Session {
         on_event: &mut dyn FnMut(Event) -> ControlFlow<()>,
     ) -> Result<ControlFlow<()>> {
         let (id, position) = (job.sequence, self.held(job));
-        let Branches { anchor, turn, along } = job.branches;
+        let Branches { anchor, image, turn, along } = job.branches;
         let is_recurrent = self.conversations.is_recurrent();
-        if is_recurrent && position > 0 && [anchor, turn].contains(&position) {
+        if is_recurrent && position > 0 && [anchor, image, turn].contains(&position) {
             self.conversations.keep(id, position, Keep::Branch)?;
         } else if position > job.resumed_tokens && position < along {
             self.conversations.keep(id, position, Keep::Along)?;
@@ -148,11 +162,15 @@ impl Session {
             tentative: 0,
         };
         let (layers, cached) = (self.model().network().layers(), job.start.tokens.min(position));
+        let (done_tokens, total_tokens) = (position - cached, tokens.len() - cached);
+        let in_tower = &mut || on_event(Event::Prefill { done_tokens, total_tokens });
+        if self.conversations.runner.encode_images(run, in_tower)?.is_break() {
+            return Ok(ControlFlow::Break(()));
+        }
         let (mut done_in_chunk, mut stopped) = (0, false);
         let mut after_layer = |done_layers: usize| {
             done_in_chunk = run.tokens * done_layers / layers;
-            let (done_tokens, total_tokens) =
-                (position + done_in_chunk - cached, tokens.len() - cached);
+            let done_tokens = done_tokens + done_in_chunk;
             stopped |= on_event(Event::Prefill { done_tokens, total_tokens }).is_break();
             // Finishing costs no more than a token, and keeps the state.
             if stopped && run.tokens > 1 && done_layers < layers {
@@ -169,6 +187,7 @@ impl Session {
             &mut after_layer,
             &mut |_, _| {},
         )?;
+        self.conversations.runner.forget_read_images(id);
         // Shorter chunks let a retry get further each time. They grow back as they succeed.
         let patience = &mut self.conversations.sequence_mut(id).patience_tokens;
         *patience = if flow.is_break() && job.start.time.elapsed() > TIMEOUT {

@@ -58,6 +58,7 @@ mod state;
 mod stats;
 mod tables;
 mod transcript;
+mod vision;
 mod writer;
 
 pub use error::{Error, ErrorKind, Result};
@@ -73,8 +74,10 @@ pub use service::{Listener, Service, Status, Ticket};
 pub use session::Session;
 pub use size::{Bytes, Size};
 pub use spillway_chat::{ChatOptions, Effort, Message, Role, Tool, ToolCall, ToolChoice};
+pub use spillway_images::{Error as ImageError, Image};
 pub use spillway_ops::KeyValueBits;
 pub use stats::Stats;
+pub use vision::VisionOptions;
 
 /// A token's number in the model's vocabulary.
 pub type TokenId = u32;

@@ -8,6 +8,7 @@ use spillway_formats::{Catalog, Source};
 use spillway_models::MOST_DRAFTS;
 use spillway_tokenizer::Tokenizer;
 
+use crate::vision::{Load, Vision, VisionOptions};
 use crate::{Drafts, Error, ErrorKind, Options, Plan, Result, Sampling, TokenId, defaults};
 
 /// A model's structure, tokenizer and chat template. It holds no weights, and is cheap to clone.
@@ -21,6 +22,7 @@ struct Parts {
     // A model can still score tokens without a tokenizer, and continue text without a template.
     tokenizer: Result<Tokenizer>,
     template: Result<Template>,
+    vision: Result<Vision>,
     sampling: Sampling,
     grammars: Arc<Grammars>,
 }
@@ -29,9 +31,16 @@ impl Model {
     /// Opens a GGUF file (or one of a split set), or a Hugging Face or MLX folder. It reads and
     /// checks the headers only.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(path, &VisionOptions::default())
+    }
+
+    /// The same, with a say in how it reads images.
+    pub fn open_with(path: impl AsRef<Path>, vision: &VisionOptions) -> Result<Self> {
         let catalog = Catalog::open(path.as_ref())?;
-        let network = spillway_models::Model::new(&catalog)?;
         let tokenizer = Tokenizer::new(&catalog).map_err(Error::from);
+        let vision = Vision::open(&catalog, &tokenizer, vision)?;
+        let image_tokens = vision.as_ref().map_or(0, |vision| vision.most.tokens);
+        let network = spillway_models::Model::for_images(&catalog, image_tokens)?;
         let template = tokenizer.as_ref().map_err(Error::clone).and_then(|tokenizer| {
             Template::new(&catalog, tokenizer).map_err(|cause| Error::new(ErrorKind::Model, cause))
         });
@@ -40,8 +49,15 @@ impl Model {
             Source::Folder(folder) => folder.config.to_string(),
             Source::Gguf(_) => String::new(),
         };
-        let parts =
-            Parts { files, configuration, tokenizer, template, sampling, grammars: Arc::default() };
+        let parts = Parts {
+            files,
+            configuration,
+            tokenizer,
+            template,
+            vision,
+            sampling,
+            grammars: Arc::default(),
+        };
         Ok(Self(Arc::new(parts), Arc::new(network)))
     }
 
@@ -88,6 +104,11 @@ impl Model {
     /// Whether the model's own template has a syntax for calls. Any other model is taught one.
     pub fn calls_tools(&self) -> bool {
         self.0.template.as_ref().is_ok_and(Template::calls_tools)
+    }
+
+    /// Whether the model reads images, or else why it does not.
+    pub fn check_vision(&self) -> Result<()> {
+        self.vision().map(drop)
     }
 
     /// The text of the model's chat template.
@@ -142,6 +163,19 @@ impl Model {
 
     pub(crate) fn grammars(&self) -> &Arc<Grammars> {
         &self.0.grammars
+    }
+
+    pub(crate) fn vision(&self) -> Result<&Vision> {
+        self.0.vision.as_ref().map_err(Error::clone)
+    }
+
+    pub(crate) fn most_image_load(&self) -> Load {
+        self.0.vision.as_ref().map_or_else(|_| Load::default(), |vision| vision.most)
+    }
+
+    /// What the decoder's tables see at a position of a prompt.
+    pub(crate) fn table_token(&self, token: TokenId) -> TokenId {
+        self.0.vision.as_ref().map_or(token, |vision| vision.table_token(token))
     }
 
     pub(crate) fn template(&self) -> Result<&Template> {

@@ -41,6 +41,8 @@ pub struct Options {
     pub constraints: bool,
     /// The caller's own memory, which the budget is to cover too.
     pub reserved_bytes: u64,
+    /// More of that, for the files of images. It is planned only if the model reads them.
+    pub image_file_bytes: u64,
     /// Where checkpoints outlive the process. By default, nothing is written.
     pub state: Option<StateOptions>,
 }

@@ -5,7 +5,7 @@ use spillway_ops::{Device, SequenceId};
 use crate::arena::{Arena, Demand};
 use crate::machine::Machine;
 use crate::planner::{Budgets, PAGE_TABLE_SHARE, Planner};
-use crate::{Bytes, Error, ErrorKind, Estimate, Model, Options, Result, Session, device};
+use crate::{Bytes, Error, ErrorKind, Estimate, Model, Options, Prompt, Result, Session, device};
 
 /// One use of memory.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
@@ -120,6 +120,7 @@ impl Plan {
         items.extend(self.planner().host_items(context));
         let bytes = self.host_expert_slots() as u64 * costs.host_slot_bytes;
         items.push(Item { name: "second expert cache", bytes, on_gpu: false });
+        items.push(Item { name: "decoding images", bytes: arena.images.host_bytes, on_gpu: false });
         let host_bytes: u64 = items.iter().filter(|item| !item.on_gpu).map(|item| item.bytes).sum();
         items.push(Item {
             name: "page tables",
@@ -143,6 +144,11 @@ impl Plan {
     /// Refuses a prompt of so many tokens as a session would, without the wait for loading.
     pub fn check_prompt(&self, tokens: usize) -> Result<()> {
         self.arena.check_length(tokens)
+    }
+
+    /// The same for a prompt's images.
+    pub fn check_images(&self, prompt: &Prompt) -> Result<()> {
+        self.arena.check_images(prompt)
     }
 
     /// Reads the dense weights. `progress` is given the bytes done and the bytes in all.

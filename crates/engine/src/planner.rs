@@ -8,6 +8,7 @@ use crate::machine::Machine;
 use crate::runner::{scored_rows_bytes, staging_bytes};
 use crate::sampling::Sampler;
 use crate::state::checkpoint_bytes;
+use crate::vision::Room;
 use crate::{Bytes, Error, ErrorKind, Item, Model, Options, Result, Size, archive};
 
 /// The program's code and libraries, its main stack, the chat template and the allocator's slack.
@@ -29,7 +30,7 @@ const STRETCHED_PERCENT: u64 = 90;
 const SHORTEST_AUTOMATIC_CONTEXT: usize = 2048;
 
 /// The budgets for the host, and for a discrete GPU.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Budgets {
     pub host_bytes: u64,
     pub card_bytes: Option<u64>,
@@ -64,6 +65,7 @@ impl Planner<'_> {
                 self.options.state.as_ref().map_or(0, |_| archive::MEMORY_BYTES as u64),
             ),
             ("the server or other caller", self.options.reserved_bytes),
+            ("files of images", model.check_vision().map_or(0, |()| self.options.image_file_bytes)),
         ];
         if self.costs.card_bytes.is_some() {
             items.push((
@@ -102,8 +104,24 @@ impl Planner<'_> {
             parallel: self.parallel(),
             experts: self.experts(),
             checkpoint_bytes: checkpoint_bytes(self.model),
+            images: self.image_room(budgets, context),
             ration: Default::default(),
         }
+    }
+
+    fn image_room(&self, budgets: Budgets, context: usize) -> Room {
+        let longest = self.options.context.unwrap_or(self.model.maximum_context());
+        let spare_bytes = budgets.card_bytes.map_or(0, |_| self.spare_host_bytes(budgets, context));
+        Room {
+            host_bytes: Room::share_of(spare_bytes, self.model.most_image_load()),
+            budgets,
+            growth_bytes: self.host_bytes(longest).saturating_sub(self.host_bytes(context)),
+        }
+    }
+
+    fn spare_host_bytes(&self, budgets: Budgets, context: usize) -> u64 {
+        let usable_bytes = budgets.host_bytes - budgets.host_bytes / PAGE_TABLE_SHARE;
+        usable_bytes.saturating_sub(self.host_bytes(context))
     }
 
     /// The budgets under which a chunk of `tokens` has `slots`, beside so many conversations that
@@ -142,14 +160,16 @@ impl Planner<'_> {
         let most = self.budgets_for(context, usize::MAX, arena.most_slots(), arena.sequences());
         let cache_bytes =
             self.most_host_slots(context, card_bytes) as u64 * self.costs.host_slot_bytes;
-        let host_bytes = most.host_bytes + cache_bytes + cache_bytes.div_ceil(PAGE_TABLE_SHARE - 1);
-        Budgets { host_bytes, ..most }
+        let (image_bytes, image_card_bytes) = arena.most_image_bytes();
+        let more_bytes = cache_bytes + image_bytes;
+        let host_bytes = most.host_bytes + more_bytes + more_bytes.div_ceil(PAGE_TABLE_SHARE - 1);
+        Budgets { host_bytes, card_bytes: most.card_bytes.map(|bytes| bytes + image_card_bytes) }
     }
 
     /// The experts that the host keeps for a card: as many as the rest of its budget holds.
     pub fn host_slots(&self, budgets: Budgets, context: usize) -> usize {
-        let usable_bytes = budgets.host_bytes - budgets.host_bytes / PAGE_TABLE_SHARE;
-        let spare_bytes = usable_bytes.saturating_sub(self.host_bytes(context));
+        let spare_bytes =
+            self.spare_host_bytes(budgets, context) - self.image_room(budgets, context).host_bytes;
         let slots = spare_bytes.checked_div(self.costs.host_slot_bytes).unwrap_or(0);
         (slots as usize).min(self.most_host_slots(context, budgets.card_bytes))
     }

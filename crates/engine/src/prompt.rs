@@ -2,7 +2,8 @@
 
 use spillway_chat::Turn;
 
-use crate::{ChatOptions, Error, ErrorKind, Message, Model, Result, TokenId};
+use crate::vision::{Load, Shown};
+use crate::{ChatOptions, Error, ErrorKind, Image, Message, Model, Result, TokenId};
 
 /// Text averages a quarter of this, so what is longer cannot fit and is not worth encoding.
 const MAX_BYTES_PER_TOKEN: usize = 16;
@@ -19,17 +20,27 @@ pub struct Prompt {
     pub(crate) stable_tokens: usize,
     /// Absent for a raw prompt.
     pub(crate) turn: Option<Turn>,
+    pub(crate) images: Vec<Shown>,
+    pub(crate) load: Load,
 }
 
 impl Prompt {
     /// Tokens to be continued as they are.
     pub fn from_tokens(tokens: Vec<TokenId>) -> Self {
-        Self { system_tokens: 0, stable_tokens: tokens.len(), tokens, turn: None }
+        let (images, load) = Default::default();
+        Self { system_tokens: 0, stable_tokens: tokens.len(), tokens, turn: None, images, load }
     }
 
-    /// All the prompt's tokens.
+    /// All the prompt's tokens. Those of an image are 2³¹ or more, and depend on its content.
     pub fn tokens(&self) -> &[TokenId] {
         &self.tokens
+    }
+
+    /// The tokens that are not an image's.
+    pub(crate) fn text_tokens(&self) -> impl Iterator<Item = &TokenId> {
+        let starts = [0].into_iter().chain(self.images.iter().map(|shown| shown.positions.end));
+        let ends = self.images.iter().map(|shown| shown.positions.start).chain([self.tokens.len()]);
+        starts.zip(ends).flat_map(|(start, end)| &self.tokens[start..end])
     }
 
     /// Whether its answer may need the memory of [`Model::constraint_bytes`].
@@ -52,10 +63,18 @@ impl Model {
     /// stays text. A schema that cannot be enforced is refused here.
     pub fn chat_prompt(&self, messages: &[Message], options: &ChatOptions) -> Result<Prompt> {
         let (template, tokenizer) = (self.template()?, self.tokenizer()?);
+        // A template for text would fail on an image, and less clearly.
+        images(messages).next().map_or(Ok(()), |_| self.check_vision())?;
         let spillway_chat::Prompt { tokens, system_tokens, stable_tokens, turn } =
             template.prompt(tokenizer, messages, options, self.limit_bytes()).map_err(refusal)?;
         turn.check(self.grammars(), tokenizer).map_err(refusal)?;
-        Ok(Prompt { tokens, system_tokens, stable_tokens, turn: Some(turn) })
+        let prompt = Prompt {
+            system_tokens,
+            stable_tokens,
+            turn: Some(turn),
+            ..Prompt::from_tokens(tokens)
+        };
+        self.with_images(prompt, messages)
     }
 
     /// What the next prompt will start with if a user's message follows `messages`, which end
@@ -64,12 +83,23 @@ impl Model {
         let history =
             self.template()?.history(self.tokenizer()?, messages, options, self.limit_bytes());
         let (tokens, system_tokens) = history.map_err(refusal)?;
-        Ok(Prompt { system_tokens, ..Prompt::from_tokens(tokens) })
+        self.with_images(Prompt { system_tokens, ..Prompt::from_tokens(tokens) }, messages)
+    }
+
+    fn with_images(&self, mut prompt: Prompt, messages: &[Message]) -> Result<Prompt> {
+        if images(messages).next().is_some() {
+            self.vision()?.expand(&mut prompt, images(messages))?;
+        }
+        Ok(prompt)
     }
 
     fn limit_bytes(&self) -> usize {
         self.maximum_context().saturating_mul(MAX_BYTES_PER_TOKEN).max(MIN_LIMIT_BYTES)
     }
+}
+
+fn images(messages: &[Message]) -> impl Iterator<Item = &Image> + Clone {
+    messages.iter().flat_map(|message| &message.images).map(|(_, image)| image)
 }
 
 pub(crate) fn refusal(cause: spillway_chat::Error) -> Error {

@@ -3,7 +3,7 @@
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
-use spillway_models::{Pass, Run};
+use spillway_models::{ImageSpan, Pass, Run};
 use spillway_ops::{Backend, MOST_SEQUENCES, MixtureId, Operations, SequenceId, Shares};
 use spillway_store::Files;
 
@@ -12,6 +12,7 @@ use crate::profile::{Profile, timed};
 use crate::sequence::Sequence;
 use crate::state::{self, Part};
 use crate::tables::Tables;
+use crate::vision::Encoded;
 use crate::{Error, ErrorKind, Model, Result, TokenId};
 
 /// Hot experts are read so many at a time, which gives each layer several reads in flight.
@@ -44,6 +45,9 @@ pub struct Runner {
     /// The rows that were last asked for.
     pub logits: Vec<f32>,
     pub profile: Option<Profile>,
+    /// The images of the sequences that requests are using.
+    pub spans: Arc<[ImageSpan]>,
+    pub encoded: Vec<Encoded>,
     tables: Tables,
     layer: Vec<u8>,
 }
@@ -64,6 +68,8 @@ impl Runner {
             sequences: std::iter::repeat_with(sequence).take(arena.sequences()).collect(),
             shares: Shares::default(),
             profile: None,
+            spans: Arc::default(),
+            encoded: Vec::new(),
             logits: vec![0.0; decoded_rows(model, arena.parallel) * model.vocabulary_size()],
             layer: vec![0; state::layer_bytes(model)],
             arena,
@@ -97,7 +103,10 @@ impl Runner {
 
     /// Divides the memory for a pass of `tokens`, or with one token for the time between passes.
     pub fn reserve(&mut self, demand: Demand, tokens: usize) -> Result<()> {
-        let shares = self.arena.shares(demand, tokens);
+        self.divide(demand, self.arena.shares(demand, tokens))
+    }
+
+    pub fn divide(&mut self, demand: Demand, shares: Shares) -> Result<()> {
         self.arena.announce(demand, shares);
         if shares != self.shares {
             self.shares = Shares::default();
@@ -117,7 +126,8 @@ impl Runner {
         after_layer: AfterLayer,
         each_row: EachRow,
     ) -> Result<ControlFlow<()>> {
-        let pass = Pass { runs, block_tokens: self.arena.costs.block_tokens };
+        let images = &self.spans.clone();
+        let pass = Pass { runs, images, block_tokens: self.arena.costs.block_tokens };
         if self.forward(pass, tokens, rows.len(), after_layer)?.is_break() {
             return Ok(ControlFlow::Break(()));
         }
@@ -135,8 +145,9 @@ impl Runner {
         tokens: &[TokenId],
         draw: &mut dyn FnMut(&mut [f32]) -> Option<TokenId>,
     ) -> Result<usize> {
+        let images = &self.spans.clone();
         let (pass, mut accepted) =
-            (Pass { runs: &[run], block_tokens: self.arena.costs.block_tokens }, 0);
+            (Pass { runs: &[run], images, block_tokens: self.arena.costs.block_tokens }, 0);
         _ = self.forward(pass, tokens, run.tokens, &mut |_| ControlFlow::Continue(()))?;
         self.give_logits(pass, 0..run.tokens, &mut |row, logits| {
             if row == accepted
@@ -168,7 +179,7 @@ impl Runner {
             self.backend.write(frame.x, &sequence.output);
         }
         let logits = &mut self.logits[..network.vocabulary_size()];
-        network.draft(&mut *self.backend, run, is_chained, logits)?;
+        network.draft(&mut *self.backend, (run, &self.spans), is_chained, logits)?;
         Ok(are_finite(logits).then_some(logits))
     }
 
@@ -179,7 +190,8 @@ impl Runner {
         logit_rows: usize,
         after_layer: AfterLayer,
     ) -> Result<ControlFlow<()>> {
-        let mut demand = self.demand(logit_rows);
+        let (mut demand, encoded) = (self.demand(logit_rows), std::mem::take(&mut self.encoded));
+        demand.borrowed_bytes += encoded.iter().map(Encoded::bytes).sum::<u64>();
         for run in pass.runs {
             demand.positions[run.sequence.0] = run.position + run.tokens;
             self.sequences[run.sequence.0].settled = false;
@@ -187,6 +199,9 @@ impl Runner {
         self.reserve(demand, tokens.len())?;
         self.tables.write(&mut *self.backend, (pass.runs, tokens), &self.sequences)?;
         let network = self.arena.model.network();
+        encoded
+            .into_iter()
+            .for_each(|image| image.write(&mut *self.backend, network.frame(tokens.len())));
         for (number, run) in pass.runs.iter().enumerate().filter(|_| network.has_drafts()) {
             let previous = network.frame(tokens.len()).previous.slice(number..number + 1);
             self.backend.write(previous, &self.sequences[run.sequence.0].output);

@@ -111,7 +111,7 @@ impl Sampler {
         vocabulary * (8 + 4 + 8 + 4 + 4)
     }
 
-    /// Every token of `prompt` and of the biases is in the vocabulary.
+    /// Every token of the biases is in the vocabulary. Those of `prompt` that are not are an image's.
     pub fn new(settings: &Sampling, vocabulary: usize, prompt: &[TokenId]) -> Self {
         let random = || std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0);
         let mut sampler = Self {
@@ -121,7 +121,8 @@ impl Sampler {
             occurred: Vec::with_capacity(vocabulary),
             candidates: Vec::with_capacity(vocabulary),
         };
-        prompt.iter().for_each(|&token| sampler.note(token, 0));
+        let text = prompt.iter().filter(|&&token| (token as usize) < vocabulary);
+        text.for_each(|&token| sampler.note(token, 0));
         sampler
     }
 

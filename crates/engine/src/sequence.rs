@@ -5,6 +5,7 @@ use std::sync::Arc;
 use spillway_store::Region;
 
 use crate::TokenId;
+use crate::vision::{Load, Shown};
 
 /// The recurrent state after the first `position` tokens. Keys and values need no copy.
 #[derive(Clone)]
@@ -35,6 +36,10 @@ pub struct Sequence {
     pub archived: usize,
     /// The longest chunk that its client has shown the patience for.
     pub patience_tokens: Option<usize>,
+    /// Those of its request, with the memory that they need and what it then takes in all.
+    pub unread_images: Vec<Shown>,
+    pub image_load: Load,
+    pub image_bytes: u64,
     /// For a draft head: the decoder's output at its last token, or zeros if that is not known.
     pub output: Vec<f32>,
 }

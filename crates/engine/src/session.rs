@@ -91,7 +91,7 @@ impl Session {
     ) -> Result<Answer> {
         check_constraints(prompt, self.constraints)?;
         let mut writer = Writer::new(self.model(), prompt, sampling, self.arena().context)?;
-        self.with_job(prompt.tokens(), Branches::of(prompt), |session, job| {
+        self.with_job(prompt, Branches::of(prompt), |session, job| {
             let (flow, mut outcome) =
                 (session.read_all(job, prompt.tokens(), &mut on_event)?, None);
             let writing = &mut Writing {
@@ -114,7 +114,7 @@ impl Session {
     /// The logits after a prompt.
     pub fn next_logits(&mut self, prompt: &Prompt) -> Result<&[f32]> {
         let go_on = &mut |_: Event| ControlFlow::Continue(());
-        self.with_job(prompt.tokens(), Branches::default(), |session, job| {
+        self.with_job(prompt, Branches::default(), |session, job| {
             session.read_all(job, prompt.tokens(), go_on).map(drop)
         })?;
         Ok(self.logits())
@@ -154,7 +154,7 @@ impl Session {
         self.arena().check(&[prompt.tokens(), continuation].concat())?;
         self.forget_all();
         let archive = self.conversations.archive.take();
-        let stats = self.with_job(prompt.tokens(), Branches::default(), |session, job| {
+        let stats = self.with_job(prompt, Branches::default(), |session, job| {
             let flow = session.read_all(job, prompt.tokens(), &mut on_event)?;
             let (start, is_foreseen) =
                 (prompt.tokens().len(), session.drafting.wanted != Drafts::Auto);
@@ -207,12 +207,12 @@ impl Session {
 
     fn with_job<T>(
         &mut self,
-        tokens: &[TokenId],
+        prompt: &Prompt,
         branches: Branches,
         work: impl FnOnce(&mut Self, &mut Job) -> Result<T>,
     ) -> Result<T> {
-        self.arena().check(tokens)?;
-        let mut job = self.begin(tokens, branches)?;
+        self.arena().check_prompt(prompt)?;
+        let mut job = self.begin(prompt.tokens(), &prompt.images, branches)?;
         let result = work(self, &mut job);
         self.end(&job);
         result

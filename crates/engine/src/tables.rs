@@ -39,7 +39,7 @@ impl Tables {
         (runs, tokens): (&[Run], &[TokenId]),
         sequences: &[Sequence],
     ) -> Result<()> {
-        let network = self.model.network();
+        let (model, network) = (&self.model, self.model.network());
         let (frame, heads) =
             (network.frame(tokens.len()), network.ngrams().map_or(1, |ngrams| ngrams.heads()));
         // Each token, and then those before it.
@@ -49,11 +49,17 @@ impl Tables {
                 rest.split_off(..run.tokens).expect("a token for each row"),
                 &sequences[run.sequence.0].tokens,
             );
-            (1..=new.len()).map(move |end| old.iter().chain(&new[..end]).rev().copied())
+            (1..=new.len()).map(move |end| {
+                old.iter().chain(&new[..end]).rev().map(|&token| model.table_token(token))
+            })
         });
         for first in (0..tokens.len()).step_by(Table::BATCH_ROWS / heads) {
             let batch = first..tokens.len().min(first + Table::BATCH_ROWS / heads);
-            self.embedding.start(&tokens[batch.clone()]);
+            let rows = &mut [0; Table::BATCH_ROWS][..batch.len()];
+            rows.iter_mut()
+                .zip(&tokens[first..])
+                .for_each(|(row, &token)| *row = model.table_token(token));
+            self.embedding.start(rows);
             if let Some((table, ngrams)) = self.ngrams.as_mut().zip(network.ngrams()) {
                 let rows = &mut [0; Table::BATCH_ROWS][..batch.len() * heads];
                 rows.chunks_exact_mut(heads)

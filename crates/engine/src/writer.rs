@@ -37,7 +37,7 @@ impl Writer {
         let vocabulary = model.vocabulary_size();
         let biased = sampling.logit_bias.iter().map(|(token, _)| token);
         if let Some(token) =
-            prompt.tokens.iter().chain(biased).find(|&&token| token as usize >= vocabulary)
+            prompt.text_tokens().chain(biased).find(|&&token| token as usize >= vocabulary)
         {
             let message =
                 format!("token {token} is not in the vocabulary. Use ids below {vocabulary}.");

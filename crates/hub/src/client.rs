@@ -173,7 +173,7 @@ fn root_certificates() -> RootCerts {
 }
 
 #[cfg(any(target_os = "macos", windows))]
-fn tls() -> TlsConfig {
+pub(crate) fn tls() -> TlsConfig {
     let is_overridden = std::env::var_os("SSL_CERT_FILE").is_some();
     let roots = if is_overridden { root_certificates() } else { RootCerts::PlatformVerifier };
     TlsConfig::builder().provider(ureq::tls::TlsProvider::NativeTls).root_certs(roots).build()
@@ -181,7 +181,7 @@ fn tls() -> TlsConfig {
 
 #[cfg(not(any(target_os = "macos", windows)))]
 #[allow(deprecated, reason = "the successor to ring, aws-lc, takes minutes to build")]
-fn tls() -> TlsConfig {
+pub(crate) fn tls() -> TlsConfig {
     TlsConfig::builder()
         .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into())
         .root_certs(root_certificates())

@@ -8,6 +8,7 @@ mod client;
 mod download;
 mod elsewhere;
 mod error;
+mod fetch;
 mod folders;
 mod hub;
 mod installed;
@@ -20,6 +21,7 @@ mod select;
 
 pub use client::Pace;
 pub use error::Error;
+pub use fetch::fetch;
 pub use hub::{Hub, Progress};
 pub use installed::{Installed, Source};
 pub use name::SHORT_NAMES;

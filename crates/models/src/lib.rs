@@ -12,11 +12,15 @@ mod loader;
 mod model;
 mod rehearsal;
 mod settings;
+mod spans;
 mod step;
+mod vision;
 
 pub use blocks::Ngrams;
 pub use model::Model;
+pub use spans::ImageSpan;
 pub use step::{Frame, MOST_DRAFTS, Pass, Run};
+pub use vision::{Footprint, Grid, Markers, Read, Tower};
 
 /// Why the files do not make a model that can run: one line with the file, the cause and the fix.
 #[derive(Debug, thiserror::Error)]

@@ -48,6 +48,8 @@ pub struct Loader<'a> {
     /// How this file stores the weights of [`Self::norm`].
     pub norm_transform: Transform,
     pub epsilon: f32,
+    /// The most tokens in an image; zero if there will be none.
+    pub image_tokens: usize,
     /// Whether [`Self::projection`] finds a bias beside each weight.
     pub has_biases: bool,
     root: &'static str,
@@ -73,6 +75,7 @@ impl<'a> Loader<'a> {
             norm_transform: Transform::None,
             epsilon: settings.positive(epsilon, 1e-6)?,
             has_biases: false,
+            image_tokens: 0,
             root,
             prefix: root.to_owned(),
             manifest: Manifest::default(),

@@ -12,7 +12,7 @@ use crate::loader::Loader;
 use crate::rehearsal::Rehearsal;
 use crate::settings::Settings;
 use crate::step::Step;
-use crate::{Error, Frame, Pass, Run, families};
+use crate::{Error, Frame, ImageSpan, Pass, Run, families};
 
 /// A model's structure. It holds no weights and no state: those are a back end's.
 #[derive(Debug)]
@@ -27,9 +27,15 @@ pub struct Model {
 impl Model {
     /// Checks the settings and every tensor's shape, reading nothing from the files.
     pub fn new(catalog: &Catalog) -> Result<Self, Error> {
+        Self::for_images(catalog, 0)
+    }
+
+    /// The same, with state that has room for images of up to so many tokens.
+    pub fn for_images(catalog: &Catalog, image_tokens: usize) -> Result<Self, Error> {
         let settings = Settings::new(catalog.source())?;
         let family = families::find(&settings)?;
         let mut loader = Loader::new(catalog, settings)?;
+        loader.image_tokens = image_tokens;
         let decoder = (family.load)(&mut loader)?;
         let manifest = loader.finish(decoder.layers.len())?;
         let path = catalog.path().to_owned();
@@ -100,6 +106,11 @@ impl Model {
         self.decoder.embedding
     }
 
+    /// What [`Self::forward`] multiplies those rows by.
+    pub fn embedding_scale(&self) -> f32 {
+        self.decoder.embedding_scale
+    }
+
     /// A second table that stays in the file, of which a token has several rows.
     pub fn ngrams(&self) -> Option<&Ngrams> {
         self.decoder.ngrams.as_ref()
@@ -109,7 +120,7 @@ impl Model {
     /// `logit_rows` rows, or [`Self::draft`]. It never falls as an argument grows.
     pub fn scratch_floats(&self, tokens: usize, block_tokens: usize, logit_rows: usize) -> usize {
         let (runs, mut ops) = (&[Run { tokens, ..Run::default() }], Rehearsal);
-        let mut step = self.step(&mut ops, Pass { runs, block_tokens });
+        let mut step = self.step(&mut ops, Pass { runs, images: &[], block_tokens });
         step.rehearsal = true;
         let x = step.frame.x;
         let finished = step.scope(|step| self.run(step, &mut |_| ControlFlow::Continue(())));
@@ -164,13 +175,13 @@ impl Model {
     pub fn draft(
         &self,
         ops: &mut dyn Operations,
-        run: Run,
+        (run, images): (Run, &[ImageSpan]),
         is_chained: bool,
         out: &mut [f32],
     ) -> spillway_ops::Result<()> {
         let (head, runs) = (self.head().expect("the model has a draft head"), &[run]);
         assert!(run.tokens == 1 && out.len() == self.vocabulary_size());
-        let step = &mut self.step(ops, Pass { runs, block_tokens: 1 });
+        let step = &mut self.step(ops, Pass { runs, images, block_tokens: 1 });
         let (x, source) =
             (step.frame.x, if is_chained { &head.output } else { &self.decoder.output });
         step.scope(|step| {

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use spillway_ops::{MOST_SEQUENCES, Norm, Operations, Rows, Rowwise, SequenceId, State, StateId};
 
+use crate::ImageSpan;
 use crate::blocks::Projection;
 
 /// The most tentative tokens in a pass.
@@ -26,6 +27,8 @@ pub struct Run {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pass<'a> {
     pub runs: &'a [Run],
+    /// The images of those sequences, earlier ones too, by position. A run cuts none of them.
+    pub images: &'a [ImageSpan],
     /// How many tokens go through the dense operations at a time; at least one.
     pub block_tokens: usize,
 }
@@ -109,6 +112,8 @@ pub struct Step<'a> {
     pub spares: &'a [(State, StateId)],
     /// The draft head is running, whose experts most tokens do not need.
     pub is_drafting: bool,
+    /// The most tokens of an image that see each other, and so share a block; or zero.
+    pub mutual_rows: usize,
     /// Only the scratch memory is being measured, so work that takes no more of it may be skipped.
     pub rehearsal: bool,
     pub peak_floats: usize,
@@ -136,6 +141,7 @@ impl<'a> Step<'a> {
             angles,
             spares,
             is_drafting: false,
+            mutual_rows: 0,
             rehearsal: false,
             peak_floats: end,
             top_floats: end,
@@ -161,10 +167,18 @@ impl<'a> Step<'a> {
     /// Runs `work` on each block of the pass's tokens, in order and in a scope of its own.
     pub fn for_each_block(&mut self, mut work: impl FnMut(&mut Self, Range<usize>)) {
         let (tokens, block_tokens) = (self.pass.tokens(), self.pass.block_tokens);
-        // No block is larger than the first.
-        let blocks = if self.rehearsal { 1 } else { usize::MAX };
-        for start in (0..tokens).step_by(block_tokens).take(blocks) {
-            self.scope(|step| work(step, start..start + block_tokens.min(tokens - start)));
+        if self.rehearsal {
+            return self
+                .scope(|step| work(step, 0..tokens.min(block_tokens.max(step.mutual_rows))));
+        }
+        let mut start = 0;
+        while start < tokens {
+            let mut end = start + block_tokens.min(tokens - start);
+            if self.mutual_rows > 0 {
+                end = self.pass.end_between_images(start..end);
+            }
+            self.scope(|step| work(step, start..end));
+            start = end;
         }
     }
 

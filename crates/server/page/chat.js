@@ -10,6 +10,7 @@ import { Store } from "./store.js";
 // The most of an answer that a crash of the browser can lose.
 const SAVE_MILLISECONDS = 3000;
 
+const question = (content, images) => ({ role: "user", content, ...(images?.length && { images }) });
 const emptyAnswer = () => ({ role: "assistant", content: "", reasoning: "" });
 
 export class Chat {
@@ -40,13 +41,13 @@ export class Chat {
     this.#onChange();
   }
 
-  send(content) {
-    this.current.messages.push({ role: "user", content }, emptyAnswer());
+  send(content, images) {
+    this.current.messages.push(question(content, images), emptyAnswer());
     this.#answer(this.current);
   }
 
   edit(index, content) {
-    branch(this.current, index, { role: "user", content });
+    branch(this.current, index, question(content, this.current.messages[index].images));
     this.current.messages.push(emptyAnswer());
     this.#answer(this.current);
   }

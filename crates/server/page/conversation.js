@@ -1,8 +1,11 @@
 // A conversation is plain data: { id, revision, updated, messages }.
 //
-// A message is { role, content }, and an answer may add `reasoning`, `finish`, `error` and `stats`.
+// A message is { role, content }. A user's may add `images`, and an answer may add `reasoning`,
+// `finish`, `error` and `stats`.
 // One that was edited or regenerated has `versions`: for each, the messages from there to the end,
 // with null in the place of the version that is shown.
+
+import { isPicture } from "./pictures.js";
 
 const TITLE_CHARACTERS = 80;
 
@@ -21,7 +24,7 @@ export function titleOf(conversation) {
   return opening.slice(0, TITLE_CHARACTERS).replace(/\s+/g, " ").toWellFormed() || "New chat";
 }
 
-export const isEmpty = (message) => !message.content && !message.reasoning;
+export const isEmpty = (message) => !message.content && !message.reasoning && !message.images;
 
 /** Puts `message` at `index`. What was there, and all after it, stays as an earlier version. */
 export function branch(conversation, index, message) {
@@ -50,14 +53,24 @@ function shelve(conversation, index) {
 export function requestMessages(conversation, system) {
   const messages = conversation.messages
     .filter((message) => !isEmpty(message))
-    .map(({ role, content, reasoning }) => ({
+    .map(({ role, content, reasoning, images }) => ({
       role,
       content,
+      images,
       reasoning_content: reasoning || undefined,
     }));
   const all = system.trim() ? [{ role: "system", content: system }, ...messages] : messages;
   // Half of a surrogate pair is not text, and the server would refuse the conversation for ever.
-  return all.map((message) => ({ ...message, content: message.content.toWellFormed() }));
+  return all.map(({ content, images, ...rest }) => ({
+    ...rest,
+    content: withImages(content.toWellFormed(), images),
+  }));
+}
+
+function withImages(text, images) {
+  if (!images) return text;
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return [...parts, { type: "text", text }];
 }
 
 /** Whether stored data has the shape that the page relies on. */
@@ -66,10 +79,11 @@ export function areMessages(messages) {
     Array.isArray(messages) &&
     messages.length > 0 &&
     messages.every(
-      ({ role, content, reasoning = "", versions = [null] }) =>
+      ({ role, content, reasoning = "", images = [], versions = [null] }) =>
         ["user", "assistant"].includes(role) &&
         typeof content === "string" &&
         typeof reasoning === "string" &&
+        images.every(isPicture) &&
         versions.includes(null) &&
         versions.every((version) => version === null || areMessages(version)),
     )

@@ -19,8 +19,9 @@ const chat = new Chat(({ streamed } = {}) => (streamed ? showAnswerSoon() : show
 const transcript = new Transcript(chat);
 const historyList = new HistoryList(chat);
 const composer = new Composer(chat);
-const monitor = new Monitor(({ model, backend, context }) => {
+const monitor = new Monitor(({ model, backend, context, reads_images }) => {
   chat.model = model;
+  composer.allowImages(reads_images);
   setText(byId("model"), model);
   setText(byId("model-facts"), `${backend.toUpperCase()} · ${format.tokens(context)} of context`);
 });

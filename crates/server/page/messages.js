@@ -3,6 +3,7 @@
 import { copyText, fitHeight, instantiate, isComposing, setText, submitOnEnter } from "./dom.js";
 import * as format from "./format.js";
 import { MarkdownView } from "./markdown/view.js";
+import { showPictures } from "./pictures.js";
 
 const ENDINGS = new Map([
   [undefined, "Unfinished"],
@@ -52,13 +53,14 @@ export class UserView extends MessageView {
     });
     editor.addEventListener("submit", (event) => {
       event.preventDefault();
-      if (!draft.value.trim() || chat.answerIn(chat.current)) return;
+      if (!(draft.value.trim() || this.message.images) || chat.answerIn(chat.current)) return;
       this.#setEditing(false);
       chat.edit(index, draft.value);
     });
   }
 
   show(message, answer) {
+    if (message !== this.message) showPictures(this.parts.pictures, message.images ?? []);
     super.show(message, answer);
     setText(this.parts.text, message.content);
     this.parts.edit.disabled = this.parts.send.disabled = Boolean(answer);

@@ -150,6 +150,8 @@ impl From<spillway_engine::Error> for Failure {
         let kind = match error.kind() {
             // A model without a template is no better on a retry.
             ErrorKind::Request | ErrorKind::Context | ErrorKind::Model => Kind::Invalid,
+            // Nor is an image that the budget has no room for.
+            ErrorKind::Budget => Kind::Invalid,
             ErrorKind::Busy => Kind::Busy,
             _ => Kind::Internal,
         };

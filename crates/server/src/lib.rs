@@ -12,6 +12,7 @@ mod anthropic;
 mod body;
 mod connection;
 mod failure;
+mod fetch;
 mod field;
 mod host;
 mod inbox;
@@ -29,6 +30,7 @@ mod routes;
 mod scanner;
 #[cfg(test)]
 mod testing;
+mod uploads;
 mod weight;
 
 use std::io;
@@ -44,8 +46,9 @@ use jiff::Timestamp;
 use spillway_engine::Service;
 use tokio::sync::oneshot;
 
+pub use crate::fetch::Fetcher;
 pub use crate::host::Library;
-pub use crate::limits::{QUEUE_LIMIT, RESERVED_BYTES};
+pub use crate::limits::{IMAGE_BYTES, QUEUE_LIMIT, RESERVED_BYTES};
 
 /// Who may use the server, and what it calls its model.
 #[derive(Clone)]
@@ -60,6 +63,8 @@ pub struct Settings {
     pub allowed_hosts: Vec<String>,
     /// Origins whose pages may call the server, besides its own. `*` is any.
     pub allowed_origins: Vec<String>,
+    /// Without it, an image at a URL is refused.
+    pub fetcher: Option<Fetcher>,
     /// The longest silence in a stream.
     pub keep_alive: Duration,
 }
@@ -72,6 +77,7 @@ impl Settings {
             api_key: None,
             allowed_hosts: Vec::new(),
             allowed_origins: Vec::new(),
+            fetcher: None,
             keep_alive: Duration::from_secs(10),
         }
     }
@@ -94,7 +100,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// The service's plan should have set [`RESERVED_BYTES`] aside.
+    /// The service's plan should have set [`RESERVED_BYTES`] aside, and [`IMAGE_BYTES`] for images.
     pub fn start(
         listener: TcpListener,
         service: impl Into<Arc<Service>>,

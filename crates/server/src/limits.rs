@@ -12,6 +12,13 @@ const MIB: usize = 1 << 20;
 /// that is being parsed and rendered.
 pub const RESERVED_BYTES: u64 = 64_000_000;
 
+/// For the files of all requests' images. A model that reads images needs this much more.
+pub const IMAGE_BYTES: usize = 32 * MIB;
+/// In one request.
+pub const IMAGES: usize = 256;
+/// An image at a URL.
+pub const FETCHED_BYTES: usize = 16 * MIB;
+
 /// Requests that may wait for the engine.
 pub const QUEUE_LIMIT: usize = 64;
 
@@ -60,6 +67,8 @@ pub struct Pools {
     pub prompts: Pool,
     /// Conversations that are kept to be read ahead once they are answered.
     pub histories: Pool,
+    /// The files of images, from their arrival until the last prompt that has them is done.
+    pub images: Pool,
 }
 
 impl Pools {
@@ -69,6 +78,7 @@ impl Pools {
             rendering: Pool::new(1),
             prompts: Pool::new(8 * MIB),
             histories: Pool::new(4 * MIB),
+            images: Pool::new(IMAGE_BYTES),
         }
     }
 }
@@ -84,8 +94,12 @@ pub struct Pool {
 pub type Share = OwnedSemaphorePermit;
 
 impl Pool {
-    fn new(size: usize) -> Self {
+    pub fn new(size: usize) -> Self {
         Self { free: Arc::new(Semaphore::new(size)), size }
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
     }
 
     /// Waits in line.

@@ -77,8 +77,12 @@ pub async fn tags(State(app): State<Arc<App>>) -> Response {
 
 pub async fn show(State(app): State<Arc<App>>) -> Response {
     let (model, context) = (app.service.model(), app.service.context());
-    let abilities =
-        [("completion", true), ("tools", model.calls_tools()), ("thinking", model.reasons())];
+    let abilities = [
+        ("completion", true),
+        ("tools", model.calls_tools()),
+        ("thinking", model.reasons()),
+        ("vision", model.check_vision().is_ok()),
+    ];
     let capabilities: Vec<_> =
         abilities.iter().filter(|(_, has)| *has).map(|(name, _)| name).collect();
     json_response(json!({

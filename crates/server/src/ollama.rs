@@ -24,16 +24,20 @@ pub fn generate(body: &Field, request: &mut Request, heading: Heading) -> Result
     body.get("suffix").unsupported("Use `raw`, with the model's own infill tokens.")?;
     body.get("template").unsupported("Use `raw`, with a prompt that is already rendered.")?;
     body.get("context").unsupported("Use /api/chat, with the whole conversation.")?;
-    body.get("images").unsupported("Send text.")?;
     request.one_off = true;
+    let images = body.get("images");
     let (system, prompt) =
         (body.get("system").text_or_empty()?, body.get("prompt").text_or_empty()?);
     if body.get("raw").flag()? == Some(true) && !prompt.is_empty() {
         body.get("format").unsupported("It needs the chat template, so turn `raw` off.")?;
+        images.unsupported("They need the chat template, so turn `raw` off.")?;
         request.raw = Some(Raw::Text(prompt.into()));
-    } else if !prompt.is_empty() {
+    } else if !prompt.is_empty() || images.is_set() {
         request.messages.extend((!system.is_empty()).then(|| Message::new(Role::System, system)));
-        request.messages.push(Message::new(Role::User, prompt));
+        let mut message = Message::new(Role::User, "");
+        images.items()?.try_for_each(|image| request.add_image(&mut message, &image))?;
+        request.add_content(&mut message, &body.get("prompt"))?;
+        request.messages.push(message);
     }
     translate(body, request, Lines { heading, is_chat: false, calls: 0 })
 }

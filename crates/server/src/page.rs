@@ -6,9 +6,9 @@ use axum::routing::get;
 
 /// Only the page's own files and requests. Trusted types make the browser refuse to parse any
 /// string as HTML, so a mistake in the page still could not turn an answer into markup.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
-    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
-    require-trusted-types-for 'script'; trusted-types 'none'";
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
+    img-src 'self' data:; connect-src 'self'; base-uri 'none'; form-action 'none'; \
+    frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
 macro_rules! files {
     ($($name:literal),* $(,)?) => {
@@ -39,6 +39,7 @@ const FILES: &[(&str, &str)] = files![
     "monitor.js",
     "notice.js",
     "panels.js",
+    "pictures.js",
     "settings.js",
     "store.js",
     "style/base.css",

@@ -2,15 +2,21 @@
 
 use serde_json::{Value, json};
 use spillway_engine::{
-    ChatOptions, Effort, Message, Role, Sampling, TokenId, Tool, ToolCall, ToolChoice,
+    ChatOptions, Effort, Image, Message, Model, Role, Sampling, TokenId, Tool, ToolCall, ToolChoice,
 };
 
 use crate::failure::{Failure, Result};
 use crate::field::Field;
 use crate::limits;
 use crate::scanner::Tally;
+use crate::uploads::{Cause, Uploads};
 
 const BETWEEN_PARTS: &str = "\n\n";
+const IMAGE_PARTS: [&str; 3] = ["image", "image_url", "input_image"];
+
+const MISPLACED: &str =
+    "an image must be a part of a user's message or of a tool's result. Move it.";
+const UNREADABLE: &str = "audio, video and files are not supported. Send text.";
 
 /// What is to be continued as it is, in place of a conversation.
 #[derive(Debug, PartialEq)]
@@ -19,7 +25,6 @@ pub enum Raw {
     Tokens(Vec<TokenId>),
 }
 
-#[derive(Debug)]
 pub struct Request {
     pub messages: Vec<Message>,
     pub raw: Option<Raw>,
@@ -28,22 +33,67 @@ pub struct Request {
     pub stream: bool,
     /// No later request will build on this one.
     pub one_off: bool,
-    /// How many messages came before the last attachment that was left out.
-    last_attachment: Option<usize>,
+    /// How many messages came before the last attachment that was left out, and why it was.
+    last_attachment: Option<(usize, Cause)>,
+    /// Or why the model reads no images.
+    uploads: Result<Uploads, Cause>,
     tally: Tally,
 }
 
 impl Request {
-    pub fn new(sampling: Sampling, tally: Tally) -> Self {
+    pub fn new(model: &Model, tally: Tally, uploads: Option<Uploads>) -> Self {
+        let vision = model.check_vision().map_err(|error| error.to_string());
         Self {
             messages: Vec::new(),
             raw: None,
             options: ChatOptions::default(),
-            sampling,
+            sampling: model.sampling(),
             stream: false,
             one_off: false,
             last_attachment: None,
+            uploads: vision.and(uploads.ok_or(UNREADABLE.into())),
             tally,
+        }
+    }
+
+    /// The next message, from a string, a list of parts, or nothing.
+    pub fn message(&mut self, role: Role, content: &Field) -> Result<Message> {
+        let mut message = Message::new(role, "");
+        self.add_content(&mut message, content)?;
+        Ok(message)
+    }
+
+    pub fn add_content(&mut self, message: &mut Message, content: &Field) -> Result<()> {
+        match content.value {
+            Value::Array(_) => content.items()?.try_for_each(|part| self.add_part(message, &part)),
+            _ => self.content(content).map(|text| add_text(message, &text)),
+        }
+    }
+
+    pub fn add_part(&mut self, message: &mut Message, part: &Field) -> Result<()> {
+        if !IMAGE_PARTS.iter().any(|kind| part.value["type"] == *kind) {
+            return self.part(part).map(|text| add_text(message, &text));
+        }
+        let (url, source) = (part.get("image_url"), part.get("source"));
+        let url = if url.value.is_object() { url.get("url") } else { url };
+        self.add_image(message, &url.or(source.get("data")).or(source.get("url")))
+    }
+
+    /// Adds the image that a string of base64 or a URL gives, or else a note in its place.
+    pub fn add_image(&mut self, message: &mut Message, source: &Field) -> Result<()> {
+        match self.image(message.role, source.text_or_empty()?) {
+            Ok(image) => message.push_image(image),
+            Err(cause) => add_text(message, &self.attachment("An image", cause)),
+        }
+        Ok(())
+    }
+
+    fn image(&mut self, role: Role, source: &str) -> Result<Image, Cause> {
+        let uploads = self.uploads.as_mut().map_err(|cause| cause.clone())?;
+        match source {
+            _ if !role.shows_images() => Err(MISPLACED.into()),
+            "" => Err("the image has no data. Send it in base64, as a data: URL.".into()),
+            _ => uploads.image(source),
         }
     }
 
@@ -59,7 +109,7 @@ impl Request {
         }
     }
 
-    pub fn part(&mut self, part: &Field) -> Result<String> {
+    fn part(&mut self, part: &Field) -> Result<String> {
         if let Value::String(text) = part.value {
             return Ok(text.clone());
         }
@@ -75,23 +125,27 @@ impl Request {
             "document" if source.value["type"] == "content" => {
                 return self.content(&source.get("content"));
             }
-            "image" | "image_url" | "input_image" => return Ok(self.attachment("An image")),
-            "document" | "file" | "input_file" => return Ok(self.attachment("A file")),
-            "audio" | "input_audio" | "video_url" => return Ok(self.attachment("A recording")),
+            kind if IMAGE_PARTS.contains(&kind) => {
+                return Ok(self.attachment("An image", MISPLACED));
+            }
+            "document" | "file" | "input_file" => return Ok(self.attachment("A file", UNREADABLE)),
+            "audio" | "input_audio" | "video_url" => {
+                return Ok(self.attachment("A recording", UNREADABLE));
+            }
             // Such as the traces of another server's hosted tools.
             _ => return Ok(part.value["text"].as_str().unwrap_or_default().into()),
         };
         Ok(text.text_or_empty()?.into())
     }
 
-    /// The note that stands for an attachment of the next message.
-    pub fn attachment(&mut self, what: &str) -> String {
-        self.last_attachment = Some(self.messages.len());
-        format!("[{what} was left out: this model reads only text.]")
+    /// The note that stands for an attachment of the next message. The cause is not in it, since it
+    /// may change from turn to turn, and the prefix would be lost.
+    fn attachment(&mut self, what: &str, cause: impl Into<Cause>) -> String {
+        self.last_attachment = Some((self.messages.len(), cause.into()));
+        format!("[{what} was left out: it cannot be shown to this model.]")
     }
 
-    pub fn push_result(&mut self, id: &Field, content: String) -> Result<()> {
-        let mut message = Message::new(Role::Tool, content);
+    pub fn push_result(&mut self, id: &Field, mut message: Message) -> Result<()> {
         message.tool_call_id = id.text()?.map(String::from);
         self.messages.push(message);
         Ok(())
@@ -182,10 +236,11 @@ impl Request {
             return self.raw.as_ref().ok_or_else(empty).map(drop);
         };
         // An agent would send a refused image again with every turn, so it gets the note instead.
-        let is_asked_about =
-            last.role == Role::User && self.last_attachment == Some(self.messages.len() - 1);
-        if is_asked_about && self.options.tools.is_empty() {
-            return Err(Failure::invalid("images, audio and files are not supported. Send text."));
+        if let Some((earlier_messages, cause)) = &self.last_attachment
+            && (last.role, *earlier_messages) == (Role::User, self.messages.len() - 1)
+            && self.options.tools.is_empty()
+        {
+            return Err(Failure::invalid(cause));
         }
         let is_forced =
             matches!(self.options.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
@@ -210,6 +265,14 @@ pub fn append(text: &mut String, part: &str) {
         text.push_str(BETWEEN_PARTS);
     }
     text.push_str(part);
+}
+
+/// The same, but nothing comes between an image and the text after it.
+fn add_text(message: &mut Message, part: &str) {
+    match message.images.last() {
+        Some(&(offset, _)) if offset == message.content.len() => message.content.push_str(part),
+        _ => append(&mut message.content, part),
+    }
 }
 
 pub fn role(message: &Field) -> Result<Role> {

@@ -100,10 +100,11 @@ async fn answer(host: Host, http: HttpRequest, translate: Translate) -> Result<R
     }
 }
 
-fn admit(host: &Host, received: Received, translate: Translate) -> Result<Admitted> {
-    let (tally, body) = (received.tally, received.parse()?);
+fn admit(host: &Host, mut received: Received, translate: Translate) -> Result<Admitted> {
+    let (tally, uploads) = (received.tally, received.uploads.take());
+    let body = received.parse()?;
     let app = &host.serving(body["model"].as_str())?;
-    let mut request = Request::new(app.service.model().sampling(), tally);
+    let mut request = Request::new(app.service.model(), tally, uploads);
     let heading = Heading::new(app.service.model(), &app.settings.model_name);
     let translation = translate(&Field::root(&body), &mut request, heading)?;
     // The body and its tree are gone before the template makes its own copies.

@@ -1,15 +1,17 @@
 //! Looks at JSON as it arrives, before anything is built from it. It bounds the tree that parsing
-//! would make, and leaves out the bytes of attachments, which the model cannot use.
+//! would make, and points out the attachments, which are not to be parsed.
 
 use crate::failure::{Failure, Kind, Result};
 use crate::limits;
 
-/// Where the dialects put base64, by the keys on the way there. Lists do not count.
-const ATTACHMENTS: [&[u8]; 12] = [
+/// Where the dialects put base64 or a URL, by the keys on the way there. Lists do not count.
+const ATTACHMENTS: [&[u8]; 14] = [
     b"/images",
     b"/messages/images",
     b"/messages/content/source/data",
     b"/messages/content/content/source/data",
+    b"/messages/content/source/url",
+    b"/messages/content/content/source/url",
     b"/messages/content/image_url",
     b"/messages/content/image_url/url",
     b"/messages/content/file/file_data",
@@ -35,10 +37,22 @@ impl Tally {
     /// Counts JSON that is about to be parsed out of a string.
     pub fn add(&mut self, json: &str) -> Result<()> {
         let mut scanner = Scanner { tally: *self, ..Scanner::default() };
-        json.bytes().try_for_each(|byte| scanner.keeps(byte).map(drop))?;
+        json.bytes().try_for_each(|byte| scanner.see(byte).map(drop))?;
         *self = scanner.tally;
         Ok(())
     }
+}
+
+/// What a byte is.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sight {
+    /// The quote before what may be an attachment.
+    Opening,
+    /// A part of an attachment, once its start has shown it to be one.
+    Attachment,
+    /// The quote that ends any string.
+    Closing,
+    Other,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -69,16 +83,20 @@ pub struct Scanner {
 }
 
 impl Scanner {
-    /// Takes the next byte, and says whether the parser needs it.
-    pub fn keeps(&mut self, byte: u8) -> Result<bool> {
+    /// Takes the next byte.
+    pub fn see(&mut self, byte: u8) -> Result<Sight> {
         if self.place == Place::BetweenStrings {
-            return self.structure(byte).map(|()| true);
+            self.structure(byte)?;
+            return Ok(if self.place == Place::Sample(0) { Sight::Opening } else { Sight::Other });
         }
         let was_escaped = self.escaped;
         self.escaped = byte == b'\\' && !was_escaped;
         match self.place {
-            _ if byte == b'"' && !was_escaped => self.place = Place::BetweenStrings,
-            Place::Attachment => return Ok(false),
+            _ if byte == b'"' && !was_escaped => {
+                self.place = Place::BetweenStrings;
+                return Ok(Sight::Closing);
+            }
+            Place::Attachment => return Ok(Sight::Attachment),
             Place::Key => self.extend_path(byte),
             Place::Sample(seen) if !self.escaped => {
                 let is_plain = byte.is_ascii_alphanumeric() || b"+=:;,.-_".contains(&byte);
@@ -90,7 +108,7 @@ impl Scanner {
             }
             _ => {}
         }
-        Ok(true)
+        Ok(Sight::Other)
     }
 
     fn structure(&mut self, byte: u8) -> Result<()> {
@@ -165,7 +183,8 @@ mod tests {
 
     fn scanned(text: &str) -> Value {
         let mut scanner = Scanner::default();
-        let kept: Vec<u8> = text.bytes().filter(|&byte| scanner.keeps(byte).unwrap()).collect();
+        let is_kept = |&byte: &u8| scanner.see(byte).unwrap() != Sight::Attachment;
+        let kept: Vec<u8> = text.bytes().filter(is_kept).collect();
         serde_json::from_slice(&kept).unwrap()
     }
 

@@ -50,7 +50,5 @@ pub(crate) fn instructions(tools: &[String]) -> String {
     )
 }
 
-/// A tool's result, as a user's message.
-pub(crate) fn result(text: &str) -> String {
-    format!("<tool_response>\n{text}\n</tool_response>")
-}
+/// What goes around a tool's result, as a user's message.
+pub(crate) const RESULT: [&str; 2] = ["<tool_response>\n", "\n</tool_response>"];

@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 use crate::Tool;
 use crate::grammar::Lark;
 
-pub(crate) use hermes::{instructions, result};
+pub(crate) use hermes::{RESULT, instructions};
 
 /// A tool's name and its arguments.
 pub(crate) type Call = (String, Map<String, Value>);

@@ -1,4 +1,5 @@
 mod conversations;
+mod images;
 mod memory;
 mod parsing;
 mod prompts;

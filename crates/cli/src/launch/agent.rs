@@ -41,6 +41,7 @@ pub struct Target {
     pub key: String,
     pub model_name: String,
     pub context: usize,
+    pub reads_images: bool,
 }
 
 impl Target {
@@ -157,12 +158,17 @@ fn opencode(command: &mut Command, target: &Target) -> Result<()> {
         _ => Map::new(),
     };
     let limit = json!({"context": target.context, "output": target.answer_tokens()});
+    // Unless it is told otherwise, opencode leaves images out of its requests.
+    let inputs = if target.reads_images { &["text", "image"][..] } else { &["text"] };
+    let modalities = json!({"input": inputs, "output": ["text"]});
+    let facts =
+        json!({"limit": limit, "attachment": target.reads_images, "modalities": modalities});
     let provider = json!({
         "name": "Spillway",
         "npm": "@ai-sdk/openai-compatible",
         "env": [KEY_VARIABLE],
         "options": {"baseURL": format!("{}/v1", target.url), "timeout": false},
-        "models": {target.model(): {"limit": limit}},
+        "models": {target.model(): facts},
     });
     let model = json!(format!("spillway/{}", target.model()));
     let ours = [

@@ -39,9 +39,13 @@ pub fn launch(Launch { agent, mut serve, agent_arguments }: Launch) -> Result<Ex
     let listener = serve::bind(&serve)?;
     let address = serve::local_address(&listener)?;
 
-    let plan = plan(agent, &load::open(&serve.load.model)?, serve.options())?;
+    let model = load::open(&serve.load)?;
+    let (plan, reads_images) =
+        (plan(agent, &model, serve.options())?, model.check_vision().is_ok());
+    // With --switch, another model will need its memory.
+    drop(model);
     let (url, model_name) = (format!("http://{address}"), serve::model_name(&serve.load.model));
-    let target = Target { url, key, model_name, context: plan.context() };
+    let target = Target { url, key, model_name, context: plan.context(), reads_images };
     let mut command = Command::new(program);
     agent.point(&mut command, &target)?;
     bypass_proxy(&mut command, &address.ip().to_string());

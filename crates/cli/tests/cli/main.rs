@@ -4,6 +4,7 @@ mod commands;
 mod downloads;
 mod failures;
 mod granite;
+mod images;
 mod launch;
 mod machine;
 #[allow(dead_code, reason = "the hub's own tests use the rest")]

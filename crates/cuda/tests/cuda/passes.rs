@@ -43,7 +43,7 @@ impl Rig {
 
     /// The bits of the logits after each run. An input depends on its sequence and position.
     fn pass(&mut self, runs: &[Run]) -> Vec<u32> {
-        let pass = Pass { runs, block_tokens: LONGEST };
+        let pass = Pass { runs, images: &[], block_tokens: LONGEST };
         let input = self.model.frame(pass.tokens()).embedded;
         let floats = runs.iter().flat_map(|run| {
             let places = run.position * input.width..(run.position + run.tokens) * input.width;

@@ -5,17 +5,20 @@ use spillway_ops::SequenceId;
 
 use super::Conversations;
 use crate::TokenId;
+use crate::sequence::Sequence;
+use crate::vision::Load;
 
 /// Idle conversations may take one part in so many of the room that they share with the cache.
 const IDLE_SHARE: u64 = 4;
 
 impl Conversations {
-    /// Whether a request of so many tokens fits beside those that are being answered.
-    pub fn can_admit(&self, tokens: usize) -> bool {
+    /// Whether a request of so many tokens, with its images, fits beside those that are being answered.
+    pub fn can_admit(&self, tokens: usize, images: Load) -> bool {
         let arena = &self.runner.arena;
-        let claims = self.runner.sequences.iter().map(|sequence| sequence.claimed);
-        claims.chain([tokens]).map(|claim| arena.sequence_bytes(claim)).sum::<u64>()
-            <= self.room_bytes
+        let claim =
+            |sequence: &Sequence| arena.sequence_bytes(sequence.claimed).max(sequence.image_bytes);
+        let new_bytes = arena.sequence_bytes(tokens).max(arena.image_bytes(images));
+        self.runner.sequences.iter().map(claim).sum::<u64>() + new_bytes <= self.room_bytes
     }
 
     /// Makes room for a sequence to grow to `positions`. It cannot if other requests need it.
@@ -35,6 +38,7 @@ impl Conversations {
 
     /// Ends a request. Its conversation stays, idle.
     pub fn release(&mut self, id: SequenceId) {
+        self.runner.show(id, &[]);
         let clock = self.clock;
         let sequence = self.sequence_mut(id);
         (sequence.claimed, sequence.used_at) = (0, clock);
@@ -67,10 +71,11 @@ impl Conversations {
     /// Whether there is room for the claims, a new sequence of so many positions, and host bytes.
     pub(super) fn has_room(&self, new_positions: usize, host_bytes: u64) -> bool {
         let arena = &self.runner.arena;
-        let held =
-            self.runner.sequences.iter().map(|sequence| sequence.claimed.max(sequence.len()));
-        let device_bytes: u64 =
-            held.chain([new_positions]).map(|held| arena.sequence_bytes(held)).sum();
+        let held = |sequence: &Sequence| {
+            arena.sequence_bytes(sequence.claimed.max(sequence.len())).max(sequence.image_bytes)
+        };
+        let device_bytes = self.runner.sequences.iter().map(held).sum::<u64>()
+            + arena.sequence_bytes(new_positions);
         let host_bytes = host_bytes + self.runner.checkpoints() as u64 * arena.checkpoint_bytes;
         device_bytes + arena.lent_bytes(host_bytes) <= self.room_bytes
     }

@@ -39,7 +39,8 @@ impl Scheduler {
             common == tokens.len() || held + FEWEST_TOKENS > tokens.len()
         });
         if !is_nearly_held
-            && let Ok(mut job) = self.session.begin(tokens, Branches::of(&prompt).without_turn())
+            && let Ok(mut job) =
+                self.session.begin(tokens, &prompt.images, Branches::of(&prompt).without_turn())
         {
             let _ = self.read_ahead(&mut job, &prompt);
             self.session.end(&job);

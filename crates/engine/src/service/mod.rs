@@ -71,7 +71,7 @@ impl Service {
         sampling: Sampling,
         listener: impl Listener,
     ) -> Result<Ticket> {
-        self.arena.check(prompt.tokens())?;
+        self.arena.check_prompt(&prompt)?;
         if prompt.tokens().len() == self.context() {
             let message = format!(
                 "the prompt fills the context of {} tokens. Use a larger --context, or shorten it.",
@@ -102,7 +102,7 @@ impl Service {
     /// Reads a prompt that is expected later, such as a [`Model::history_prompt`], while there is
     /// nothing else to do. This changes no answer.
     pub fn prepare(&self, prompt: Prompt) {
-        if self.arena.check(prompt.tokens()).is_ok() {
+        if self.arena.check_prompt(&prompt).is_ok() {
             let mut mail = self.inbox.mail();
             if mail.expected.len() == MOST_EXPECTED {
                 mail.expected.pop_front();

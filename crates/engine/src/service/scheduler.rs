@@ -144,8 +144,10 @@ impl Scheduler {
                 .map_or(0, |tokens| common_tokens(tokens, &request.prompt.tokens));
             common >= self.session.held(&running.job) + MINIMUM_CHUNK_TOKENS
         });
-        let has_room =
-            self.session.conversations.can_admit(request.tokens() + MINIMUM_CHUNK_TOKENS);
+        let has_room = self
+            .session
+            .conversations
+            .can_admit(request.tokens() + MINIMUM_CHUNK_TOKENS, request.prompt.load);
         self.running.is_empty() || has_room && !is_being_read
     }
 
@@ -154,13 +156,15 @@ impl Scheduler {
         if let Some((_, writer)) = request.suspended.as_deref() {
             let tokens = [prompt.tokens(), writer.tokens()].concat();
             let (mut job, writer) = *request.suspended.take().expect("it was just there");
-            self.session.begin_again(&mut job, &tokens)?;
+            self.session.begin_again(&mut job, &tokens, &request.prompt.images)?;
             return Ok((job, writer, tokens));
         }
         let writer =
             Writer::new(self.session.model(), prompt, sampling, self.session.arena().context)?;
-        let (job, tokens) =
-            (self.session.begin(prompt.tokens(), Branches::of(prompt))?, prompt.tokens.clone());
+        let (job, tokens) = (
+            self.session.begin(prompt.tokens(), &prompt.images, Branches::of(prompt))?,
+            prompt.tokens.clone(),
+        );
         let mut status = self.inbox.status();
         status.prompt_tokens += job.cached_tokens() as u64;
         status.cached_tokens += job.cached_tokens() as u64;

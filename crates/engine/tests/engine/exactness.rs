@@ -8,6 +8,7 @@ use spillway_engine::{
 
 pub use crate::drafts::drafts_change_no_answer;
 use crate::fixtures::*;
+pub use crate::images::images_give_the_logits_of_transformers;
 pub use crate::reuse::any_history_of_requests_gives_the_tokens_of_fresh_reads;
 pub use crate::service::a_batch_gives_each_request_the_answer_that_it_gets_alone;
 

@@ -14,6 +14,7 @@ macro_rules! on_backend {
             $module,
             $backend,
             every_fixture_matches_its_oracle,
+            images_give_the_logits_of_transformers,
             logits_do_not_depend_on_the_budget_or_the_threads,
             decoding_gives_the_logits_of_a_fresh_read,
             a_conversation_reuses_its_history_and_answers_as_a_fresh_read_would,
@@ -42,6 +43,7 @@ mod conversation;
 mod drafts;
 mod eight_bits;
 mod exactness;
+mod images;
 mod reuse;
 mod service;
 

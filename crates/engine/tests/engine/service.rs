@@ -67,7 +67,7 @@ fn serve(model: &Model, options: &Options, queue_limit: usize) -> Service {
 }
 
 /// Queues prompts all at once, and checks each answer against the one that it gets alone.
-fn check_together(
+pub fn check_together(
     model: &Model,
     options: &Options,
     prompts: &[Prompt],

@@ -37,6 +37,8 @@ pub struct AttentionConfig {
     pub sinks: bool,
     /// The positions that a token sees, its own included.
     pub window: Option<usize>,
+    /// With a window: an image's tokens, of which there are at most so many, also see its later ones.
+    pub mutual_rows: usize,
     pub indexer: Option<IndexerConfig>,
     /// Which of the decoder's rotations it uses.
     pub rotary: usize,
@@ -105,6 +107,7 @@ impl AttentionConfig {
             keys_are_values: false,
             sinks: false,
             window: None,
+            mutual_rows: 0,
             indexer: None,
             rotary: 0,
             rotation: Rotation::Halves,
@@ -156,7 +159,7 @@ impl AttentionConfig {
                     heads: key_value_heads,
                     head_width,
                     positions,
-                    mutual_rows: 0,
+                    mutual_rows: self.mutual_rows,
                 })
             },
         );
@@ -229,10 +232,14 @@ impl Attention {
             picked: self.indexer.as_ref().map(|indexer| indexer.pick(step, x, block.clone())),
         };
         let attended = step.rows(x.count, heads * head_width);
-        for (run, rows) in step.pass.runs_in(block) {
+        for (run, rows, is_image) in step.pass.parts_in(block, self.config.mutual_rows > 0) {
             let (sequence, position) = (run.sequence, run.position);
-            let attention =
-                spillway_ops::Attention { sequence, position, ..whole.slice(rows.clone()) };
+            let attention = spillway_ops::Attention {
+                sequence,
+                position,
+                causal: !is_image,
+                ..whole.slice(rows.clone())
+            };
             step.ops.attend(attended.slice(rows), &attention);
         }
         step.project(attended, self.output)

@@ -63,6 +63,8 @@ pub struct Decoder {
     pub head: Projection,
     pub maximum_context: usize,
     pub embedding_scale: f32,
+    /// For [`Step::mutual_rows`].
+    pub mutual_rows: usize,
     pub logit_divisor: f32,
     /// Logits become `cap * tanh(logit / cap)`.
     logit_cap: Option<f32>,
@@ -118,6 +120,7 @@ impl Decoder {
             head: loader.keep(head),
             maximum_context,
             embedding_scale: 1.0,
+            mutual_rows: 0,
             logit_divisor: 1.0,
             logit_cap: is_capped.then(|| settings.positive(cap, 1.0)).transpose()?,
             rotaries,
@@ -162,6 +165,7 @@ impl Decoder {
         if x != embedded {
             step.ops.rowwise(x, Rowwise::Repeat(embedded));
         }
+        step.mutual_rows = self.mutual_rows;
         self.write_angles(step);
         for (index, layer) in self.layers.iter().enumerate() {
             step.scope(|step| layer.mix_tokens(step, x));

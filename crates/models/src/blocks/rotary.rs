@@ -32,6 +32,9 @@ pub struct Rotary {
     magnitude: f32,
     /// A token has the angles of the last multiple of this.
     group_positions: usize,
+    /// Of so many pairs, every third turns with a token's height, and with its width. The rest turn
+    /// with its time. Without them, a token's place is its position.
+    axes: Option<[usize; 2]>,
 }
 
 impl Rotary {
@@ -43,7 +46,7 @@ impl Rotary {
             1.0 / f64::from(base).powf(exponent.into()) as f32
         };
         let frequencies = (0..width / 2).map(frequency).collect();
-        Self { frequencies, divisors: None, magnitude: 1.0, group_positions: 1 }
+        Self { frequencies, divisors: None, magnitude: 1.0, group_positions: 1, axes: None }
     }
 
     /// For a family that rotates all of each head.
@@ -112,6 +115,20 @@ impl Rotary {
         Ok(Self { magnitude: 1.0 + 0.1 * factor.max(1.0).ln(), ..rotary })
     }
 
+    /// Shares the pairs among the three axes of a token's place, in turns.
+    pub fn with_axes(self, settings: &Settings) -> Result<Self> {
+        let name = settings.first_of(&[
+            Name("rope_parameters.mrope_section", "rope.dimension_sections"),
+            Name("rope_scaling.mrope_section", ""),
+        ]);
+        match *settings.integers(name).as_deref().unwrap_or(&[11, 11, 10]) {
+            [_, height @ 0..=256, width @ 0..=256, ..] => {
+                Ok(Self { axes: Some([3 * height as usize, 3 * width as usize]), ..self })
+            }
+            _ => Err(settings.invalid(name, "a list of three counts of pairs")),
+        }
+    }
+
     /// Stills all but the first `pairs`.
     pub fn with_turning(mut self, pairs: usize) -> Self {
         self.frequencies.iter_mut().skip(pairs).for_each(|frequency| *frequency = 0.0);
@@ -153,16 +170,19 @@ impl Rotary {
             let piece = angles.slice(start..angles.count.min(start + piece_tokens));
             let floats = &mut buffer[..piece.floats().len()];
             let runs = step.pass.runs_in(start..start + piece.count);
-            let positions = runs.flat_map(|(run, _)| run.position..run.position + run.tokens);
-            for (row, position) in floats.chunks_exact_mut(angles.width).zip(positions) {
-                self.fill(row, position - position % self.group_positions);
+            let tokens = runs.flat_map(|(run, _)| (0..run.tokens).map(move |token| (run, token)));
+            for (row, (run, token)) in floats.chunks_exact_mut(angles.width).zip(tokens) {
+                let position = (run.position + token) / self.group_positions * self.group_positions;
+                let place = self.axes.map(|_| step.pass.place(run.sequence, position));
+                self.fill(row, place.unwrap_or([position; 3]));
             }
             step.ops.write(piece, floats);
         }
         angles
     }
 
-    fn fill(&self, row: &mut [f32], position: usize) {
+    fn fill(&self, row: &mut [f32], place: [usize; 3]) {
+        let [height, width] = self.axes.unwrap_or_default();
         let (cosines, sines) = row.split_at_mut(self.frequencies.len());
         let divisors = self
             .divisors
@@ -171,6 +191,8 @@ impl Rotary {
         for (pair, (cosine, sine)) in cosines.iter_mut().zip(sines).enumerate() {
             let frequency =
                 self.frequencies[pair] / divisors.map_or(1.0, |divisors| divisors[pair]);
+            let position =
+                if pair < [0, height, width][pair % 3] { place[pair % 3] } else { place[0] };
             let angle = f64::from(position as f32 * frequency);
             (*cosine, *sine) =
                 (angle.cos() as f32 * self.magnitude, angle.sin() as f32 * self.magnitude);

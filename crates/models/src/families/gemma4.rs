@@ -30,7 +30,11 @@ pub fn load(loader: &mut Loader) -> Result<Decoder> {
     settings.refuse("an activation other than GELU", activation, &[Text("gelu_pytorch_tanh")])?;
 
     let (sliding, window) = sliding_layers(&settings, 6)?;
-    let local = AttentionConfig { window: Some(window), ..attention(loader, &sliding, true)? };
+    let is_mutual =
+        loader.is_gguf() || settings.get(Name("use_bidirectional_attention", "")) != Absent;
+    let mutual_rows = if is_mutual { loader.image_tokens } else { 0 };
+    let local =
+        AttentionConfig { window: Some(window), mutual_rows, ..attention(loader, &sliding, true)? };
     let global = AttentionConfig { rotary: 1, ..attention(loader, &sliding, false)? };
     let base = |name, default| settings.positive(name, default);
     let local_base =
@@ -55,6 +59,7 @@ pub fn load(loader: &mut Loader) -> Result<Decoder> {
         GemmaLayer::load(loader, attention, experts, dense_width)
     })?;
     decoder.embedding_scale = (loader.width as f32).sqrt();
+    decoder.mutual_rows = mutual_rows;
     Ok(decoder)
 }
 

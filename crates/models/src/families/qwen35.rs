@@ -54,7 +54,8 @@ impl Blocks {
             AttentionConfig { gated: true, head_norms: true, ..AttentionConfig::read(loader)? };
         // Without a width for the rotation, llama.cpp turns the whole head and transformers a quarter.
         let fraction = if loader.is_gguf() { 1.0 } else { 0.25 };
-        let rotary = Rotary::partial(&settings, attention.head_width, fraction)?;
+        let rotary =
+            Rotary::partial(&settings, attention.head_width, fraction)?.with_axes(&settings)?;
 
         let normalize = Name("norm_topk_prob", "expert_weights_norm");
         settings.refuse("unnormalized router weights", normalize, &[Flag(true)])?;

@@ -79,8 +79,10 @@ impl<'a> Rig<'a> {
             self.backend.write(frame.previous.slice(0..1), &self.output);
         }
         let run = Run { position: chunk.start, tokens: chunk.len(), tentative, ..Run::default() };
-        let (pass, backend) =
-            (Pass { runs: &[run], block_tokens: self.block_tokens }, &mut *self.backend);
+        let (pass, backend) = (
+            Pass { runs: &[run], images: &[], block_tokens: self.block_tokens },
+            &mut *self.backend,
+        );
         let flow = self.model.forward(backend, pass, &mut |_| ControlFlow::Continue(()));
         assert!(flow.unwrap().is_continue());
         let mut logits = vec![f32::NAN; chunk.len() * vocabulary];
@@ -102,7 +104,7 @@ impl<'a> Rig<'a> {
             self.backend.write(frame.x, &self.output);
         }
         let run = Run { position, tokens: 1, ..Run::default() };
-        self.model.draft(&mut *self.backend, run, is_chained, &mut logits).unwrap();
+        self.model.draft(&mut *self.backend, (run, &[]), is_chained, &mut logits).unwrap();
         logits
     }
 }

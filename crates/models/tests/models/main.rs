@@ -3,6 +3,7 @@ mod logits;
 mod passes;
 mod published;
 mod refusals;
+mod towers;
 #[path = "../../../formats/tests/formats/writers.rs"]
 mod writers;
 

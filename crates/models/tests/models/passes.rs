@@ -119,7 +119,7 @@ fn models() -> [Model; 6] {
 
 fn watch(model: &Model, tokens: usize, block_tokens: usize, logits: &mut [f32]) -> Watcher {
     let runs = &[Run { position: 3, tokens, ..Run::default() }];
-    let (mut watcher, pass) = (Watcher::default(), Pass { runs, block_tokens });
+    let (mut watcher, pass) = (Watcher::default(), Pass { runs, images: &[], block_tokens });
     let flow = model.forward(&mut watcher, pass, &mut |_| ControlFlow::Continue(()));
     assert!(flow.unwrap().is_continue());
     let rows = tokens - logits.len() / model.vocabulary_size()..tokens;
@@ -172,7 +172,7 @@ fn a_pass_never_calls_the_allocator() {
 fn a_pass_stops_after_the_layer_that_is_asked() {
     let [model, ..] = models();
     let (mut watcher, mut seen) = (Watcher::default(), Vec::new());
-    let pass = Pass { runs: &[Run { tokens: 4, ..Run::default() }], block_tokens: 4 };
+    let pass = Pass { runs: &[Run { tokens: 4, ..Run::default() }], images: &[], block_tokens: 4 };
     let flow = model.forward(&mut watcher, pass, &mut |layers| {
         seen.push(layers);
         if layers == 2 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }

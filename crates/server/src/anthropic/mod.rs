@@ -57,7 +57,7 @@ fn read_message(fields: &Field, request: &mut Request) -> Result<()> {
     fields.kind()?;
     let (mut message, content) = (Message::new(role(fields)?, ""), fields.get("content"));
     let Value::Array(_) = content.value else {
-        message.content = request.content(&content)?;
+        request.add_content(&mut message, &content)?;
         request.messages.push(message);
         return Ok(());
     };
@@ -65,9 +65,9 @@ fn read_message(fields: &Field, request: &mut Request) -> Result<()> {
     let is_result = |block: &Field| block.value["type"] == "tool_result";
     let earlier_messages = request.messages.len();
     for block in content.items()?.filter(is_result) {
-        let mut result = request.content(&block.get("content"))?;
+        let mut result = request.message(Role::Tool, &block.get("content"))?;
         if block.get("is_error").flag()? == Some(true) {
-            result.insert_str(0, "Error: ");
+            result.prepend("Error: ");
         }
         request.push_result(&block.get("tool_use_id"), result)?;
     }
@@ -85,10 +85,11 @@ fn read_message(fields: &Field, request: &mut Request) -> Result<()> {
                     &block.get("input"),
                 )?);
             }
-            _ => append(&mut message.content, &request.part(&block)?),
+            _ => request.add_part(&mut message, &block)?,
         }
     }
-    if request.messages.len() == earlier_messages || !message.content.is_empty() {
+    let is_empty = message.content.is_empty() && message.images.is_empty();
+    if request.messages.len() == earlier_messages || !is_empty {
         request.messages.push(message);
     }
     Ok(())

@@ -10,7 +10,7 @@ use crate::failure::{Dialect, Failure, Result};
 use crate::field::Field;
 use crate::logprobs;
 use crate::reply::{Heading, Outcome, Piece, Reply, with_field, write_data};
-use crate::request::{Request, append, role};
+use crate::request::{Request, role};
 use crate::routes::Translation;
 
 pub fn chat(body: &Field, request: &mut Request, heading: Heading) -> Result<Translation> {
@@ -37,10 +37,9 @@ pub fn chat(body: &Field, request: &mut Request, heading: Heading) -> Result<Tra
 /// Ollama's messages have the same shape, under a few other names.
 pub fn read_message(fields: &Field, request: &mut Request) -> Result<()> {
     fields.kind()?;
-    let mut message = Message::new(role(fields)?, request.content(&fields.get("content"))?);
-    for _ in fields.get("images").items()? {
-        append(&mut message.content, &request.attachment("An image"));
-    }
+    let mut message = Message::new(role(fields)?, "");
+    fields.get("images").items()?.try_for_each(|image| request.add_image(&mut message, &image))?;
+    request.add_content(&mut message, &fields.get("content"))?;
     let reasoning =
         fields.get("reasoning_content").or(fields.get("reasoning")).or(fields.get("thinking"));
     message.reasoning = reasoning.text()?.filter(|text| !text.is_empty()).map(String::from);

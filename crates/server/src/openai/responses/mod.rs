@@ -121,9 +121,10 @@ fn read_item(item: &Field, request: &mut Request, disguises: &mut Disguises) -> 
     let call_id = item.get("call_id");
     match item.kind()? {
         "" | "message" if item.get("role").is_set() || !item.get("id").is_set() => {
-            match (role(item)?, request.content(&item.get("content"))?) {
-                (Role::Assistant, text) => append(&mut answer(request).content, &text),
-                (role, text) => request.messages.push(Message::new(role, text)),
+            let message = request.message(role(item)?, &item.get("content"))?;
+            match message.role {
+                Role::Assistant => append(&mut answer(request).content, &message.content),
+                _ => request.messages.push(message),
             }
         }
         "" | "item_reference" => item.get("id").unsupported(SEND_EVERYTHING)?,
@@ -151,7 +152,7 @@ fn read_item(item: &Field, request: &mut Request, disguises: &mut Disguises) -> 
             answer(request).tool_calls.push(call);
         }
         "function_call_output" | "custom_tool_call_output" | "local_shell_call_output" => {
-            let output = request.content(&item.get("output"))?;
+            let output = request.message(Role::Tool, &item.get("output"))?;
             request.push_result(&call_id, output)?;
         }
         "additional_tools" => read_tools(&item.get("tools"), None, request, disguises)?,

@@ -1,0 +1,114 @@
+//! A sequence's images, from their files to rows of the decoder's input.
+
+use std::ops::ControlFlow;
+
+use spillway_models::{Frame, ImageSpan, Run};
+use spillway_ops::{Operations, SequenceId};
+use spillway_store::Files;
+
+use super::{Load, Shown};
+use crate::runner::Runner;
+use crate::{Error, ErrorKind, Result};
+
+/// An image's rows, which wait for the next pass.
+pub struct Encoded {
+    /// The first one's place in that pass.
+    row: usize,
+    floats: Vec<f32>,
+}
+
+impl Runner {
+    /// Says which images a sequence's tokens have, for as long as a request uses it.
+    pub fn show(&mut self, sequence: SequenceId, images: &[Shown]) {
+        let span = |shown: &Shown| ImageSpan {
+            sequence,
+            position: shown.positions.start,
+            grid: shown.grid,
+        };
+        let others = self.spans.iter().copied().filter(|span| span.sequence != sequence);
+        self.spans = others.chain(images.iter().map(span)).collect();
+        let held = &mut self.sequences[sequence.0];
+        // Keys and values can be cut anywhere, but an image is read whole.
+        if let Some(cut) = images.iter().find(|shown| shown.positions.contains(&held.len())) {
+            held.truncate(cut.positions.start);
+        }
+        held.unread_images = images.into();
+        self.forget_read_images(sequence);
+    }
+
+    pub fn forget_read_images(&mut self, sequence: SequenceId) {
+        let held = &mut self.sequences[sequence.0];
+        held.unread_images.retain(|shown| shown.positions.end > held.tokens.len());
+        let vision = self.arena.model.vision().ok();
+        held.image_load = vision.map_or_else(Load::default, |v| Load::of(v, &held.unread_images));
+        held.image_bytes = self.arena.image_bytes(held.image_load);
+    }
+
+    /// Makes the rows of the images in `run`, which is the next pass. `after_layer` may stop it.
+    pub fn encode_images(
+        &mut self,
+        Run { sequence, position, tokens, .. }: Run,
+        after_layer: &mut dyn FnMut() -> ControlFlow<()>,
+    ) -> Result<ControlFlow<()>> {
+        let mut encoded = Vec::new();
+        for shown in self.sequences[sequence.0].unread_images.clone() {
+            if shown.positions.end > position + tokens {
+                break;
+            }
+            let Some(floats) = self.encode(sequence, &shown, after_layer)? else {
+                return Ok(ControlFlow::Break(()));
+            };
+            encoded.push(Encoded { row: shown.positions.start - position, floats });
+        }
+        self.encoded = encoded;
+        Ok(ControlFlow::Continue(()))
+    }
+
+    fn encode(
+        &mut self,
+        sequence: SequenceId,
+        Shown { image, grid, .. }: &Shown,
+        after_layer: &mut dyn FnMut() -> ControlFlow<()>,
+    ) -> Result<Option<Vec<f32>>> {
+        let (model, load) = (self.arena.model.clone(), self.sequences[sequence.0].image_load);
+        let (vision, network) = (model.vision()?, model.network());
+        self.lend(load.rows_bytes + load.decoding_bytes, 0)?;
+        let pixels = image.pixels(vision.size(*grid))?;
+
+        self.lend(load.rows_bytes + load.tower_bytes, load.scratch_floats)?;
+        let (files, mut staging) = (Files::open(&vision.files)?, Vec::new());
+        let read =
+            &mut |matrix: &_, out: &mut [f32]| Ok(files.read_floats(matrix, &mut staging, out)?);
+        let mut floats = vec![0.0; grid.tokens() * vision.row_bytes / 4];
+        let machine = (&mut *self.backend as _, read as _);
+        if vision.tower.encode(machine, (*grid, &pixels), after_layer, &mut floats)?.is_break() {
+            return Ok(None);
+        }
+        if !floats.iter().all(|value| value.is_finite()) {
+            let message = "the vision tower gave values that are not finite, so its weights are damaged. Download it again.";
+            return Err(Error::new(ErrorKind::Model, message));
+        }
+        // The decoder scales its input, which an image's rows are not to be.
+        floats.iter_mut().for_each(|value| *value /= network.embedding_scale());
+        Ok(Some(floats))
+    }
+
+    /// Has the expert cache give up so much host and scratch memory, until the next pass.
+    fn lend(&mut self, host_bytes: u64, scratch_floats: usize) -> Result<()> {
+        let mut demand = self.demand(1);
+        demand.borrowed_bytes += host_bytes;
+        self.divide(demand, self.arena.tower_shares(demand, scratch_floats))
+    }
+}
+
+impl Encoded {
+    pub fn bytes(&self) -> u64 {
+        size_of_val(&*self.floats) as u64
+    }
+
+    /// Takes the place of the placeholder's embeddings.
+    pub fn write(self, ops: &mut dyn Operations, Frame { embedded, .. }: Frame) {
+        let rows = self.row..self.row + self.floats.len() / embedded.width;
+        ops.write(embedded.slice(rows), &self.floats);
+    }
+}

@@ -1,0 +1,140 @@
+//! PNG, JPEG and WebP files to the pixels that a model sees.
+//!
+//! Files are untrusted. An [`Image`] is made from the header alone, which also tells how much memory
+//! decoding will take. So an image that a conversation has already read is never decoded again.
+
+mod allocator;
+mod codec;
+mod orientation;
+mod resize;
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::codec::{Format, Header};
+
+/// The most pixels in an image: 8,192 by 8,192, which holds a photograph of 64 megapixels.
+pub const MAXIMUM_PIXELS: usize = 1 << 26;
+/// The most that one side may be, as a multiple of the other. It is the limit of Qwen's processor.
+pub const MAXIMUM_RATIO: usize = 200;
+
+/// Above [`Image::decoding_bytes`] for the largest progressive JPEG, or still image of any kind.
+pub const MAXIMUM_DECODING_BYTES: usize = 16 * MAXIMUM_PIXELS;
+
+/// Why a file cannot be shown to a model.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("the image is not a PNG, JPEG or WebP file. Convert it to one of these.")]
+    Format,
+    #[error("the image is damaged or cut short ({0}). Save it again.")]
+    Damaged(String),
+    #[error("the image is {0} pixels, over the limit of {MAXIMUM_PIXELS} in all. Scale it down.")]
+    TooLarge(Size),
+    #[error(
+        "the image is {0} pixels, so one side is over {MAXIMUM_RATIO} times the other. Crop it."
+    )]
+    TooNarrow(Size),
+}
+
+/// In pixels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Size {
+    pub width: usize,
+    pub height: usize,
+}
+
+impl Size {
+    fn pixels(self) -> usize {
+        self.width.saturating_mul(self.height)
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{} by {}", self.width, self.height)
+    }
+}
+
+/// A PNG, JPEG or WebP file whose header is sound. It is cheap to clone.
+#[derive(Clone)]
+pub struct Image(Arc<Parts>);
+
+struct Parts {
+    file: Box<dyn AsRef<[u8]> + Send + Sync>,
+    header: Header,
+    digest: [u8; 32],
+}
+
+impl Image {
+    /// Takes a file's bytes, such as a `Vec<u8>`, and reads the header.
+    pub fn new(file: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self, Error> {
+        allocator::return_large_blocks();
+        let header = Header::read(file.as_ref())?;
+        let size = header.orientation.upright(header.size);
+        if size.pixels() > MAXIMUM_PIXELS {
+            return Err(Error::TooLarge(size));
+        }
+        let (short, long) = (size.width.min(size.height), size.width.max(size.height));
+        if short == 0 || long > short * MAXIMUM_RATIO {
+            return Err(Error::TooNarrow(size));
+        }
+        let digest = blake3::hash(file.as_ref()).into();
+        Ok(Self(Arc::new(Parts { file: Box::new(file), header, digest })))
+    }
+
+    /// Whether a file that starts with these bytes, twelve or more, is in one of the formats.
+    pub fn is_format(start: &[u8]) -> bool {
+        Format::of(start).is_some()
+    }
+
+    /// Its size when it is turned upright.
+    pub fn size(&self) -> Size {
+        self.0.header.orientation.upright(self.0.header.size)
+    }
+
+    /// The length of the file.
+    pub fn file_bytes(&self) -> usize {
+        self.file().len()
+    }
+
+    /// The BLAKE3 hash of the file.
+    pub fn digest(&self) -> &[u8; 32] {
+        &self.0.digest
+    }
+
+    /// The most memory that [`Self::pixels`] takes, with its result.
+    pub fn decoding_bytes(&self, size: Size) -> usize {
+        self.0.header.decoding_bytes(self.file_bytes()) + resize::bytes(self.size(), size)
+    }
+
+    /// Red, green and blue, row after row: upright, on white where it is transparent, and resized.
+    /// Of an animation, it is the first frame.
+    pub fn pixels(&self, size: Size) -> Result<Vec<u8>, Error> {
+        let Header { size: stored, orientation, .. } = self.0.header;
+        let raster = self.0.header.decode(self.file())?;
+        Ok(resize::bicubic(self.size(), size, |y, line| {
+            for (x, pixel) in line.as_chunks_mut().0.iter_mut().enumerate() {
+                *pixel = raster.on_white(orientation.stored_index(stored, x, y));
+            }
+        }))
+    }
+
+    fn file(&self) -> &[u8] {
+        (*self.0.file).as_ref()
+    }
+}
+
+impl PartialEq for Image {
+    fn eq(&self, other: &Self) -> bool {
+        self.digest() == other.digest()
+    }
+}
+
+impl Eq for Image {}
+
+impl fmt::Debug for Image {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "Image({:?}, {})", self.0.header.format, self.size())
+    }
+}
