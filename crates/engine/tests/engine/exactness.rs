@@ -38,7 +38,8 @@ pub fn every_fixture_matches_its_oracle(backend: Backend) {
             mean_kl(&expected, &found, model.vocabulary_size())
         };
         // llama.cpp's 8-bit activations cost it up to 0.0011 here, and the faintest mistake 0.037.
-        let rounds = case["quantized"] == true && backend != Backend::Gpu;
+        let keeps_floats = model.plan(&options(backend)).unwrap().device().contains("llvmpipe");
+        let rounds = case["quantized"] == true && !keeps_floats;
         let limit = if rounds { 2e-3 } else { 1e-6 };
         let (exact, oracle) = (kl("exact_logits"), kl("logits"));
         let oracle_limit = limit + 1.5 * case["oracle_kl"].as_f64().unwrap_or(0.0);

@@ -9,13 +9,9 @@ use spillway_reference::Reference;
 use spillway_reference::conformance::Weights;
 use spillway_store::Counters;
 
-use crate::gpu_or_skip;
+use crate::{gpu_or_skip, is_lavapipe};
 
 const F32: Encoding = Encoding::Float(Float::F32);
-
-fn is_lavapipe(gpu: &Gpu) -> bool {
-    gpu.description().contains("llvmpipe")
-}
 
 #[test]
 fn a_software_adapter_is_taken_only_when_allowed() {
@@ -72,6 +68,39 @@ fn the_two_kinds_of_products_have_different_numerics() {
             .map(|gpu| gpu.with_integer_products(integers).numerics())
     };
     assert!(numerics(true).is_none_or(|integers| Some(integers) != numerics(false)));
+}
+
+/// Both have biases, and Q2_K has factors for each half of a run.
+#[test]
+fn products_in_integers_are_near_the_reference_and_the_same_for_one_token() {
+    let Some(gpu) = gpu_or_skip("products_in_integers") else { return };
+    let mut weights = Weights::new(5);
+    let matrices = [Encoding::Q4K, Encoding::Q2K].map(|encoding| weights.dense(140, 768, encoding));
+    let x = Rows { start: 1, count: 70, width: 768 };
+    let out = Rows { start: x.floats().end, count: x.count, width: 140 };
+    let floats = weights.floats(x.floats().len(), 1.0);
+    let shares = Shares { tokens: x.count, scratch_floats: out.floats().end, ..Shares::default() };
+    let devices =
+        [Box::new(gpu.with_integer_products(true)) as Box<dyn Device>, Box::new(Reference)];
+    let [mut gpu, mut reference] = devices
+        .map(|device| device.load(&weights.manifest, weights.open(), shares, &mut |_| ()).unwrap());
+    for matrix in matrices {
+        let project = |backend: &mut dyn Backend, first: usize| {
+            let [out, input] = [out, x].map(|rows| rows.slice(first..x.count));
+            let mut result = vec![0.0; out.floats().len()];
+            backend.reserve(shares).unwrap();
+            backend.write(x, &floats);
+            backend.project(out, input, matrix);
+            backend.read(out, &mut result).unwrap();
+            result
+        };
+        let (found, expected) = (project(&mut *gpu, 0), project(&mut *reference, 0));
+        let squares: f32 = expected.iter().map(|float| float * float).sum();
+        let errors: f32 = found.iter().zip(expected).map(|(a, b)| (a - b) * (a - b)).sum();
+        // Rounding to bytes costs about 0.4%, so much less would mean that floats were used.
+        assert!((0.001..0.01).contains(&(errors / squares).sqrt()), "{errors} of {squares}");
+        assert!(found.ends_with(&project(&mut *gpu, x.count - 1)));
+    }
 }
 
 /// One head scores half of the groups zero, so the last picks are among ties.

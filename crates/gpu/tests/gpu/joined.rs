@@ -11,6 +11,8 @@ const F32: Encoding = Encoding::Float(Float::F32);
 const WIDTH: usize = 2080;
 const MOST_TOKENS: usize = 11;
 
+type Step<'a> = &'a dyn Fn(&mut dyn Backend);
+
 #[test]
 fn a_layer_writes_the_same_bits_whether_or_not_its_operations_are_joined() {
     let mut weights = Weights::new(3);
@@ -30,7 +32,7 @@ fn a_layer_writes_the_same_bits_whether_or_not_its_operations_are_joined() {
             end += tokens * width;
             Rows { start: end - tokens * width, count: tokens, width }
         });
-        let steps: [&dyn Fn(&mut dyn Backend); 12] = [
+        let steps: [Step; 12] = [
             &|backend| backend.rms_norm(x, residual, norm),
             &|backend| backend.project(logits, x, inward[0]),
             &|backend| backend.route(mixture, logits).unwrap(),
