@@ -4,6 +4,7 @@
 //! longer. Pulses of useless work prevent that, but the real work may have to queue behind them, and
 //! some GPUs do not slow down. So that work is timed with pulses and without, and the faster way is kept.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::platform;
@@ -13,39 +14,61 @@ use crate::stream::{Serial, Stream};
 /// About a tenth of a millisecond, and so a small part of a read.
 const PULSE_TURNS: u32 = 4096;
 
-/// Layers in a round: some tenths of a second, so that the clock has time to follow.
-const ROUND_LAYERS: u32 = 256;
-/// The first two rounds of so many are a trial of each way.
-const CYCLE_ROUNDS: u32 = 16;
+/// In each cycle of so many seconds of decoding, each way is tried, and timed in its last second.
+/// An H100 lowers its clock only after about two seconds of light work.
+const CYCLE_SECONDS: f64 = 90.0;
+const TRIAL_WITH: Range<f64> = 0.0..3.0;
+const TRIAL_WITHOUT: Range<f64> = 3.0..7.0;
 
-/// Which way is faster, from the time that layers take between two waits.
+/// A geometric mean, so that one stall does not decide.
+#[derive(Default)]
+struct Mean {
+    logarithms: f64,
+    count: u32,
+}
+
+impl Mean {
+    fn add(&mut self, time: Duration) {
+        self.logarithms += time.as_secs_f64().ln();
+        self.count += 1;
+    }
+
+    fn logarithm(&self) -> f64 {
+        self.logarithms / f64::from(self.count)
+    }
+}
+
+/// Which way is faster, from the time of the work between two waits.
 #[derive(Default)]
 struct Trial {
     /// So far in this cycle.
-    layers: u32,
-    with_pulses: Duration,
-    without: Duration,
+    seconds: f64,
+    with: Mean,
+    without: Mean,
 }
 
 impl Trial {
     fn pulses(&self) -> bool {
-        match self.layers / ROUND_LAYERS {
-            0 => true,
-            1 => false,
-            _ => self.with_pulses < self.without,
+        if self.seconds < TRIAL_WITHOUT.end {
+            TRIAL_WITH.contains(&self.seconds)
+        } else {
+            self.with.logarithm() < self.without.logarithm()
         }
     }
 
-    fn add_layer(&mut self, time: Duration) {
-        match self.layers / ROUND_LAYERS {
-            0 => self.with_pulses += time,
-            1 => self.without += time,
-            _ => {}
+    /// Adds a layer's `wait` for the disk and the `work` after it. Says whether that ends the cycle.
+    fn add_layer(&mut self, wait: Duration, work: Duration) -> bool {
+        for (trial, mean) in [(TRIAL_WITH, &mut self.with), (TRIAL_WITHOUT, &mut self.without)] {
+            if (trial.end - 1.0..trial.end).contains(&self.seconds) {
+                mean.add(work);
+            }
         }
-        self.layers += 1;
-        if self.layers == CYCLE_ROUNDS * ROUND_LAYERS {
+        self.seconds += (wait + work).as_secs_f64();
+        let has_ended = self.seconds >= CYCLE_SECONDS;
+        if has_ended {
             *self = Self::default();
         }
+        has_ended
     }
 }
 
@@ -58,8 +81,9 @@ pub struct Clock {
     queued: Serial,
     /// Half of the last wait for a pulse: how late, on average, the end of a read is noticed.
     lateness: Duration,
-    /// The layer whose read ended last, and when.
-    landed: Option<(usize, Instant)>,
+    /// The layer whose picks came last, and when; and when its last read ended.
+    picked: Option<(usize, Instant)>,
+    landed: Option<Instant>,
     /// All the time spent in pulses, which is time spent waiting for the disk.
     pub waited: Duration,
 }
@@ -80,15 +104,19 @@ impl Clock {
     }
 
     /// Says that a read for a decoded token has ended.
-    pub fn note_read(&mut self, layer: usize) {
-        self.landed = Some((layer, Instant::now() - std::mem::take(&mut self.lateness)));
+    pub fn note_read(&mut self) {
+        self.landed = Some(Instant::now() - std::mem::take(&mut self.lateness));
     }
 
     /// Says that the host knows a layer's picks.
     pub fn note_picks(&mut self, layer: usize) {
-        if let Some((_, since)) = self.landed.take().filter(|&(before, _)| before + 1 == layer) {
-            self.trial.add_layer(since.elapsed());
-            self.on_battery.take_if(|_| self.trial.layers == 0);
+        let now = Instant::now();
+        let (picked, landed) = (self.picked.replace((layer, now)), self.landed.take());
+        if let Some(((before, picked), landed)) = picked.zip(landed)
+            && before + 1 == layer
+            && self.trial.add_layer(landed.saturating_duration_since(picked), now - landed)
+        {
+            self.on_battery = None;
         }
     }
 }
@@ -97,22 +125,28 @@ impl Clock {
 mod tests {
     use super::*;
 
-    /// The rounds of one cycle that have pulses, if a layer takes so many microseconds with and without.
-    fn rounds_with_pulses(trial: &mut Trial, with: u64, without: u64) -> u32 {
-        let layers = (0..CYCLE_ROUNDS * ROUND_LAYERS).filter(|_| {
+    /// The share of a cycle that has pulses. Work takes 300 microseconds with them, and without them
+    /// 250 until two seconds have passed, and then `slowed`.
+    fn share_with_pulses(trial: &mut Trial, slowed: u64) -> f64 {
+        let (mut layers, mut pulsed, mut quiet) = (0, 0, 0);
+        loop {
             let pulses = trial.pulses();
-            trial.add_layer(Duration::from_micros(if pulses { with } else { without }));
-            pulses
-        });
-        layers.count() as u32 / ROUND_LAYERS
+            (layers, pulsed) = (layers + 1, pulsed + u32::from(pulses));
+            quiet = if pulses { 0 } else { quiet + 1 };
+            let work = [(pulses, 300), (quiet < 400, 250)].into_iter().find(|case| case.0);
+            let work = Duration::from_micros(work.map_or(slowed, |case| case.1));
+            if trial.add_layer(Duration::from_millis(5) - work, work) {
+                return f64::from(pulsed) / f64::from(layers);
+            }
+        }
     }
 
     #[test]
-    fn the_faster_way_is_kept_and_the_other_still_tried() {
+    fn pulses_are_kept_only_while_the_gpu_would_slow_down_even_if_late() {
         let mut trial = Trial::default();
-        assert_eq!(rounds_with_pulses(&mut trial, 300, 900), CYCLE_ROUNDS - 1);
-        assert_eq!(rounds_with_pulses(&mut trial, 300, 250), 1);
-        assert_eq!(rounds_with_pulses(&mut trial, 300, 310), CYCLE_ROUNDS - 1);
+        assert!(share_with_pulses(&mut trial, 900) > 0.95);
+        assert!((0.01..0.05).contains(&share_with_pulses(&mut trial, 250)));
+        assert!(share_with_pulses(&mut trial, 900) > 0.95);
     }
 
     #[test]

@@ -340,7 +340,7 @@ impl Mixer {
             let pulses = !tiled && self.clock.wants_pulses();
             self.wait_for_expert(launcher.stream, layer, pulses)?;
             if !tiled {
-                self.clock.note_read(layer);
+                self.clock.note_read();
             }
         }
     }

@@ -24,7 +24,7 @@ pub const MOST_ROWS: usize = 1 << 18;
 const TILE_ROWS: usize = THREADS / 2;
 pub const TILE: usize = THREADS / 4;
 /// Fewer rows than this would leave too much of a tile idle.
-pub const FEWEST_TILE_ROWS: usize = TILE_ROWS / 8;
+pub const FEWEST_TILE_ROWS: usize = TILE_ROWS / 2;
 
 /// `matvec`: the threads that share a row, and the rows that each thread visits.
 const FEWEST_LANES: usize = 16;
@@ -32,8 +32,9 @@ const MOST_LANES: usize = THREADS / 4;
 const MOST_DEPTH: usize = 8;
 /// The rows that a thread takes at once in integers.
 const INTEGER_DEPTH: usize = 4;
-/// A thread takes more rows only while the launch keeps this many workgroups.
-const BUSY_WORKGROUPS: usize = 384;
+/// A thread takes more rows only while the launch keeps this many workgroups. On an H100 a token
+/// takes 2% longer at 384 or 1,024.
+const BUSY_WORKGROUPS: usize = 128;
 
 /// A matrix's code is a byte. Its low bits are the logarithm of the rows of a workgroup. For affine
 /// encodings, that of the runs in a group follows, and the type of the factors. The last says floats.

@@ -6,6 +6,7 @@ mod joined;
 use std::io::Write;
 
 use spillway_gpu::Gpu;
+use spillway_ops::Device;
 
 /// `None` if there is no adapter, except in CI, where a skip would hide the whole back end.
 fn gpu() -> Option<Gpu> {
