@@ -215,8 +215,14 @@ impl<S: Isa> Operations for CpuBackend<S> {
     }
 
     fn copy_state(&mut self, sequence: SequenceId, from: StateId, to: StateId) {
-        let [from, to] = [from, to].map(|state| self.floats_of(state));
-        self.sequences[sequence.0].as_mut::<f32>().copy_within(from, to.start);
+        let places = [from, to].map(|state| self.floats_of(state));
+        let floats = self.sequences[sequence.0].as_mut::<f32>().get_disjoint_mut(places);
+        let [from, to] = floats.expect("they are two states");
+        // Those of real models are whole pages.
+        let width = if to.len().is_multiple_of(1024) { 1024 } else { to.len() };
+        self.pool.for_each_row(Grid::new(to, width), width, |row, to| {
+            to.copy_from_slice(&from[row * width..][..width]);
+        });
     }
 
     fn anticipate(&mut self, mixture: MixtureId, x: Rows, norm: Option<Norm>, router: MatrixId) {
