@@ -12,7 +12,7 @@ from pathlib import Path
 from serving import Server, serving
 
 STEP_BYTES = 256 << 20
-SETTLE_SECONDS = 2
+WATCH_SECONDS = 4
 REGROW_SECONDS = 30
 
 
@@ -50,12 +50,12 @@ def measure(server: Server, leave_bytes: int, tokens: int) -> dict[str, object]:
     with ThreadPoolExecutor() as pool:
         during = pool.submit(answer, server, tokens)
         ballast += take(3 * leave_bytes)
-        taken_at, samples = time.monotonic(), []
-        while (seconds := time.monotonic() - taken_at) < SETTLE_SECONDS or not during.done():
-            samples.append((seconds, resident_bytes()))
-            time.sleep(0.02)
-    least = min(resident for _, resident in samples)
-    available, taken = available_bytes(), len(ballast) * STEP_BYTES
+        taken_at = time.monotonic()
+        samples: list[tuple[float, int, int]] = []
+        while (seconds := time.monotonic() - taken_at) < WATCH_SECONDS or not during.done():
+            samples.append((round(seconds, 2), resident_bytes(), available_bytes()))
+            time.sleep(0.25)
+    taken = len(ballast) * STEP_BYTES
     ballast.clear()
     freed_at = time.monotonic()
     while server.ask("/status")["withheld_bytes"] and time.monotonic() < freed_at + REGROW_SECONDS:
@@ -64,9 +64,8 @@ def measure(server: Server, leave_bytes: int, tokens: int) -> dict[str, object]:
     after = answer(server, tokens)
     return {
         "taken_bytes": taken,
-        "resident_bytes": {"before": before, "least": least, "after": resident_bytes()},
-        "available_bytes_under_pressure": available,
-        "seconds_to_give_way": next(at for at, now in samples if now < least + STEP_BYTES // 2),
+        "resident_bytes_before_and_after": [before, resident_bytes()],
+        "seconds_resident_and_available_under_pressure": samples,
         "seconds_until_it_may_regrow": calm_seconds,
         "answers_are_identical": expected == during.result() == after,
     }

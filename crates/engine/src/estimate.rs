@@ -7,7 +7,7 @@ use crate::{Plan, Result, device};
 const PROMPT_TOKENS: usize = 1000;
 
 /// What a whole token reaches of the speeds of its matrix products alone: the rest goes to
-/// attention, routing and small matrices. Fitted on the CPU, as docs/choosing.md shows.
+/// attention, routing and small matrices. docs/choosing.md checks them on the CPU.
 const DECODE_EFFICIENCY: f64 = 0.85;
 const PREFILL_EFFICIENCY: f64 = 0.65;
 /// The share of the shorter of arithmetic and reading that hides behind the longer.
