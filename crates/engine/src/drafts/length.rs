@@ -8,7 +8,7 @@ use spillway_models::MOST_DRAFTS;
 const FIRST_ACCEPTANCE: f64 = 0.7;
 /// The weights of the latest draft in the acceptance, and of the latest step in a time.
 const ACCEPTANCE_WEIGHT: f64 = 1.0 / 16.0;
-const TIME_WEIGHT: f64 = 1.0 / 4.0;
+const TIME_WEIGHT: f64 = 1.0 / 2.0;
 /// One step in so many tries a length next to the best.
 const STEPS_FOR_A_TRIAL: u32 = 16;
 

@@ -142,7 +142,8 @@ impl Scheduler {
                 .unread
                 .as_ref()
                 .map_or(0, |tokens| common_tokens(tokens, &request.prompt.tokens));
-            common >= self.session.held(&running.job) + MINIMUM_CHUNK_TOKENS
+            let is_worthwhile = common >= running.job.cached_tokens() + MINIMUM_CHUNK_TOKENS;
+            is_worthwhile && common > self.session.held(&running.job)
         });
         let has_room = self
             .session

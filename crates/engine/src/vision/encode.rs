@@ -25,8 +25,11 @@ impl Runner {
             position: shown.positions.start,
             grid: shown.grid,
         };
-        let others = self.spans.iter().copied().filter(|span| span.sequence != sequence);
-        self.spans = others.chain(images.iter().map(span)).collect();
+        // Text alone never calls the allocator.
+        if !(images.is_empty() && self.spans.is_empty()) {
+            let others = self.spans.iter().copied().filter(|span| span.sequence != sequence);
+            self.spans = others.chain(images.iter().map(span)).collect();
+        }
         let held = &mut self.sequences[sequence.0];
         // Keys and values can be cut anywhere, but an image is read whole.
         if let Some(cut) = images.iter().find(|shown| shown.positions.contains(&held.len())) {
@@ -39,7 +42,7 @@ impl Runner {
     pub fn forget_read_images(&mut self, sequence: SequenceId) {
         let held = &mut self.sequences[sequence.0];
         held.unread_images.retain(|shown| shown.positions.end > held.tokens.len());
-        let vision = self.arena.model.vision().ok();
+        let vision = held.unread_images.first().and_then(|_| self.arena.model.vision().ok());
         held.image_load = vision.map_or_else(Load::default, |v| Load::of(v, &held.unread_images));
         held.image_bytes = self.arena.image_bytes(held.image_load);
     }
