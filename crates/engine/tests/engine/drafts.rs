@@ -4,6 +4,7 @@ use spillway_engine::{Backend, Drafts, ErrorKind, Model, Options, Prompt, Sampli
 
 use crate::conversation::fingerprint;
 use crate::fixtures::*;
+use crate::service::check_together;
 
 const DRAFTING: [&str; 2] = ["qwen35/f16-drafts.gguf", "qwen4/hf"];
 
@@ -115,4 +116,16 @@ fn a_head_in_a_file_of_its_own_is_taken_up_by_its_model_only() {
         session.generate(&Prompt::from_tokens(random_tokens(20)), &narrow(&own, 20), go_on).unwrap()
     });
     assert!(drafted.stats.accepted_drafts > 0 && fingerprint(&drafted) == fingerprint(&plain));
+}
+
+#[test]
+fn a_service_drafts_for_an_answer_that_is_alone() {
+    for model in DRAFTING.map(open) {
+        let mut options = with_drafts(Backend::Cpu, Drafts::Fixed(2));
+        options.parallel = Some(2);
+        // Two are decoded together, and then the third by itself.
+        let prompts = [20, 21, 22].map(|tokens| Prompt::from_tokens(random_tokens(tokens)));
+        let answers = check_together(&model, &options, &prompts, 12);
+        assert!(answers[0].stats.drafted_tokens < answers[2].stats.drafted_tokens);
+    }
 }
