@@ -32,7 +32,7 @@ impl Products {
     fn touches(&self, rows: Rows) -> bool {
         let outputs = self.outputs.iter().flatten().map(|output| output.0);
         let mut all = outputs.chain([self.x]).chain(self.norm.map(|norm| norm.0));
-        all.any(|own| overlap(own, rows))
+        all.any(|own| own.overlaps(rows))
     }
 }
 
@@ -58,7 +58,7 @@ impl Calls {
         let joins = self.count < FEW_TOKENS
             && first[0].count == 1
             && all.map(|rows| rows.slice(self.count..rows.count)) == next
-            && (0..all.len()).all(|a| (0..a).all(|b| !overlap(all[a], all[b])))
+            && (0..all.len()).all(|a| (0..a).all(|b| !all[a].overlaps(all[b])))
             && self.places().iter().all(|earlier| earlier.0 != place.0);
         if joins {
             self.places[self.count] = place;
@@ -108,7 +108,7 @@ impl Tasks {
             [.., Task::Products(earlier)] => Some(earlier),
             // A long chunk's picks go first: the host sorts them while the products run.
             [.., Task::Products(earlier), Task::Route(route, None)]
-                if x.count <= FEW_TOKENS && !overlap(route.logits, out) =>
+                if x.count <= FEW_TOKENS && !route.logits.overlaps(out) =>
             {
                 Some(earlier)
             }
@@ -138,7 +138,7 @@ impl Tasks {
                 last.sum = Some((x, scale));
             }
             (Some(Task::Route(route, rider @ None)), Change::Swiglu { gate, .. })
-                if !overlap(route.logits, gate) =>
+                if !route.logits.overlaps(gate) =>
             {
                 *rider = Some(change);
             }
@@ -208,17 +208,13 @@ impl Tasks {
         }
         if let Some(&Task::Products(down @ Products { norm: None, sum: None, .. })) = self.0.last()
             && down.x.count <= FEW_TOKENS
-            && down.only_output().is_some_and(|out| !overlap(out, x))
+            && down.only_output().is_some_and(|out| !out.overlaps(x))
         {
             shared.down = Some(down);
             self.0.pop();
         }
         shared
     }
-}
-
-fn overlap(a: Rows, b: Rows) -> bool {
-    a.start < b.floats().end && b.start < a.floats().end
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ use wgpu::{BindGroup, Buffer};
 use crate::context::Context;
 use crate::dense::Dense;
 use crate::footprint::Footprint;
-use crate::fusion::{Factor, Products, overlap};
+use crate::fusion::{Factor, Products};
 use crate::kernels::experts::Route;
 use crate::mixer::Mixer;
 use crate::shaders::Shader;
@@ -124,7 +124,7 @@ impl Loaded {
 
     /// The products that an operation can join, if it writes these rows.
     fn joinable(&mut self, written: Rows) -> Option<&mut Products> {
-        let precedes_route = self.route.is_none_or(|route| !overlap(route.logits, written));
+        let precedes_route = self.route.is_none_or(|route| !route.logits.overlaps(written));
         self.products.as_mut().filter(|_| precedes_route)
     }
 
@@ -189,7 +189,7 @@ impl Operations for Loaded {
 
     fn swiglu(&mut self, gate: Rows, up: Rows) {
         match self.route {
-            Some(Route { logits, .. }) if logits.count == gate.count && !overlap(logits, gate) => {
+            Some(Route { logits, .. }) if logits.count == gate.count && !logits.overlaps(gate) => {
                 self.flush(Some([gate, up]));
             }
             _ => self.launcher().0.swiglu(gate, up),

@@ -57,12 +57,8 @@ impl Products {
 
     fn touches(&self, rows: Rows) -> bool {
         let outputs = self.outputs.iter().flatten().map(|output| output.0);
-        outputs.chain([self.x]).chain(self.norm.map(|norm| norm.0)).any(|own| overlap(own, rows))
+        outputs.chain([self.x]).chain(self.norm.map(|norm| norm.0)).any(|own| own.overlaps(rows))
     }
-}
-
-pub fn overlap(a: Rows, b: Rows) -> bool {
-    a.start < b.floats().end && b.start < a.floats().end
 }
 
 #[cfg(test)]

@@ -25,4 +25,9 @@ impl Rows {
     pub fn floats(self) -> Range<usize> {
         self.start..self.start + self.count * self.width
     }
+
+    /// Whether each begins in scratch memory before the other ends.
+    pub fn overlaps(self, other: Self) -> bool {
+        self.start < other.floats().end && other.start < self.floats().end
+    }
 }
