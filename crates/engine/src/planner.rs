@@ -93,9 +93,7 @@ impl Planner<'_> {
     }
 
     fn arena(&self, budgets: Budgets, context: usize) -> Arena {
-        let usable_bytes = budgets.host_bytes - budgets.host_bytes / PAGE_TABLE_SHARE;
-        let bytes =
-            budgets.card_bytes.unwrap_or(usable_bytes.saturating_sub(self.host_bytes(context)));
+        let bytes = budgets.card_bytes.unwrap_or(self.spare_host_bytes(budgets, context));
         Arena {
             model: self.model.clone(),
             costs: self.costs,
