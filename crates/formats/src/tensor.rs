@@ -55,9 +55,12 @@ impl Tensor {
         if !self.shape.last().unwrap_or(&1).is_multiple_of(block_weights) {
             return Err("has rows that end inside a block");
         }
-        let weights = self.shape.iter().try_fold(1_usize, |total, &size| total.checked_mul(size));
-        let bytes = weights.and_then(|weights| (weights / block_weights).checked_mul(block_bytes));
-        bytes.map(Some).ok_or("has an impossibly large shape")
+        // An empty dimension does not excuse the others: a row's size must be known too.
+        let mut sizes = self.shape.iter().map(|&size| size.max(1));
+        let blocks = sizes.try_fold(1, usize::checked_mul).map(|all| all.div_ceil(block_weights));
+        let bytes = blocks.and_then(|blocks| blocks.checked_mul(block_bytes));
+        let bytes = bytes.ok_or("has an impossibly large shape")?;
+        Ok(Some(if self.shape.contains(&0) { 0 } else { bytes }))
     }
 }
 

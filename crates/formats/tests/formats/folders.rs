@@ -191,6 +191,7 @@ fn corrupt_safetensors_headers_are_refused() {
         (entry("a", "2", "8,0"), "ends before it starts"),
         (entry("a", "-1", "0,8"), "corrupt header"),
         (entry("a", "4294967296,4294967296", "0,0"), "impossibly large"),
+        (entry("a", "0,4611686018427387904", "0,0"), "impossibly large"),
         (entry("a", "1,1,1,1,1,1,1,1,1", "0,4"), "over 8 dimensions"),
         (entry("a", "32", "0,128"), "is truncated"),
         (entry("a", "1", "18446744073709551611,18446744073709551615"), "is truncated"),

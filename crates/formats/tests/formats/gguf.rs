@@ -143,6 +143,7 @@ fn absurd_or_contradictory_headers_are_refused_even_in_a_large_file() {
         (new().tensor("t", F32, &[1; 9], 4), "9 dimensions"),
         (new().tensor("t", F32, &[1 << 32, 1 << 32], 0), "impossibly large"),
         (new().tensor("t", F32, &[1 << 62], 0), "impossibly large"),
+        (new().tensor("t", F32, &[1 << 62, 0], 0), "impossibly large"),
         (new().tensor("t", F32, &[1 << 40], 0), "truncated"),
         (new().tensor("t", Q4_K, &[128, 2], 144), "inside a block"),
         (new().tensor("t", F32, &[64], 32), "overlaps"),
