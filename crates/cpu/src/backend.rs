@@ -201,7 +201,7 @@ impl<S: Isa> Operations for CpuBackend<S> {
         let state = &mut self.sequences[operation.sequence.0].as_mut()[floats];
         Delta { isa: self.isa, operation, heads, dense: &self.dense }.run(
             &mut self.pool,
-            state,
+            (state, self.workspace.as_mut()),
             rows,
         );
     }
@@ -212,17 +212,6 @@ impl<S: Isa> Operations for CpuBackend<S> {
         let [out, input] = self.scratch.split([out, operation.input]);
         let weights = self.dense.vector(operation.weights);
         convolve((self.isa, &mut self.pool), operation, (weights, history), (out, input));
-    }
-
-    fn copy_state(&mut self, sequence: SequenceId, from: StateId, to: StateId) {
-        let places = [from, to].map(|state| self.floats_of(state));
-        let floats = self.sequences[sequence.0].as_mut::<f32>().get_disjoint_mut(places);
-        let [from, to] = floats.expect("they are two states");
-        // Those of real models are whole pages.
-        let width = if to.len().is_multiple_of(1024) { 1024 } else { to.len() };
-        self.pool.for_each_row(Grid::new(to, width), width, |row, to| {
-            to.copy_from_slice(&from[row * width..][..width]);
-        });
     }
 
     fn anticipate(&mut self, mixture: MixtureId, x: Rows, norm: Option<Norm>, router: MatrixId) {

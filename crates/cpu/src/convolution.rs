@@ -31,6 +31,7 @@ pub fn convolve<S: Isa>(
         }
         activate(isa, out, spillway_ops::Activation::Silu, 1.0);
     });
+    let input = &input[..input.len() - operation.tentative * width];
     let (new, kept) = (input.len().min(history.len()), history.len().saturating_sub(input.len()));
     history.copy_within(new.., 0);
     history[kept..].copy_from_slice(&input[input.len() - new..]);

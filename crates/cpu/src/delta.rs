@@ -11,6 +11,7 @@ use crate::weights::Dense;
 
 /// Tokens whose queries and keys fit in the first-level cache beside a strip of the state.
 const BATCH_TOKENS: usize = 8;
+const _: () = assert!(BATCH_TOKENS >= spillway_ops::MOST_TENTATIVE_CALL);
 
 /// A gated delta operation with its weights resolved.
 pub struct Delta<'a, S> {
@@ -21,26 +22,28 @@ pub struct Delta<'a, S> {
 }
 
 impl<S: Isa> Delta<'_, S> {
-    /// `state` is each head's convolution history, then each value head's matrix.
+    /// `state` is each head's convolution history, then each value head's matrix. `workspace` has
+    /// room for a copy of `mixed`.
     pub fn run(
         &self,
         pool: &mut Pool,
-        state: &mut [f32],
+        (state, workspace): (&mut [f32], &mut [f32]),
         [out, mixed, gate, alpha, beta]: [&mut [f32]; 5],
     ) {
         if self.operation.position == 0 {
             state.fill(0.0);
         }
         let (history, matrices) = state.split_at_mut(self.heads.history_floats());
-        self.convolve(pool, history, mixed);
-        self.recur(pool, matrices, out, [mixed, gate, alpha, beta]);
+        let convolved = &mut workspace[..mixed.len()];
+        self.convolve(pool, history, convolved, mixed);
+        self.recur(pool, matrices, out, [convolved, gate, alpha, beta]);
     }
 
-    fn convolve(&self, pool: &mut Pool, history: &mut [f32], mixed: &mut [f32]) {
+    fn convolve(&self, pool: &mut Pool, history: &mut [f32], out: &mut [f32], mixed: &[f32]) {
         let DeltaHeads { key_heads, value_heads, key_width, value_width, taps } = self.heads;
         let weights = self.dense.vector(self.operation.convolution);
         let history = Grid::new(history, self.heads.history_floats());
-        let mixed = Grid::new(mixed, self.heads.channels());
+        let out = Grid::new(out, self.heads.channels());
         pool.run(2 * key_heads + value_heads, |head| {
             let (start, width) = match head.checked_sub(2 * key_heads) {
                 None => (head * key_width, key_width),
@@ -51,14 +54,13 @@ impl<S: Isa> Delta<'_, S> {
             let kept = start * (taps - 1)..(start + width) * (taps - 1);
             // SAFETY: each task has its own head's channels, and their history.
             let (mut channels, mut history) = unsafe {
-                (mixed.part(0..mixed.rows(), start..start + width), history.part(0..1, kept))
+                (out.part(0..out.rows(), start..start + width), history.part(0..1, kept))
             };
-            convolve(
-                self.isa,
-                &mut channels,
-                &weights[start * taps..][..width * taps],
-                history.row(0),
-            );
+            for token in 0..channels.rows() {
+                channels.row(token).copy_from_slice(&mixed[token * out.width() + start..][..width]);
+            }
+            let weights = &weights[start * taps..][..width * taps];
+            convolve(self.isa, &mut channels, weights, history.row(0), self.operation.tentative);
             if head < 2 * key_heads {
                 let length = if head < key_heads { (key_width as f32).sqrt().recip() } else { 1.0 };
                 for token in 0..channels.rows() {
@@ -106,7 +108,7 @@ impl<S: Isa> Delta<'_, S> {
                     step.beta = sigmoid(beta[token * value_heads + head]);
                     values.row(row).copy_from_slice(&all_values[columns.clone()]);
                 }
-                recur(isa, matrix, &mut values, &steps[..tokens.len()]);
+                recur(isa, matrix, &mut values, &steps[..tokens.len()], operation.tentative);
                 for (row, token) in tokens.enumerate() {
                     dense.normalize(isa, values.row(row), operation.norm);
                     gate_by(isa, values.row(row), &gate[token * out.width()..][columns.clone()]);

@@ -71,6 +71,10 @@ impl Sizes {
         let projections =
             manifest.matrices.iter().map(|m| quantized_bytes(BLOCK_TOKENS, m.columns));
         let waves = layers().map(|experts| experts.workspace_bytes().0);
+        let convolved = manifest.states.iter().map(|state| match state {
+            State::Delta(heads) => room::<f32>(heads.channels()),
+            _ => 0,
+        });
         Self {
             places,
             recurrent_bytes,
@@ -78,7 +82,10 @@ impl Sizes {
             workspace_bytes: projections
                 .chain(waves)
                 .fold(attention::workspace_bytes(), usize::max),
-            workspace_bytes_per_token: layers().map(|e| e.workspace_bytes().1).fold(0, usize::max),
+            workspace_bytes_per_token: layers()
+                .map(|e| e.workspace_bytes().1)
+                .chain(convolved)
+                .fold(0, usize::max),
             picks_per_token: layers().map(|experts| experts.per_token).fold(0, usize::max),
         }
     }

@@ -141,14 +141,6 @@ impl Operations for Loaded {
         self.tasks.0.push(Task::Convolve(out, *convolution));
     }
 
-    fn copy_state(&mut self, sequence: SequenceId, from: StateId, to: StateId) {
-        self.lower();
-        let bytes = self.launcher.states.layer(from).0.bytes(0);
-        let [from, to] =
-            [from, to].map(|state| self.launcher.states.locate(sequence, state, 0..0, bytes));
-        self.launcher.queue.copy(to, from, bytes);
-    }
-
     fn anticipate(&mut self, mixture: MixtureId, x: Rows, norm: Option<Norm>, router: MatrixId) {
         self.mixer.anticipate(mixture.0, x, norm, router);
     }
@@ -200,6 +192,11 @@ impl Backend for Loaded {
         let to = self.launcher.states.locate(sequence, state, positions, bytes.len());
         self.launcher.queue.upload_rows(to, bytes);
         self.launcher.queue.finish()
+    }
+
+    fn start(&mut self) {
+        self.lower();
+        self.launcher.queue.submit_recurring();
     }
 
     fn preload(&mut self, mixture: MixtureId, experts: &[ExpertId]) -> Result<()> {

@@ -5,6 +5,7 @@
 //! look at the picks until later.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use spillway_ops::{Grouping, Manifest, MatrixId, Norm, Result, Rows, Shares};
@@ -14,7 +15,7 @@ use crate::driver::{Address, Card, Pinned, Stream};
 use crate::footprint::{Footprint, slot_offsets};
 use crate::foresight::Foresight;
 use crate::fusion::Shared;
-use crate::kernels::experts::{Job, MOST_JOBS, Route, Shape};
+use crate::kernels::experts::{FEW_JOB_ROWS, Job, MOST_JOBS, Route, Shape};
 use crate::kernels::product::MATMUL_TOKENS;
 use crate::kernels::{FEW_TOKENS, Launcher};
 use crate::picks::Picks;
@@ -41,7 +42,7 @@ pub struct Mixer {
     /// For each layer and expert, the two halves of its slot's address, or zeros.
     tables: Pinned,
     picks: Picks,
-    /// A long chunk's picks' numbers, sorted by expert.
+    /// The picks' numbers, sorted by expert.
     order: Vec<u32>,
     grouping: Grouping,
     foresight: Foresight,
@@ -129,7 +130,7 @@ impl Mixer {
         let (Shape { experts, per_token, normalize, scales, .. }, tokens) =
             (self.shapes[layer], logits.count);
         assert_eq!(logits.width, experts);
-        let (slots, resident) = if tokens <= FEW_TOKENS { self.publish(layer) } else { (0, false) };
+        let resident = tokens <= FEW_TOKENS && self.publish(layer);
         self.routed = Some(Routed { layer, tokens, resident });
         Route {
             logits,
@@ -137,21 +138,26 @@ impl Mixer {
             normalize,
             scales,
             mailbox: self.picks.expect(layer, tokens * per_token),
-            slots,
+            slots: if tokens == 1 { self.table(layer).1 } else { 0 },
         }
     }
 
-    /// Brings a layer's table up to date. Gives its address, and whether it is full.
-    fn publish(&self, layer: usize) -> (Address, bool) {
-        let (start, mut full) = (2 * layer * self.tiers.card.layout().layer_experts(), true);
-        let entries = self.tables.shared()[start..].chunks_exact(2);
+    /// A layer's table, and its address.
+    fn table(&self, layer: usize) -> (&[AtomicU32], Address) {
+        let start = 2 * layer * self.tiers.card.layout().layer_experts();
+        (&self.tables.shared()[start..], self.tables.at(start))
+    }
+
+    /// Brings a layer's table up to date, and says whether it is full.
+    fn publish(&self, layer: usize) -> bool {
+        let (entries, mut full) = (self.table(layer).0.chunks_exact(2), true);
         for (expert, entry) in (0..self.shapes[layer].experts as ExpertId).zip(entries) {
             let address = self.tiers.address(layer, expert).unwrap_or(0);
             entry[0].store(address as u32, Relaxed);
             entry[1].store((address >> 32) as u32, Relaxed);
             full &= address != 0;
         }
-        (self.tables.at(start), full)
+        full
     }
 
     pub fn mix(
@@ -166,7 +172,7 @@ impl Mixer {
             self.routed.take().expect("`route` comes first");
         assert!(x.count == tokens && residual.count == tokens);
         let shape = self.shapes[layer];
-        launcher.start_experts(&shape, x, shared.down);
+        launcher.start_experts(&shape, x, self.table(layer).1, shared.down);
         self.mixed = Some(layer);
         if resident {
             self.uncollected.push(routed);
@@ -231,6 +237,7 @@ impl Mixer {
         if few {
             self.due.retain(|&expert| self.tiers.guesses.contains(expert));
         } else {
+            // For a few tokens, the card has sorted them itself, in the same way.
             launcher.set_order(&self.order);
         }
         // A few tokens' guesses go with the first wave, if there is one.
@@ -262,13 +269,13 @@ impl Mixer {
         in_wave: bool,
     ) -> Result<()> {
         let (shape, few, order) = (&self.shapes[layer], x.count <= FEW_TOKENS, &self.order);
-        let job_rows = if few { 1 } else { MATMUL_TOKENS };
+        let (job_rows, sorted) = (if few { FEW_JOB_ROWS } else { MATMUL_TOKENS }, x.count > 1);
         let jobs = self.due.iter().flat_map(|&expert| {
             let slot = self.tiers.address(layer, expert).expect("it has a slot");
             let places = self.grouping.of(expert);
             places.clone().step_by(job_rows).map(move |place| Job {
                 slot,
-                first: if few { order[place] } else { place as u32 },
+                first: if sorted { place as u32 } else { order[place] },
                 count: job_rows.min(places.end - place) as u32,
             })
         });
@@ -277,7 +284,7 @@ impl Mixer {
             self.jobs.clear();
             self.jobs.extend(jobs.by_ref().take(MOST_JOBS));
             // They go up while the experts are still on their way.
-            let uploaded = launcher.upload_jobs(&self.jobs, !few);
+            let uploaded = launcher.upload_jobs(&self.jobs, sorted);
             launcher.queue.submit();
             if in_wave {
                 self.tiers.await_wave(&launcher.queue.stream)?;

@@ -5,7 +5,7 @@ use std::time::Instant;
 use spillway_models::Pass;
 use spillway_ops::{
     Attention, Backend, Convolution, Error, GatedDelta, Manifest, MatrixId, MixtureId, Norm,
-    Operations, Result, Rows, Rowwise, Selection, SequenceId, State, StateId,
+    Operations, Result, Rows, Rowwise, Selection, State,
 };
 use spillway_store::Counters;
 
@@ -199,10 +199,6 @@ impl Operations for Timed<'_> {
 
     fn convolve(&mut self, out: Rows, convolution: &Convolution) {
         self.time(|all| &mut all.recurrence, |backend| backend.convolve(out, convolution));
-    }
-
-    fn copy_state(&mut self, sequence: SequenceId, from: StateId, to: StateId) {
-        self.time(|all| &mut all.recurrence, |backend| backend.copy_state(sequence, from, to));
     }
 
     fn anticipate(&mut self, mixture: MixtureId, x: Rows, norm: Option<Norm>, router: MatrixId) {

@@ -156,8 +156,15 @@ impl Runner {
                 accepted += 1;
             }
         })?;
-        self.arena.model.network().accept(&mut *self.backend, pass, accepted);
         self.settle(pass, tokens, run.tentative - accepted)?;
+        let network = self.arena.model.network();
+        let phases = self.profile.as_mut().map(|profile| profile.of(pass));
+        timed(&mut *self.backend, network.manifest(), phases, false, |ops| {
+            network.accept(ops, pass, accepted);
+            Ok(())
+        })?;
+        // A device does that while the next token's embedding is read.
+        self.backend.start();
         Ok(accepted)
     }
 

@@ -153,6 +153,7 @@ fn delta(weights: &mut Weights) -> Work {
             state,
             sequence: SequenceId(0),
             position: usize::from(tokens == 1),
+            tentative: 0,
             convolution,
             decay_rate,
             decay_bias,

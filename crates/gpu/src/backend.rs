@@ -224,11 +224,6 @@ impl Operations for Loaded {
         launcher.convolve(out, convolution, states);
     }
 
-    fn copy_state(&mut self, sequence: SequenceId, from: StateId, to: StateId) {
-        let (mut launcher, states, _) = self.launcher();
-        launcher.copy_state(states.home(sequence, from, 0), states.home(sequence, to, 0));
-    }
-
     fn anticipate(&mut self, mixture: MixtureId, x: Rows, _: Option<Norm>, _: MatrixId) {
         self.mixer.anticipate(mixture, x.count);
     }
@@ -299,6 +294,11 @@ impl Backend for Loaded {
         let (buffer, offset) = self.states.locate(sequence, state, positions);
         self.stream.upload(buffer, offset, bytes);
         self.stream.check()
+    }
+
+    fn start(&mut self) {
+        self.flush(None);
+        self.stream.submit();
     }
 
     fn preload(&mut self, mixture: MixtureId, experts: &[ExpertId]) -> Result<()> {

@@ -39,7 +39,6 @@ pub enum Shader {
     Recur(DeltaHeads),
     Finish(DeltaHeads),
     Convolve,
-    CopyState,
     Route,
     Combine,
     Pulse,
@@ -75,7 +74,6 @@ impl Shader {
             Self::Recur(_) => "recur",
             Self::Finish(_) => "finish",
             Self::Convolve => "convolve",
-            Self::CopyState => "copy_state",
             Self::Route => "route",
             Self::Combine => "combine",
             Self::Pulse => "pulse",
@@ -88,7 +86,7 @@ impl Shader {
             Matmul(Product { weights: Weights::Scratch, .. }) => Binds::State,
             Matvec(_) | Matmul(_) => Binds::Weights,
             Rotary | Attend(_) | Merge(_) | Index | Score | Pick => Binds::State,
-            Prepare(_) | Recur(_) | Finish(_) | Convolve | CopyState => Binds::State,
+            Prepare(_) | Recur(_) | Finish(_) | Convolve => Binds::State,
             RmsNorm | Add | Swiglu | Change | Normalize | Softmax | MatchStreams => Binds::Nothing,
             Ready(_) | Route | Combine | Pulse => Binds::Nothing,
         }
@@ -128,7 +126,6 @@ impl Shader {
                 constants(&shape) + files!("reduce", "delta")
             }
             Convolve => threads + files!("convolution"),
-            CopyState => threads + files!("copy"),
             Route | Combine => threads + files!("reduce", "experts"),
             Pulse => files!("pulse").into(),
         };
@@ -160,7 +157,7 @@ mod tests {
     fn every_shader() -> HashSet<Shader> {
         use Shader::*;
         let mut shaders = HashSet::from([RmsNorm, Add, Swiglu, Change, Normalize, Softmax]);
-        shaders.extend([MatchStreams, Rotary, Index, Score, Pick, Convolve, CopyState]);
+        shaders.extend([MatchStreams, Rotary, Index, Score, Pick, Convolve]);
         shaders.extend([Route, Combine, Pulse]);
         let product = |weights, encoding, aligned, integers| {
             Product::new(weights, Decoder::new(encoding, aligned), integers)

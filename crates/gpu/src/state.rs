@@ -39,32 +39,30 @@ impl RecurrentPlan {
     }
 
     fn allocate(&self, context: &Context) -> Result<Vec<Option<Home>>> {
-        let allocate = |&bytes: &usize| Home::allocate(context, bytes);
+        let allocate = |&bytes: &usize| context.allocate(bytes);
         let buffers = self.buffer_bytes.iter().map(allocate).collect::<Result<Vec<_>>>()?;
         let home = |(buffer, range): &(usize, Range<usize>)| {
             let (whole, offset, bytes) = (&buffers[*buffer], range.start, range.len());
-            let group = context.bind_state(&whole.buffer, offset, bytes);
-            Home { offset, bytes, group, ..whole.clone() }
+            let group = context.bind_state(whole, offset, bytes);
+            Home { buffer: whole.clone(), offset, bytes, group }
         };
         Ok(self.places.iter().map(|place| place.as_ref().map(home)).collect())
     }
 }
 
 /// Where one layer's state is.
-#[derive(Clone)]
 pub struct Home {
     pub buffer: Buffer,
     pub offset: usize,
     pub bytes: usize,
     pub group: BindGroup,
-    pub whole_buffer: BindGroup,
 }
 
 impl Home {
     fn allocate(context: &Context, bytes: usize) -> Result<Self> {
         let buffer = context.allocate(bytes)?;
         let group = context.bind_state(&buffer, 0, bytes);
-        Ok(Self { buffer, offset: 0, bytes, whole_buffer: group.clone(), group })
+        Ok(Self { buffer, offset: 0, bytes, group })
     }
 }
 

@@ -223,17 +223,6 @@ impl<'a> Loader<'a> {
         StateId(self.manifest.states.len() - 1)
     }
 
-    /// Adds one more state of each recurrent shape.
-    pub fn spare_states(&mut self) -> Vec<(State, StateId)> {
-        let mut spares: Vec<(State, StateId)> = Vec::new();
-        for shape in self.manifest.states.clone() {
-            if shape.is_recurrent() && spares.iter().all(|spare| spare.0 != shape) {
-                spares.push((shape, self.state(shape)));
-            }
-        }
-        spares
-    }
-
     /// Takes so many floats of the log of tentative tokens, and gives their start.
     pub fn log(&mut self, floats: usize) -> usize {
         let start = self.log_floats;

@@ -209,11 +209,6 @@ impl Model {
     }
 
     fn step<'a>(&'a self, ops: &'a mut dyn Operations, pass: Pass<'a>) -> Step<'a> {
-        Step::new(
-            ops,
-            pass,
-            self.frame(pass.tokens()),
-            self.head().map_or(&[], |head| &head.spares),
-        )
+        Step::new(ops, pass, self.frame(pass.tokens()))
     }
 }

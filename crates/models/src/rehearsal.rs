@@ -2,7 +2,7 @@
 
 use spillway_ops::{
     Attention, Convolution, GatedDelta, MatrixId, MixtureId, Norm, Operations, Result, Rows,
-    Rowwise, Selection, SequenceId, StateId,
+    Rowwise, Selection,
 };
 
 pub struct Rehearsal;
@@ -35,8 +35,6 @@ impl Operations for Rehearsal {
     fn gated_delta(&mut self, _: Rows, _: &GatedDelta) {}
 
     fn convolve(&mut self, _: Rows, _: &Convolution) {}
-
-    fn copy_state(&mut self, _: SequenceId, _: StateId, _: StateId) {}
 
     fn route(&mut self, _: MixtureId, _: Rows) -> Result<()> {
         Ok(())

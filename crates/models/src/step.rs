@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
-use spillway_ops::{MOST_SEQUENCES, Norm, Operations, Rows, Rowwise, SequenceId, State, StateId};
+use spillway_ops::{MOST_SEQUENCES, Norm, Operations, Rows, Rowwise, SequenceId};
 
 use crate::ImageSpan;
 use crate::blocks::Projection;
 
 /// The most tentative tokens in a pass.
 pub const MOST_DRAFTS: usize = 4;
+const _: () = assert!(MOST_DRAFTS < spillway_ops::MOST_TENTATIVE_CALL);
 
 /// Consecutive tokens of one sequence.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,7 +19,8 @@ pub struct Run {
     pub position: usize,
     pub tokens: usize,
     /// So many of the last tokens stay out of the recurrent state until they are
-    /// [accepted](crate::Model::accept). Such a run is a whole pass, and fits in one block.
+    /// [accepted](crate::Model::accept). Such a run has one other token, is a whole pass, and fits
+    /// in one block.
     pub tentative: usize,
 }
 
@@ -70,7 +72,7 @@ pub struct Frame {
     pub previous: Rows,
     /// The residual stream. After a pass it holds the last layer's output.
     pub x: Rows,
-    /// The inputs of tentative tokens.
+    /// The inputs of recurrent state, in a pass with tentative tokens.
     pub(crate) log: Rows,
     end: usize,
 }
@@ -109,7 +111,6 @@ pub struct Step<'a> {
     pub frame: Frame,
     /// Every token's angles, under each of the decoder's rotations.
     pub angles: [Rows; 2],
-    pub spares: &'a [(State, StateId)],
     /// The draft head is running, whose experts most tokens do not need.
     pub is_drafting: bool,
     /// The most tokens of an image that see each other, and so share a block; or zero.
@@ -122,15 +123,10 @@ pub struct Step<'a> {
 
 impl<'a> Step<'a> {
     /// Starts the stack above `frame`.
-    pub fn new(
-        ops: &'a mut dyn Operations,
-        pass: Pass<'a>,
-        frame: Frame,
-        spares: &'a [(State, StateId)],
-    ) -> Self {
+    pub fn new(ops: &'a mut dyn Operations, pass: Pass<'a>, frame: Frame) -> Self {
         assert!(pass.block_tokens > 0, "a block needs at least one token");
         for run in pass.runs.iter().filter(|run| run.tentative > 0) {
-            assert!(run.tentative <= MOST_DRAFTS && run.tentative < run.tokens);
+            assert!(run.tentative <= MOST_DRAFTS && run.tokens == 1 + run.tentative);
             assert!(pass.runs.len() == 1 && run.tokens <= pass.block_tokens);
         }
         let (angles, end) = ([Rows::NONE; 2], frame.end);
@@ -139,7 +135,6 @@ impl<'a> Step<'a> {
             pass,
             frame,
             angles,
-            spares,
             is_drafting: false,
             mutual_rows: 0,
             rehearsal: false,
@@ -189,18 +184,15 @@ impl<'a> Step<'a> {
     }
 
     /// The same for each run of `group` floats by itself.
-    pub fn norm_groups(
-        &mut self,
-        from: Rows,
-        group: usize,
-        Norm { weight, epsilon }: Norm,
-    ) -> Rows {
+    pub fn norm_groups(&mut self, from: Rows, group: usize, norm: Norm) -> Rows {
         let out = self.rows(from.count, from.width);
-        self.ops.rowwise(
-            out,
-            Rowwise::Normalize { from, group, centered: false, weight: Some(weight), epsilon },
-        );
+        self.norm_groups_into(out, from, group, norm);
         out
+    }
+
+    pub fn norm_groups_into(&mut self, out: Rows, from: Rows, group: usize, norm: Norm) {
+        let (weight, epsilon) = (Some(norm.weight), norm.epsilon);
+        self.ops.rowwise(out, Rowwise::Normalize { from, group, centered: false, weight, epsilon });
     }
 
     pub fn project(&mut self, x: Rows, projection: Projection) -> Rows {

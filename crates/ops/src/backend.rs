@@ -53,10 +53,6 @@ pub trait Operations {
 
     fn convolve(&mut self, out: Rows, convolution: &Convolution);
 
-    /// Copies one layer's [`crate::State::Delta`] or [`crate::State::History`] over another's of the same shape. Tokens that may be
-    /// taken back then run on the copy.
-    fn copy_state(&mut self, sequence: SequenceId, from: StateId, to: StateId);
-
     /// Says that `mixture` is routed next, by `router` after any `norm`, from rows much like `x`. A
     /// back end may start reading the experts that it expects. This changes no result.
     fn anticipate(&mut self, _: MixtureId, _x: Rows, _: Option<Norm>, _router: MatrixId) {}
@@ -96,6 +92,9 @@ pub trait Backend: Operations + Send {
         positions: Range<usize>,
         bytes: &[u8],
     ) -> Result<()>;
+
+    /// Has a device start on the operations that are queued, while the host goes on.
+    fn start(&mut self) {}
 
     /// Brings experts into the cache, between passes. This changes no result.
     fn preload(&mut self, mixture: MixtureId, experts: &[ExpertId]) -> Result<()>;

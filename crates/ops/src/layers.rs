@@ -120,6 +120,8 @@ pub struct Convolution {
     pub sequence: SequenceId,
     /// The position of the first row. At zero the history is all zeros.
     pub position: usize,
+    /// As in [`GatedDelta`].
+    pub tentative: usize,
 }
 
 /// The shape of a gated delta layer.
@@ -166,7 +168,10 @@ impl HeadPairing {
     }
 }
 
-/// The gated delta rule, token by token. `mixed` may be overwritten.
+/// The most rows in a call of which some are [tentative](GatedDelta::tentative).
+pub const MOST_TENTATIVE_CALL: usize = 8;
+
+/// The gated delta rule, token by token. Its inputs are not overwritten.
 ///
 /// ```text
 /// q, k, v = silu(convolution(mixed))
@@ -188,6 +193,9 @@ pub struct GatedDelta {
     pub sequence: SequenceId,
     /// The position of the first row. At zero the state starts from zeros.
     pub position: usize,
+    /// So many of the last rows get their results, but stay out of the state. A call with any has
+    /// at least one other row, and at most [`MOST_TENTATIVE_CALL`] in all.
+    pub tentative: usize,
     /// `[channel][tap]`; the last tap weighs the current token.
     pub convolution: VectorId,
     pub decay_rate: VectorId,

@@ -18,7 +18,8 @@ pub use backend::{Backend, Operations};
 pub use device::{Costs, Device, KeyValueBits, MOST_SEQUENCES, SequenceId, Shares};
 pub use grouping::Grouping;
 pub use layers::{
-    Attention, Convolution, DeltaHeads, GatedDelta, HeadPairing, Norm, Picked, Rotation, Selection,
+    Attention, Convolution, DeltaHeads, GatedDelta, HeadPairing, MOST_TENTATIVE_CALL, Norm, Picked,
+    Rotation, Selection,
 };
 pub use lookahead::Lookahead;
 pub use manifest::{

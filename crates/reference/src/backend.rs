@@ -120,12 +120,6 @@ impl Operations for Scalar {
         self.convolution(out, convolution);
     }
 
-    fn copy_state(&mut self, sequence: SequenceId, from: StateId, to: StateId) {
-        let shape = self.manifest.states[from.0];
-        assert!(shape.is_recurrent() && shape == self.manifest.states[to.0]);
-        self.states[sequence.0][to.0] = self.states[sequence.0][from.0].clone();
-    }
-
     fn route(&mut self, mixture: MixtureId, logits: Rows) -> Result<()> {
         self.route = Some(self.pick_experts(mixture, logits));
         Ok(())

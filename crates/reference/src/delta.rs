@@ -14,8 +14,8 @@ impl Scalar {
         if delta.position == 0 {
             state.fill(0.0);
         }
-        let (history, matrices) = state.split_at_mut(heads.history_floats());
         for token in 0..out.count {
+            let (history, matrices) = state.split_at_mut(heads.history_floats());
             let taps = &self.vectors[delta.convolution.0];
             let mixed = convolve(history, &self.row(delta.mixed, token), taps, 1);
             let (queries, rest) = mixed.split_at(heads.key_heads * heads.key_width);
@@ -48,12 +48,15 @@ impl Scalar {
                 *result *= math::activate(delta.activation, gate);
             }
             self.row_mut(out, token).copy_from_slice(&result);
+            if token + 1 + delta.tentative == out.count {
+                self.states[delta.sequence.0][delta.state.0] = state.clone();
+            }
         }
-        self.states[delta.sequence.0][delta.state.0] = state;
     }
 
     pub(crate) fn convolution(&mut self, out: Rows, convolution: &Convolution) {
-        let Convolution { input, weights, dilation, state, sequence, position } = *convolution;
+        let Convolution { input, weights, dilation, state, sequence, position, tentative } =
+            *convolution;
         let mut history = std::mem::take(&mut self.states[sequence.0][state.0]);
         if position == 0 {
             history.fill(0.0);
@@ -62,8 +65,10 @@ impl Scalar {
             let row = self.row(input, token);
             let row = convolve(&mut history, &row, &self.vectors[weights.0], dilation);
             self.row_mut(out, token).copy_from_slice(&row);
+            if token + 1 + tentative == out.count {
+                self.states[sequence.0][state.0] = history.clone();
+            }
         }
-        self.states[sequence.0][state.0] = history;
     }
 }
 

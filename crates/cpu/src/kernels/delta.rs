@@ -4,6 +4,8 @@
 //! independent, so a strip of 16 stays in the first-level cache for a batch of tokens. In prefill
 //! the recurrence is bound by the multipliers, and in decode by reading and writing the matrix.
 
+use std::mem::MaybeUninit;
+
 use super::elementwise::times_sigmoid;
 use super::simd::{Isa, Lanes, prefetch};
 use crate::grid::Grid;
@@ -18,8 +20,14 @@ const MOST_TAPS: usize = 8;
 const CHAINS: usize = 4;
 
 /// Replaces each token's channels with `silu(convolution)`. `weights` is `[channel][tap]`, and
-/// `history` is `[earlier token][channel]`, the oldest first.
-pub fn convolve<S: Isa>(isa: S, channels: &mut Grid, weights: &[f32], history: &mut [f32]) {
+/// `history` is `[earlier token][channel]`, the oldest first. The last `tentative` tokens stay out of it.
+pub fn convolve<S: Isa>(
+    isa: S,
+    channels: &mut Grid,
+    weights: &[f32],
+    history: &mut [f32],
+    tentative: usize,
+) {
     #[inline(always)]
     unsafe fn token<L: Lanes>(row: &mut [f32], taps: &[[f32; MOST_WIDTH]], history: *mut f32) {
         let (width, earlier) = (row.len(), taps.len() - 1);
@@ -46,10 +54,15 @@ pub fn convolve<S: Isa>(isa: S, channels: &mut Grid, weights: &[f32], history: &
     isa.enter(
         #[inline(always)]
         || {
+            let mut spare = [MaybeUninit::uninit(); (MOST_TAPS - 1) * MOST_WIDTH];
+            let mut moving = history.as_mut_ptr();
             for row in 0..channels.rows() {
+                if row + tentative == channels.rows() {
+                    moving = spare[..history.len()].write_copy_of_slice(history).as_mut_ptr();
+                }
                 // SAFETY: `isa` vouches for the instructions. The width is whole vectors, and
                 // indexing `taps` above showed that it fits.
-                unsafe { token::<S::Wide>(channels.row(row), taps, history.as_mut_ptr()) };
+                unsafe { token::<S::Wide>(channels.row(row), taps, moving) };
             }
         },
     );
@@ -70,26 +83,48 @@ impl Step {
 }
 
 /// Runs the steps over a head's matrix. Each row of `values` is replaced with that token's output.
-pub fn recur<S: Isa>(isa: S, matrix: &mut [f32], values: &mut Grid, steps: &[Step]) {
+/// The last `tentative` steps write to a spare strip, which never leaves the cache.
+pub fn recur<S: Isa>(
+    isa: S,
+    matrix: &mut [f32],
+    values: &mut Grid,
+    steps: &[Step],
+    tentative: usize,
+) {
     let key_width = matrix.len() / values.width();
     assert!(values.width().is_multiple_of(STRIP) && values.rows() == steps.len());
     assert!(key_width.is_multiple_of(CHAINS) && key_width <= MOST_WIDTH);
+    let mut spare = MaybeUninit::<[Line; MOST_WIDTH]>::uninit();
     isa.enter(
         #[inline(always)]
         || {
             for (number, strip) in matrix.chunks_exact_mut(key_width * STRIP).enumerate() {
+                let mut from = strip.as_mut_ptr();
                 for (token, step) in steps.iter().enumerate() {
                     let values = values.row(token)[number * STRIP..][..STRIP].as_mut_ptr();
+                    let is_kept = token + tentative < steps.len();
+                    let to = if is_kept { from } else { spare.as_mut_ptr().cast() };
                     // SAFETY: `isa` vouches for the instructions, and the sizes were checked above.
-                    unsafe { update::<S::Wide>(strip.as_mut_ptr(), key_width, values, step) };
+                    // The spare strip is read only after a step has written it.
+                    unsafe { update::<S::Wide>([from, to], key_width, values, step) };
+                    from = to;
                 }
             }
         },
     );
 }
 
+/// One key's floats in a strip.
+#[repr(align(64))]
+struct Line(#[expect(dead_code)] [f32; STRIP]);
+
 #[inline(always)]
-unsafe fn update<L: Lanes>(strip: *mut f32, key_width: usize, values: *mut f32, step: &Step) {
+unsafe fn update<L: Lanes>(
+    [strip, to]: [*mut f32; 2],
+    key_width: usize,
+    values: *mut f32,
+    step: &Step,
+) {
     let (vectors, decay) = (STRIP / L::COUNT, L::splat(step.decay));
     let mut sums = [[L::splat(0.0); CHAINS]; 2];
     for first in 0..key_width / CHAINS {
@@ -117,9 +152,9 @@ unsafe fn update<L: Lanes>(strip: *mut f32, key_width: usize, values: *mut f32, 
             let key = L::splat(*step.key.get_unchecked(element));
             let query = L::splat(*step.query.get_unchecked(element));
             for vector in 0..vectors {
-                let at = strip.add(element * STRIP + vector * L::COUNT);
-                let state = L::fma(key, corrections[vector], L::mul(L::load(at), decay));
-                L::store(at, state);
+                let at = element * STRIP + vector * L::COUNT;
+                let state = L::fma(key, corrections[vector], L::mul(L::load(strip.add(at)), decay));
+                L::store(to.add(at), state);
                 sums[vector][chain] = L::fma(state, query, sums[vector][chain]);
             }
         }

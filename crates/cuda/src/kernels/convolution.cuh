@@ -8,6 +8,8 @@ struct Convolution {
     const Cursor* cursor;
     u64 state_offset;
     u32 tokens, channels, taps, dilation;
+    // So many of the tokens go into the history.
+    u64 kept;
 
     DEVICE u32 rows() const { return (taps - 1) * dilation; }
     DEVICE float* history() const { return (float*)(cursor->state + state_offset); }
@@ -35,5 +37,5 @@ KERNEL(move_history, THREADS, 4, Convolution) {
     u32 channel = blockIdx.x * THREADS + threadIdx.x;
     if (channel >= a.channels) return;
 #pragma unroll 1
-    for (u32 row = 0; row < a.rows(); row++) a.history()[row * a.channels + channel] = a.at(row + a.tokens, channel);
+    for (u32 row = 0; row < a.rows(); row++) a.history()[row * a.channels + channel] = a.at(row + a.kept, channel);
 }

@@ -20,11 +20,13 @@ pub struct Arguments {
     channels: u32,
     taps: u32,
     dilation: u32,
+    kept: u64,
 }
 
 impl Launcher {
     pub fn convolve(&mut self, out: Rows, convolution: &Convolution) {
-        let Convolution { input, weights, dilation, state, sequence, position } = *convolution;
+        let Convolution { input, weights, dilation, state, sequence, position, tentative } =
+            *convolution;
         let (State::History { rows, width }, offset) = self.states.layer(state) else {
             panic!("a convolution needs a history");
         };
@@ -39,6 +41,7 @@ impl Launcher {
             channels: width as u32,
             taps: (rows / dilation + 1) as u32,
             dilation: dilation as u32,
+            kept: (out.count - tentative) as u64,
         };
         self.launch(Kernel::Convolve, [out.floats().len().div_ceil(THREADS), 1, 1], &arguments);
         self.launch(Kernel::MoveHistory, [width.div_ceil(THREADS), 1, 1], &arguments);

@@ -8,11 +8,13 @@ constexpr int MOST_TAPS = 8;
 // A block's rows of the state, and also the tokens that it stages at a time.
 constexpr int STRIP = 16;
 constexpr int CONVOLVED_TOKENS = 8;
+// Up to so many tokens, which a token and its drafts are, each block convolves for itself.
+constexpr int OWN_TOKENS = 5;
 
 // `blockIdx.z` counts calls, each with a cursor and `tokens` rows.
 struct Delta {
     const float *mixed, *gate, *alpha, *beta, *convolution, *decay_rate, *decay_bias, *norm;
-    // Room for the convolution's output, which a call of one token does without.
+    // Room for the convolution's output, which a call of a few tokens does without.
     float* convolved;
     float* out;
     const Cursor* cursors;
@@ -21,39 +23,54 @@ struct Delta {
     u16 tiled, activation;
     float epsilon;
     u32 norm_blocks;
+    // So many of the tokens go into the state.
+    u64 kept;
 
     DEVICE u64 row(u32 token) const { return blockIdx.z * tokens + token; }
     DEVICE float* history(const Cursor& cursor) const { return (float*)(cursor.state + state_offset); }
 
-    // Tap `tap` of `token`, which may reach back before the call.
-    DEVICE float input(const Cursor& cursor, u32 token, u32 tap, u32 channel) const {
-        bool before = token + tap < taps - 1;
-        const float* from = before ? history(cursor) + (token + tap) * channels : mixed + row(token + tap - (taps - 1)) * channels;
-        return tap >= taps || (before && cursor.position == 0) ? 0 : from[channel];
+    // Row `step` of the history followed by the call's inputs; zero beyond those.
+    DEVICE float input(const Cursor& cursor, u32 step, u32 channel) const {
+        bool before = step < taps - 1;
+        const float* from = before ? history(cursor) + step * channels : mixed + row(step - (taps - 1)) * channels;
+        return step >= taps - 1 + tokens || (before && cursor.position == 0) ? 0 : from[channel];
     }
+};
 
-    DEVICE float convolve(const Cursor& cursor, u32 token, u32 channel) const {
-        float inputs[MOST_TAPS], weights[MOST_TAPS], sum = 0;
+// One channel's convolution for COUNT tokens. All its loads are in flight together.
+template <int COUNT>
+struct Taps {
+    float inputs[MOST_TAPS - 1 + COUNT], weights[MOST_TAPS];
+
+    DEVICE void load(const Delta& a, const Cursor& cursor, u32 first, u32 channel) {
 #pragma unroll
-        for (u32 tap = 0; tap < MOST_TAPS; tap++) {
-            inputs[tap] = input(cursor, token, tap, channel);
-            weights[tap] = tap < taps ? __ldg(convolution + channel * taps + tap) : 0;
+        for (u32 step = 0; step < MOST_TAPS - 1 + COUNT; step++) {
+            inputs[step] = step < a.taps - 1 + COUNT ? a.input(cursor, first + step, channel) : 0;
         }
 #pragma unroll
-        for (u32 tap = 0; tap < MOST_TAPS; tap++) sum = fmaf(inputs[tap], weights[tap], sum);
-        return silu(sum);
+        for (u32 tap = 0; tap < MOST_TAPS; tap++) weights[tap] = tap < a.taps ? __ldg(a.convolution + channel * a.taps + tap) : 0;
+    }
+
+    // Token `i` goes to `out[i * stride]`.
+    DEVICE void store(const Delta& a, u32 tokens, float* out, u32 stride) const {
+#pragma unroll
+        for (u32 token = 0; token < COUNT; token++) {
+            if (token >= tokens) break;
+            float sum = 0;
+#pragma unroll
+            for (u32 tap = 0; tap < MOST_TAPS; tap++) sum = fmaf(tap < a.taps ? inputs[token + tap] : 0, weights[tap], sum);
+            out[token * stride] = silu(sum);
+        }
     }
 };
 
 KERNEL(convolve_delta, THREADS, 4, Delta) {
     const Delta& a = arguments;
-    const Cursor cursor = a.cursors[0];
     u32 channel = blockIdx.x * THREADS + threadIdx.x, first = blockIdx.y * CONVOLVED_TOKENS;
     if (channel >= a.channels) return;
-#pragma unroll 1
-    for (u32 token = first; token < min(first + CONVOLVED_TOKENS, a.tokens); token++) {
-        a.convolved[(u64)token * a.channels + channel] = a.convolve(cursor, token, channel);
-    }
+    Taps<CONVOLVED_TOKENS> taps;
+    taps.load(a, a.cursors[0], first, channel);
+    taps.store(a, a.tokens - first, a.convolved + (u64)first * a.channels + channel, a.channels);
 }
 
 // An eighth of a vector of up to 32 * CHUNKS floats, padded with zeros.
@@ -103,8 +120,8 @@ struct Eighth {
 // Block `x` has strip `x` of value head `y`. It leaves the outputs for `finish_delta` to norm.
 template <int CHUNKS>
 DEVICE void recur(const Delta& a) {
-    constexpr int WIDTH = 32 * CHUNKS;
-    __shared__ float4 queries[STRIP][WIDTH / 4], keys[STRIP][WIDTH / 4], own[(2 * WIDTH + STRIP) / 4];
+    constexpr int WIDTH = 32 * CHUNKS, OWN_FLOATS = 2 * WIDTH + STRIP;
+    __shared__ float4 queries[STRIP][WIDTH / 4], keys[STRIP][WIDTH / 4], own[OWN_TOKENS * OWN_FLOATS / 4];
     __shared__ float values[STRIP][STRIP], decays[STRIP], strengths[STRIP];
     const Cursor cursor = a.cursors[blockIdx.z];
     u32 head = blockIdx.y, member = threadIdx.x / 8, width = a.key_width;
@@ -117,22 +134,25 @@ DEVICE void recur(const Delta& a) {
     float rate = a.decay_rate[head], bias = a.decay_bias[head];
 
     const float* source = a.convolved;
-    if (a.tokens == 1) {
-#pragma unroll
+    u32 stride = a.channels;
+    if (a.tokens <= OWN_TOKENS) {
+#pragma unroll 1
         for (u32 at = threadIdx.x; at < WIDTH; at += 8 * STRIP) {
-            float query = a.convolve(cursor, 0, starts[0] + min(at, width - 1));
-            float key = a.convolve(cursor, 0, starts[1] + min(at, width - 1));
-            float value = a.convolve(cursor, 0, starts[2] + at % STRIP);
-            ((float*)own)[at] = query, ((float*)own)[WIDTH + at] = key;
-            if (at < STRIP) ((float*)own)[2 * WIDTH + at] = value;
+            Taps<OWN_TOKENS> query, key, value;
+            query.load(a, cursor, 0, starts[0] + min(at, width - 1));
+            key.load(a, cursor, 0, starts[1] + min(at, width - 1));
+            value.load(a, cursor, 0, starts[2] + at % STRIP);
+            query.store(a, a.tokens, (float*)own + at, OWN_FLOATS);
+            key.store(a, a.tokens, (float*)own + WIDTH + at, OWN_FLOATS);
+            if (at < STRIP) value.store(a, a.tokens, (float*)own + 2 * WIDTH + at, OWN_FLOATS);
         }
-        source = (const float*)own, starts[0] = 0, starts[1] = WIDTH, starts[2] = 2 * WIDTH;
+        source = (const float*)own, stride = OWN_FLOATS, starts[0] = 0, starts[1] = WIDTH, starts[2] = 2 * WIDTH;
     }
 
 #pragma unroll 1
     for (u32 first = 0; first < a.tokens; first += STRIP) {
         u32 token = min(first + member, a.tokens - 1);
-        const float* row = source + (u64)token * a.channels;
+        const float* row = source + (u64)token * stride;
         float step = a.alpha[a.row(token) * a.value_heads + head] + bias;
         float beta = a.beta[a.row(token) * a.value_heads + head];
         __syncthreads();
@@ -155,9 +175,9 @@ DEVICE void recur(const Delta& a) {
             state.add(key, (values[i][member] - state.dot(key)) * strengths[i]);
             float recalled = state.dot(query);
             if (threadIdx.x % 8 == 0) out[i * a.value_heads * a.value_width] = recalled;
+            if (first + i + 1 == (u32)a.kept) state.store(stored, width);
         }
     }
-    state.store(stored, width);
 }
 
 KERNEL(recur_128, 8 * STRIP, 4, Delta) { recur<4>(arguments); }
@@ -173,7 +193,7 @@ KERNEL(finish_delta, THREADS, 4, Delta) {
         if (channel >= a.channels) return;
         float inputs[MOST_TAPS];
 #pragma unroll
-        for (u32 tap = 1; tap < MOST_TAPS; tap++) inputs[tap] = a.input(cursor, a.tokens - 1, tap, channel);
+        for (u32 tap = 1; tap < MOST_TAPS; tap++) inputs[tap] = tap < a.taps ? a.input(cursor, a.kept - 1 + tap, channel) : 0;
 #pragma unroll
         for (u32 tap = 1; tap < MOST_TAPS; tap++) {
             if (tap < a.taps) a.history(cursor)[(tap - 1) * a.channels + channel] = inputs[tap];

@@ -11,6 +11,7 @@ use crate::fusion::Calls;
 
 const STRIP: usize = 16;
 const CONVOLVED_TOKENS: usize = 8;
+const OWN_TOKENS: usize = 5;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -38,6 +39,7 @@ pub struct Arguments {
     activation: u16,
     epsilon: f32,
     norm_blocks: u32,
+    kept: u64,
 }
 
 impl Launcher {
@@ -73,9 +75,10 @@ impl Launcher {
             activation: activation_code(delta.activation),
             epsilon: delta.norm.epsilon,
             norm_blocks: norm_blocks as u32,
+            kept: (tokens - delta.tentative) as u64,
         };
         let channel_blocks = heads.channels().div_ceil(THREADS);
-        if tokens > 1 {
+        if tokens > OWN_TOKENS {
             self.launch(
                 Kernel::ConvolveDelta,
                 [channel_blocks, tokens.div_ceil(CONVOLVED_TOKENS), 1],

@@ -21,33 +21,42 @@ DEVICE void change_floats(const Elementwise& a, u32 block) {
 
 KERNEL(elementwise, THREADS, 4, Elementwise) { change_floats(arguments, blockIdx.x); }
 
-// A block for each row.
-KERNEL(rms_norm, THREADS, 4, Input) {
-    __shared__ float sums[WARPS];
-    const Input& a = arguments;
-    u64 start = (u64)blockIdx.x * a.columns;
-    sum_squares(sums, a.x + start, a.columns);
-    __syncthreads();
-    write_normed(a.normed + start, a.x + start, a.norm, a.columns, norm_factor(sums, a.columns, a.epsilon));
-}
-
 struct Quantize {
     Selection selection;
     Input input;
     Segment* out;
+
+    // By one warp.
+    DEVICE void round(u32 row, u32 segment, float factor) const {
+        float values[8];
+        load_input(values, input, row, segment, factor);
+        Segment& to = out[(u64)row * divide_up(input.columns, SEGMENT) + segment];
+        quantize_segment(to.quants, to.factors, values);
+    }
+
+    // A warp for each segment of each row of a job.
+    DEVICE void round_job(u32 index, u32 block) const {
+        u32 segments = divide_up(input.columns, SEGMENT), item = block * WARPS + warp();
+        Job job = selection.job(index);
+        if (item / segments < job.count) round(selection.row(job.first + item / segments), item % segments, 1.0f);
+    }
 };
 
-// A warp for each segment of each row of job `blockIdx.y`.
-KERNEL(quantize, THREADS, 4, Quantize) {
-    const Quantize& a = arguments;
-    u32 segments = divide_up(a.input.columns, SEGMENT), item = blockIdx.x * WARPS + warp();
-    Job job = a.selection.job(blockIdx.y);
-    if (item / segments >= job.count) return;
-    u32 row = a.selection.row(job.first + item / segments), segment = item % segments;
-    float values[8];
-    load_input(values, a.input, row, segment, 1.0f);
-    Segment& out = a.out[(u64)row * segments + segment];
-    quantize_segment(out.quants, out.factors, values);
+KERNEL(quantize, THREADS, 4, Quantize) { arguments.round_job(blockIdx.y, blockIdx.x); }
+
+// A block for each row. With an `out`, it also quantizes what it has normed.
+KERNEL(rms_norm, THREADS, 4, Quantize) {
+    __shared__ float sums[WARPS];
+    const Input& a = arguments.input;
+    u64 start = (u64)blockIdx.x * a.columns;
+    sum_squares(sums, a.x + start, a.columns);
+    __syncthreads();
+    float factor = norm_factor(sums, a.columns, a.epsilon);
+    write_normed(a.normed + start, a.x + start, a.norm, a.columns, factor);
+#pragma unroll 1
+    for (u32 segment = warp(); arguments.out && segment * SEGMENT < a.columns; segment += WARPS) {
+        arguments.round(blockIdx.x, segment, factor);
+    }
 }
 
 // Rows of words, to or from the host's memory. Unlike the copy engine's work it can be part of a

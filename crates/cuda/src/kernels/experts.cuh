@@ -4,6 +4,13 @@
 #include "elementwise.cuh"
 
 constexpr int MOST_EXPERTS = 1024;
+// The most picks of a few tokens.
+constexpr int FEW_PICKS = 16 * 32;
+
+// The host wrote the table before the launch, so it crosses the bus while earlier kernels run.
+DEVICE void fetch_slots(u64* to, const volatile u64* slots, u32 experts) {
+    for (u32 expert = threadIdx.x; expert < experts; expert += THREADS) to[expert] = slots[expert];
+}
 
 struct Route {
     const float* logits;
@@ -15,7 +22,7 @@ struct Route {
     // In the host's memory: the picks, which it waits for, and each expert's slot or zero.
     volatile u32* mailbox;
     const volatile u64* slots;
-    // With `slots`, a job for each pick, which is empty if its expert is not on the card.
+    // With `slots`, which a lone token has, a job for each pick, which is empty if its expert is not on the card.
     Job* jobs;
     u32 tokens, experts, per_token, normalize;
     // Unrelated work for the blocks after the tokens', which saves it a launch.
@@ -23,11 +30,13 @@ struct Route {
 };
 
 // A block for each token. An expert's rank is the number of those that come before it.
-KERNEL(route, THREADS, 4, Route) {
-    __shared__ u64 keys[MOST_EXPERTS];
+EAGER_KERNEL(route, THREADS, 4, Route) {
+    __shared__ u64 keys[MOST_EXPERTS], slots[MOST_EXPERTS];
     __shared__ float logits[MOST_EXPERTS], picked[32];
     __shared__ u32 experts[32];
     const Route& a = arguments;
+    if (a.slots && blockIdx.x == 0) fetch_slots(slots, a.slots, a.experts);
+    await_earlier_kernels();
     if (blockIdx.x >= a.tokens) return change_floats(a.rider, blockIdx.x - a.tokens);
     u32 first_pick = blockIdx.x * a.per_token;
     for (u32 expert = threadIdx.x; expert < a.experts; expert += THREADS) {
@@ -38,15 +47,14 @@ KERNEL(route, THREADS, 4, Route) {
     }
     __syncthreads();
     for (u32 expert = threadIdx.x; expert < a.experts; expert += THREADS) {
-        // Asked for early, because it crosses the bus.
-        u64 slot = a.slots ? a.slots[expert] : 0, key = keys[expert];
+        u64 key = keys[expert];
         u32 rank = 0;
 #pragma unroll 16
         for (u32 other = 0; other < a.experts; other++) rank += keys[other] > key;
         if (rank >= a.per_token) continue;
         picked[rank] = logits[expert], experts[rank] = expert;
         a.mailbox[first_pick + rank] = expert;
-        if (a.slots) a.jobs[first_pick + rank] = {slot, first_pick + rank, slot != 0};
+        if (a.slots) a.jobs[rank] = {slots[expert], rank, slots[expert] != 0};
     }
     __syncthreads();
     if (warp() > 0 || !a.weights) return;
@@ -59,6 +67,49 @@ KERNEL(route, THREADS, 4, Route) {
     if (lane() >= a.per_token) return;
     a.weights[first_pick + lane()] = __fdividef(share, total) * (a.scales ? a.scales[experts[lane()]] : 1.0f);
     a.picks[first_pick + lane()] = experts[lane()];
+}
+
+struct Group {
+    const u32* picks;
+    const volatile u64* slots;
+    u32* order;
+    Job* jobs;
+    u32 count, experts;
+    u64 job_rows;
+    // The tokens, for the blocks after the first.
+    Quantize rider;
+};
+
+// Sorts a few tokens' picks by expert, so that they share its weights. There are as many jobs as
+// picks, and the empty ones come last. An expert that is not on the card has none.
+EAGER_KERNEL(group, THREADS, 4, Group) {
+    __shared__ u64 slots[MOST_EXPERTS];
+    __shared__ u32 picks[FEW_PICKS];
+    __shared__ Job jobs[FEW_PICKS];
+    const Group& a = arguments;
+    if (blockIdx.x == 0) fetch_slots(slots, a.slots, a.experts);
+    await_earlier_kernels();
+    if (blockIdx.x > 0) return a.rider.round_job(0, blockIdx.x - 1);
+    for (u32 pick = threadIdx.x; pick < a.count; pick += THREADS) picks[pick] = a.picks[pick];
+    __syncthreads();
+    for (u32 pick = threadIdx.x; pick < a.count; pick += THREADS) {
+        u32 expert = picks[pick], lower = 0, same = 0, earlier = 0, rows = a.job_rows;
+#pragma unroll 8
+        for (u32 other = 0; other < a.count; other++) {
+            lower += picks[other] < expert, same += picks[other] == expert;
+            earlier += picks[other] == expert && other < pick;
+        }
+        bool leads = slots[expert] != 0 && earlier % rows == 0;
+        a.order[lower + earlier] = pick;
+        jobs[pick] = {slots[expert], lower + earlier, leads ? min(rows, same - earlier) : 0};
+    }
+    __syncthreads();
+    for (u32 pick = threadIdx.x; pick < a.count; pick += THREADS) {
+        u32 full = 0;
+#pragma unroll 8
+        for (u32 other = 0; other < pick; other++) full += jobs[other].count > 0;
+        a.jobs[jobs[pick].count > 0 ? full : a.count - 1 - (pick - full)] = jobs[pick];
+    }
 }
 
 enum Gating : u32 { GATED_BY_SILU, GATED_BY_GELU, CLAMPED };

@@ -6,7 +6,7 @@ use spillway_store::PARTS;
 
 use super::code::Kernel;
 use super::elementwise::{Change, Elementwise};
-use super::product::{Input, Jobs, Product, Selection, Weights};
+use super::product::{Input, Jobs, Product, Quantize, Selection, Weights};
 use super::{FEW_TOKENS, Launcher, THREADS};
 use crate::driver::Address;
 use crate::footprint::expert_buffers;
@@ -15,7 +15,10 @@ use crate::fusion::Products;
 /// The jobs of one launch: at least every pick of a few tokens.
 pub const MOST_JOBS: usize = 1024;
 
-/// One of a few tokens' picks, or some of a long chunk's sorted ones, of the expert at `slot`.
+/// The most picks in a job of a few tokens: those of a token and its drafts.
+pub const FEW_JOB_ROWS: usize = 5;
+
+/// One of a lone token's picks, or some of several tokens' sorted ones, of the expert at `slot`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Job {
@@ -97,6 +100,19 @@ pub struct RouteArguments {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
+pub struct Group {
+    picks: Address,
+    slots: Address,
+    order: Address,
+    jobs: Address,
+    count: u32,
+    experts: u32,
+    job_rows: u64,
+    rider: Quantize,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
 pub struct Join {
     selection: Selection,
     gates: Address,
@@ -168,7 +184,7 @@ impl Launcher {
         }
         let input = Input::new(self.rows(x), x.width);
         let input = norm.map_or(input, |norm| self.normed(input, norm));
-        let product = Product { weights, jobs: Jobs::dense(1), input, out: logits, sum: None };
+        let product = Product::new(weights, Jobs::dense(1), input, logits);
         self.matvec([Some(product), None, None, None]);
         let (experts, per_token) = (weights.rows as u32, picks as u32);
         let arguments =
@@ -177,29 +193,40 @@ impl Launcher {
         true
     }
 
-    /// What needs no word from the host: for a few tokens, the jobs that `route` made.
-    pub fn start_experts(&mut self, shape: &Shape, x: Rows, shared_down: Option<Products>) {
+    /// What needs no word from the host: for a few tokens, the experts in the table of `slots`.
+    pub fn start_experts(
+        &mut self,
+        shape: &Shape,
+        x: Rows,
+        slots: Address,
+        shared_down: Option<Products>,
+    ) {
         assert_eq!(x.width, shape.expert.gate.columns);
         let shared_down = shared_down.and_then(|task| self.batch(&task)[0]);
-        if x.count <= FEW_TOKENS {
-            let selection = Selection {
-                jobs: self.memory.at(self.work.jobs),
-                order: 0,
-                job_rows: 1,
-                divisor: 1,
+        let [.., quantized_x, _] = self.expert_buffers(shape, x.count);
+        let (tokens, input) = (Jobs::dense(x.count), Input::new(self.rows(x), x.width));
+        if x.count > FEW_TOKENS {
+            self.matvec([shared_down, None, None, None]);
+            if shape.weights()[..2].iter().any(|weights| weights.decoder().is_some()) {
+                self.quantize(tokens, input, quantized_x);
+            }
+            return;
+        }
+        let jobs = self.jobs(x.count * shape.per_token, x.count.min(FEW_JOB_ROWS), x.count > 1);
+        if x.count > 1 {
+            let group = Group {
+                picks: self.memory.at(self.work.picks),
+                slots,
+                order: jobs.selection.order,
+                jobs: jobs.selection.jobs,
+                count: jobs.count as u32,
+                experts: shape.experts as u32,
+                job_rows: FEW_JOB_ROWS as u64,
+                rider: Quantize::new(tokens, input, quantized_x),
             };
-            return self.run_experts(
-                shape,
-                x,
-                Jobs { selection, count: x.count * shape.per_token },
-                shared_down,
-            );
+            self.launch(Kernel::Group, [1 + group.rider.job_blocks(), 1, 1], &group);
         }
-        self.matvec([shared_down, None, None, None]);
-        if shape.weights()[..2].iter().any(|weights| weights.decoder().is_some()) {
-            let [.., quantized_x, _] = self.expert_buffers(shape, x.count);
-            self.quantize(Jobs::dense(x.count), Input::new(self.rows(x), x.width), quantized_x);
-        }
+        self.run_experts(shape, x, jobs, shared_down);
     }
 
     /// The sorted picks, which later jobs refer to.
@@ -208,14 +235,19 @@ impl Launcher {
     }
 
     pub fn upload_jobs(&mut self, jobs: &[Job], sorted: bool) -> Jobs {
+        self.queue.upload(self.memory.at(self.work.jobs), cast_slice(jobs));
+        self.jobs(jobs.len(), jobs.iter().map(|job| job.count).fold(1, u32::max) as usize, sorted)
+    }
+
+    /// The first `count` jobs on the card, of which none has more than `job_rows`.
+    fn jobs(&self, count: usize, job_rows: usize, sorted: bool) -> Jobs {
         let selection = Selection {
             jobs: self.memory.at(self.work.jobs),
             order: if sorted { self.memory.at(self.work.order) } else { 0 },
-            job_rows: jobs.iter().map(|job| job.count).fold(1, u32::max),
+            job_rows: job_rows as u32,
             divisor: 1,
         };
-        self.queue.upload(selection.jobs, cast_slice(jobs));
-        Jobs { selection, count: jobs.len() }
+        Jobs { selection, count }
     }
 
     pub fn run_experts(
@@ -233,13 +265,15 @@ impl Launcher {
             ..jobs
         };
         let input = Input::new(self.rows(x), x.width);
-        let inward =
-            |weights, out| Some(Product { weights, jobs: by_token, input, out, sum: None });
+        let quantized = if x.count > 1 { quantized_x } else { 0 };
+        let inward = |weights, out| {
+            Some(Product { quantized, ..Product::new(weights, by_token, input, out) })
+        };
         let inward = [inward(gate, gates), inward(up, ups), None, None];
         if x.count <= FEW_TOKENS {
             self.matvec(inward);
         } else {
-            self.matmul(inward, quantized_x);
+            self.matmul(inward);
         }
         let mut hidden = Input::new(gates, down.columns);
         if shape.is_plain() {
@@ -248,19 +282,14 @@ impl Launcher {
             self.join(shape, jobs, [gates, ups], joined);
             hidden.x = joined;
         }
-        let outward = [
-            Some(Product { weights: down, jobs, input: hidden, out: outputs, sum: None }),
-            shared_down,
-            None,
-            None,
-        ];
+        let outward = Product::new(down, jobs, hidden, outputs);
         if x.count <= FEW_TOKENS {
-            return self.matvec(outward);
+            return self.matvec([Some(outward), shared_down, None, None]);
         }
         if down.decoder().is_some() {
             self.quantize(jobs, hidden, quantized_hidden);
         }
-        self.matmul(outward, quantized_hidden);
+        self.matmul([Some(Product { quantized: quantized_hidden, ..outward }), None, None, None]);
     }
 
     fn join(&mut self, shape: &Shape, jobs: Jobs, [gates, ups]: [Address; 2], out: Address) {

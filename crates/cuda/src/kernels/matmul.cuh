@@ -19,7 +19,7 @@ DEVICE void multiply_tiles(const Work& work) {
     const Part& part = work.part;
     // Four threads copy each token.
     u32 copied = threadIdx.x / 4;
-    const Segment* source = (const Segment*)part.input.x;
+    const Segment* source = part.quantized;
     source += (u64)work.input_row(min(copied, work.tokens - 1)) * work.segments;
 
     float totals[MANY_TOKENS / 8][2][2] = {};

@@ -1,43 +1,30 @@
 // Products of a few tokens, bound by the weights' bytes and by latency. A block asks for all its
-// weights first, even before its input exists, and norms and quantizes that while they come. Warps
-// then take one segment of one tile at a time, and leave its sums in shared memory as
-// [token][segment][row].
+// weights first, even before its input exists, and readies that while they come. Warps then take
+// one segment of one tile at a time, and leave its sums in shared memory as [token][segment][row].
 #pragma once
 #include "product.cuh"
 
-// The most tokens of a block that norms or quantizes its input.
-constexpr int FEW_TOKENS = 8;
-
-// Each token's squares, if the input is normed.
+// The squares of the input, if it is normed. Only a lone token's is.
 struct Norms {
-    float sums[FEW_TOKENS][WARPS];
+    float sums[WARPS];
 
     // Nothing before this may read the input.
-    DEVICE void measure(const Work& work) {
-        const Input& input = work.part.input;
+    DEVICE void measure(const Input& input) {
         if (input.norm && 8 * threadIdx.x < input.columns) prefetch(input.norm + 8 * threadIdx.x);
         await_earlier_kernels();
         if (!input.norm) return;
-#pragma unroll 1
-        for (u32 token = 0; token < work.tokens; token++) {
-            sum_squares(sums[token], input.x + (work.first_token + token) * input.columns, input.columns);
-        }
+        sum_squares(sums, input.x, input.columns);
         __syncthreads();
     }
 
-    DEVICE float factor(const Input& input, u32 token) const {
-        return input.norm ? norm_factor(sums[token], input.columns, input.epsilon) : 1.0f;
+    DEVICE float factor(const Input& input) const {
+        return input.norm ? norm_factor(sums, input.columns, input.epsilon) : 1.0f;
     }
 
-    // The blocks of the first rows write what later operations read.
+    // The block of the first rows writes what later operations read.
     DEVICE void write(const Work& work) const {
         const Input& input = work.part.input;
-        if (!input.normed || work.first_row > 0) return;
-#pragma unroll 1
-        for (u32 token = 0; token < work.tokens; token++) {
-            u32 start = (work.first_token + token) * input.columns;
-            write_normed(input.normed + start, input.x + start, input.norm, input.columns, factor(input, token));
-        }
+        if (input.normed && work.first_row == 0) write_normed(input.normed, input.x, input.norm, input.columns, factor(input));
     }
 };
 
@@ -59,19 +46,37 @@ DEVICE void sum_quantized(const Work& work, Norms& norms) {
     Fetched<F> fetched;
     if (warp() < units) fetched.load(work, warp() / segments, warp() % segments);
     if (units > WARPS) prefetch_rows(work, part.input.columns * F::BYTES / SEGMENT);
-    norms.measure(work);
+    norms.measure(part.input);
 
     // The 32 bytes after each token's segments spread the tokens over the banks.
     u8* inputs = (u8*)&partial(work, part.block_tokens, 0, 0);
     auto input = [&](u32 token, u32 segment) {
         return (Segment*)(inputs + 32 * token) + token * segments + segment;
     };
+    if (part.quantized) {
+        // The warps are dealt out to the tokens, and each has four loads in flight.
+        u32 token = warp() % work.tokens, share = warp() / work.tokens, shares = (WARPS - 1 - token) / work.tokens + 1;
+        const uint4* from = (const uint4*)(part.quantized + work.input_row(token) * segments);
+        uint4* to = (uint4*)input(token, 0);
+        u32 words = segments * sizeof(Segment) / 16;
 #pragma unroll 1
-    for (u32 item = warp(); item < work.tokens * segments; item += WARPS) {
-        u32 token = item / segments, segment = item % segments;
-        float values[8];
-        load_input(values, part.input, work.input_row(token), segment, norms.factor(part.input, token));
-        quantize_segment(input(token, segment)->quants, input(token, segment)->factors, values);
+        for (u32 first = 128 * share + lane(); first < words; first += 128 * shares) {
+            uint4 loaded[4];
+#pragma unroll
+            for (int i = 0; i < 4; i++) loaded[i] = from[min(first + 32 * i, words - 1)];
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                if (first + 32 * i < words) to[first + 32 * i] = loaded[i];
+            }
+        }
+    } else {
+#pragma unroll 1
+        for (u32 item = warp(); item < work.tokens * segments; item += WARPS) {
+            u32 token = item / segments, segment = item % segments;
+            float values[8];
+            load_input(values, part.input, work.input_row(token), segment, norms.factor(part.input));
+            quantize_segment(input(token, segment)->quants, input(token, segment)->factors, values);
+        }
     }
     __syncthreads();
 
@@ -121,7 +126,7 @@ DEVICE void sum_floats(const Work& work, Norms& norms) {
     const Part& part = work.part;
     u32 columns = part.input.columns, element_bytes = part.element == F32 ? 4 : 2;
     prefetch_rows(work, columns * element_bytes);
-    norms.measure(work);
+    norms.measure(part.input);
 #pragma unroll 1
     for (u32 unit = warp(); unit < divide_up(work.rows, ROWS) * work.segments; unit += WARPS) {
         u32 first_row = unit / work.segments * ROWS, segment = unit % work.segments;
@@ -148,7 +153,7 @@ DEVICE void sum_floats(const Work& work, Norms& norms) {
 #pragma unroll 1
         for (u32 token = 0; token < work.tokens; token++) {
             float x[8], sums[ROWS];
-            load_input(x, part.input, work.input_row(token), segment, norms.factor(part.input, token));
+            load_input(x, part.input, work.input_row(token), segment, norms.factor(part.input));
 #pragma unroll
             for (int row = 0; row < ROWS; row++) {
                 uint4 a = words[row][0], b = words[row][1];

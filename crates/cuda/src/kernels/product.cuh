@@ -20,6 +20,8 @@ struct Part {
     const u32* grid;
     Selection selection;
     Input input;
+    // The input's rows, if an earlier kernel has quantized them. `matmul` needs that.
+    const Segment* quantized;
     float* out;
     // If there is one, `sum += sum_scale * out`.
     float* sum;

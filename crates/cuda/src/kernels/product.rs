@@ -88,6 +88,7 @@ struct Part {
     grid: Address,
     selection: Selection,
     input: Input,
+    quantized: Address,
     out: Address,
     sum: Address,
     sum_scale: f32,
@@ -112,6 +113,17 @@ pub struct Quantize {
     out: Address,
 }
 
+impl Quantize {
+    pub fn new(jobs: Jobs, input: Input, out: Address) -> Self {
+        Self { selection: jobs.selection, input, out }
+    }
+
+    pub fn job_blocks(&self) -> usize {
+        let segments = (self.input.columns as usize).div_ceil(SEGMENT);
+        (self.selection.job_rows as usize * segments).div_ceil(WARPS)
+    }
+}
+
 /// Some jobs' rows, or a dense matrix's as one job.
 #[derive(Clone, Copy)]
 pub struct Jobs {
@@ -134,13 +146,19 @@ pub struct Product {
     pub weights: Weights,
     pub jobs: Jobs,
     pub input: Input,
+    /// Where the input has been quantized, or zero.
+    pub quantized: Address,
     pub out: Address,
     pub sum: Option<(Address, f32)>,
 }
 
 impl Product {
+    pub fn new(weights: Weights, jobs: Jobs, input: Input, out: Address) -> Self {
+        Self { weights, jobs, input, quantized: 0, out, sum: None }
+    }
+
     fn part(&self, block_rows: usize, block_tokens: usize) -> Part {
-        let Self { weights, jobs: Jobs { selection, count }, input, out, sum } = *self;
+        let Self { weights, jobs: Jobs { selection, count }, input, quantized, out, sum } = *self;
         let (float, group) = match weights.encoding {
             Encoding::Float(float) => (float, 32),
             Encoding::Affine { group, float, .. } => (float, group),
@@ -153,6 +171,7 @@ impl Product {
             grid: 0,
             selection,
             input,
+            quantized,
             out,
             sum,
             sum_scale,
@@ -180,7 +199,7 @@ impl Product {
         let tiles = (depth * WARPS / segments).clamp(1, self.weights.rows.div_ceil(tile_rows));
         let input_bytes = if quantized { quantized_bytes(self.weights.columns) + 32 } else { 0 };
         let token_bytes = 4 * tiles * tile_rows * segments + input_bytes;
-        let most_tokens = if quantized || self.input.norm != 0 { 8 } else { 32 };
+        let most_tokens = if quantized { 8 } else { 32 };
         let tokens = (MATVEC_SHARED_BYTES / token_bytes)
             .min(most_tokens)
             .min(self.jobs.selection.job_rows as usize)
@@ -195,29 +214,36 @@ pub type Batch = [Option<Product>; MOST_PARTS];
 impl Launcher {
     pub fn products(&mut self, task: &Products) {
         let (tokens, mut batch) = (task.x.count, self.batch(task));
-        let (few, plain) = (tokens <= FEW_TOKENS, Input::new(self.rows(task.x), task.x.width));
-        if let Some((source, norm)) = task.norm {
+        let plain = Input::new(self.rows(task.x), task.x.width);
+        let normed = task.norm.map(|(source, norm)| {
             assert_eq!((source.count, source.width), (tokens, task.x.width));
-            let input = self.normed(Input { x: self.rows(source), ..plain }, norm);
-            if few && batch[0].is_some() {
-                for (index, product) in batch.iter_mut().flatten().enumerate() {
-                    product.input = Input { normed: if index == 0 { plain.x } else { 0 }, ..input };
-                }
-            } else {
-                self.launch(Kernel::RmsNorm, [tokens, 1, 1], &Input { normed: plain.x, ..input });
+            self.normed(Input { x: self.rows(source), normed: plain.x, ..plain }, norm)
+        });
+        // Each block readies a lone token for itself. For more, a launch that does it once is quicker.
+        if tokens == 1 && batch[0].is_some() {
+            for (index, product) in batch.iter_mut().flatten().enumerate() {
+                let normed = normed
+                    .map(|input| Input { normed: if index == 0 { plain.x } else { 0 }, ..input });
+                product.input = normed.unwrap_or(plain);
             }
-        }
-        if few {
             return self.matvec(batch);
         }
-        let quantized = self.memory.at(self.work.buffers);
-        if batch.iter().flatten().any(|product| product.weights.decoder().is_some()) {
-            self.quantize(Jobs::dense(tokens), plain, quantized);
+        let is_quantized =
+            batch.iter().flatten().any(|product| product.weights.decoder().is_some());
+        let (jobs, quantized) =
+            (Jobs::dense(tokens), if is_quantized { self.memory.at(self.work.buffers) } else { 0 });
+        match normed {
+            Some(input) => {
+                self.launch(Kernel::RmsNorm, [tokens, 1, 1], &Quantize::new(jobs, input, quantized))
+            }
+            None if is_quantized => self.quantize(jobs, plain, quantized),
+            None => {}
         }
-        self.matmul(
-            batch.map(|product| product.map(|product| Product { sum: None, ..product })),
-            quantized,
-        );
+        batch.iter_mut().flatten().for_each(|product| product.quantized = quantized);
+        if tokens <= FEW_TOKENS {
+            return self.matvec(batch);
+        }
+        self.matmul(batch.map(|product| product.map(|product| Product { sum: None, ..product })));
         if let Some(((x, scale), y)) = task.sum.zip(task.only_output()) {
             self.change(Change::AddScaled { x, y, scale });
         }
@@ -240,15 +266,16 @@ impl Launcher {
                 Input::new(self.rows(task.x), task.x.width),
                 task.sum.map(|(x, scale)| (self.rows(x), scale)),
             );
-            Some(Product { weights, jobs: Jobs::dense(out.count), input, out: self.rows(out), sum })
+            Some(Product {
+                sum,
+                ..Product::new(weights, Jobs::dense(out.count), input, self.rows(out))
+            })
         })
     }
 
     pub(super) fn quantize(&mut self, jobs: Jobs, input: Input, out: Address) {
-        let segments =
-            jobs.selection.job_rows as usize * (input.columns as usize).div_ceil(SEGMENT);
-        let arguments = Quantize { selection: jobs.selection, input, out };
-        self.launch(Kernel::Quantize, [segments.div_ceil(WARPS), jobs.count, 1], &arguments);
+        let arguments = Quantize::new(jobs, input, out);
+        self.launch(Kernel::Quantize, [arguments.job_blocks(), jobs.count, 1], &arguments);
     }
 
     /// One launch for each quantized format. Float matrices go with the first.
@@ -276,17 +303,14 @@ impl Launcher {
         }
     }
 
-    /// Quantized matrices read their input from `quantized`.
-    pub(super) fn matmul(&mut self, mut batch: Batch, quantized: Address) {
+    /// The input of a quantized matrix must have been quantized.
+    pub(super) fn matmul(&mut self, mut batch: Batch) {
         while let Some(decoder) =
             batch.iter().flatten().find_map(|product| product.weights.decoder())
         {
-            let parts = take(&mut batch, |own| own == Some(decoder)).into_iter().flatten().map(
-                |mut product| {
-                    product.input.x = quantized;
-                    (product.part(MATMUL_ROWS, MATMUL_TOKENS), MATMUL_SHARED_BYTES)
-                },
-            );
+            let now = take(&mut batch, |own| own == Some(decoder)).into_iter().flatten();
+            let parts =
+                now.map(|product| (product.part(MATMUL_ROWS, MATMUL_TOKENS), MATMUL_SHARED_BYTES));
             self.launch_parts(self.code.matmul(decoder), parts);
         }
         self.matvec(batch);

@@ -5,6 +5,8 @@ struct Arguments {
     input: u32,
     width: u32,
     tokens: u32,
+    // So many of them go into the state.
+    kept: u32,
     weights: u32,
     taps: u32,
     dilation: u32,
@@ -43,6 +45,6 @@ fn convolve(@builtin(global_invocation_id) id: vec3<u32>) {
         arena[arguments.out + token * arguments.width + channel] = silu(sum);
     }
     for (var row = 0u; row < history_rows(); row++) {
-        state[row * arguments.width + channel] = windowed(row + arguments.tokens, channel);
+        state[row * arguments.width + channel] = windowed(row + arguments.kept, channel);
     }
 }

@@ -14,6 +14,8 @@ struct Arguments {
     norm: u32,
     epsilon: f32,
     tokens: u32,
+    // So many of them go into the state.
+    kept: u32,
     // Whether the state counts as zeros.
     fresh: u32,
     tiled: u32,
@@ -180,6 +182,12 @@ fn recur(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_inde
                 fma(key[3], change, cells[3]),
             );
             answered[token * KEY_WIDTH + thread] = dot16(cells, query);
+            if first + token + 1u == arguments.kept {
+                store_cells(at.x, cells[0]);
+                store_cells(at.y, cells[1]);
+                store_cells(at.z, cells[2]);
+                store_cells(at.w, cells[3]);
+            }
         }
         workgroupBarrier();
         for (var token = thread / 16u; token < tokens; token += SLICES) {
@@ -190,11 +198,6 @@ fn recur(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_inde
             arena[arguments.out + ((first + token) * VALUE_HEADS + head) * VALUE_WIDTH + column] = answer;
         }
     }
-
-    store_cells(at.x, cells[0]);
-    store_cells(at.y, cells[1]);
-    store_cells(at.z, cells[2]);
-    store_cells(at.w, cells[3]);
 }
 
 // A workgroup norms and gates one head of one token. The first token's also move the history on.
@@ -216,7 +219,7 @@ fn finish(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
         let stride = VALUE_HEADS * THREADS;
         for (var channel = group.x * THREADS + thread; channel < CHANNELS; channel += stride) {
             for (var step = 0u; step < TAPS - 1u; step++) {
-                state[step * CHANNELS + channel] = windowed(step + arguments.tokens, channel);
+                state[step * CHANNELS + channel] = windowed(step + arguments.kept, channel);
             }
         }
     }

@@ -3,7 +3,6 @@
 
 pub mod attention;
 mod convolution;
-mod copy;
 pub mod delta;
 mod dense;
 mod elementwise;

@@ -2,7 +2,7 @@
 //! that token's embedding with the decoder's output at the position before.
 
 use spillway_formats::Result;
-use spillway_ops::{Norm, Rows, Rowwise, State, StateId};
+use spillway_ops::{Norm, Rows, Rowwise};
 
 use super::{Layer, Output, Projection};
 use crate::loader::{Lengths, Loader};
@@ -25,8 +25,6 @@ enum Join {
 pub struct DraftHead {
     /// How much of the manifest the decoder needs without it.
     pub undrafted: Lengths,
-    /// A state of every recurrent shape, for tentative tokens.
-    pub spares: Vec<(State, StateId)>,
     pub log_floats: usize,
     pub output: Output,
     embedding_norm: Norm,
@@ -71,7 +69,6 @@ impl DraftHead {
                 )?,
                 layer: Box::new(loader.within(loader.full_name(Name("layers.0.", "")), layer)?),
                 output: output(loader)?,
-                spares: loader.spare_states(),
                 log_floats: loader.log(0),
             }))
         })

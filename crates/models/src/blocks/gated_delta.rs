@@ -140,16 +140,17 @@ pub struct GatedDelta {
 
 impl GatedDelta {
     pub fn forward(&self, step: &mut Step, x: Rows, block: Range<usize>) -> Rows {
-        let [mixed, gate, alpha, beta] = [self.mixed, self.gate, self.alpha, self.beta]
-            .map(|projection| step.project(x, projection));
-        let recalled = step.rows(x.count, self.gate.outputs);
-        self.state.run(step, block, [mixed, alpha, beta], |ops, target, rows| {
-            self.recur(
-                ops,
-                target,
-                [recalled, gate, mixed, alpha, beta].map(|all| all.slice(rows.clone())),
-            );
-        });
+        let [mixed, alpha, beta] = self.state.inputs(step, x.count);
+        let [gate, recalled] = [(); 2].map(|()| step.rows(x.count, self.gate.outputs));
+        for (out, projection) in
+            [(mixed, self.mixed), (gate, self.gate), (alpha, self.alpha), (beta, self.beta)]
+        {
+            step.project_into(out, x, projection);
+        }
+        for (target, rows) in self.state.targets(step, block) {
+            let rows = [recalled, gate, mixed, alpha, beta].map(|all| all.slice(rows.clone()));
+            self.recur(step.ops, target, rows);
+        }
         step.project(recalled, self.output)
     }
 
@@ -166,7 +167,7 @@ impl GatedDelta {
         target: Target,
         [out, gate, mixed, alpha, beta]: [Rows; 5],
     ) {
-        let Target { state, sequence, position } = target;
+        let Target { state, sequence, position, tentative } = target;
         let Self { convolution, decay_rate, decay_bias, norm, pairing, activation, .. } = *self;
         let delta = spillway_ops::GatedDelta {
             mixed,
@@ -176,6 +177,7 @@ impl GatedDelta {
             state,
             sequence,
             position,
+            tentative,
             convolution,
             decay_rate,
             decay_bias,

@@ -190,10 +190,11 @@ impl NgramBlock {
             gated,
             Rowwise::AddToStreams { from: value, gates, gate_scale: 1.0, scale: 1.0 },
         );
-        let input = step.norm_groups(gated, value.width, self.convolution_norm);
-        self.history.run(step, block, [input], |ops, target, rows| {
-            self.convolve(ops, target, convolved.slice(rows.clone()), input.slice(rows));
-        });
+        let [input] = self.history.inputs(step, x.count);
+        step.norm_groups_into(input, gated, value.width, self.convolution_norm);
+        for (target, rows) in self.history.targets(step, block) {
+            self.convolve(step.ops, target, convolved.slice(rows.clone()), input.slice(rows));
+        }
         step.ops.add_scaled(x, gated, 1.0);
         step.ops.add_scaled(x, convolved, 1.0);
     }
@@ -205,8 +206,11 @@ impl NgramBlock {
     }
 
     fn convolve(&self, ops: &mut dyn Operations, target: Target, out: Rows, input: Rows) {
-        let (Target { state, sequence, position }, weights, dilation) =
+        let (Target { state, sequence, position, tentative }, weights, dilation) =
             (target, self.convolution, self.dilation);
-        ops.convolve(out, &Convolution { input, weights, dilation, state, sequence, position });
+        ops.convolve(
+            out,
+            &Convolution { input, weights, dilation, state, sequence, position, tentative },
+        );
     }
 }

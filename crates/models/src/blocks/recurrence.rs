@@ -1,14 +1,14 @@
 //! State that cannot be rewound, and how it takes tokens that may be taken back.
 //!
-//! Tentative tokens run on a spare copy of the state, and their inputs go into a log. Those that
-//! are accepted then run again from the log, on the state itself.
+//! Tentative tokens stay out of the state, and their inputs are made in a log that outlasts the
+//! pass. Those that are accepted then run again from the log.
 
 use std::ops::Range;
 
-use spillway_ops::{Operations, Rows, Rowwise, SequenceId, State, StateId};
+use spillway_ops::{Rows, SequenceId, State, StateId};
 
 use crate::loader::Loader;
-use crate::step::{MOST_DRAFTS, Step};
+use crate::step::{MOST_DRAFTS, Run, Step};
 
 /// Where some consecutive tokens go.
 #[derive(Clone, Copy)]
@@ -16,58 +16,48 @@ pub struct Target {
     pub state: StateId,
     pub sequence: SequenceId,
     pub position: usize,
+    pub tentative: usize,
 }
 
 /// The state of an operation whose `N` inputs change it.
 #[derive(Debug)]
 pub struct Recurrence<const N: usize> {
     state: StateId,
-    shape: State,
     /// Each input's start in the log, and its width.
     logged: [(usize, usize); N],
 }
 
 impl<const N: usize> Recurrence<N> {
     pub fn new(loader: &mut Loader, shape: State, input_widths: [usize; N]) -> Self {
-        let logged = input_widths.map(|width| (loader.log(MOST_DRAFTS * width), width));
-        Self { state: loader.state(shape), shape, logged }
+        let logged = input_widths.map(|width| (loader.log((1 + MOST_DRAFTS) * width), width));
+        Self { state: loader.state(shape), logged }
     }
 
-    /// Calls `apply` with each range of the block's rows that goes to one target.
-    pub fn run(
-        &self,
-        step: &mut Step,
-        block: Range<usize>,
-        inputs: [Rows; N],
-        mut apply: impl FnMut(&mut dyn Operations, Target, Range<usize>),
-    ) {
-        for (run, rows) in step.pass.runs_in(block) {
-            let target =
-                Target { state: self.state, sequence: run.sequence, position: run.position };
-            let (certain, tentative) =
-                (rows.start..rows.end - run.tentative, rows.end - run.tentative..rows.end);
-            apply(step.ops, target, certain.clone());
-            if !tentative.is_empty() {
-                for (log, input) in self.log(step, run.tentative).into_iter().zip(inputs) {
-                    step.ops.rowwise(log, Rowwise::Repeat(input.slice(tentative.clone())));
-                }
-                let spare = step.spares.iter().find(|(shape, _)| *shape == self.shape);
-                let state = spare.expect("a draft head has a spare of every shape").1;
-                step.ops.copy_state(run.sequence, self.state, state);
-                apply(
-                    step.ops,
-                    Target { state, position: run.position + certain.len(), ..target },
-                    tentative,
-                );
-            }
+    /// The rows in which the inputs of a block of `count` tokens are to be made.
+    pub fn inputs(&self, step: &mut Step, count: usize) -> [Rows; N] {
+        if step.pass.runs[0].tentative > 0 {
+            return self.log(step, count);
         }
+        self.logged.map(|(_, width)| step.rows(count, width))
+    }
+
+    /// Each range of the block's rows that goes to one target.
+    pub fn targets<'a>(
+        &self,
+        step: &Step<'a>,
+        block: Range<usize>,
+    ) -> impl Iterator<Item = (Target, Range<usize>)> + use<'a, N> {
+        let state = self.state;
+        step.pass.runs_in(block).map(move |(Run { sequence, position, tentative, .. }, rows)| {
+            (Target { state, sequence, position, tentative }, rows)
+        })
     }
 
     /// The inputs of the pass's first so many tentative tokens, and where they belong.
     pub fn accepted(&self, step: &Step, tokens: usize) -> (Target, [Rows; N]) {
-        let run = step.pass.runs[0];
-        let position = run.position + run.tokens - run.tentative;
-        (Target { state: self.state, sequence: run.sequence, position }, self.log(step, tokens))
+        let Run { sequence, position, .. } = step.pass.runs[0];
+        let target = Target { state: self.state, sequence, position: position + 1, tentative: 0 };
+        (target, self.log(step, 1 + tokens).map(|log| log.slice(1..log.count)))
     }
 
     fn log(&self, step: &Step, count: usize) -> [Rows; N] {

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use spillway_models::{Model, Pass, Run};
 use spillway_ops::{
     Attention, Convolution, GatedDelta, MatrixId, MixtureId, Norm, Operations, Result, Rows,
-    Rowwise, Selection, SequenceId, StateId,
+    Rowwise, Selection,
 };
 
 use crate::{FAMILIES, fixture, load};
@@ -74,8 +74,6 @@ impl Operations for Watcher {
     fn convolve(&mut self, out: Rows, convolution: &Convolution) {
         self.touch(&[out, convolution.input]);
     }
-
-    fn copy_state(&mut self, _: SequenceId, _: StateId, _: StateId) {}
 
     fn add_scaled(&mut self, x: Rows, y: Rows, _: f32) {
         self.touch(&[x, y]);

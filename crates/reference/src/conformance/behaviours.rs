@@ -106,6 +106,19 @@ pub fn the_delta_rule_matches_the_reference_in_any_pieces(subject: &Subject) {
     subject.check(&scene);
 }
 
+pub fn tentative_rows_stay_out_of_the_state(subject: &Subject) {
+    let mut scene = Scene::new(14);
+    scene.is_tentative = true;
+    scene.delta(40, DELTA, HeadPairing::Grouped);
+    scene.delta(40, DeltaHeads { key_width: 256, taps: 8, ..DELTA }, HeadPairing::Tiled);
+    scene.convolution(40, 96, 3);
+    let mut rig = subject.load(&scene);
+    for case in &scene.cases {
+        let expected = rig.whole(case);
+        assert_identical(case, "tentatively", &rig.pieces(case, &[3, 2, 8, 4, 5, 6, 7]), &expected);
+    }
+}
+
 /// Those of Qwen3.6-35B-A3B.
 pub fn real_head_shapes_match_the_reference_in_any_pieces(subject: &Subject) {
     let mut scene = Scene::new(6);
@@ -191,7 +204,7 @@ fn stateful(tokens: usize) -> Scene {
     let sight = Sight::Window { positions: 20 };
     scene.attention(tokens, AttentionShape { key_heads: 1, sight, ..ATTENTION });
     scene.selection(tokens, [2, 16], [4, 4]);
-    scene.convolution(tokens, 32, 3, false);
+    scene.convolution(tokens, 32, 3);
     scene
 }
 

@@ -94,32 +94,18 @@ impl Scene {
         });
     }
 
-    /// With `on_a_copy`, each call first runs on a copy of the state and must leave the first alone;
-    /// its result is the one that is checked.
-    pub fn convolution(&mut self, tokens: usize, width: usize, dilation: usize, on_a_copy: bool) {
+    pub fn convolution(&mut self, tokens: usize, width: usize, dilation: usize) {
         const TAPS: usize = 4;
-        let shape = State::History { rows: (TAPS - 1) * dilation, width };
-        let state = self.weights.state(shape);
-        let copy = on_a_copy.then(|| self.weights.state(shape));
+        let state = self.weights.state(State::History { rows: (TAPS - 1) * dilation, width });
         let weights = self.weights.vector(width, TAPS, Transform::None);
-        let operands = [(width, OUTPUT), (width, 2.0), (width, OUTPUT)];
+        let operands = [(width, OUTPUT), (width, 2.0)];
         let name = format!("convolution of {width}, dilated by {dilation}");
-        self.add(
-            name,
-            tokens,
-            &operands,
-            Precision::Float,
-            move |backend, rows, (sequence, position)| {
-                let convolution =
-                    Convolution { input: rows[1], weights, dilation, state, sequence, position };
-                if let Some(copy) = copy {
-                    backend.copy_state(sequence, state, copy);
-                    backend.convolve(rows[0], &Convolution { state: copy, ..convolution });
-                }
-                backend.convolve(rows[if on_a_copy { 2 } else { 0 }], &convolution);
-                Ok(())
-            },
-        );
+        self.add_recurrent(name, tokens, &operands, move |backend, rows, place, tentative| {
+            let (input, (sequence, position)) = (rows[1], place);
+            let convolution =
+                Convolution { input, weights, dilation, state, sequence, position, tentative };
+            backend.convolve(rows[0], &convolution);
+        });
     }
 
     /// `heads` heads of `width` pick so many `groups` of so many positions.

@@ -57,8 +57,8 @@ pub fn sparse_attention_matches_the_reference_in_any_pieces(subject: &Subject) {
 
 pub fn convolutions_match_the_reference_in_any_pieces(subject: &Subject) {
     let mut scene = Scene::new(25);
-    scene.convolution(40, 96, 3, false);
-    scene.convolution(23, 1056, 1, true);
+    scene.convolution(40, 96, 3);
+    scene.convolution(23, 1056, 1);
     subject.check(&scene);
 }
 

@@ -45,6 +45,7 @@ macro_rules! conformance_tests {
             attention_matches_the_reference_in_any_pieces
             long_attention_matches_the_reference_in_any_pieces
             the_delta_rule_matches_the_reference_in_any_pieces
+            tentative_rows_stay_out_of_the_state
             real_head_shapes_match_the_reference_in_any_pieces
             mixtures_match_the_reference_in_any_pieces
             rowwise_operations_match_the_reference_in_any_pieces

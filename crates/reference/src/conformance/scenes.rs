@@ -3,7 +3,8 @@
 use spillway_formats::{Encoding, Float};
 use spillway_ops::{
     Activation, Attention, Backend, DeltaHeads, ExpertBiases, GatedDelta, Gating, HeadPairing,
-    Mixture, Picked, Result, Rotation, Rows, SequenceId, State, Transform, Window,
+    MOST_TENTATIVE_CALL, Mixture, Picked, Result, Rotation, Rows, SequenceId, State, Transform,
+    Window,
 };
 
 use super::Weights;
@@ -92,11 +93,13 @@ pub struct MixtureShape {
 pub struct Scene {
     pub weights: Weights,
     pub cases: Vec<Case>,
+    /// Whether short calls to recurrent state take all but their first row tentatively, and then again.
+    pub is_tentative: bool,
 }
 
 impl Scene {
     pub fn new(seed: u64) -> Self {
-        Self { weights: Weights::new(seed), cases: Vec::new() }
+        Self { weights: Weights::new(seed), cases: Vec::new(), is_tentative: false }
     }
 
     /// Adds a case whose operands have the given widths and bounds. A bound of NaN makes an output.
@@ -112,6 +115,30 @@ impl Scene {
         let operands = operands.iter().map(floats).collect();
         self.cases.push(Case { name, tokens, operands, precision, apply: Box::new(apply) });
         self.cases.last_mut().expect("a case was just added")
+    }
+
+    /// Adds a case on recurrent state. `apply` is also told how many rows are tentative.
+    pub(super) fn add_recurrent(
+        &mut self,
+        name: String,
+        tokens: usize,
+        operands: &[(usize, f32)],
+        apply: impl Fn(&mut dyn Backend, &[Rows], (SequenceId, usize), usize) + 'static,
+    ) -> &mut Case {
+        // One more output takes the results of the second time.
+        let (operands, is_tentative) = ([operands, &operands[..1]].concat(), self.is_tentative);
+        self.add(name, tokens, &operands, Precision::Float, move |backend, rows, place| {
+            let count = rows[0].count;
+            let tentative =
+                if is_tentative && count <= MOST_TENTATIVE_CALL { count - 1 } else { 0 };
+            apply(backend, rows, place, tentative);
+            if tentative > 0 {
+                let mut again: Vec<_> = rows.iter().map(|rows| rows.slice(1..count)).collect();
+                again.swap_remove(0);
+                apply(backend, &again, (place.0, place.1 + 1), 0);
+            }
+            Ok(())
+        })
     }
 
     pub fn elementwise(&mut self, tokens: usize, width: usize) {
@@ -248,20 +275,17 @@ impl Scene {
             (heads.value_heads, 3.0),
         ];
         let name = format!("{heads:?}, {pairing:?}");
-        let case = self.add(
-            name,
-            tokens,
-            &operands,
-            Precision::Float,
-            move |backend, rows, (sequence, position)| {
+        let case =
+            self.add_recurrent(name, tokens, &operands, move |backend, rows, place, tentative| {
                 let delta = GatedDelta {
                     mixed: rows[1],
                     gate: rows[2],
                     alpha: rows[3],
                     beta: rows[4],
                     state,
-                    sequence,
-                    position,
+                    sequence: place.0,
+                    position: place.1,
+                    tentative,
                     convolution,
                     decay_rate,
                     decay_bias,
@@ -270,9 +294,7 @@ impl Scene {
                     activation,
                 };
                 backend.gated_delta(rows[0], &delta);
-                Ok(())
-            },
-        );
+            });
         // Slow decay, so that old tokens matter; and two steps that overflow a careless softplus.
         case.operands[3].iter_mut().for_each(|alpha| *alpha -= 4.0);
         case.operands[3][heads.value_heads] = 100.0;
