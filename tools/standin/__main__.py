@@ -16,6 +16,8 @@ MODELS: dict[str, Callable[[Options], Model]] = {
     "gpt-oss-20b": partial(gpt_oss.model, 24, 32),
     "gpt-oss-120b": partial(gpt_oss.model, 36, 128),
 }
+# These cannot be loaded without a layer of each kind.
+MINIMUM_LAYERS = {"flash-next": qwen.ATTENTION_INTERVAL, "gemma4": gemma.GLOBAL_INTERVAL}
 MAXIMUM_LAYERS = 64
 # llama.cpp counts the table's rows in 31 bits.
 MAXIMUM_NGRAM_ROWS = 100_000_000
@@ -44,8 +46,9 @@ def arguments() -> argparse.Namespace:
         help="leave these as a hole in the file: good for measuring memory, but not speed",
     )
     given = parser.parse_args()
-    if given.layers is not None and not 2 <= given.layers <= MAXIMUM_LAYERS:
-        parser.error(f"--layers must be from 2 to {MAXIMUM_LAYERS}")
+    fewest = MINIMUM_LAYERS.get(given.model, 2)
+    if given.layers is not None and not fewest <= given.layers <= MAXIMUM_LAYERS:
+        parser.error(f"--layers must be from {fewest} to {MAXIMUM_LAYERS} for {given.model}")
     if not 1 <= given.ngram_rows <= MAXIMUM_NGRAM_ROWS:
         parser.error(f"--ngram-rows must be from 1 to {MAXIMUM_NGRAM_ROWS}")
     if given.draft_head and given.model not in ("qwen3.6", "flash-next"):
