@@ -8,14 +8,14 @@ use crate::service::check_together;
 
 const DRAFTING: [&str; 2] = ["qwen35/f16-drafts.gguf", "qwen4/hf"];
 
-fn with_drafts(backend: Backend, drafts: Drafts) -> Options {
+pub fn with_drafts(backend: Backend, drafts: Drafts) -> Options {
     let mut options = options(backend);
     options.drafts = drafts;
     options
 }
 
 /// A random head is right only by chance, so the draws are made to favour two tokens.
-fn narrow(model: &Model, max_tokens: usize) -> Sampling {
+pub fn narrow(model: &Model, max_tokens: usize) -> Sampling {
     let mut sampling = model.sampling();
     (sampling.seed, sampling.max_tokens, sampling.logprobs) = (Some(3), Some(max_tokens), Some(2));
     sampling.logit_bias = vec![(70, 30.0), (71, 28.0)];

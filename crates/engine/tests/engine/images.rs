@@ -6,10 +6,12 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 use spillway_engine::{
-    Backend, ChatOptions, ErrorKind, Event, FinishReason, Image, Message, Model, Options, Prompt,
+    Backend, ChatOptions, Drafts, ErrorKind, Event, FinishReason, Image, Message, Model, Options, Prompt,
     Role, Sampling, Session, Size, StateOptions, TokenId, VisionOptions,
 };
 
+use crate::conversation::fingerprint;
+use crate::drafts::{narrow, with_drafts};
 use crate::fixtures::{bits, go_on, load};
 
 const FAMILIES: [&str; 3] = ["qwen35", "qwen4", "gemma4"];
@@ -189,6 +191,28 @@ fn answers_about_different_images_share_a_batch_or_wait_for_room() {
         );
         crate::service::check_together(&model, &options, &prompts, 5);
     }
+}
+
+#[test]
+fn drafts_change_no_answer_about_an_image() {
+    // The text model that has a draft head, with the tokenizer and the tower of the one that sees.
+    let (folder, drafting) = (tempfile::tempdir().unwrap(), fixture("../models/qwen35/hf-drafts"));
+    for file in fs::read_dir(&drafting).unwrap() {
+        let name = file.unwrap().file_name();
+        let is_model = name == "config.json" || name == "model.safetensors";
+        let source = if is_model { drafting.clone() } else { fixture("qwen35/hf") };
+        fs::copy(source.join(&name), folder.path().join(name)).unwrap();
+    }
+    let model = open_with(folder.path().to_str().unwrap(), Some("qwen35/mlx-tower"), 70);
+    let answer = |file, drafts| {
+        let mut session = load(&model, &with_drafts(Backend::Cpu, Drafts::Fixed(drafts)));
+        let prompt = prompt(&model, &[question(&image(file), "Well?")]);
+        session.generate(&prompt, &narrow(&model, 30), go_on).unwrap()
+    };
+    let [plain, drafted] = [0, 3].map(|drafts| answer("files/wide.png", drafts));
+    assert_eq!(fingerprint(&drafted), fingerprint(&plain));
+    assert!((1..drafted.stats.drafted_tokens).contains(&drafted.stats.accepted_drafts));
+    assert_ne!(fingerprint(&drafted), fingerprint(&answer("files/tall.png", 3)));
 }
 
 #[test]
