@@ -9,7 +9,7 @@ use std::mem::MaybeUninit;
 use super::blocks::{Blocks, Format, RUN, Scales, Shape, accumulate, dot_add};
 use super::product::Weights;
 use super::quantize::{STRETCH, Stretch};
-use super::simd::{Isa, Lanes, Octet, dot_steps, prefetch_bytes};
+use super::simd::{Isa, Lanes, Shuffles, dot_steps, prefetch_bytes};
 use crate::grid::Grid;
 
 /// Vectors of rows, and tokens, in a tile: eight sums, which leave AVX2 registers for operands.
@@ -53,14 +53,14 @@ pub fn matmul<S: Isa, B: Format>(
             isa.enter(
                 #[inline(always)]
                 || {
-                    for octet in 0..panel_rows::<S>() / 8 {
-                        let mut blocks = weights.blocks(row + 8 * octet);
+                    for vector in 0..VECTORS {
+                        let mut blocks = weights.blocks(row + vector * S::Wide::COUNT);
                         for _ in 0..first * STRETCH / B::Shape::WEIGHTS {
                             blocks.advance::<B>();
                         }
-                        // SAFETY: `isa` vouches for the instructions. The eight rows exist and
+                        // SAFETY: `isa` vouches for the instructions. The vector's rows exist and
                         // have `count` more blocks, which fit in the panels.
-                        unsafe { decode::<S, B>(panels, 8 * octet, blocks, count) };
+                        unsafe { decode::<S::Wide, B>(panels, vector, blocks, count) };
                     }
                 },
             );
@@ -94,57 +94,38 @@ pub fn matmul<S: Isa, B: Format>(
     }
 }
 
-/// Decodes `count` blocks of eight rows into the panels' lanes from `row` on.
+/// Decodes `count` blocks of a vector's rows into the panels.
 #[inline(always)]
-unsafe fn decode<S: Isa, B: Format>(
-    panels: *mut Panel<S::Wide>,
-    row: usize,
+unsafe fn decode<L: Shuffles, B: Format>(
+    panels: *mut Panel<L>,
+    vector: usize,
     mut blocks: Blocks,
     count: usize,
 ) {
-    #[inline(always)]
-    unsafe fn put<N: Octet, T>(vector: *mut T, lane: usize, value: N::I) {
-        N::store_int(vector.cast::<u8>().add(4 * lane), value);
-    }
-    let (vector, lane) = (row / S::Wide::COUNT, row % S::Wide::COUNT);
-    let mut scales = Scales::<S::Narrow>::new();
+    let mut scales = Scales::<L>::new();
     let (groups, runs) = (B::Shape::GROUPS, B::Shape::WEIGHTS / RUN);
     for number in 0..count {
         let per_stretch = STRETCH / B::Shape::WEIGHTS;
         let (panel, block) = (panels.add(number / per_stretch), number % per_stretch);
         let header = B::header(&blocks, &mut scales);
-        let floats = [header.scale, header.offset];
-        for part in 0..2 {
-            let to = &raw mut (*panel).headers[block][vector][part];
-            S::Narrow::store(to.cast::<f32>().add(lane), floats[part]);
-        }
+        (*panel).headers[block][vector] = [header.scale, header.offset];
         if groups > 1 {
             for group in 0..groups {
-                let to = &raw mut (*panel).multipliers[group][vector];
-                put::<S::Narrow, _>(to, lane, header.multiplier(group));
+                (*panel).multipliers[group][vector] = L::multiplier(header.multiplier(group));
             }
             for pair in 0..groups / 2 {
-                let to = &raw mut (*panel).minimums[vector][pair];
-                put::<S::Narrow, _>(to, lane, header.minimums(pair));
+                (*panel).minimums[vector][pair] = header.minimums(pair);
             }
         }
-        B::quants::<S::Narrow>(
+        B::quants::<L>(
             &blocks,
             #[inline(always)]
             |run, words| {
                 for word in 0..4 {
-                    let to = &raw mut (*panel).quants[4 * (block * runs + run) + word][vector];
-                    put::<S::Narrow, _>(to, lane, words[word]);
+                    (*panel).quants[4 * (block * runs + run) + word][vector] = words[word];
                 }
             },
         );
-        // Once the last lanes of a vector are in, prepare it as the wide instructions want it.
-        if groups > 1 && lane + 8 == S::Wide::COUNT {
-            for group in 0..groups {
-                let multiplier = &raw mut (*panel).multipliers[group][vector];
-                multiplier.write(S::Wide::multiplier(multiplier.read()));
-            }
-        }
         blocks.advance::<B>();
     }
 }

@@ -1,16 +1,16 @@
 //! Quantized weights times a few tokens. Bound by memory bandwidth with one, and by the integer
 //! multipliers with four.
 //!
-//! Eight rows go together, a row to a lane, and each run of quants is multiplied as soon as it is
-//! decoded. The tokens share the decoding. The matrix is cut into eight bands, and each lane works
-//! down its own: a core reads eight streams from memory much faster than it reads one.
+//! Rows go together, a row to a lane, and each run of quants is multiplied as soon as it is decoded.
+//! The tokens share the decoding. The matrix is cut into bands, and each lane works down its own: a
+//! core reads several streams from memory much faster than it reads one.
 
 use std::ops::Range;
 
 use super::blocks::{Blocks, Format, RUN, Scales, Shape, accumulate, dot_add};
 use super::product::Weights;
 use super::quantize::{STRETCH, Stretch};
-use super::simd::{Isa, Octet, dot_steps, prefetch_bytes};
+use super::simd::{Isa, Lanes, MOST_LANES, Shuffles, dot_steps, prefetch_bytes, prefetch_far};
 use crate::grid::{Grid, run};
 
 /// The most tokens that share the decoding. Their sums and operands fill AVX2's registers.
@@ -24,6 +24,7 @@ const BATCH_ROWS: usize = 8;
 
 /// How far each band is prefetched beyond the current block.
 const LEAD_BYTES: usize = 256;
+const FAR_LEAD_BYTES: usize = 768;
 
 /// Fills the columns of `out` from `first_row` on.
 pub fn matvec<S: Isa, B: Format>(
@@ -35,11 +36,14 @@ pub fn matvec<S: Isa, B: Format>(
 ) {
     let mut row = first_row;
     while row < weights.rows {
-        // With bands of no rows, every lane takes the same one.
-        let band_rows = (weights.rows - row) / 8;
+        // Bands of an odd height do not compete for the same sets of a cache. With bands of no
+        // rows, every lane takes the same one.
+        let most = (weights.rows - row) / S::Wide::COUNT;
+        let band_rows = most.checked_sub(1).map_or(0, |fewer| fewer | 1);
         let rows = band_rows.max(1);
-        for batch in 0..rows.div_ceil(BATCH_ROWS) {
-            let some = run(batch, BATCH_ROWS, rows);
+        let batch_rows = if tokens.len() <= TOKENS { rows } else { BATCH_ROWS };
+        for batch in 0..rows.div_ceil(batch_rows) {
+            let some = run(batch, batch_rows, rows);
             for (number, tokens) in tokens.chunks(TOKENS).enumerate() {
                 let kernel = match tokens.len() {
                     1 => tiles::<S, B, 1>,
@@ -51,7 +55,7 @@ pub fn matvec<S: Isa, B: Format>(
                 kernel(isa, (out, number * TOKENS), lanes, &weights, input, tokens);
             }
         }
-        row += (8 * band_rows).max(1);
+        row += (S::Wide::COUNT * band_rows).max(1);
     }
 }
 
@@ -65,25 +69,26 @@ fn tiles<S: Isa, B: Format, const T: usize>(
     input: &[Stretch],
     tokens: &[u32],
 ) {
-    assert!(rows.end + 7 * band_rows <= weights.rows && weights.rows == out.width());
+    assert!(
+        rows.end + (S::Wide::COUNT - 1) * band_rows <= weights.rows && weights.rows == out.width()
+    );
     let (count, stretches) =
         (weights.columns / B::Shape::WEIGHTS, weights.columns.div_ceil(STRETCH));
     let inputs: [_; T] = std::array::from_fn(|token| {
         input[tokens[token] as usize * stretches..][..stretches].as_ptr()
     });
     let outputs: [_; T] = std::array::from_fn(|token| out.row(first + token).as_mut_ptr());
-    let mut blocks = weights.blocks(rows.start);
-    blocks.strides = blocks.strides.map(|stride| stride * band_rows);
     isa.enter(
         #[inline(always)]
         // SAFETY: `isa` vouches for the instructions. The assertion covers the lanes' rows and
         // their outputs, and a row and each input have `count` blocks.
         || unsafe {
-            let mut turn = 0;
+            let (mut blocks, mut turn) = (weights.blocks(rows.start), 0);
+            blocks.strides = blocks.strides.map(|stride| stride * band_rows);
             for row in rows {
-                let sums = eight_rows::<S::Narrow, B, T>(&mut blocks, count, inputs, &mut turn);
+                let sums = lane_rows::<S::Wide, B, T>(&mut blocks, count, inputs, &mut turn);
                 for token in 0..T {
-                    for lane in 0..8 {
+                    for lane in 0..S::Wide::COUNT {
                         outputs[token].add(row + lane * band_rows).write(sums[token][lane]);
                     }
                 }
@@ -94,12 +99,12 @@ fn tiles<S: Isa, B: Format, const T: usize>(
 
 /// Leaves `blocks` at the start of the next rows. The lanes take `turn`s to be prefetched.
 #[inline(always)]
-unsafe fn eight_rows<N: Octet, B: Format, const T: usize>(
+unsafe fn lane_rows<N: Shuffles, B: Format, const T: usize>(
     blocks: &mut Blocks,
     count: usize,
     inputs: [*const Stretch; T],
     turn: &mut usize,
-) -> [[f32; 8]; T] {
+) -> [[f32; MOST_LANES]; T] {
     let (weights, groups) = (B::Shape::WEIGHTS, B::Shape::GROUPS);
     let mut scales = Scales::<N>::new();
     let (mut multipliers, mut minimums) = ([N::splat_int(0); 16], [N::splat_int(0); 8]);
@@ -136,7 +141,7 @@ unsafe fn eight_rows<N: Octet, B: Format, const T: usize>(
         }
         blocks.advance::<B>();
     }
-    let mut out = [[0.0; 8]; T];
+    let mut out = [[0.0; MOST_LANES]; T];
     for token in 0..T {
         N::store(out[token].as_mut_ptr(), sums[token]);
     }
@@ -145,21 +150,26 @@ unsafe fn eight_rows<N: Octet, B: Format, const T: usize>(
 
 /// Prefetches, for the lane whose turn it is, as many bytes as two runs of all lanes take.
 #[inline(always)]
-fn prefetch_turn<B: Format>(blocks: &Blocks, turn: &mut usize) {
-    let ahead = *turn % 8 * blocks.strides[0] + B::BYTES + LEAD_BYTES;
-    prefetch_bytes(blocks.planes[0].wrapping_add(ahead), 16 * RUN * B::BYTES / B::Shape::WEIGHTS);
+fn prefetch_turn<N: Lanes, B: Format>(blocks: &Blocks, turn: &mut usize) {
+    let next = blocks.planes[0].wrapping_add(*turn % N::COUNT * blocks.strides[0] + B::BYTES);
+    let bytes = 2 * N::COUNT * RUN * B::BYTES / B::Shape::WEIGHTS;
+    // Sixteen streams would crowd the first-level cache.
+    if N::COUNT > 8 {
+        prefetch_far(next.wrapping_add(FAR_LEAD_BYTES), bytes);
+    } else {
+        prefetch_bytes(next.wrapping_add(LEAD_BYTES), bytes);
+    }
     *turn += 1;
 }
 
 /// The exact products of a block, for each token and row.
 #[inline(always)]
-unsafe fn lane_wise<N: Octet, B: Format, const T: usize>(
+unsafe fn lane_wise<N: Shuffles, B: Format, const T: usize>(
     blocks: &Blocks,
     inputs: [*const i8; T],
     multipliers: &[N::I; 16],
     turn: &mut usize,
 ) -> [N::I; T] {
-    const { assert!(!N::SHIFTS_SIGNED) };
     let steps = dot_steps::<N>(B::Shape::BITS).min(4);
     let (mut totals, mut runs) = ([N::splat_int(0); T], 0_usize);
     B::quants::<N>(
@@ -167,7 +177,7 @@ unsafe fn lane_wise<N: Octet, B: Format, const T: usize>(
         #[inline(always)]
         |run, words| {
             if runs.is_multiple_of(2) {
-                prefetch_turn::<B>(blocks, turn);
+                prefetch_turn::<N, B>(blocks, turn);
             }
             runs += 1;
             for token in 0..T {
@@ -199,7 +209,7 @@ unsafe fn lane_wise<N: Octet, B: Format, const T: usize>(
 /// The same, with the bytes left as they lie and only the block's sums transposed. That takes fewer
 /// instructions, and more registers.
 #[inline(always)]
-unsafe fn row_wise<N: Octet, B: Format, const T: usize>(
+unsafe fn row_wise<N: Shuffles, B: Format, const T: usize>(
     blocks: &Blocks,
     inputs: [*const i8; T],
     turn: &mut usize,
@@ -211,11 +221,11 @@ unsafe fn row_wise<N: Octet, B: Format, const T: usize>(
         #[inline(always)]
         |run, rows| {
             if runs.is_multiple_of(2) {
-                prefetch_turn::<B>(blocks, turn);
+                prefetch_turn::<N, B>(blocks, turn);
             }
             runs += 1;
             for token in 0..T {
-                let input = N::load_twice(inputs[token].add(run * RUN).cast());
+                let input = N::load_repeated(inputs[token].add(run * RUN).cast());
                 for row in 0..4 {
                     let sum = sums[token][row];
                     sums[token][row] = N::settled(if has_room {

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 use spillway_engine::{
-    Backend, ChatOptions, Drafts, ErrorKind, Event, FinishReason, Image, Message, Model, Options, Prompt,
-    Role, Sampling, Session, Size, StateOptions, TokenId, VisionOptions,
+    Backend, ChatOptions, Drafts, ErrorKind, Event, FinishReason, Image, Message, Model, Options,
+    Prompt, Role, Sampling, Session, Size, StateOptions, TokenId, VisionOptions,
 };
 
 use crate::conversation::fingerprint;

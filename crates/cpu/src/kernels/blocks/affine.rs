@@ -3,7 +3,7 @@
 use spillway_formats::Float;
 
 use super::{Blocks, Format, Header, RUN, Scales, Sizes, Words, nibbles, xor};
-use crate::kernels::simd::Octet;
+use crate::kernels::simd::Shuffles;
 
 /// With four bits, the low nibbles are the even weights, and the input is arranged to match.
 pub struct Affine<const BITS: usize, const WEIGHTS: usize>;
@@ -19,7 +19,7 @@ impl<const BITS: usize, const WEIGHTS: usize> Format for Affine<BITS, WEIGHTS> {
     }
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, scales: &mut Scales<N>) -> Header<N> {
+    unsafe fn header<N: Shuffles>(blocks: &Blocks, scales: &mut Scales<N>) -> Header<N> {
         let mut header = scales.next(
             #[inline(always)]
             |floats| {
@@ -37,7 +37,7 @@ impl<const BITS: usize, const WEIGHTS: usize> Format for Affine<BITS, WEIGHTS> {
     }
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+    unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
         for piece in 0..WEIGHTS / 32 {
             unrolled!(for side in [0, 1] {
                 let run = 2 * piece + side;
@@ -59,7 +59,7 @@ impl<const BITS: usize, const WEIGHTS: usize> Format for Affine<BITS, WEIGHTS> {
 
 /// Writes each float of `words` to one `part` of its own pair.
 #[inline(always)]
-unsafe fn widen<N: Octet>(words: Words<N>, float: Float, pairs: *mut [N::F; 2], part: usize) {
+unsafe fn widen<N: Shuffles>(words: Words<N>, float: Float, pairs: *mut [N::F; 2], part: usize) {
     for word in 0..4 {
         let bits = words[word];
         let [first, second] = match float {

@@ -5,11 +5,11 @@ use spillway_formats::codebooks::{IQ3_GRID, IQ4_VALUES, MXFP4_VALUES};
 
 use super::simple::centred;
 use super::{Blocks, CENTRED_TOPS, Format, Header, RUN, Scales, Sizes, Words, flags, nibbles, xor};
-use crate::kernels::simd::Octet;
+use crate::kernels::simd::Shuffles;
 
 /// Puts the two runs from `first` on: the values of the low nibbles, then those of the high ones.
 #[inline(always)]
-unsafe fn put_values<N: Octet>(
+unsafe fn put_values<N: Shuffles>(
     values: &[i8; 16],
     words: Words<N>,
     first: usize,
@@ -26,7 +26,7 @@ unsafe fn put_values<N: Octet>(
 
 /// The eight nibbles of each lane, in order, as bytes.
 #[inline(always)]
-unsafe fn nibbles_in_order<N: Octet>(packed: N::I) -> Words<N> {
+unsafe fn nibbles_in_order<N: Shuffles>(packed: N::I) -> Words<N> {
     let mut words = [N::splat_int(0); 4];
     for word in 0..2 {
         let first = 2 * word as u8;
@@ -45,12 +45,12 @@ impl Format for Iq4Nl {
     const BYTEWISE: bool = true;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
+    unsafe fn header<N: Shuffles>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         centred(blocks, 0.0)
     }
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+    unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
         put_values::<N>(&IQ4_VALUES, blocks.words::<N>(2), 0, &mut put);
     }
 }
@@ -64,7 +64,7 @@ impl Format for Iq4Xs {
     const BYTES: usize = 136;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
+    unsafe fn header<N: Shuffles>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         let [first, lows, ..] = blocks.words::<N>(0);
         let mut multipliers = nibbles_in_order::<N>(lows);
         for word in 0..2 {
@@ -77,7 +77,7 @@ impl Format for Iq4Xs {
     }
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+    unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
         for pair in 0..4 {
             unrolled!(for odd in [0, 1] {
                 let group = 2 * pair + odd;
@@ -115,7 +115,7 @@ impl Format for Iq3S {
     const BYTES: usize = 110;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
+    unsafe fn header<N: Shuffles>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         let mut multipliers = nibbles_in_order::<N>(blocks.words::<N>(94)[3]);
         for word in 0..2 {
             let doubled = N::shift_left(multipliers[word], 1);
@@ -125,7 +125,7 @@ impl Format for Iq3S {
     }
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+    unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
         // For each run, the indices of its even words and those of its odd words, 16 bits each.
         let mut indices = [[N::splat_int(0); 2]; 16];
         let ninth_bits = blocks.words::<N>(66);
@@ -172,7 +172,7 @@ const MXFP4_QUANTS: [i8; 16] = {
 /// The header for the exponent in each lane's low byte. An exponent of 0 gives zero, in place of
 /// a scale too small to show in any sum, and 255, which the standard keeps for NaN, is infinite.
 #[inline(always)]
-unsafe fn mxfp4_header<N: Octet>(exponents: N::I) -> Header<N> {
+unsafe fn mxfp4_header<N: Shuffles>(exponents: N::I) -> Header<N> {
     let power = N::power_of_two(N::add_int(N::and(exponents, 0xff), N::splat_int(-127)));
     let offset = N::mul(power, N::splat(-0.5 * f32::from(MXFP4_ZERO)));
     Header::plain(N::mul(power, N::splat(0.5)), offset)
@@ -187,12 +187,12 @@ impl Format for Mxfp4 {
     const BYTEWISE: bool = true;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
+    unsafe fn header<N: Shuffles>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         mxfp4_header(blocks.words::<N>(0)[0])
     }
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+    unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
         put_values::<N>(&MXFP4_QUANTS, blocks.words::<N>(1), 0, &mut put);
     }
 }
@@ -212,7 +212,7 @@ impl Format for Mxfp4Planar {
     }
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, scales: &mut Scales<N>) -> Header<N> {
+    unsafe fn header<N: Shuffles>(blocks: &Blocks, scales: &mut Scales<N>) -> Header<N> {
         scales.next(
             #[inline(always)]
             |floats| {
@@ -229,7 +229,7 @@ impl Format for Mxfp4Planar {
     }
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+    unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
         put_values::<N>(&MXFP4_QUANTS, blocks.words::<N>(0), 0, &mut put);
     }
 }

@@ -4,11 +4,11 @@
 //! runs, one on each `side` of those bytes.
 
 use super::{Blocks, CENTRED_TOPS, Format, Header, RUN, Scales, Sizes, Words, field, nibbles, xor};
-use crate::kernels::simd::Octet;
+use crate::kernels::simd::Shuffles;
 
 /// The header of a format that has its scale and its negated offset in one word, as `f16`s.
 #[inline(always)]
-unsafe fn with_minimums<N: Octet>(
+unsafe fn with_minimums<N: Shuffles>(
     floats: N::I,
     multipliers: Words<N>,
     minimums: Words<N>,
@@ -25,13 +25,13 @@ impl Format for Q2K {
     const BYTES: usize = 84;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
+    unsafe fn header<N: Shuffles>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         let (groups, floats) = (blocks.words::<N>(0), blocks.words::<N>(68)[3]);
         with_minimums(floats, nibbles::<N>(groups, 0), nibbles::<N>(groups, 1))
     }
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+    unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
         for part in 0..4 {
             let (half, side) = (part / 2, part % 2);
             let pairs = blocks.words::<N>(16 + RUN * part);
@@ -51,7 +51,7 @@ impl Format for Q3K {
     const BYTES: usize = 110;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
+    unsafe fn header<N: Shuffles>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         let words = blocks.words::<N>(92);
         let mut multipliers = words;
         for word in 0..4 {
@@ -63,7 +63,7 @@ impl Format for Q3K {
     }
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+    unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
         for side in 0..2 {
             let third_bits = blocks.words::<N>(RUN * side);
             unrolled!(for half in [0, 1] {
@@ -81,11 +81,11 @@ impl Format for Q3K {
 /// The 16 bytes that open Q4_K and Q5_K: the floats, then eight multipliers and eight minimums of
 /// six bits.
 #[inline(always)]
-unsafe fn six_bit_header<N: Octet>(blocks: &Blocks) -> Header<N> {
+unsafe fn six_bit_header<N: Shuffles>(blocks: &Blocks) -> Header<N> {
     // Groups 0 to 3 have a byte each. Groups 4 to 7 have a nibble of the last word each, and the
     // two spare bits of those bytes.
     #[inline(always)]
-    unsafe fn groups<N: Octet>(early: N::I, nibbles: N::I) -> Words<N> {
+    unsafe fn groups<N: Shuffles>(early: N::I, nibbles: N::I) -> Words<N> {
         let tops = N::and(N::shift_right(early, 2), 0x3030_3030);
         let (late, none) = (N::or(N::and(nibbles, 0x0f0f_0f0f), tops), N::splat_int(0));
         [N::and(early, 0x3f3f_3f3f), late, none, none]
@@ -103,12 +103,12 @@ impl Format for Q4K {
     const BYTES: usize = 144;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
+    unsafe fn header<N: Shuffles>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         six_bit_header(blocks)
     }
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+    unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
         for quarter in 0..4 {
             unrolled!(for side in [0, 1] {
                 let words = blocks.words::<N>(16 + 32 * quarter + RUN * side);
@@ -127,12 +127,12 @@ impl Format for Q5K {
     const BYTES: usize = 176;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
+    unsafe fn header<N: Shuffles>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         six_bit_header(blocks)
     }
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+    unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
         for side in 0..2 {
             let fifth_bits = blocks.words::<N>(16 + RUN * side);
             unrolled!(for quarter in [0, 1, 2, 3] {
@@ -154,12 +154,12 @@ impl Format for Q6K {
     const BYTES: usize = 210;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
+    unsafe fn header<N: Shuffles>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         Header::centred(blocks.half::<N>(208), 32.0, blocks.words::<N>(192))
     }
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+    unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
         for part in 0..4 {
             let (half, side) = (part / 2, part % 2);
             let pairs = blocks.words::<N>(128 + RUN * part);

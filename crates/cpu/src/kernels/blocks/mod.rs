@@ -7,7 +7,7 @@
 //! with two floats a block and two small integers a group. A block's products are summed exactly,
 //! in integers, so the order of the work inside a block never shows in the result.
 //!
-//! A decoder takes eight rows at once, a row to a lane. It transposes their bytes while they are
+//! A decoder takes a vector of rows at once, a row to a lane. It transposes their bytes while they are
 //! still packed, which costs less than transposing quants.
 
 /// Repeats a body for each of some constants. The compiler would keep a loop this large, and work
@@ -32,15 +32,15 @@ pub use simple::{Q4_0, Q5_0, Q5_1, Q8_0};
 use spillway_formats::Float;
 
 use super::quantize::Stretch;
-use super::simd::{Lanes, Octet, hidden};
+use super::simd::{Lanes, Shuffles, hidden};
 
 /// Adjacent weights that are decoded together: the smallest group of any format.
 pub const RUN: usize = 16;
 
-/// Sixteen bytes of each of eight rows. Lane `r` of vector `w` holds bytes `4w..4w + 4` of row `r`.
+/// Sixteen bytes of each lane's row. Lane `r` of vector `w` holds bytes `4w..4w + 4` of row `r`.
 pub type Words<N> = [<N as Lanes>::I; 4];
 
-/// The same block in each of eight rows.
+/// The same block in each lane's row.
 #[derive(Clone, Copy)]
 pub struct Blocks {
     /// The first row's block, in each plane.
@@ -51,7 +51,7 @@ pub struct Blocks {
     pub ends: [*const u8; 3],
     /// The type of the scales and biases, if they have planes of their own.
     pub float: Float,
-    /// If not, [`Words`] hold whole runs, as [`Octet::load_rows`] gives them.
+    /// If not, [`Words`] hold whole runs, as [`Shuffles::load_rows`] gives them.
     pub is_transposed: bool,
 }
 
@@ -68,21 +68,21 @@ impl Blocks {
 
     /// The blocks' bytes from `start` on.
     #[inline(always)]
-    unsafe fn words<N: Octet>(&self, start: usize) -> Words<N> {
+    unsafe fn words<N: Shuffles>(&self, start: usize) -> Words<N> {
         let rows = N::load_rows(self.planes[0].add(start), self.strides[0]);
         if self.is_transposed { N::transpose(rows) } else { rows }
     }
 
     /// The `f16` that each block has at `start`, which is even.
     #[inline(always)]
-    unsafe fn half<N: Octet>(&self, start: usize) -> N::F {
+    unsafe fn half<N: Shuffles>(&self, start: usize) -> N::F {
         let first = start.saturating_sub(14);
         N::split_f16(self.words::<N>(first)[(start - first) / 4])[(start - first) / 2 % 2]
     }
 }
 
-/// What eight blocks have besides their quants, a row to a lane.
-pub struct Header<N: Octet> {
+/// What blocks have besides their quants, a row to a lane.
+pub struct Header<N: Shuffles> {
     pub scale: N::F,
     pub offset: N::F,
     /// A signed byte for each group.
@@ -90,7 +90,7 @@ pub struct Header<N: Octet> {
     minimums: Words<N>,
 }
 
-impl<N: Octet> Header<N> {
+impl<N: Shuffles> Header<N> {
     /// For blocks of one group.
     #[inline(always)]
     unsafe fn plain(scale: N::F, offset: N::F) -> Self {
@@ -155,15 +155,20 @@ pub trait Format {
     }
 
     /// The blocks of a row must be taken in order, with the same `scales`.
-    unsafe fn header<N: Octet>(blocks: &Blocks, scales: &mut Scales<N>) -> Header<N>;
+    unsafe fn header<N: Shuffles>(blocks: &Blocks, scales: &mut Scales<N>) -> Header<N>;
 
     /// Gives `put` the number and the quants, a byte each, of every run, in any order.
-    unsafe fn quants<N: Octet>(blocks: &Blocks, put: impl FnMut(usize, Words<N>));
+    unsafe fn quants<N: Shuffles>(blocks: &Blocks, put: impl FnMut(usize, Words<N>));
 }
 
 /// `count` bits of each byte, moved from bit `from` to bit `to`, with the others cleared.
 #[inline(always)]
-unsafe fn field<N: Octet>(mut words: Words<N>, count: usize, from: usize, to: usize) -> Words<N> {
+unsafe fn field<N: Shuffles>(
+    mut words: Words<N>,
+    count: usize,
+    from: usize,
+    to: usize,
+) -> Words<N> {
     for word in 0..4 {
         let moved = if from < to {
             N::shift_left(words[word], to - from)
@@ -177,13 +182,13 @@ unsafe fn field<N: Octet>(mut words: Words<N>, count: usize, from: usize, to: us
 
 /// The low nibbles of the bytes if `high` is 0, and the high ones if it is 1.
 #[inline(always)]
-unsafe fn nibbles<N: Octet>(words: Words<N>, high: usize) -> Words<N> {
+unsafe fn nibbles<N: Shuffles>(words: Words<N>, high: usize) -> Words<N> {
     field::<N>(words, 4, 4 * high, 0)
 }
 
 /// Joins fields, or flips bits.
 #[inline(always)]
-unsafe fn xor<N: Octet>(mut words: Words<N>, other: Words<N>) -> Words<N> {
+unsafe fn xor<N: Shuffles>(mut words: Words<N>, other: Words<N>) -> Words<N> {
     for word in 0..4 {
         words[word] = N::xor(words[word], other[word]);
     }
@@ -192,7 +197,7 @@ unsafe fn xor<N: Octet>(mut words: Words<N>, other: Words<N>) -> Words<N> {
 
 /// A byte for each bit in one `half` of each lane: `value` where it is set, and otherwise zero.
 #[inline(always)]
-unsafe fn flags<N: Octet>(bits: N::I, half: usize, value: u8) -> Words<N> {
+unsafe fn flags<N: Shuffles>(bits: N::I, half: usize, value: u8) -> Words<N> {
     let mut words = [bits; 4];
     for word in 0..4 {
         words[word] = N::spread_nibble(bits, 4 * half + word, value);

@@ -3,19 +3,19 @@
 use std::mem::MaybeUninit;
 
 use super::{Blocks, Header, Words};
-use crate::kernels::simd::{Octet, prefetch};
+use crate::kernels::simd::{MOST_LANES, Shuffles, prefetch};
 
 /// These planes are read slowly, so two cache lines ahead is far.
 const LEAD_BYTES: usize = 128;
 
-pub struct Scales<N: Octet> {
+pub struct Scales<N: Shuffles> {
     /// The scale and the offset of some blocks in a row.
     floats: MaybeUninit<[[N::F; 2]; 16]>,
     taken: usize,
     filled: usize,
 }
 
-impl<N: Octet> Scales<N> {
+impl<N: Shuffles> Scales<N> {
     #[inline(always)]
     pub fn new() -> Self {
         Self { floats: MaybeUninit::uninit(), taken: 0, filled: 0 }
@@ -37,13 +37,13 @@ impl<N: Octet> Scales<N> {
 impl Blocks {
     /// The next bytes of one of those planes, which may run on into other rows.
     #[inline(always)]
-    pub(super) unsafe fn scale_words<N: Octet>(&self, plane: usize) -> Words<N> {
+    pub(super) unsafe fn scale_words<N: Shuffles>(&self, plane: usize) -> Words<N> {
         let (from, stride) = (self.planes[plane], self.strides[plane]);
-        for row in 0..8 {
+        for row in 0..N::COUNT {
             prefetch(from.wrapping_add(row * stride + LEAD_BYTES));
         }
         let left_bytes = self.ends[plane].offset_from_unsigned(from);
-        if 7 * stride + 16 <= left_bytes {
+        if (N::COUNT - 1) * stride + 16 <= left_bytes {
             return N::transpose(N::load_rows(from, stride));
         }
         let rest = std::slice::from_raw_parts(from, left_bytes);
@@ -51,10 +51,10 @@ impl Blocks {
     }
 }
 
-/// 16 bytes from each of the last eight rows, with zeros where the plane ends.
+/// 16 bytes from each of the last rows, with zeros where the plane ends.
 #[cold]
 #[inline(never)]
-fn padded(rest: &[u8], stride: usize) -> [[u8; 16]; 8] {
+fn padded(rest: &[u8], stride: usize) -> [[u8; 16]; MOST_LANES] {
     std::array::from_fn(|row| {
         std::array::from_fn(|byte| rest.get(row * stride + byte).copied().unwrap_or(0))
     })

@@ -1,11 +1,11 @@
 //! GGUF's blocks of 32 evenly spaced weights. Each opens with its scale as an `f16`.
 
 use super::{Blocks, Format, Header, RUN, Scales, Sizes, Words, flags, nibbles, xor};
-use crate::kernels::simd::Octet;
+use crate::kernels::simd::Shuffles;
 
 /// The header of a format whose quants are centred on `zero`.
 #[inline(always)]
-pub(super) unsafe fn centred<N: Octet>(blocks: &Blocks, zero: f32) -> Header<N> {
+pub(super) unsafe fn centred<N: Shuffles>(blocks: &Blocks, zero: f32) -> Header<N> {
     let scale = blocks.half::<N>(0);
     Header::plain(scale, N::mul(scale, N::splat(-zero)))
 }
@@ -19,12 +19,12 @@ impl Format for Q8_0 {
     const BYTEWISE: bool = true;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
+    unsafe fn header<N: Shuffles>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         centred(blocks, 0.0)
     }
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+    unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
         unrolled!(for run in [0, 1] {
             put(run, blocks.words::<N>(2 + RUN * run));
         });
@@ -40,12 +40,12 @@ impl Format for Q4_0 {
     const BYTEWISE: bool = true;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
+    unsafe fn header<N: Shuffles>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         centred(blocks, 8.0)
     }
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+    unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
         let words = blocks.words::<N>(2);
         unrolled!(for run in [0, 1] {
             put(run, nibbles::<N>(words, run));
@@ -55,7 +55,11 @@ impl Format for Q4_0 {
 
 /// 32 fifth bits from `start` on, then nibbles as in Q4_0.
 #[inline(always)]
-unsafe fn five_bits<N: Octet>(blocks: &Blocks, start: usize, mut put: impl FnMut(usize, Words<N>)) {
+unsafe fn five_bits<N: Shuffles>(
+    blocks: &Blocks,
+    start: usize,
+    mut put: impl FnMut(usize, Words<N>),
+) {
     let (fifth_bits, words) = (blocks.words::<N>(start)[0], blocks.words::<N>(start + 4));
     unrolled!(for run in [0, 1] {
         put(run, xor::<N>(nibbles::<N>(words, run), flags::<N>(fifth_bits, run, 16)));
@@ -70,12 +74,12 @@ impl Format for Q5_0 {
     const BYTES: usize = 22;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
+    unsafe fn header<N: Shuffles>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         centred(blocks, 16.0)
     }
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(blocks: &Blocks, put: impl FnMut(usize, Words<N>)) {
+    unsafe fn quants<N: Shuffles>(blocks: &Blocks, put: impl FnMut(usize, Words<N>)) {
         five_bits::<N>(blocks, 2, put);
     }
 }
@@ -88,13 +92,13 @@ impl Format for Q5_1 {
     const BYTES: usize = 24;
 
     #[inline(always)]
-    unsafe fn header<N: Octet>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
+    unsafe fn header<N: Shuffles>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         let [scale, offset] = N::split_f16(blocks.words::<N>(0)[0]);
         Header::plain(scale, offset)
     }
 
     #[inline(always)]
-    unsafe fn quants<N: Octet>(blocks: &Blocks, put: impl FnMut(usize, Words<N>)) {
+    unsafe fn quants<N: Shuffles>(blocks: &Blocks, put: impl FnMut(usize, Words<N>)) {
         five_bits::<N>(blocks, 4, put);
     }
 }

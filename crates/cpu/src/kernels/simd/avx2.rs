@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Isa, Lanes, Octet};
+use super::{Isa, Lanes, Octet, Shuffles};
 
 #[derive(Clone, Copy)]
 pub struct Avx2(());
@@ -104,7 +104,7 @@ impl Lanes for Ymm {
     }
 }
 
-impl Octet for Ymm {
+impl Shuffles for Ymm {
     inlined! {
         fn and(a: __m256i, mask: u32) -> __m256i { _mm256_and_si256(a, Self::splat_int(mask as i32)) }
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
@@ -138,7 +138,7 @@ impl Octet for Ymm {
             }
         }
         fn look_up_bytes(table: &[i8; 16], indices: __m256i) -> __m256i {
-            _mm256_shuffle_epi8(Self::load_twice(table.as_ptr().cast()), indices)
+            _mm256_shuffle_epi8(Self::load_repeated(table.as_ptr().cast()), indices)
         }
         fn look_up_words(table: *const u32, indices: *const [u16; 2], half: usize) -> __m256i {
             // Not a gather, which many processors run in microcode.
@@ -148,17 +148,8 @@ impl Octet for Ymm {
             }
             Self::load_int(lanes.as_ptr().cast())
         }
-        fn evens_first(a: __m256i) -> __m256i {
-            let order = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
-            _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_shuffle_epi8(a, _mm256_broadcastsi128_si256(order)))
-        }
-        fn pack_bytes(lanes: [__m256i; 4]) -> __m256i {
-            let [a, b, c, d] = lanes;
-            let bytes = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
-            _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
-        }
 
-        fn load_twice(from: *const u8) -> __m256i { _mm256_broadcastsi128_si256(_mm_loadu_si128(from.cast())) }
+        fn load_repeated(from: *const u8) -> __m256i { _mm256_broadcastsi128_si256(_mm_loadu_si128(from.cast())) }
         fn load_rows(from: *const u8, stride: usize) -> [__m256i; 4] {
             let mut rows = [_mm256_setzero_si256(); 4];
             for row in 0..4 {
@@ -183,6 +174,20 @@ impl Octet for Ymm {
             let ab = _mm256_add_epi32(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
             let cd = _mm256_add_epi32(_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
             _mm256_add_epi32(_mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd))
+        }
+    }
+}
+
+impl Octet for Ymm {
+    inlined! {
+        fn evens_first(a: __m256i) -> __m256i {
+            let order = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
+            _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_shuffle_epi8(a, _mm256_broadcastsi128_si256(order)))
+        }
+        fn pack_bytes(lanes: [__m256i; 4]) -> __m256i {
+            let [a, b, c, d] = lanes;
+            let bytes = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
+            _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
         }
         fn sum_int(a: __m256i) -> i32 {
             let four = _mm_add_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a));

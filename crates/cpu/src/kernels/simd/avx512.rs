@@ -3,14 +3,13 @@
 use std::arch::x86_64::*;
 
 use super::avx2::{Avx2, Ymm};
-use super::{Isa, Lanes};
+use super::{Isa, Lanes, Shuffles};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());
 
 impl Isa for Avx512 {
     type Wide = Zmm;
-    // Compiled here, these get 32 registers, and `pair_dot` may become one VNNI instruction.
     type Narrow = Ymm;
 
     fn detect() -> Option<Self> {
@@ -97,5 +96,69 @@ impl Lanes for Zmm {
             _mm512_add_epi32(total, _mm512_mullo_epi32(partial, multiplier))
         }
         fn multiplier(value: __m512i) -> __m512i { _mm512_srai_epi32::<16>(value) }
+    }
+}
+
+impl Shuffles for Zmm {
+    inlined! {
+        fn and(a: __m512i, mask: u32) -> __m512i { _mm512_and_si512(a, Self::splat_int(mask as i32)) }
+        fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
+        fn shift_left(a: __m512i, bits: usize) -> __m512i {
+            _mm512_sll_epi32(a, _mm_cvtsi32_si128(bits as i32))
+        }
+        fn shift_right(a: __m512i, bits: usize) -> __m512i {
+            _mm512_srl_epi32(a, _mm_cvtsi32_si128(bits as i32))
+        }
+        fn high_bytes(a: __m512i) -> __m512i { _mm512_srai_epi16::<8>(a) }
+        fn as_float(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
+        fn split_f16(a: __m512i) -> [__m512; 2] {
+            let (low, high) = (_mm512_cvtepi32_epi16(a), _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(a)));
+            [_mm512_cvtph_ps(low), _mm512_cvtph_ps(high)]
+        }
+
+        fn pick_bytes(a: __m512i, order: [u8; 4]) -> __m512i {
+            let starts = _mm512_broadcast_i32x4(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
+            _mm512_shuffle_epi8(a, Self::or(starts, Self::splat_int(i32::from_le_bytes(order))))
+        }
+        fn spread_nibble(a: __m512i, nibble: usize, value: u8) -> __m512i {
+            let bytes = Self::pick_bytes(a, [nibble as u8 / 2; 4]);
+            let own_bit = Self::splat_int(0x0804_0201 << (nibble % 2 * 4));
+            _mm512_maskz_set1_epi8(_mm512_test_epi8_mask(bytes, own_bit), value as i8)
+        }
+        fn look_up_bytes(table: &[i8; 16], indices: __m512i) -> __m512i {
+            _mm512_shuffle_epi8(Self::load_repeated(table.as_ptr().cast()), indices)
+        }
+        fn look_up_words(table: *const u32, indices: *const [u16; 2], half: usize) -> __m512i {
+            let low = _mm512_castsi256_si512(Ymm::look_up_words(table, indices, half));
+            _mm512_inserti64x4::<1>(low, Ymm::look_up_words(table, indices.add(8), half))
+        }
+
+        fn load_repeated(from: *const u8) -> __m512i { _mm512_broadcast_i32x4(_mm_loadu_si128(from.cast())) }
+        fn load_rows(from: *const u8, stride: usize) -> [__m512i; 4] {
+            let (low, high) = (Ymm::load_rows(from, stride), Ymm::load_rows(from.add(8 * stride), stride));
+            let mut rows = [_mm512_setzero_si512(); 4];
+            for row in 0..4 {
+                rows[row] = _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low[row]), high[row]);
+            }
+            rows
+        }
+        fn transpose(rows: [__m512i; 4]) -> [__m512i; 4] {
+            let [a, b, c, d] = rows;
+            let (ab_low, ab_high) = (_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
+            let (cd_low, cd_high) = (_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
+            [
+                _mm512_unpacklo_epi64(ab_low, cd_low),
+                _mm512_unpackhi_epi64(ab_low, cd_low),
+                _mm512_unpacklo_epi64(ab_high, cd_high),
+                _mm512_unpackhi_epi64(ab_high, cd_high),
+            ]
+        }
+        fn sum_rows(rows: [__m512i; 4]) -> __m512i {
+            let [a, b, c, d] = rows;
+            let ab = _mm512_add_epi32(_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
+            let cd = _mm512_add_epi32(_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
+            _mm512_add_epi32(_mm512_unpacklo_epi64(ab, cd), _mm512_unpackhi_epi64(ab, cd))
+        }
     }
 }

@@ -21,9 +21,9 @@ pub use {avx2::Avx2, avx512::Avx512};
 
 /// An instruction set. A value is proof that this processor has it.
 pub trait Isa: Copy + Send + Sync + 'static {
-    /// The widest vectors, for whatever is bound by arithmetic.
-    type Wide: Lanes;
-    /// Vectors of 32 bytes, the unit in which every block format is laid out.
+    /// The widest vectors.
+    type Wide: Shuffles;
+    /// Vectors of 32 bytes, the unit in which activations are quantized.
     type Narrow: Octet;
 
     fn detect() -> Option<Self>;
@@ -31,6 +31,9 @@ pub trait Isa: Copy + Send + Sync + 'static {
     /// Runs `kernel`, which must be `#[inline(always)]`, compiled for this instruction set.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
 }
+
+/// The most that [`Lanes::COUNT`] can be.
+pub const MOST_LANES: usize = 16;
 
 /// Vectors of 32-bit lanes.
 ///
@@ -97,8 +100,8 @@ pub trait Lanes {
     unsafe fn multiplier(value: Self::I) -> Self::I;
 }
 
-/// Eight lanes, and the shuffles that take blocks apart. Unsafe as [`Lanes`] is.
-pub trait Octet: Lanes {
+/// What takes blocks apart, a row to a lane. Unsafe as [`Lanes`] is.
+pub trait Shuffles: Lanes {
     unsafe fn and(a: Self::I, mask: u32) -> Self::I;
     unsafe fn or(a: Self::I, b: Self::I) -> Self::I;
     unsafe fn xor(a: Self::I, b: Self::I) -> Self::I;
@@ -120,19 +123,23 @@ pub trait Octet: Lanes {
     unsafe fn look_up_bytes(table: &[i8; 16], indices: Self::I) -> Self::I;
     /// The table's entry for one `half` of each lane.
     unsafe fn look_up_words(table: *const u32, indices: *const [u16; 2], half: usize) -> Self::I;
-    /// The 16 even bytes, then the 16 odd ones.
-    unsafe fn evens_first(a: Self::I) -> Self::I;
-    /// 32 lanes as 32 saturated bytes.
-    unsafe fn pack_bytes(lanes: [Self::I; 4]) -> Self::I;
 
-    /// The same 16 bytes in both halves.
-    unsafe fn load_twice(from: *const u8) -> Self::I;
-    /// 16 bytes from each of 8 rows. Result `r` has rows `r` and `r + 4` in its halves.
+    /// The same 16 bytes in every four lanes.
+    unsafe fn load_repeated(from: *const u8) -> Self::I;
+    /// 16 bytes from a row for each lane. Result `r` has rows `r`, `r + 4` and so on.
     unsafe fn load_rows(from: *const u8, stride: usize) -> [Self::I; 4];
     /// Lane `r` of result `w` is word `w` of row `r`.
     unsafe fn transpose(rows: [Self::I; 4]) -> [Self::I; 4];
     /// Lane `r` is the sum of row `r`'s words.
     unsafe fn sum_rows(rows: [Self::I; 4]) -> Self::I;
+}
+
+/// Eight lanes, and what packs them into bytes. Unsafe as [`Lanes`] is.
+pub trait Octet: Lanes {
+    /// The 16 even bytes, then the 16 odd ones.
+    unsafe fn evens_first(a: Self::I) -> Self::I;
+    /// 32 lanes as 32 saturated bytes.
+    unsafe fn pack_bytes(lanes: [Self::I; 4]) -> Self::I;
     unsafe fn sum_int(a: Self::I) -> i32;
 }
 
@@ -157,25 +164,47 @@ pub fn hidden(mut step: usize) -> usize {
     step
 }
 
-/// Asks for the cache line of an address, which need not be valid.
+/// Asks for the cache line of an address, which need not be valid. `NEAR` brings it to the
+/// first-level cache, and otherwise to the second.
 #[inline(always)]
-pub fn prefetch(address: *const u8) {
+fn prefetch_line<const NEAR: bool>(address: *const u8) {
     // SAFETY: a prefetch never faults, and SSE is part of x86-64.
     #[cfg(target_arch = "x86_64")]
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast())
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        if NEAR {
+            _mm_prefetch::<_MM_HINT_T0>(address.cast())
+        } else {
+            _mm_prefetch::<_MM_HINT_T1>(address.cast())
+        }
     };
     // SAFETY: a prefetch never faults.
     #[cfg(target_arch = "aarch64")]
     unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+        if NEAR {
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+        } else {
+            std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+        }
     };
 }
 
-/// Prefetches `bytes` bytes.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    prefetch_line::<true>(address);
+}
+
 #[inline(always)]
 pub fn prefetch_bytes(start: *const u8, bytes: usize) {
     for line in 0..bytes.div_ceil(64) {
         prefetch(start.wrapping_add(64 * line));
+    }
+}
+
+/// The same, to the second-level cache.
+#[inline(always)]
+pub fn prefetch_far(start: *const u8, bytes: usize) {
+    for line in 0..bytes.div_ceil(64) {
+        prefetch_line::<false>(start.wrapping_add(64 * line));
     }
 }

@@ -5,7 +5,7 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use super::{Isa, Lanes, Octet};
+use super::{Isa, Lanes, Octet, Shuffles};
 
 #[derive(Clone, Copy)]
 pub struct Neon(());
@@ -106,7 +106,7 @@ impl Lanes for Pair {
     }
 }
 
-impl Octet for Pair {
+impl Shuffles for Pair {
     inlined! {
         fn and(a: I, mask: u32) -> I { both!(vandq_s32, a, Self::splat_int(mask as i32)) }
         fn or(a: I, b: I) -> I { both!(vorrq_s32, a, b) }
@@ -140,7 +140,7 @@ impl Octet for Pair {
             Self::and(both!(vreinterpretq_s32_u8, set), u32::from_le_bytes([value; 4]))
         }
         fn look_up_bytes(table: &[i8; 16], indices: I) -> I {
-            let table = Self::load_twice(table.as_ptr().cast());
+            let table = Self::load_repeated(table.as_ptr().cast());
             both!(shuffle, table, indices)
         }
         fn look_up_words(table: *const u32, indices: *const [u16; 2], half: usize) -> I {
@@ -150,15 +150,8 @@ impl Octet for Pair {
             }
             Self::load_int(lanes.as_ptr().cast())
         }
-        fn evens_first(a: I) -> I {
-            let [low, high] = both!(vreinterpretq_u8_s32, a);
-            [vreinterpretq_s32_u8(vuzp1q_u8(low, high)), vreinterpretq_s32_u8(vuzp2q_u8(low, high))]
-        }
-        fn pack_bytes(lanes: [I; 4]) -> I {
-            both!(narrow_to_bytes, [lanes[0], lanes[2]], [lanes[1], lanes[3]])
-        }
 
-        fn load_twice(from: *const u8) -> I { [from.cast::<int32x4_t>().read_unaligned(); 2] }
+        fn load_repeated(from: *const u8) -> I { [from.cast::<int32x4_t>().read_unaligned(); 2] }
         fn load_rows(from: *const u8, stride: usize) -> [I; 4] {
             let mut rows = [Self::splat_int(0); 4];
             for row in 0..8 {
@@ -181,6 +174,18 @@ impl Octet for Pair {
             let [a, b, c, d] = rows;
             let (ab, cd) = (both!(vpaddq_s32, a, b), both!(vpaddq_s32, c, d));
             both!(vpaddq_s32, ab, cd)
+        }
+    }
+}
+
+impl Octet for Pair {
+    inlined! {
+        fn evens_first(a: I) -> I {
+            let [low, high] = both!(vreinterpretq_u8_s32, a);
+            [vreinterpretq_s32_u8(vuzp1q_u8(low, high)), vreinterpretq_s32_u8(vuzp2q_u8(low, high))]
+        }
+        fn pack_bytes(lanes: [I; 4]) -> I {
+            both!(narrow_to_bytes, [lanes[0], lanes[2]], [lanes[1], lanes[3]])
         }
         fn sum_int(a: I) -> i32 { vaddvq_s32(vaddq_s32(a[0], a[1])) }
     }
