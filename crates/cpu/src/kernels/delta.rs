@@ -94,20 +94,25 @@ pub fn recur<S: Isa>(
     let key_width = matrix.len() / values.width();
     assert!(values.width().is_multiple_of(STRIP) && values.rows() == steps.len());
     assert!(key_width.is_multiple_of(CHAINS) && key_width <= MOST_WIDTH);
+    // The steps share the prefetching of the next strip, so that memory is busy during them all.
+    let pace = size_of::<Line>().div_ceil(steps.len());
     let mut spare = MaybeUninit::<[Line; MOST_WIDTH]>::uninit();
     isa.enter(
         #[inline(always)]
         || {
             for (number, strip) in matrix.chunks_exact_mut(key_width * STRIP).enumerate() {
                 let mut from = strip.as_mut_ptr();
+                let mut ahead = strip.as_ptr_range().end.cast::<u8>();
                 for (token, step) in steps.iter().enumerate() {
                     let values = values.row(token)[number * STRIP..][..STRIP].as_mut_ptr();
                     let is_kept = token + tentative < steps.len();
                     let to = if is_kept { from } else { spare.as_mut_ptr().cast() };
                     // SAFETY: `isa` vouches for the instructions, and the sizes were checked above.
                     // The spare strip is read only after a step has written it.
-                    unsafe { update::<S::Wide>([from, to], key_width, values, step) };
-                    from = to;
+                    unsafe {
+                        update::<S::Wide>([from, to], key_width, values, step, (ahead, pace))
+                    };
+                    (from, ahead) = (to, ahead.wrapping_add(key_width * pace));
                 }
             }
         },
@@ -124,6 +129,7 @@ unsafe fn update<L: Lanes>(
     key_width: usize,
     values: *mut f32,
     step: &Step,
+    (ahead, pace): (*const u8, usize),
 ) {
     let (vectors, decay) = (STRIP / L::COUNT, L::splat(step.decay));
     let mut sums = [[L::splat(0.0); CHAINS]; 2];
@@ -148,7 +154,7 @@ unsafe fn update<L: Lanes>(
     for first in 0..key_width / CHAINS {
         for chain in 0..CHAINS {
             let element = first * CHAINS + chain;
-            prefetch(strip.wrapping_add((key_width + element) * STRIP).cast());
+            prefetch(ahead.wrapping_add(element * pace));
             let key = L::splat(*step.key.get_unchecked(element));
             let query = L::splat(*step.query.get_unchecked(element));
             for vector in 0..vectors {
