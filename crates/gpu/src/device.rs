@@ -1,6 +1,6 @@
 //! Finding a GPU, and loading a model onto it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use spillway_ops::{Backend, Costs, Device, Error, Manifest, Result, Shares};
 use spillway_store::{Files, Region};
@@ -25,17 +25,25 @@ impl Gpu {
     /// Opens the best adapter: a discrete card, else an integrated one. An adapter that runs on
     /// the CPU is far slower than the CPU back end, and is taken only if `allow_software`.
     pub fn find(allow_software: bool) -> Result<Self> {
+        // Drivers unload with the last instance, and NVIDIA's can be loaded only so many times.
+        static USED: OnceLock<wgpu::Instance> = OnceLock::new();
+
         platform::quiet_drivers();
-        let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
-            flags: wgpu::InstanceFlags::empty(),
-            ..wgpu::InstanceDescriptor::new_without_display_handle()
+        let instance = USED.get().cloned().unwrap_or_else(|| {
+            wgpu::Instance::new(wgpu::InstanceDescriptor {
+                flags: wgpu::InstanceFlags::empty(),
+                ..wgpu::InstanceDescriptor::new_without_display_handle()
+            })
         });
         let mut adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::PRIMARY));
         adapters.sort_by_key(|adapter| preference(&adapter.get_info()));
         let mut first_error = None;
         for adapter in &adapters {
             match check(adapter, allow_software).and_then(|()| Self::open(adapter)) {
-                Ok(gpu) => return Ok(gpu),
+                Ok(gpu) => {
+                    USED.get_or_init(|| instance);
+                    return Ok(gpu);
+                }
                 Err(error) => first_error = first_error.or(Some(error)),
             }
         }
