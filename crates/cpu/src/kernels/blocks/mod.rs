@@ -7,8 +7,8 @@
 //! with two floats a block and two small integers a group. A block's products are summed exactly,
 //! in integers, so the order of the work inside a block never shows in the result.
 //!
-//! A decoder takes a vector of rows at once, a row to a lane. It transposes their bytes while they are
-//! still packed, which costs less than transposing quants.
+//! A decoder takes a vector of rows at once, a row to a lane. It transposes their bytes while they
+//! are still packed, which costs less than transposing quants.
 
 /// Repeats a body for each of some constants. The compiler would keep a loop this large, and work
 /// out its shifts at run time.
