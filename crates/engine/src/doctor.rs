@@ -3,6 +3,6 @@
 pub use spillway_formats::{Encoding, Float};
 
 pub use crate::device::find as device;
-pub use crate::estimate::{Cached, Workload};
+pub use crate::estimate::{Cached, Supply, Workload};
 pub use crate::machine::Machine;
-pub use crate::probe::{Speeds, WEIGHT_BYTES, folder_disk};
+pub use crate::probe::{Speeds, WEIGHT_BYTES, folder_disk, fresh_memory};

@@ -1,6 +1,6 @@
 //! Predicted speeds, from what a model has to do and what this machine was measured to do.
 
-use crate::probe::{Speeds, WEIGHT_BYTES};
+use crate::probe::{self, Speeds, WEIGHT_BYTES};
 use crate::{Plan, Result, device};
 
 /// The prompt that the time to the first token is given for.
@@ -9,7 +9,7 @@ const PROMPT_TOKENS: usize = 1000;
 /// What a whole token reaches of the speeds of its matrix products alone: the rest goes to
 /// attention, routing and small matrices. docs/choosing.md checks them on the CPU.
 const DECODE_EFFICIENCY: f64 = 0.85;
-const PREFILL_EFFICIENCY: f64 = 0.65;
+const PREFILL_EFFICIENCY: f64 = 0.75;
 /// The share of the shorter of arithmetic and reading that hides behind the longer.
 const DECODE_OVERLAP: f64 = 0.2;
 const PREFILL_OVERLAP: f64 = 0.7;
@@ -62,15 +62,25 @@ pub struct Cached {
     pub behind_card: Option<f64>,
 }
 
+/// How fast the expert cache fills.
+#[derive(Clone, Copy, Debug)]
+pub struct Supply {
+    /// The reads of experts.
+    pub disk_bytes_per_second: f64,
+    /// The first use of the host's memory.
+    pub fresh_bytes_per_second: f64,
+}
+
 impl Workload {
     /// The speeds, if a prompt is read in chunks of so many tokens.
     pub fn estimate(
         &self,
         speeds: Speeds,
-        disk: f64,
+        supply: Supply,
         cached: Cached,
         chunk_tokens: usize,
     ) -> Estimate {
+        let disk = supply.disk_bytes_per_second;
         let overlapped = |a: f64, b: f64, overlap: f64| a + b - overlap * a.min(b);
         let fetch_seconds = |bytes: &dyn Fn(f64) -> f64| match cached.behind_card {
             None => bytes(cached.near) / disk,
@@ -88,8 +98,10 @@ impl Workload {
         // The first chunk reads every expert, and each later one those that are not cached.
         let later_chunks = (PROMPT_TOKENS.div_ceil(chunk_tokens) - 1) as f64;
         let multiply_adds = PROMPT_TOKENS as f64 * self.multiply_adds;
+        let fresh_bytes = self.expert_bytes * cached.behind_card.unwrap_or(cached.near);
         let first_token_seconds = overlapped(
-            multiply_adds / (speeds.multiply_adds_per_second * PREFILL_EFFICIENCY),
+            multiply_adds / (speeds.multiply_adds_per_second * PREFILL_EFFICIENCY)
+                + fresh_bytes / supply.fresh_bytes_per_second,
             fetch_seconds(&|share| self.expert_bytes * (1.0 + later_chunks * (1.0 - share))),
             PREFILL_OVERLAP,
         );
@@ -135,15 +147,38 @@ impl Estimate {
             near: share(plan.expert_slots()),
             behind_card: plan.gpu_memory_bytes().map(|_| share(plan.host_expert_slots())),
         };
+        let fresh_bytes_per_second = probe::fresh_memory(&plan.options, bytes)?;
+        let supply = Supply { disk_bytes_per_second, fresh_bytes_per_second };
         let speeds = Speeds::measure(device, encoding, bytes)?;
         let chunk_tokens = plan.prefill_chunk_tokens();
-        Ok(Workload::of(plan).estimate(speeds, disk_bytes_per_second, cached, chunk_tokens))
+        Ok(Workload::of(plan).estimate(speeds, supply, cached, chunk_tokens))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_first_prompt_waits_for_the_memory_that_its_cache_takes() {
+        let workload = Workload {
+            dense_bytes: 1e9,
+            expert_bytes: 20e9,
+            picked_share: 1.0 / 32.0,
+            multiply_adds: 2e9,
+        };
+        let speeds = Speeds {
+            weight_bytes_per_second: 30e9,
+            multiply_adds_per_second: 200e9,
+            card_bytes: None,
+        };
+        let supply = Supply { disk_bytes_per_second: 4e9, fresh_bytes_per_second: 1e9 };
+        let [small, large] = [0.1, 0.6].map(|near| {
+            let cached = Cached { near, behind_card: None };
+            workload.estimate(speeds, supply, cached, usize::MAX).first_token_seconds
+        });
+        assert!((large - small - 10.0).abs() < 1e-6, "{small} and {large}");
+    }
 
     /// The misses of Spillway's policy in docs/benchmarks.md.
     #[test]

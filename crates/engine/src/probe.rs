@@ -1,4 +1,4 @@
-//! Short measurements of a back end and of a disk, with the code that a model would run.
+//! Short measurements of a back end, of memory and of a disk, with the code that a model would run.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use spillway_formats::{Encoding, Extent, FileId, Matrix};
 use spillway_ops::{Device, Manifest, MatrixId, Rows, Shares};
-use spillway_store::{ExpertId, Files, Landing, Layout, PARTS, Store, pages};
+use spillway_store::{ExpertId, Files, Landing, Layout, PARTS, Region, Store, pages};
 
-use crate::{Error, ErrorKind, Model, Result};
+use crate::{Error, ErrorKind, Model, Options, Result, device};
 
 /// Far more than a processor's caches, and less than any real model's dense weights.
 pub const WEIGHT_BYTES: u64 = 192 << 20;
@@ -92,6 +92,24 @@ fn typical_seconds(mut round: impl FnMut() -> Result<()>) -> Result<f64> {
     }
     times.sort();
     Ok(times[times.len() / 2].as_secs_f64())
+}
+
+/// The bytes a second at which the system gives the threads new memory, from about `bytes` of it.
+/// In a virtual machine that hands its free pages back to its host, that can be slower than the
+/// disk. Pages that were freed a moment ago hide it, so this comes before the other measurements.
+pub fn fresh_memory(options: &Options, bytes: u64) -> Result<f64> {
+    const PAGE_BYTES: usize = 4096;
+    let threads = device::threads(options)?;
+    let share = (bytes as usize / threads).max(1).next_multiple_of(Region::GRAIN);
+    let (mut region, start) = (Region::new(threads * share)?, Instant::now());
+    std::thread::scope(|scope| {
+        region.chunks_mut(share).try_for_each(|part| {
+            let touch = || part.iter_mut().step_by(PAGE_BYTES).for_each(|byte| *byte = 1);
+            std::thread::Builder::new().spawn_scoped(scope, touch).map(drop)
+        })
+    })
+    .map_err(spillway_store::Error::Thread)?;
+    Ok(region.len() as f64 / start.elapsed().as_secs_f64())
 }
 
 /// The bytes a second at which a model's experts are read.

@@ -1,7 +1,7 @@
 //! The speeds to expect of the models that have short names, with no need for their files.
 
 use anyhow::Result;
-use spillway_engine::doctor::{Cached, Encoding, Float, Machine, Speeds, Workload};
+use spillway_engine::doctor::{Cached, Encoding, Float, Machine, Speeds, Supply, Workload};
 use spillway_engine::{Bytes, Estimate};
 
 use crate::output::line;
@@ -50,7 +50,7 @@ pub struct Engine {
 
 impl Known {
     /// None if the model does not fit.
-    fn estimate(&self, engine: &Engine, disk: f64, budget_bytes: f64) -> Option<Estimate> {
+    fn estimate(&self, engine: &Engine, supply: Supply, budget_bytes: f64) -> Option<Estimate> {
         let speeds = if self.is_quantized { engine.quantized } else { engine.floats };
         let share =
             |bytes: f64| (bytes > 0.0).then(|| (bytes / self.workload.expert_bytes).min(1.0));
@@ -63,11 +63,11 @@ impl Known {
                 behind_card: Some(share(host_bytes)?),
             },
         };
-        Some(self.workload.estimate(speeds, disk, cached, usize::MAX))
+        Some(self.workload.estimate(speeds, supply, cached, usize::MAX))
     }
 }
 
-pub fn show(machine: Machine, engines: &[Engine], disk: f64) -> Result<()> {
+pub fn show(machine: Machine, engines: &[Engine], supply: Supply) -> Result<()> {
     let budgets = BUDGETS_GB.map(|gigabytes| gigabytes * 1_000_000_000);
     let budgets = || budgets.into_iter().filter(|&bytes| bytes <= machine.total_bytes);
     line("\nExpected tokens a second, and seconds to the first token after a prompt of 1,000.")?;
@@ -75,7 +75,7 @@ pub fn show(machine: Machine, engines: &[Engine], disk: f64) -> Result<()> {
         let heading: String = budgets().map(|bytes| format!("{:>13}", Bytes(bytes))).collect();
         line(format_args!("\n{:14}{heading}", format!("{}, --memory", engine.name)))?;
         for model in KNOWN {
-            let cell = |bytes: u64| match model.estimate(engine, disk, bytes as f64) {
+            let cell = |bytes: u64| match model.estimate(engine, supply, bytes as f64) {
                 Some(Estimate { decode_tokens_per_second, first_token_seconds, .. }) => {
                     format!("{decode_tokens_per_second:7.1} {first_token_seconds:3.0} s")
                 }

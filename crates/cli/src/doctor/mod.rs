@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use clap::Args;
-use spillway_engine::doctor::{self, Machine, Speeds, WEIGHT_BYTES};
+use spillway_engine::doctor::{self, Machine, Speeds, Supply, WEIGHT_BYTES};
 use spillway_engine::{Backend, Bytes, Options};
 use spillway_hub::Hub;
 use spillway_store::pages;
@@ -61,6 +61,7 @@ pub fn doctor(arguments: &Doctor) -> Result<()> {
     if let Some(filter) = &arguments.self_test {
         return self_test::run(&found, &options, filter);
     }
+    let fresh_bytes_per_second = doctor::fresh_memory(&options, WEIGHT_BYTES)?;
     let mut engines = Vec::new();
     for (backend, name, description) in found {
         let measure =
@@ -92,7 +93,8 @@ pub fn doctor(arguments: &Doctor) -> Result<()> {
         free.unwrap_or_default()
     ))?;
     warn_of_disk(&folder, disk);
-    forecast::show(machine, &engines, disk)
+    let supply = Supply { disk_bytes_per_second: disk, fresh_bytes_per_second };
+    forecast::show(machine, &engines, supply)
 }
 
 /// The folder that models go to, or as much of its path as exists.
