@@ -22,7 +22,8 @@ pub enum Event<'a> {
     Text(&'a str),
     /// A call, once it is whole.
     ToolCall(&'a ToolCall),
-    /// One for each token of the answer's text, before that text, if [`Sampling::logprobs`] asks.
+    /// One for each token of the answer's text, before that text, if
+    /// [`crate::Sampling::logprobs`] asks.
     Logprobs(&'a Logprobs),
 }
 
@@ -45,7 +46,7 @@ pub struct Logprobs {
 pub enum FinishReason {
     /// The model ended it, or it reached a stop string.
     Stop,
-    /// It reached [`Sampling::max_tokens`] or the end of the context.
+    /// It reached [`crate::Sampling::max_tokens`] or the end of the context.
     Length,
     /// The caller stopped it.
     Cancelled,
@@ -69,11 +70,11 @@ pub struct Answer {
     pub stats: Stats,
     /// The calls that it made.
     pub tool_calls: Vec<ToolCall>,
-    /// The one of [`Sampling::stop`] that ended it.
+    /// The one of [`crate::Sampling::stop`] that ended it.
     pub stop_string: Option<String>,
     /// How many of its tokens were reasoning.
     pub reasoning_tokens: usize,
-    /// One for each token of the text, if [`Sampling::logprobs`] asks.
+    /// One for each token of the text, if [`crate::Sampling::logprobs`] asks.
     pub logprobs: Vec<Logprobs>,
 }
 

@@ -10,7 +10,8 @@ impl Store {
     }
 
     /// The start of the host memory that reads land in, for a device to import. Slot or staging
-    /// buffer `n` is at `n * slot_bytes`. It is aligned, and mapped, to a whole [`Region::GRAIN`].
+    /// buffer `n` is at `n * slot_bytes`. It is aligned, and mapped, to a whole
+    /// [`crate::Region::GRAIN`].
     pub fn memory(&self) -> *mut u8 {
         self.buffers.region.as_ptr()
     }
