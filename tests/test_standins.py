@@ -5,11 +5,16 @@ import math
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 from standin import gemma, qwen
 from standin.family import Options
+from standin.mixed import mixed_kind
+from standin.tensors import Kind, Matrix, stored_bytes
 
 ROOT = Path(__file__).resolve().parent.parent
 WHOLE = Options(layers=None, draft_head=False, ngram_rows=20_000_000)
@@ -39,7 +44,7 @@ def test_the_tensors_are_those_of_the_published_gguf(make, folder, form):
     [
         ("qwen3.6", 2, ["--draft-head"]),
         ("flash-next", 4, ["--ngram-rows", "100"]),
-        ("gemma4", 6, []),
+        ("gemma4", 6, ["--mixed-experts"]),
         ("gpt-oss-20b", 2, []),
     ],
 )
@@ -57,3 +62,20 @@ def test_the_shortest_one_runs(spillway, tmp_path, name, layers, flags):
     model.unlink()
     # Random weights do about as well as a blind guess among 200,000 tokens or more.
     assert 8 < math.log(report["perplexity"]) < 20
+
+
+def test_mixed_experts_come_in_three_sizes():
+    layer_bytes = Counter()
+    for tensor in qwen.model(qwen.QWEN36, WHOLE).tensors:
+        if tensor.name.endswith("_exps.weight"):
+            tensor.kind = mixed_kind(tensor, 40)
+            layer_bytes[tensor.name.split(".")[1]] += stored_bytes(tensor) // qwen.QWEN36.experts
+    assert Counter(layer_bytes.values()) == {1_769_472: 20, 2_039_808: 19, 2_555_904: 1}
+
+
+@pytest.mark.parametrize("kind", [Kind.Q4_K, Kind.Q5_K, Kind.Q6_K, Kind.Q8_0])
+def test_an_experts_weights_are_alike_in_every_encoding(kind):
+    (stored,) = Matrix("", (256, 512), 0.01, kind=kind).chunks(np.random.default_rng(0))
+    weights = gguf.dequantize(stored.reshape(256, -1), kind)
+    assert weights.std() == pytest.approx(0.01, rel=0.02)
+    assert abs(weights.mean()) < 1e-4

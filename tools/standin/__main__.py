@@ -7,6 +7,7 @@ from pathlib import Path
 
 from . import gemma, gpt_oss, qwen
 from .family import Model, Options
+from .mixed import mixed_kind
 from .tensors import Kind, Tensor, stored_bytes, write
 
 MODELS: dict[str, Callable[[Options], Model]] = {
@@ -37,6 +38,7 @@ def arguments() -> argparse.Namespace:
     add("--layers", type=int, help="fewer than the real model has, to fit a disk")
     add("--draft-head", action="store_true", help="add the draft layer of qwen3.6 or flash-next")
     add("--dense-8bit", action="store_true", help="Q8_0 in the layers, as popular GGUFs have")
+    add("--mixed-experts", action="store_true", help="experts of three sizes, by layer")
     add("--ngram-rows", type=int, default=20_000_000, help="for each head of flash-next's table")
     add(
         "--hollow",
@@ -53,6 +55,8 @@ def arguments() -> argparse.Namespace:
         parser.error(f"--ngram-rows must be from 1 to {MAXIMUM_NGRAM_ROWS}")
     if given.draft_head and given.model not in ("qwen3.6", "flash-next"):
         parser.error(f"{given.model} has no draft head")
+    if given.mixed_experts and given.model.startswith("gpt-oss"):
+        parser.error(f"{given.model}'s experts are always MXFP4")
     if given.output.exists():
         parser.error(f"{given.output} exists. Remove it, or give another path")
     return given
@@ -65,6 +69,8 @@ def main() -> None:
         in_layer = tensor.name.startswith("blk.") and part(tensor) == "other"
         if given.dense_8bit and in_layer and tensor.kind in (Kind.Q4_0, Kind.Q4_K):
             tensor.kind = Kind.Q8_0
+        if given.mixed_experts and part(tensor) == "experts":
+            tensor.kind = mixed_kind(tensor, model.settings["block_count"])
     metadata = {"general.name": f"{given.model} stand-in (random weights)"} | model.tokenizer
     metadata |= {f"{model.architecture}.{key}": value for key, value in model.settings.items()}
     holes = {tensor.name for tensor in model.tensors if part(tensor) in given.hollow}

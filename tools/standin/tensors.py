@@ -31,11 +31,13 @@ class Quants:
 QUANTS = {
     Kind.Q4_0: Quants(2, 4.64, 7),
     Kind.Q4_K: Quants(16, 4.61, 7.5),
+    Kind.Q5_K: Quants(16, 9.23, 15.5),
+    Kind.Q6_K: Quants(0, 18.5, 31),
     Kind.Q8_0: Quants(2, 73.9, -1),
     Kind.IQ4_NL: Quants(2, 67.5, 113),
     Kind.MXFP4: Quants(1, 5.85, -12),
 }
-# Q4_K's eight multipliers and eight minimums, all one.
+# Q4_K's and Q5_K's eight multipliers and eight minimums, all one.
 UNIT_GROUPS = [1] * 8 + [0x11] * 4
 
 
@@ -118,9 +120,14 @@ def blocks(
         scales[:, : BIAS_COLUMNS // weights] = level[:, None] / quants.all_bits_set
         stored[:, : BIAS_COLUMNS // weights, quants.header_bytes :] = 0xFF
     halves = stored.view("<f2")
+    if kind == Kind.Q6_K:
+        # Its sixteen multipliers and its scale follow the quants.
+        stored[..., -18:-2], halves[..., -1] = 1, scales
+        return stored
     halves[..., 0] = scales
-    if kind == Kind.Q4_K:
-        halves[..., 1] = 7.5 * scales
+    if kind in (Kind.Q4_K, Kind.Q5_K):
+        # The minimum is half of the quants' range.
+        halves[..., 1] = quants.all_bits_set * scales
         stored[..., 4:16] = UNIT_GROUPS
     return stored
 
