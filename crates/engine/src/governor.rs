@@ -158,7 +158,7 @@ fn govern(runner: &mut Runner, backend: &str, idle_release: Option<Duration>) {
     ration.idle_release.get_or_init(|| idle_release);
     // A processor's pass can take minutes. A GPU's is short, and keeps its own table of the slots.
     if backend == "cpu" {
-        runner.backend.store().limit_by(move || match ration.withheld_bytes() {
+        runner.limit_cache(move || match ration.withheld_bytes() {
             0 => usize::MAX,
             _ => ration.slots(ration.room_bytes.load(Relaxed), &costs),
         });

@@ -1,11 +1,12 @@
 //! A back end and its sequences: passes through the model, and state in and out.
 
 use std::ops::{ControlFlow, Range};
+use std::path::Path;
 use std::sync::Arc;
 
 use spillway_models::{ImageSpan, Pass, Run};
 use spillway_ops::{Backend, MOST_SEQUENCES, MixtureId, Operations, SequenceId, Shares};
-use spillway_store::Files;
+use spillway_store::{Counters, Files};
 
 use crate::arena::{Arena, Demand, LOGIT_ROWS, decoded_rows};
 use crate::profile::{Profile, timed};
@@ -277,6 +278,34 @@ impl Runner {
             self.backend.restore(to, id, part.positions(), bytes)?;
         }
         Ok(())
+    }
+
+    /// The expert cache's hits and misses so far.
+    pub fn counters(&mut self) -> Counters {
+        self.backend.store().counters()
+    }
+
+    /// For each expert, layer after layer: how hot it is, and whether it is cached.
+    pub fn heat(&mut self) -> impl Iterator<Item = (u16, bool)> {
+        self.backend.store().heat()
+    }
+
+    /// Favours the experts that had this heat in an earlier run.
+    pub fn recall_heat(&mut self, heat: impl Iterator<Item = u16>) {
+        self.backend.store().recall(heat);
+    }
+
+    /// Lets `slots` shrink the expert cache in the middle of a pass.
+    pub fn limit_cache(&mut self, slots: impl Fn() -> usize + Send + 'static) {
+        self.backend.store().limit_by(slots);
+    }
+
+    pub fn start_trace(&mut self, path: &Path) -> Result<()> {
+        Ok(self.backend.store().start_trace(path)?)
+    }
+
+    pub fn finish_trace(&mut self) -> Result<()> {
+        Ok(self.backend.store().finish_trace()?)
     }
 
     /// Reads the hottest experts into the cache's empty slots, for as long as `go_on` says.

@@ -183,12 +183,12 @@ impl Session {
 
     /// Records which experts each token picks from now on, for `spillway replay`.
     pub fn start_trace(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        Ok(self.conversations.runner.backend.store().start_trace(path.as_ref())?)
+        self.conversations.runner.start_trace(path.as_ref())
     }
 
     /// Closes the trace, and reports a write that failed.
     pub fn finish_trace(&mut self) -> Result<()> {
-        Ok(self.conversations.runner.backend.store().finish_trace()?)
+        self.conversations.runner.finish_trace()
     }
 
     /// Times the phases of every pass from now on.

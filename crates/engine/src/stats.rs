@@ -54,7 +54,7 @@ pub struct Mark {
 
 impl Mark {
     pub fn now(runner: &mut Runner, tokens: usize) -> Self {
-        let (experts, disk_bytes) = (runner.backend.store().counters(), runner.files.bytes_read());
+        let (experts, disk_bytes) = (runner.counters(), runner.files.bytes_read());
         Self { time: Instant::now(), tokens, experts, disk_bytes }
     }
 

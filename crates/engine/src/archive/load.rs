@@ -122,10 +122,7 @@ impl Archive {
         }
         record.verify()?;
         if part == Part::Recurrent {
-            runner
-                .backend
-                .store()
-                .recall(lead.as_chunks().0.iter().copied().map(u16::from_le_bytes));
+            runner.recall_heat(lead.as_chunks().0.iter().copied().map(u16::from_le_bytes));
         }
         Ok(())
     }

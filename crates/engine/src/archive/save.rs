@@ -145,9 +145,7 @@ impl Archive {
                 .iter()
                 .flat_map(|token| token.to_le_bytes())
                 .collect(),
-            Kind::Snapshot => {
-                runner.backend.store().heat().flat_map(|(heat, _)| heat.to_le_bytes()).collect()
-            }
+            Kind::Snapshot => runner.heat().flat_map(|(heat, _)| heat.to_le_bytes()).collect(),
         };
         let partial = self.folder.begin_file()?;
         let mut record = Record::create(partial.as_file(), label)?;

@@ -261,15 +261,14 @@ impl Scheduler {
         if rows.is_empty() {
             return Ok(Work::default());
         }
-        let (before, mut written) =
-            (self.session.conversations.runner.backend.store().counters(), 0);
+        let (before, mut written) = (self.session.conversations.runner.counters(), 0);
         if is_alone {
             written = batch[0].write_alone(&mut self.session, rows[0].1)?;
         } else {
             self.session
                 .decode(rows.into_iter(), &mut |row, logits| written += batch[row].write(logits))?;
         }
-        let after = self.session.conversations.runner.backend.store().counters();
+        let after = self.session.conversations.runner.counters();
         Ok(Work {
             generated_tokens: written,
             decode_tokens: written,

@@ -127,13 +127,12 @@ impl Status {
         self.withheld_bytes = arena.ration.withheld_of_room();
         self.record_reads(runner.files.bytes_read());
 
-        let store = runner.backend.store();
-        self.layers = store.layout().layers();
+        self.layers = arena.model.network().manifest().mixtures.len();
         // The root spreads out the many lukewarm experts.
         let shade =
             |(heat, is_cached): (u16, bool)| if is_cached { heat.isqrt().max(1) as u8 } else { 0 };
         self.expert_heat.clear();
-        self.expert_heat.extend(store.heat().map(shade));
+        self.expert_heat.extend(runner.heat().map(shade));
         self.cached_experts = self.expert_heat.iter().filter(|&&shade| shade > 0).count();
     }
 }
