@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use spillway_cpu::{Cpu, memory_bytes_per_second};
 use spillway_formats::{Encoding, Float};
-use spillway_ops::{Device, MatrixId, Result, Rows, Shares};
+use spillway_ops::{Device, MatrixId, Operation, Result, Rows, Shares};
 use spillway_reference::conformance::Weights;
 use spillway_store::Region;
 
@@ -54,7 +54,10 @@ fn measure(encoding: Encoding, threads: usize, memory: &[u8]) -> Result<[f64; 4]
     backend.write(x(PROMPT_TOKENS), &weights.floats(PROMPT_TOKENS * COLUMNS, 1.0));
     let mut seconds_each = |tokens, matrices| {
         let start = Instant::now();
-        (0..matrices).for_each(|copy| backend.project(out(tokens), x(tokens), MatrixId(copy)));
+        for matrix in (0..matrices).map(MatrixId) {
+            let product = Operation::Project { out: out(tokens), x: x(tokens), matrix };
+            backend.run(product).expect("a product cannot fail");
+        }
         start.elapsed().as_secs_f64() / matrices as f64
     };
     let mut rounds = [(); ROUNDS].map(|()| {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use spillway_formats::{Encoding, Float, Matrix};
 use spillway_ops::{
-    Attention, Backend, Convolution, GatedDelta, Lookahead, Manifest, MatrixId, MixtureId, Norm,
-    Operations, Result, Rows, Rowwise, Selection, SequenceId, Shares, State, StateId,
+    Attention, Backend, Convolution, Factor, GatedDelta, Lookahead, Manifest, MatrixId, MixtureId,
+    Norm, Operation, Operations, Result, Rows, Selection, SequenceId, Shares, State, StateId,
 };
 use spillway_store::{ExpertId, Files, Landing, Region, Store};
 
@@ -46,8 +46,8 @@ pub struct CpuBackend<S> {
     routed: MixtureId,
     routing: Routing,
     lookahead: Lookahead,
-    /// The last mixture of a pass. A draft head's comes after it, and is never anticipated.
-    last_layer: usize,
+    /// The layers that this pass has been told to prefetch. A draft's has none, and is not timed.
+    prefetched_layers: usize,
 }
 
 impl<S: Isa> CpuBackend<S> {
@@ -76,7 +76,7 @@ impl<S: Isa> CpuBackend<S> {
             layers: manifest.mixtures.iter().map(Experts::of).collect(),
             routed: MixtureId(0),
             lookahead: Lookahead::default(),
-            last_layer: 0,
+            prefetched_layers: 0,
         }))
     }
 
@@ -107,17 +107,6 @@ impl<S: Isa> CpuBackend<S> {
         let row = |token: usize, x: &mut [f32]| kernel(x, &y[token * width..][..width]);
         self.pool.for_each_row(Grid::new(x, width), width, row);
     }
-}
-
-impl<S: Isa> Operations for CpuBackend<S> {
-    fn write(&mut self, rows: Rows, floats: &[f32]) {
-        self.scratch.as_mut()[rows.floats()].copy_from_slice(floats);
-    }
-
-    fn read(&mut self, rows: Rows, floats: &mut [f32]) -> Result<()> {
-        floats.copy_from_slice(&self.scratch.as_mut()[rows.floats()]);
-        Ok(())
-    }
 
     fn rms_norm(&mut self, out: Rows, x: Rows, norm: Norm) {
         let (width, [out, x]) = (x.width, self.scratch.split([out, x]));
@@ -141,25 +130,11 @@ impl<S: Isa> Operations for CpuBackend<S> {
         project(self.isa, &mut self.pool, &mut [], (out, x), weights, || {});
     }
 
-    fn add_scaled(&mut self, x: Rows, y: Rows, scale: f32) {
-        let isa = self.isa;
-        self.combine(x, y, |x, y| add_scaled(isa, x, y, scale));
-    }
-
-    fn swiglu(&mut self, gate: Rows, up: Rows) {
-        let isa = self.isa;
-        self.combine(gate, up, |gate, up| swiglu(isa, gate, up));
-    }
-
     fn add_gated(&mut self, x: Rows, y: Rows, gate: Rows) {
         let (width, [x, y, gate]) = (x.width, self.scratch.split([x, y, gate]));
         self.pool.for_each_row(Grid::new(x, width), width, |token, x| {
             add_scaled(self.isa, x, &y[token * width..][..width], sigmoid(gate[token]));
         });
-    }
-
-    fn rowwise(&mut self, x: Rows, operation: Rowwise) {
-        rowwise::run((self.isa, &mut self.pool, &self.dense), &mut self.scratch, x, operation);
     }
 
     fn select(&mut self, out: Rows, operation: &Selection) {
@@ -214,12 +189,9 @@ impl<S: Isa> Operations for CpuBackend<S> {
         convolve((self.isa, &mut self.pool), operation, (weights, history), (out, input));
     }
 
-    fn anticipate(&mut self, mixture: MixtureId, x: Rows, norm: Option<Norm>, router: MatrixId) {
+    fn prefetch(&mut self, mixture: MixtureId, x: Rows, norm: Option<Norm>, router: MatrixId) {
         let Experts { count, per_token, .. } = self.layers[mixture.0];
-        self.last_layer = self.last_layer.max(mixture.0);
-        if mixture.0 == 0 {
-            self.lookahead.begin_pass(self.store.reads(), x.count);
-        }
+        self.prefetched_layers += 1;
         self.commit_slots(count.min(x.count * per_token));
         if x.count * per_token >= PICKS_FOR_ALL * count {
             self.store.anticipate(mixture.0, 0..count as ExpertId);
@@ -234,22 +206,65 @@ impl<S: Isa> Operations for CpuBackend<S> {
         }
     }
 
-    fn route(&mut self, mixture: MixtureId, logits: Rows) -> Result<()> {
+    fn route(&mut self, mixture: MixtureId, logits: Rows) {
         let Experts { count, per_token, normalize, .. } = self.layers[mixture.0];
         self.routing.route(&self.scratch.as_mut()[logits.floats()], count, per_token, normalize);
         self.store.request(mixture.0, &self.routing.picks, per_token);
         self.routed = mixture;
-        Ok(())
     }
 
     fn mix(&mut self, residual: Rows, x: Rows, scale: f32) -> Result<()> {
         let [residual, x] = self.scratch.split([residual, x]);
         let machine = (self.isa, &mut self.pool, &mut self.store, &self.dense);
         let experts = &self.layers[self.routed.0];
-        experts.mix(machine, self.workspace.as_mut(), &self.routing, (residual, x), scale)?;
-        if self.routed.0 == self.last_layer {
-            self.lookahead.end_pass(self.store.reads(), self.layers.len());
+        experts.mix(machine, self.workspace.as_mut(), &self.routing, (residual, x), scale)
+    }
+}
+
+impl<S: Isa> Operations for CpuBackend<S> {
+    fn run(&mut self, operation: Operation) -> Result<()> {
+        let isa = self.isa;
+        match operation {
+            Operation::BeginPass { tokens } => {
+                self.prefetched_layers = 0;
+                self.lookahead.begin_pass(self.store.reads(), tokens);
+            }
+            Operation::EndPass if self.prefetched_layers == 0 => {}
+            Operation::EndPass => {
+                self.lookahead.end_pass(self.store.reads(), self.prefetched_layers)
+            }
+            Operation::RmsNorm { out, x, norm } => self.rms_norm(out, x, norm),
+            Operation::Project { out, x, matrix } => self.project(out, x, matrix),
+            Operation::Product { out, x, weights } => self.product(out, x, weights),
+            Operation::Add { x, y, factor: Factor::Scale(scale) } => {
+                self.combine(x, y, |x, y| add_scaled(isa, x, y, scale));
+            }
+            Operation::Add { x, y, factor: Factor::Gate(gate) } => self.add_gated(x, y, gate),
+            Operation::Swiglu { gate, up } => {
+                self.combine(gate, up, |gate, up| swiglu(isa, gate, up))
+            }
+            Operation::Rowwise(x, rowwise) => {
+                rowwise::run((isa, &mut self.pool, &self.dense), &mut self.scratch, x, rowwise);
+            }
+            Operation::Select(out, selection) => self.select(out, &selection),
+            Operation::Attend(out, attention) => self.attend(out, &attention),
+            Operation::GatedDelta(out, delta) => self.gated_delta(out, &delta),
+            Operation::Convolve(out, convolution) => self.convolve(out, &convolution),
+            Operation::Prefetch { mixture, x, norm, router } => {
+                self.prefetch(mixture, x, norm, router)
+            }
+            Operation::Route { mixture, logits } => self.route(mixture, logits),
+            Operation::Mix { residual, x, scale } => self.mix(residual, x, scale)?,
         }
+        Ok(())
+    }
+
+    fn write(&mut self, rows: Rows, floats: &[f32]) {
+        self.scratch.as_mut()[rows.floats()].copy_from_slice(floats);
+    }
+
+    fn read(&mut self, rows: Rows, floats: &mut [f32]) -> Result<()> {
+        floats.copy_from_slice(&self.scratch.as_mut()[rows.floats()]);
         Ok(())
     }
 }

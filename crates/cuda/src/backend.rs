@@ -1,4 +1,4 @@
-//! A loaded model. Operations become tasks, tasks launches, and a decode's launches graphs.
+//! A loaded model. Operations are fused and become launches, and a decode's launches graphs.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -6,23 +6,31 @@ use std::time::Duration;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use spillway_ops::{
-    Attention, Backend, Convolution, Error, GatedDelta, Manifest, MatrixId, MixtureId, Norm,
-    Operations, Result, Rows, Rowwise, Selection, SequenceId, Shares, StateId,
+    Backend, Error, Fuser, Manifest, MixtureId, Operation, Operations, Pattern, Result, Rows,
+    SequenceId, Shares, StateId,
 };
 use spillway_store::{ExpertId, Files, Store};
 
 use crate::driver::Card;
 use crate::footprint::Footprint;
-use crate::fusion::{Task, Tasks};
-use crate::kernels::elementwise::{Change, Strided};
+use crate::kernels::elementwise::Strided;
 use crate::kernels::{FEW_TOKENS, Launcher};
 use crate::mixer::Mixer;
+
+const FUSIONS: &[Pattern] = &[
+    Pattern::NormAndProducts,
+    Pattern::ProductAndSum,
+    Pattern::ProductBeforeRoute { most_tokens: FEW_TOKENS },
+    Pattern::RouteAndSwiglu,
+    Pattern::SharedExpertInMix { most_tokens: FEW_TOKENS },
+    Pattern::TokenMixerBatch { most_tokens: FEW_TOKENS },
+];
 
 pub struct Loaded {
     // First, so that the card is done before the mixer's memory goes.
     launcher: Launcher,
     mixer: Mixer,
-    tasks: Tasks,
+    fuser: Fuser,
     footprint: Footprint,
 }
 
@@ -39,30 +47,47 @@ impl Loaded {
         Ok(Self {
             launcher: Launcher::new(card, manifest, &footprint, &files, ceiling, progress)?,
             mixer: Mixer::new(card, manifest, &footprint, files, ceiling, host_slots)?,
-            tasks: Tasks::default(),
+            fuser: Fuser::new(FUSIONS),
             footprint,
         })
     }
 
-    /// Turns the tasks into launches. Nothing can join them after this.
-    fn lower(&mut self) {
-        for task in self.tasks.0.drain(..) {
-            match task {
-                Task::Products(products) => self.launcher.products(&products),
-                Task::Change(change) => self.launcher.change(change),
-                Task::Rowwise(x, operation) => self.launcher.rowwise(x, operation),
-                Task::ScratchProduct { out, x, weights } => {
-                    self.launcher.scratch_product(out, x, weights)
+    /// Turns the queued operations into launches. Nothing can join them after this.
+    fn lower(&mut self) -> Result<()> {
+        let Self { launcher, mixer, fuser, .. } = self;
+        fuser.drain(|fused| {
+            match fused.main() {
+                Operation::BeginPass { tokens } => mixer.begin_pass(launcher, tokens)?,
+                Operation::EndPass => mixer.end_pass(),
+                Operation::RmsNorm { .. } | Operation::Project { .. } => {
+                    launcher.products(&fused.products());
                 }
-                Task::Select(out, selection) => self.launcher.select(out, &selection),
-                Task::Convolve(out, convolution) => self.launcher.convolve(out, &convolution),
-                Task::Attend(out, attention, calls) => {
-                    self.launcher.attend(out, &attention, &calls)
+                Operation::Product { out, x, weights } => launcher.scratch_product(out, x, weights),
+                Operation::Add { x, y, factor } => launcher.add(x, y, factor),
+                Operation::Swiglu { gate, up } => launcher.swiglu(gate, up),
+                Operation::Rowwise(x, rowwise) => launcher.rowwise(x, rowwise),
+                Operation::Select(out, selection) => launcher.select(out, &selection),
+                Operation::Attend(out, attention) => launcher.attend(out, &attention, fused),
+                Operation::GatedDelta(out, delta) => launcher.gated_delta(out, &delta, fused),
+                Operation::Convolve(out, convolution) => launcher.convolve(out, &convolution),
+                Operation::Prefetch { mixture, x, norm, router } => {
+                    mixer.anticipate(mixture.0, x, norm, router);
                 }
-                Task::Delta(out, delta, calls) => self.launcher.gated_delta(out, &delta, &calls),
-                Task::Route(route, rider) => self.launcher.route(&route, rider),
+                Operation::Route { mixture, logits } => {
+                    launcher.route(&mixer.route(mixture.0, logits), fused.swiglu());
+                }
+                Operation::Mix { residual, x, scale } => {
+                    mixer.mix(launcher, residual, x, scale, fused.shared_expert())?;
+                }
             }
-        }
+            Ok(())
+        })
+    }
+
+    /// The same between operations, when only the card can fail. A later call reports that.
+    fn flush(&mut self) {
+        let lowered = self.lower();
+        self.launcher.queue.note(lowered);
     }
 
     /// Makes a failure of the card last. A copy that was refused leaves a slot that only seems full.
@@ -77,16 +102,27 @@ impl Loaded {
 
     /// Waits for everything, and gives the store the picks that it has not seen.
     fn settle(&mut self) -> Result<()> {
-        self.lower();
+        self.flush();
         self.launcher.queue.finish()?;
         self.mixer.settle(&self.launcher.queue.stream)
     }
 }
 
 impl Operations for Loaded {
+    fn run(&mut self, operation: Operation) -> Result<()> {
+        if !operation.involves_host() {
+            self.fuser.push(operation);
+            return Ok(());
+        }
+        self.guarded(|this| {
+            this.fuser.push(operation);
+            this.lower()
+        })
+    }
+
     fn write(&mut self, rows: Rows, floats: &[f32]) {
         assert_eq!(floats.len(), rows.floats().len());
-        self.lower();
+        self.flush();
         let to = self.launcher.floats(rows);
         self.launcher.queue.upload(to, cast_slice(floats));
         // The card copies a long chunk's embeddings while the host reads the next ones.
@@ -98,7 +134,7 @@ impl Operations for Loaded {
     fn read(&mut self, rows: Rows, floats: &mut [f32]) -> Result<()> {
         self.guarded(|this| {
             assert_eq!(floats.len(), rows.floats().len());
-            this.lower();
+            this.flush();
             this.launcher.submit(rows.count);
             this.launcher.queue.check()?;
             // While the card is still busy.
@@ -106,72 +142,6 @@ impl Operations for Loaded {
             let from = Strided::packed(this.launcher.floats(rows));
             this.launcher.queue.download(from, cast_slice_mut(floats))?;
             this.settle()
-        })
-    }
-
-    fn rms_norm(&mut self, out: Rows, x: Rows, norm: Norm) {
-        self.tasks.rms_norm(out, x, norm);
-    }
-
-    fn project(&mut self, out: Rows, x: Rows, matrix: MatrixId) {
-        self.tasks.project(out, x, matrix);
-    }
-
-    fn product(&mut self, out: Rows, x: Rows, weights: Rows) {
-        self.tasks.0.push(Task::ScratchProduct { out, x, weights });
-    }
-
-    fn add_scaled(&mut self, x: Rows, y: Rows, scale: f32) {
-        self.tasks.change(Change::AddScaled { x, y, scale });
-    }
-
-    fn swiglu(&mut self, gate: Rows, up: Rows) {
-        self.tasks.change(Change::Swiglu { gate, up });
-    }
-
-    fn add_gated(&mut self, x: Rows, y: Rows, gate: Rows) {
-        self.tasks.change(Change::AddGated { x, y, gate });
-    }
-
-    fn rowwise(&mut self, x: Rows, operation: Rowwise) {
-        self.tasks.0.push(Task::Rowwise(x, operation));
-    }
-
-    fn select(&mut self, out: Rows, selection: &Selection) {
-        self.tasks.0.push(Task::Select(out, *selection));
-    }
-
-    fn attend(&mut self, out: Rows, attention: &Attention) {
-        self.tasks.attend(out, attention);
-    }
-
-    fn gated_delta(&mut self, out: Rows, delta: &GatedDelta) {
-        self.tasks.gated_delta(out, delta);
-    }
-
-    fn convolve(&mut self, out: Rows, convolution: &Convolution) {
-        self.tasks.0.push(Task::Convolve(out, *convolution));
-    }
-
-    fn anticipate(&mut self, mixture: MixtureId, x: Rows, norm: Option<Norm>, router: MatrixId) {
-        self.mixer.anticipate(mixture.0, x, norm, router);
-    }
-
-    fn route(&mut self, mixture: MixtureId, logits: Rows) -> Result<()> {
-        self.guarded(|this| {
-            if this.mixer.must_settle_before(mixture.0) {
-                this.settle()?;
-            }
-            this.tasks.0.push(Task::Route(this.mixer.route(mixture.0, logits), None));
-            this.launcher.queue.check()
-        })
-    }
-
-    fn mix(&mut self, residual: Rows, x: Rows, scale: f32) -> Result<()> {
-        self.guarded(|this| {
-            let shared = this.tasks.take_shared(residual, x);
-            this.lower();
-            this.mixer.mix(&mut this.launcher, residual, x, scale, shared)
         })
     }
 }
@@ -194,7 +164,7 @@ impl Backend for Loaded {
         positions: Range<usize>,
         bytes: &mut [u8],
     ) -> Result<()> {
-        self.lower();
+        self.flush();
         let from = self.launcher.states.locate(sequence, state, positions, bytes.len());
         self.launcher.queue.download(from, bytes)
     }
@@ -206,14 +176,14 @@ impl Backend for Loaded {
         positions: Range<usize>,
         bytes: &[u8],
     ) -> Result<()> {
-        self.lower();
+        self.flush();
         let to = self.launcher.states.locate(sequence, state, positions, bytes.len());
         self.launcher.queue.upload_rows(to, bytes);
         self.launcher.queue.finish()
     }
 
     fn start(&mut self) {
-        self.lower();
+        self.flush();
         self.launcher.queue.submit_recurring();
     }
 

@@ -40,6 +40,10 @@ impl Foresight {
         self.stream = Some((layer, x));
     }
 
+    pub fn has_heard(&self) -> bool {
+        self.stream.is_some()
+    }
+
     /// Forgets the pass. The card must be idle.
     pub fn abandon(&mut self) {
         (self.stream, self.awaited) = (None, None);

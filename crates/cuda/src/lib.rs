@@ -6,7 +6,6 @@ mod device;
 mod driver;
 mod footprint;
 mod foresight;
-mod fusion;
 mod kernels;
 mod mixer;
 mod picks;

@@ -8,13 +8,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use spillway_ops::{Grouping, Manifest, MatrixId, Norm, Result, Rows, Shares};
+use spillway_ops::{Grouping, Manifest, MatrixId, Norm, Result, Rows, SharedExpert, Shares};
 use spillway_store::{ExpertId, Files};
 
 use crate::driver::{Address, Card, Pinned, Stream};
 use crate::footprint::{Footprint, slot_offsets};
 use crate::foresight::Foresight;
-use crate::fusion::Shared;
 use crate::kernels::experts::{FEW_JOB_ROWS, Job, MOST_JOBS, Route, Shape};
 use crate::kernels::product::MATMUL_TOKENS;
 use crate::kernels::{FEW_TOKENS, Launcher};
@@ -46,8 +45,8 @@ pub struct Mixer {
     order: Vec<u32>,
     grouping: Grouping,
     foresight: Foresight,
-    /// The last layer that has been mixed since the card and the bus were idle.
-    mixed: Option<usize>,
+    /// Whether a layer has been mixed since the card and the bus were idle.
+    has_mixed: bool,
     /// The one that waits for its `mix`, and those of resident layers.
     routed: Option<Routed>,
     uncollected: Vec<Routed>,
@@ -77,7 +76,7 @@ impl Mixer {
             order: Vec::with_capacity(ceiling.tokens * footprint.per_token),
             grouping: Grouping::with_capacity(layout.layer_experts()),
             foresight: Foresight::new(card, layout, footprint.per_token)?,
-            mixed: None,
+            has_mixed: false,
             routed: None,
             uncollected: Vec::with_capacity(layout.layers()),
             wave: Vec::with_capacity(layout.layer_experts()),
@@ -87,27 +86,34 @@ impl Mixer {
         })
     }
 
-    /// Whether an earlier router may still write where this layer's would, or a guess at its
-    /// experts still be on its way.
-    pub fn must_settle_before(&self, layer: usize) -> bool {
-        self.routed.is_some() || self.mixed >= Some(layer)
+    /// Waits if an earlier pass's routers may still write where this one's will, or its prefetched
+    /// experts still be on their way.
+    pub fn begin_pass(&mut self, launcher: &mut Launcher, tokens: usize) -> Result<()> {
+        if self.routed.take().is_some() || self.has_mixed {
+            launcher.queue.finish()?;
+            self.settle(&launcher.queue.stream)?;
+        }
+        self.foresight.lookahead.begin_pass(self.tiers.copied_experts, tokens);
+        Ok(())
     }
 
-    /// Ends a pass. The card must be idle.
+    /// A pass that prefetches nothing, like a draft's, is not timed.
+    pub fn end_pass(&mut self) {
+        if self.foresight.has_heard() {
+            self.foresight.lookahead.end_pass(self.tiers.copied_experts, self.shapes.len());
+        }
+    }
+
+    /// The card must be idle.
     pub fn settle(&mut self, stream: &Stream) -> Result<()> {
         self.collect_resident(stream)?;
         self.tiers.settle()?;
         self.foresight.abandon();
-        if self.mixed.take().is_some() {
-            self.foresight.lookahead.end_pass(self.tiers.copied_experts, self.shapes.len());
-        }
+        self.has_mixed = false;
         Ok(())
     }
 
     pub fn anticipate(&mut self, layer: usize, x: Rows, norm: Option<Norm>, router: MatrixId) {
-        if layer == 0 {
-            self.foresight.lookahead.begin_pass(self.tiers.copied_experts, x.count);
-        }
         self.foresight.hear(layer, x, norm, router);
     }
 
@@ -166,14 +172,14 @@ impl Mixer {
         residual: Rows,
         x: Rows,
         scale: f32,
-        shared: Shared,
+        shared: SharedExpert,
     ) -> Result<()> {
         let routed @ Routed { layer, tokens, resident } =
             self.routed.take().expect("`route` comes first");
         assert!(x.count == tokens && residual.count == tokens);
         let shape = self.shapes[layer];
         launcher.start_experts(&shape, x, self.table(layer).1, shared.down);
-        self.mixed = Some(layer);
+        self.has_mixed = true;
         if resident {
             self.uncollected.push(routed);
         } else {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use spillway_formats::{Encoding, Extent, FileId, Matrix};
-use spillway_ops::{Device, Manifest, MatrixId, Rows, Shares};
+use spillway_ops::{Device, Manifest, MatrixId, Operation, Rows, Shares};
 use spillway_store::{ExpertId, Files, Landing, Layout, PARTS, Region, Store, pages};
 
 use crate::{Error, ErrorKind, Model, Options, Result, device};
@@ -67,9 +67,12 @@ impl Speeds {
         backend.write(rows(0, PROMPT_TOKENS), &vec![1.0; floats]);
         let mut products_per_second = |tokens: usize, count: usize| {
             let seconds = typical_seconds(|| {
-                (0..count).for_each(|id| {
-                    backend.project(rows(floats, tokens), rows(0, tokens), MatrixId(id))
-                });
+                let (out, x) = (rows(floats, tokens), rows(0, tokens));
+                backend.run(Operation::BeginPass { tokens })?;
+                for matrix in (0..count).map(MatrixId) {
+                    backend.run(Operation::Project { out, x, matrix })?;
+                }
+                backend.run(Operation::EndPass)?;
                 Ok(backend.read(Rows { start: floats, count: 1, width: 1 }, &mut [0.0])?)
             });
             seconds.map(|seconds| count as f64 / seconds)

@@ -4,8 +4,7 @@ use std::time::Instant;
 
 use spillway_models::Pass;
 use spillway_ops::{
-    Attention, Backend, Convolution, Error, GatedDelta, Manifest, MatrixId, MixtureId, Norm,
-    Operations, Result, Rows, Rowwise, Selection, State,
+    Attention, Backend, Error, Manifest, MixtureId, Operation, Operations, Result, Rows, State,
 };
 use spillway_store::Counters;
 
@@ -42,7 +41,7 @@ pub struct Phases {
     pub attention: Phase,
     /// The recurrence of gated delta layers.
     pub recurrence: Phase,
-    /// Picking experts, guessing them, and starting their reads.
+    /// Picking experts, prefetching them, and starting their reads.
     pub routing: Phase,
     /// Waiting for the disk. Its bytes are left to [`crate::Stats`], since reads overlap the rest.
     pub disk_wait: Phase,
@@ -123,101 +122,80 @@ impl Timed<'_> {
         result
     }
 
-    fn count(&mut self, pick: Pick, bytes: usize, multiply_adds: usize) {
-        let phase = pick(self.phases);
-        phase.bytes += bytes as u64;
-        phase.multiply_adds += multiply_adds as u64;
+    fn phase(&self, operation: Operation) -> Pick {
+        match operation {
+            Operation::Project { .. } if self.is_head => |all| &mut all.head,
+            Operation::Project { .. } | Operation::Product { .. } => |all| &mut all.dense,
+            Operation::Select(..) | Operation::Attend(..) => |all| &mut all.attention,
+            Operation::GatedDelta(..) | Operation::Convolve(..) => |all| &mut all.recurrence,
+            Operation::Prefetch { .. } | Operation::Route { .. } => |all| &mut all.routing,
+            Operation::Mix { .. } => |all| &mut all.experts,
+            _ => |all| &mut all.other,
+        }
+    }
+
+    /// The bytes and the multiply-adds of an operation that has just run.
+    fn work(&mut self, operation: Operation) -> (usize, usize) {
+        match operation {
+            Operation::Project { out, x, matrix } => {
+                (self.manifest.matrices[matrix.0].bytes(), x.count * x.width * out.width)
+            }
+            Operation::Product { out, x, weights } => {
+                (4 * weights.floats().len(), x.count * x.width * out.width)
+            }
+            Operation::Attend(out, attention) => {
+                attention_work(out, &attention, self.manifest.states[attention.state.0])
+            }
+            Operation::GatedDelta(out, delta) => match self.manifest.states[delta.state.0] {
+                state @ State::Delta(heads) => {
+                    (2 * state.bytes(0), 4 * out.count * heads.matrix_floats())
+                }
+                _ => (0, 0),
+            },
+            Operation::Mix { x, .. } => {
+                let ((mixture, before), now) = (self.routed, self.backend.store().counters());
+                let used = (now.hits + now.misses - before.hits - before.misses) as usize;
+                let mixture = &self.manifest.mixtures[mixture.0];
+                let (expert, picks) = (mixture.experts[0], x.count * mixture.experts_per_token);
+                let bytes: usize = expert.parts().iter().map(|part| part.bytes).sum();
+                (used * bytes, picks * 3 * expert.gate.rows * x.width)
+            }
+            _ => (0, 0),
+        }
     }
 }
 
+fn attention_work(out: Rows, attention: &Attention, state: State) -> (usize, usize) {
+    let end = attention.position + out.count;
+    let most_seen = match (state, attention.picked) {
+        (State::Window(window), _) => window.positions,
+        (_, Some(picked)) => picked.groups.width * picked.group_positions,
+        _ => end,
+    };
+    let pairs: usize = (attention.position + 1..=end).map(|seen| seen.min(most_seen)).sum();
+    let position_bytes = 2 * size_of::<u16>() * attention.keys.width;
+    (end.min(most_seen + out.count - 1) * position_bytes, 2 * pairs * out.width)
+}
+
 impl Operations for Timed<'_> {
+    fn run(&mut self, operation: Operation) -> Result<()> {
+        if let Operation::Route { mixture, .. } = operation {
+            self.routed = (mixture, self.backend.store().counters());
+        }
+        let pick = self.phase(operation);
+        self.time(pick, |backend| backend.run(operation))?;
+        let (bytes, multiply_adds) = self.work(operation);
+        let phase = pick(self.phases);
+        phase.bytes += bytes as u64;
+        phase.multiply_adds += multiply_adds as u64;
+        Ok(())
+    }
+
     fn write(&mut self, rows: Rows, floats: &[f32]) {
         self.time(|all| &mut all.other, |backend| backend.write(rows, floats));
     }
 
     fn read(&mut self, rows: Rows, floats: &mut [f32]) -> Result<()> {
         self.time(|all| &mut all.other, |backend| backend.read(rows, floats))
-    }
-
-    fn rms_norm(&mut self, out: Rows, x: Rows, norm: Norm) {
-        self.time(|all| &mut all.other, |backend| backend.rms_norm(out, x, norm));
-    }
-
-    fn project(&mut self, out: Rows, x: Rows, matrix: MatrixId) {
-        let pick: Pick = if self.is_head { |all| &mut all.head } else { |all| &mut all.dense };
-        self.count(pick, self.manifest.matrices[matrix.0].bytes(), x.count * x.width * out.width);
-        self.time(pick, |backend| backend.project(out, x, matrix));
-    }
-
-    fn product(&mut self, out: Rows, x: Rows, weights: Rows) {
-        self.count(|all| &mut all.dense, 4 * weights.floats().len(), x.count * x.width * out.width);
-        self.time(|all| &mut all.dense, |backend| backend.product(out, x, weights));
-    }
-
-    fn add_scaled(&mut self, x: Rows, y: Rows, scale: f32) {
-        self.time(|all| &mut all.other, |backend| backend.add_scaled(x, y, scale));
-    }
-
-    fn swiglu(&mut self, gate: Rows, up: Rows) {
-        self.time(|all| &mut all.other, |backend| backend.swiglu(gate, up));
-    }
-
-    fn add_gated(&mut self, x: Rows, y: Rows, gate: Rows) {
-        self.time(|all| &mut all.other, |backend| backend.add_gated(x, y, gate));
-    }
-
-    fn rowwise(&mut self, x: Rows, operation: Rowwise) {
-        self.time(|all| &mut all.other, |backend| backend.rowwise(x, operation));
-    }
-
-    fn select(&mut self, out: Rows, selection: &Selection) {
-        self.time(|all| &mut all.attention, |backend| backend.select(out, selection));
-    }
-
-    fn attend(&mut self, out: Rows, attention: &Attention) {
-        let (state, end) =
-            (self.manifest.states[attention.state.0], attention.position + out.count);
-        let most_seen = match (state, attention.picked) {
-            (State::Window(window), _) => window.positions,
-            (_, Some(picked)) => picked.groups.width * picked.group_positions,
-            _ => end,
-        };
-        let pairs: usize = (attention.position + 1..=end).map(|seen| seen.min(most_seen)).sum();
-        let position_bytes = 2 * size_of::<u16>() * attention.keys.width;
-        let bytes = end.min(most_seen + out.count - 1) * position_bytes;
-        self.count(|all| &mut all.attention, bytes, 2 * pairs * out.width);
-        self.time(|all| &mut all.attention, |backend| backend.attend(out, attention));
-    }
-
-    fn gated_delta(&mut self, out: Rows, delta: &GatedDelta) {
-        if let state @ State::Delta(heads) = self.manifest.states[delta.state.0] {
-            let multiply_adds = 4 * out.count * heads.matrix_floats();
-            self.count(|all| &mut all.recurrence, 2 * state.bytes(0), multiply_adds);
-        }
-        self.time(|all| &mut all.recurrence, |backend| backend.gated_delta(out, delta));
-    }
-
-    fn convolve(&mut self, out: Rows, convolution: &Convolution) {
-        self.time(|all| &mut all.recurrence, |backend| backend.convolve(out, convolution));
-    }
-
-    fn anticipate(&mut self, mixture: MixtureId, x: Rows, norm: Option<Norm>, router: MatrixId) {
-        self.time(|all| &mut all.routing, |backend| backend.anticipate(mixture, x, norm, router));
-    }
-
-    fn route(&mut self, mixture: MixtureId, logits: Rows) -> Result<()> {
-        self.routed = (mixture, self.backend.store().counters());
-        self.time(|all| &mut all.routing, |backend| backend.route(mixture, logits))
-    }
-
-    fn mix(&mut self, residual: Rows, x: Rows, scale: f32) -> Result<()> {
-        self.time(|all| &mut all.experts, |backend| backend.mix(residual, x, scale))?;
-        let ((mixture, before), now) = (self.routed, self.backend.store().counters());
-        let used = (now.hits + now.misses - before.hits - before.misses) as usize;
-        let mixture = &self.manifest.mixtures[mixture.0];
-        let (expert, picks) = (mixture.experts[0], x.count * mixture.experts_per_token);
-        let bytes: usize = expert.parts().iter().map(|part| part.bytes).sum();
-        self.count(|all| &mut all.experts, used * bytes, picks * 3 * expert.gate.rows * x.width);
-        Ok(())
     }
 }

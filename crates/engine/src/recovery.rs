@@ -4,8 +4,7 @@
 use std::ops::Range;
 
 use spillway_ops::{
-    Attention, Backend, Convolution, Device, GatedDelta, MatrixId, MixtureId, Norm, Operations,
-    Rows, Rowwise, Selection, SequenceId, Shares, StateId,
+    Backend, Device, MixtureId, Operation, Operations, Rows, SequenceId, Shares, StateId,
 };
 use spillway_store::{ExpertId, Landing, Store};
 
@@ -62,28 +61,13 @@ struct Unloaded(Store);
 type Outcome = spillway_ops::Result<()>;
 
 impl Operations for Unloaded {
+    fn run(&mut self, _: Operation) -> Outcome {
+        self.check()
+    }
+
     fn write(&mut self, _: Rows, _: &[f32]) {}
-    fn rms_norm(&mut self, _: Rows, _: Rows, _: Norm) {}
-    fn project(&mut self, _: Rows, _: Rows, _: MatrixId) {}
-    fn product(&mut self, _: Rows, _: Rows, _: Rows) {}
-    fn add_scaled(&mut self, _: Rows, _: Rows, _: f32) {}
-    fn swiglu(&mut self, _: Rows, _: Rows) {}
-    fn add_gated(&mut self, _: Rows, _: Rows, _: Rows) {}
-    fn rowwise(&mut self, _: Rows, _: Rowwise) {}
-    fn select(&mut self, _: Rows, _: &Selection) {}
-    fn attend(&mut self, _: Rows, _: &Attention) {}
-    fn gated_delta(&mut self, _: Rows, _: &GatedDelta) {}
-    fn convolve(&mut self, _: Rows, _: &Convolution) {}
 
     fn read(&mut self, _: Rows, _: &mut [f32]) -> Outcome {
-        self.check()
-    }
-
-    fn route(&mut self, _: MixtureId, _: Rows) -> Outcome {
-        self.check()
-    }
-
-    fn mix(&mut self, _: Rows, _: Rows, _: f32) -> Outcome {
         self.check()
     }
 }

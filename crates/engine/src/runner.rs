@@ -161,8 +161,7 @@ impl Runner {
         let network = self.arena.model.network();
         let phases = self.profile.as_mut().map(|profile| profile.of(pass));
         timed(&mut *self.backend, network.manifest(), phases, false, |ops| {
-            network.accept(ops, pass, accepted);
-            Ok(())
+            network.accept(ops, pass, accepted)
         })?;
         // A device does that while the next token's embedding is read.
         self.backend.start();

@@ -10,7 +10,7 @@ use spillway_formats::{Encoding, Float};
 use spillway_gpu::Gpu;
 use spillway_ops::{
     Activation, Attention, Backend, DeltaHeads, Device, GatedDelta, HeadPairing, MOST_SEQUENCES,
-    Mixture, Result, Rotation, Rows, SequenceId, Shares, State, Transform,
+    Mixture, Operation, Result, Rotation, Rows, SequenceId, Shares, State, Transform,
 };
 use spillway_reference::conformance::Weights;
 
@@ -76,8 +76,11 @@ fn small_operand(index: usize, count: usize, width: usize) -> Rows {
 fn products(weights: &mut Weights) -> Vec<(String, bool, Work)> {
     let norm = weights.norm(WIDTH);
     let rms_norm: Work = Box::new(move |backend, tokens| {
-        backend.rms_norm(operand(0, tokens, WIDTH), operand(1, tokens, WIDTH), norm);
-        Ok(())
+        backend.run(Operation::RmsNorm {
+            out: operand(0, tokens, WIDTH),
+            x: operand(1, tokens, WIDTH),
+            norm,
+        })
     });
     let wait: Work = Box::new(|backend, _| backend.read(operand(0, 1, 1), &mut [0.0]));
     let mut works = vec![("a wait".into(), false, wait), ("rms_norm".into(), true, rms_norm)];
@@ -101,8 +104,11 @@ fn products(weights: &mut Weights) -> Vec<(String, bool, Work)> {
     ] {
         let matrix = weights.dense(rows, columns, encoding);
         let work: Work = Box::new(move |backend, tokens| {
-            backend.project(operand(0, tokens, rows), operand(1, tokens, columns), matrix);
-            Ok(())
+            backend.run(Operation::Project {
+                out: operand(0, tokens, rows),
+                x: operand(1, tokens, columns),
+                matrix,
+            })
         });
         works.push((format!("{rows} x {columns} {encoding}"), rows <= 8192, work));
     }
@@ -131,8 +137,7 @@ fn attention(weights: &mut Weights) -> Work {
             sinks: None,
             picked: None,
         };
-        backend.attend(operand(0, tokens, 4096), &attention);
-        Ok(())
+        backend.run(Operation::Attend(operand(0, tokens, 4096), attention))
     })
 }
 
@@ -161,8 +166,7 @@ fn delta(weights: &mut Weights) -> Work {
             pairing: HeadPairing::Tiled,
             activation: Activation::Silu,
         };
-        backend.gated_delta(operand(0, tokens, 4096), &delta);
-        Ok(())
+        backend.run(Operation::GatedDelta(operand(0, tokens, 4096), delta))
     })
 }
 
@@ -170,7 +174,13 @@ fn mixture(weights: &mut Weights) -> Work {
     let experts = (0..EXPERTS).map(|_| weights.expert(WIDTH, 512, [Encoding::Q4K; 3])).collect();
     let mixture = weights.mixture(Mixture::plain(experts, 8, true));
     Box::new(move |backend, tokens| {
-        backend.route(mixture, operand(2, tokens, EXPERTS))?;
-        backend.mix(operand(0, tokens, WIDTH), operand(1, tokens, WIDTH), 1.0)
+        backend.run(Operation::BeginPass { tokens })?;
+        backend.run(Operation::Route { mixture, logits: operand(2, tokens, EXPERTS) })?;
+        backend.run(Operation::Mix {
+            residual: operand(0, tokens, WIDTH),
+            x: operand(1, tokens, WIDTH),
+            scale: 1.0,
+        })?;
+        backend.run(Operation::EndPass)
     })
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use spillway_ops::{
-    Attention, Backend, Convolution, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations,
-    Result, Rows, Rowwise, Selection, SequenceId, Shares, State, StateId,
+    Backend, Fuser, Manifest, MixtureId, Operation, Operations, Pattern, Result, Rows, SequenceId,
+    Shares, State, StateId,
 };
 use spillway_store::{ExpertId, Files, Store};
 use wgpu::{BindGroup, Buffer};
@@ -14,12 +14,19 @@ use wgpu::{BindGroup, Buffer};
 use crate::context::Context;
 use crate::dense::Dense;
 use crate::footprint::Footprint;
-use crate::fusion::{Factor, Products};
-use crate::kernels::experts::Route;
+use crate::kernels::product::FEW_TOKENS;
 use crate::mixer::Mixer;
 use crate::shaders::Shader;
 use crate::state::States;
 use crate::stream::Stream;
+
+const FUSIONS: &[Pattern] = &[
+    Pattern::NormAndProducts,
+    Pattern::ProductAndSum,
+    Pattern::ProductAndGatedSum,
+    Pattern::ProductBeforeRoute { most_tokens: FEW_TOKENS },
+    Pattern::RouteAndSwiglu,
+];
 
 /// The activations: the model's scratch floats, then the back end's working floats.
 pub struct Arena {
@@ -64,9 +71,7 @@ pub struct Loaded {
     mixer: Mixer,
     /// Absent until a reservation succeeds.
     arena: Option<Arena>,
-    /// What is held back, in this order, so that the next operation may join it.
-    products: Option<Products>,
-    route: Option<Route>,
+    fuser: Fuser,
 }
 
 impl Loaded {
@@ -85,53 +90,57 @@ impl Loaded {
             dense: Dense::load(&mut stream, &footprint.dense, manifest, &files, progress)?,
             states: States::new(&manifest.states, footprint.recurrent.clone()),
             arena: None,
-            products: None,
-            route: None,
+            fuser: Fuser::new(FUSIONS),
             stream,
             footprint,
             mixer,
         })
     }
 
-    /// Launches what was held back, and gives what the next launch needs.
-    fn launcher(&mut self) -> (Launcher<'_>, &States, &mut Mixer) {
-        self.flush(None);
-        self.launcher_out_of_order()
+    /// Turns the queued operations into launches. Nothing can join them after this.
+    fn lower(&mut self) -> Result<()> {
+        let Self { stream, footprint, dense, states, mixer, arena, fuser } = self;
+        fuser.drain(|fused| {
+            let arena = arena.as_ref().expect("memory is reserved before a pass");
+            let launcher = &mut Launcher { stream, arena, footprint };
+            match fused.main() {
+                Operation::BeginPass { .. } | Operation::EndPass => {}
+                Operation::RmsNorm { .. } | Operation::Project { .. } => {
+                    launcher.products(&fused.products(), dense);
+                }
+                Operation::Product { out, x, weights } => launcher.scratch_product(out, x, weights),
+                Operation::Add { x, y, factor } => launcher.add(x, y, factor),
+                Operation::Swiglu { gate, up } => launcher.swiglu(gate, up),
+                Operation::Rowwise(x, rowwise) => launcher.rowwise(x, rowwise),
+                Operation::Select(out, selection) => launcher.select(out, &selection, states),
+                Operation::Attend(out, attention) => launcher.attend(out, &attention, states),
+                Operation::GatedDelta(out, delta) => launcher.gated_delta(out, &delta, states),
+                Operation::Convolve(out, convolution) => {
+                    launcher.convolve(out, &convolution, states)
+                }
+                Operation::Prefetch { mixture, x, .. } => mixer.anticipate(mixture, x.count),
+                Operation::Route { mixture, logits } => {
+                    let route = mixer.plan_route(launcher, mixture, logits)?;
+                    launcher.route(route, fused.swiglu());
+                }
+                Operation::Mix { residual, x, scale } => mixer.mix(launcher, residual, x, scale)?,
+            }
+            Ok(())
+        })
     }
 
-    fn launcher_out_of_order(&mut self) -> (Launcher<'_>, &States, &mut Mixer) {
+    /// The same between operations, when only the device can fail. That lasts, so a later call
+    /// reports it.
+    fn flush(&mut self) {
+        let _ = self.lower();
+    }
+
+    /// The buffer of the activations, and where `rows` start in it, once all that came before is launched.
+    fn locate(&mut self, rows: Rows, floats: usize) -> (Buffer, usize) {
+        assert_eq!(floats, rows.floats().len());
+        self.flush();
         let arena = self.arena.as_ref().expect("memory is reserved before a pass");
-        let launcher = Launcher { stream: &mut self.stream, arena, footprint: &self.footprint };
-        (launcher, &self.states, &mut self.mixer)
-    }
-
-    /// Launches what was held back. A route takes the `swiglu` along.
-    fn flush(&mut self, swiglu: Option<[Rows; 2]>) {
-        let Some(arena) = &self.arena else { return };
-        let mut launcher = Launcher { stream: &mut self.stream, arena, footprint: &self.footprint };
-        if let Some(products) = self.products.take() {
-            launcher.products(&products, &self.dense);
-        }
-        if let Some(route) = self.route.take() {
-            launcher.route(route, swiglu);
-        }
-    }
-
-    fn hold(&mut self, products: Products) {
-        self.flush(None);
-        self.products = Some(products);
-    }
-
-    /// The products that an operation can join, if it writes these rows.
-    fn joinable(&mut self, written: Rows) -> Option<&mut Products> {
-        let precedes_route = self.route.is_none_or(|route| !route.logits.overlaps(written));
-        self.products.as_mut().filter(|_| precedes_route)
-    }
-
-    fn add(&mut self, x: Rows, y: Rows, factor: Factor) {
-        if !self.joinable(x).is_some_and(|products| products.join_sum(x, y, factor)) {
-            self.launcher().0.add(x, y, factor);
-        }
+        (arena.buffer.clone(), arena.byte_offset(rows))
     }
 }
 
@@ -158,93 +167,19 @@ fn compile_early(context: &mut Context, manifest: &Manifest, footprint: &Footpri
 }
 
 impl Operations for Loaded {
+    fn run(&mut self, operation: Operation) -> Result<()> {
+        self.fuser.push(operation);
+        if operation.involves_host() { self.lower() } else { Ok(()) }
+    }
+
     fn write(&mut self, rows: Rows, floats: &[f32]) {
-        assert_eq!(floats.len(), rows.floats().len());
-        let Launcher { stream, arena, .. } = self.launcher().0;
-        stream.upload(&arena.buffer, arena.byte_offset(rows), bytemuck::cast_slice(floats));
+        let (buffer, offset) = self.locate(rows, floats.len());
+        self.stream.upload(&buffer, offset, bytemuck::cast_slice(floats));
     }
 
     fn read(&mut self, rows: Rows, floats: &mut [f32]) -> Result<()> {
-        assert_eq!(floats.len(), rows.floats().len());
-        let Launcher { stream, arena, .. } = self.launcher().0;
-        stream.download(&arena.buffer, arena.byte_offset(rows), bytemuck::cast_slice_mut(floats))
-    }
-
-    fn rms_norm(&mut self, out: Rows, x: Rows, norm: Norm) {
-        self.hold(Products::norm(out, x, norm));
-    }
-
-    fn project(&mut self, out: Rows, x: Rows, matrix: MatrixId) {
-        if !self.joinable(out).is_some_and(|products| products.join_product(out, x, matrix)) {
-            self.hold(Products::project(out, x, matrix));
-        }
-    }
-
-    fn product(&mut self, out: Rows, x: Rows, weights: Rows) {
-        self.launcher().0.scratch_product(out, x, weights);
-    }
-
-    fn add_scaled(&mut self, x: Rows, y: Rows, scale: f32) {
-        self.add(x, y, Factor::Scale(scale));
-    }
-
-    fn swiglu(&mut self, gate: Rows, up: Rows) {
-        match self.route {
-            Some(Route { logits, .. }) if logits.count == gate.count && !logits.overlaps(gate) => {
-                self.flush(Some([gate, up]));
-            }
-            _ => self.launcher().0.swiglu(gate, up),
-        }
-    }
-
-    fn add_gated(&mut self, x: Rows, y: Rows, gate: Rows) {
-        self.add(x, y, Factor::Gate(gate));
-    }
-
-    fn rowwise(&mut self, x: Rows, operation: Rowwise) {
-        self.launcher().0.rowwise(x, operation);
-    }
-
-    fn select(&mut self, out: Rows, selection: &Selection) {
-        let (mut launcher, states, _) = self.launcher();
-        launcher.select(out, selection, states);
-    }
-
-    fn attend(&mut self, out: Rows, attention: &Attention) {
-        let (mut launcher, states, _) = self.launcher();
-        launcher.attend(out, attention, states);
-    }
-
-    fn gated_delta(&mut self, out: Rows, delta: &GatedDelta) {
-        let (mut launcher, states, _) = self.launcher();
-        launcher.gated_delta(out, delta, states);
-    }
-
-    fn convolve(&mut self, out: Rows, convolution: &Convolution) {
-        let (mut launcher, states, _) = self.launcher();
-        launcher.convolve(out, convolution, states);
-    }
-
-    fn anticipate(&mut self, mixture: MixtureId, x: Rows, _: Option<Norm>, _: MatrixId) {
-        self.mixer.anticipate(mixture, x.count);
-    }
-
-    fn route(&mut self, mixture: MixtureId, logits: Rows) -> Result<()> {
-        if self.route.is_some() {
-            self.flush(None);
-        }
-        let (mut launcher, _, mixer) = self.launcher_out_of_order();
-        self.route = Some(mixer.plan_route(&mut launcher, mixture, logits)?);
-        if self.mixer.is_resident() {
-            return Ok(());
-        }
-        let (launcher, _, mixer) = self.launcher();
-        mixer.await_picks(launcher.stream)
-    }
-
-    fn mix(&mut self, residual: Rows, x: Rows, scale: f32) -> Result<()> {
-        let (mut launcher, _, mixer) = self.launcher();
-        mixer.mix(&mut launcher, residual, x, scale)
+        let (buffer, offset) = self.locate(rows, floats.len());
+        self.stream.download(&buffer, offset, bytemuck::cast_slice_mut(floats))
     }
 }
 
@@ -253,7 +188,7 @@ impl Backend for Loaded {
         if self.arena.as_ref().is_some_and(|arena| arena.shares == shares) {
             return self.stream.check();
         }
-        self.flush(None);
+        self.flush();
         let Self { stream, footprint, mixer, .. } = self;
         mixer.release(stream, shares.slots)?;
         (self.arena, stream.common) = (None, None);
@@ -280,6 +215,7 @@ impl Backend for Loaded {
         bytes: &mut [u8],
     ) -> Result<()> {
         assert_eq!(bytes.len(), self.states.shape(state).bytes(positions.len()));
+        self.flush();
         let (buffer, offset) = self.states.locate(sequence, state, positions);
         self.stream.download(buffer, offset, bytes)
     }
@@ -292,28 +228,29 @@ impl Backend for Loaded {
         bytes: &[u8],
     ) -> Result<()> {
         assert_eq!(bytes.len(), self.states.shape(state).bytes(positions.len()));
+        self.flush();
         let (buffer, offset) = self.states.locate(sequence, state, positions);
         self.stream.upload(buffer, offset, bytes);
         self.stream.check()
     }
 
     fn start(&mut self) {
-        self.flush(None);
+        self.flush();
         self.stream.submit();
     }
 
     fn check(&mut self) -> Result<()> {
-        self.flush(None);
+        self.flush();
         self.stream.finish()
     }
 
     fn preload(&mut self, mixture: MixtureId, experts: &[ExpertId]) -> Result<()> {
-        self.flush(None);
+        self.flush();
         self.mixer.preload(&mut self.stream, mixture.0, experts)
     }
 
     fn store(&mut self) -> &mut Store {
-        self.flush(None);
+        self.flush();
         // A failure of the device lasts, so the next call that can report it will.
         let _ = self.mixer.report_picks(&mut self.stream);
         &mut self.mixer.store

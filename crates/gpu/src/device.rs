@@ -208,7 +208,7 @@ fn can_import(context: &Context) -> bool {
 #[cfg(test)]
 mod tests {
     use spillway_formats::{Encoding, Float};
-    use spillway_ops::{Mixture, Rows};
+    use spillway_ops::{Mixture, Operation, Rows};
     use spillway_reference::conformance::Weights;
 
     use super::*;
@@ -245,14 +245,19 @@ mod tests {
             let mut backend = loaded.unwrap();
             backend.reserve(shares).unwrap();
             backend.write(rows(0, 66), &[1.0; 66]);
-            backend.route(mixture, rows(64, 2)).unwrap();
+            let pass = [
+                Operation::BeginPass { tokens: 1 },
+                Operation::Route { mixture, logits: rows(64, 2) },
+                Operation::Mix { residual: rows(0, 32), x: rows(32, 32), scale: 1.0 },
+            ];
+            pass[..2].iter().for_each(|&operation| backend.run(operation).unwrap());
+            backend.start();
 
             device.destroy();
-            let mixed = backend.mix(rows(0, 32), rows(32, 32), 1.0);
+            let mixed = backend.run(pass[2]);
             assert_names_a_fix(mixed.and_then(|()| backend.read(rows(0, 1), &mut [0.0])));
             backend.write(rows(0, 66), &[1.0; 66]);
-            backend.swiglu(rows(0, 32), rows(32, 32));
-            assert_names_a_fix(backend.route(mixture, rows(64, 2)));
+            assert_names_a_fix(pass.into_iter().try_for_each(|operation| backend.run(operation)));
             assert_names_a_fix(backend.read(rows(0, 1), &mut [0.0]));
             assert_names_a_fix(backend.reserve(Shares { slots: 1, ..shares }));
         }

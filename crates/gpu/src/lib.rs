@@ -8,7 +8,6 @@ mod decoders;
 mod dense;
 mod device;
 mod footprint;
-mod fusion;
 mod kernels;
 mod mixer;
 mod picks;

@@ -147,8 +147,7 @@ impl Mixer {
         }
     }
 
-    /// The caller makes the launch, before anything else here. Unless the layer
-    /// [is resident](Self::is_resident), it then [waits for the picks](Self::await_picks).
+    /// The caller makes the launch, before anything else here.
     pub fn plan_route(
         &mut self,
         launcher: &mut Launcher,
@@ -171,14 +170,8 @@ impl Mixer {
         Ok(route)
     }
 
-    /// Whether the layer that was routed last runs without the host.
-    pub fn is_resident(&self) -> bool {
-        self.routed.is_some_and(|routed| routed.resident)
-    }
-
     /// Waits for the picks of the layer that was routed last, and starts reading its missing experts.
-    pub fn await_picks(&mut self, stream: &mut Stream) -> Result<()> {
-        let routed @ Routed { layer, .. } = self.routed.take().expect("`plan_route` comes first");
+    fn await_picks(&mut self, stream: &mut Stream, layer: usize) -> Result<()> {
         if std::mem::take(&mut self.reads_ahead) {
             let serial = stream.submit();
             while !stream.ends_within(serial, READ_AHEAD_INTERVAL) {
@@ -190,7 +183,6 @@ impl Mixer {
         self.clock.note_picks(layer);
         self.picks.sort(self.layers[layer].places.len());
         self.complete(layer);
-        self.routed = Some(routed);
         Ok(())
     }
 
@@ -201,6 +193,7 @@ impl Mixer {
         x: Rows,
         scale: f32,
     ) -> Result<()> {
+        launcher.stream.check()?;
         let Routed { layer, tokens, resident } = self.routed.take().expect("`route` comes first");
         assert_eq!(x.count, tokens);
         let layout = self.control().1;
@@ -211,6 +204,7 @@ impl Mixer {
                 launcher.run_experts(shape, x, layout, jobs, &self.banks.list[bank as usize].group);
             }
         } else {
+            self.await_picks(launcher.stream, layer)?;
             self.stream_experts(launcher, layer, x)
                 .inspect_err(|_| self.end_wave(launcher.stream))?;
         }

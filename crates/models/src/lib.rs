@@ -7,10 +7,11 @@
 #![forbid(unsafe_code)]
 
 mod blocks;
+mod emitter;
 mod families;
 mod loader;
 mod model;
-mod rehearsal;
+mod scratch;
 mod settings;
 mod spans;
 mod step;

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use spillway_formats::{Catalog, Extent, Matrix};
-use spillway_ops::{Manifest, Operations};
+use spillway_ops::{Manifest, Operations, Result};
 
 use crate::blocks::{Decoder, DraftHead, Ngrams};
+use crate::emitter::Emitter;
 use crate::loader::Loader;
-use crate::rehearsal::Rehearsal;
+use crate::scratch::Peaks;
 use crate::settings::{Asked, Settings};
 use crate::step::Step;
 use crate::{Error, Frame, ImageSpan, Pass, Run, families, unread};
@@ -22,6 +23,8 @@ pub struct Model {
     manifest: Manifest,
     decoder: Arc<Decoder>,
     uses_drafts: bool,
+    /// The scratch memory of the layers, and of the output head.
+    peaks: [Peaks; 2],
 }
 
 impl Model {
@@ -48,7 +51,9 @@ impl Model {
             manifest,
             decoder: Arc::new(decoder),
             uses_drafts: true,
-        })
+            peaks: Default::default(),
+        }
+        .rehearsed())
     }
 
     /// Reads the few tensors that the host itself needs. It comes before the first pass.
@@ -68,13 +73,17 @@ impl Model {
     pub fn without_drafts(&self) -> Option<Self> {
         let (manifest, decoder) =
             (self.head()?.undrafted.cut(&self.manifest), self.decoder.clone());
-        Some(Self {
-            family: self.family,
-            path: self.path.clone(),
-            manifest,
-            decoder,
-            uses_drafts: false,
-        })
+        Some(
+            Self {
+                family: self.family,
+                path: self.path.clone(),
+                manifest,
+                decoder,
+                uses_drafts: false,
+                peaks: Default::default(),
+            }
+            .rehearsed(),
+        )
     }
 
     pub fn has_drafts(&self) -> bool {
@@ -119,18 +128,12 @@ impl Model {
         self.decoder.ngrams.as_ref()
     }
 
-    /// The end of the last rows that [`Self::forward`] touches, and then [`Self::logits`] of up to
-    /// `logit_rows` rows, or [`Self::draft`]. It never falls as an argument grows.
+    /// Room for [`Self::forward`], and then for [`Self::logits`] of up to `logit_rows` rows or for
+    /// [`Self::draft`]. It is at most a few cache lines too much, and never falls as an argument grows.
     pub fn scratch_floats(&self, tokens: usize, block_tokens: usize, logit_rows: usize) -> usize {
-        let (runs, mut ops) = (&[Run { tokens, ..Run::default() }], Rehearsal);
-        let mut step = self.step(&mut ops, Pass { runs, images: &[], block_tokens });
-        step.rehearsal = true;
-        let x = step.frame.x;
-        let finished = step.scope(|step| self.run(step, &mut |_| ControlFlow::Continue(())));
-        debug_assert!(matches!(finished, Ok(ControlFlow::Continue(()))));
-        // A draft takes less: it is one layer, without the copy of `x` that remembering makes.
-        self.decoder.head(&mut step, x.slice(0..logit_rows.min(tokens)), &self.decoder.output);
-        step.peak_floats
+        let [layers, head] = &self.peaks;
+        let layers = layers.floats(tokens, block_tokens.max(self.decoder.mutual_rows));
+        self.frame(tokens).end + layers.max(head.floats(tokens, logit_rows))
     }
 
     /// Where the inputs and the output of a pass of so many tokens lie.
@@ -145,8 +148,8 @@ impl Model {
         ops: &mut dyn Operations,
         pass: Pass,
         after_layer: &mut dyn FnMut(usize) -> ControlFlow<()>,
-    ) -> spillway_ops::Result<ControlFlow<()>> {
-        self.run(&mut self.step(ops, pass), after_layer)
+    ) -> Result<ControlFlow<()>> {
+        self.step(Emitter::new(ops), pass).run_pass(|step| self.run(step, after_layer))
     }
 
     /// The logits after some of the last pass's tokens: [`Self::vocabulary_size`] floats of `out`
@@ -157,20 +160,22 @@ impl Model {
         pass: Pass,
         rows: Range<usize>,
         out: &mut [f32],
-    ) -> spillway_ops::Result<()> {
+    ) -> Result<()> {
         assert_eq!(out.len(), rows.len() * self.vocabulary_size());
-        let step = &mut self.step(ops, pass);
+        let step = &mut self.step(Emitter::new(ops), pass);
         let logits = self.decoder.head(step, step.frame.x.slice(rows), &self.decoder.output);
         self.decoder.read_logits(step, logits, out)
     }
 
     /// Keeps the first so many tentative tokens of the last pass. It may be called once.
-    pub fn accept(&self, ops: &mut dyn Operations, pass: Pass, tokens: usize) {
+    pub fn accept(&self, ops: &mut dyn Operations, pass: Pass, tokens: usize) -> Result<()> {
         assert!(tokens <= pass.runs[0].tentative);
-        let step = &mut self.step(ops, pass);
-        for layer in self.decoder.layers.iter().filter(|_| tokens > 0) {
-            step.scope(|step| layer.accept(step, tokens));
-        }
+        self.step(Emitter::new(ops), pass).run_pass(|step| {
+            for layer in self.decoder.layers.iter().filter(|_| tokens > 0) {
+                step.scope(|step| layer.accept(step, tokens));
+            }
+            Ok(())
+        })
     }
 
     /// The draft head's logits after one token. The frame of one token holds its embedding, and as
@@ -181,25 +186,42 @@ impl Model {
         (run, images): (Run, &[ImageSpan]),
         is_chained: bool,
         out: &mut [f32],
-    ) -> spillway_ops::Result<()> {
+    ) -> Result<()> {
         let (head, runs) = (self.head().expect("the model has a draft head"), &[run]);
         assert!(run.tokens == 1 && out.len() == self.vocabulary_size());
-        let step = &mut self.step(ops, Pass { runs, images, block_tokens: 1 });
+        let step = &mut self.step(Emitter::new(ops), Pass { runs, images, block_tokens: 1 });
         let (x, source) =
             (step.frame.x, if is_chained { &head.output } else { &self.decoder.output });
-        step.scope(|step| {
+        step.run_pass(|step| {
             self.decoder.write_angles(step);
-            head.guess(step, x, source)
+            head.guess(step, x, source);
+            Ok(())
         })?;
         let logits = self.decoder.head(step, x, &head.output);
         self.decoder.read_logits(step, logits, out)
+    }
+
+    /// Measures the scratch memory. A draft takes less than a pass: it is one layer, without the
+    /// copy of `x` that remembering makes.
+    fn rehearsed(self) -> Self {
+        let runs = &[Run { tokens: Peaks::TOKENS, ..Run::default() }];
+        let pass = Pass { runs, images: &[], block_tokens: Peaks::BLOCK_TOKENS };
+        let [mut layers, mut head] = [(); 2].map(|()| {
+            let mut step = self.step(Emitter::rehearsal(), pass);
+            step.peaks = Some(Peaks::default());
+            step
+        });
+        _ = self.run(&mut layers, &mut |_| ControlFlow::Continue(()));
+        let rows = head.frame.x.slice(0..Peaks::BLOCK_TOKENS);
+        self.decoder.head(&mut head, rows, &self.decoder.output);
+        Self { peaks: [layers, head].map(|step| step.peaks.unwrap_or_default()), ..self }
     }
 
     fn run(
         &self,
         step: &mut Step,
         after_layer: &mut dyn FnMut(usize) -> ControlFlow<()>,
-    ) -> spillway_ops::Result<ControlFlow<()>> {
+    ) -> Result<ControlFlow<()>> {
         let flow = self.decoder.forward(step, after_layer)?;
         if let Some(head) = self.head().filter(|_| flow.is_continue()) {
             head.remember(step, &self.decoder.output);
@@ -211,7 +233,7 @@ impl Model {
         self.decoder.draft.as_ref().filter(|_| self.uses_drafts)
     }
 
-    fn step<'a>(&'a self, ops: &'a mut dyn Operations, pass: Pass<'a>) -> Step<'a> {
+    fn step<'a>(&'a self, ops: Emitter<'a>, pass: Pass<'a>) -> Step<'a> {
         Step::new(ops, pass, self.frame(pass.tokens()))
     }
 }

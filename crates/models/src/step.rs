@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
-use spillway_ops::{MOST_SEQUENCES, Norm, Operations, Rows, Rowwise, SequenceId};
+use spillway_ops::{MOST_SEQUENCES, Norm, Operation, Result, Rows, Rowwise, SequenceId};
 
 use crate::ImageSpan;
 use crate::blocks::Projection;
+use crate::emitter::Emitter;
+use crate::scratch::Peaks;
 
 /// The most tentative tokens in a pass.
 pub const MOST_DRAFTS: usize = 4;
@@ -74,7 +76,8 @@ pub struct Frame {
     pub x: Rows,
     /// The inputs of recurrent state, in a pass with tentative tokens.
     pub(crate) log: Rows,
-    end: usize,
+    /// Where the stack starts.
+    pub(crate) end: usize,
 }
 
 impl Frame {
@@ -100,13 +103,13 @@ impl Frame {
         let ngrams = ngram_width.map_or(Rows::NONE, |width| take(tokens, width));
         let previous = log_floats.map_or(Rows::NONE, |_| take(tokens.min(MOST_SEQUENCES), x.width));
         let log = log_floats.map_or(Rows::NONE, |floats| take(1, floats));
-        Self { embedded, ngrams, previous, x, log, end }
+        Self { embedded, ngrams, previous, x, log, end: end.next_multiple_of(ALIGNMENT_FLOATS) }
     }
 }
 
 /// The operations, with a stack of scratch memory for their results.
 pub struct Step<'a> {
-    pub ops: &'a mut dyn Operations,
+    pub ops: Emitter<'a>,
     pub pass: Pass<'a>,
     pub frame: Frame,
     /// Every token's angles, under each of the decoder's rotations.
@@ -115,15 +118,14 @@ pub struct Step<'a> {
     pub is_drafting: bool,
     /// The most tokens of an image that see each other, and so share a block; or zero.
     pub mutual_rows: usize,
-    /// Only the scratch memory is being measured, so work that takes no more of it may be skipped.
-    pub rehearsal: bool,
-    pub peak_floats: usize,
+    /// Present in a rehearsal, which only measures the scratch memory.
+    pub peaks: Option<Peaks>,
     top_floats: usize,
 }
 
 impl<'a> Step<'a> {
     /// Starts the stack above `frame`.
-    pub fn new(ops: &'a mut dyn Operations, pass: Pass<'a>, frame: Frame) -> Self {
+    pub fn new(ops: Emitter<'a>, pass: Pass<'a>, frame: Frame) -> Self {
         assert!(pass.block_tokens > 0, "a block needs at least one token");
         for run in pass.runs.iter().filter(|run| run.tentative > 0) {
             assert!(run.tentative <= MOST_DRAFTS && run.tokens == 1 + run.tentative);
@@ -137,17 +139,25 @@ impl<'a> Step<'a> {
             angles,
             is_drafting: false,
             mutual_rows: 0,
-            rehearsal: false,
-            peak_floats: end,
+            peaks: None,
             top_floats: end,
         }
     }
 
-    /// Rows with undefined contents, valid until the enclosing scope ends.
+    /// Runs `work` as a pass of the back end, in a scope of its own.
+    pub fn run_pass<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.ops.run(Operation::BeginPass { tokens: self.pass.tokens() });
+        let result = self.scope(work)?;
+        self.ops.run(Operation::EndPass);
+        self.ops.check().map(|()| result)
+    }
+
+    /// Rows with undefined contents, valid until the enclosing scope ends. There is one for each
+    /// token of the pass, or of a block.
     pub fn rows(&mut self, count: usize, width: usize) -> Rows {
         let rows = Rows { start: self.top_floats.next_multiple_of(ALIGNMENT_FLOATS), count, width };
         self.top_floats = rows.floats().end;
-        self.peak_floats = self.peak_floats.max(self.top_floats);
+        self.peaks.iter_mut().for_each(|peaks| peaks.note(rows));
         rows
     }
 
@@ -162,10 +172,6 @@ impl<'a> Step<'a> {
     /// Runs `work` on each block of the pass's tokens, in order and in a scope of its own.
     pub fn for_each_block(&mut self, mut work: impl FnMut(&mut Self, Range<usize>)) {
         let (tokens, block_tokens) = (self.pass.tokens(), self.pass.block_tokens);
-        if self.rehearsal {
-            return self
-                .scope(|step| work(step, 0..tokens.min(block_tokens.max(step.mutual_rows))));
-        }
         let mut start = 0;
         while start < tokens {
             let mut end = start + block_tokens.min(tokens - start);
@@ -179,8 +185,12 @@ impl<'a> Step<'a> {
 
     pub fn rms_norm(&mut self, x: Rows, norm: Norm) -> Rows {
         let out = self.rows(x.count, x.width);
-        self.ops.rms_norm(out, x, norm);
+        self.rms_norm_into(out, x, norm);
         out
+    }
+
+    pub fn rms_norm_into(&mut self, out: Rows, x: Rows, norm: Norm) {
+        self.ops.run(Operation::RmsNorm { out, x, norm });
     }
 
     /// The same for each run of `group` floats by itself.
@@ -202,7 +212,7 @@ impl<'a> Step<'a> {
     }
 
     pub fn project_into(&mut self, out: Rows, x: Rows, projection: Projection) {
-        self.ops.project(out, x, projection.matrix);
+        self.ops.run(Operation::Project { out, x, matrix: projection.matrix });
         if let Some(bias) = projection.bias {
             self.ops.rowwise(out, Rowwise::AddVector(bias));
         }

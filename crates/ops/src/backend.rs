@@ -5,67 +5,21 @@ use std::time::Duration;
 
 use spillway_store::{ExpertId, Store};
 
-use crate::{
-    Attention, Convolution, GatedDelta, MatrixId, MixtureId, Norm, Result, Rows, Rowwise,
-    Selection, SequenceId, Shares, StateId,
-};
+use crate::{MixtureId, Operation, Result, Rows, SequenceId, Shares, StateId};
 
-/// The arithmetic of a forward pass.
+/// What runs a model's operations.
 ///
-/// Operations take effect in order, but may be queued: a device's failure surfaces in the next one
-/// that returns a `Result`, and [lasts](Backend::check). After any other error, or a pass that was
-/// dropped half way, the back end is usable again from position zero or from restored state. The
-/// `Rows` of one call never overlap.
-///
-/// A token's result must not depend on the thread count, on the [`Shares`], on what is cached, or
-/// on how many other tokens are in the call, be it one or thousands.
+/// They take effect in order, but may be queued: a device's failure surfaces in a later call, at
+/// the latest in the next read, and [lasts](Backend::check). After any other error, or a pass that
+/// was dropped half way, the back end is usable again from position zero or from restored state.
 pub trait Operations {
+    fn run(&mut self, operation: Operation) -> Result<()>;
+
     /// Copies floats from the host into `rows`.
     fn write(&mut self, rows: Rows, floats: &[f32]);
 
     /// Copies `rows` to the host, waiting for the operations before it.
     fn read(&mut self, rows: Rows, floats: &mut [f32]) -> Result<()>;
-
-    fn rms_norm(&mut self, out: Rows, x: Rows, norm: Norm);
-
-    /// `out = x · matrixᵀ`.
-    fn project(&mut self, out: Rows, x: Rows, matrix: MatrixId);
-
-    /// `out = x · weightsᵀ`, in `f32`. The width of both is a multiple of 32, and they start at a
-    /// multiple of 16 floats. Their rows, and those of [`Self::rowwise`], may exceed [`Shares::tokens`].
-    fn product(&mut self, out: Rows, x: Rows, weights: Rows);
-
-    /// `x += scale * y`.
-    fn add_scaled(&mut self, x: Rows, y: Rows, scale: f32);
-
-    /// `gate = silu(gate) * up`.
-    fn swiglu(&mut self, gate: Rows, up: Rows);
-
-    /// `x += sigmoid(gate) * y`, where `gate` has one float a row.
-    fn add_gated(&mut self, x: Rows, y: Rows, gate: Rows);
-
-    fn rowwise(&mut self, x: Rows, operation: Rowwise);
-
-    fn select(&mut self, out: Rows, selection: &Selection);
-
-    fn attend(&mut self, out: Rows, attention: &Attention);
-
-    fn gated_delta(&mut self, out: Rows, delta: &GatedDelta);
-
-    fn convolve(&mut self, out: Rows, convolution: &Convolution);
-
-    /// Says that `mixture` is routed next, by `router` after any `norm`, from rows much like `x`. A
-    /// back end may start reading the experts that it expects. This changes no result.
-    fn anticipate(&mut self, _: MixtureId, _x: Rows, _: Option<Norm>, _router: MatrixId) {}
-
-    /// Picks each token's experts by the softmax of `logits`, and starts reading the missing ones.
-    /// Router order is by falling logit, the lower expert first in a tie; a NaN counts as lowest.
-    /// Work queued between this and [`Self::mix`] overlaps with the reads.
-    fn route(&mut self, mixture: MixtureId, logits: Rows) -> Result<()>;
-
-    /// `residual += scale * Σ weight * expert(x)` over the experts that [`Self::route`] last
-    /// picked. The sum runs in router order, so it does not depend on which read finished first.
-    fn mix(&mut self, residual: Rows, x: Rows, scale: f32) -> Result<()>;
 }
 
 /// A loaded model: its operations, and the memory and state behind them.

@@ -22,7 +22,7 @@ pub enum Rotation {
 
 /// Grouped-query attention: norm and rotate the queries and keys, store the keys and values
 /// as `f16`, then attend over the stored ones. `queries`, `keys` and `values` may be overwritten.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Attention {
     /// `heads` heads a row. If `gated`, each head is followed by a gate of the same width, and
     /// the head's output is multiplied by the gate's sigmoid.
@@ -68,9 +68,9 @@ impl Attention {
 
 /// The positions that a token sees: its groups, and then its own group as far as itself, if that
 /// group is not complete with it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Picked {
-    /// The result of [`crate::Operations::select`] for the same tokens.
+    /// The result of [`crate::Operation::Select`] for the same tokens.
     pub groups: Rows,
     pub group_positions: usize,
 }
@@ -88,7 +88,7 @@ pub struct Picked {
 /// Of the groups that end at or before a token, those with the highest scores are picked, as many as
 /// the result is wide; the earlier group wins a tie, and `max` makes a NaN zero. The token's row gets
 /// their numbers as floats, in ascending order. If there are too few, the rest of it is -1.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Selection {
     /// Some heads, each as wide as a key.
     pub queries: Rows,
@@ -109,7 +109,7 @@ pub struct Selection {
 
 /// A causal convolution of each channel by itself, and then SiLU:
 /// `out[t] = silu(Σ weights[tap] * input[t - (taps - 1 - tap) * dilation])`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Convolution {
     pub input: Rows,
     /// `[channel][tap]`.
@@ -180,7 +180,7 @@ pub const MOST_TENTATIVE_CALL: usize = 8;
 /// S       = S + k ⊗ (v - Sᵀk) * sigmoid(beta)
 /// out     = norm(Sᵀq) * activation(gate)
 /// ```
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct GatedDelta {
     /// [`DeltaHeads::channels`] floats a row.
     pub mixed: Rows,

@@ -1,21 +1,24 @@
 //! The operations that models are made of and back ends implement.
 //!
 //! A model describes its weights and state in a [`Manifest`]. A [`Device`] says what that would
-//! cost, and loads it as a [`Backend`], which the model then drives through handles. So a model
-//! names no back end, and a back end names no model.
+//! cost, and loads it as a [`Backend`], to which the model then gives [`Operation`]s on handles.
+//! So a model names no back end, and a back end names no model.
 
 mod backend;
 mod device;
+mod fusion;
 mod grouping;
 mod layers;
 mod lookahead;
 mod manifest;
+mod operation;
 mod rows;
 mod rowwise;
 mod state;
 
 pub use backend::{Backend, Operations};
 pub use device::{Costs, Device, KeyValueBits, MOST_SEQUENCES, SequenceId, Shares};
+pub use fusion::{Fused, Fuser, MOST_PRODUCTS, Pattern, Products, SharedExpert};
 pub use grouping::Grouping;
 pub use layers::{
     Attention, Convolution, DeltaHeads, GatedDelta, HeadPairing, MOST_TENTATIVE_CALL, Norm, Picked,
@@ -26,6 +29,7 @@ pub use manifest::{
     Expert, ExpertBiases, Gating, Manifest, MatrixId, Mixture, MixtureId, StateId, Transform,
     Vector, VectorId,
 };
+pub use operation::{Factor, Operation};
 pub use rows::Rows;
 pub use rowwise::{Activation, Rowwise};
 pub use state::{State, Window};

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use half::f16;
 use spillway_ops::{
-    Attention, Backend, Convolution, GatedDelta, Manifest, MatrixId, MixtureId, Norm, Operations,
-    Result, Rows, Rowwise, Selection, SequenceId, Shares, State, StateId,
+    Backend, Factor, Manifest, MixtureId, Operation, Operations, Result, Rows, SequenceId, Shares,
+    State, StateId,
 };
 use spillway_store::{ExpertId, Files, Store};
 
@@ -25,6 +25,8 @@ pub struct Scalar {
     pub scratch: Vec<f32>,
     pub shares: Shares,
     pub ceiling: Shares,
+    /// The tokens of the pass that has begun and not ended.
+    pub pass_tokens: Option<usize>,
     pub route: Option<Route>,
 }
 
@@ -51,6 +53,66 @@ impl Scalar {
 }
 
 impl Operations for Scalar {
+    fn run(&mut self, operation: Operation) -> Result<()> {
+        match operation {
+            Operation::BeginPass { tokens } => {
+                (self.pass_tokens, self.route) = (Some(tokens), None)
+            }
+            Operation::EndPass => assert!(self.pass_tokens.take().is_some(), "no pass has begun"),
+            Operation::RmsNorm { out, x, norm } => {
+                for token in 0..x.count {
+                    let mut row = self.row(x, token);
+                    math::rms_norm(&mut row, &self.vectors[norm.weight.0], norm.epsilon);
+                    self.row_mut(out, token).copy_from_slice(&row);
+                }
+            }
+            Operation::Project { out, x, matrix } => {
+                assert_eq!(x.width, self.manifest.matrices[matrix.0].columns);
+                for token in 0..x.count {
+                    let row = math::project(&self.matrices[matrix.0], &self.row(x, token));
+                    self.row_mut(out, token).copy_from_slice(&row);
+                }
+            }
+            Operation::Product { out, x, weights } => {
+                assert_eq!(x.width, weights.width);
+                for token in 0..x.count {
+                    let row = math::project(&self.scratch[weights.floats()], &self.row(x, token));
+                    self.write(out.slice(token..token + 1), &row);
+                }
+            }
+            Operation::Add { x, y, factor: Factor::Scale(scale) } => {
+                self.combine(x, y, |_, x, y| x + scale * y);
+            }
+            Operation::Add { x, y, factor: Factor::Gate(gate) } => {
+                let gates = self.scratch[gate.floats()].to_vec();
+                self.combine(x, y, |token, x, y| x + math::sigmoid(gates[token]) * y);
+            }
+            Operation::Swiglu { gate, up } => {
+                self.combine(gate, up, |_, gate, up| math::silu(gate) * up);
+            }
+            Operation::Rowwise(x, rowwise) => {
+                for token in 0..x.count {
+                    let row = self.changed_row(x, token, rowwise);
+                    self.write(x.slice(token..token + 1), &row);
+                }
+            }
+            Operation::Select(out, selection) => self.selection(out, &selection),
+            Operation::Attend(out, attention) => self.attention(out, &attention),
+            Operation::GatedDelta(out, delta) => self.delta(out, &delta),
+            Operation::Convolve(out, convolution) => self.convolution(out, &convolution),
+            Operation::Prefetch { x, .. } => assert_eq!(self.pass_tokens, Some(x.count)),
+            Operation::Route { mixture, logits } => {
+                assert_eq!(self.pass_tokens, Some(logits.count), "a whole pass is routed at once");
+                self.route = Some(self.pick_experts(mixture, logits));
+            }
+            Operation::Mix { residual, x, scale } => {
+                let route = self.route.take().expect("a route comes before a mix");
+                self.add_experts(&route, residual, x, scale)?;
+            }
+        }
+        Ok(())
+    }
+
     fn write(&mut self, rows: Rows, floats: &[f32]) {
         self.scratch[rows.floats()].copy_from_slice(floats);
     }
@@ -58,76 +120,6 @@ impl Operations for Scalar {
     fn read(&mut self, rows: Rows, floats: &mut [f32]) -> Result<()> {
         floats.copy_from_slice(&self.scratch[rows.floats()]);
         Ok(())
-    }
-
-    fn rms_norm(&mut self, out: Rows, x: Rows, norm: Norm) {
-        for token in 0..x.count {
-            let mut row = self.row(x, token);
-            math::rms_norm(&mut row, &self.vectors[norm.weight.0], norm.epsilon);
-            self.row_mut(out, token).copy_from_slice(&row);
-        }
-    }
-
-    fn project(&mut self, out: Rows, x: Rows, matrix: MatrixId) {
-        assert_eq!(x.width, self.manifest.matrices[matrix.0].columns);
-        for token in 0..x.count {
-            let row = math::project(&self.matrices[matrix.0], &self.row(x, token));
-            self.row_mut(out, token).copy_from_slice(&row);
-        }
-    }
-
-    fn product(&mut self, out: Rows, x: Rows, weights: Rows) {
-        assert_eq!(x.width, weights.width);
-        for token in 0..x.count {
-            let row = math::project(&self.scratch[weights.floats()], &self.row(x, token));
-            self.write(out.slice(token..token + 1), &row);
-        }
-    }
-
-    fn add_scaled(&mut self, x: Rows, y: Rows, scale: f32) {
-        self.combine(x, y, |_, x, y| x + scale * y);
-    }
-
-    fn swiglu(&mut self, gate: Rows, up: Rows) {
-        self.combine(gate, up, |_, gate, up| math::silu(gate) * up);
-    }
-
-    fn add_gated(&mut self, x: Rows, y: Rows, gate: Rows) {
-        let gates = self.scratch[gate.floats()].to_vec();
-        self.combine(x, y, |token, x, y| x + math::sigmoid(gates[token]) * y);
-    }
-
-    fn rowwise(&mut self, x: Rows, operation: Rowwise) {
-        for token in 0..x.count {
-            let row = self.changed_row(x, token, operation);
-            self.write(x.slice(token..token + 1), &row);
-        }
-    }
-
-    fn select(&mut self, out: Rows, selection: &Selection) {
-        self.selection(out, selection);
-    }
-
-    fn attend(&mut self, out: Rows, attention: &Attention) {
-        self.attention(out, attention);
-    }
-
-    fn gated_delta(&mut self, out: Rows, delta: &GatedDelta) {
-        self.delta(out, delta);
-    }
-
-    fn convolve(&mut self, out: Rows, convolution: &Convolution) {
-        self.convolution(out, convolution);
-    }
-
-    fn route(&mut self, mixture: MixtureId, logits: Rows) -> Result<()> {
-        self.route = Some(self.pick_experts(mixture, logits));
-        Ok(())
-    }
-
-    fn mix(&mut self, residual: Rows, x: Rows, scale: f32) -> Result<()> {
-        let route = self.route.take().expect("`route` comes before `mix`");
-        self.add_experts(&route, residual, x, scale)
     }
 }
 

@@ -72,6 +72,7 @@ impl Device for Reference {
             scratch: Vec::new(),
             shares: Shares::default(),
             ceiling,
+            pass_tokens: None,
             route: None,
         }))
     }

@@ -1,12 +1,11 @@
 //! Launches attention.
 
 use bytemuck::{Pod, Zeroable};
-use spillway_ops::{Attention, Norm, Rotation, Rows, State};
+use spillway_ops::{Attention, Fused, Norm, Rotation, Rows, State};
 
 use super::code::Kernel;
 use super::{FEW_TOKENS, Launcher};
 use crate::driver::{Address, Launch};
-use crate::fusion::Calls;
 
 pub const SPAN: usize = 128;
 const QUERY_ROWS: usize = 32;
@@ -78,16 +77,16 @@ struct Turn {
 }
 
 impl Launcher {
-    pub fn attend(&mut self, out: Rows, attention: &Attention, calls: &Calls) {
-        let (stored, tokens) = (self.stored(attention), out.count);
+    pub fn attend(&mut self, out: Rows, attention: &Attention, batch: Fused) {
+        let (stored, tokens, calls) = (self.stored(attention), out.count, batch.places().count());
         let most_spans = match attention.picked {
             Some(picked) => ((picked.groups.width + 1) * picked.group_positions).div_ceil(SPAN),
             None => (stored.window + tokens - 1).div_ceil(SPAN) + 1,
         };
-        let spans = calls.places().iter().map(|place| (place.1 + tokens).div_ceil(SPAN));
+        let spans = batch.places().map(|place| (place.1 + tokens).div_ceil(SPAN));
         let longest = spans.clone().fold(1, usize::max).min(most_spans);
         // The cursors of a batch leave room for all of each sequence's spans.
-        let held_spans = if calls.places().len() == 1 { longest } else { spans.sum() };
+        let held_spans = if calls == 1 { longest } else { spans.sum() };
         let token_bytes = held_spans * attention.heads * (stored.width + 2) * 4;
         let fitting = (self.work.end - self.work.partials) / token_bytes;
         let split = tokens <= FEW_TOKENS && fitting >= if attention.causal { 1 } else { tokens };
@@ -97,8 +96,8 @@ impl Launcher {
         let affordable = affordable_rows(multiprocessors, longest, attention.heads * stored.width);
         let at_once = if attention.causal { at_once.min(affordable) } else { at_once };
         let turn = Turn {
-            cursors: self.point_cursors(calls, tokens),
-            calls: calls.places().len(),
+            cursors: self.point_cursors(batch.places(), tokens),
+            calls,
             skipped: 0,
             spans: split.then_some(longest.next_multiple_of(SPAN_STEP).min(most_spans)),
         };

@@ -6,7 +6,6 @@ use spillway_ops::{Convolution, Rows, State};
 use super::code::Kernel;
 use super::{Launcher, THREADS};
 use crate::driver::Address;
-use crate::fusion::Calls;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -35,7 +34,7 @@ impl Launcher {
             input: self.rows(input),
             weights: self.dense.vector(weights),
             out: self.rows(out),
-            cursor: self.point_cursors(&Calls::one(sequence, position), out.count),
+            cursor: self.point_cursors([(sequence, position)], out.count),
             state_offset: offset as u64,
             tokens: out.count as u32,
             channels: width as u32,

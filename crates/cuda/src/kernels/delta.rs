@@ -1,13 +1,12 @@
 //! Launches the gated delta rule.
 
 use bytemuck::{Pod, Zeroable};
-use spillway_ops::{GatedDelta, HeadPairing, Rows, State};
+use spillway_ops::{Fused, GatedDelta, HeadPairing, Rows, State};
 
 use super::code::Kernel;
 use super::rowwise::activation_code;
 use super::{Launcher, THREADS, WARPS};
 use crate::driver::{Address, Launch};
-use crate::fusion::Calls;
 
 const STRIP: usize = 16;
 const CONVOLVED_TOKENS: usize = 8;
@@ -43,12 +42,12 @@ pub struct Arguments {
 }
 
 impl Launcher {
-    pub fn gated_delta(&mut self, out: Rows, delta: &GatedDelta, calls: &Calls) {
+    pub fn gated_delta(&mut self, out: Rows, delta: &GatedDelta, batch: Fused) {
         let (State::Delta(heads), offset) = self.states.layer(delta.state) else {
             panic!("the delta rule needs a delta state");
         };
-        let (tokens, call_count) = (out.count, calls.places().len());
-        let cursors = self.point_cursors(calls, tokens);
+        let (tokens, call_count) = (out.count, batch.places().count());
+        let cursors = self.point_cursors(batch.places(), tokens);
         let rows = |rows: Rows| self.rows(Rows { count: tokens * call_count, ..rows });
         let norm_blocks = (tokens * heads.value_heads).div_ceil(WARPS);
         let arguments = Arguments {

@@ -1,18 +1,16 @@
 //! Launches the operations on single floats, and copies.
 
 use bytemuck::{Pod, Zeroable};
-use spillway_ops::Rows;
+use spillway_ops::{Factor, Rows};
 
 use super::code::Kernel;
 use super::{Launcher, THREADS};
 use crate::driver::{Address, Function, Launch};
 
-#[derive(Clone, Copy, Debug)]
-pub enum Change {
-    AddScaled { x: Rows, y: Rows, scale: f32 },
-    Swiglu { gate: Rows, up: Rows },
-    AddGated { x: Rows, y: Rows, gate: Rows },
-}
+/// The kernel's numbers for what it does.
+const ADD_SCALED: u32 = 0;
+pub(super) const SWIGLU: u32 = 1;
+const ADD_GATED: u32 = 2;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -33,20 +31,27 @@ impl Elementwise {
 }
 
 impl Launcher {
-    pub fn change(&mut self, change: Change) {
-        let arguments = self.elementwise(change);
+    /// `x += factor * y`.
+    pub fn add(&mut self, x: Rows, y: Rows, factor: Factor) {
+        let arguments = match factor {
+            Factor::Scale(scale) => Elementwise { scale, ..self.elementwise(ADD_SCALED, [x, y]) },
+            Factor::Gate(gate) => {
+                Elementwise { gate: self.rows(gate), ..self.elementwise(ADD_GATED, [x, y]) }
+            }
+        };
         self.launch(Kernel::Elementwise, [arguments.blocks(), 1, 1], &arguments);
     }
 
-    pub(super) fn elementwise(&self, change: Change) -> Elementwise {
-        let (operation, x, y, gate, scale) = match change {
-            Change::AddScaled { x, y, scale } => (0, x, y, 0, scale),
-            Change::Swiglu { gate, up } => (1, gate, up, 0, 0.0),
-            Change::AddGated { x, y, gate } => (2, x, y, self.rows(gate), 0.0),
-        };
+    pub fn swiglu(&mut self, gate: Rows, up: Rows) {
+        let arguments = self.elementwise(SWIGLU, [gate, up]);
+        self.launch(Kernel::Elementwise, [arguments.blocks(), 1, 1], &arguments);
+    }
+
+    pub(super) fn elementwise(&self, operation: u32, [x, y]: [Rows; 2]) -> Elementwise {
         assert_eq!((x.count, x.width), (y.count, y.width));
         let (floats, width) = (x.floats().len() as u32, x.width as u32);
-        Elementwise { x: self.rows(x), y: self.rows(y), gate, floats, width, operation, scale }
+        let (x, y) = (self.rows(x), self.rows(y));
+        Elementwise { x, y, floats, width, operation, ..Zeroable::zeroed() }
     }
 }
 

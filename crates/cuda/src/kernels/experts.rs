@@ -1,16 +1,17 @@
 //! Launches routing, and the work of the picked experts.
 
 use bytemuck::{Pod, Zeroable, cast_slice};
-use spillway_ops::{Expert, ExpertBiases, Gating, MatrixId, Mixture, Norm, Rows, VectorId};
+use spillway_ops::{
+    Expert, ExpertBiases, Gating, MatrixId, Mixture, Norm, Products, Rows, VectorId,
+};
 use spillway_store::PARTS;
 
 use super::code::Kernel;
-use super::elementwise::{Change, Elementwise};
+use super::elementwise::{Elementwise, SWIGLU};
 use super::product::{Input, Jobs, Product, Quantize, Selection, Weights};
 use super::{FEW_TOKENS, Launcher, THREADS};
 use crate::driver::Address;
 use crate::footprint::expert_buffers;
-use crate::fusion::Products;
 
 /// The jobs of one launch: at least every pick of a few tokens.
 pub const MOST_JOBS: usize = 1024;
@@ -146,7 +147,7 @@ pub struct Combine {
 }
 
 impl Launcher {
-    pub fn route(&mut self, route: &Route, rider: Option<Change>) {
+    pub fn route(&mut self, route: &Route, swiglu: Option<[Rows; 2]>) {
         let arguments = RouteArguments {
             logits: self.rows(route.logits),
             weights: self.memory.at(self.work.weights),
@@ -159,7 +160,7 @@ impl Launcher {
             experts: route.logits.width as u32,
             per_token: route.per_token as u32,
             normalize: route.normalize.into(),
-            rider: rider.map_or(Elementwise::zeroed(), |rider| self.elementwise(rider)),
+            rider: swiglu.map_or(Elementwise::zeroed(), |rows| self.elementwise(SWIGLU, rows)),
         };
         self.launch(
             Kernel::Route,
@@ -202,7 +203,7 @@ impl Launcher {
         shared_down: Option<Products>,
     ) {
         assert_eq!(x.width, shape.expert.gate.columns);
-        let shared_down = shared_down.and_then(|task| self.batch(&task)[0]);
+        let shared_down = shared_down.and_then(|down| self.batch(&down)[0]);
         let [.., quantized_x, _] = self.expert_buffers(shape, x.count);
         let (tokens, input) = (Jobs::dense(x.count), Input::new(self.rows(x), x.width));
         if x.count > FEW_TOKENS {

@@ -15,7 +15,7 @@ pub mod selection;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use spillway_ops::{Manifest, Result, Rows, Shares};
+use spillway_ops::{Manifest, Result, Rows, SequenceId, Shares};
 use spillway_store::Files;
 
 use self::attention::SPAN;
@@ -23,7 +23,6 @@ use self::code::{Code, Kernel};
 use crate::dense::Dense;
 use crate::driver::{Address, Card, Launch, Span};
 use crate::footprint::{Footprint, WORK_GRAIN_BYTES, Work};
-use crate::fusion::Calls;
 use crate::queue::Queue;
 use crate::state::States;
 
@@ -116,17 +115,21 @@ impl Launcher {
         Launch { function: self.code.general(kernel), blocks, threads: THREADS, shared_bytes: 0 }
     }
 
-    /// Points the card's cursors at calls of `tokens` each, and gives their address. All layers of
-    /// a decode have the same ones.
-    fn point_cursors(&mut self, calls: &Calls, tokens: usize) -> Address {
-        let (mut cursors, mut spans) = ([Cursor::zeroed(); FEW_TOKENS], 0);
-        for (cursor, &(sequence, position)) in cursors.iter_mut().zip(calls.places()) {
+    /// Points the card's cursors at `tokens` tokens from each place on, and gives their address. All
+    /// layers of a decode have the same ones.
+    fn point_cursors(
+        &mut self,
+        places: impl IntoIterator<Item = (SequenceId, usize)>,
+        tokens: usize,
+    ) -> Address {
+        let (mut cursors, mut count, mut spans) = ([Cursor::zeroed(); FEW_TOKENS], 0, 0);
+        for (sequence, position) in places {
             let state = self.states.start(sequence, position + tokens);
-            *cursor = Cursor { state, position: position as u32, first_span: spans };
+            cursors[count] = Cursor { state, position: position as u32, first_span: spans };
+            count += 1;
             spans += (position / SPAN + 1) as u32;
         }
-        let (cursors, address) =
-            (&cursors[..calls.places().len()], self.memory.at(self.work.cursors));
+        let (cursors, address) = (&cursors[..count], self.memory.at(self.work.cursors));
         if self.cursors != cursors {
             cursors.clone_into(&mut self.cursors);
             self.queue.upload(address, bytemuck::cast_slice(cursors));

@@ -3,16 +3,12 @@
 
 use bytemuck::{Pod, Zeroable};
 use spillway_formats::{Encoding, Float, Matrix};
-use spillway_ops::Norm;
+use spillway_ops::{Factor, MOST_PRODUCTS, Norm, Products};
 
 use super::code::{Decoder, Kernel};
-use super::elementwise::Change;
 use super::{FEW_TOKENS, Launcher, THREADS, WARPS};
 use crate::driver::{Address, Function, Launch};
-use crate::fusion::Products;
 
-/// The matrices in one launch.
-pub const MOST_PARTS: usize = 4;
 /// One token's input and partial sums must fit in `MATVEC_SHARED_BYTES`.
 pub const MOST_COLUMNS: usize = 24_576;
 
@@ -103,7 +99,7 @@ struct Part {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Arguments([Part; MOST_PARTS]);
+pub struct Arguments([Part; MOST_PRODUCTS]);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -209,14 +205,14 @@ impl Product {
 }
 
 /// Up to a launch's worth of products.
-pub type Batch = [Option<Product>; MOST_PARTS];
+pub type Batch = [Option<Product>; MOST_PRODUCTS];
 
 impl Launcher {
-    pub fn products(&mut self, task: &Products) {
-        let (tokens, mut batch) = (task.x.count, self.batch(task));
-        let plain = Input::new(self.rows(task.x), task.x.width);
-        let normed = task.norm.map(|(source, norm)| {
-            assert_eq!((source.count, source.width), (tokens, task.x.width));
+    pub fn products(&mut self, products: &Products) {
+        let (tokens, mut batch) = (products.x.count, self.batch(products));
+        let plain = Input::new(self.rows(products.x), products.x.width);
+        let normed = products.norm.map(|(source, norm)| {
+            assert_eq!((source.count, source.width), (tokens, products.x.width));
             self.normed(Input { x: self.rows(source), normed: plain.x, ..plain }, norm)
         });
         // Each block readies a lone token for itself. For more, a launch that does it once is quicker.
@@ -244,8 +240,8 @@ impl Launcher {
             return self.matvec(batch);
         }
         self.matmul(batch.map(|product| product.map(|product| Product { sum: None, ..product })));
-        if let Some(((x, scale), y)) = task.sum.zip(task.only_output()) {
-            self.change(Change::AddScaled { x, y, scale });
+        if let Some(((x, factor), (y, _))) = products.sum.zip(products.outputs[0]) {
+            self.add(x, y, factor);
         }
     }
 
@@ -253,19 +249,20 @@ impl Launcher {
         Input { norm: self.dense.vector(norm.weight), epsilon: norm.epsilon, ..input }
     }
 
-    /// A task's products, without its norm.
-    pub(super) fn batch(&self, task: &Products) -> Batch {
-        task.outputs.map(|output| {
+    /// The products, without their norm.
+    pub(super) fn batch(&self, products: &Products) -> Batch {
+        products.outputs.map(|output| {
             let (out, weights) =
                 output.map(|(out, matrix)| (out, self.dense.matrices[matrix.0]))?;
             assert_eq!(
-                (out.count, out.width, task.x.width),
-                (task.x.count, weights.rows, weights.columns)
+                (out.count, out.width, products.x.width),
+                (products.x.count, weights.rows, weights.columns)
             );
-            let (input, sum) = (
-                Input::new(self.rows(task.x), task.x.width),
-                task.sum.map(|(x, scale)| (self.rows(x), scale)),
-            );
+            let input = Input::new(self.rows(products.x), products.x.width);
+            let sum = products.sum.map(|(x, factor)| match factor {
+                Factor::Scale(scale) => (self.rows(x), scale),
+                Factor::Gate(_) => unreachable!("no gated sum joins a product here"),
+            });
             Some(Product {
                 sum,
                 ..Product::new(weights, Jobs::dense(out.count), input, self.rows(out))

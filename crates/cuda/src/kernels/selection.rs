@@ -6,7 +6,6 @@ use spillway_ops::{Rows, Selection};
 use super::code::Kernel;
 use super::{Launcher, THREADS};
 use crate::driver::{Address, Launch};
-use crate::fusion::Calls;
 
 const SCORED_HEADS: usize = 16;
 
@@ -57,7 +56,7 @@ impl Launcher {
             key_norm: self.dense.vector(selection.key_norm.weight),
             scores: self.memory.at(self.work.partials),
             out: self.rows(out),
-            cursor: self.point_cursors(&Calls::one(selection.sequence, position), out.count),
+            cursor: self.point_cursors([(selection.sequence, position)], out.count),
             state_offset: self.states.layer(selection.state).1 as u64,
             position_bytes: self.states.position_bytes as u32,
             skipped: 0,

@@ -1,7 +1,7 @@
 //! Experts that are copied before they are picked.
 
 use spillway_formats::{Encoding, Float};
-use spillway_ops::{Device, Mixture, Rows, Shares};
+use spillway_ops::{Device, Mixture, Operation, Rows, Shares};
 use spillway_reference::conformance::Weights;
 
 const LAYERS: usize = 4;
@@ -9,7 +9,7 @@ const EXPERTS: usize = 12;
 const WIDTH: usize = 32;
 
 /// The bits of the results of some decoded tokens, and the misses. All the routers take the same
-/// input, so a guess is right, unless `anticipate` is told of the router so many layers on.
+/// input, so a guess is right, unless a prefetch names the router so many layers on.
 fn decode(router_shift: Option<usize>) -> (Vec<u32>, u64) {
     let (mut cuda, mut weights) = (crate::cuda(), Weights::new(0));
     let float = Encoding::Float(Float::F32);
@@ -35,14 +35,23 @@ fn decode(router_shift: Option<usize>) -> (Vec<u32>, u64) {
     for _ in 0..12 {
         let mut floats = weights.floats(WIDTH, 1.0);
         [sum, x].into_iter().for_each(|rows| backend.write(rows, &floats));
+        backend.run(Operation::BeginPass { tokens: 1 }).unwrap();
         for (index, &(mixture, router)) in layers.iter().enumerate() {
             if let Some(shift) = router_shift {
-                backend.anticipate(mixture, x, None, layers[(index + shift) % LAYERS].1);
+                backend
+                    .run(Operation::Prefetch {
+                        mixture,
+                        x,
+                        norm: None,
+                        router: layers[(index + shift) % LAYERS].1,
+                    })
+                    .unwrap();
             }
-            backend.project(logits, x, router);
-            backend.route(mixture, logits).unwrap();
-            backend.mix(sum, x, 1.0).unwrap();
+            backend.run(Operation::Project { out: logits, x, matrix: router }).unwrap();
+            backend.run(Operation::Route { mixture, logits }).unwrap();
+            backend.run(Operation::Mix { residual: sum, x, scale: 1.0 }).unwrap();
         }
+        backend.run(Operation::EndPass).unwrap();
         backend.read(sum, &mut floats).unwrap();
         assert!(floats.iter().all(|float| float.is_finite()));
         results.extend(floats.into_iter().map(f32::to_bits));

@@ -2,14 +2,13 @@
 
 use bytemuck::{Pod, Zeroable};
 use spillway_formats::{Encoding, Float};
-use spillway_ops::{Norm, Rows};
+use spillway_ops::{Norm, Products, Rows};
 
 use super::NONE;
 use super::product::{self, FEW_TOKENS, FEWEST_TILE_ROWS, Geometry, MOST_PARTS, RUN, TILE};
 use crate::backend::Launcher;
 use crate::decoders::{Decoder, Product, Weights};
 use crate::dense::{Dense, Piece};
-use crate::fusion::Products;
 use crate::shaders::Shader;
 use crate::work;
 

@@ -1,11 +1,10 @@
 //! Launches `elementwise.wgsl`.
 
 use bytemuck::{Pod, Zeroable};
-use spillway_ops::{Norm, Rows};
+use spillway_ops::{Factor, Norm, Rows};
 
 use super::{NONE, THREADS};
 use crate::backend::Launcher;
-use crate::fusion::Factor;
 use crate::shaders::Shader;
 use crate::work;
 

@@ -17,7 +17,7 @@ pub const QUAD_BYTES: usize = 16;
 pub const FEW_TOKENS: usize = 8;
 
 /// The matrices of one launch, and the rows of each. Deep threads keep them within a grid.
-pub const MOST_PARTS: usize = 4;
+pub const MOST_PARTS: usize = spillway_ops::MOST_PRODUCTS;
 pub const MOST_ROWS: usize = 1 << 18;
 
 /// Rows and members in a tile. An expert gets about a hundred tokens of a long prompt.

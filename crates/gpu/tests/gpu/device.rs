@@ -3,7 +3,7 @@
 use spillway_formats::{Encoding, Float};
 use spillway_gpu::Gpu;
 use spillway_ops::{
-    Backend, Device, Mixture, MixtureId, Rows, Selection, SequenceId, Shares, State,
+    Backend, Device, Mixture, MixtureId, Operation, Rows, Selection, SequenceId, Shares, State,
 };
 use spillway_reference::Reference;
 use spillway_reference::conformance::Weights;
@@ -56,7 +56,7 @@ fn a_matrix_split_over_banks_gives_the_same_bits() {
         let mut backend = gpu.load(&weights.manifest, weights.open(), shares, &mut |_| ()).unwrap();
         backend.reserve(shares).unwrap();
         backend.write(x, &floats);
-        backend.project(out, x, matrix);
+        backend.run(Operation::Project { out, x, matrix }).unwrap();
         let mut result = vec![0.0; out.floats().len()];
         backend.read(out, &mut result).unwrap();
         result
@@ -92,7 +92,7 @@ fn products_in_integers_are_near_the_reference_and_the_same_for_one_token() {
             let mut result = vec![0.0; out.floats().len()];
             backend.reserve(shares).unwrap();
             backend.write(x, &floats);
-            backend.project(out, input, matrix);
+            backend.run(Operation::Project { out, x: input, matrix }).unwrap();
             backend.read(out, &mut result).unwrap();
             result
         };
@@ -138,7 +138,7 @@ fn a_selection_among_more_groups_than_threads_matches_the_reference() {
             device.load(&weights.manifest, weights.open(), shares, &mut |_| ()).unwrap();
         backend.reserve(shares).unwrap();
         backend.write(rows(0, 40), &floats);
-        backend.select(out, &selection);
+        backend.run(Operation::Select(out, selection)).unwrap();
         let mut groups = vec![0.0; out.floats().len()];
         backend.read(out, &mut groups).unwrap();
         groups
@@ -152,8 +152,10 @@ fn run_expert(backend: &mut dyn Backend, mixture: MixtureId, expert: usize) -> [
     let mut floats = [0.5; 72];
     floats[64 + expert] = 1.0;
     backend.write(rows(0, 72), &floats);
-    backend.route(mixture, rows(64, 8)).unwrap();
-    backend.mix(rows(0, 32), rows(32, 32), 1.0).unwrap();
+    backend.run(Operation::BeginPass { tokens: 1 }).unwrap();
+    backend.run(Operation::Route { mixture, logits: rows(64, 8) }).unwrap();
+    backend.run(Operation::Mix { residual: rows(0, 32), x: rows(32, 32), scale: 1.0 }).unwrap();
+    backend.run(Operation::EndPass).unwrap();
     let mut output = [0.0; 32];
     backend.read(rows(0, 32), &mut output).unwrap();
     output

@@ -1,7 +1,7 @@
 //! Operations that share a launch, against the same operations apart.
 
 use spillway_formats::{Encoding, Float};
-use spillway_ops::{Backend, Device, Mixture, Rows, Shares};
+use spillway_ops::{Backend, Device, Factor, Mixture, Operation, Rows, Shares};
 use spillway_reference::conformance::Weights;
 
 use crate::gpu;
@@ -10,8 +10,6 @@ const F32: Encoding = Encoding::Float(Float::F32);
 /// More than one stretch of `matvec`.
 const WIDTH: usize = 2080;
 const MOST_TOKENS: usize = 11;
-
-type Step<'a> = &'a dyn Fn(&mut dyn Backend);
 
 #[test]
 #[ignore = "needs a GPU adapter"]
@@ -33,23 +31,25 @@ fn a_layer_writes_the_same_bits_whether_or_not_its_operations_are_joined() {
             end += tokens * width;
             Rows { start: end - tokens * width, count: tokens, width }
         });
-        let steps: [Step; 12] = [
-            &|backend| backend.rms_norm(x, residual, norm),
-            &|backend| backend.project(logits, x, inward[0]),
-            &|backend| backend.route(mixture, logits).unwrap(),
-            &|backend| backend.project(weight, x, inward[1]),
-            &|backend| backend.project(gate, x, inward[2]),
-            &|backend| backend.project(up, x, inward[3]),
-            &|backend| backend.swiglu(gate, up),
-            &|backend| backend.project(down, gate, outward),
-            &|backend| backend.add_gated(residual, down, weight),
-            &|backend| backend.mix(residual, x, 0.5).unwrap(),
-            &|backend| backend.project(down, up, outward),
-            &|backend| backend.add_scaled(residual, down, 0.3),
+        let operations = [
+            Operation::BeginPass { tokens },
+            Operation::RmsNorm { out: x, x: residual, norm },
+            Operation::Project { out: logits, x, matrix: inward[0] },
+            Operation::Route { mixture, logits },
+            Operation::Project { out: weight, x, matrix: inward[1] },
+            Operation::Project { out: gate, x, matrix: inward[2] },
+            Operation::Project { out: up, x, matrix: inward[3] },
+            Operation::Swiglu { gate, up },
+            Operation::Project { out: down, x: gate, matrix: outward },
+            Operation::Add { x: residual, y: down, factor: Factor::Gate(weight) },
+            Operation::Mix { residual, x, scale: 0.5 },
+            Operation::Project { out: down, x: up, matrix: outward },
+            Operation::Add { x: residual, y: down, factor: Factor::Scale(0.3) },
+            Operation::EndPass,
         ];
         backend.write(all, &floats);
-        for step in steps {
-            step(backend);
+        for operation in operations {
+            backend.run(operation).unwrap();
             if apart {
                 backend.read(Rows { width: 1, ..all }, &mut [0.0]).unwrap();
             }
@@ -66,7 +66,7 @@ fn a_layer_writes_the_same_bits_whether_or_not_its_operations_are_joined() {
         let gpu = Box::new(gpu().with_integer_products(integers));
         let mut backend = gpu.load(&weights.manifest, weights.open(), shares, &mut |_| ()).unwrap();
         backend.reserve(shares).unwrap();
-        // After the first pass the experts are resident, and the route is held back too.
+        // After the first pass the experts are resident.
         for tokens in [MOST_TOKENS, 1, 3] {
             let [joined, apart] = [false, true].map(|apart| layer(&mut *backend, tokens, apart));
             assert!(joined == apart, "{tokens} tokens, in integers: {integers}");

@@ -4,7 +4,9 @@ use std::sync::{Arc, Mutex};
 
 use spillway_formats::{Encoding, Float};
 use spillway_gpu::{Fate, Gpu};
-use spillway_ops::{Backend, Device, Error, Mixture, Result, Rows, SequenceId, Shares, State};
+use spillway_ops::{
+    Backend, Device, Error, Mixture, Operation, Result, Rows, SequenceId, Shares, State,
+};
 use spillway_reference::conformance::Weights;
 
 use crate::gpu;
@@ -47,16 +49,17 @@ fn no_result_reaches_the_host_after_any_command_buffer_is_abandoned() {
             backend.restore(SequenceId(0), state, 0..1, &[7; 64])?;
             backend.reserve(shares)?;
             backend.write(rows(0, 66), &[0.5; 66]);
-            backend.route(mixture, rows(64, 2))?;
-            is_sound();
-            backend.mix(rows(0, 32), rows(32, 32), 1.0)?;
+            backend.run(Operation::BeginPass { tokens: 1 })?;
+            backend.run(Operation::Route { mixture, logits: rows(64, 2) })?;
+            backend.run(Operation::Mix { residual: rows(0, 32), x: rows(32, 32), scale: 1.0 })?;
+            backend.run(Operation::EndPass)?;
             backend.read(rows(0, 32), &mut [0.0; 32])?;
             is_sound();
             let mut saved = [0; 64];
             backend.save(SequenceId(0), state, 0..1, &mut saved)?;
             is_sound();
             assert_eq!(saved, [7; 64]);
-            backend.swiglu(rows(0, 32), rows(32, 32));
+            backend.run(Operation::Swiglu { gate: rows(0, 32), up: rows(32, 32) })?;
             backend.start();
             backend.check()
         };

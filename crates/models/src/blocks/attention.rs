@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use spillway_formats::Result;
-use spillway_ops::{Norm, Rotation, Rows, Rowwise, State, StateId, Transform, VectorId, Window};
+use spillway_ops::{
+    Norm, Operation, Rotation, Rows, Rowwise, State, StateId, Transform, VectorId, Window,
+};
 
 use super::Projection;
 use super::indexer::{self, Indexer, IndexerConfig};
@@ -236,7 +238,7 @@ impl Attention {
                 causal: !is_image,
                 ..whole.slice(rows.clone())
             };
-            step.ops.attend(attended.slice(rows), &attention);
+            step.ops.run(Operation::Attend(attended.slice(rows), attention));
         }
         step.project(attended, self.output)
     }

@@ -176,7 +176,8 @@ impl Decoder {
         self.write_angles(step);
         for (index, layer) in self.layers.iter().enumerate() {
             step.scope(|step| layer.mix_tokens(step, x));
-            step.scope(|step| layer.add_experts(step, x))?;
+            step.scope(|step| layer.add_experts(step, x));
+            step.ops.check()?;
             if after_layer(index + 1).is_break() {
                 return Ok(ControlFlow::Break(()));
             }

@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use spillway_formats::{Encoding, Error, Matrix, Result};
-use spillway_ops::{Expert, ExpertBiases, Gating, Mixture, MixtureId, Norm, Rows, Transform};
+use spillway_ops::{
+    Expert, ExpertBiases, Factor, Gating, Mixture, MixtureId, Norm, Operation, Rows, Transform,
+};
 
 use super::Projection;
 use crate::loader::Loader;
@@ -225,42 +227,33 @@ pub struct Experts {
 
 impl Experts {
     /// The disk is idle while the token mixer runs, so a back end hears of the experts before it.
-    pub fn anticipate(&self, step: &mut Step, x: Rows, norm: Option<Norm>) {
+    pub fn prefetch(&self, step: &mut Step, x: Rows, norm: Option<Norm>) {
         if !step.is_drafting {
-            step.ops.anticipate(self.mixture, x, norm, self.router.matrix);
+            let (mixture, router) = (self.mixture, self.router.matrix);
+            step.ops.run(Operation::Prefetch { mixture, x, norm, router });
         }
     }
 
     /// Picks the whole pass's experts at once, so that each is read from the disk only once.
     /// `input` gives the router's input for a block.
-    pub fn route(
-        &self,
-        step: &mut Step,
-        mut input: impl FnMut(&mut Step, Range<usize>) -> Rows,
-    ) -> spillway_ops::Result<()> {
+    pub fn route(&self, step: &mut Step, mut input: impl FnMut(&mut Step, Range<usize>) -> Rows) {
         let logits = step.rows(step.pass.tokens(), self.router.outputs);
         step.for_each_block(|step, block| {
             let x = input(step, block.clone());
             step.project_into(logits.slice(block), x, self.router);
         });
-        step.ops.route(self.mixture, logits)
+        step.ops.run(Operation::Route { mixture: self.mixture, logits });
     }
 
     /// `x += shared(normed) + scale * routed(normed)`, after [`Self::route`].
-    pub fn add_to(
-        &self,
-        step: &mut Step,
-        x: Rows,
-        normed: Rows,
-        scale: f32,
-    ) -> spillway_ops::Result<()> {
+    pub fn add_to(&self, step: &mut Step, x: Rows, normed: Rows, scale: f32) {
         // Computed while the routed experts are being read.
         if let Some(shared) = &self.shared {
             step.for_each_block(|step, block| {
                 shared.add_to(step, x.slice(block.clone()), normed.slice(block));
             });
         }
-        step.ops.mix(x, normed, scale)
+        step.ops.run(Operation::Mix { residual: x, x: normed, scale });
     }
 }
 
@@ -291,8 +284,8 @@ impl SharedExpert {
         let weight = step.project(normed, self.weight);
         let gate = step.project(normed, self.gate);
         let up = step.project(normed, self.up);
-        step.ops.swiglu(gate, up);
+        step.ops.run(Operation::Swiglu { gate, up });
         let down = step.project(gate, self.down);
-        step.ops.add_gated(x, down, weight);
+        step.ops.run(Operation::Add { x, y: down, factor: Factor::Gate(weight) });
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use spillway_formats::Result;
 use spillway_ops::{
-    Activation, DeltaHeads, HeadPairing, Norm, Operations, Rows, State, Transform, VectorId,
+    Activation, DeltaHeads, HeadPairing, Norm, Operation, Rows, State, Transform, VectorId,
 };
 
 use super::Projection;
@@ -139,7 +139,7 @@ impl GatedDelta {
         }
         for (target, rows) in self.state.targets(step, block) {
             let rows = [recalled, gate, mixed, alpha, beta].map(|all| all.slice(rows.clone()));
-            self.recur(step.ops, target, rows);
+            self.recur(step, target, rows);
         }
         step.project(recalled, self.output)
     }
@@ -148,15 +148,10 @@ impl GatedDelta {
     pub fn accept(&self, step: &mut Step, tokens: usize) {
         let (target, [mixed, alpha, beta]) = self.state.accepted(step, tokens);
         let [out, gate] = [(); 2].map(|()| step.rows(tokens, self.gate.outputs));
-        self.recur(step.ops, target, [out, gate, mixed, alpha, beta]);
+        self.recur(step, target, [out, gate, mixed, alpha, beta]);
     }
 
-    fn recur(
-        &self,
-        ops: &mut dyn Operations,
-        target: Target,
-        [out, gate, mixed, alpha, beta]: [Rows; 5],
-    ) {
+    fn recur(&self, step: &mut Step, target: Target, [out, gate, mixed, alpha, beta]: [Rows; 5]) {
         let Target { state, sequence, position, tentative } = target;
         let Self { convolution, decay_rate, decay_bias, norm, pairing, activation, .. } = *self;
         let delta = spillway_ops::GatedDelta {
@@ -175,6 +170,6 @@ impl GatedDelta {
             pairing,
             activation,
         };
-        ops.gated_delta(out, &delta);
+        step.ops.run(Operation::GatedDelta(out, delta));
     }
 }

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use spillway_formats::Result;
-use spillway_ops::Rows;
 use spillway_ops::{Norm, Picked, Selection, State, StateId};
+use spillway_ops::{Operation, Rows};
 
 use super::Projection;
 use crate::loader::Loader;
@@ -109,7 +109,7 @@ impl Indexer {
                 key_norm: self.key_norm,
                 group_positions,
             };
-            step.ops.select(out, &selection);
+            step.ops.run(Operation::Select(out, selection));
         }
         Picked { groups, group_positions }
     }

@@ -20,7 +20,7 @@ pub const POST_MIXER_NORM: Name = Name(EXPERTS_NORM.0, "post_attention_norm.weig
 pub trait Layer: Debug + Send + Sync {
     fn mix_tokens(&self, step: &mut Step, x: Rows);
 
-    fn add_experts(&self, step: &mut Step, x: Rows) -> spillway_ops::Result<()>;
+    fn add_experts(&self, step: &mut Step, x: Rows);
 
     /// Adds the pass's first so many tentative tokens to the layer's recurrent state.
     fn accept(&self, _: &mut Step, _tokens: usize) {}
@@ -77,7 +77,7 @@ impl PreNorm {
 
 impl Layer for PreNorm {
     fn mix_tokens(&self, step: &mut Step, x: Rows) {
-        self.experts.anticipate(step, x, Some(self.experts_norm));
+        self.experts.prefetch(step, x, Some(self.experts_norm));
         step.for_each_block(|step, block| {
             let x = x.slice(block.clone());
             let normed = step.rms_norm(x, self.mixer_norm);
@@ -86,17 +86,17 @@ impl Layer for PreNorm {
         });
     }
 
-    fn add_experts(&self, step: &mut Step, x: Rows) -> spillway_ops::Result<()> {
+    fn add_experts(&self, step: &mut Step, x: Rows) {
         let normed = step.rows(x.count, x.width);
         self.experts.route(step, |step, block| {
-            step.ops.rms_norm(
+            step.rms_norm_into(
                 normed.slice(block.clone()),
                 x.slice(block.clone()),
                 self.experts_norm,
             );
             normed.slice(block)
-        })?;
-        self.experts.add_to(step, x, normed, self.scale)
+        });
+        self.experts.add_to(step, x, normed, self.scale);
     }
 
     fn accept(&self, step: &mut Step, tokens: usize) {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use spillway_formats::{Matrix, Result};
-use spillway_ops::{Convolution, Norm, Operations, Rows, Rowwise, State, Transform, VectorId};
+use spillway_ops::{Convolution, Norm, Operation, Rows, Rowwise, State, Transform, VectorId};
 
 use super::Projection;
 use super::recurrence::{Recurrence, Target};
@@ -195,7 +195,7 @@ impl NgramBlock {
         let [input] = self.history.inputs(step, x.count);
         step.norm_groups_into(input, gated, value.width, self.convolution_norm);
         for (target, rows) in self.history.targets(step, block) {
-            self.convolve(step.ops, target, convolved.slice(rows.clone()), input.slice(rows));
+            self.convolve(step, target, convolved.slice(rows.clone()), input.slice(rows));
         }
         step.ops.add_scaled(x, gated, 1.0);
         step.ops.add_scaled(x, convolved, 1.0);
@@ -204,15 +204,14 @@ impl NgramBlock {
     pub fn accept(&self, step: &mut Step, tokens: usize) {
         let (target, [input]) = self.history.accepted(step, tokens);
         let out = step.rows(tokens, input.width);
-        self.convolve(step.ops, target, out, input);
+        self.convolve(step, target, out, input);
     }
 
-    fn convolve(&self, ops: &mut dyn Operations, target: Target, out: Rows, input: Rows) {
+    fn convolve(&self, step: &mut Step, target: Target, out: Rows, input: Rows) {
         let (Target { state, sequence, position, tentative }, weights, dilation) =
             (target, self.convolution, self.dilation);
-        ops.convolve(
-            out,
-            &Convolution { input, weights, dilation, state, sequence, position, tentative },
-        );
+        let convolution =
+            Convolution { input, weights, dilation, state, sequence, position, tentative };
+        step.ops.run(Operation::Convolve(out, convolution));
     }
 }

@@ -176,7 +176,7 @@ impl Rotary {
     /// For each token of the pass, the cosines and then the sines.
     pub fn angles(&self, step: &mut Step) -> Rows {
         let angles = step.rows(step.pass.tokens(), self.width());
-        if step.rehearsal {
+        if step.peaks.is_some() {
             return angles;
         }
         let mut buffer = [0.0; BUFFER_FLOATS];

@@ -1,7 +1,7 @@
 //! Hyper-connections: several residual streams, of which a block reads a gated mean.
 
 use spillway_formats::Result;
-use spillway_ops::{Activation, Norm, Rows, Rowwise};
+use spillway_ops::{Activation, Norm, Operation, Rows, Rowwise};
 
 use super::Projection;
 use crate::loader::Loader;
@@ -69,7 +69,7 @@ impl Connection {
         let normed = step.norm_groups(x, out.width, self.norm);
         let low = step.project(normed, self.down);
         if let Some(write) = self.write {
-            step.ops.project(write_gates, normed, write.matrix);
+            step.ops.run(Operation::Project { out: write_gates, x: normed, matrix: write.matrix });
         }
         let scale = (self.streams as f32).recip();
         step.ops.rowwise(low, Rowwise::Activate { activation: Activation::Silu, scale });

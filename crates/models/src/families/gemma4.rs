@@ -209,22 +209,22 @@ impl GemmaLayer {
 
 impl Layer for GemmaLayer {
     fn mix_tokens(&self, step: &mut Step, x: Rows) {
-        self.experts.anticipate(step, x, Some(self.router_norm));
+        self.experts.prefetch(step, x, Some(self.router_norm));
         step.for_each_block(|step, block| {
             let x = x.slice(block.clone());
             let normed = step.rms_norm(x, self.attention_norms[0]);
             let attended = self.attention.forward(step, normed, block);
-            step.ops.rms_norm(normed, attended, self.attention_norms[1]);
+            step.rms_norm_into(normed, attended, self.attention_norms[1]);
             step.ops.add_scaled(x, normed, 1.0);
         });
     }
 
-    fn add_experts(&self, step: &mut Step, x: Rows) -> spillway_ops::Result<()> {
+    fn add_experts(&self, step: &mut Step, x: Rows) {
         self.experts.route(step, |step, block| {
             let normed = step.rms_norm(x.slice(block), self.router_norm);
             step.ops.rowwise(normed, Rowwise::Scale((x.width as f32).sqrt().recip()));
             normed
-        })?;
+        });
         // The dense MLP runs while the experts are being read.
         let [sum, normed, routed] = [(); 3].map(|()| step.rows(x.count, x.width));
         step.for_each_block(|step, block| {
@@ -234,16 +234,15 @@ impl Layer for GemmaLayer {
             step.ops.rowwise(gate, Rowwise::Activate { activation: Activation::Gelu, scale: 1.0 });
             step.ops.rowwise(gate, Rowwise::Multiply(up));
             let down = step.project(gate, self.dense[2]);
-            step.ops.rms_norm(sum.slice(block), down, self.dense_norms[1]);
+            step.rms_norm_into(sum.slice(block), down, self.dense_norms[1]);
         });
-        step.ops.rms_norm(normed, x, self.experts_norms[0]);
+        step.rms_norm_into(normed, x, self.experts_norms[0]);
         step.ops.rowwise(routed, Rowwise::Fill(0.0));
-        self.experts.add_to(step, routed, normed, 1.0)?;
-        step.ops.rms_norm(normed, routed, self.experts_norms[1]);
+        self.experts.add_to(step, routed, normed, 1.0);
+        step.rms_norm_into(normed, routed, self.experts_norms[1]);
         step.ops.add_scaled(sum, normed, 1.0);
-        step.ops.rms_norm(normed, sum, self.sum_norm);
+        step.rms_norm_into(normed, sum, self.sum_norm);
         step.ops.add_scaled(x, normed, 1.0);
         step.ops.rowwise(x, Rowwise::MultiplyVector(self.scale));
-        Ok(())
     }
 }

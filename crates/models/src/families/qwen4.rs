@@ -110,7 +110,7 @@ impl Layer for StreamsLayer {
             let [x, input, gates] = [x, input, gates].map(|all| all.slice(block.clone()));
             self.mixer_connection.read(step, x, input, gates);
         });
-        self.experts.anticipate(step, input, None);
+        self.experts.prefetch(step, input, None);
         step.for_each_block(|step, block| {
             let [x, input, gates] = [x, input, gates].map(|all| all.slice(block.clone()));
             let mixed = self.mixer.forward(step, input, block);
@@ -118,7 +118,7 @@ impl Layer for StreamsLayer {
         });
     }
 
-    fn add_experts(&self, step: &mut Step, x: Rows) -> spillway_ops::Result<()> {
+    fn add_experts(&self, step: &mut Step, x: Rows) {
         let [input, gates] = block_rows(step, x, &self.experts_connection);
         let sum = step.rows(input.count, input.width);
         step.ops.rowwise(sum, Rowwise::Fill(0.0));
@@ -126,10 +126,9 @@ impl Layer for StreamsLayer {
             let [x, input, gates] = [x, input, gates].map(|all| all.slice(block.clone()));
             self.experts_connection.read(step, x, input, gates);
             input
-        })?;
-        self.experts.add_to(step, sum, input, 1.0)?;
+        });
+        self.experts.add_to(step, sum, input, 1.0);
         self.experts_connection.write(step, x, sum, gates);
-        Ok(())
     }
 
     fn accept(&self, step: &mut Step, tokens: usize) {

@@ -15,14 +15,14 @@ use std::fmt::Debug;
 use std::ops::ControlFlow;
 
 use spillway_formats::Catalog;
-use spillway_ops::{Operations, Rows};
+use spillway_ops::{Operation, Operations, Rows};
 
 use self::patches::Patches;
 use self::processor::{Levels, Processor};
 use self::stage::{Halt, Host, Stage};
 use self::weights::{Shape, Weights};
 use crate::Error;
-use crate::rehearsal::Rehearsal;
+use crate::emitter::Emitter;
 use crate::settings::{MAXIMUM_WIDTH, Name, Settings};
 
 pub use stage::Read;
@@ -155,8 +155,7 @@ impl Tower {
 
     /// What [`Self::encode`] takes for any grid of up to so many tokens.
     pub fn footprint(&self, tokens: usize) -> Footprint {
-        let mut ops = Rehearsal;
-        let mut stage = Stage::new(&mut ops, None, self.shape.epsilon);
+        let mut stage = Stage::new(Emitter::rehearsal(), None, self.shape.epsilon);
         let patches =
             Patches::new((self.shape, self.levels), Grid { rows: 1, columns: tokens }, &[]);
         let finished = self.encoder.forward(&mut stage, &patches);
@@ -174,11 +173,13 @@ impl Tower {
         out: &mut [f32],
     ) -> spillway_ops::Result<ControlFlow<()>> {
         assert_eq!(pixels.len(), 3 * grid.tokens() * self.token_pixels().pow(2));
-        let mut stage = Stage::new(ops, Some(Host { read, after_layer }), self.shape.epsilon);
-        match self
-            .encoder
-            .forward(&mut stage, &Patches::new((self.shape, self.levels), grid, pixels))
-        {
+        let host = Some(Host { read, after_layer });
+        let mut stage = Stage::new(Emitter::new(ops), host, self.shape.epsilon);
+        let patches = Patches::new((self.shape, self.levels), grid, pixels);
+        stage.ops.run(Operation::BeginPass { tokens: grid.tokens() });
+        let rows = self.encoder.forward(&mut stage, &patches);
+        stage.ops.run(Operation::EndPass);
+        match rows {
             Ok(rows) => stage.ops.read(rows, out).map(ControlFlow::Continue),
             Err(Halt::Stopped) => Ok(ControlFlow::Break(())),
             Err(Halt::Failed(error)) => Err(error),

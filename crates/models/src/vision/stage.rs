@@ -3,10 +3,11 @@
 use std::ops::{ControlFlow, Range};
 
 use spillway_formats::Matrix;
-use spillway_ops::{Activation, Operations, Rows, Rowwise};
+use spillway_ops::{Activation, Operation, Rows, Rowwise};
 
 use super::Footprint;
 use super::weights::{Linear, Norm};
+use crate::emitter::Emitter;
 
 /// The operands of a product are a multiple of this wide. Zeros make up the difference.
 pub const COLUMN_STEP: usize = 32;
@@ -43,7 +44,7 @@ struct Level {
 }
 
 pub struct Stage<'a> {
-    pub ops: &'a mut dyn Operations,
+    pub ops: Emitter<'a>,
     /// Without it only the memory is measured: nothing is read, and no row is made on the host.
     host: Option<Host<'a>>,
     epsilon: f32,
@@ -53,7 +54,7 @@ pub struct Stage<'a> {
 }
 
 impl<'a> Stage<'a> {
-    pub fn new(ops: &'a mut dyn Operations, host: Option<Host<'a>>, epsilon: f32) -> Self {
+    pub fn new(ops: Emitter<'a>, host: Option<Host<'a>>, epsilon: f32) -> Self {
         let piece = vec![0.0; if host.is_some() { PIECE_FLOATS } else { 0 }];
         Self { ops, host, epsilon, piece, top: Level::default(), peak: Level::default() }
     }
@@ -89,6 +90,7 @@ impl<'a> Stage<'a> {
 
     /// Lets the caller stop the work.
     pub fn end_layer(&mut self) -> Result<(), Halt> {
+        self.ops.check().map_err(Halt::Failed)?;
         let is_stopped = self.host.as_mut().is_some_and(|host| (host.after_layer)().is_break());
         if is_stopped { Err(Halt::Stopped) } else { Ok(()) }
     }
@@ -145,7 +147,7 @@ impl<'a> Stage<'a> {
     /// `x · weightsᵀ`.
     pub fn product(&mut self, x: Rows, weights: Rows) -> Rows {
         let out = self.rows(x.count, weights.count);
-        self.ops.product(out, x, weights);
+        self.ops.run(Operation::Product { out, x, weights });
         out
     }
 

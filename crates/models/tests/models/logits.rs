@@ -90,7 +90,7 @@ impl<'a> Rig<'a> {
             let rows = index * LOGIT_ROWS..index * LOGIT_ROWS + out.len() / vocabulary;
             self.model.logits(backend, pass, rows, out).unwrap();
         }
-        self.model.accept(backend, pass, accepted);
+        self.model.accept(backend, pass, accepted).unwrap();
         let kept = chunk.len() - tentative + accepted;
         backend.read(frame.x.slice(kept - 1..kept), &mut self.output).unwrap();
         logits.truncate(kept * vocabulary);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use spillway_formats::Encoding::{self, Affine, Q4_0, Q4K, Q5_1, Q5K, Q6K, Q8_0};
 use spillway_formats::Float;
 use spillway_ops::{
-    DeltaHeads, Error, Gating, HeadPairing, MixtureId, Rotation, SequenceId, StateId,
+    DeltaHeads, Error, Gating, HeadPairing, MixtureId, Operation, Rotation, SequenceId, StateId,
 };
 
 use super::rig::{self, Subject, assert_identical};
@@ -357,15 +357,19 @@ pub fn a_pass_dropped_after_routing_leaves_no_trace(subject: &Subject) {
     let (dropped, case) = (&scene.cases[0], &scene.cases[1]);
     let expected = subject.load(&scene).whole(case);
     let mut rig = subject.load(&scene);
+    let drop_pass = |rig: &mut rig::Rig, tokens| {
+        let logits = rig.stage(dropped, 0..tokens)[2];
+        rig.backend.run(Operation::BeginPass { tokens }).unwrap();
+        rig.backend.run(Operation::Route { mixture: MixtureId(0), logits }).unwrap();
+        rig.backend.start();
+    };
     for slots in [rig.costs.minimum_slots, rig.ceiling.slots] {
         // What follows the dropped pass: a reservation, a pass, and at last the back end's drop.
         for tokens in [1, 23] {
             rig.reserve_for(case, 0..case.tokens, slots);
-            let rows = rig.stage(dropped, 0..tokens);
-            rig.backend.route(MixtureId(0), rows[2]).unwrap();
+            drop_pass(&mut rig, tokens);
             assert_identical(case, "after a dropped pass", &rig.whole(case), &expected);
-            let rows = rig.stage(dropped, 0..tokens);
-            rig.backend.route(MixtureId(0), rows[2]).unwrap();
+            drop_pass(&mut rig, tokens);
         }
     }
 }

@@ -1,6 +1,8 @@
 //! The scenes of the operations that only some families use.
 
-use spillway_ops::{Activation, Convolution, Rows, Rowwise, Selection, State, Transform};
+use spillway_ops::{
+    Activation, Convolution, Operation, Rows, Rowwise, Selection, State, Transform,
+};
 
 use super::scenes::{Precision, Scene, make_angles};
 
@@ -17,8 +19,7 @@ impl Scene {
         let rows = operands.iter().map(|&(width, _)| Rows { start: 0, count: tokens, width });
         let name = format!("{:?}", operation(&Vec::from_iter(rows)));
         self.add(name, tokens, operands, Precision::Float, move |backend, rows, _| {
-            backend.rowwise(rows[0], operation(rows));
-            Ok(())
+            backend.run(Operation::Rowwise(rows[0], operation(rows)))
         });
     }
 
@@ -87,10 +88,9 @@ impl Scene {
         self.add(name, tokens, &operands, Precision::Float, move |backend, rows, _| {
             let x = Rows { start: rows[2].start.next_multiple_of(16), ..rows[1] };
             let weights = Rows { start: x.floats().end, count: outputs, width: columns };
-            backend.rowwise(x, Rowwise::Repeat(rows[1]));
+            backend.run(Operation::Rowwise(x, Rowwise::Repeat(rows[1])))?;
             backend.write(weights, &floats);
-            backend.product(rows[0], x, weights);
-            Ok(())
+            backend.run(Operation::Product { out: rows[0], x, weights })
         });
     }
 
@@ -104,7 +104,7 @@ impl Scene {
             let (input, (sequence, position)) = (rows[1], place);
             let convolution =
                 Convolution { input, weights, dilation, state, sequence, position, tentative };
-            backend.convolve(rows[0], &convolution);
+            backend.run(Operation::Convolve(rows[0], convolution))
         });
     }
 
@@ -134,8 +134,7 @@ impl Scene {
                 key_norm,
                 group_positions,
             };
-            backend.select(rows[0], &selection);
-            Ok(())
+            backend.run(Operation::Select(rows[0], selection))
         });
         case.operands[3..].iter_mut().for_each(|rows| make_angles(rows, angles));
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use spillway_ops::{Backend, Costs, Device, Result, Rows, SequenceId, Shares};
+use spillway_ops::{Backend, Costs, Device, Operation, Result, Rows, SequenceId, Shares};
 
 use super::scenes::{Case, Precision, Scene};
 use crate::Reference;
@@ -158,7 +158,9 @@ impl Rig {
     /// One call. Gives the rows of the first operand.
     pub fn run(&mut self, case: &Case, tokens: Range<usize>) -> Result<Vec<f32>> {
         let operands = self.stage(case, tokens.clone());
+        self.backend.run(Operation::BeginPass { tokens: tokens.len() })?;
         (case.apply)(self.backend.as_mut(), &operands, (self.sequence, tokens.start))?;
+        self.backend.run(Operation::EndPass)?;
         let end = operands[operands.len() - 1].floats().end + FENCE_FLOATS;
         let mut floats = vec![0.0; end];
         self.backend.read(Rows { start: 0, count: 1, width: end }, &mut floats)?;

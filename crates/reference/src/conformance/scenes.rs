@@ -2,9 +2,9 @@
 
 use spillway_formats::{Encoding, Float};
 use spillway_ops::{
-    Activation, Attention, Backend, DeltaHeads, ExpertBiases, GatedDelta, Gating, HeadPairing,
-    MOST_TENTATIVE_CALL, Mixture, Picked, Result, Rotation, Rows, SequenceId, State, Transform,
-    Window,
+    Activation, Attention, Backend, DeltaHeads, ExpertBiases, Factor, GatedDelta, Gating,
+    HeadPairing, MOST_TENTATIVE_CALL, Mixture, Operation, Picked, Result, Rotation, Rows,
+    SequenceId, State, Transform, Window,
 };
 
 use super::Weights;
@@ -123,7 +123,7 @@ impl Scene {
         name: String,
         tokens: usize,
         operands: &[(usize, f32)],
-        apply: impl Fn(&mut dyn Backend, &[Rows], (SequenceId, usize), usize) + 'static,
+        apply: impl Fn(&mut dyn Backend, &[Rows], (SequenceId, usize), usize) -> Result<()> + 'static,
     ) -> &mut Case {
         // One more output takes the results of the second time.
         let (operands, is_tentative) = ([operands, &operands[..1]].concat(), self.is_tentative);
@@ -131,11 +131,11 @@ impl Scene {
             let count = rows[0].count;
             let tentative =
                 if is_tentative && count <= MOST_TENTATIVE_CALL { count - 1 } else { 0 };
-            apply(backend, rows, place, tentative);
+            apply(backend, rows, place, tentative)?;
             if tentative > 0 {
                 let mut again: Vec<_> = rows.iter().map(|rows| rows.slice(1..count)).collect();
                 again.swap_remove(0);
-                apply(backend, &again, (place.0, place.1 + 1), 0);
+                apply(backend, &again, (place.0, place.1 + 1), 0)?;
             }
             Ok(())
         })
@@ -146,20 +146,21 @@ impl Scene {
         let exact = Precision::Float;
         let operands = [(width, 1.0), (width, 1.0)];
         self.add(name("add_scaled"), tokens, &operands, exact, |backend, rows, _| {
-            backend.add_scaled(rows[0], rows[1], 0.22);
-            Ok(())
+            backend.run(Operation::Add { x: rows[0], y: rows[1], factor: Factor::Scale(0.22) })
         });
         // Gates of 100 overflow a careless exponential.
         for bound in [4.0, 100.0] {
             let operands = [(width, bound), (width, 1.0)];
             self.add(name("swiglu"), tokens, &operands, exact, |backend, rows, _| {
-                backend.swiglu(rows[0], rows[1]);
-                Ok(())
+                backend.run(Operation::Swiglu { gate: rows[0], up: rows[1] })
             });
             let operands = [(width, 1.0), (width, 1.0), (1, bound)];
             self.add(name("add_gated"), tokens, &operands, exact, |backend, rows, _| {
-                backend.add_gated(rows[0], rows[1], rows[2]);
-                Ok(())
+                backend.run(Operation::Add {
+                    x: rows[0],
+                    y: rows[1],
+                    factor: Factor::Gate(rows[2]),
+                })
             });
         }
     }
@@ -168,8 +169,7 @@ impl Scene {
         let norm = self.weights.norm(width);
         let (name, operands) = (format!("rms_norm of {width}"), [(width, f32::NAN), (width, 3.0)]);
         self.add(name, tokens, &operands, Precision::Float, move |backend, rows, _| {
-            backend.rms_norm(rows[0], rows[1], norm);
-            Ok(())
+            backend.run(Operation::RmsNorm { out: rows[0], x: rows[1], norm })
         });
     }
 
@@ -179,8 +179,7 @@ impl Scene {
         let operands = [(outputs, f32::NAN), (columns, 1.0)];
         let precision = precision(&[encoding], 1.0);
         let case = self.add(name, tokens, &operands, precision, move |backend, rows, _| {
-            backend.project(rows[0], rows[1], matrix);
-            Ok(())
+            backend.run(Operation::Project { out: rows[0], x: rows[1], matrix })
         });
         // Zeros have no scale, which a back end that quantizes them must survive.
         case.operands[1][3 * columns..4 * columns].fill(0.0);
@@ -240,8 +239,7 @@ impl Scene {
                     picked: group_positions
                         .map(|group_positions| Picked { groups: rows[5], group_positions }),
                 };
-                backend.attend(rows[0], &attention);
-                Ok(())
+                backend.run(Operation::Attend(rows[0], attention))
             },
         );
         make_angles(&mut case.operands[4], angles);
@@ -293,7 +291,7 @@ impl Scene {
                     pairing,
                     activation,
                 };
-                backend.gated_delta(rows[0], &delta);
+                backend.run(Operation::GatedDelta(rows[0], delta))
             });
         // Slow decay, so that old tokens matter; and two steps that overflow a careless softplus.
         case.operands[3].iter_mut().for_each(|alpha| *alpha -= 4.0);
@@ -324,10 +322,10 @@ impl Scene {
         let operands = [(width, 0.1), (width, 2.0), (experts, 2.0), (width, f32::NAN)];
         let (name, precision) = (format!("{shape:?}"), precision(&encodings, 2.5));
         self.add(name, tokens, &operands, precision, move |backend, rows, _| {
-            backend.route(mixture, rows[2])?;
-            backend.project(rows[3], rows[1], shared);
-            backend.add_scaled(rows[0], rows[3], 0.05);
-            backend.mix(rows[0], rows[1], 0.7)
+            backend.run(Operation::Route { mixture, logits: rows[2] })?;
+            backend.run(Operation::Project { out: rows[3], x: rows[1], matrix: shared })?;
+            backend.run(Operation::Add { x: rows[0], y: rows[3], factor: Factor::Scale(0.05) })?;
+            backend.run(Operation::Mix { residual: rows[0], x: rows[1], scale: 0.7 })
         })
     }
 }
