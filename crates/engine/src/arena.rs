@@ -6,9 +6,9 @@ use std::sync::Arc;
 use spillway_models::MOST_DRAFTS;
 use spillway_ops::{Costs, MOST_SEQUENCES, SequenceId, Shares};
 
+use crate::Model;
 use crate::governor::Ration;
-use crate::vision::Room;
-use crate::{Error, ErrorKind, Model, Prompt, Result, TokenId};
+use crate::vision::Load;
 
 /// The shortest chunk that a plan must be able to prefill at full context. Much shorter, and a
 /// prompt would be read no faster than it is decoded.
@@ -68,7 +68,6 @@ pub struct Arena {
     pub experts: usize,
     /// The host memory of one checkpoint.
     pub checkpoint_bytes: u64,
-    pub images: Room,
     /// What the cache has to do without, for now.
     pub ration: Arc<Ration>,
 }
@@ -76,6 +75,11 @@ pub struct Arena {
 impl Arena {
     pub fn sequences(&self) -> usize {
         self.parallel + IDLE_SEQUENCES
+    }
+
+    /// Whether going back in a sequence needs a checkpoint.
+    pub fn is_recurrent(&self) -> bool {
+        self.checkpoint_bytes > 0
     }
 
     /// The room that even the smallest budget has for a checkpoint.
@@ -174,51 +178,31 @@ impl Arena {
         self.experts.max(self.costs.minimum_slots)
     }
 
-    pub fn check_length(&self, tokens: usize) -> Result<()> {
-        let (context, longest) = (self.context, self.model.maximum_context());
-        if tokens == 0 {
-            return Err(Error::new(
-                ErrorKind::Request,
-                "the prompt is empty. Give at least one token.",
-            ));
+    /// What a sequence takes of [`Self::conversation_bytes`] while its images are read.
+    pub fn image_bytes(&self, load: Load) -> u64 {
+        if load.tokens == 0 {
+            return 0;
         }
-        if tokens <= context {
-            return Ok(());
-        }
-        let fix = if tokens <= longest {
-            format!(
-                "Use --context {}, or shorten it",
-                (tokens + 1).next_multiple_of(1024).min(longest)
-            )
-        } else {
-            format!("Shorten it: this model takes at most {longest}")
-        };
-        let message =
-            format!("the prompt has {tokens} tokens, but the context holds {context}. {fix}.");
-        Err(Error::new(ErrorKind::Context, message))
+        let slots = self.costs.minimum_slots;
+        let working = |tokens| self.working_bytes(tokens, slots);
+        let tower = Shares { slots, ..self.tower_shares(Demand::alone(0, 0), load.scratch_floats) };
+        let stages = [
+            working(1) + self.lent_bytes(load.decoding_bytes),
+            self.costs.device_bytes(tower) + self.lent_bytes(load.tower_bytes),
+            working(load.tokens),
+        ];
+        let peak_bytes = stages.into_iter().fold(0, u64::max) + self.lent_bytes(load.rows_bytes);
+        self.sequence_bytes(load.end) + peak_bytes.saturating_sub(working(MINIMUM_CHUNK_TOKENS))
     }
 
-    /// Refuses tokens that cannot be read.
-    pub fn check(&self, tokens: &[TokenId]) -> Result<()> {
-        self.check_length(tokens.len())?;
-        self.check_vocabulary(tokens.iter())
-    }
-
-    /// The same for a prompt, which may have images.
-    pub fn check_prompt(&self, prompt: &Prompt) -> Result<()> {
-        self.check_length(prompt.tokens().len())?;
-        self.check_vocabulary(prompt.text_tokens())?;
-        self.check_images(prompt)
-    }
-
-    fn check_vocabulary<'a>(&self, mut tokens: impl Iterator<Item = &'a TokenId>) -> Result<()> {
-        let size = self.model.vocabulary_size();
-        let Some(token) = tokens.find(|&&token| token as usize >= size) else {
-            return Ok(());
-        };
-        let message =
-            format!("token {token} is not in this model's vocabulary. Use ids under {size}.");
-        Err(Error::new(ErrorKind::Request, message))
+    /// The shares between passes, but with so much scratch memory.
+    pub fn tower_shares(&self, demand: Demand, scratch_floats: usize) -> Shares {
+        let between = self.shares(demand, 1);
+        let scratch_floats = scratch_floats.max(between.scratch_floats);
+        let bare = Shares { scratch_floats, slots: 0, ..between };
+        let used_bytes = self.costs.device_bytes(bare) + self.lent_bytes(demand.borrowed_bytes);
+        let slots = (self.bytes.saturating_sub(used_bytes) / self.costs.slot_bytes) as usize;
+        Shares { slots: slots.min(between.slots), ..bare }
     }
 
     /// The rows of the longest pass that there can be, up to `tokens`.

@@ -5,13 +5,15 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use spillway_cpu::Cpu;
 use spillway_ops::Device;
 
-use crate::recovery::FindDevice;
 use crate::{Backend, Error, ErrorKind, KeyValueBits, Options, Result, machine};
 
 const MAXIMUM_THREADS: usize = 256;
 
 /// A driver's memory is counted in whole steps, so that the plan is the same from run to run.
 const DRIVER_STEP_BYTES: u64 = 16 << 20;
+
+/// Opens the device that a plan was made for.
+pub type FindDevice = Box<dyn Fn() -> Result<Box<dyn Device>> + Send>;
 
 pub fn threads(options: &Options) -> Result<usize> {
     match options.threads {

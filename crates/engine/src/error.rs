@@ -37,10 +37,6 @@ impl Error {
         Self { kind, message: message.to_string(), tokens: None }
     }
 
-    pub(crate) fn too_long(tokens: usize, message: impl ToString) -> Self {
-        Self { tokens: Some(tokens), ..Self::new(ErrorKind::Context, message) }
-    }
-
     /// About the length of a prompt that was refused as too long before it was made.
     pub fn estimated_tokens(&self) -> Option<usize> {
         self.tokens
@@ -78,5 +74,23 @@ impl From<spillway_ops::Error> for Error {
             spillway_ops::Error::Store(error) => error.into(),
             spillway_ops::Error::Device(message) => Self::new(ErrorKind::Device, message),
         }
+    }
+}
+
+#[doc(hidden)]
+impl From<spillway_chat::Error> for Error {
+    fn from(cause: spillway_chat::Error) -> Self {
+        use spillway_chat::Error::{Cancelled, Sandbox, TooLong, TooManyTokens};
+        const USUAL_BYTES_PER_TOKEN: usize = 4;
+        let (kind, tokens) = match cause {
+            TooLong { limit_bytes } => {
+                (ErrorKind::Context, Some(limit_bytes / USUAL_BYTES_PER_TOKEN))
+            }
+            TooManyTokens { tokens } => (ErrorKind::Context, Some(tokens)),
+            Cancelled => (ErrorKind::Cancelled, None),
+            Sandbox(_) => (ErrorKind::Io, None),
+            _ => (ErrorKind::Request, None),
+        };
+        Self { tokens, ..Self::new(kind, cause) }
     }
 }

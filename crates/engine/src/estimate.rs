@@ -1,7 +1,7 @@
 //! Predicted speeds, from what a model has to do and what this machine was measured to do.
 
-use crate::probe::{self, Speeds, WEIGHT_BYTES};
-use crate::{Plan, Result, device};
+use crate::arena::Arena;
+use crate::probe::Speeds;
 
 /// The prompt that the time to the first token is given for.
 const PROMPT_TOKENS: usize = 1000;
@@ -114,8 +114,7 @@ impl Workload {
         }
     }
 
-    fn of(plan: &Plan) -> Self {
-        let (model, costs) = (&plan.arena.model, plan.arena.costs);
+    pub(crate) fn of(Arena { model, costs, .. }: &Arena) -> Self {
         let manifest = model.network().manifest();
         let layers =
             manifest.matrices.iter().filter(|matrix| matrix.rows != model.vocabulary_size());
@@ -134,24 +133,6 @@ impl Workload {
             picked_share: picked_bytes as f64 / expert_bytes as f64,
             multiply_adds: multiply_adds as f64,
         }
-    }
-}
-
-impl Estimate {
-    pub(crate) fn of_plan(plan: &Plan, disk_bytes_per_second: f64) -> Result<Self> {
-        let encoding = plan.arena.model.network().manifest().mixtures[0].experts[0].gate.encoding;
-        let device = device::find(plan.backend().parse()?, &plan.options)?;
-        let bytes = WEIGHT_BYTES.min(plan.arena.costs.dense_bytes);
-        let share = |slots: usize| slots as f64 / plan.experts() as f64;
-        let cached = Cached {
-            near: share(plan.expert_slots()),
-            behind_card: plan.gpu_memory_bytes().map(|_| share(plan.host_expert_slots())),
-        };
-        let fresh_bytes_per_second = probe::fresh_memory(&plan.options, bytes)?;
-        let supply = Supply { disk_bytes_per_second, fresh_bytes_per_second };
-        let speeds = Speeds::measure(device, encoding, bytes)?;
-        let chunk_tokens = plan.prefill_chunk_tokens();
-        Ok(Workload::of(plan).estimate(speeds, supply, cached, chunk_tokens))
     }
 }
 

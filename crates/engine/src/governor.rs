@@ -8,9 +8,8 @@ use std::time::Duration;
 
 use spillway_ops::{Costs, Shares};
 
+use crate::Result;
 use crate::machine::{self, Machine, Pressure};
-use crate::runner::Runner;
-use crate::{Options, Result};
 
 /// Between two looks at the machine's memory.
 pub const PERIOD: Duration = Duration::from_millis(250);
@@ -41,6 +40,11 @@ pub struct Ration {
 }
 
 impl Ration {
+    /// Says that there is a governor, and after how long without work the cache is given back.
+    pub fn govern(&self, idle_release: Option<Duration>) {
+        self.idle_release.get_or_init(|| idle_release);
+    }
+
     pub fn is_governed(&self) -> bool {
         self.idle_release.get().is_some()
     }
@@ -58,6 +62,14 @@ impl Ration {
         let slots = |bytes: u64| (bytes / costs.slot_bytes) as usize;
         slots(room_bytes.saturating_sub(self.withheld_bytes()))
             .max(slots(room_bytes).min(costs.minimum_slots))
+    }
+
+    /// The most slots that the cache may keep in the middle of a pass.
+    pub fn most_slots(&self, costs: &Costs) -> usize {
+        match self.withheld_bytes() {
+            0 => usize::MAX,
+            _ => self.slots(self.room_bytes.load(Relaxed), costs),
+        }
     }
 
     /// Whether a chunk's scratch comes out of the cache, and not out of what is withheld.
@@ -128,20 +140,9 @@ impl Rule {
     }
 }
 
-/// Starts the governor, unless the budget is fixed. A card's cache is not in the host's memory, and
-/// the host's own is pinned, so there it has nothing to give.
-pub fn start(
-    runner: &mut Runner,
-    backend: &str,
-    options: &Options,
-    budget_bytes: u64,
-) -> Result<()> {
-    if options.memory.is_some() || runner.arena.costs.card_bytes.is_some() {
-        return Ok(());
-    }
-    govern(runner, backend, options.idle_release);
-    let (ration, mut rule) =
-        (Arc::downgrade(&runner.arena.ration), Rule::new(budget_bytes, Look::now()));
+/// Starts the governor's thread, which ends with the ration.
+pub fn start(ration: &Arc<Ration>, budget_bytes: u64) -> Result<()> {
+    let (ration, mut rule) = (Arc::downgrade(ration), Rule::new(budget_bytes, Look::now()));
     let watch = move || {
         while let Some(ration) = ration.upgrade() {
             let bytes = rule.withheld_bytes(Look::now(), ration.room_bytes.load(Relaxed));
@@ -153,24 +154,12 @@ pub fn start(
     Ok(thread.map(drop).map_err(spillway_store::Error::Thread)?)
 }
 
-fn govern(runner: &mut Runner, backend: &str, idle_release: Option<Duration>) {
-    let (ration, costs) = (runner.arena.ration.clone(), runner.arena.costs);
-    ration.idle_release.get_or_init(|| idle_release);
-    // A processor's pass can take minutes. A GPU's is short, and keeps its own table of the slots.
-    if backend == "cpu" {
-        runner.limit_cache(move || match ration.withheld_bytes() {
-            0 => usize::MAX,
-            _ => ration.slots(ration.room_bytes.load(Relaxed), &costs),
-        });
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::ops::ControlFlow;
 
     use super::*;
-    use crate::{Backend, Event, Model, Prompt, Sampling, Size};
+    use crate::{Backend, Event, Model, Options, Prompt, Sampling, Size};
 
     const GIB: u64 = 1 << 30;
 
@@ -223,7 +212,7 @@ mod tests {
         let sampling = Sampling { seed: Some(1), max_tokens: Some(30), ..Sampling::default() };
         let answer = |is_harassed: bool| {
             let mut session = model.plan(&options).unwrap().load(|_, _| {}).unwrap();
-            govern(&mut session.conversations.runner, "cpu", None);
+            session.memory_mut().govern("cpu", None);
             let (arena, mut random) = (session.arena().clone(), fastrand::Rng::with_seed(1));
             // Events come after each layer of the prompt, and after each token.
             let harass = |_: Event| {

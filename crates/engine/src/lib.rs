@@ -27,8 +27,10 @@
 
 #![warn(missing_docs)]
 
+mod answer;
 mod archive;
 mod arena;
+mod capacity;
 mod conversations;
 mod copies;
 mod defaults;
@@ -38,9 +40,8 @@ pub mod doctor;
 mod drafts;
 mod error;
 mod estimate;
-mod generate;
+mod generation;
 mod governor;
-mod job;
 mod machine;
 mod model;
 mod options;
@@ -52,6 +53,7 @@ mod prompt;
 mod recovery;
 mod runner;
 mod sampling;
+mod script;
 mod sequence;
 mod service;
 mod session;
@@ -63,12 +65,13 @@ mod transcript;
 mod vision;
 mod writer;
 
+pub use answer::{Answer, Event, FinishReason, Logprobs};
 pub use error::{Error, ErrorKind, Result};
 pub use estimate::Estimate;
-pub use generate::{Answer, Event, FinishReason, Logprobs};
 pub use model::Model;
 pub use options::{Backend, Drafts, Options, StateOptions};
-pub use plan::{Item, Plan};
+pub use plan::Plan;
+pub use planner::Item;
 pub use profile::{Phase, Phases, Profile};
 pub use prompt::Prompt;
 pub use sampling::Sampling;

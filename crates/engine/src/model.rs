@@ -1,16 +1,23 @@
-//! A model's files, opened but not loaded.
+//! A model's files, opened but not loaded, and the prompts that are made with them.
 
 use std::path::Path;
 use std::sync::Arc;
 
-use spillway_chat::{Grammars, Template};
+use spillway_chat::{Grammars, History, Limits, Template};
 use spillway_formats::{Catalog, Source};
 use spillway_models::MOST_DRAFTS;
 use spillway_store::FileSet;
 use spillway_tokenizer::Tokenizer;
 
 use crate::vision::{Load, Vision, VisionOptions};
-use crate::{Drafts, Error, ErrorKind, Options, Plan, Result, Sampling, TokenId, defaults};
+use crate::{
+    ChatOptions, Drafts, Error, ErrorKind, Message, Prompt, Result, Sampling, TokenId, defaults,
+};
+
+/// What is longer cannot fit and is not worth encoding.
+const MAX_BYTES_PER_TOKEN: usize = 16;
+/// Up to here any text is encoded, so that the refusal can count its tokens.
+const MIN_LIMIT_BYTES: usize = 1 << 20;
 
 /// A model's structure, tokenizer and chat template. It holds no weights, and is cheap to clone.
 #[derive(Clone)]
@@ -102,6 +109,73 @@ impl Model {
         self.0.tokenizer.as_ref().map_or(&[], |tokenizer| tokenizer.bytes(token))
     }
 
+    /// Text to be continued as it is, after the start token if the model has one.
+    pub fn raw_prompt(&self, text: &str) -> Result<Prompt> {
+        let limit_bytes = self.limit_bytes();
+        if text.len() > limit_bytes {
+            return Err(spillway_chat::Error::TooLong { limit_bytes }.into());
+        }
+        let (tokenizer, tokens) = (self.tokenizer()?, self.tokenize(text)?);
+        Ok(Prompt::from_tokens([tokenizer.prefix(), &tokens, tokenizer.suffix()].concat()))
+    }
+
+    /// A conversation, through the model's own template. A control token or a tag that a message
+    /// spells stays text. A schema that cannot be enforced is refused here.
+    pub fn chat_prompt(&self, messages: &[Message], options: &ChatOptions) -> Result<Prompt> {
+        self.chat_prompt_within(messages, options, usize::MAX, &|| false)
+    }
+
+    /// The same, but it gives up once `is_cancelled` holds, and may refuse a prompt of more than
+    /// `most_tokens` without making it.
+    pub fn chat_prompt_within(
+        &self,
+        messages: &[Message],
+        options: &ChatOptions,
+        most_tokens: usize,
+        is_cancelled: &(dyn Fn() -> bool + Sync),
+    ) -> Result<Prompt> {
+        let (template, tokenizer) = (self.template()?, self.tokenizer()?);
+        // A template for text would fail on an image, and less clearly.
+        if messages.iter().any(|message| !message.images.is_empty()) {
+            self.check_vision()?;
+        }
+        let limits = Limits { bytes: self.limit_bytes(), tokens: most_tokens, is_cancelled };
+        let spillway_chat::Prompt { tokens, system_tokens, stable_tokens, turn, images } =
+            template.prompt(tokenizer, messages, options, limits)?;
+        turn.check(self.grammars(), tokenizer)?;
+        let prompt = Prompt {
+            system_tokens,
+            stable_tokens,
+            turn: Some(turn),
+            ..Prompt::from_tokens(tokens)
+        };
+        prompt.with_images(&images, self.0.vision.as_ref())
+    }
+
+    /// Refuses a conversation that [`Self::chat_prompt`] would refuse for any model.
+    pub fn check_chat(&self, messages: &[Message], options: &ChatOptions) -> Result<()> {
+        let (Ok(template), Ok(tokenizer)) = (self.template(), self.tokenizer()) else {
+            return Ok(());
+        };
+        let turn = template.check(tokenizer, messages, options)?;
+        Ok(turn.check(self.grammars(), tokenizer)?)
+    }
+
+    /// What the next prompt will start with if a user's message follows `messages`, which end
+    /// with the answer.
+    pub fn history_prompt(&self, messages: &[Message], options: &ChatOptions) -> Result<Prompt> {
+        let limits = Limits { bytes: self.limit_bytes(), ..Limits::NONE };
+        let history = self.template()?.history(self.tokenizer()?, messages, options, limits);
+        let History { tokens, system_tokens, images } = history?;
+        let prompt = Prompt { system_tokens, ..Prompt::from_tokens(tokens) };
+        prompt.with_images(&images, self.0.vision.as_ref())
+    }
+
+    /// A longer text cannot fit the model's longest context, and is refused without being encoded.
+    pub fn limit_bytes(&self) -> usize {
+        self.maximum_context().saturating_mul(MAX_BYTES_PER_TOKEN).max(MIN_LIMIT_BYTES)
+    }
+
     /// Whether the model can reason before it answers.
     pub fn reasons(&self) -> bool {
         self.0.template.as_ref().is_ok_and(Template::reasons)
@@ -127,18 +201,12 @@ impl Model {
         self.0.template.as_ref().ok().map(Template::source)
     }
 
-    /// Decides where every byte goes. A budget that cannot work is refused here, with the smallest
-    /// one that can.
-    pub fn plan(&self, options: &Options) -> Result<Plan> {
-        Plan::new(&self.with_drafts(options.drafts)?, options)
-    }
-
     /// Whether the files have a draft head.
     pub fn has_drafts(&self) -> bool {
         self.network().has_drafts()
     }
 
-    fn with_drafts(&self, drafts: Drafts) -> Result<Self> {
+    pub(crate) fn with_drafts(&self, drafts: Drafts) -> Result<Self> {
         let refused = |message: &str| Err(Error::new(ErrorKind::Request, message));
         match drafts {
             Drafts::Fixed(0) => Ok(self
@@ -194,10 +262,10 @@ impl Model {
 
     /// What the decoder's tables see at a position of a prompt.
     pub(crate) fn table_token(&self, token: TokenId) -> TokenId {
-        self.0.vision.as_ref().map_or(token, |vision| vision.table_token(token))
+        self.0.vision.as_ref().map_or(token, |vision| vision.placer.table_token(token))
     }
 
-    pub(crate) fn template(&self) -> Result<&Template> {
+    fn template(&self) -> Result<&Template> {
         self.0.template.as_ref().map_err(Error::clone)
     }
 

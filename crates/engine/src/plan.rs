@@ -2,47 +2,44 @@
 
 use spillway_ops::{Device, SequenceId};
 
-use crate::arena::{Arena, Demand};
+use crate::arena::Demand;
+use crate::capacity::{Capacity, PAGE_TABLE_SHARE};
+use crate::device::{self, FindDevice};
+use crate::estimate::{Cached, Supply, Workload};
 use crate::machine::Machine;
-use crate::planner::{Budgets, PAGE_TABLE_SHARE, Planner};
-use crate::recovery::{FindDevice, Recovery};
-use crate::{Bytes, Error, ErrorKind, Estimate, Model, Options, Prompt, Result, Session, device};
-
-/// One use of memory.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
-#[non_exhaustive]
-pub struct Item {
-    /// What it is for, in words.
-    pub name: &'static str,
-    /// Its size with the context full.
-    pub bytes: u64,
-    /// Whether it counts against the budget of a discrete GPU instead of the host's.
-    pub on_gpu: bool,
-}
+use crate::planner::Planner;
+use crate::probe::{self, Speeds, WEIGHT_BYTES};
+use crate::recovery::Recovery;
+use crate::{Bytes, Error, ErrorKind, Estimate, Item, Model, Options, Prompt, Result, Session};
 
 /// Where every byte will go. The session that it loads obeys it.
 pub struct Plan {
-    pub(crate) device: Box<dyn Device>,
+    device: Box<dyn Device>,
     find_again: FindDevice,
-    pub(crate) arena: Arena,
-    pub(crate) options: Options,
-    budgets: Budgets,
+    capacity: Capacity,
+    options: Options,
     machine: Machine,
 }
 
-impl Plan {
-    pub(crate) fn new(model: &Model, options: &Options) -> Result<Self> {
+// A plan and its session hold their model, so this method cannot be in the model's own file.
+impl Model {
+    /// Decides where every byte goes. A budget that cannot work is refused here, with the smallest
+    /// one that can.
+    pub fn plan(&self, options: &Options) -> Result<Plan> {
+        let model = &self.with_drafts(options.drafts)?;
         device::threads(options)?;
         let machine = Machine::detect();
         device::choose(options, |device, driver_bytes| {
             let mut costs = device.costs(model.network().manifest())?;
             costs.host_bytes += driver_bytes;
-            let (budgets, arena) = Planner { model, options, costs }.plan(machine)?;
+            let capacity = Planner { model, options, costs }.plan(machine)?;
             let find_again = device::finder(&*device, options);
-            Ok(Self { device, find_again, arena, options: options.clone(), budgets, machine })
+            Ok(Plan { device, find_again, capacity, options: options.clone(), machine })
         })
     }
+}
 
+impl Plan {
     /// For tests: takes the device from `find`, now and after a failure.
     #[doc(hidden)]
     pub fn with_devices(mut self, find: FindDevice) -> Result<Self> {
@@ -62,7 +59,7 @@ impl Plan {
 
     /// The budget for resident memory plus page cache.
     pub fn memory_bytes(&self) -> u64 {
-        self.budgets.host_bytes
+        self.capacity.budgets.host_bytes
     }
 
     /// The smallest such budget that works at this context.
@@ -72,7 +69,7 @@ impl Plan {
 
     /// The budget for the card, if the device has memory of its own.
     pub fn gpu_memory_bytes(&self) -> Option<u64> {
-        self.budgets.card_bytes
+        self.capacity.budgets.card_bytes
     }
 
     /// The smallest such budget that works at this context.
@@ -82,37 +79,43 @@ impl Plan {
 
     /// The most tokens in a prompt and its answer.
     pub fn context(&self) -> usize {
-        self.arena.context
+        self.capacity.arena.context
     }
 
     /// The expert cache while decoding at the start of the context. It gives way as that fills.
     pub fn expert_cache_bytes(&self) -> u64 {
-        self.expert_slots() as u64 * self.arena.costs.slot_bytes
+        self.expert_slots() as u64 * self.capacity.arena.costs.slot_bytes
     }
 
     /// How many experts that cache holds.
     pub fn expert_slots(&self) -> usize {
-        self.arena.ceiling().slots.min(self.experts())
+        self.capacity.arena.ceiling().slots.min(self.experts())
     }
 
     /// How many experts a second cache holds in host memory, between a card and the disk.
     pub fn host_expert_slots(&self) -> usize {
-        self.planner().host_slots(self.budgets, self.context())
+        self.planner().host_slots(self.capacity.budgets, self.context())
     }
 
     /// How many routed experts the model has, in all layers.
     pub fn experts(&self) -> usize {
-        self.arena.experts
+        self.capacity.arena.experts
     }
 
     /// The longest run of a new prompt that goes through the layers together.
     pub fn prefill_chunk_tokens(&self) -> usize {
-        self.arena.chunk_tokens(Demand::alone(0, 0), SequenceId(0), self.context(), usize::MAX)
+        self.capacity.arena.chunk_tokens(
+            Demand::alone(0, 0),
+            SequenceId(0),
+            self.context(),
+            usize::MAX,
+        )
     }
 
     /// Every use of memory while decoding the last token of the context.
     pub fn items(&self) -> Vec<Item> {
-        let (arena, costs, context) = (&self.arena, self.arena.costs, self.context());
+        let (arena, costs, context) =
+            (&self.capacity.arena, self.capacity.arena.costs, self.context());
         let (on_gpu, borrowed_bytes) =
             (costs.card_bytes.is_some(), arena.planned_checkpoint_bytes());
         let shares = arena.shares(Demand::alone(context, borrowed_bytes), 1);
@@ -130,7 +133,11 @@ impl Plan {
         items.extend(self.planner().host_items(context));
         let bytes = self.host_expert_slots() as u64 * costs.host_slot_bytes;
         items.push(Item { name: "second expert cache", bytes, on_gpu: false });
-        items.push(Item { name: "decoding images", bytes: arena.images.host_bytes, on_gpu: false });
+        items.push(Item {
+            name: "decoding images",
+            bytes: self.capacity.image_host_bytes,
+            on_gpu: false,
+        });
         let host_bytes: u64 = items.iter().filter(|item| !item.on_gpu).map(|item| item.bytes).sum();
         items.push(Item {
             name: "page tables",
@@ -143,39 +150,50 @@ impl Plan {
 
     /// Times the back end and the model's disk for about a second, and predicts the speeds.
     pub fn estimate(&self) -> Result<Estimate> {
-        Estimate::of_plan(self, crate::probe::model_disk(&self.arena.model)?)
+        self.estimate_with_disk(probe::model_disk(&self.capacity.arena.model)?)
     }
 
     /// The same for a model whose weights are not here yet, with the disk that they will be on.
     pub fn estimate_with_disk(&self, bytes_per_second: f64) -> Result<Estimate> {
-        Estimate::of_plan(self, bytes_per_second)
+        let arena = &self.capacity.arena;
+        let encoding = arena.model.network().manifest().mixtures[0].experts[0].gate.encoding;
+        let (device, bytes) = ((self.find_again)()?, WEIGHT_BYTES.min(arena.costs.dense_bytes));
+        let share = |slots: usize| slots as f64 / self.experts() as f64;
+        let cached = Cached {
+            near: share(self.expert_slots()),
+            behind_card: self.gpu_memory_bytes().map(|_| share(self.host_expert_slots())),
+        };
+        let fresh_bytes_per_second = probe::fresh_memory(&self.options, bytes)?;
+        let supply = Supply { disk_bytes_per_second: bytes_per_second, fresh_bytes_per_second };
+        let speeds = Speeds::measure(device, encoding, bytes)?;
+        Ok(Workload::of(arena).estimate(speeds, supply, cached, self.prefill_chunk_tokens()))
     }
 
     /// Refuses a prompt of so many tokens as a session would, without the wait for loading.
     pub fn check_prompt(&self, tokens: usize) -> Result<()> {
-        self.arena.check_length(tokens)
+        self.capacity.check_length(tokens)
     }
 
     /// The same for a prompt's images.
     pub fn check_images(&self, prompt: &Prompt) -> Result<()> {
-        self.arena.check_images(prompt)
+        self.capacity.check_images(prompt)
     }
 
     /// Reads the dense weights. `progress` is given the bytes done and the bytes in all.
     pub fn load(mut self, mut progress: impl FnMut(u64, u64)) -> Result<Session> {
         // Left to fill its cache, such a plan would be killed by the system, perhaps hours later.
-        let most = self.planner().maximum(self.context(), self.budgets.card_bytes);
+        let most = self.planner().maximum(self.context(), self.capacity.budgets.card_bytes);
         let limits = [
             (
                 "--memory",
-                Some(self.budgets.host_bytes.min(most.host_bytes)),
+                Some(self.capacity.budgets.host_bytes.min(most.host_bytes)),
                 Some(self.machine.total_bytes),
                 "this machine or container has",
             ),
             (
                 "--gpu-memory",
-                self.budgets.card_bytes.min(most.card_bytes),
-                self.arena.costs.card_bytes,
+                self.capacity.budgets.card_bytes.min(most.card_bytes),
+                self.capacity.arena.costs.card_bytes,
                 "is free on the GPU",
             ),
         ];
@@ -188,17 +206,18 @@ impl Plan {
                 return Err(Error::new(ErrorKind::Budget, message));
             }
         }
-        let (host_slots, numerics) = (self.host_expert_slots(), self.device.numerics());
+        let host_slots = self.host_expert_slots();
         self.device.set_host_slots(host_slots);
-        Session::load(
-            (self.device, Recovery { find: self.find_again, numerics, host_slots }),
-            self.arena,
-            (self.options, self.budgets.host_bytes),
-            &mut progress,
-        )
+        let recovery =
+            Recovery { find: self.find_again, numerics: self.device.numerics(), host_slots };
+        Session::load(self.device, recovery, self.capacity, self.options, &mut progress)
     }
 
     fn planner(&self) -> Planner<'_> {
-        Planner { model: &self.arena.model, options: &self.options, costs: self.arena.costs }
+        Planner {
+            model: &self.capacity.arena.model,
+            options: &self.options,
+            costs: self.capacity.arena.costs,
+        }
     }
 }

@@ -3,13 +3,13 @@
 use spillway_ops::{Costs, Expert};
 
 use crate::arena::{Arena, MINIMUM_CHUNK_TOKENS, MOST_PARALLEL};
+use crate::capacity::{Budgets, Capacity, IMAGE_SHARE, PAGE_TABLE_SHARE, with_page_tables};
 use crate::conversations::EXTRA_CHECKPOINTS;
 use crate::machine::Machine;
 use crate::runner::{scored_rows_bytes, staging_bytes};
 use crate::sampling::Sampler;
 use crate::state::checkpoint_bytes;
-use crate::vision::Room;
-use crate::{Bytes, Error, ErrorKind, Item, Model, Options, Result, Size, archive};
+use crate::{Bytes, Error, ErrorKind, Model, Options, Result, Size, archive};
 
 /// The program's code and libraries, its main stack, the chat template and the allocator's slack.
 /// With a tiny model the whole command takes 13 MB; the rest is margin.
@@ -17,9 +17,6 @@ const PROGRAM_BYTES: u64 = 32_000_000;
 
 /// Copies of a conversation as tokens and as text, for each token of context and each answer.
 const CONVERSATION_BYTES_PER_TOKEN: u64 = 64;
-
-/// The kernel's page tables take 8 bytes for each 4 KiB, and containers count them.
-pub const PAGE_TABLE_SHARE: u64 = 500;
 
 /// Of the free memory, in percent: what an automatic budget takes, and what it stretches to if the
 /// model needs more.
@@ -29,11 +26,16 @@ const STRETCHED_PERCENT: u64 = 90;
 /// An automatic context is never shorter than this, unless the model's own is.
 const SHORTEST_AUTOMATIC_CONTEXT: usize = 2048;
 
-/// The budgets for the host, and for a discrete GPU.
-#[derive(Clone, Copy, Default)]
-pub struct Budgets {
-    pub host_bytes: u64,
-    pub card_bytes: Option<u64>,
+/// One use of memory.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Item {
+    /// What it is for, in words.
+    pub name: &'static str,
+    /// Its size with the context full.
+    pub bytes: u64,
+    /// Whether it counts against the budget of a discrete GPU instead of the host's.
+    pub on_gpu: bool,
 }
 
 /// The arithmetic of a plan, for one model on one device.
@@ -102,19 +104,24 @@ impl Planner<'_> {
             parallel: self.parallel(),
             experts: self.experts(),
             checkpoint_bytes: checkpoint_bytes(self.model),
-            images: self.image_room(budgets, context),
             ration: Default::default(),
         }
     }
 
-    fn image_room(&self, budgets: Budgets, context: usize) -> Room {
+    fn capacity(&self, budgets: Budgets, context: usize) -> Capacity {
         let longest = self.options.context.unwrap_or(self.model.maximum_context());
-        let spare_bytes = budgets.card_bytes.map_or(0, |_| self.spare_host_bytes(budgets, context));
-        Room {
-            host_bytes: Room::share_of(spare_bytes, self.model.most_image_load()),
+        Capacity {
             budgets,
+            arena: self.arena(budgets, context),
+            image_host_bytes: self.image_host_bytes(budgets, context),
             growth_bytes: self.host_bytes(longest).saturating_sub(self.host_bytes(context)),
+            constraints: self.options.constraints,
         }
+    }
+
+    fn image_host_bytes(&self, budgets: Budgets, context: usize) -> u64 {
+        let spare_bytes = budgets.card_bytes.map_or(0, |_| self.spare_host_bytes(budgets, context));
+        (spare_bytes / IMAGE_SHARE).min(self.model.most_image_load().host_bytes())
     }
 
     fn spare_host_bytes(&self, budgets: Budgets, context: usize) -> u64 {
@@ -131,7 +138,7 @@ impl Planner<'_> {
         slots: usize,
         conversations: usize,
     ) -> Budgets {
-        let arena = self.arena(Budgets { host_bytes: 0, card_bytes: None }, context);
+        let arena = self.arena(Budgets::default(), context);
         let checkpoints_bytes = match conversations {
             1 => arena.planned_checkpoint_bytes(),
             _ => conversations as u64 * arena.checkpoint_bytes,
@@ -142,10 +149,7 @@ impl Planner<'_> {
         let card_bytes = self.costs.card_bytes.map(|_| device_bytes);
         let usable_bytes =
             self.host_bytes(context) + if card_bytes.is_some() { 0 } else { device_bytes };
-        Budgets {
-            host_bytes: usable_bytes + usable_bytes.div_ceil(PAGE_TABLE_SHARE - 1),
-            card_bytes,
-        }
+        Budgets { host_bytes: with_page_tables(usable_bytes), card_bytes }
     }
 
     pub fn minimum(&self, context: usize) -> Budgets {
@@ -154,20 +158,23 @@ impl Planner<'_> {
 
     /// More than this would go unused, beside a card whose budget is `card_bytes`.
     pub fn maximum(&self, context: usize, card_bytes: Option<u64>) -> Budgets {
-        let arena = self.arena(Budgets { host_bytes: 0, card_bytes: None }, context);
+        let arena = self.arena(Budgets::default(), context);
         let most = self.budgets_for(context, usize::MAX, arena.most_slots(), arena.sequences());
         let cache_bytes =
             self.most_host_slots(context, card_bytes) as u64 * self.costs.host_slot_bytes;
-        let (image_bytes, image_card_bytes) = arena.most_image_bytes();
-        let more_bytes = cache_bytes + image_bytes;
-        let host_bytes = most.host_bytes + more_bytes + more_bytes.div_ceil(PAGE_TABLE_SHARE - 1);
+        let images = self.model.most_image_load();
+        let (image_bytes, image_card_bytes) = match self.costs.card_bytes {
+            None => (arena.image_bytes(images), 0),
+            Some(_) => (IMAGE_SHARE * images.host_bytes(), arena.image_bytes(images)),
+        };
+        let host_bytes = most.host_bytes + with_page_tables(cache_bytes + image_bytes);
         Budgets { host_bytes, card_bytes: most.card_bytes.map(|bytes| bytes + image_card_bytes) }
     }
 
     /// The experts that the host keeps for a card: as many as the rest of its budget holds.
     pub fn host_slots(&self, budgets: Budgets, context: usize) -> usize {
         let spare_bytes =
-            self.spare_host_bytes(budgets, context) - self.image_room(budgets, context).host_bytes;
+            self.spare_host_bytes(budgets, context) - self.image_host_bytes(budgets, context);
         let slots = spare_bytes.checked_div(self.costs.host_slot_bytes).unwrap_or(0);
         (slots as usize).min(self.most_host_slots(context, budgets.card_bytes))
     }
@@ -269,7 +276,7 @@ impl Planner<'_> {
     }
 
     /// A pure function of the planner and the machine.
-    pub fn plan(&self, machine: Machine) -> Result<(Budgets, Arena)> {
+    pub fn plan(&self, machine: Machine) -> Result<Capacity> {
         if !(1..=MOST_PARALLEL).contains(&self.parallel()) {
             let message = format!(
                 "--parallel {} is out of range. Use 1 to {MOST_PARALLEL}.",
@@ -288,7 +295,7 @@ impl Planner<'_> {
         let budgets = self.budgets(machine, least);
         self.check(budgets, least)?;
         let context = options.context.unwrap_or_else(|| self.automatic_context(budgets, least));
-        Ok((budgets, self.arena(budgets, context)))
+        Ok(self.capacity(budgets, context))
     }
 }
 
@@ -312,7 +319,7 @@ mod tests {
             ..device.costs(model.network().manifest())?
         };
         let machine = Machine { total_bytes: mac.0, free_bytes: mac.0 / 10 * 9 };
-        Ok(Planner { model: &model, options: &options, costs }.plan(machine)?.1.bytes)
+        Ok(Planner { model: &model, options: &options, costs }.plan(machine)?.arena.bytes)
     }
 
     #[test]

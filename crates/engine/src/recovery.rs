@@ -2,16 +2,14 @@
 //! any expert, and the device itself may be gone. So nothing of it is kept: the model is loaded again.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use spillway_ops::{
-    Backend, Device, MixtureId, Operation, Operations, Rows, SequenceId, Shares, StateId,
-};
-use spillway_store::{ExpertId, Landing, Store};
+use spillway_ops::{Backend, MixtureId, Operation, Operations, Rows, SequenceId, Shares, StateId};
+use spillway_store::{ExpertId, Files, Landing, Store};
 
-use crate::{Error, ErrorKind, Result, Session};
-
-/// Opens the device that a plan was made for.
-pub type FindDevice = Box<dyn Fn() -> Result<Box<dyn Device>> + Send>;
+use crate::arena::Arena;
+use crate::device::FindDevice;
+use crate::{Error, ErrorKind, Result};
 
 /// What it takes to load the model as it was loaded first.
 pub struct Recovery {
@@ -20,37 +18,33 @@ pub struct Recovery {
     pub host_slots: usize,
 }
 
-impl Session {
-    /// Loads the model again if its device has failed, unless a request is still using it. The
-    /// checkpoints on the disk stay, since a failed device gives nothing to save.
-    pub(crate) fn recover(&mut self) -> Result<()> {
-        let (runner, recovery) = (&mut self.conversations.runner, &self.recovery);
-        let is_in_use = runner.sequences.iter().any(|sequence| !sequence.is_idle());
-        if is_in_use || runner.backend.check().is_ok() {
-            return Ok(());
-        }
-        runner.sequences.iter_mut().for_each(|sequence| sequence.truncate(0));
-        runner.shares = Shares::default();
-        let manifest = runner.arena.model.network().manifest();
+impl Recovery {
+    /// Replaces a back end that has failed. If that fails too, the one that is left gives only errors.
+    pub fn reload(
+        &self,
+        backend: &mut Box<dyn Backend>,
+        arena: &Arena,
+        files: &Arc<Files>,
+    ) -> Result<()> {
+        let manifest = arena.model.network().manifest();
         let landing = Landing::Staged { buffers: 0 };
-        let mut store = Store::new(runner.files.clone(), manifest.layout(), 0, landing)?;
-        store.take_over(runner.backend.store());
+        let mut store = Store::new(files.clone(), manifest.layout(), 0, landing)?;
+        store.take_over(backend.store());
         // The budget has no room for both.
-        runner.backend = Box::new(Unloaded(store));
+        *backend = Box::new(Unloaded(store));
 
-        let mut device = (recovery.find)()?;
-        if device.numerics() != recovery.numerics {
+        let mut device = (self.find)()?;
+        if device.numerics() != self.numerics {
             let message = format!(
                 "the GPU failed, and what is there now ({}) would give other results. Start again.",
                 device.description()
             );
             return Err(Error::new(ErrorKind::Device, message));
         }
-        device.set_host_slots(recovery.host_slots);
-        let (files, ceiling) = (runner.files.clone(), runner.arena.ceiling());
-        let mut backend = device.load(manifest, files, ceiling, &mut |_| {})?;
-        backend.store().take_over(runner.backend.store());
-        runner.backend = backend;
+        device.set_host_slots(self.host_slots);
+        let mut loaded = device.load(manifest, files.clone(), arena.ceiling(), &mut |_| {})?;
+        loaded.store().take_over(backend.store());
+        *backend = loaded;
         Ok(())
     }
 }

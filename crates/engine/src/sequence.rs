@@ -62,10 +62,10 @@ impl Sequence {
         self.is_idle() && self.common(wanted) >= self.turn_start.min(self.len())
     }
 
-    /// The longest prefix of `wanted` from which recurrent state that is in memory can continue.
-    pub fn resumable(&self, wanted: &[TokenId]) -> usize {
+    /// The longest prefix of `wanted` that it can go on from.
+    pub fn resumable(&self, wanted: &[TokenId], is_recurrent: bool) -> usize {
         let common = self.common(wanted);
-        if self.settled && common == self.len() {
+        if !is_recurrent || self.settled && common == self.len() {
             return common;
         }
         let positions = self.checkpoints.iter().map(|checkpoint| checkpoint.position);

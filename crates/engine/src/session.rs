@@ -5,46 +5,49 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
-use spillway_models::Run;
 use spillway_ops::{Device, SequenceId};
 use spillway_store::Access;
 
 use crate::archive::Archive;
 use crate::arena::Arena;
+use crate::capacity::Capacity;
 use crate::conversations::Conversations;
 use crate::drafts::{Drafting, Drawer};
-use crate::job::{Branches, Job};
+use crate::generation::{Branches, Generation};
 use crate::recovery::Recovery;
-use crate::runner::Runner;
+use crate::runner::{EachRow, Memory, Runner};
+use crate::script::Script;
+use crate::vision::{Load, Shown};
 use crate::writer::{Writer, Writing};
 use crate::{
-    Answer, Drafts, Error, ErrorKind, Event, FinishReason, Model, Options, Profile, Prompt, Result,
-    Sampling, Stats, TokenId,
+    Answer, Drafts, Event, FinishReason, Model, Options, Profile, Prompt, Result, Sampling, Stats,
+    TokenId, copies, governor,
 };
 
 /// A loaded model. Each call is given a whole prompt, and works out how much of it can be reused
 /// from earlier ones. After an error it can be used again, unless the model's files have changed.
 /// A [`crate::Service`] shares a session among callers.
 pub struct Session {
-    pub(crate) conversations: Conversations,
-    pub(crate) backend: &'static str,
-    pub(crate) load_seconds: f64,
-    pub(crate) memory_bytes: u64,
-    pub(crate) constraints: bool,
-    pub(crate) drafting: Drafting,
-    pub(crate) recovery: Recovery,
+    runner: Runner,
+    conversations: Conversations,
+    drafting: Drafting,
+    recovery: Recovery,
+    capacity: Capacity,
+    backend: &'static str,
+    load_seconds: f64,
 }
 
 impl Session {
     pub(crate) fn load(
-        (device, recovery): (Box<dyn Device>, Recovery),
-        arena: Arena,
-        (options, memory_bytes): (Options, u64),
+        device: Box<dyn Device>,
+        recovery: Recovery,
+        capacity: Capacity,
+        options: Options,
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<Self> {
-        let (start, name, numerics) = (Instant::now(), device.backend(), device.numerics());
+        let (start, name, arena) = (Instant::now(), device.backend(), &capacity.arena);
         let manifest = arena.model.network().manifest();
-        let files = Arc::new(crate::copies::open(&arena.model, &options, progress)?);
+        let files = Arc::new(copies::open(&arena.model, &options, progress)?);
         let vectors = manifest.vectors.iter().map(|vector| &vector.source);
         let total_bytes =
             manifest.matrices.iter().chain(vectors).map(|matrix| matrix.bytes() as u64).sum();
@@ -53,19 +56,24 @@ impl Session {
             done_bytes += bytes as u64;
             progress(done_bytes, total_bytes);
         })?;
-        let mut runner = Runner::new(backend, arena, files)?;
-        runner.files.check()?;
-        crate::governor::start(&mut runner, name, &options, memory_bytes)?;
-        let archive =
-            options.state.map(|state| Archive::new(state, &runner, &numerics)).transpose()?;
+        let mut runner = Runner::new(backend, arena.clone(), files)?;
+        let memory = &mut runner.memory;
+        memory.files().check()?;
+        // A card's cache is not in the host's memory, and the host's own is pinned, so there the
+        // governor would have nothing to give.
+        if options.memory.is_none() && arena.costs.card_bytes.is_none() {
+            memory.govern(name, options.idle_release);
+            governor::start(&arena.ration, capacity.budgets.host_bytes)?;
+        }
+        let archive = options.state.map(|state| Archive::new(state, memory, &recovery.numerics));
         Ok(Self {
-            conversations: Conversations::new(runner, archive),
-            backend: name,
-            load_seconds: start.elapsed().as_secs_f64(),
-            memory_bytes,
-            constraints: options.constraints,
+            conversations: Conversations::new(memory, archive.transpose()?),
+            runner,
             drafting: Drafting::new(options.drafts),
             recovery,
+            capacity,
+            backend: name,
+            load_seconds: start.elapsed().as_secs_f64(),
         })
     }
 
@@ -76,7 +84,7 @@ impl Session {
 
     /// False if the file system refused direct reads. The budget still holds, at some cost in speed.
     pub fn reads_directly(&self) -> bool {
-        self.conversations.runner.files.access() != Access::Buffered
+        self.memory().files().access() != Access::Buffered
     }
 
     /// Sets who hears of a checkpoint that could not be saved or restored. By default nobody does.
@@ -93,24 +101,19 @@ impl Session {
         sampling: &Sampling,
         mut on_event: impl FnMut(Event) -> ControlFlow<()>,
     ) -> Result<Answer> {
-        check_constraints(prompt, self.constraints)?;
+        self.capacity.check_constraints(prompt)?;
         let mut writer = Writer::new(self.model(), prompt, sampling, self.arena().context)?;
-        self.with_job(prompt, Branches::of(prompt), |session, job| {
-            let (flow, mut outcome) =
-                (session.read_all(job, prompt.tokens(), &mut on_event)?, None);
-            let writing = &mut Writing {
-                writer: &mut writer,
-                outcome: &mut outcome,
-                on_event: &mut on_event,
-            };
-            if flow.is_continue() {
-                writing.draw(session.logits());
-            }
-            while let (None, Some(&last)) = (&*writing.outcome, writing.writer.tokens().last()) {
-                session.decode_alone(job, last, writing)?;
+        self.with_generation(prompt, Branches::of(prompt), |session, generation| {
+            let flow = session.read_all(generation, prompt.tokens(), &mut on_event)?;
+            let (mut outcome, on_event) = (None, &mut on_event);
+            let writing = &mut Writing { writer: &mut writer, outcome: &mut outcome, on_event };
+            let mut next = flow.continue_value().and_then(|()| writing.draw(session.logits()));
+            while let Some(token) = next {
+                session.decode_alone(generation, token, writing)?;
+                next = writing.unread();
             }
             let reason = outcome.unwrap_or(Ok(FinishReason::Cancelled))?;
-            let stats = session.stats(job, session.held(job), writer.tokens().len());
+            let stats = session.stats(generation, writer.tokens().len());
             Ok(writer.finish(reason, stats, &mut |event| _ = on_event(event)))
         })
     }
@@ -118,34 +121,18 @@ impl Session {
     /// The logits after a prompt.
     pub fn next_logits(&mut self, prompt: &Prompt) -> Result<&[f32]> {
         let go_on = &mut |_: Event| ControlFlow::Continue(());
-        self.with_job(prompt, Branches::default(), |session, job| {
-            session.read_all(job, prompt.tokens(), go_on).map(drop)
+        self.with_generation(prompt, Branches::default(), |session, generation| {
+            session.read_all(generation, prompt.tokens(), go_on).map(drop)
         })?;
         Ok(self.logits())
     }
 
     /// Reads `tokens` afresh, and gives `row` each one's position and the logits that follow it.
     pub fn score(&mut self, tokens: &[TokenId], mut row: impl FnMut(usize, &[f32])) -> Result<()> {
-        self.arena().check(tokens)?;
+        self.capacity.check(tokens)?;
         self.forget_all();
-        self.recover()?;
-        let (runner, sequence) = (&mut self.conversations.runner, SequenceId(0));
-        while let position = runner.sequences[0].len()
-            && position < tokens.len()
-        {
-            let demand = runner.demand(usize::MAX);
-            let count =
-                runner.arena.chunk_tokens(demand, sequence, tokens.len() - position, usize::MAX);
-            let (run, chunk) = (
-                Run { sequence, position, tokens: count, tentative: 0 },
-                &tokens[position..][..count],
-            );
-            let go_on = &mut |_| ControlFlow::Continue(());
-            _ = runner.pass(&[run], chunk, 0..count, go_on, &mut |at, logits| {
-                row(position + at, logits)
-            })?;
-        }
-        Ok(())
+        self.runner.memory.recover(&self.recovery)?;
+        self.runner.score(SequenceId(0), tokens, &mut |position, logits| row(position, logits))
     }
 
     /// Times reading a prompt afresh, then decoding with `continuation` in place of sampled tokens.
@@ -156,11 +143,11 @@ impl Session {
         continuation: &[TokenId],
         mut on_event: impl FnMut(Event) -> ControlFlow<()>,
     ) -> Result<Stats> {
-        self.arena().check(&[prompt.tokens(), continuation].concat())?;
+        self.capacity.check(&[prompt.tokens(), continuation].concat())?;
         self.forget_all();
         let archive = self.conversations.archive.take();
-        let stats = self.with_job(prompt, Branches::default(), |session, job| {
-            let flow = session.read_all(job, prompt.tokens(), &mut on_event)?;
+        let stats = self.with_generation(prompt, Branches::default(), |session, generation| {
+            let flow = session.read_all(generation, prompt.tokens(), &mut on_event)?;
             let (start, is_foreseen) =
                 (prompt.tokens().len(), session.drafting.wanted != Drafts::Auto);
             let script = &mut Script {
@@ -172,10 +159,10 @@ impl Session {
             };
             let mut next = if flow.is_continue() { script.draw(&mut []) } else { None };
             while let Some(token) = next {
-                session.decode_alone(job, token, script)?;
-                next = continuation[..script.drawn].get(session.held(job) - start).copied();
+                session.decode_alone(generation, token, script)?;
+                next = continuation[..script.drawn].get(session.held(generation) - start).copied();
             }
-            Ok(session.stats(job, session.held(job), script.drawn))
+            Ok(session.stats(generation, script.drawn))
         });
         self.conversations.archive = archive;
         stats
@@ -183,77 +170,161 @@ impl Session {
 
     /// Records which experts each token picks from now on, for `spillway replay`.
     pub fn start_trace(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        self.conversations.runner.start_trace(path.as_ref())
+        self.runner.memory.start_trace(path.as_ref())
     }
 
     /// Closes the trace, and reports a write that failed.
     pub fn finish_trace(&mut self) -> Result<()> {
-        self.conversations.runner.finish_trace()
+        self.runner.memory.finish_trace()
     }
 
     /// Times the phases of every pass from now on.
     pub fn start_profile(&mut self) {
-        self.conversations.runner.profile = Some(Profile::default());
+        self.runner.replace_profile(Some(Profile::default()));
     }
 
     /// Ends that, and gives the result if a profile was started.
     pub fn finish_profile(&mut self) -> Option<Profile> {
-        self.conversations.runner.profile.take()
+        self.runner.replace_profile(None)
+    }
+
+    fn with_generation<T>(
+        &mut self,
+        prompt: &Prompt,
+        branches: Branches,
+        work: impl FnOnce(&mut Self, &mut Generation) -> Result<T>,
+    ) -> Result<T> {
+        self.capacity.check_prompt(prompt)?;
+        let mut generation = self.begin(prompt.tokens(), &prompt.images, branches)?;
+        let result = work(self, &mut generation);
+        self.end(&generation);
+        result
+    }
+
+    /// Reads what the generation lacks of `tokens`.
+    fn read_all(
+        &mut self,
+        generation: &mut Generation,
+        tokens: &[TokenId],
+        on_event: &mut dyn FnMut(Event) -> ControlFlow<()>,
+    ) -> Result<ControlFlow<()>> {
+        while self.held(generation) < tokens.len() {
+            if self.read_chunk(generation, tokens, usize::MAX, on_event)?.is_break() {
+                return Ok(ControlFlow::Break(()));
+            }
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+}
+
+/// The steps of a generation, in order. A service takes them for several requests in turn.
+impl Session {
+    pub(crate) fn can_admit(&self, tokens: usize, images: Load) -> bool {
+        self.conversations.can_admit(self.memory(), tokens, images)
+    }
+
+    /// The tokens must have been checked, and be admissible. The generation must be [ended](Self::end).
+    pub(crate) fn begin(
+        &mut self,
+        tokens: &[TokenId],
+        images: &[Shown],
+        branches: Branches,
+    ) -> Result<Generation> {
+        self.runner.memory.recover(&self.recovery)?;
+        Generation::begin(&mut self.runner, &mut self.conversations, tokens, images, branches)
+    }
+
+    pub(crate) fn read_chunk(
+        &mut self,
+        generation: &mut Generation,
+        tokens: &[TokenId],
+        most: usize,
+        on_event: &mut dyn FnMut(Event) -> ControlFlow<()>,
+    ) -> Result<ControlFlow<()>> {
+        generation.read_chunk(&mut self.runner, &mut self.conversations, tokens, most, on_event)
+    }
+
+    /// The logits after the last chunk.
+    pub(crate) fn logits(&mut self) -> &mut [f32] {
+        self.runner.logits()
+    }
+
+    /// Makes room for so many more tokens. It cannot if other requests need it.
+    pub(crate) fn claim(&mut self, generation: &Generation, tokens: usize) -> bool {
+        let positions = self.held(generation) + tokens;
+        self.conversations.claim(&mut self.runner.memory, generation.sequence, positions)
+    }
+
+    /// Reads `token` into a generation that runs alone, and draws at least one more.
+    pub(crate) fn decode_alone(
+        &mut self,
+        generation: &mut Generation,
+        token: TokenId,
+        drawer: &mut dyn Drawer,
+    ) -> Result<()> {
+        let drafts = self.drafting.length(self.arena(), self.held(generation));
+        self.claim(generation, 1 + drafts);
+        let row = (generation.sequence, token);
+        self.drafting.decode(&mut self.runner, row, drafts, drawer, &mut generation.drafts)
+    }
+
+    /// Reads one token into each of several, which have claimed the room.
+    pub(crate) fn decode_batch(
+        &mut self,
+        rows: &[(SequenceId, TokenId)],
+        each_row: EachRow,
+    ) -> Result<()> {
+        self.runner.decode(rows, each_row)
+    }
+
+    pub(crate) fn stats(&mut self, generation: &Generation, generated_tokens: usize) -> Stats {
+        generation.stats(&mut self.runner.memory, generated_tokens, self.backend, self.load_seconds)
+    }
+
+    pub(crate) fn end(&mut self, generation: &Generation) {
+        self.runner.show(generation.sequence, &[]);
+        self.conversations.release(&mut self.runner.memory, generation.sequence);
+    }
+}
+
+/// What a service looks at, and looks after between requests.
+impl Session {
+    pub(crate) fn backend(&self) -> &'static str {
+        self.backend
+    }
+
+    pub(crate) fn capacity(&self) -> &Capacity {
+        &self.capacity
     }
 
     pub(crate) fn arena(&self) -> &Arena {
-        &self.conversations.runner.arena
+        &self.capacity.arena
+    }
+
+    pub(crate) fn archive(&self) -> Option<&Archive> {
+        self.conversations.archive.as_ref()
+    }
+
+    pub(crate) fn memory(&self) -> &Memory {
+        &self.runner.memory
+    }
+
+    pub(crate) fn memory_mut(&mut self) -> &mut Memory {
+        &mut self.runner.memory
+    }
+
+    pub(crate) fn held(&self, generation: &Generation) -> usize {
+        generation.held(self.memory())
+    }
+
+    /// Favours the experts that were hot when the model was last used. False if it could not look.
+    pub(crate) fn recall_heat(&mut self) -> bool {
+        let archive = self.conversations.archive.as_mut();
+        archive.is_some_and(|archive| archive.recall_latest(&mut self.runner.memory).is_ok())
     }
 
     /// Takes every conversation out of memory, saving what the disk lacks of them.
     pub(crate) fn forget_all(&mut self) {
-        self.conversations.runner.ids().for_each(|id| self.conversations.retire(id));
+        self.memory().ids().for_each(|id| self.conversations.retire(&mut self.runner.memory, id));
     }
-
-    fn with_job<T>(
-        &mut self,
-        prompt: &Prompt,
-        branches: Branches,
-        work: impl FnOnce(&mut Self, &mut Job) -> Result<T>,
-    ) -> Result<T> {
-        self.arena().check_prompt(prompt)?;
-        let mut job = self.begin(prompt.tokens(), &prompt.images, branches)?;
-        let result = work(self, &mut job);
-        self.end(&job);
-        result
-    }
-}
-
-/// An answer whose tokens are given.
-struct Script<'a> {
-    tokens: &'a [TokenId],
-    /// The position of the first.
-    start: usize,
-    /// Whether guesses are right.
-    is_foreseen: bool,
-    drawn: usize,
-    on_event: &'a mut dyn FnMut(Event) -> ControlFlow<()>,
-}
-
-impl Drawer for Script<'_> {
-    fn guess(&mut self, _: &mut [f32], position: usize) -> TokenId {
-        self.tokens
-            .get(position - self.start)
-            .filter(|_| self.is_foreseen)
-            .map_or(0, |&token| token)
-    }
-
-    fn draw(&mut self, _: &mut [f32]) -> Option<TokenId> {
-        let token = *self.tokens.get(self.drawn)?;
-        (self.on_event)(Event::Token(token)).is_continue().then(|| self.drawn += 1).and(Some(token))
-    }
-}
-
-/// Refuses a prompt whose constraints would take memory that the plan does not have.
-pub fn check_constraints(prompt: &Prompt, are_planned: bool) -> Result<()> {
-    let message =
-        "this session has no memory planned for schemas or tools. Set `Options::constraints`.";
-    (are_planned || !prompt.is_constrained())
-        .then_some(())
-        .ok_or_else(|| Error::new(ErrorKind::Request, message))
 }

@@ -1,10 +1,4 @@
-//! What a call cost, and the measuring of it.
-
-use std::time::{Duration, Instant};
-
-use spillway_store::Counters;
-
-use crate::runner::Runner;
+//! What a call cost.
 
 /// What one call cost.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -40,26 +34,4 @@ pub struct Stats {
     pub draft_seconds: f64,
     /// The most memory that the process has had resident.
     pub peak_memory_bytes: u64,
-}
-
-/// The clock and the counters at one moment of a call.
-#[derive(Clone, Copy)]
-pub struct Mark {
-    pub time: Instant,
-    /// That the call's sequence holds.
-    pub tokens: usize,
-    pub experts: Counters,
-    pub disk_bytes: u64,
-}
-
-impl Mark {
-    pub fn now(runner: &mut Runner, tokens: usize) -> Self {
-        let (experts, disk_bytes) = (runner.counters(), runner.files.bytes_read());
-        Self { time: Instant::now(), tokens, experts, disk_bytes }
-    }
-
-    pub fn tokens_per_second_since(self, earlier: Self) -> f64 {
-        let seconds = (self.time - earlier.time).max(Duration::from_nanos(1)).as_secs_f64();
-        self.tokens.saturating_sub(earlier.tokens) as f64 / seconds
-    }
 }

@@ -5,7 +5,6 @@ use std::ops::ControlFlow;
 use spillway_chat::Reply;
 
 use crate::drafts::Drawer;
-use crate::prompt::refusal;
 use crate::sampling::Sampler;
 use crate::transcript::Transcript;
 use crate::{
@@ -50,8 +49,7 @@ impl Writer {
             prompt_tokens: prompt.tokens.len(),
             limit_tokens: sampling.max_tokens.map_or(room, |limit| limit.min(room)),
             tokens: Vec::new(),
-            reply: Reply::new(prompt.turn.as_ref(), model.grammars(), model.tokenizer()?)
-                .map_err(refusal)?,
+            reply: Reply::new(prompt.turn.as_ref(), model.grammars(), model.tokenizer()?)?,
             // Each turn of a conversation has another prompt, so its calls have other ids.
             transcript: Transcript::new(&sampling.stop, sampler.fingerprint(&prompt.tokens)),
             sampler,
@@ -77,7 +75,7 @@ impl Writer {
         self.model.suppress(logits);
         let position = self.prompt_tokens + self.tokens.len();
         let sample = &mut |logits: &mut [f32]| self.sampler.draw(logits, position);
-        let Some(token) = self.reply.draw(tokenizer, logits, sample).map_err(refusal)? else {
+        let Some(token) = self.reply.draw(tokenizer, logits, sample)? else {
             return Ok(Some(self.stop(on_event)));
         };
         if token as usize >= logits.len() {
@@ -88,7 +86,7 @@ impl Writer {
         self.tokens.push(token);
         on_event(Event::Token(token));
         let start = self.reply.offset();
-        let parts = self.reply.push(tokenizer, token).map_err(refusal)?;
+        let parts = self.reply.push(tokenizer, token)?;
         if let Some(count) = self.alternatives {
             let logprobs = self.sampler.logprobs(&self.raw_logits, token, count);
             self.transcript.note(start..self.reply.offset(), logprobs);
@@ -148,6 +146,13 @@ pub(crate) struct Writing<'a> {
     pub on_event: &'a mut dyn FnMut(Event) -> ControlFlow<()>,
 }
 
+impl Writing<'_> {
+    /// The token to read next, if the answer goes on.
+    pub fn unread(&self) -> Option<TokenId> {
+        self.writer.tokens.last().copied().filter(|_| self.outcome.is_none())
+    }
+}
+
 impl Drawer for Writing<'_> {
     /// The draw has the same random number as the real one will, so they agree more often than chance.
     fn guess(&mut self, logits: &mut [f32], position: usize) -> TokenId {
@@ -160,6 +165,6 @@ impl Drawer for Writing<'_> {
             .writer
             .step(logits, &mut |event| is_cancelled |= (self.on_event)(event).is_break());
         *self.outcome = step.transpose().or(is_cancelled.then_some(Ok(FinishReason::Cancelled)));
-        self.writer.tokens.last().copied().filter(|_| self.outcome.is_none())
+        self.unread()
     }
 }

@@ -3,23 +3,24 @@
 mod folder;
 mod identity;
 mod ledger;
-mod load;
+mod quota;
 mod record;
-mod save;
 mod trail;
+mod transfer;
 
 use std::io;
 
 use blake3::Hash;
+use spillway_ops::SequenceId;
+use spillway_store::pages;
 
 use self::folder::{Folder, Listing, MOST_FILES};
-use self::record::{CACHED_BYTES, Kind, Label};
-use self::trail::Digests;
-use crate::runner::Runner;
+use self::record::{CACHED_BYTES, Kind, Label, file_bytes};
+use self::trail::{Digests, Trail};
+use self::transfer::{Fault, body_bytes};
+use crate::runner::Memory;
 use crate::state::Part;
-use crate::{Error, Result, StateOptions, TokenId};
-
-pub use trail::Trail;
+use crate::{Result, StateOptions, TokenId};
 
 /// The page cache that a file passes through, with the system's reading ahead, and two listings.
 pub const MEMORY_BYTES: usize = 3 * CACHED_BYTES + 2 * MOST_FILES * size_of::<folder::Entry>();
@@ -27,23 +28,6 @@ pub const MEMORY_BYTES: usize = 3 * CACHED_BYTES + 2 * MOST_FILES * size_of::<fo
 /// A checkpoint is worth its writing if it spares a token for each so many of its bytes.
 const BYTES_PER_SPARED_TOKEN: usize = 1 << 20;
 const FEWEST_SPARED_TOKENS: usize = 16;
-
-enum Fault {
-    Disk(io::Error),
-    Engine(Error),
-}
-
-impl From<io::Error> for Fault {
-    fn from(cause: io::Error) -> Self {
-        Self::Disk(cause)
-    }
-}
-
-impl From<Error> for Fault {
-    fn from(error: Error) -> Self {
-        Self::Engine(error)
-    }
-}
 
 pub struct Archive {
     pub options: StateOptions,
@@ -58,11 +42,11 @@ pub struct Archive {
 }
 
 impl Archive {
-    pub fn new(options: StateOptions, runner: &Runner, numerics: &str) -> Result<Self> {
-        let model = &runner.arena.model;
+    pub fn new(options: StateOptions, memory: &Memory, numerics: &str) -> Result<Self> {
+        let model = &memory.arena().model;
         Ok(Self {
             folder: Folder::within(&options.folder),
-            identity: identity::identity(model, &runner.files, numerics)?,
+            identity: identity::identity(model, memory.files(), numerics)?,
             worthwhile_tokens: (Part::Recurrent.bytes(model) / BYTES_PER_SPARED_TOKEN)
                 .max(FEWEST_SPARED_TOKENS),
             warn: Box::new(|_| {}),
@@ -90,6 +74,144 @@ impl Archive {
         self.trail(&listing, tokens)
     }
 
+    /// Saves the first `position` tokens of a sequence, and says whether they are now on the disk.
+    pub fn save(&mut self, memory: &mut Memory, id: SequenceId, position: usize) -> Result<bool> {
+        // State of files that have changed could serve no later run.
+        if position < self.worthwhile_tokens || memory.files().check().is_err() {
+            return Ok(false);
+        }
+        let cause = match self.try_save(memory, id, position) {
+            Ok(()) => None,
+            Err(Fault::Engine(error)) => return Err(error),
+            // The text without the name of a temporary file, which differs each time.
+            Err(Fault::Disk(cause)) if cause.kind() != io::ErrorKind::Other => {
+                Some(format!("{}. Free some space or choose another --state-dir", cause.kind()))
+            }
+            Err(Fault::Disk(cause)) => Some(cause.to_string()),
+        };
+        if let Some(cause) = cause.as_ref().filter(|_| cause != self.complaint) {
+            let folder = self.folder.path.display();
+            (self.warn)(&format!(
+                "checkpoints cannot be saved in {folder}, so a restart will read the conversation again: {cause}."
+            ));
+        }
+        self.complaint = cause;
+        Ok(self.complaint.is_none())
+    }
+
+    fn try_save(
+        &mut self,
+        memory: &mut Memory,
+        id: SequenceId,
+        position: usize,
+    ) -> Result<(), Fault> {
+        self.folder.prepare()?;
+        let (mut listing, sequence) = (self.list(), memory.sequence(id));
+        let (tokens, anchor) = (&sequence.tokens[..position], sequence.anchor);
+        let mut trail = self.trail(&listing, tokens);
+        let new = trail.lacking(Digests::new(&self.identity, tokens), self.owner(), anchor);
+        trail.snapshots.extend(new.iter().filter(|label| label.kind == Kind::Snapshot).cloned());
+
+        let sizes = new.iter().map(|label| file_bytes(body_bytes(label, memory)));
+        if sizes.clone().max() > Some(pages::file_limit_bytes()) {
+            return Err(io::Error::other(
+                "a file would pass this process's size limit. Raise `ulimit -f`",
+            )
+            .into());
+        }
+        let bytes = sizes.sum();
+        quota::make_room(&self.folder, &self.options, &mut listing, &trail, bytes, new.len())?;
+        for label in &new {
+            transfer::write(&self.folder, memory, id, label)?;
+        }
+        self.held_bytes = listing.bytes() + bytes;
+        trail.pieces.extend(new.into_iter().filter(|label| label.kind == Kind::KeyValues));
+        trail.pieces.sort_by_key(|piece| piece.positions.end);
+        let anchored = trail.snapshots.iter().filter(|snapshot| snapshot.positions.end == anchor);
+        self.folder.touch(trail.chain(0).chain(anchored).chain(trail.snapshots.last()));
+        quota::thin(&self.folder, &mut trail, anchor);
+        Ok(())
+    }
+
+    /// Extends a sequence, which has the room reserved, to `position` of `tokens`. Says whether it
+    /// got there; if not, the files at fault have left the trail, and the sequence has only sound
+    /// keys and values.
+    pub fn load(
+        &mut self,
+        memory: &mut Memory,
+        id: SequenceId,
+        tokens: &[TokenId],
+        position: usize,
+        trail: &mut Trail,
+    ) -> Result<bool> {
+        let held = memory.sequence(id).len();
+        let pieces =
+            trail.chain(held).take_while(|piece| piece.positions.start.max(held) < position);
+        let labels: Vec<_> = pieces.chain(trail.snapshot_by(position)).cloned().collect();
+        for label in &labels {
+            let wanted = match label.kind {
+                Kind::KeyValues => memory.sequence(id).len()..label.positions.end.min(position),
+                Kind::Snapshot => 0..0,
+            };
+            if label.kind == Kind::KeyValues && wanted.is_empty() {
+                continue;
+            }
+            if let Some(cause) =
+                transfer::read(&self.folder, memory, label, Some((id, wanted.clone())))?
+            {
+                self.weed(memory, trail, label, &cause)?;
+                return Ok(false);
+            }
+            memory.sequence_mut(id).tokens.extend(&tokens[wanted]);
+        }
+        self.folder.touch(trail.chain(0).chain(labels.last()));
+        Ok(true)
+    }
+
+    /// Favours the experts that were hot when this model was last used.
+    pub fn recall_latest(&mut self, memory: &mut Memory) -> Result<()> {
+        let mut entries = self.list().entries;
+        entries.retain(|entry| {
+            entry.label.owner == self.owner() && entry.label.kind == Kind::Snapshot
+        });
+        let Some(latest) = entries.iter().max_by_key(|entry| entry.used) else { return Ok(()) };
+        match transfer::read(&self.folder, memory, &latest.label, None)? {
+            Some(cause) => self.weed(memory, &mut Trail::default(), &latest.label, &cause),
+            None => Ok(()),
+        }
+    }
+
+    /// Deals with a file that could not be read. Damage seldom comes alone, and the next checkpoint
+    /// will build on the trail's other files, so they are checked too.
+    fn weed(
+        &self,
+        memory: &mut Memory,
+        trail: &mut Trail,
+        label: &Label,
+        cause: &io::Error,
+    ) -> Result<()> {
+        trail.forget(label);
+        // Another process needed the room.
+        if cause.kind() == io::ErrorKind::NotFound {
+            return Ok(());
+        }
+        let mut damaged = vec![label.clone()];
+        for other in trail.pieces.iter().chain(&trail.snapshots) {
+            damaged
+                .extend(transfer::read(&self.folder, memory, other, None)?.map(|_| other.clone()));
+        }
+        for label in &damaged {
+            self.folder.remove(label);
+            trail.forget(label);
+        }
+        let (path, files) = (self.folder.path_of(label), damaged.len());
+        (self.warn)(&format!(
+            "the checkpoint {} is unusable, because {cause}. Damaged files were removed ({files} in all), and their tokens will be read again.",
+            path.display()
+        ));
+        Ok(())
+    }
+
     fn list(&mut self) -> Listing {
         let listing = self.folder.list();
         if listing.abandoned > 0 {
@@ -113,17 +235,4 @@ impl Archive {
     fn owner(&self) -> u64 {
         u64::from_be_bytes(*self.identity.as_bytes().first_chunk().expect("a hash is longer"))
     }
-}
-
-/// The part of the state that a file holds, and the bytes before it: its tokens, or the heat.
-fn contents(label: &Label, runner: &Runner) -> (Part, usize) {
-    match label.kind {
-        Kind::KeyValues => (Part::KeyValues(label.positions.clone()), 4 * label.positions.len()),
-        Kind::Snapshot => (Part::Recurrent, 2 * runner.arena.experts),
-    }
-}
-
-fn body_bytes(label: &Label, runner: &Runner) -> usize {
-    let (part, lead_bytes) = contents(label, runner);
-    lead_bytes + part.bytes(&runner.arena.model)
 }

@@ -1,11 +1,13 @@
 //! The saved files that lie along one prompt. A file is named by the digest of all the tokens up to
 //! its end, so conversations share the files of their common start, and nothing needs an index.
 
+use std::ops::Range;
+
 use blake3::{Hash, Hasher};
 
 use super::record::{Kind, Label};
 use crate::TokenId;
-use crate::state::PIECE_POSITIONS;
+use crate::state::{PIECE_POSITIONS, pieces};
 
 /// The digests of a prompt's prefixes, from short to long.
 pub struct Digests<'a> {
@@ -71,6 +73,27 @@ impl Trail {
         } else {
             reach
         }
+    }
+
+    /// The files that a checkpoint after all the tokens of `digests` needs besides these.
+    pub fn lacking(&self, mut digests: Digests, owner: u64, anchor: usize) -> Vec<Label> {
+        let end = digests.tokens.len();
+        let reach = |from: usize| self.chain(from).last().map_or(from, |last| last.positions.end);
+        let mut label = |kind, positions: Range<usize>| Label {
+            owner,
+            kind,
+            digest: digests.up_to(positions.end),
+            positions,
+        };
+        let (mut lacking, mut held) = (Vec::new(), reach(0));
+        // A gap, such as a damaged file leaves, is filled without writing what follows it again.
+        while let Some(piece) = pieces(held..end, anchor).next() {
+            held = reach(piece.end);
+            lacking.push(label(Kind::KeyValues, piece));
+        }
+        let snapshot = label(Kind::Snapshot, 0..end);
+        lacking.extend((!self.snapshots.contains(&snapshot)).then_some(snapshot));
+        lacking
     }
 
     pub fn forget(&mut self, label: &Label) {

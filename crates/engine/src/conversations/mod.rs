@@ -6,36 +6,159 @@ mod room;
 
 use spillway_ops::SequenceId;
 
+use self::room::Room;
 use crate::archive::Archive;
-use crate::runner::Runner;
-use crate::sequence::Sequence;
+use crate::runner::Memory;
+use crate::vision::Load;
+use crate::{Result, TokenId};
 
-pub use checkpoints::{EXTRA_CHECKPOINTS, Keep};
+pub use room::EXTRA_CHECKPOINTS;
+
+/// Along a prompt, checkpoints on the disk are at least so far apart.
+const ALONG_TOKENS: usize = 1024;
+
+/// Why a checkpoint is taken.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Keep {
+    /// The next chunk may be stopped, which would spoil the state.
+    Along,
+    /// Later prompts are likely to part from this one here.
+    Branch,
+}
 
 pub struct Conversations {
-    pub runner: Runner,
     pub archive: Option<Archive>,
-    /// [`crate::arena::Arena::conversation_bytes`].
-    room_bytes: u64,
-    /// Requests so far.
-    clock: u64,
+    room: Room,
 }
 
 impl Conversations {
-    pub fn new(runner: Runner, archive: Option<Archive>) -> Self {
-        Self { room_bytes: runner.arena.conversation_bytes(), runner, archive, clock: 0 }
+    pub fn new(memory: &Memory, archive: Option<Archive>) -> Self {
+        Self { archive, room: Room::new(memory.arena()) }
     }
 
-    pub fn sequence(&self, id: SequenceId) -> &Sequence {
-        &self.runner.sequences[id.0]
+    /// Whether a request of so many tokens, with its images, fits beside those that are being answered.
+    pub fn can_admit(&self, memory: &Memory, tokens: usize, images: Load) -> bool {
+        self.room.admits(memory, tokens, images)
     }
 
-    pub fn sequence_mut(&mut self, id: SequenceId) -> &mut Sequence {
-        &mut self.runner.sequences[id.0]
+    /// Gives a prompt a sequence that holds as much of it as memory and the disk can supply. The
+    /// prompt must be [admissible](Self::can_admit). Its last token is always left to be read, for
+    /// its logits. The sequence is the caller's until it is [released](Self::release).
+    pub fn resume(&mut self, memory: &mut Memory, tokens: &[TokenId]) -> Result<SequenceId> {
+        memory.files().check()?;
+        let wanted = &tokens[..tokens.len() - 1];
+        let id = self.choose(memory, wanted);
+        let sequence = memory.sequence_mut(id);
+        sequence.truncate(sequence.common(wanted));
+        self.claim(memory, id, tokens.len());
+        if let Err(error) = resume::fill(memory, self.archive.as_mut(), id, tokens) {
+            memory.sequence_mut(id).truncate(0);
+            self.release(memory, id);
+            return Err(error);
+        }
+        Ok(id)
     }
 
-    /// Whether going back needs a checkpoint.
-    pub fn is_recurrent(&self) -> bool {
-        self.runner.arena.checkpoint_bytes > 0
+    /// Makes room for a sequence to grow to `positions`. It cannot if other requests need it.
+    pub fn claim(&mut self, memory: &mut Memory, id: SequenceId, positions: usize) -> bool {
+        memory.sequence_mut(id).claimed = positions;
+        while !self.room.fits(memory, 0, 0) {
+            let has_spare =
+                memory.sequences().iter().any(|sequence| sequence.checkpoints.len() > 1);
+            match self.room.least_worth(memory) {
+                Some(idle) if !has_spare => self.retire(memory, idle),
+                _ if checkpoints::drop_least_missed(memory, &self.room, None) => {}
+                _ => return false,
+            }
+        }
+        true
+    }
+
+    /// Lets later prompts resume after the first `position` tokens of a sequence: from the disk if
+    /// it will have them, and otherwise from memory. Recurrent state has to be at that very position.
+    pub fn keep(
+        &mut self,
+        memory: &mut Memory,
+        id: SequenceId,
+        position: usize,
+        why: Keep,
+    ) -> Result<()> {
+        let is_due = why == Keep::Branch || position >= memory.sequence(id).archived + ALONG_TOKENS;
+        if is_due && self.save(memory, id, position)? {
+            memory.sequence_mut(id).checkpoints.clear();
+            return Ok(());
+        }
+        checkpoints::take(memory, &self.room, id, position)
+    }
+
+    /// Ends a request. Its conversation stays, idle.
+    pub fn release(&self, memory: &mut Memory, id: SequenceId) {
+        let sequence = memory.sequence_mut(id);
+        (sequence.claimed, sequence.used_at) = (0, self.room.clock);
+    }
+
+    /// Frees an idle conversation's memory, after saving its end.
+    pub fn retire(&mut self, memory: &mut Memory, id: SequenceId) {
+        self.save_end(memory, id);
+        memory.sequence_mut(id).truncate(0);
+    }
+
+    /// Chooses the sequence for a prompt: that of the conversation which it continues, or else an
+    /// empty one, or else the one that has to go.
+    fn choose(&mut self, memory: &mut Memory, wanted: &[TokenId]) -> SequenceId {
+        self.room.clock += 1;
+        let likeness = |&id: &SequenceId| {
+            (memory.sequence(id).common(wanted), memory.sequence(id).is_continued_by(wanted))
+        };
+        let nearest = memory.ids().max_by_key(likeness).expect("there is a sequence");
+        let continued = memory.sequence(nearest).is_continued_by(wanted).then_some(nearest);
+        if let Some(id) = continued {
+            memory.sequence_mut(id).claimed = wanted.len() + 1;
+        }
+        let new_positions = if continued.is_some() { 0 } else { wanted.len() + 1 };
+        while let Some(surplus) = self.surplus(memory, new_positions) {
+            if surplus == nearest {
+                // What it shares with the prompt need not be lost with the rest.
+                self.save_end(memory, surplus);
+                return surplus;
+            }
+            self.retire(memory, surplus);
+        }
+        continued.or(room::empty(memory)).expect("there are more sequences than requests")
+    }
+
+    /// An idle conversation that should leave memory before a request starts, if there is one.
+    fn surplus(&mut self, memory: &mut Memory, new_positions: usize) -> Option<SequenceId> {
+        let least = self.room.least_worth(memory)?;
+        if !self.room.fits(memory, new_positions, 0)
+            || new_positions > 0 && room::empty(memory).is_none()
+        {
+            return Some(least);
+        }
+        // The last one is the main thread, which stays unless the disk has it.
+        let goes = self.room.is_crowded(memory)
+            && (room::idle(memory).count() > 1 || self.save_end(memory, least));
+        goes.then_some(least)
+    }
+
+    /// Writes the end of an idle conversation to the disk, if that saves much reading. Says whether
+    /// little would now be lost with its memory. A device's failure is left for the next pass to meet.
+    fn save_end(&mut self, memory: &mut Memory, id: SequenceId) -> bool {
+        let (sequence, Some(archive)) = (memory.sequence(id), &self.archive) else { return false };
+        let end = sequence.len();
+        if end < sequence.archived + archive.worthwhile_tokens() {
+            return true;
+        }
+        (sequence.settled || !memory.arena().is_recurrent())
+            && self.save(memory, id, end).unwrap_or(false)
+    }
+
+    fn save(&mut self, memory: &mut Memory, id: SequenceId, position: usize) -> Result<bool> {
+        let Some(archive) = &mut self.archive else { return Ok(false) };
+        let saved = archive.save(memory, id, position)?;
+        if saved {
+            memory.sequence_mut(id).archived = position;
+        }
+        Ok(saved)
     }
 }

@@ -7,10 +7,12 @@ mod length;
 use std::time::{Duration, Instant};
 
 use spillway_models::{MOST_DRAFTS, Run};
+use spillway_ops::SequenceId;
 
 use self::length::Length;
-use crate::job::Job;
-use crate::{Drafts, Result, Session, TokenId};
+use crate::arena::Arena;
+use crate::runner::Runner;
+use crate::{Drafts, Result, TokenId};
 
 /// What decides an answer's tokens.
 pub trait Drawer {
@@ -39,29 +41,29 @@ impl Drafting {
     pub fn new(wanted: Drafts) -> Self {
         Self { wanted, length: Length::default() }
     }
-}
 
-impl Session {
-    /// Reads `token` into a job that runs alone, and draws at least one more.
-    pub(crate) fn decode_alone(
-        &mut self,
-        job: &mut Job,
-        token: TokenId,
-        drawer: &mut dyn Drawer,
-    ) -> Result<()> {
-        let (start, sequence, position) = (Instant::now(), job.sequence, self.held(job));
-        let wanted = match self.drafting.wanted {
-            _ if !self.model().has_drafts() => 0,
-            Drafts::Auto => self.drafting.length.next(),
+    /// How many drafts the token at `position` gets. The plan has room for the whole context.
+    pub fn length(&self, arena: &Arena, position: usize) -> usize {
+        let wanted = match self.wanted {
+            _ if !arena.model.has_drafts() => 0,
+            Drafts::Auto => self.length.next(),
             Drafts::Fixed(drafts) => drafts,
         };
-        // The plan has room for the whole context.
-        let mut drafts = wanted
-            .min(self.arena().context - position - 1)
-            .min(self.arena().costs.block_tokens - 1);
-        self.conversations.claim(sequence, position + 1 + drafts);
+        wanted.min(arena.context - position - 1).min(arena.costs.block_tokens - 1)
+    }
 
-        let (runner, mut tokens) = (&mut self.conversations.runner, [token; MOST_DRAFTS + 1]);
+    /// Reads `token` and so many drafts into a sequence that has claimed the room, and draws at
+    /// least one more.
+    pub fn decode(
+        &mut self,
+        runner: &mut Runner,
+        (sequence, token): (SequenceId, TokenId),
+        mut drafts: usize,
+        drawer: &mut dyn Drawer,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        let (start, position) = (Instant::now(), runner.memory.sequence(sequence).len());
+        let mut tokens = [token; MOST_DRAFTS + 1];
         for ahead in 0..drafts {
             let run = Run { sequence, position: position + ahead, tokens: 1, tentative: 0 };
             let Some(logits) = runner.draft(run, tokens[ahead], position + 1 + drafts)? else {
@@ -70,14 +72,14 @@ impl Session {
             };
             tokens[ahead + 1] = drawer.guess(logits, run.position + 1);
         }
-        job.drafts.time += if drafts > 0 { start.elapsed() } else { Duration::ZERO };
+        tally.time += if drafts > 0 { start.elapsed() } else { Duration::ZERO };
 
         let run = Run { sequence, position, tokens: 1 + drafts, tentative: drafts };
         let accepted =
             runner.verify(run, &tokens[..run.tokens], &mut |logits| drawer.draw(logits))?;
-        self.drafting.length.record(drafts, accepted, start.elapsed());
-        job.drafts.drafted += drafts as u64;
-        job.drafts.accepted += accepted as u64;
+        self.length.record(drafts, accepted, start.elapsed());
+        tally.drafted += drafts as u64;
+        tally.accepted += accepted as u64;
         Ok(())
     }
 }

@@ -4,9 +4,10 @@
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use super::scheduler::Scheduler;
-use crate::job::{Branches, Job};
-use crate::{Prompt, Result};
+use super::inbox::Inbox;
+use crate::generation::{Branches, Generation};
+use crate::governor::PERIOD;
+use crate::{Result, Session, TokenId};
 
 /// Reading fewer tokens ahead gains less than a wrong guess would lose.
 const FEWEST_TOKENS: usize = 32;
@@ -14,79 +15,95 @@ const FEWEST_TOKENS: usize = 32;
 /// The cache is filled in turns of this length, and the status is brought up to date between them.
 const WARMING_TURN: Duration = Duration::from_secs(1);
 
-impl Scheduler {
-    /// Fills the cache with the experts that were hot when the model was last used.
-    pub(super) fn warm_up(&mut self) {
-        let conversations = &mut self.session.conversations;
-        let Some(archive) = &mut conversations.archive else { return };
-        if archive.recall_latest(&mut conversations.runner).is_err() {
-            return;
-        }
-        self.inbox.status().reading_ahead = true;
-        loop {
-            let (start, cached_experts) = (Instant::now(), self.inbox.status().cached_experts);
-            let go_on = || {
-                let mail = self.inbox.mail();
-                mail.queue.is_empty() && !mail.is_closed && start.elapsed() < WARMING_TURN
-            };
-            let has_failed = self.session.conversations.runner.warm(&go_on).is_err();
-            self.observe();
-            if has_failed || self.inbox.status().cached_experts <= cached_experts {
-                break;
-            }
-        }
-        self.inbox.status().reading_ahead = false;
+/// Fills the cache with the experts that were hot when the model was last used.
+pub fn warm_up(session: &mut Session, inbox: &Inbox) {
+    if !session.recall_heat() {
+        return;
     }
-
-    /// Reads the prompt that was expected last, unless a request waits.
-    pub(super) fn read_expected(&mut self) {
-        let next = {
-            let mut mail = self.inbox.mail();
-            if mail.queue.is_empty() { mail.expected.pop_back() } else { None }
+    inbox.status().reading_ahead = true;
+    loop {
+        let (start, cached_experts) = (Instant::now(), inbox.status().cached_experts);
+        let go_on = || {
+            let mail = inbox.mail();
+            mail.queue.is_empty() && !mail.is_closed && start.elapsed() < WARMING_TURN
         };
-        let Some(prompt) = next else { return };
-        let (conversations, tokens) = (&self.session.conversations, prompt.tokens());
-        let is_nearly_held = conversations.runner.sequences.iter().any(|sequence| {
-            let common = sequence.common(tokens);
-            let held =
-                if conversations.is_recurrent() { sequence.resumable(tokens) } else { common };
-            common == tokens.len() || held + FEWEST_TOKENS > tokens.len()
-        });
-        if !is_nearly_held
-            && let Ok(mut job) =
-                self.session.begin(tokens, &prompt.images, Branches::of(&prompt).without_turn())
-        {
-            self.inbox.status().reading_ahead = true;
-            let _ = self.read_ahead(&mut job, &prompt);
-            self.inbox.status().reading_ahead = false;
-            self.session.end(&job);
+        let has_failed = session.memory_mut().warm(&go_on).is_err();
+        inbox.status().observe(session);
+        if has_failed || inbox.status().cached_experts <= cached_experts {
+            break;
         }
     }
+    inbox.status().reading_ahead = false;
+}
 
-    /// A request stops it within a layer, unless it needs the very chunk that is being read.
-    fn read_ahead(&mut self, job: &mut Job, prompt: &Prompt) -> Result<()> {
-        let (tokens, inbox, most) = (prompt.tokens(), &self.inbox, self.pace.most_tokens(true));
-        let files = self.session.conversations.runner.files.clone();
-        while self.session.held(job) < tokens.len() && inbox.mail().queue.is_empty() {
-            let end = self.session.held(job) + self.session.chunk_tokens(job, tokens, most);
-            let flow = self.session.read_chunk(job, tokens, most, &mut |_| {
-                inbox.status().record_reads(files.bytes_read());
-                let mail = inbox.mail();
-                let is_wanted = mail
-                    .queue
-                    .front()
-                    .is_none_or(|next| next.prompt.tokens().starts_with(&tokens[..end]));
-                if is_wanted && !mail.is_closed {
-                    ControlFlow::Continue(())
-                } else {
-                    ControlFlow::Break(())
-                }
-            })?;
-            inbox.status().observe(&mut self.session);
-            if flow.is_break() {
-                break;
-            }
+/// Waits until there is something to do, or nothing ever will be. Meanwhile the expert cache follows
+/// the governor.
+pub fn rest(session: &mut Session, inbox: &Inbox) {
+    let (ration, start) = (session.arena().ration.clone(), Instant::now());
+    let period = if ration.is_governed() { PERIOD } else { Duration::MAX };
+    let mut applied_bytes = 0;
+    while !inbox.wait(period) {
+        ration.set_idle(Some(start.elapsed()));
+        let withheld_bytes = ration.withheld_bytes();
+        if withheld_bytes != std::mem::replace(&mut applied_bytes, withheld_bytes) {
+            let memory = session.memory_mut();
+            let _ = memory.reserve(memory.demand(1), 1);
+            inbox.status().observe(session);
         }
-        Ok(())
     }
+    ration.set_idle(None);
+}
+
+/// Reads the prompt that was expected last, in chunks of at `most` so many tokens, unless a request waits.
+pub fn read_expected(session: &mut Session, inbox: &Inbox, most: usize) {
+    let next = {
+        let mut mail = inbox.mail();
+        if mail.queue.is_empty() { mail.expected.pop_back() } else { None }
+    };
+    let Some(prompt) = next else { return };
+    let (tokens, is_recurrent) = (prompt.tokens(), session.arena().is_recurrent());
+    let is_nearly_held = session.memory().sequences().iter().any(|sequence| {
+        sequence.common(tokens) == tokens.len()
+            || sequence.resumable(tokens, is_recurrent) + FEWEST_TOKENS > tokens.len()
+    });
+    let branches = Branches::of(&prompt).without_turn();
+    if !is_nearly_held && let Ok(mut generation) = session.begin(tokens, &prompt.images, branches) {
+        inbox.status().reading_ahead = true;
+        let _ = read_ahead(session, inbox, &mut generation, tokens, most);
+        inbox.status().reading_ahead = false;
+        session.end(&generation);
+    }
+}
+
+/// A request stops it within a layer, unless it needs the very chunk that is being read.
+fn read_ahead(
+    session: &mut Session,
+    inbox: &Inbox,
+    generation: &mut Generation,
+    tokens: &[TokenId],
+    most: usize,
+) -> Result<()> {
+    let files = session.memory().files().clone();
+    while session.held(generation) < tokens.len() && inbox.mail().queue.is_empty() {
+        let end =
+            session.held(generation) + generation.chunk_tokens(session.memory(), tokens, most);
+        let flow = session.read_chunk(generation, tokens, most, &mut |_| {
+            inbox.status().record_reads(files.bytes_read());
+            let mail = inbox.mail();
+            let is_wanted = mail
+                .queue
+                .front()
+                .is_none_or(|next| next.prompt.tokens().starts_with(&tokens[..end]));
+            if is_wanted && !mail.is_closed {
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(())
+            }
+        })?;
+        inbox.status().observe(session);
+        if flow.is_break() {
+            break;
+        }
+    }
+    Ok(())
 }

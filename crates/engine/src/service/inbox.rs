@@ -19,20 +19,6 @@ pub struct Mail {
     pub is_closed: bool,
 }
 
-impl Mail {
-    /// Takes out the requests that nobody waits for. Drop them outside the lock: that tells their
-    /// listeners.
-    #[must_use]
-    pub fn sweep(&mut self) -> VecDeque<Request> {
-        if !self.queue.iter().any(Request::is_cancelled) {
-            return VecDeque::new();
-        }
-        let cancelled;
-        (cancelled, self.queue) = self.queue.drain(..).partition(Request::is_cancelled);
-        cancelled
-    }
-}
-
 pub struct Inbox {
     mail: Mutex<Mail>,
     pub arrival: Condvar,
@@ -50,6 +36,17 @@ impl Inbox {
 
     pub fn status(&self) -> MutexGuard<'_, Status> {
         self.status.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Drops the requests that nobody waits for. That tells their listeners, so it holds no lock then.
+    pub fn sweep(&self) {
+        let mut mail = self.mail();
+        if mail.queue.iter().any(Request::is_cancelled) {
+            let cancelled: VecDeque<_>;
+            (cancelled, mail.queue) = mail.queue.drain(..).partition(Request::is_cancelled);
+            drop(mail);
+            drop(cancelled);
+        }
     }
 
     /// Sleeps until there is something to do, or nothing ever will be. False if `time` ran out first.

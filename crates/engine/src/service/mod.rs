@@ -5,9 +5,9 @@ mod inbox;
 mod pace;
 mod recent;
 mod request;
-mod rest;
-mod scheduler;
+mod running;
 mod status;
+mod worker;
 
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
@@ -15,9 +15,8 @@ use std::time::SystemTime;
 
 use self::inbox::{Inbox, MOST_EXPECTED};
 use self::request::{Request, stopped};
-use self::scheduler::Scheduler;
-use crate::arena::Arena;
-use crate::session::check_constraints;
+use self::worker::Worker;
+use crate::capacity::Capacity;
 use crate::{Error, ErrorKind, Image, Model, Prompt, Result, Sampling, Session, machine};
 
 pub use recent::{Recent, Work};
@@ -32,8 +31,7 @@ const STACK_BYTES: usize = 8 << 20;
 /// left, and saves the conversations that are in memory.
 pub struct Service {
     inbox: Arc<Inbox>,
-    arena: Arena,
-    constraints: bool,
+    capacity: Capacity,
     queue_limit: usize,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
@@ -42,28 +40,28 @@ impl Service {
     /// Gives the session a thread of its own. So many requests may wait beside those that are being
     /// answered; their prompts count as [`crate::Options::reserved_bytes`].
     pub fn start(mut session: Session, queue_limit: usize) -> Result<Self> {
-        let disk_bytes_read = session.conversations.runner.files.bytes_read();
+        let disk_bytes_read = session.memory().files().bytes_read();
         let mut status = Status { disk_bytes_read, ..Status::default() };
         status.observe(&mut session);
-        let (arena, constraints) = (session.arena().clone(), session.constraints);
+        let capacity = session.capacity().clone();
         let inbox = Arc::new(Inbox::new(status));
-        let scheduler = Scheduler::new(session, inbox.clone());
+        let worker = Worker::new(session, inbox.clone());
         let thread = std::thread::Builder::new()
             .name("engine".into())
             .stack_size(STACK_BYTES)
-            .spawn(|| scheduler.run());
+            .spawn(|| worker.run());
         let thread = Mutex::new(Some(thread.map_err(spillway_store::Error::Thread)?));
-        Ok(Self { inbox, arena, constraints, queue_limit, thread })
+        Ok(Self { inbox, capacity, queue_limit, thread })
     }
 
     /// The model that is loaded.
     pub fn model(&self) -> &Model {
-        &self.arena.model
+        &self.capacity.arena.model
     }
 
     /// The most tokens in a prompt and its answer.
     pub fn context(&self) -> usize {
-        self.arena.context
+        self.capacity.arena.context
     }
 
     /// Queues a request, and never waits. It is refused at once if it is not valid, if its prompt
@@ -75,7 +73,7 @@ impl Service {
         sampling: Sampling,
         listener: impl Listener,
     ) -> Result<Ticket> {
-        self.arena.check_prompt(&prompt)?;
+        self.capacity.check_prompt(&prompt)?;
         if prompt.tokens().len() == self.context() {
             let message = format!(
                 "the prompt fills the context of {} tokens. Use a larger --context, or shorten it.",
@@ -85,10 +83,9 @@ impl Service {
         }
         sampling.check()?;
         self.model().check_files()?;
-        check_constraints(&prompt, self.constraints)?;
-        let free_places = self.arena.parallel.saturating_sub(self.inbox.status().running);
-        let cancelled = self.inbox.mail().sweep();
-        drop(cancelled);
+        self.capacity.check_constraints(&prompt)?;
+        let free_places = self.capacity.arena.parallel.saturating_sub(self.inbox.status().running);
+        self.inbox.sweep();
         let mut mail = self.inbox.mail();
         if mail.is_closed {
             return Err(stopped());
@@ -107,13 +104,13 @@ impl Service {
     /// The images that keep a prompt from being read, each with the cause: it needs too much memory,
     /// or has turned out to be damaged. The prompt can be read without them.
     pub fn unreadable_images(&self, prompt: &Prompt) -> Vec<(Image, Error)> {
-        self.arena.unreadable_images(prompt)
+        self.capacity.unreadable_images(prompt)
     }
 
     /// Reads a prompt that is expected later, such as a [`Model::history_prompt`], while there is
     /// nothing else to do. This changes no answer.
     pub fn prepare(&self, prompt: Prompt) {
-        if self.arena.check_prompt(&prompt).is_ok() {
+        if self.capacity.check_prompt(&prompt).is_ok() {
             let mut mail = self.inbox.mail();
             if mail.expected.len() == MOST_EXPECTED {
                 mail.expected.pop_front();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::job::Job;
+use crate::generation::Generation;
 use crate::writer::Writer;
 use crate::{Answer, Error, ErrorKind, Event, Prompt, Result, Sampling};
 
@@ -34,7 +34,7 @@ pub struct Request {
     pub prompt: Prompt,
     pub sampling: Sampling,
     /// The answer so far, if it had to give up its memory and wait again.
-    pub suspended: Option<Box<(Job, Writer)>>,
+    pub suspended: Option<Box<(Generation, Writer)>>,
     listener: Option<Box<dyn Listener>>,
     cancelled: Arc<AtomicBool>,
 }

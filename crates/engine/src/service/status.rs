@@ -106,14 +106,15 @@ impl Status {
 
     /// Takes in everything but the totals and the process's own memory.
     pub(super) fn observe(&mut self, session: &mut Session) {
-        (self.backend, self.memory_bytes) = (session.backend, session.memory_bytes);
-        if let Some(archive) = &session.conversations.archive {
+        (self.backend, self.memory_bytes) =
+            (session.backend(), session.capacity().budgets.host_bytes);
+        if let Some(archive) = session.archive() {
             self.state_bytes = archive.held_bytes();
             self.state_written_today_bytes = archive.written_today_bytes();
             self.state_daily_limit_bytes = archive.options.daily_limit_bytes;
         }
-        let runner = &mut session.conversations.runner;
-        let (arena, demand) = (&runner.arena, runner.demand(1));
+        let memory = session.memory_mut();
+        let (arena, demand) = (memory.arena(), memory.demand(1));
         (self.context, self.parallel, self.experts) =
             (arena.context, arena.parallel, arena.experts);
         (self.dense_bytes, self.on_gpu) =
@@ -125,14 +126,14 @@ impl Status {
         self.expert_slots = arena.shares(demand, 1).slots.min(arena.experts);
         self.expert_cache_bytes = self.expert_slots as u64 * arena.costs.slot_bytes;
         self.withheld_bytes = arena.ration.withheld_of_room();
-        self.record_reads(runner.files.bytes_read());
+        self.record_reads(memory.files().bytes_read());
 
         self.layers = arena.model.network().manifest().mixtures.len();
         // The root spreads out the many lukewarm experts.
         let shade =
             |(heat, is_cached): (u16, bool)| if is_cached { heat.isqrt().max(1) as u8 } else { 0 };
         self.expert_heat.clear();
-        self.expert_heat.extend(runner.heat().map(shade));
+        self.expert_heat.extend(memory.heat().map(shade));
         self.cached_experts = self.expert_heat.iter().filter(|&&shade| shade > 0).count();
     }
 }

@@ -1,24 +1,25 @@
-//! Images: a model's tower, an image's place in a prompt, and the memory and time to encode it.
+//! Images: a model's tower, an image's place in a prompt, and the memory to encode it.
 
 mod damaged;
-mod encode;
-mod memory;
+mod load;
+mod placer;
+mod projectors;
 mod shown;
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use blake3::{Hash, Hasher};
 use spillway_formats::{Catalog, Source};
 use spillway_models::Tower;
 use spillway_store::FileSet;
 use spillway_tokenizer::Tokenizer;
 
-use crate::{Error, ErrorKind, Result, TokenId};
+use self::damaged::Damaged;
+use self::placer::Placer;
+use self::projectors::projectors;
+use crate::{Error, ErrorKind, Result};
 
-pub use encode::Encoded;
-pub use memory::{Load, Room};
+pub use load::Load;
 pub use shown::{Shown, whole_images};
 
 /// The range of [`VisionOptions::image_tokens`]. An image goes through the decoder in one pass.
@@ -39,18 +40,12 @@ pub struct VisionOptions {
 }
 
 pub struct Vision {
+    pub tower: Tower,
+    pub files: Arc<FileSet>,
+    pub placer: Placer,
     /// The most that any one prompt asks of the memory.
     pub most: Load,
-    /// What the chat template writes for an image, and what the decoder's tables see of one.
-    placeholder: TokenId,
-    around: Option<[TokenId; 2]>,
-    tower: Tower,
-    files: Arc<FileSet>,
-    /// Of the tower's files, which need not be the decoder's, and of the settings that it is run with.
-    identity: Hash,
-    image_tokens: Option<usize>,
-    row_bytes: usize,
-    damaged: damaged::Damaged,
+    pub damaged: Damaged,
 }
 
 impl Vision {
@@ -98,56 +93,12 @@ impl Vision {
         tokenizer: &Tokenizer,
         options: &VisionOptions,
     ) -> Result<Self> {
-        let token = |spelling: &str| {
-            // One that is not a control token could be spelled in a message.
-            tokenizer.token(spelling).filter(|&token| tokenizer.is_control(token)).ok_or_else(
-                || {
-                    let cause = format!("the model's tokenizer has no control token {spelling}");
-                    Error::new(
-                        ErrorKind::Model,
-                        format!("{cause}, so it reads no images. Send text."),
-                    )
-                },
-            )
-        };
-        let around = match tower.markers().around {
-            Some([before, after]) => Some([token(before)?, token(after)?]),
-            None => None,
-        };
-        let mut identity = Hasher::new_derive_key("spillway vision identity 2");
-        identity.update(files.version().as_bytes()).update(format!("{tower:?}").as_bytes());
-        let (image_tokens, row_bytes) = (options.image_tokens, 4 * tower.width());
         Ok(Self {
-            placeholder: token(tower.markers().placeholder)?,
-            most: Load::most(&tower, image_tokens, row_bytes),
-            around,
+            placer: Placer::new(&tower, &files, tokenizer, options.image_tokens)?,
+            most: Load::most(&tower, options.image_tokens),
             tower,
             files,
-            identity: identity.finalize(),
-            image_tokens,
-            row_bytes,
-            damaged: Default::default(),
+            damaged: Damaged::default(),
         })
     }
-}
-
-/// The `mmproj` files beside a GGUF, those with a name most like its own first. A quantization that
-/// is split has a folder of its own, so then they are one folder up.
-fn projectors(model: &Path) -> Vec<PathBuf> {
-    let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    let within = |folder: &Path| {
-        let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-        let is_projector = |name: String| name.contains("mmproj") && name.ends_with(".gguf");
-        Vec::from_iter(paths.filter(|path| is_projector(name(path))))
-    };
-    let (model, own) = (std::path::absolute(model).unwrap_or_default(), name(model));
-    let folders = model.ancestors().skip(1).take(if own.contains("-of-") { 2 } else { 1 });
-    let mut paths = folders.map(within).find(|paths| !paths.is_empty()).unwrap_or_default();
-    paths.sort_by_cached_key(|path| {
-        let other = name(path);
-        let shared =
-            other.split(['-', '_']).filter(|word| own.split(['-', '_']).any(|w| w == *word));
-        (std::cmp::Reverse(shared.count()), other)
-    });
-    paths
 }

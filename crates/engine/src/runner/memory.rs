@@ -1,0 +1,220 @@
+//! What a back end holds between passes: the sequences, and the expert cache that gives way to them.
+//! This is all that conversations and the archive see of a runner.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use spillway_ops::{Backend, MOST_SEQUENCES, MixtureId, SequenceId, Shares};
+use spillway_store::{Counters, Files};
+
+use crate::arena::{Arena, Demand, LOGIT_ROWS, decoded_rows};
+use crate::recovery::Recovery;
+use crate::sequence::Sequence;
+use crate::state::{self, Part};
+use crate::{Error, Model, Result};
+
+/// Hot experts are read so many at a time, which gives each layer several reads in flight.
+const WARMING_EXPERTS: usize = 512;
+
+/// The host memory for the logits of a pass that is scored.
+pub fn scored_rows_bytes(model: &Model) -> u64 {
+    (LOGIT_ROWS * model.vocabulary_size() * 4) as u64
+}
+
+pub struct Memory {
+    pub(super) backend: Box<dyn Backend>,
+    pub(super) arena: Arena,
+    pub(super) sequences: Vec<Sequence>,
+    files: Arc<Files>,
+    shares: Shares,
+    /// One layer's state, on its way in or out.
+    layer: Vec<u8>,
+}
+
+impl Memory {
+    pub(super) fn new(backend: Box<dyn Backend>, arena: Arena, files: Arc<Files>) -> Self {
+        let sequence = || Sequence {
+            tokens: Vec::with_capacity(arena.context),
+            output: vec![0.0; arena.model.network().frame(1).previous.width],
+            ..Sequence::default()
+        };
+        Self {
+            backend,
+            sequences: std::iter::repeat_with(sequence).take(arena.sequences()).collect(),
+            files,
+            shares: Shares::default(),
+            layer: vec![0; state::layer_bytes(&arena.model)],
+            arena,
+        }
+    }
+
+    pub fn arena(&self) -> &Arena {
+        &self.arena
+    }
+
+    pub fn files(&self) -> &Arc<Files> {
+        &self.files
+    }
+
+    pub fn sequences(&self) -> &[Sequence] {
+        &self.sequences
+    }
+
+    pub fn sequence(&self, id: SequenceId) -> &Sequence {
+        &self.sequences[id.0]
+    }
+
+    pub fn sequence_mut(&mut self, id: SequenceId) -> &mut Sequence {
+        &mut self.sequences[id.0]
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = SequenceId> + use<> {
+        (0..self.sequences.len()).map(SequenceId)
+    }
+
+    /// How many checkpoints are in memory, counting one that is shared once.
+    pub fn checkpoints(&self) -> usize {
+        let all = self.sequences.iter().flat_map(|sequence| &sequence.checkpoints);
+        all.map(|kept| (Arc::strong_count(&kept.bytes) as f64).recip()).sum::<f64>().round()
+            as usize
+    }
+
+    /// What the sequences hold now, for a pass that gives so many rows of logits.
+    pub fn demand(&self, logit_rows: usize) -> Demand {
+        let model = &self.arena.model;
+        let mut positions = [0; MOST_SEQUENCES];
+        positions
+            .iter_mut()
+            .zip(&self.sequences)
+            .for_each(|(held, sequence)| *held = sequence.len());
+        let is_scoring = logit_rows.min(LOGIT_ROWS) > decoded_rows(model, self.arena.parallel);
+        let borrowed_bytes = self.checkpoints() as u64 * self.arena.checkpoint_bytes
+            + if is_scoring { scored_rows_bytes(model) } else { 0 };
+        Demand { positions, logit_rows: logit_rows.min(LOGIT_ROWS), borrowed_bytes }
+    }
+
+    /// Divides the memory for a pass of `tokens`, or with one token for the time between passes.
+    pub fn reserve(&mut self, demand: Demand, tokens: usize) -> Result<()> {
+        self.divide(demand, self.arena.shares(demand, tokens))
+    }
+
+    pub(super) fn divide(&mut self, demand: Demand, shares: Shares) -> Result<()> {
+        self.arena.announce(demand, shares);
+        if shares != self.shares {
+            self.shares = Shares::default();
+            self.backend.reserve(shares)?;
+            self.shares = shares;
+        }
+        Ok(())
+    }
+
+    /// Loads the model again if its device has failed, unless a request is still using it. The
+    /// checkpoints on the disk stay, since a failed device gives nothing to save.
+    pub fn recover(&mut self, recovery: &Recovery) -> Result<()> {
+        let is_in_use = self.sequences.iter().any(|sequence| !sequence.is_idle());
+        if is_in_use || self.backend.check().is_ok() {
+            return Ok(());
+        }
+        self.sequences.iter_mut().for_each(|sequence| sequence.truncate(0));
+        self.shares = Shares::default();
+        recovery.reload(&mut self.backend, &self.arena, &self.files)
+    }
+
+    /// Gives `sink` a part of a sequence's state, layer after layer.
+    pub fn export<E: From<Error>>(
+        &mut self,
+        sequence: SequenceId,
+        part: &Part,
+        mut sink: impl FnMut(&[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        for (id, state) in part.layers(&self.arena.model) {
+            let bytes = &mut self.layer[..state.bytes(part.positions().len())];
+            self.backend.save(sequence, id, part.positions(), bytes).map_err(Error::from)?;
+            sink(bytes)?;
+        }
+        Ok(())
+    }
+
+    /// The inverse of [`Self::export`]. Of keys and values, only those at `wanted` are taken.
+    pub fn import<E: From<Error>>(
+        &mut self,
+        sequence: SequenceId,
+        part: &Part,
+        wanted: Range<usize>,
+        mut source: impl FnMut(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        for (id, state) in part.layers(&self.arena.model) {
+            let bytes = &mut self.layer[..state.bytes(part.positions().len())];
+            source(bytes)?;
+            let skipped = state.bytes(wanted.start - part.positions().start) - state.bytes(0);
+            let bytes = &bytes[skipped..][..state.bytes(wanted.len())];
+            self.backend.restore(sequence, id, wanted.clone(), bytes).map_err(Error::from)?;
+        }
+        Ok(())
+    }
+
+    pub fn copy(&mut self, from: SequenceId, to: SequenceId, part: &Part) -> Result<()> {
+        for (id, state) in part.layers(&self.arena.model) {
+            let bytes = &mut self.layer[..state.bytes(part.positions().len())];
+            self.backend.save(from, id, part.positions(), bytes)?;
+            self.backend.restore(to, id, part.positions(), bytes)?;
+        }
+        Ok(())
+    }
+
+    /// Whether the expert cache has room for every expert.
+    pub fn holds_every_expert(&self) -> bool {
+        self.shares.slots >= self.arena.most_slots()
+    }
+
+    /// The expert cache's hits and misses so far.
+    pub fn counters(&mut self) -> Counters {
+        self.backend.store().counters()
+    }
+
+    /// For each expert, layer after layer: how hot it is, and whether it is cached.
+    pub fn heat(&mut self) -> impl Iterator<Item = (u16, bool)> {
+        self.backend.store().heat()
+    }
+
+    /// Favours the experts that had this heat in an earlier run.
+    pub fn recall_heat(&mut self, heat: impl Iterator<Item = u16>) {
+        self.backend.store().recall(heat);
+    }
+
+    /// Makes the expert cache follow the governor.
+    pub fn govern(&mut self, backend: &str, idle_release: Option<Duration>) {
+        let (ration, costs) = (self.arena.ration.clone(), self.arena.costs);
+        ration.govern(idle_release);
+        // A processor's pass can take minutes. A GPU's is short, and keeps its own table of the slots.
+        if backend == "cpu" {
+            self.backend.store().limit_by(move || ration.most_slots(&costs));
+        }
+    }
+
+    pub fn start_trace(&mut self, path: &Path) -> Result<()> {
+        Ok(self.backend.store().start_trace(path)?)
+    }
+
+    pub fn finish_trace(&mut self) -> Result<()> {
+        Ok(self.backend.store().finish_trace()?)
+    }
+
+    /// Reads the hottest experts into the cache's empty slots, for as long as `go_on` says.
+    pub fn warm(&mut self, go_on: &dyn Fn() -> bool) -> Result<()> {
+        self.reserve(self.demand(1), 1)?;
+        let store = self.backend.store();
+        let mut missing = store.missing_favourites();
+        missing.truncate(store.slots() - store.heat().filter(|&(_, is_cached)| is_cached).count());
+        for round in missing.chunks_mut(WARMING_EXPERTS) {
+            round.sort_unstable();
+            for layer in round.chunk_by(|a, b| a.0 == b.0).take_while(|_| go_on()) {
+                let experts: Vec<_> = layer.iter().map(|&(_, expert)| expert).collect();
+                self.backend.preload(MixtureId(layer[0].0), &experts)?;
+            }
+        }
+        Ok(())
+    }
+}

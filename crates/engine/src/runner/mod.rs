@@ -1,0 +1,284 @@
+//! Passes through the model: tokens go into sequences, and logits come out.
+
+mod images;
+mod memory;
+
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+
+use spillway_models::{Pass, Run};
+use spillway_ops::{Backend, MOST_SEQUENCES, Operations, SequenceId};
+use spillway_store::Files;
+
+use self::images::{Encoded, Images};
+use crate::arena::{Arena, LOGIT_ROWS, MOST_PARALLEL, decoded_rows};
+use crate::profile::{Profile, timed};
+use crate::tables::Tables;
+use crate::vision::Shown;
+use crate::{Error, ErrorKind, Model, Result, TokenId, state};
+
+pub use memory::{Memory, scored_rows_bytes};
+
+/// Called with the number of layers done. It may stop the pass.
+pub type AfterLayer<'a> = &'a mut dyn FnMut(usize) -> ControlFlow<()>;
+
+/// Called with a row of the pass, and the logits after its token.
+pub type EachRow<'a> = &'a mut dyn FnMut(usize, &mut [f32]);
+
+/// The host memory for rows of the tables, for state on its way and for the logits of a batch.
+pub fn staging_bytes(model: &Model, parallel: usize) -> usize {
+    let logit_floats = decoded_rows(model, parallel) * model.vocabulary_size();
+    let output_floats = MOST_SEQUENCES * model.network().frame(1).previous.width;
+    Tables::bytes(model) + state::layer_bytes(model) + 4 * (logit_floats + output_floats)
+}
+
+pub struct Runner {
+    pub memory: Memory,
+    tables: Tables,
+    images: Images,
+    /// The rows that were last asked for.
+    logits: Vec<f32>,
+    profile: Option<Profile>,
+}
+
+impl Runner {
+    pub fn new(backend: Box<dyn Backend>, arena: Arena, files: Arc<Files>) -> Result<Self> {
+        let model = &arena.model;
+        model.network().read_constants(|extent, bytes| files.read(extent, bytes))?;
+        Ok(Self {
+            tables: Tables::new(model, &files)?,
+            images: Images::default(),
+            logits: vec![0.0; decoded_rows(model, arena.parallel) * model.vocabulary_size()],
+            profile: None,
+            memory: Memory::new(backend, arena, files),
+        })
+    }
+
+    /// The logits that the last pass of a single sequence left.
+    pub fn logits(&mut self) -> &mut [f32] {
+        &mut self.logits[..self.memory.arena.model.vocabulary_size()]
+    }
+
+    /// Starts or ends a profile, and gives the one before.
+    pub fn replace_profile(&mut self, profile: Option<Profile>) -> Option<Profile> {
+        std::mem::replace(&mut self.profile, profile)
+    }
+
+    /// Says which images a sequence's tokens have, for as long as a request uses it.
+    pub fn show(&mut self, sequence: SequenceId, images: &[Shown]) {
+        self.images.show(&mut self.memory, sequence, images);
+    }
+
+    /// Takes the images of `run` through their tower, for the next pass. `after_layer` may stop it.
+    pub fn encode_images(
+        &mut self,
+        run: Run,
+        after_layer: &mut dyn FnMut() -> ControlFlow<()>,
+    ) -> Result<ControlFlow<()>> {
+        self.images.encode(&mut self.memory, run, after_layer)
+    }
+
+    /// Adds a chunk of a prompt to the sequence of `run`, and leaves the [logits](Self::logits) after it.
+    pub fn prefill(
+        &mut self,
+        run: Run,
+        chunk: &[TokenId],
+        after_layer: AfterLayer,
+    ) -> Result<ControlFlow<()>> {
+        let last_row = run.tokens - 1..run.tokens;
+        let flow = self.pass(&[run], chunk, last_row, after_layer, &mut |_, _| {})?;
+        images::forget_read(&mut self.memory, run.sequence);
+        Ok(flow)
+    }
+
+    /// Adds a token to each of some sequences, which have claimed the room, in one pass.
+    pub fn decode(&mut self, batch: &[(SequenceId, TokenId)], each_row: EachRow) -> Result<()> {
+        let (mut runs, mut tokens) = ([Run::default(); MOST_PARALLEL], [0; MOST_PARALLEL]);
+        for (row, &(sequence, token)) in batch.iter().enumerate() {
+            let position = self.memory.sequence(sequence).len();
+            (runs[row], tokens[row]) = (Run { sequence, position, tokens: 1, tentative: 0 }, token);
+        }
+        let (rows, go_on) = (batch.len(), &mut |_| ControlFlow::Continue(()));
+        self.pass(&runs[..rows], &tokens[..rows], 0..rows, go_on, each_row).map(drop)
+    }
+
+    /// Reads `tokens` into an empty sequence, and gives `each_row` the logits after every one.
+    pub fn score(
+        &mut self,
+        sequence: SequenceId,
+        tokens: &[TokenId],
+        each_row: EachRow,
+    ) -> Result<()> {
+        while let position = self.memory.sequence(sequence).len()
+            && position < tokens.len()
+        {
+            let (demand, rest) = (self.memory.demand(usize::MAX), &tokens[position..]);
+            let count = self.memory.arena.chunk_tokens(demand, sequence, rest.len(), usize::MAX);
+            let run = Run { sequence, position, tokens: count, tentative: 0 };
+            let go_on = &mut |_| ControlFlow::Continue(());
+            _ = self.pass(&[run], &rest[..count], 0..count, go_on, &mut |row, logits| {
+                each_row(position + row, logits)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Reads a token and the drafts after it, and keeps the drafts for as long as `draw` gives them
+    /// from the logits before. Says how many it kept.
+    pub fn verify(
+        &mut self,
+        run: Run,
+        tokens: &[TokenId],
+        draw: &mut dyn FnMut(&mut [f32]) -> Option<TokenId>,
+    ) -> Result<usize> {
+        let images = &self.images.spans.clone();
+        let (pass, mut accepted) =
+            (Pass { runs: &[run], images, block_tokens: self.memory.arena.costs.block_tokens }, 0);
+        _ = self.forward(pass, tokens, run.tokens, &mut |_| ControlFlow::Continue(()))?;
+        self.give_logits(pass, 0..run.tokens, &mut |row, logits| {
+            if row == accepted
+                && draw(logits).is_some_and(|token| tokens.get(row + 1) == Some(&token))
+            {
+                accepted += 1;
+            }
+        })?;
+        self.settle(pass, tokens, run.tentative - accepted)?;
+        let network = self.memory.arena.model.network();
+        let phases = self.profile.as_mut().map(|profile| profile.of(pass));
+        timed(&mut *self.memory.backend, network.manifest(), phases, false, |ops| {
+            network.accept(ops, pass, accepted)
+        })?;
+        // A device does that while the next token's embedding is read.
+        self.memory.backend.start();
+        Ok(accepted)
+    }
+
+    /// The draft head's logits after `token`, unless they are not finite. A run beyond the end of its
+    /// sequence follows the last draft. The drafts will take the sequence to so many `positions`.
+    pub fn draft(
+        &mut self,
+        run: Run,
+        token: TokenId,
+        positions: usize,
+    ) -> Result<Option<&mut [f32]>> {
+        let mut demand = self.memory.demand(1);
+        demand.positions[run.sequence.0] = positions;
+        self.memory.reserve(demand, 1)?;
+        let (network, sequence) =
+            (self.memory.arena.model.network(), &self.memory.sequences[run.sequence.0]);
+        let (frame, is_chained) = (network.frame(1), run.position > sequence.len());
+        self.tables.write_embedding(&mut *self.memory.backend, frame, token)?;
+        if !is_chained {
+            self.memory.backend.write(frame.x, &sequence.output);
+        }
+        let logits = &mut self.logits[..network.vocabulary_size()];
+        network.draft(&mut *self.memory.backend, (run, &self.images.spans), is_chained, logits)?;
+        Ok(are_finite(logits).then_some(logits))
+    }
+
+    /// Adds `tokens` to the ends of the sequences of `runs`, and gives the logits of `rows`. If it
+    /// is stopped or fails, the sequences keep only the keys and values that they had.
+    fn pass(
+        &mut self,
+        runs: &[Run],
+        tokens: &[TokenId],
+        rows: Range<usize>,
+        after_layer: AfterLayer,
+        each_row: EachRow,
+    ) -> Result<ControlFlow<()>> {
+        let images = &self.images.spans.clone();
+        let pass = Pass { runs, images, block_tokens: self.memory.arena.costs.block_tokens };
+        if self.forward(pass, tokens, rows.len(), after_layer)?.is_break() {
+            return Ok(ControlFlow::Break(()));
+        }
+        // A device reports a failure only when it is next waited for, which this does.
+        self.give_logits(pass, rows, each_row)?;
+        self.settle(pass, tokens, 0)?;
+        Ok(ControlFlow::Continue(()))
+    }
+
+    fn forward(
+        &mut self,
+        pass: Pass,
+        tokens: &[TokenId],
+        logit_rows: usize,
+        after_layer: AfterLayer,
+    ) -> Result<ControlFlow<()>> {
+        let (mut demand, encoded) =
+            (self.memory.demand(logit_rows), std::mem::take(&mut self.images.encoded));
+        demand.borrowed_bytes += encoded.iter().map(Encoded::bytes).sum::<u64>();
+        for run in pass.runs {
+            demand.positions[run.sequence.0] = run.position + run.tokens;
+            self.memory.sequences[run.sequence.0].settled = false;
+        }
+        self.memory.reserve(demand, tokens.len())?;
+        self.tables.write(
+            &mut *self.memory.backend,
+            (pass.runs, tokens),
+            &self.memory.sequences,
+        )?;
+        let network = self.memory.arena.model.network();
+        encoded
+            .into_iter()
+            .for_each(|image| image.write(&mut *self.memory.backend, network.frame(tokens.len())));
+        for (number, run) in pass.runs.iter().enumerate().filter(|_| network.has_drafts()) {
+            let previous = network.frame(tokens.len()).previous.slice(number..number + 1);
+            self.memory.backend.write(previous, &self.memory.sequences[run.sequence.0].output);
+        }
+        let mut phases = self.profile.as_mut().map(|profile| profile.of(pass));
+        phases.iter_mut().for_each(|phases| phases.tokens += tokens.len());
+        let forward = |ops: &mut dyn Operations| network.forward(ops, pass, after_layer);
+        Ok(timed(&mut *self.memory.backend, network.manifest(), phases, false, forward)?)
+    }
+
+    fn give_logits(&mut self, pass: Pass, rows: Range<usize>, each_row: EachRow) -> Result<()> {
+        let (network, vocabulary) =
+            (self.memory.arena.model.network(), self.memory.arena.model.vocabulary_size());
+        // Only scoring needs more rows than a batch has, and it borrows them.
+        let (floats, mut borrowed) = (rows.len().min(LOGIT_ROWS) * vocabulary, Vec::new());
+        let buffer = if floats > self.logits.len() {
+            borrowed.resize(floats, 0.0);
+            &mut borrowed
+        } else {
+            &mut self.logits
+        };
+        for first in rows.clone().step_by(LOGIT_ROWS) {
+            let rows = first..rows.end.min(first + LOGIT_ROWS);
+            let logits = &mut buffer[..rows.len() * vocabulary];
+            let phases = self.profile.as_mut().map(|profile| profile.of(pass));
+            let head = |ops: &mut dyn Operations| network.logits(ops, pass, rows.clone(), logits);
+            timed(&mut *self.memory.backend, network.manifest(), phases, true, head)?;
+            // Every read of the pass has ended, and nothing of it has been handed out or kept.
+            self.memory.files().check()?;
+            if !are_finite(logits) {
+                let message = "the model gave logits that are not finite, so its weights are damaged. Download it again.";
+                return Err(Error::new(ErrorKind::Model, message));
+            }
+            rows.zip(logits.chunks_exact_mut(vocabulary))
+                .for_each(|(row, logits)| each_row(row, logits));
+        }
+        Ok(())
+    }
+
+    /// Adds a pass's tokens to their sequences, but for the last so many.
+    fn settle(&mut self, pass: Pass, tokens: &[TokenId], rejected: usize) -> Result<()> {
+        let (network, mut start) = (self.memory.arena.model.network(), 0);
+        for run in pass.runs {
+            let (sequence, end) =
+                (&mut self.memory.sequences[run.sequence.0], start + run.tokens - rejected);
+            if network.has_drafts() {
+                self.memory.backend.read(
+                    network.frame(tokens.len()).x.slice(end - 1..end),
+                    &mut sequence.output,
+                )?;
+            }
+            sequence.tokens.extend(&tokens[start..end]);
+            (sequence.settled, start) = (true, end);
+        }
+        Ok(())
+    }
+}
+
+fn are_finite(logits: &[f32]) -> bool {
+    logits.iter().fold(true, |finite, logit| finite & logit.is_finite())
+}
