@@ -52,6 +52,7 @@ mod profile;
 mod prompt;
 mod recovery;
 mod runner;
+mod sampler;
 mod sampling;
 mod script;
 mod sequence;

@@ -7,7 +7,7 @@ use crate::capacity::{Budgets, Capacity, IMAGE_SHARE, PAGE_TABLE_SHARE, with_pag
 use crate::conversations::EXTRA_CHECKPOINTS;
 use crate::machine::Machine;
 use crate::runner::{scored_rows_bytes, staging_bytes};
-use crate::sampling::Sampler;
+use crate::sampler::Sampler;
 use crate::state::checkpoint_bytes;
 use crate::{Bytes, Error, ErrorKind, Model, Options, Result, Size, archive};
 

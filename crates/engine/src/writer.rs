@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use spillway_chat::Reply;
 
 use crate::drafts::Drawer;
-use crate::sampling::Sampler;
+use crate::sampler::Sampler;
 use crate::transcript::Transcript;
 use crate::{
     Answer, Error, ErrorKind, Event, FinishReason, Model, Prompt, Result, Sampling, Stats, TokenId,
