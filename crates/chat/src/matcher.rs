@@ -13,7 +13,7 @@ use spillway_tokenizer::{TokenId, Tokenizer};
 use crate::Error;
 use crate::error::excerpt;
 use crate::grammar::{MAX_GRAMMAR_BYTES, json_rule};
-use crate::sandbox::{Job, Sandbox};
+use crate::sandbox::{Request, Sandbox};
 
 /// The tries of the vocabulary while they are built, for each token and each byte of its text.
 const TRIE_BYTES_PER_TOKEN: usize = 120;
@@ -133,7 +133,7 @@ pub(crate) fn try_schema(schema: &Value) -> Result<(), String> {
 
 /// Compiles a grammar in a sandbox, which finds out whether that stays within its memory and time.
 pub(crate) fn try_apart(grammar: &str) -> Result<(), Error> {
-    Sandbox::start(&|| false)?.run(&Job::TryGrammar(grammar.into())).map(drop)
+    Sandbox::start(&|| false)?.run(&Request::TryGrammar(grammar.into())).map(drop)
 }
 
 /// The sandbox's side. Its vocabulary is the bytes, and one token for all the control tokens.

@@ -12,7 +12,7 @@ use crate::guard::Guards;
 use crate::habits::Habits;
 use crate::jinja::MAX_OUTPUT_BYTES;
 use crate::json::dumps;
-use crate::sandbox::{Job, Rendering, Sandbox};
+use crate::sandbox::{Rendering, Request, Sandbox};
 use crate::source::{MAX_TEMPLATE_BYTES, Sources};
 use crate::syntax::{self, Syntax};
 use crate::{ChatOptions, Effort, Error, Message, Tool, preamble};
@@ -196,7 +196,7 @@ impl Template {
         let Variables { values, tools, fuel } = variables;
         let values = values.iter().map(|(name, value)| (name.into(), &**value));
         let source = self.tool_use.as_ref().filter(|_| tools.is_some()).unwrap_or(&self.source);
-        let text = sandbox.run(&Job::Render(Rendering {
+        let text = sandbox.run(&Request::Render(Rendering {
             source: source.into(),
             variables: values.chain(tools.as_deref().map(|all| ("tools".into(), all))).collect(),
             messages: messages.into_iter().map(|message| &**message).collect(),

@@ -11,7 +11,7 @@ use spillway_engine::Answer;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::failure::{Failure, Kind, Result};
-use crate::job::Job;
+use crate::pending::Pending;
 use crate::reply::{JSON, Outcome, Reply, json_response};
 
 /// An unstreamed answer holds its status back for so many keep-alive periods. That is less than the
@@ -19,7 +19,7 @@ use crate::reply::{JSON, Outcome, Reply, json_response};
 const PERIODS_BEFORE_STATUS: u32 = 5;
 
 pub struct Relay {
-    pub job: Job,
+    pub pending: Pending,
     pub reply: Box<dyn Reply>,
     pub keep_alive: Duration,
 }
@@ -27,7 +27,7 @@ pub struct Relay {
 impl Relay {
     pub fn streamed(mut self) -> Response {
         let (content_type, mut out) = (self.reply.stream_type(), String::new());
-        self.reply.open(&mut out, self.job.prompt_tokens);
+        self.reply.open(&mut out, self.pending.prompt_tokens);
         let chunks = stream::unfold(Some((self, out)), |state| async {
             let (mut relay, mut out) = state?;
             let goes_on = relay.fill(&mut out).await;
@@ -40,7 +40,7 @@ impl Relay {
     async fn fill(&mut self, out: &mut String) -> bool {
         let deadline = Instant::now() + self.keep_alive;
         while out.is_empty() {
-            let Ok(news) = timeout_at(deadline, self.job.next()).await else {
+            let Ok(news) = timeout_at(deadline, self.pending.next()).await else {
                 self.reply.keep_alive(out);
                 break;
             };
@@ -73,7 +73,7 @@ impl Relay {
 
     async fn whole(&mut self) -> Result<String> {
         loop {
-            if let Some(end) = self.job.next().await.end {
+            if let Some(end) = self.pending.next().await.end {
                 let outcome = self.conclude(end)?;
                 return Ok(self.reply.whole(&outcome));
             }
@@ -83,7 +83,7 @@ impl Relay {
     fn conclude(&mut self, end: Result<Answer>) -> Result<Outcome> {
         let stopping = || Failure::new(Kind::Busy, "the server is stopping.");
         let outcome = Outcome::new(end?).ok_or_else(stopping)?;
-        self.job.read_ahead(&outcome);
+        self.pending.read_ahead(&outcome);
         Ok(outcome)
     }
 }

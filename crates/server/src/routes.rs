@@ -15,7 +15,7 @@ use crate::body::{self, Received};
 use crate::failure::{Dialect, Failure, Kind, Result};
 use crate::field::Field;
 use crate::host::Host;
-use crate::job::Job;
+use crate::pending::Pending;
 use crate::relay::Relay;
 use crate::reply::{EVENTS, Heading, Reply, json_response};
 use crate::request::Request;
@@ -143,8 +143,10 @@ fn admit(
         }
         Translation::Ask(mut reply) => {
             let admitted = if request.stream { Admitted::Streamed } else { Admitted::Unstreamed };
-            match Job::submit(app, request, wait) {
-                Ok(job) => admitted(Relay { job, reply, keep_alive: app.settings.keep_alive }),
+            match Pending::submit(app, request, wait) {
+                Ok(pending) => {
+                    admitted(Relay { pending, reply, keep_alive: app.settings.keep_alive })
+                }
                 Err(failure) if is_codex => {
                     Admitted::Refused(reply.refusal(&failure).ok_or(failure)?)
                 }

@@ -1,4 +1,4 @@
-//! The child's side: one thread runs the jobs, and the main one watches the time.
+//! The child's side: one thread runs the requests, and the main one watches the time.
 
 use std::alloc::System;
 use std::io::{self, BufRead};
@@ -10,7 +10,7 @@ use std::time::Duration;
 use cpu_time::ProcessTime;
 use minijinja::Value;
 
-use super::job::{Job, Runner};
+use super::request::{Interpreter, Request};
 use super::{GLANCE, write_line};
 use crate::Error;
 
@@ -19,27 +19,27 @@ pub type Allocator = cap::Cap<System>;
 
 /// Half of what the engine's threads have, so that a grammar that compiles here compiles there.
 const STACK_BYTES: usize = 4 << 20;
-/// For all of a child's jobs together, and more for each of their bytes. A short prompt takes a few
+/// For all of a child's requests together, and more for each of their bytes. A short prompt takes a few
 /// milliseconds.
 const BASE_TIME: Duration = Duration::from_millis(500);
 const BYTE_TIME: Duration = Duration::from_micros(4);
 const OUT_OF_TIME: i32 = 100;
-/// What a program exits with when it does not know its argument, and a child on a garbled job.
+/// What a program exits with when it does not know its argument, and a child on a garbled request.
 const MISUNDERSTOOD: i32 = 2;
 
 pub(super) fn serve(allocator: &'static Allocator) -> ! {
     forbid_core_dumps();
     let (credits, next_credit) = mpsc::channel();
     let work = move || {
-        let mut runner = Runner::default();
+        let mut interpreter = Interpreter::default();
         for line in io::stdin().lock().split(b'\n') {
             let line = line?;
             _ = credits.send(BYTE_TIME * line.len() as u32);
-            let job: Job<Value> = serde_json::from_slice(&line)?;
-            let allowance_bytes = job.allowance_bytes(line.len());
+            let request: Request<Value> = serde_json::from_slice(&line)?;
+            let allowance_bytes = request.allowance_bytes(line.len());
             drop(line);
             _ = allocator.set_limit(allocator.allocated() + allowance_bytes);
-            let answer = runner.run(job);
+            let answer = interpreter.run(request);
             _ = allocator.set_limit(usize::MAX);
             write_line(io::stdout().lock(), &answer)?;
         }
@@ -61,16 +61,18 @@ pub(super) fn serve(allocator: &'static Allocator) -> ! {
     process::exit(worker.join().map_or(1, |result| result.map_or(MISUNDERSTOOD, |()| 0)))
 }
 
-/// Why a child ended without answering `job`.
-pub(super) fn cause_of_end(status: ExitStatus, job: &Job) -> Error {
+/// Why a child ended without answering `request`.
+pub(super) fn cause_of_end(status: ExitStatus, request: &Request) -> Error {
     let cause = match status.code() {
         Some(MISUNDERSTOOD) => return Error::Sandbox("it did not take the request".into()),
         Some(OUT_OF_TIME) => "takes too much time",
         _ => "takes too much memory or recurses without end",
     };
-    match job {
-        Job::Render(_) => Error::Unusable(format!("it {cause}")),
-        Job::TryGrammar(_) | Job::TrySchema(_) => Error::Schema(format!("compiling it {cause}")),
+    match request {
+        Request::Render(_) => Error::Unusable(format!("it {cause}")),
+        Request::TryGrammar(_) | Request::TrySchema(_) => {
+            Error::Schema(format!("compiling it {cause}"))
+        }
     }
 }
 

@@ -5,7 +5,7 @@
 //! prompt, and answers each line of JSON with one line.
 
 mod child;
-mod job;
+mod request;
 
 use std::cell::RefCell;
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
@@ -16,11 +16,11 @@ use std::thread;
 use std::time::Duration;
 
 pub use self::child::Allocator;
-use self::job::Runner;
-pub(crate) use self::job::{Job, Rendering};
+use self::request::Interpreter;
+pub(crate) use self::request::{Rendering, Request};
 use crate::Error;
 
-/// Makes the program a sandbox. The number is the version of [`Job`], which may differ after an
+/// Makes the program a sandbox. The number is the version of [`Request`], which may differ after an
 /// upgrade has replaced the program's file.
 const ARGUMENT: &str = "--spillway-sandbox-1";
 /// Between two looks at whether the result is still wanted.
@@ -46,7 +46,7 @@ pub(crate) struct Sandbox<'a> {
 
 enum Place {
     /// The program has not called [`enter`], so only the interpreters' own limits hold.
-    Here(Box<Runner>),
+    Here(Box<Interpreter>),
     Apart(Child),
 }
 
@@ -59,17 +59,18 @@ impl<'a> Sandbox<'a> {
         Ok(Self { place: place.into(), is_cancelled })
     }
 
-    /// Once a job has passed a limit, all later ones fail with it.
-    pub fn run(&self, job: &Job) -> Result<String, Error> {
+    /// Once a request has passed a limit, all later ones fail with it.
+    pub fn run(&self, request: &Request) -> Result<String, Error> {
         self.check_wanted()?;
         let answer = match &mut *self.place.borrow_mut() {
-            Place::Here(runner) => {
-                let job = serde_json::to_vec(job).and_then(|line| serde_json::from_slice(&line));
-                return runner.run(job.map_err(broken)?);
+            Place::Here(interpreter) => {
+                let request =
+                    serde_json::to_vec(request).and_then(|line| serde_json::from_slice(&line));
+                return interpreter.run(request.map_err(broken)?);
             }
-            Place::Apart(child) => match self.exchange(child, job) {
+            Place::Apart(child) => match self.exchange(child, request) {
                 Ok(answer) => answer,
-                Err(_) => Err(child::cause_of_end(child.wait().map_err(broken)?, job)),
+                Err(_) => Err(child::cause_of_end(child.wait().map_err(broken)?, request)),
             },
         };
         self.check_wanted().and(answer)
@@ -80,7 +81,7 @@ impl<'a> Sandbox<'a> {
     }
 
     /// After an error, the child's pipes are closed, which ends it.
-    fn exchange(&self, child: &mut Child, job: &Job) -> io::Result<Result<String, Error>> {
+    fn exchange(&self, child: &mut Child, request: &Request) -> io::Result<Result<String, Error>> {
         let pipes = child.stdin.take().zip(child.stdout.take());
         let (mut input, mut output) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
         let (is_cancelled, mut line) = (self.is_cancelled, Vec::new());
@@ -94,7 +95,7 @@ impl<'a> Sandbox<'a> {
                     }
                 }
             })?;
-            write_line(&mut input, job)?;
+            write_line(&mut input, request)?;
             BufReader::new(&mut output).read_until(b'\n', &mut line)
         })?;
         let answer = serde_json::from_slice(&line)?;

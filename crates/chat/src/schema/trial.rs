@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::{COMBINERS, Shape, pattern};
 use crate::matcher::try_schema;
-use crate::sandbox::{Job, Sandbox};
+use crate::sandbox::{Request, Sandbox};
 use crate::{Error, cost};
 
 /// Each pair of them is checked for overlap.
@@ -28,7 +28,7 @@ const DETAILS: [&[&str]; 3] = [
 pub(super) fn enforceable(mut schema: Value) -> Result<Value, Error> {
     cost::check(&schema)?;
     translate_patterns(&mut schema)?;
-    let text = Sandbox::start(&|| false)?.run(&Job::TrySchema(schema.to_string().into()))?;
+    let text = Sandbox::start(&|| false)?.run(&Request::TrySchema(schema.to_string().into()))?;
     parse(&text)
 }
 

@@ -18,14 +18,14 @@ use crate::request::Request;
 use crate::weight::Weight;
 
 /// Dropping it cancels the answer.
-pub struct Job {
+pub struct Pending {
     pub prompt_tokens: usize,
     inbox: Inbox,
     history: Option<History>,
     /// A request with images, since the damage of one may show only when the engine decodes it.
     original: Option<Box<(Request, Prompt)>>,
     /// The same request on its way back into the queue, with a note in that image's place.
-    retry: Option<BoxFuture<'static, Result<Job>>>,
+    retry: Option<BoxFuture<'static, Result<Pending>>>,
     app: Arc<App>,
     open: Option<Open>,
     _ticket: Ticket,
@@ -47,7 +47,7 @@ impl Drop for Open {
     }
 }
 
-impl Job {
+impl Pending {
     pub fn submit(app: &Arc<App>, mut request: Request, wait: &Wait) -> Result<Self> {
         let prompt = readable_prompt(app, &mut request, wait)?;
         let (sampling, prompt_tokens) = (request.bounded_sampling(), prompt.tokens().len());
@@ -96,7 +96,7 @@ impl Job {
     pub async fn next(&mut self) -> News {
         if let Some(retry) = &mut self.retry {
             match retry.await {
-                Ok(job) => *self = job,
+                Ok(pending) => *self = pending,
                 Err(failure) => return failure.into(),
             }
         }

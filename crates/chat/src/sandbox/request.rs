@@ -11,7 +11,7 @@ use crate::{Error, matcher, schema};
 
 /// Its values are sent as JSON text, and received as a template's.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Job<'a, V = &'a RawValue> {
+pub(crate) enum Request<'a, V = &'a RawValue> {
     Render(Rendering<'a, V>),
     /// Compiles a grammar, only to see whether it can be. The answer is empty.
     TryGrammar(Cow<'a, str>),
@@ -30,12 +30,12 @@ pub(crate) struct Rendering<'a, V> {
     pub limit_bytes: usize,
 }
 
-impl<V> Job<'_, V> {
-    /// The memory for a job of so many bytes, besides its own.
-    pub fn allowance_bytes(&self, job_bytes: usize) -> usize {
+impl<V> Request<'_, V> {
+    /// The memory for a request of so many bytes, besides its own.
+    pub fn allowance_bytes(&self, request_bytes: usize) -> usize {
         match self {
             // The published templates hold up to seven copies of their longest message.
-            Self::Render(_) => (4 << 20) + 8 * job_bytes,
+            Self::Render(_) => (4 << 20) + 8 * request_bytes,
             Self::TryGrammar(_) | Self::TrySchema(_) => matcher::MATCHER_BYTES,
         }
     }
@@ -43,23 +43,27 @@ impl<V> Job<'_, V> {
 
 /// Keeps the last template that it compiled, since a prompt takes several renderings.
 #[derive(Default)]
-pub(super) struct Runner(Option<(String, Program)>);
+pub(super) struct Interpreter(Option<(String, Program)>);
 
-impl Runner {
-    pub fn run(&mut self, job: Job<Value>) -> Result<String, Error> {
-        let job = match job {
-            Job::Render(rendering) => rendering,
-            Job::TryGrammar(grammar) => return matcher::try_out(&grammar).map(|()| String::new()),
-            Job::TrySchema(schema) => return schema::mend(&schema),
+impl Interpreter {
+    pub fn run(&mut self, request: Request<Value>) -> Result<String, Error> {
+        let rendering = match request {
+            Request::Render(rendering) => rendering,
+            Request::TryGrammar(grammar) => {
+                return matcher::try_out(&grammar).map(|()| String::new());
+            }
+            Request::TrySchema(schema) => return schema::mend(&schema),
         };
         let program = match &mut self.0 {
-            Some((source, program)) if *source == job.source => program,
-            last => &last.insert((job.source.to_string(), Program::new(&job.source)?)).1,
+            Some((source, program)) if *source == rendering.source => program,
+            last => {
+                &last.insert((rendering.source.to_string(), Program::new(&rendering.source)?)).1
+            }
         };
-        let mut values = job.variables;
-        values.push(("messages".into(), job.messages.into()));
-        values.push(("add_generation_prompt".into(), job.opens_answer.into()));
+        let mut values = rendering.variables;
+        values.push(("messages".into(), rendering.messages.into()));
+        values.push(("add_generation_prompt".into(), rendering.opens_answer.into()));
         let values = values.into_iter().map(|(name, value)| (name.into_owned(), value));
-        program.run(Value::from_pairs(values), job.fuel, job.limit_bytes)
+        program.run(Value::from_pairs(values), rendering.fuel, rendering.limit_bytes)
     }
 }
