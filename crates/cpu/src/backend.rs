@@ -2,13 +2,15 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use spillway_formats::{Encoding, Float, Matrix};
 use spillway_ops::{
-    Attention, Backend, Convolution, Factor, GatedDelta, Lookahead, Manifest, MatrixId, MixtureId,
-    Norm, Operation, Operations, Result, Rows, Selection, SequenceId, Shares, State, StateId,
+    Attention, Backend, Convolution, Factor, GatedDelta, Manifest, MatrixId, MixtureId, Norm,
+    Operation, Operations, PrefetchTrial, Result, Rows, Selection, SequenceId, Shares, State,
+    StateId,
 };
-use spillway_store::{ExpertId, Files, Landing, Region, Store};
+use spillway_store::{ExpertId, Files, Index, Region, Store};
 
 use crate::attention::Attend;
 use crate::convolution::convolve;
@@ -18,18 +20,13 @@ use crate::grid::{Grid, run};
 use crate::kernels::elementwise::{add_scaled, sigmoid, swiglu};
 use crate::kernels::product::Weights;
 use crate::kernels::simd::Isa;
-use crate::lookahead;
 use crate::memory::{Share, carve};
 use crate::pool::Pool;
 use crate::projection::project;
-use crate::routing::Routing;
+use crate::routing::{MOST_PICKS, Routing, pick};
 use crate::sizes::{Place, Sizes};
 use crate::weights::Dense;
 use crate::{Cpu, rowwise};
-
-/// With this many picks for each expert, a pass needs over nine tenths of them on the stand-in, so
-/// all are read ahead.
-const PICKS_FOR_ALL: usize = 32;
 
 pub struct CpuBackend<S> {
     isa: S,
@@ -45,9 +42,7 @@ pub struct CpuBackend<S> {
     layers: Vec<Experts>,
     routed: MixtureId,
     routing: Routing,
-    lookahead: Lookahead,
-    /// The layers that this pass has been told to prefetch. A draft's has none, and is not timed.
-    prefetched_layers: usize,
+    trial: PrefetchTrial,
 }
 
 impl<S: Isa> CpuBackend<S> {
@@ -68,22 +63,21 @@ impl<S: Isa> CpuBackend<S> {
             pool: Pool::new(cpu.threads).map_err(spillway_store::Error::Thread)?,
             dense: Dense::load(manifest, &files, progress)?,
             routing: Routing::with_capacity(picks, layout.layer_experts()),
-            store: Store::new(files, layout, ceiling.slots, Landing::InSlots)?,
+            store: Store::new(&files, layout, sizes.picks_per_token, ceiling.slots)?,
             sequences: sequences.into_iter().collect::<Result<_, _>>()?,
             scratch: scratch?,
             workspace: workspace?,
             sizes,
             layers: manifest.mixtures.iter().map(Experts::of).collect(),
             routed: MixtureId(0),
-            lookahead: Lookahead::default(),
-            prefetched_layers: 0,
+            trial: PrefetchTrial::default(),
         }))
     }
 
-    /// Has all threads fault in the slots that the next reads will fill.
-    fn commit_slots(&mut self, slots: usize) {
+    /// Has all threads fault in the slots that the next reads of a layer will fill.
+    fn commit_slots(&mut self, mixture: MixtureId, experts: usize) {
         const PAGE_BYTES: usize = 4096;
-        let fresh = self.store.fresh_memory(slots);
+        let fresh = self.store.fresh_memory(mixture.0, experts);
         let lead = fresh.as_ptr().align_offset(Region::GRAIN).min(fresh.len());
         self.pool.for_each_row(
             Grid::new(&mut fresh[lead..], Region::GRAIN),
@@ -189,20 +183,22 @@ impl<S: Isa> CpuBackend<S> {
         convolve((self.isa, &mut self.pool), operation, (weights, history), (out, input));
     }
 
+    /// A token mixer changes the residual stream only a little, so for a decoded token the router,
+    /// run before it, names most of the picks.
     fn prefetch(&mut self, mixture: MixtureId, x: Rows, norm: Option<Norm>, router: MatrixId) {
         let Experts { count, per_token, .. } = self.layers[mixture.0];
-        self.prefetched_layers += 1;
-        self.commit_slots(count.min(x.count * per_token));
-        if x.count * per_token >= PICKS_FOR_ALL * count {
-            self.store.anticipate(mixture.0, 0..count as ExpertId);
-        } else if self.lookahead.is_on() {
+        self.trial.add_layer();
+        self.commit_slots(mixture, count.min(x.count * per_token));
+        if !self.store.prefetch_all_for(mixture.0, x.count * per_token) && self.trial.is_on() {
             let mut workspace = self.workspace.as_mut();
             let [normed, logits] = [x.width, count].map(|floats| carve(&mut workspace, floats));
             normed.copy_from_slice(&self.scratch.as_mut()[x.floats()]);
             norm.inspect(|&norm| self.dense.normalize(self.isa, normed, norm));
             let router = self.dense.matrix(router);
             project(self.isa, &mut self.pool, workspace, (logits, normed), router, || {});
-            lookahead::guess(&mut self.store, mixture, logits, per_token);
+            let likely = &mut [0; MOST_PICKS][..per_token];
+            pick(logits, likely);
+            self.store.prefetch_likeliest(mixture.0, likely);
         }
     }
 
@@ -225,14 +221,8 @@ impl<S: Isa> Operations for CpuBackend<S> {
     fn run(&mut self, operation: Operation) -> Result<()> {
         let isa = self.isa;
         match operation {
-            Operation::BeginPass { tokens } => {
-                self.prefetched_layers = 0;
-                self.lookahead.begin_pass(self.store.reads(), tokens);
-            }
-            Operation::EndPass if self.prefetched_layers == 0 => {}
-            Operation::EndPass => {
-                self.lookahead.end_pass(self.store.reads(), self.prefetched_layers)
-            }
+            Operation::BeginPass { tokens } => self.trial.begin_pass(self.store.reads(), tokens),
+            Operation::EndPass => self.trial.end_pass(self.store.reads()),
             Operation::RmsNorm { out, x, norm } => self.rms_norm(out, x, norm),
             Operation::Project { out, x, matrix } => self.project(out, x, matrix),
             Operation::Product { out, x, weights } => self.product(out, x, weights),
@@ -329,14 +319,22 @@ impl<S: Isa> Backend for CpuBackend<S> {
     }
 
     fn preload(&mut self, mixture: MixtureId, experts: &[ExpertId]) -> Result<()> {
-        self.commit_slots(experts.len());
+        self.commit_slots(mixture, experts.len());
         self.store.begin(mixture.0);
         self.store.request_also(experts.iter().copied());
         while self.store.wait()?.is_some() {}
         Ok(())
     }
 
-    fn store(&mut self) -> &mut Store {
-        &mut self.store
+    fn index(&mut self) -> &mut Index {
+        self.store.index_mut()
+    }
+
+    fn limit_slots(&mut self, limit: Box<dyn Fn() -> usize + Send>) {
+        self.store.limit_by(limit);
+    }
+
+    fn disk_wait(&self) -> Duration {
+        self.store.waited()
     }
 }

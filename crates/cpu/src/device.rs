@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use spillway_ops::{Backend, Costs, Device, Error, KeyValueBits, Manifest, Result, Shares};
-use spillway_store::{Files, Region, Store};
+use spillway_store::{Files, Region, Slots, Store};
 
 use crate::backend::CpuBackend;
 use crate::kernels::attention::SPAN;
@@ -117,6 +117,7 @@ impl Device for Cpu {
 
     fn costs(&self, manifest: &Manifest) -> Result<Costs> {
         let (sizes, layout) = (Sizes::of(manifest, self.bits), manifest.layout());
+        let slots = Slots::for_reads(&layout, sizes.picks_per_token);
         let routing_bytes = MAXIMUM_TOKENS * sizes.picks_per_token * Routing::BYTES_PER_PICK;
         let staging_bytes = manifest.vectors.iter().map(|vector| vector.source.bytes()).max();
         let host_bytes = self.threads * STACK_BYTES + routing_bytes + staging_bytes.unwrap_or(0);
@@ -124,13 +125,14 @@ impl Device for Cpu {
             card_bytes: None,
             working_set_bytes: None,
             host_bytes: host_bytes as u64 + Store::overhead_bytes(&layout),
-            overhead_bytes: (REGIONS * Region::GRAIN + sizes.workspace_bytes) as u64,
+            overhead_bytes: (REGIONS * Region::GRAIN + sizes.workspace_bytes + slots.excess_bytes())
+                as u64,
             dense_bytes: Dense::bytes(manifest) as u64,
             recurrent_bytes: (sizes.recurrent_bytes + Region::GRAIN) as u64,
             position_bytes: (2 * sizes.span_words / SPAN) as u64,
             position_step: SPAN,
             token_bytes: sizes.workspace_bytes_per_token as u64,
-            slot_bytes: layout.slot_bytes() as u64,
+            slot_bytes: slots.mean_bytes() as u64,
             host_slot_bytes: 0,
             // One layer's picks can all be in flight at once.
             minimum_slots: sizes.picks_per_token,

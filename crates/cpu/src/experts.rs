@@ -51,12 +51,15 @@ impl Experts {
         Self { shape, count, per_token, normalize, scales, gating, interleaved, biases }
     }
 
-    /// The workspace that `mix` or a guess needs for any number of tokens, and for each token.
+    /// The workspace that `mix` or a prediction needs for any number of tokens, and for each token.
     pub fn workspace_bytes(&self) -> (usize, usize) {
         let (width, hidden) = (self.shape.gate.rows, self.shape.gate.columns);
         let wave = 2 * room::<f32>(WAVE_ROWS * width) + quantized_bytes(WAVE_ROWS, width);
-        let guess = room::<f32>(hidden) + room::<f32>(self.count) + quantized_bytes(1, hidden);
-        (wave.max(guess), room::<f32>(self.per_token * hidden) + 2 * quantized_bytes(1, hidden))
+        let prediction = room::<f32>(hidden) + room::<f32>(self.count) + quantized_bytes(1, hidden);
+        (
+            wave.max(prediction),
+            room::<f32>(self.per_token * hidden) + 2 * quantized_bytes(1, hidden),
+        )
     }
 
     /// `residual += scale * Σ weight * expert(x)`, once the store has been asked for the experts.
@@ -80,7 +83,7 @@ impl Experts {
         let (inputs, experts) = ([for_gate, for_up], *self);
         let mut layer = Layer { isa, pool, experts, dense, routing, inputs, outputs, workspace };
         // Half of a small cache stays free for the reads that come next.
-        let wave_experts = WAVE_EXPERTS.min(store.slots().div_ceil(2));
+        let wave_experts = WAVE_EXPERTS.min(store.index().capacity().div_ceil(2));
         while let Some(first) = store.wait()? {
             let mut leases = [const { None }; WAVE_EXPERTS];
             leases[0] = Some(first);
@@ -142,7 +145,7 @@ impl<S: Isa> Layer<'_, S> {
         let mut jobs = [const { None }; WAVE_EXPERTS];
         let (mut count, mut row) = (0, 0);
         for lease in leases {
-            let parts = lease.parts().expect("the slots are in host memory");
+            let parts = lease.parts();
             let (Expert { gate, up, down }, expert) = (self.experts.shape, lease.expert().into());
             let matrices = [gate, up, down];
             let weights = [0, 1, 2].map(|at| Weights::new(&matrices[at], parts.as_chunks().0[at]));

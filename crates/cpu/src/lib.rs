@@ -15,7 +15,6 @@ mod grid;
 mod kernels;
 mod key_values;
 mod limits;
-mod lookahead;
 mod memory;
 mod pool;
 mod projection;

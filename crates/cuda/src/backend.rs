@@ -9,13 +9,13 @@ use spillway_ops::{
     Backend, Error, Fuser, Manifest, MixtureId, Operation, Operations, Pattern, Result, Rows,
     SequenceId, Shares, StateId,
 };
-use spillway_store::{ExpertId, Files, Store};
+use spillway_scheduler::Scheduler;
+use spillway_store::{ExpertId, Files, Index};
 
 use crate::driver::Card;
 use crate::footprint::Footprint;
 use crate::kernels::elementwise::Strided;
 use crate::kernels::{FEW_TOKENS, Launcher};
-use crate::mixer::Mixer;
 
 const FUSIONS: &[Pattern] = &[
     Pattern::NormAndProducts,
@@ -27,9 +27,9 @@ const FUSIONS: &[Pattern] = &[
 ];
 
 pub struct Loaded {
-    // First, so that the card is done before the mixer's memory goes.
+    // First, so that the card is done before the scheduler's memory goes.
     launcher: Launcher,
-    mixer: Mixer,
+    scheduler: Scheduler,
     fuser: Fuser,
     footprint: Footprint,
 }
@@ -44,9 +44,13 @@ impl Loaded {
         progress: &mut dyn FnMut(usize),
     ) -> Result<Self> {
         let footprint = Footprint::new(manifest)?;
+        // SAFETY: the launcher is dropped first, and waits for the card then.
+        #[allow(unsafe_code)]
+        let scheduler =
+            unsafe { Scheduler::new(&footprint.caches, &files, ceiling.tokens, host_slots) }?;
         Ok(Self {
             launcher: Launcher::new(card, manifest, &footprint, &files, ceiling, progress)?,
-            mixer: Mixer::new(card, manifest, &footprint, files, ceiling, host_slots)?,
+            scheduler,
             fuser: Fuser::new(FUSIONS),
             footprint,
         })
@@ -54,11 +58,11 @@ impl Loaded {
 
     /// Turns the queued operations into launches. Nothing can join them after this.
     fn lower(&mut self) -> Result<()> {
-        let Self { launcher, mixer, fuser, .. } = self;
+        let Self { launcher, scheduler, fuser, .. } = self;
         fuser.drain(|fused| {
             match fused.main() {
-                Operation::BeginPass { tokens } => mixer.begin_pass(launcher, tokens)?,
-                Operation::EndPass => mixer.end_pass(),
+                Operation::BeginPass { tokens } => scheduler.begin_pass(launcher, tokens)?,
+                Operation::EndPass => scheduler.end_pass(),
                 Operation::RmsNorm { .. } | Operation::Project { .. } => {
                     launcher.products(&fused.products());
                 }
@@ -71,13 +75,13 @@ impl Loaded {
                 Operation::GatedDelta(out, delta) => launcher.gated_delta(out, &delta, fused),
                 Operation::Convolve(out, convolution) => launcher.convolve(out, &convolution),
                 Operation::Prefetch { mixture, x, norm, router } => {
-                    mixer.anticipate(mixture.0, x, norm, router);
+                    scheduler.expect(mixture.0, x, norm, router);
                 }
                 Operation::Route { mixture, logits } => {
-                    launcher.route(&mixer.route(mixture.0, logits), fused.swiglu());
+                    launcher.route(scheduler, (mixture.0, logits), fused.swiglu());
                 }
                 Operation::Mix { residual, x, scale } => {
-                    mixer.mix(launcher, residual, x, scale, fused.shared_expert())?;
+                    launcher.mix(scheduler, (residual, x, scale), fused.shared_expert())?;
                 }
             }
             Ok(())
@@ -90,7 +94,7 @@ impl Loaded {
         self.launcher.queue.note(lowered);
     }
 
-    /// Makes a failure of the card last. A copy that was refused leaves a slot that only seems full.
+    /// Makes a failure of the card last.
     fn guarded(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         self.launcher.queue.check()?;
         match work(self) {
@@ -100,11 +104,9 @@ impl Loaded {
         self.launcher.queue.check()
     }
 
-    /// Waits for everything, and gives the store the picks that it has not seen.
     fn settle(&mut self) -> Result<()> {
         self.flush();
-        self.launcher.queue.finish()?;
-        self.mixer.settle(&self.launcher.queue.stream)
+        self.scheduler.settle(&mut self.launcher)
     }
 }
 
@@ -138,7 +140,7 @@ impl Operations for Loaded {
             this.launcher.submit(rows.count);
             this.launcher.queue.check()?;
             // While the card is still busy.
-            this.mixer.collect_resident(&this.launcher.queue.stream)?;
+            this.scheduler.record_resident(&mut this.launcher)?;
             let from = Strided::packed(this.launcher.floats(rows));
             this.launcher.queue.download(from, cast_slice_mut(floats))?;
             this.settle()
@@ -150,10 +152,8 @@ impl Backend for Loaded {
     fn reserve(&mut self, shares: Shares) -> Result<()> {
         self.guarded(|this| {
             this.settle()?;
-            this.mixer.abandon();
-            this.mixer.tiers.shrink(shares.slots)?;
-            this.launcher.reserve(&this.footprint, shares)?;
-            this.mixer.tiers.grow(shares.slots)
+            this.scheduler.resize(shares.slots);
+            this.launcher.reserve(&this.footprint, shares)
         })
     }
 
@@ -193,17 +193,16 @@ impl Backend for Loaded {
 
     fn preload(&mut self, mixture: MixtureId, experts: &[ExpertId]) -> Result<()> {
         self.guarded(|this| {
-            this.settle()?;
-            this.mixer.preload(&this.launcher.queue.stream, mixture.0, experts)
+            this.flush();
+            this.scheduler.preload(&mut this.launcher, mixture.0, experts)
         })
     }
 
-    /// The card's tier. It hears of a resident layer's picks at the next wait.
-    fn store(&mut self) -> &mut Store {
-        &mut self.mixer.tiers.card
+    fn index(&mut self) -> &mut Index {
+        self.scheduler.index_mut()
     }
 
-    fn disk_wait(&mut self) -> Duration {
-        self.mixer.tiers.host.waited()
+    fn disk_wait(&self) -> Duration {
+        self.scheduler.disk_wait()
     }
 }

@@ -1,22 +1,20 @@
 //! Where everything lies on the card, worked out once for both the plan and the load.
 
 use spillway_formats::codebooks::IQ3_GRID;
-use spillway_ops::{Costs, Error, Manifest, Mixture, Result, Shares, State};
-use spillway_store::{Layout, PARTS, Region, Store};
+use spillway_ops::{Costs, Error, Manifest, Result, Shares, State};
+use spillway_scheduler::{Caches, Mailboxes};
+use spillway_store::PARTS;
 
-use crate::driver::PAGE_BYTES;
+use crate::driver::{Address, PAGE_BYTES};
 use crate::kernels::attention::SPAN;
 use crate::kernels::experts::{Job, MOST_JOBS, Shape};
 use crate::kernels::product::{MOST_COLUMNS, quantized_bytes};
 use crate::kernels::selection::SCORE_BYTES_PER_POSITION;
 use crate::kernels::{Cursor, FEW_TOKENS};
-use crate::picks::Picks;
 use crate::queue::TRANSFER_BYTES;
 
 /// Every matrix and buffer starts on a multiple of this, which suits wide loads and the copy engine.
 const ALIGNMENT: usize = 256;
-/// The widest load of a kernel.
-const LOAD_BYTES: usize = 16;
 
 /// Each mapping takes the driver a fraction of a millisecond, and a long chunk moves hundreds of
 /// megabytes between these two. What the rounding wastes is planned for.
@@ -30,12 +28,6 @@ const GRAPH_BYTES_PER_LAUNCH: usize = 8 << 10;
 /// The launches that are remembered for each matrix and vector: about ten kinds of pass.
 const LAUNCHES_PER_WEIGHT: usize = 6;
 const FEWEST_LAUNCHES: usize = 1024;
-/// The system's and the driver's tables take up to this share of the memory that they map.
-const TABLE_SHARE: usize = 256;
-
-/// Host memory that reads land in even without a cache there: enough to keep a disk busy.
-const STAGING_BYTES: usize = 64 << 20;
-const STAGING_SLOTS: usize = 32;
 
 const MAXIMUM_TOKENS: usize = 16_384;
 /// Enough blocks of `matmul` for the largest cards.
@@ -58,17 +50,6 @@ impl Packer {
         self.bytes += bytes.next_multiple_of(ALIGNMENT);
         start
     }
-}
-
-/// Where a layer's experts have their parts in a slot on the card, and where those end. If the
-/// kernels can read them where they land on the host, they lie alike, and one copy takes them all.
-pub fn slot_offsets(layout: &Layout, layer: usize, mixture: &Mixture) -> ([usize; PARTS], usize) {
-    let (parts, mut packer) = (mixture.experts[0].parts(), Packer::default());
-    let offsets = Some(layout.offsets(layer, 0))
-        .filter(|offsets| offsets.iter().all(|offset| offset % LOAD_BYTES == 0))
-        .unwrap_or_else(|| parts.map(|part| packer.take(part.bytes)));
-    let ends = offsets.iter().zip(parts).map(|(offset, part)| offset + part.bytes);
-    (offsets, ends.fold(0, usize::max).next_multiple_of(ALIGNMENT))
 }
 
 /// The offsets of the buffers in which a layer's experts work, and their end.
@@ -99,8 +80,8 @@ fn partial_bytes_per_position(state: &State) -> usize {
 pub struct Work {
     pub cursors: usize,
     pub jobs: usize,
-    /// The logits of a guess.
-    pub guess: usize,
+    /// The logits of a prediction.
+    pub predicted: usize,
     pub weights: usize,
     pub picks: usize,
     pub order: usize,
@@ -112,15 +93,13 @@ pub struct Work {
 }
 
 pub struct Footprint {
-    pub layout: Layout,
+    pub caches: Caches,
+    pub mailboxes: Mailboxes,
     /// Each state's offset in a sequence's memory: recurrent states, then position after position.
     pub state_offsets: Vec<usize>,
     pub recurrent_bytes: usize,
     pub position_bytes: usize,
-    pub slot_bytes: usize,
     pub dense_bytes: usize,
-    pub staging_slots: usize,
-    pub per_token: usize,
     pub remembered_launches: usize,
     buffer_bytes_per_token: usize,
     partial_bytes_per_position: usize,
@@ -165,28 +144,22 @@ impl Footprint {
             });
         }
 
-        let (layout, mixtures) = (manifest.layout(), manifest.mixtures.iter());
+        let mixtures = manifest.mixtures.iter();
+        // One layer's picks can all be on the card at once.
+        let fewest_slots = mixtures.clone().map(|it| it.experts_per_token).fold(1, usize::max);
+        let caches = Caches::on_card(manifest, fewest_slots);
         let buffers = |mixture| expert_buffers(&Shape::new(mixture, [0; PARTS]), 1).1;
         let weights = manifest.matrices.len() + manifest.vectors.len();
         Ok(Self {
             state_offsets,
             recurrent_bytes,
             position_bytes: position_end - recurrent_bytes,
-            slot_bytes: mixtures
-                .clone()
-                .enumerate()
-                .map(|(layer, mixture)| slot_offsets(&layout, layer, mixture).1)
-                .fold(ALIGNMENT, usize::max),
             dense_bytes: dense.bytes.max(1).next_multiple_of(PAGE_BYTES),
-            staging_slots: (STAGING_BYTES / layout.slot_bytes().max(1)).clamp(2, STAGING_SLOTS),
-            per_token: mixtures
-                .clone()
-                .map(|mixture| mixture.experts_per_token)
-                .fold(1, usize::max),
             remembered_launches: (LAUNCHES_PER_WEIGHT * weights).max(FEWEST_LAUNCHES),
             buffer_bytes_per_token: mixtures.map(buffers).fold(buffer_bytes, usize::max),
             partial_bytes_per_position: partial_bytes,
-            layout,
+            mailboxes: Mailboxes::new(&caches, FEW_TOKENS),
+            caches,
         })
     }
 
@@ -195,15 +168,15 @@ impl Footprint {
     }
 
     pub fn work(&self, shares: Shares) -> Work {
-        let mut work = Packer::default();
+        let (mut work, picks) = (Packer::default(), shares.tokens * self.caches.most_per_token);
         work.take(4 * shares.scratch_floats);
         Work {
             cursors: work.take(FEW_TOKENS * size_of::<Cursor>()),
             jobs: work.take(MOST_JOBS * size_of::<Job>()),
-            guess: work.take(4 * self.layout.layer_experts()),
-            weights: work.take(4 * shares.tokens * self.per_token),
-            picks: work.take(4 * shares.tokens * self.per_token),
-            order: work.take(4 * shares.tokens * self.per_token),
+            predicted: work.take(4 * self.caches.layout.layer_experts()),
+            weights: work.take(4 * picks),
+            picks: work.take(4 * picks),
+            order: work.take(4 * picks),
             buffers: work.take(shares.tokens * self.buffer_bytes_per_token),
             partials: work
                 .take(shares.positions.iter().sum::<usize>() * self.partial_bytes_per_position),
@@ -213,29 +186,28 @@ impl Footprint {
 
     /// On a card whose context takes `context_bytes`, and which has `card_bytes` for it and the rest.
     pub fn costs(&self, card_bytes: usize, context_bytes: usize) -> Costs {
-        let with_tables = |bytes: usize| (bytes + bytes.div_ceil(TABLE_SHARE)) as u64;
+        let Caches { layout, slots, most_per_token: per_token, .. } = &self.caches;
         let graph_bytes = self.remembered_launches * GRAPH_BYTES_PER_LAUNCH;
-        let staging_bytes = self.staging_slots * self.layout.slot_bytes() + Region::GRAIN;
-        let picks_bytes = Picks::bytes(&self.layout, MAXIMUM_TOKENS, self.per_token);
-        let host_bytes = HOST_DRIVER_BYTES + graph_bytes + 2 * TRANSFER_BYTES + picks_bytes;
+        let table_bytes = layout.layers() * layout.layer_experts() * size_of::<Address>();
+        let pinned_bytes =
+            2 * TRANSFER_BYTES + 4 * self.mailboxes.words(MAXIMUM_TOKENS) + table_bytes;
         let fixed_work_bytes = self.work(Shares::default()).end + 8 * ALIGNMENT;
-        let rounding_bytes = SLOT_GRAIN_BYTES + WORK_GRAIN_BYTES;
+        let rounding_bytes = SLOT_GRAIN_BYTES + WORK_GRAIN_BYTES + slots.excess_bytes();
         Costs {
             card_bytes: Some(card_bytes as u64),
             working_set_bytes: None,
-            host_bytes: host_bytes as u64
-                + with_tables(staging_bytes)
-                + 2 * Store::overhead_bytes(&self.layout),
+            host_bytes: (HOST_DRIVER_BYTES + graph_bytes + pinned_bytes) as u64
+                + self.caches.host_bytes(MAXIMUM_TOKENS),
             overhead_bytes: (context_bytes + graph_bytes + fixed_work_bytes + rounding_bytes)
                 as u64,
             dense_bytes: self.dense_bytes as u64,
             recurrent_bytes: (self.recurrent_bytes + PAGE_BYTES) as u64,
             position_bytes: (self.position_bytes + self.partial_bytes_per_position) as u64,
             position_step: POSITION_STEP,
-            token_bytes: (self.buffer_bytes_per_token + 12 * self.per_token) as u64,
-            slot_bytes: self.slot_bytes as u64,
-            host_slot_bytes: with_tables(self.layout.slot_bytes()),
-            minimum_slots: self.per_token,
+            token_bytes: (self.buffer_bytes_per_token + 12 * per_token) as u64,
+            slot_bytes: slots.mean_bytes() as u64,
+            host_slot_bytes: self.caches.host_slot_bytes(),
+            minimum_slots: *per_token,
             maximum_tokens: MAXIMUM_TOKENS,
             // Kernels count floats in 32 bits.
             maximum_scratch_floats: 1 << 30,
@@ -247,7 +219,7 @@ impl Footprint {
 #[cfg(test)]
 mod tests {
     use spillway_formats::Encoding;
-    use spillway_ops::DeltaHeads;
+    use spillway_ops::{DeltaHeads, Mixture};
     use spillway_reference::conformance::Weights;
 
     use super::*;
@@ -276,7 +248,7 @@ mod tests {
                 .map(|positions| footprint.sequence_bytes(positions).next_multiple_of(PAGE_BYTES));
             let mapped = footprint.dense_bytes
                 + work.end.next_multiple_of(WORK_GRAIN_BYTES)
-                + (size * footprint.slot_bytes).next_multiple_of(SLOT_GRAIN_BYTES)
+                + footprint.caches.slots.bytes(size).next_multiple_of(SLOT_GRAIN_BYTES)
                 + sequences.iter().sum::<usize>();
             assert!(
                 (mapped + footprint.remembered_launches * GRAPH_BYTES_PER_LAUNCH) as u64

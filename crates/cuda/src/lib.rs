@@ -4,13 +4,11 @@ mod backend;
 mod dense;
 mod device;
 mod driver;
+mod experts;
 mod footprint;
-mod foresight;
 mod kernels;
-mod mixer;
-mod picks;
+mod mail;
 mod queue;
 mod state;
-mod tiers;
 
 pub use device::Cuda;

@@ -212,7 +212,7 @@ mod tests {
         let sampling = Sampling { seed: Some(1), max_tokens: Some(30), ..Sampling::default() };
         let answer = |is_harassed: bool| {
             let mut session = model.plan(&options).unwrap().load(|_, _| {}).unwrap();
-            session.memory_mut().govern("cpu", None);
+            session.memory_mut().govern(None);
             let (arena, mut random) = (session.arena().clone(), fastrand::Rng::with_seed(1));
             // Events come after each layer of the prompt, and after each token.
             let harass = |_: Event| {

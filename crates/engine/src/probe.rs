@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use spillway_formats::{Encoding, Extent, FileId, Matrix};
 use spillway_ops::{Device, Manifest, MatrixId, Operation, Rows, Shares};
-use spillway_store::{ExpertId, Files, Landing, Layout, PARTS, Region, Store, pages};
+use spillway_store::{ExpertId, Files, Layout, PARTS, Region, Store, pages};
 
 use crate::{Error, ErrorKind, Model, Options, Result, device};
 
@@ -156,9 +156,9 @@ pub fn folder_disk(folder: &Path) -> Result<f64> {
 /// Reads a few experts at a time, layer after layer, as decoding would.
 fn read_speed(files: Files, layout: Layout, experts: &[usize]) -> Result<f64> {
     let files = Arc::new(files);
-    let mut store = Store::new(files.clone(), layout, MISSES, Landing::InSlots)?;
+    let mut store = Store::new(&files, layout, MISSES, MISSES)?;
     store.resize(MISSES);
-    store.fresh_memory(MISSES).fill(0);
+    store.fresh_memory(0, MISSES).fill(0);
     let stride = |layer: usize| experts[layer].div_ceil(MISSES);
     let firsts = 0..(0..experts.len()).map(stride).min().unwrap_or(0);
     let rounds = firsts.flat_map(|first| (0..experts.len()).map(move |layer| (layer, first)));

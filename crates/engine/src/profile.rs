@@ -153,7 +153,7 @@ impl Timed<'_> {
                 _ => (0, 0),
             },
             Operation::Mix { x, .. } => {
-                let ((mixture, before), now) = (self.routed, self.backend.store().counters());
+                let ((mixture, before), now) = (self.routed, self.backend.index().counters());
                 let used = (now.hits + now.misses - before.hits - before.misses) as usize;
                 let mixture = &self.manifest.mixtures[mixture.0];
                 let (expert, picks) = (mixture.experts[0], x.count * mixture.experts_per_token);
@@ -180,7 +180,7 @@ fn attention_work(out: Rows, attention: &Attention, state: State) -> (usize, usi
 impl Operations for Timed<'_> {
     fn run(&mut self, operation: Operation) -> Result<()> {
         if let Operation::Route { mixture, .. } = operation {
-            self.routed = (mixture, self.backend.store().counters());
+            self.routed = (mixture, self.backend.index().counters());
         }
         let pick = self.phase(operation);
         self.time(pick, |backend| backend.run(operation))?;

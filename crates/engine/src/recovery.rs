@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use spillway_ops::{Backend, MixtureId, Operation, Operations, Rows, SequenceId, Shares, StateId};
-use spillway_store::{ExpertId, Files, Landing, Store};
+use spillway_store::{ExpertId, Files, Index};
 
 use crate::arena::Arena;
 use crate::device::FindDevice;
@@ -27,11 +27,10 @@ impl Recovery {
         files: &Arc<Files>,
     ) -> Result<()> {
         let manifest = arena.model.network().manifest();
-        let landing = Landing::Staged { buffers: 0 };
-        let mut store = Store::new(files.clone(), manifest.layout(), 0, landing)?;
-        store.take_over(backend.store());
+        let mut index = Index::without_slots(manifest.layout());
+        index.take_over(backend.index());
         // The budget has no room for both.
-        *backend = Box::new(Unloaded(store));
+        *backend = Box::new(Unloaded(index));
 
         let mut device = (self.find)()?;
         if device.numerics() != self.numerics {
@@ -43,14 +42,14 @@ impl Recovery {
         }
         device.set_host_slots(self.host_slots);
         let mut loaded = device.load(manifest, files.clone(), arena.ceiling(), &mut |_| {})?;
-        loaded.store().take_over(backend.store());
+        loaded.index().take_over(backend.index());
         *backend = loaded;
         Ok(())
     }
 }
 
-/// Stands in for a back end until it has been loaded again, and keeps its store's totals.
-struct Unloaded(Store);
+/// Stands in for a back end until it has been loaded again, and keeps its index's totals.
+struct Unloaded(Index);
 
 type Outcome = spillway_ops::Result<()>;
 
@@ -89,7 +88,7 @@ impl Backend for Unloaded {
         self.check()
     }
 
-    fn store(&mut self) -> &mut Store {
+    fn index(&mut self) -> &mut Index {
         &mut self.0
     }
 }

@@ -62,7 +62,7 @@ impl Session {
         // A card's cache is not in the host's memory, and the host's own is pinned, so there the
         // governor would have nothing to give.
         if options.memory.is_none() && arena.costs.card_bytes.is_none() {
-            memory.govern(name, options.idle_release);
+            memory.govern(options.idle_release);
             governor::start(&arena.ration, capacity.budgets.host_bytes)?;
         }
         let archive = options.state.map(|state| Archive::new(state, memory, &recovery.numerics));

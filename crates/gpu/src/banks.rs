@@ -2,20 +2,17 @@
 //!
 //! A buffer cannot change size, and a dispatch sees one. So banks are as large as possible, except
 //! that they halve towards the end of the list, where giving up a few slots costs only a few more.
+#![allow(unsafe_code)]
 
 use std::ops::Range;
 
-use bytemuck::Zeroable;
-use spillway_ops::{Error, Expert, Result};
-use spillway_store::{Landing, Lease, PARTS, SlotId, Store};
+use spillway_ops::{Error, Result};
+use spillway_store::{SlotId, Slots};
 use wgpu::{BindGroup, Buffer};
 
 use crate::context::Context;
-use crate::dense::PLANE_ALIGNMENT;
 use crate::footprint::Footprint;
-use crate::kernels::experts::Job;
 use crate::platform::{self, IMPORT_ALIGNMENT};
-use crate::stream::Stream;
 
 /// The most banks that are not full.
 pub const MOST_SMALL_BANKS: usize = 12;
@@ -23,132 +20,83 @@ pub const MOST_SMALL_BANKS: usize = 12;
 /// Halving stops at this share of a full bank.
 const SMALLEST_SHARE: usize = 64;
 
-/// Where a staged expert's parts go in its slot, and the bytes that they take.
-pub fn pack(expert: &Expert) -> ([usize; PARTS], usize) {
-    let mut end = 0;
-    let offsets = expert.parts().map(|part| {
-        let start = end;
-        end += part.bytes.next_multiple_of(PLANE_ALIGNMENT);
-        start
-    });
-    (offsets, end)
-}
-
 pub struct Bank {
-    buffer: Buffer,
+    pub buffer: Buffer,
     pub group: BindGroup,
     slots: Range<usize>,
-    /// Bytes before the first slot, where imported memory had to start on a page.
-    lead_bytes: usize,
+    /// Where its buffer starts among all the slots' bytes. Imported memory starts on a page.
+    start: usize,
 }
 
 pub struct Banks {
     pub list: Vec<Bank>,
-    /// Whether the banks are the store's own memory.
-    pub imported: bool,
-    /// If not, the store's staging buffers and their address, where the device can copy from them.
-    staging: Option<(Buffer, usize)>,
-    slot_bytes: usize,
+    slots: Slots,
     bank_slots: usize,
 }
 
 impl Banks {
-    /// The banks must be dropped before `store`, with the device idle.
-    pub fn new(context: &Context, footprint: &Footprint, store: &Store) -> Self {
-        let staging_bytes = footprint.staging_bytes();
-        let staging = (1..=footprint.hardware.binding_bytes).contains(&staging_bytes);
-        let staging = staging.then(|| import(context, store, 0..staging_bytes).ok()).flatten();
-        Self {
-            staging: staging.map(|(buffer, _)| (buffer, store.memory().addr())),
-            list: Vec::new(),
-            imported: footprint.landing == Landing::InSlots,
-            slot_bytes: footprint.slot_bytes,
-            bank_slots: footprint.bank_slots,
-        }
+    pub fn new(footprint: &Footprint) -> Self {
+        let (slots, bank_slots) = (footprint.caches.slots.clone(), footprint.bank_slots);
+        Self { list: Vec::new(), slots, bank_slots }
     }
 
-    pub fn slots(&self) -> usize {
+    pub fn capacity(&self) -> usize {
         self.list.last().map_or(0, |bank| bank.slots.end)
     }
 
-    /// Where a leased expert is on the device. If it was staged, this queues its copy, and frees
-    /// its staging buffer unless the device is still to read that.
-    pub fn place(&self, stream: &mut Stream, lease: &mut Lease, shape: &Expert) -> Job {
-        let SlotId(slot) = lease.slot();
-        let index = self.list.partition_point(|bank| bank.slots.end <= slot);
-        let bank = &self.list[index];
-        let start = bank.lead_bytes + (slot - bank.slots.start) * self.slot_bytes;
-        let offsets = if self.imported { lease.offsets() } else { pack(shape).0 };
-        let offsets = offsets.map(|offset| start + offset);
-
-        if !self.imported
-            && let Some(parts) = lease.parts()
-        {
-            let mut lent = false;
-            for (part, offset) in parts.into_iter().zip(offsets).filter(|it| !it.0.is_empty()) {
-                match &self.staging {
-                    // The device copies whole words only.
-                    Some((staging, address)) if part.as_ptr().addr().is_multiple_of(4) => {
-                        let from = (staging, part.as_ptr().addr() - address);
-                        stream.copy(from, (&bank.buffer, offset), part.len().next_multiple_of(4));
-                        lent = true;
-                    }
-                    _ => stream.upload(&bank.buffer, offset, part),
-                }
-            }
-            if !lent {
-                lease.release_parts();
-            }
-        }
-        let (planes, expert) = (offsets.map(|offset| offset as u32), lease.expert().into());
-        Job { planes, bank: index as u32, expert, ..Job::zeroed() }
+    /// A slot's bank, and where it starts in that.
+    pub fn locate(&self, slot: SlotId) -> (usize, usize) {
+        let bank = self.list.partition_point(|bank| bank.slots.end <= slot.0);
+        (bank, self.slots.range(slot).start - self.list[bank].start)
     }
 
     /// Frees the banks that have no place among `slots`. The device must be idle.
-    pub fn trim(&mut self, store: &mut Store, slots: usize) {
+    pub fn trim(&mut self, slots: usize) {
         let sizes: Vec<usize> = self.list.iter().map(|bank| bank.slots.len()).collect();
         self.list.truncate(banks_to_keep(&sizes, slots, self.bank_slots));
-        // The store's own memory keeps its experts while it is imported again.
-        store.resize(if self.imported { slots.min(store.slots()) } else { self.slots() });
     }
 
-    /// Adds banks up to `slots`, after [`Self::trim`].
-    pub fn extend(&mut self, context: &Context, store: &mut Store, slots: usize) -> Result<()> {
-        let grown = halves(slots - self.slots(), self.bank_slots).try_for_each(|count| {
-            let slots = self.slots()..self.slots() + count;
-            let (buffer, lead_bytes) = if self.imported {
-                import(context, store, slots.start * self.slot_bytes..slots.end * self.slot_bytes)?
-            } else {
-                (context.allocate(count * self.slot_bytes)?, 0)
+    /// Adds banks up to `slots`, after [`Self::trim`]: on the card, or over the `host`'s own slots.
+    ///
+    /// # Safety
+    /// `host` must be a store's memory, whose slots stay for as long as their banks do.
+    pub unsafe fn extend(
+        &mut self,
+        context: &Context,
+        host: Option<*mut u8>,
+        slots: usize,
+    ) -> Result<()> {
+        for count in halves(slots - self.capacity(), self.bank_slots) {
+            let slots = self.capacity()..self.capacity() + count;
+            let [start, end] = [slots.start, slots.end].map(|slot| self.slots.bytes(slot));
+            let (buffer, lead_bytes) = match host {
+                // SAFETY: by the promise of the caller.
+                Some(host) => unsafe { import(context, host.wrapping_add(start), end - start) }?,
+                None => (context.allocate(end - start)?, 0),
             };
-            self.list.push(Bank {
-                group: context.bind_weights(&buffer),
-                buffer,
-                slots,
-                lead_bytes,
-            });
-            context.fault.check()
-        });
-        store.resize(self.slots());
-        grown
+            let group = context.bind_weights(&buffer);
+            self.list.push(Bank { buffer, group, slots, start: start - lead_bytes });
+            context.fault.check()?;
+        }
+        Ok(())
     }
 }
 
-/// A buffer over the pages that hold some of the store's memory, and where in it that starts.
-#[allow(unsafe_code)]
-fn import(context: &Context, store: &Store, range: Range<usize>) -> Result<(Buffer, usize)> {
-    let lead_bytes = range.start % IMPORT_ALIGNMENT;
-    let start = store.memory().wrapping_add(range.start - lead_bytes);
-    let bytes = (lead_bytes + range.len()).next_multiple_of(IMPORT_ALIGNMENT);
-    // SAFETY: the store's memory is aligned and mapped to a larger grain than this. `trim` drops a
-    // bank before the store releases its memory, and the mixer drops the banks before the store,
-    // both with the device idle.
-    let buffer = unsafe { platform::import(&context.device, start, bytes) }.ok_or_else(|| {
+/// A buffer over the pages that hold some of a store's memory, and where in it that starts.
+///
+/// # Safety
+/// The memory must stay mapped until the buffer has been dropped, with the device idle.
+pub unsafe fn import(context: &Context, start: *mut u8, bytes: usize) -> Result<(Buffer, usize)> {
+    let lead_bytes = start.addr() % IMPORT_ALIGNMENT;
+    let bytes = (lead_bytes + bytes).next_multiple_of(IMPORT_ALIGNMENT);
+    // SAFETY: a store's memory is aligned and mapped to a larger grain than this.
+    let buffer =
+        unsafe { platform::import(&context.device, start.wrapping_sub(lead_bytes), bytes) };
+    buffer.map(|buffer| (buffer, lead_bytes)).ok_or_else(|| {
         Error::Device(format!(
             "the GPU refused to map {bytes} bytes of memory. Use a smaller --memory, or --backend cpu."
         ))
-    })?;
-    Ok((buffer, lead_bytes))
+    })
 }
 
 /// The sizes of new banks that hold `slots`.

@@ -84,17 +84,24 @@ pub struct Clock {
     /// The layer whose picks came last, and when; and when its last read ended.
     picked: Option<(usize, Instant)>,
     landed: Option<Instant>,
+    is_waiting: bool,
     /// All the time spent in pulses, which is time spent waiting for the disk.
     pub waited: Duration,
 }
 
 impl Clock {
-    pub fn wants_pulses(&mut self) -> bool {
+    /// A decoded token waits for the disk. Says whether the time went in a pulse.
+    pub fn pass_time(&mut self, stream: &mut Stream) -> bool {
+        self.is_waiting = true;
+        self.wants_pulses().then(|| self.pulse(stream)).is_some()
+    }
+
+    fn wants_pulses(&mut self) -> bool {
         self.trial.pulses() && !*self.on_battery.get_or_insert_with(platform::on_battery)
     }
 
     /// Queues a pulse, and waits for the one before it.
-    pub fn pulse(&mut self, stream: &mut Stream) {
+    fn pulse(&mut self, stream: &mut Stream) {
         let start = Instant::now();
         stream.dispatch(Shader::Pulse, None, &PULSE_TURNS, [1, 1, 1], 0);
         let earlier = std::mem::replace(&mut self.queued, stream.submit());
@@ -103,9 +110,11 @@ impl Clock {
         (self.lateness, self.waited) = (time / 2, self.waited + time);
     }
 
-    /// Says that a read for a decoded token has ended.
-    pub fn note_read(&mut self) {
-        self.landed = Some(Instant::now() - std::mem::take(&mut self.lateness));
+    /// Says that experts are about to run, which ends any wait.
+    pub fn note_work(&mut self) {
+        if std::mem::take(&mut self.is_waiting) {
+            self.landed = Some(Instant::now() - std::mem::take(&mut self.lateness));
+        }
     }
 
     /// Says that the host knows a layer's picks.

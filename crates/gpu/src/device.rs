@@ -22,6 +22,7 @@ pub struct Gpu {
     hardware: Hardware,
     context: Context,
     watcher: Option<Watcher>,
+    host_slots: usize,
 }
 
 impl Gpu {
@@ -120,7 +121,7 @@ impl Gpu {
             },
             work_limit: if discrete { work::DISCRETE_LIMIT } else { work::INTEGRATED_LIMIT },
         };
-        Ok(Self { info, hardware, context, watcher: None })
+        Ok(Self { info, hardware, context, watcher: None, host_slots: 0 })
     }
 }
 
@@ -150,6 +151,10 @@ impl Device for Gpu {
         Ok(Footprint::new(manifest, self.hardware)?.costs)
     }
 
+    fn set_host_slots(&mut self, slots: usize) {
+        self.host_slots = slots;
+    }
+
     fn load(
         self: Box<Self>,
         manifest: &Manifest,
@@ -160,7 +165,14 @@ impl Device for Gpu {
         let footprint = Footprint::new(manifest, self.hardware)?;
         footprint.check_context(ceiling.most_positions())?;
         let stream = Stream::new(self.context, self.hardware.work_limit, self.watcher)?;
-        Ok(Box::new(Loaded::new(stream, footprint, manifest, files, ceiling, progress)?))
+        Ok(Box::new(Loaded::new(
+            stream,
+            footprint,
+            manifest,
+            &files,
+            (ceiling, self.host_slots),
+            progress,
+        )?))
     }
 }
 

@@ -2,9 +2,9 @@
 
 use spillway_formats::Matrix;
 use spillway_ops::{Costs, Error, Manifest, Result, Shares, State, Window};
-use spillway_store::{Landing, Layout, Store};
+use spillway_scheduler::{Caches, Mailboxes};
 
-use crate::banks::{self, MOST_SMALL_BANKS};
+use crate::banks::MOST_SMALL_BANKS;
 use crate::context::ALLOCATOR_BLOCK_BYTES;
 use crate::decoders::{CODEBOOK_WORDS, Decoder, Product, Weights};
 use crate::dense::DensePlan;
@@ -23,8 +23,8 @@ const SOFTWARE_HOST_BYTES: usize = 192 << 20;
 /// A card's context, with its code, command buffers and thread stacks.
 const CARD_CONTEXT_BYTES: usize = 128 << 20;
 
-/// Host buffers that staged reads land in: enough to keep a disk busy while the first is copied.
-const STAGING_BYTES: usize = 32 << 20;
+/// One wave can run while the next is on its way.
+const FEWEST_SLOTS: usize = 2;
 /// Working floats that attention has even in decode, so that a short append is one dispatch.
 const ATTENTION_FLOATS: usize = 2 << 20;
 /// Growing the keys and values copies them, so it should be rare.
@@ -54,9 +54,10 @@ pub struct Hardware {
 /// Where each table starts in the control buffer, in words.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ControlLayout {
-    /// Picked experts that the store has not been told of. The codebooks come before, and then a
-    /// job for every expert.
-    pub log: usize,
+    /// The routers' [`Mailboxes`]. The codebooks come before, and then a job for every expert.
+    pub mail: usize,
+    /// The weights of a prediction, which nothing reads.
+    pub predicted: usize,
     pub weights: usize,
     pub sorted_picks: usize,
     pub jobs: usize,
@@ -68,12 +69,10 @@ pub struct Footprint {
     pub hardware: Hardware,
     pub dense: DensePlan,
     pub recurrent: RecurrentPlan,
-    pub layout: Layout,
-    pub landing: Landing,
-    pub slot_bytes: usize,
+    pub caches: Caches,
+    pub mailboxes: Mailboxes,
     /// Slots in a full bank.
     pub bank_slots: usize,
-    pub most_picks: usize,
     /// Rounded inputs for each token.
     pub rounded_bytes: usize,
     token_floats: usize,
@@ -84,14 +83,10 @@ pub struct Footprint {
 
 impl Footprint {
     pub fn new(manifest: &Manifest, hardware: Hardware) -> Result<Self> {
-        let layout = manifest.layout();
-        let staging = (STAGING_BYTES / layout.slot_bytes().max(1)).clamp(2, 32);
-        let (landing, slot_bytes, spare_bytes) = if hardware.imports {
-            (Landing::InSlots, layout.slot_bytes(), 2 * IMPORT_ALIGNMENT)
+        let (caches, spare_bytes) = if hardware.imports {
+            (Caches::shared(manifest, FEWEST_SLOTS), 2 * IMPORT_ALIGNMENT)
         } else {
-            let experts = manifest.mixtures.iter().flat_map(|mixture| mixture.experts.first());
-            let slot_bytes = experts.map(|expert| banks::pack(expert).1).max().unwrap_or(0);
-            (Landing::Staged { buffers: staging }, slot_bytes, 0)
+            (Caches::on_card(manifest, FEWEST_SLOTS), 0)
         };
 
         let (mut token_floats, mut position_floats, mut layer_position_bytes) = (0, 0, 0);
@@ -107,7 +102,6 @@ impl Footprint {
             }
             layer_position_bytes = layer_position_bytes.max(position_bytes(state));
         }
-        let mut most_picks = 0;
         let mut rounded_floats = manifest.matrices.iter().map(|it| it.columns).fold(0, usize::max);
         for mixture in &manifest.mixtures {
             let (expert, picks) = (&mixture.experts[0], mixture.experts_per_token);
@@ -115,7 +109,6 @@ impl Footprint {
                 return Err(too_large("an expert"));
             }
             token_floats = token_floats.max(picks * (2 * expert.gate.rows + expert.down.rows));
-            most_picks = most_picks.max(picks);
             rounded_floats = rounded_floats.max(expert.gate.columns + picks * expert.gate.rows);
         }
         let rounded_runs = if hardware.integers { rounded_floats / RUN } else { 0 };
@@ -125,11 +118,10 @@ impl Footprint {
             hardware,
             dense: DensePlan::new(manifest, hardware.bank_bytes)?,
             recurrent: RecurrentPlan::new(&manifest.states, hardware.bank_bytes),
-            layout,
-            landing,
-            slot_bytes,
-            bank_slots: hardware.bank_bytes.saturating_sub(spare_bytes) / slot_bytes.max(1),
-            most_picks,
+            bank_slots: hardware.bank_bytes.saturating_sub(spare_bytes)
+                / caches.slots.largest_bytes().max(1),
+            mailboxes: Mailboxes::new(&caches, FEW_TOKENS),
+            caches,
             rounded_bytes: rounded_runs * RUN_QUADS * QUAD_BYTES,
             token_floats,
             position_floats,
@@ -150,20 +142,21 @@ impl Footprint {
         Product::new(Weights::Dense, Decoder::new(matrix.encoding, true), self.hardware.integers)
     }
 
-    pub fn staging_bytes(&self) -> usize {
-        match self.landing {
-            Landing::InSlots => 0,
-            Landing::Staged { buffers } => buffers * self.layout.slot_bytes(),
-        }
-    }
-
     pub fn control_layout(&self, tokens: usize) -> ControlLayout {
-        let picks = tokens * self.most_picks;
-        let log = CODEBOOK_WORDS + self.layout.experts() * JOB_WORDS;
-        let weights = log + picks + self.layout.layers() * FEW_TOKENS * self.most_picks;
-        let jobs = weights + 2 * picks;
-        let end = jobs + picks * JOB_WORDS;
-        ControlLayout { log, weights, sorted_picks: weights + picks, jobs, end }
+        let Caches { layout, most_per_token, .. } = &self.caches;
+        let (mail, picks) =
+            (CODEBOOK_WORDS + layout.experts() * JOB_WORDS, tokens * most_per_token);
+        let predicted = mail + self.mailboxes.words(tokens);
+        let weights = predicted + most_per_token;
+        let (sorted_picks, jobs) = (weights + picks, weights + 2 * picks);
+        ControlLayout {
+            mail,
+            predicted,
+            weights,
+            sorted_picks,
+            jobs,
+            end: jobs + picks * JOB_WORDS,
+        }
     }
 
     /// A layer's keys and values are one binding, and its spans one dimension of a grid.
@@ -186,7 +179,7 @@ impl Footprint {
 
     fn count(&self, manifest: &Manifest) -> Result<Costs> {
         let Hardware { card_bytes, software, grain_bytes, binding_bytes, .. } = self.hardware;
-        let recurrent = &self.recurrent.buffer_bytes;
+        let (recurrent, slots) = (&self.recurrent.buffer_bytes, &self.caches.slots);
         let fixed_control_bytes = 4 * self.control_layout(0).end;
         let token_control_bytes = 4 * self.control_layout(1).end - fixed_control_bytes;
         // A tile holds many picks, so a wave has fewer jobs than a grid has rows.
@@ -210,23 +203,22 @@ impl Footprint {
         // Drivers may place these on either side, so both budgets of a card count them.
         let transfer_bytes = (UPLOAD_CHUNKS + 1) * CHUNK_BYTES + 2 * ALLOCATOR_BLOCK_BYTES;
         let card_overhead_bytes = card_bytes.map_or(0, |_| CARD_CONTEXT_BYTES + transfer_bytes);
-        let staging_bytes = self.staging_bytes();
         let driver_bytes = if software { SOFTWARE_HOST_BYTES } else { DRIVER_HOST_BYTES };
         let loading_bytes = CHUNK_BYTES + self.dense.loading_bytes;
-        // The mixer mirrors the control words; their part for each token is in `token_bytes`,
+        // The host mirrors the control words; their part for each token is in `token_bytes`,
         // except on a card.
         let mirror_bytes =
             fixed_control_bytes + card_bytes.map_or(0, |_| maximum_tokens * token_control_bytes);
-        let host_bytes =
-            driver_bytes + transfer_bytes + staging_bytes + loading_bytes + mirror_bytes;
+        let host_bytes = driver_bytes + transfer_bytes + loading_bytes + mirror_bytes;
         let overhead_bytes = card_overhead_bytes
             + buffers * grain_bytes
+            + slots.excess_bytes()
             + 4 * ATTENTION_FLOATS
             + fixed_control_bytes;
         Ok(Costs {
             card_bytes,
             working_set_bytes: self.hardware.working_set_bytes,
-            host_bytes: host_bytes as u64 + Store::overhead_bytes(&self.layout),
+            host_bytes: host_bytes as u64 + self.caches.host_bytes(maximum_tokens),
             overhead_bytes: overhead_bytes as u64,
             dense_bytes: (self.dense.bank_bytes.iter().sum::<usize>() + self.dense.vector_bytes)
                 as u64,
@@ -240,9 +232,9 @@ impl Footprint {
             position_step: POSITION_STEP,
             token_bytes: (4 * self.token_floats + 2 * token_control_bytes + self.rounded_bytes)
                 as u64,
-            slot_bytes: (self.slot_bytes + grain_bytes.div_ceil(self.bank_slots)) as u64,
-            host_slot_bytes: 0,
-            minimum_slots: self.layout.experts().min(2),
+            slot_bytes: (slots.mean_bytes() + grain_bytes.div_ceil(self.bank_slots)) as u64,
+            host_slot_bytes: card_bytes.map_or(0, |_| self.caches.host_slot_bytes()),
+            minimum_slots: self.caches.layout.experts().min(FEWEST_SLOTS),
             maximum_tokens,
             maximum_scratch_floats: self.half_arena_floats(),
             block_tokens: if software { BLOCK_TOKENS / 8 } else { BLOCK_TOKENS },

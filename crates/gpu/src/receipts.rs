@@ -22,6 +22,7 @@ pub struct Receipts {
     stamps: [u32; 2],
     stamp_buffer: Buffer,
     issued: usize,
+    collected: usize,
     checked: usize,
 }
 
@@ -42,7 +43,7 @@ impl Receipts {
         stamp_buffer.unmap();
         let group = context.bind_state(&ring, 0, RECEIPT_BYTES);
         context.fault.check()?;
-        Ok(Self { ring, group, stamps, stamp_buffer, issued: 0, checked: 0 })
+        Ok(Self { ring, group, stamps, stamp_buffer, issued: 0, collected: 0, checked: 0 })
     }
 
     /// The arguments of the kernel that ends a compute pass.
@@ -59,15 +60,16 @@ impl Receipts {
     }
 
     /// Copies the ring to the start of `to`.
-    pub fn collect(&self, encoder: &mut CommandEncoder, to: &Buffer) {
+    pub fn collect(&mut self, encoder: &mut CommandEncoder, to: &Buffer) {
+        self.collected = self.issued;
         encoder.copy_buffer_to_buffer(&self.ring, 0, to, 0, RECEIPT_BYTES as u64);
     }
 
     /// Whether what was collected has every receipt since the last check. If the collecting was
     /// itself abandoned, the last is missing.
     pub fn check(&mut self, collected: &[u8]) -> bool {
-        let (words, mut due) = (collected.as_chunks::<4>().0, self.checked..self.issued);
-        self.checked = self.issued;
+        let (words, mut due) = (collected.as_chunks::<4>().0, self.checked..self.collected);
+        self.checked = self.collected;
         due.all(|number| {
             let (word, lap) = place(number);
             u32::from_le_bytes(words[word]) == self.stamps[lap]

@@ -1,6 +1,7 @@
 //! The ordered stream of dispatches and copies, and the fixed buffers that transfers go through.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -62,11 +63,17 @@ pub struct Stream {
     work_limit: usize,
     in_flight: VecDeque<Serial>,
     last_serial: Serial,
+    last_ended: Serial,
     /// The first is being filled.
     uploads: VecDeque<Chunk>,
     filled_bytes: usize,
-    /// The receipts, and then the bytes that were asked for.
+    /// The receipts, the mail, and then the bytes that were asked for.
     downloads: Buffer,
+    /// The submission that is filling it, and the bytes that were asked for.
+    download: Option<(Serial, usize)>,
+    /// Where the words lie that every download takes along, and what they were at the last.
+    mailboxes: Option<(Buffer, usize)>,
+    mail: Vec<u32>,
     receipts: Receipts,
     watcher: Option<Watcher>,
     pub context: Context,
@@ -99,9 +106,13 @@ impl Stream {
             work_limit,
             in_flight: VecDeque::with_capacity(SUBMISSIONS_IN_FLIGHT + 1),
             last_serial: 0,
+            last_ended: 0,
             uploads,
             filled_bytes: 0,
             downloads,
+            download: None,
+            mailboxes: None,
+            mail: Vec::new(),
             receipts: Receipts::new(&context)?,
             watcher,
             context,
@@ -179,30 +190,72 @@ impl Stream {
     /// Runs everything that is queued, and reads a whole number of words. This is the only way by
     /// which a result reaches the host.
     pub fn download(&mut self, from: &Buffer, offset: usize, out: &mut [u8]) -> Result<()> {
-        const PIECE_BYTES: usize = CHUNK_BYTES - RECEIPT_BYTES;
-        let downloads = self.downloads.clone();
-        for (index, out) in out.chunks_mut(PIECE_BYTES).enumerate() {
+        self.receive_mail();
+        let (downloads, start) = (self.downloads.clone(), self.lead_bytes());
+        for (index, out) in out.chunks_mut(CHUNK_BYTES - start).enumerate() {
             self.check()?;
-            let from = (from, offset + index * PIECE_BYTES);
-            self.record_copy(from, (&downloads, RECEIPT_BYTES), out.len());
-            self.receive(out);
+            let from = (from, offset + index * (CHUNK_BYTES - start));
+            self.record_copy(from, (&downloads, start), out.len());
+            self.start_download(out.len());
+            self.end_download(out);
         }
         self.check()
     }
 
-    /// Runs everything that is queued. If the receipts prove that, it reads what follows them.
-    fn receive(&mut self, out: &mut [u8]) {
+    /// Has every download take these words along. The device must be idle.
+    pub fn set_mailboxes(&mut self, buffer: Option<&Buffer>, words: Range<usize>) {
+        self.mailboxes = buffer.map(|buffer| (buffer.clone(), 4 * words.start));
+        self.mail.resize(words.len(), 0);
+    }
+
+    pub fn mail(&self) -> &[u32] {
+        &self.mail
+    }
+
+    /// Starts what is queued, and a download of only the mail.
+    pub fn send_mail(&mut self) {
+        self.receive_mail();
+        self.start_download(0);
+    }
+
+    pub fn mail_comes_within(&mut self, time: Duration) -> bool {
+        self.download.is_none_or(|(serial, _)| self.ends_within(serial, Some(time)))
+    }
+
+    /// Waits for the mail, if it is on its way.
+    pub fn receive_mail(&mut self) {
+        self.end_download(&mut []);
+    }
+
+    fn lead_bytes(&self) -> usize {
+        RECEIPT_BYTES + 4 * self.mail.len()
+    }
+
+    fn start_download(&mut self, bytes: usize) {
         self.begin_copies();
-        (self.run, self.dispatch_limit) = (Some(Run::Download), FIRST_DISPATCHES);
-        let (serial, range) = (self.send(), 0..(RECEIPT_BYTES + out.len()) as u64);
-        if self.check().is_err() {
-            return;
+        if let Some((buffer, offset)) = self.mailboxes.clone() {
+            let (to, mail_bytes) = (self.downloads.clone(), 4 * self.mail.len());
+            self.record_copy((&buffer, offset), (&to, RECEIPT_BYTES), mail_bytes);
         }
-        // A failure to map shows when the range is asked for.
-        self.downloads.map_async(MapMode::Read, range.clone(), |_| ());
+        (self.run, self.dispatch_limit) = (Some(Run::Download), FIRST_DISPATCHES);
+        let (serial, bytes) = (self.send(), self.lead_bytes() + bytes);
+        if self.check().is_ok() {
+            // A failure to map shows when the range is asked for.
+            self.downloads.map_async(MapMode::Read, 0..bytes as u64, |_| ());
+            self.download = Some((serial, bytes));
+        }
+    }
+
+    /// Waits for the download. If the receipts prove all the work before it, it reads what follows them.
+    fn end_download(&mut self, out: &mut [u8]) {
+        let Some((serial, bytes)) = self.download.take() else { return };
         self.wait(serial);
-        match self.downloads.get_mapped_range(range) {
-            Ok(view) if self.receipts.check(&view) => out.copy_from_slice(&view[RECEIPT_BYTES..]),
+        match self.downloads.get_mapped_range(0..bytes as u64) {
+            Ok(view) if self.receipts.check(&view) => {
+                let (mail, rest) = view[RECEIPT_BYTES..].split_at(4 * self.mail.len());
+                bytemuck::cast_slice_mut(&mut self.mail).copy_from_slice(mail);
+                out.copy_from_slice(rest);
+            }
             Ok(_) => self.context.fault.set("its driver abandoned some of the work"),
             Err(cause) => self.context.fault.set(cause),
         }
@@ -212,9 +265,15 @@ impl Stream {
     /// Starts what is queued. Gives the submission after which all work so far is done.
     pub fn submit(&mut self) -> Serial {
         if self.receipts.are_running_out() {
-            self.receive(&mut []);
+            self.send_mail();
+            self.receive_mail();
         }
         self.send()
+    }
+
+    /// The same submission, or a number just below it, without starting anything.
+    pub fn place(&self) -> Serial {
+        self.last_serial + Serial::from(self.encoder.is_some() || !self.encoded.is_empty())
     }
 
     fn send(&mut self) -> Serial {
@@ -245,7 +304,9 @@ impl Stream {
             self.uploads[0].busy_until = Some(self.last_serial);
             self.uploads.rotate_left(1);
         }
-        self.in_flight.push_back(self.last_serial);
+        if self.last_serial > self.last_ended {
+            self.in_flight.push_back(self.last_serial);
+        }
         if self.in_flight.len() > SUBMISSIONS_IN_FLIGHT {
             self.wait(self.in_flight[0]);
         }
@@ -253,23 +314,35 @@ impl Stream {
     }
 
     pub fn wait(&mut self, serial: Serial) {
-        self.poll(Some(serial), None);
-        self.in_flight.retain(|&other| other > serial);
+        self.ends_within(serial, None);
     }
 
     /// Runs everything that is queued, and checks that it ran. Buffers that are dropped after this
     /// are freed at once.
     pub fn finish(&mut self) -> Result<()> {
+        self.receive_mail();
         if self.run.is_some() || !self.receipts.are_all_checked() {
-            self.receive(&mut []);
+            self.send_mail();
+            self.receive_mail();
         }
         self.poll(None, None);
         self.in_flight.clear();
         self.check()
     }
 
-    pub fn ends_within(&self, serial: Serial, time: Duration) -> bool {
-        self.poll(Some(serial), Some(time))
+    /// Waits for the first submission from `serial` on, and starts it if need be.
+    pub fn ends_within(&mut self, serial: Serial, time: Option<Duration>) -> bool {
+        if serial > self.last_serial {
+            self.submit();
+        }
+        let is_first = |&&other: &&Serial| other >= serial && serial > self.last_ended;
+        let Some(&first) = self.in_flight.iter().find(is_first) else { return true };
+        let has_ended = self.poll(Some(first), time);
+        if has_ended {
+            self.in_flight.retain(|&other| other > first);
+            self.last_ended = first;
+        }
+        has_ended
     }
 
     /// Says whether the wait ended in time. It goes to wgpu-core, because wgpu's own `poll` panics

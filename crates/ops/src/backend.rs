@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use spillway_store::{ExpertId, Store};
+use spillway_store::{ExpertId, Index};
 
 use crate::{MixtureId, Operation, Result, Rows, SequenceId, Shares, StateId};
 
@@ -60,11 +60,16 @@ pub trait Backend: Operations + Send {
     /// Brings experts into the cache, between passes. This changes no result.
     fn preload(&mut self, mixture: MixtureId, experts: &[ExpertId]) -> Result<()>;
 
-    /// The store that streams the experts, for its counters and its trace.
-    fn store(&mut self) -> &mut Store;
+    /// The index of the cache that kernels read, for its counters, its heat and its trace. It has
+    /// every pick up to the last read, and asking for it waits for nothing.
+    fn index(&mut self) -> &mut Index;
+
+    /// Has `limit` cut the slots, or give them back, within a pass. Only a processor's takes long
+    /// enough to need that.
+    fn limit_slots(&mut self, _limit: Box<dyn Fn() -> usize + Send>) {}
 
     /// The time spent waiting for the disk so far.
-    fn disk_wait(&mut self) -> Duration {
-        self.store().waited()
+    fn disk_wait(&self) -> Duration {
+        Duration::ZERO
     }
 }

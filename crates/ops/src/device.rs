@@ -105,6 +105,7 @@ pub struct Costs {
     pub position_step: usize,
     /// The back end's own working memory for each of [`Shares::tokens`], besides the scratch floats.
     pub token_bytes: u64,
+    /// The mean size of a slot. What the first slots take beyond it is overhead.
     pub slot_bytes: u64,
     /// Host memory for each expert of a second cache, between the card and the disk; zero if the
     /// back end has none.

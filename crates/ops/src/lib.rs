@@ -9,9 +9,9 @@ mod device;
 mod fusion;
 mod grouping;
 mod layers;
-mod lookahead;
 mod manifest;
 mod operation;
+mod prefetch;
 mod rows;
 mod rowwise;
 mod state;
@@ -24,12 +24,12 @@ pub use layers::{
     Attention, Convolution, DeltaHeads, GatedDelta, HeadPairing, MOST_TENTATIVE_CALL, Norm, Picked,
     Rotation, Selection,
 };
-pub use lookahead::Lookahead;
 pub use manifest::{
     Expert, ExpertBiases, Gating, Manifest, MatrixId, Mixture, MixtureId, StateId, Transform,
     Vector, VectorId,
 };
 pub use operation::{Factor, Operation};
+pub use prefetch::PrefetchTrial;
 pub use rows::Rows;
 pub use rowwise::{Activation, Rowwise};
 pub use state::{State, Window};

@@ -8,7 +8,7 @@ use spillway_ops::{
     Backend, Factor, Manifest, MixtureId, Operation, Operations, Result, Rows, SequenceId, Shares,
     State, StateId,
 };
-use spillway_store::{ExpertId, Files, Store};
+use spillway_store::{ExpertId, Files, Index};
 
 use crate::experts::Route;
 use crate::math;
@@ -17,7 +17,7 @@ pub struct Scalar {
     pub manifest: Manifest,
     pub files: Arc<Files>,
     /// Only there to be handed out: it stays empty.
-    pub store: Store,
+    pub index: Index,
     pub matrices: Vec<Vec<f32>>,
     pub vectors: Vec<Vec<f32>>,
     /// By sequence, then by layer.
@@ -183,8 +183,8 @@ impl Backend for Scalar {
         Ok(())
     }
 
-    fn store(&mut self) -> &mut Store {
-        &mut self.store
+    fn index(&mut self) -> &mut Index {
+        &mut self.index
     }
 }
 

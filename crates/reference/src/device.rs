@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use spillway_formats::Matrix;
 use spillway_ops::{Backend, Costs, Device, MOST_SEQUENCES, Manifest, Result, Shares, Vector};
-use spillway_store::{Files, Landing, Store};
+use spillway_store::{Files, Index, Slots};
 
 use crate::backend::Scalar;
 
 /// The plainest code that computes every operation. It holds the dense weights as `f32`, caches no
-/// expert, and leaves its store's counters and trace empty.
+/// expert, and leaves its index's counters and trace empty.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Reference;
 
@@ -38,7 +38,7 @@ impl Device for Reference {
             recurrent_bytes: state_bytes(0),
             position_bytes: 2 * (state_bytes(1) - state_bytes(0)),
             position_step: 1,
-            slot_bytes: manifest.layout().slot_bytes() as u64,
+            slot_bytes: Slots::for_reads(&manifest.layout(), 1).mean_bytes() as u64,
             minimum_slots: 1,
             maximum_tokens: 1 << 20,
             maximum_scratch_floats: 1 << 30,
@@ -63,7 +63,7 @@ impl Device for Reference {
             vectors.push(read(&vector.source)?.into_iter().map(transform).collect());
         }
         Ok(Box::new(Scalar {
-            store: Store::new(files.clone(), manifest.layout(), 0, Landing::InSlots)?,
+            index: Index::without_slots(manifest.layout()),
             manifest: manifest.clone(),
             files,
             matrices,

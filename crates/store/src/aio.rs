@@ -11,7 +11,7 @@ use std::sync::Arc;
 use libc::{c_long, c_ulong};
 
 use crate::file_set::SPILL_BYTES;
-use crate::reader::{Completion, Reader, Request};
+use crate::queue::{Completion, ReadQueue, Request};
 use crate::{Access, Files};
 
 /// `struct iocb` of `linux/aio_abi.h`, little-endian. Opcode zero is a positioned read.
@@ -105,7 +105,7 @@ impl Queue {
     }
 }
 
-impl Reader for Queue {
+impl ReadQueue for Queue {
     unsafe fn submit(&mut self, mut requests: &[Request]) {
         while let Some(batch) = requests.split_off(..self.batch_length(requests)) {
             let mut blocks = [ControlBlock::default(); BATCH];

@@ -2,7 +2,7 @@
 
 use spillway_formats::FileId;
 
-use crate::reader::Request;
+use crate::queue::Request;
 use crate::{Files, MOST_COPIES};
 
 /// Each read goes to the copy that has the fewest open, so a faster disk gets more of them.

@@ -1,11 +1,11 @@
-//! The portable reader: threads that sleep in positioned reads.
+//! The portable queue: threads that sleep in positioned reads.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 
-use crate::reader::{Completion, Reader, Request};
+use crate::queue::{Completion, ReadQueue, Request};
 use crate::{Error, Files, Result};
 
 /// A decoded token misses a few experts a layer, each of three or more reads.
@@ -65,7 +65,7 @@ impl Lanes {
     }
 }
 
-impl Reader for Lanes {
+impl ReadQueue for Lanes {
     unsafe fn submit(&mut self, requests: &[Request]) {
         self.shared.lock().requests.extend(requests);
         requests.iter().take(LANES).for_each(|_| self.shared.submitted.notify_one());

@@ -1,5 +1,7 @@
 //! Where each expert lies in the files, and where its parts land in a slot.
 
+use std::sync::Arc;
+
 use spillway_formats::{Extent, FileId};
 
 use crate::ALIGNMENT;
@@ -72,13 +74,12 @@ impl Placement {
     }
 }
 
-/// Every layer's experts, as extents.
+/// Every layer's experts, as extents. Clones share them.
 #[derive(Clone, Debug)]
 pub struct Layout {
-    experts: Vec<[Extent; PARTS]>,
+    experts: Arc<[[Extent; PARTS]]>,
     /// Each layer's first key, then the number of keys.
-    starts: Vec<Key>,
-    slot_bytes: usize,
+    starts: Arc<[Key]>,
 }
 
 impl Layout {
@@ -91,14 +92,12 @@ impl Layout {
             experts.extend(layer);
             starts.push(experts.len());
         }
-        experts.shrink_to_fit();
-        let slot_bytes = experts.iter().map(|parts| Placement::new(parts).bytes()).max();
-        Self { slot_bytes: slot_bytes.unwrap_or(0), experts, starts }
+        Self { experts: experts.into(), starts: starts.into() }
     }
 
-    /// Room for the largest expert with its alignment; a multiple of [`ALIGNMENT`].
-    pub fn slot_bytes(&self) -> usize {
-        self.slot_bytes
+    /// Room for the largest expert of a layer as it is read; a multiple of [`ALIGNMENT`].
+    pub fn padded_bytes(&self, layer: usize) -> usize {
+        self.keys(layer).map(|key| self.placement(key).bytes()).fold(0, usize::max)
     }
 
     /// Experts in all layers.
@@ -110,9 +109,13 @@ impl Layout {
         self.starts.len() - 1
     }
 
+    pub fn experts_in(&self, layer: usize) -> usize {
+        self.keys(layer).len()
+    }
+
     /// Experts in the widest layer.
     pub fn layer_experts(&self) -> usize {
-        self.starts.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0)
+        (0..self.layers()).map(|layer| self.experts_in(layer)).fold(0, usize::max)
     }
 
     /// Where an expert's parts start in its slot, as [`crate::Lease::offsets`] will say.

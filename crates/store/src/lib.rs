@@ -1,23 +1,28 @@
-//! The expert cache, its read lanes and route traces. It knows extents and bytes, not tensors.
+//! The expert cache. It knows extents and bytes, not tensors.
 //!
-//! A back end tells the [`Store`] which experts a layer picked, then takes a [`Lease`] on each:
-//! the cached ones at once, the others as their reads land.
+//! An [`Index`] says which expert is in which slot, and which goes next. A reader brings experts
+//! from the disk to host memory. A [`Store`] is both, with slots in host memory: a back end tells it
+//! which experts a layer picked, then takes a [`Lease`] on each, the cached ones at once and the
+//! others as their reads land. A card's cache is an index alone.
 
 #[cfg(target_os = "linux")]
 mod aio;
-mod cache;
 mod disks;
 mod error;
+mod eviction;
 mod file_set;
 mod files;
+mod index;
 mod lanes;
 mod layout;
 mod lease;
 pub mod pages;
 mod platform;
+mod queue;
 mod reader;
 mod region;
 mod replay;
+mod slots;
 mod store;
 mod table;
 mod trace;
@@ -25,10 +30,12 @@ mod trace;
 pub use error::{Error, Result};
 pub use file_set::{Access, FileSet};
 pub use files::{ALIGNMENT, Files, MOST_COPIES};
+pub use index::{Counters, Index};
 pub use layout::{ExpertId, Layout, PARTS};
-pub use lease::{Lease, SlotId};
+pub use lease::Lease;
 pub use region::Region;
 pub use replay::Policy;
-pub use store::{Counters, Landing, Store};
+pub use slots::{SlotId, Slots};
+pub use store::Store;
 pub use table::Table;
 pub use trace::Trace;

@@ -1,57 +1,100 @@
-//! Reads that run while their caller computes.
+//! Brings whole experts from the disk to host memory, while its caller computes.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use crate::lanes::Lanes;
-use crate::layout::Read;
-use crate::{Files, Result};
+use crate::disks::Disks;
+use crate::layout::Key;
+use crate::queue::{self, Completion, ReadQueue, Request};
+use crate::{Error, Files, Layout, PARTS, Result};
 
-/// A read, its destination, and the caller's number for it.
-#[derive(Clone, Copy)]
-pub(crate) struct Request {
-    pub read: Read,
-    pub destination: *mut u8,
-    pub ticket: usize,
+/// Experts being read at once: a decoded token's whole layer, and enough to keep a disk busy
+/// between two polls in prefill.
+pub(crate) const FLIGHTS: usize = 32;
+
+/// An expert on its way in.
+struct Flight {
+    key: Key,
+    open_reads: usize,
+    error: Option<Error>,
 }
-
-// SAFETY: whoever submits a request gives up its destination until it completes.
-unsafe impl Send for Request {}
-
-impl Request {
-    /// Does the read on this thread.
-    ///
-    /// # Safety
-    /// The request must have been submitted, and not yet reported as complete.
-    pub unsafe fn perform(&self, files: &Files) -> Result<()> {
-        // SAFETY: `Reader::submit` was promised these bytes for as long as the request is open.
-        let buffer =
-            unsafe { std::slice::from_raw_parts_mut(self.destination, self.read.padded_bytes()) };
-        files.read_aligned(self.read.file, self.read.offset, buffer, self.read.needed)
-    }
-}
-
-/// A request's ticket and outcome.
-pub(crate) type Completion = (usize, Result<()>);
 
 /// Dropping a reader waits for the reads that have started.
-pub(crate) trait Reader: Send {
-    /// # Safety
-    /// Each destination must be aligned, writable for the read's padded length, and left alone
-    /// until its completion has been collected or the reader has been dropped.
-    unsafe fn submit(&mut self, requests: &[Request]);
-
-    /// Appends what has completed. With `wait`, which needs an open request, at least one.
-    fn collect(&mut self, wait: bool, completions: &mut Vec<Completion>);
+pub(crate) struct Reader {
+    queue: Box<dyn ReadQueue>,
+    disks: Disks,
+    layout: Layout,
+    flights: [Option<Flight>; FLIGHTS],
+    requests: Vec<Request>,
+    completions: Vec<Completion>,
+    /// The experts whose reads have started so far, and the time spent waiting for them.
+    pub started: u64,
+    pub waited: Duration,
 }
 
-/// The best reader for these files, for up to `depth` open requests.
-pub(crate) fn reader(files: &Arc<Files>, depth: usize) -> Result<Box<dyn Reader>> {
-    #[cfg(target_os = "linux")]
-    if files.access() != crate::Access::Buffered
-        && let Some(queue) = crate::aio::Queue::new(files.clone(), depth)
-    {
-        return Ok(Box::new(queue));
+impl Reader {
+    pub fn new(files: &Arc<Files>, layout: Layout) -> Result<Self> {
+        Ok(Self {
+            queue: queue::open(files, FLIGHTS * PARTS)?,
+            disks: Disks::new(files),
+            layout,
+            flights: [const { None }; FLIGHTS],
+            requests: Vec::with_capacity(FLIGHTS * PARTS),
+            completions: Vec::with_capacity(FLIGHTS * PARTS),
+            started: 0,
+            waited: Duration::ZERO,
+        })
     }
-    Ok(Box::new(Lanes::new(files, depth)?))
+
+    pub fn has_room(&self) -> bool {
+        self.flights.iter().any(Option::is_none)
+    }
+
+    /// The experts that are being read.
+    pub fn in_flight(&self) -> impl Iterator<Item = Key> {
+        self.flights.iter().flatten().map(|flight| flight.key)
+    }
+
+    /// Queues an expert's reads for the next [`Self::submit`]. There must be [room](Self::has_room).
+    ///
+    /// # Safety
+    /// `destination` must be aligned and have room for the expert as it is padded. It must be left
+    /// alone until [`Self::collect`] has reported the expert, or the reader has been dropped.
+    pub unsafe fn start(&mut self, key: Key, destination: *mut u8) {
+        let ticket = self.flights.iter().position(Option::is_none).expect("there is room");
+        let placement = self.layout.placement(key);
+        self.requests.extend(placement.reads().iter().map(|&read| {
+            let destination = destination.wrapping_add(read.at);
+            self.disks.route(Request { read, destination, ticket })
+        }));
+        let open_reads = placement.reads().len();
+        self.flights[ticket] = Some(Flight { key, open_reads, error: None });
+        self.started += 1;
+    }
+
+    pub fn submit(&mut self) {
+        if !self.requests.is_empty() {
+            // SAFETY: `start` was promised each destination until its whole expert is reported.
+            unsafe { self.queue.submit(&self.requests) };
+            self.requests.clear();
+        }
+    }
+
+    /// Tells `landed` of each expert whose reads have all ended. With `wait`, which needs a read in
+    /// flight, it first waits for the end of one.
+    pub fn collect(&mut self, wait: bool, mut landed: impl FnMut(Key, Result<()>)) {
+        let start = wait.then(Instant::now);
+        self.queue.collect(wait, &mut self.completions);
+        self.waited += start.map_or(Duration::ZERO, |start| start.elapsed());
+        for (ticket, result) in self.completions.drain(..) {
+            let place = &mut self.flights[self.disks.complete(ticket)];
+            let flight = place.as_mut().expect("a read belongs to a flight");
+            flight.open_reads -= 1;
+            flight.error = flight.error.take().or(result.err());
+            if let Some(flight) = place.take_if(|flight| flight.open_reads == 0) {
+                landed(flight.key, flight.error.map_or(Ok(()), Err));
+            }
+        }
+    }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::Trace;
-use crate::cache::Cache;
+use crate::eviction::Ranking;
 use crate::layout::Key;
 
 /// A rule for which expert to evict. None evicts an expert that the current layer needs.
@@ -56,18 +56,18 @@ impl Trace {
     }
 
     fn aging_lfu_misses(&self, slots: usize) -> usize {
-        let mut cache = Cache::new(self.keys(), slots);
+        let mut ranking = Ranking::new(self.keys(), slots);
         let mut misses = 0;
         for (number, step) in self.steps().enumerate() {
             let first_key = number % self.layers * self.layer_experts;
             let layer = first_key..first_key + self.layer_experts;
-            cache.record(layer, &self.picks[step.clone()], step.len());
+            ranking.record(layer, &self.picks[step.clone()], step.len());
             let keys = step.map(|index| self.key(index));
             for key in keys.clone() {
-                if cache.slot_of(key).is_none() {
-                    let spare = |slot| keys.clone().all(|key| cache.slot_of(key) != Some(slot));
-                    let slot = cache.victim(spare).expect("the cache holds one layer's picks");
-                    cache.assign(slot, key);
+                if ranking.slot_of(key).is_none() {
+                    let spare = |slot| keys.clone().all(|key| ranking.slot_of(key) != Some(slot));
+                    let slot = ranking.victim(spare).expect("the cache holds one layer's picks");
+                    ranking.assign(slot, key);
                     misses += 1;
                 }
             }

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use spillway_formats::{Matrix, dequantize};
 
 use crate::layout::Read;
-use crate::reader::{Completion, Reader, Request, reader};
+use crate::queue::{self, Completion, ReadQueue, Request};
 use crate::{ALIGNMENT, Files, Region, Result};
 
 /// A table whose rows are read together, so that a batch waits for the disk once.
 pub struct Table {
     // Before `buffers`, so that reads in flight end before their memory goes.
-    reader: Box<dyn Reader>,
+    queue: Box<dyn ReadQueue>,
     buffers: Region,
     /// Its pieces, each with its first row.
     shards: Vec<(usize, Matrix)>,
@@ -38,7 +38,7 @@ impl Table {
             Some((std::mem::replace(end, *end + shard.rows), *shard))
         };
         Ok(Self {
-            reader: reader(files, Self::READS)?,
+            queue: queue::open(files, Self::READS)?,
             buffers: Region::new(Self::bytes(&shards[0]))?,
             shards: shards.iter().scan(0, with_start).collect(),
             rows: Vec::with_capacity(Self::BATCH_ROWS),
@@ -60,7 +60,7 @@ impl Table {
         }
         // SAFETY: each read has an aligned buffer of its own, which nothing looks at until all of
         // them have been collected.
-        unsafe { self.reader.submit(&self.requests) };
+        unsafe { self.queue.submit(&self.requests) };
     }
 
     /// Fills `out` with the values of the batch's rows, one after another.
@@ -79,7 +79,7 @@ impl Table {
 
     fn wait(&mut self) -> Result<()> {
         while self.completions.len() < self.requests.len() {
-            self.reader.collect(true, &mut self.completions);
+            self.queue.collect(true, &mut self.completions);
         }
         self.requests.clear();
         self.completions.drain(..).try_for_each(|(_, result)| result)

@@ -1,7 +1,7 @@
 //! Route traces: which experts each token picked.
 //!
 //! All numbers are little-endian. The header is `SPILLWAY`, `ROUT`, then as `u32` the version, the
-//! layers and the experts a layer, then as `u64` the bytes of a slot. Each record is one layer of
+//! layers and the experts a layer, then as `u64` the mean bytes of a slot. Each record is one layer of
 //! one pass: as `u32` the layer, the tokens and the picks a token, then the picks as `u16`.
 
 use std::fs::File;
@@ -23,7 +23,7 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    pub fn create(path: &Path, layout: &Layout) -> Result<Self> {
+    pub fn create(path: &Path, layout: &Layout, slot_bytes: usize) -> Result<Self> {
         let create = || {
             // The path may be a slip of the hand, and the model's own is among the arguments.
             if path.metadata().is_ok_and(|existing| existing.len() > 0) && !is_trace(path) {
@@ -32,7 +32,7 @@ impl Recorder {
             let mut writer = BufWriter::new(File::create(path)?);
             writer.write_all(MAGIC)?;
             write_words(&mut writer, [VERSION as usize, layout.layers(), layout.layer_experts()])?;
-            writer.write_all(&(layout.slot_bytes() as u64).to_le_bytes())?;
+            writer.write_all(&(slot_bytes as u64).to_le_bytes())?;
             Ok(writer)
         };
         let writer = create().map_err(|cause| Error::TraceWrite { path: path.into(), cause })?;

@@ -9,4 +9,4 @@ mod stream;
 pub use card::{Card, Function};
 pub use graph::{Graph, Launch, Launches};
 pub use memory::{Address, PAGE_BYTES, Pinned, Pinning, Span};
-pub use stream::{Event, Stream};
+pub use stream::{Marks, Stream};

@@ -49,18 +49,6 @@ impl Stream {
         // SAFETY: the borrow outlasts the wait.
         unsafe { self.start_copy(to, bytes) }.and(self.finish())
     }
-
-    /// Moves `event` to after the work so far.
-    pub fn mark(&self, event: &Event) -> Result<()> {
-        // SAFETY: both are alive.
-        self.card.call(|| unsafe { sys::cuEventRecord(event.handle, self.handle) })
-    }
-
-    /// Holds later work back until the place where `event` is now.
-    pub fn follow(&self, event: &Event) -> Result<()> {
-        // SAFETY: both are alive.
-        self.card.call(|| unsafe { sys::cuStreamWaitEvent(self.handle, event.handle, 0) })
-    }
 }
 
 impl Drop for Stream {
@@ -71,34 +59,63 @@ impl Drop for Stream {
     }
 }
 
-/// A place in a stream.
-pub struct Event {
+/// A wave, the one before it, and two batches of prefetches.
+const EVENTS: usize = 4;
+
+/// Places in one stream, numbered from one. An old number stands for a later place, since only the
+/// last few have events of their own.
+pub struct Marks {
     card: Arc<Card>,
-    handle: sys::CUevent,
+    events: Vec<sys::CUevent>,
+    last: u64,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for Event {}
+unsafe impl Send for Marks {}
 
-impl Event {
+impl Marks {
     pub fn new(card: &Arc<Card>) -> Result<Self> {
-        let (mut handle, flags) = (null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
-        // SAFETY: it writes to a local.
-        card.call(|| unsafe { sys::cuEventCreate(&mut handle, flags) })?;
-        Ok(Self { card: card.clone(), handle })
+        let mut marks = Self { card: card.clone(), events: Vec::new(), last: 0 };
+        let (mut event, flags) = (null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        while marks.events.len() < EVENTS {
+            // SAFETY: it writes to a local.
+            card.call(|| unsafe { sys::cuEventCreate(&mut event, flags) })?;
+            marks.events.push(event);
+        }
+        Ok(marks)
     }
 
-    /// Whether the work before it has ended. True if it was never marked.
-    pub fn has_passed(&self) -> Result<bool> {
+    /// Marks the place after the work so far.
+    pub fn add(&mut self, stream: &Stream) -> Result<u64> {
+        self.last += 1;
+        // SAFETY: both are alive.
+        self.card.call(|| unsafe { sys::cuEventRecord(self.event(self.last), stream.handle) })?;
+        Ok(self.last)
+    }
+
+    /// Holds another stream's later work back until a mark.
+    pub fn hold(&self, other: &Stream, mark: u64) -> Result<()> {
+        // SAFETY: both are alive.
+        let follow = || unsafe { sys::cuStreamWaitEvent(other.handle, self.event(mark), 0) };
+        if mark == 0 { Ok(()) } else { self.card.call(follow) }
+    }
+
+    pub fn has_passed(&self, mark: u64) -> Result<bool> {
         // SAFETY: the event is alive.
-        is_ready(&self.card, || unsafe { sys::cuEventQuery(self.handle) })
+        Ok(mark == 0 || is_ready(&self.card, || unsafe { sys::cuEventQuery(self.event(mark)) })?)
+    }
+
+    fn event(&self, mark: u64) -> sys::CUevent {
+        self.events[mark as usize % EVENTS]
     }
 }
 
-impl Drop for Event {
+impl Drop for Marks {
     fn drop(&mut self) {
-        // SAFETY: nothing uses the handle again.
-        let _ = self.card.call(|| unsafe { sys::cuEventDestroy_v2(self.handle) });
+        for &event in &self.events {
+            // SAFETY: nothing uses the handle again.
+            let _ = self.card.call(|| unsafe { sys::cuEventDestroy_v2(event) });
+        }
     }
 }
 

@@ -1,9 +1,8 @@
 //! Launches routing, and the work of the picked experts.
 
 use bytemuck::{Pod, Zeroable, cast_slice};
-use spillway_ops::{
-    Expert, ExpertBiases, Gating, MatrixId, Mixture, Norm, Products, Rows, VectorId,
-};
+use spillway_ops::{Expert, ExpertBiases, Gating, Mixture, Products, Rows, VectorId};
+use spillway_scheduler::{Mailbox, Prediction};
 use spillway_store::PARTS;
 
 use super::code::Kernel;
@@ -71,17 +70,6 @@ impl Shape {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Route {
-    pub logits: Rows,
-    pub per_token: usize,
-    pub normalize: bool,
-    pub scales: Option<VectorId>,
-    /// Where the picks go, and the table of slots if the kernel should make jobs of the hits.
-    pub mailbox: Address,
-    pub slots: Address,
-}
-
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct RouteArguments {
@@ -147,39 +135,31 @@ pub struct Combine {
 }
 
 impl Launcher {
-    pub fn route(&mut self, route: &Route, swiglu: Option<[Rows; 2]>) {
+    /// For a lone token, it also makes a job of each pick that is in the layer's table.
+    pub fn pick(&mut self, mailbox: Mailbox, logits: Rows, swiglu: Option<[Rows; 2]>) {
+        let shape = &self.experts.shapes[mailbox.layer];
+        assert_eq!(logits.width, shape.experts);
         let arguments = RouteArguments {
-            logits: self.rows(route.logits),
+            logits: self.rows(logits),
             weights: self.memory.at(self.work.weights),
             picks: self.memory.at(self.work.picks),
-            scales: route.scales.map_or(0, |scales| self.dense.vector(scales)),
-            mailbox: route.mailbox,
-            slots: route.slots,
+            scales: shape.scales.map_or(0, |scales| self.dense.vector(scales)),
+            mailbox: self.experts.mail.expect(mailbox),
+            slots: if logits.count == 1 { self.experts.table(mailbox.layer) } else { 0 },
             jobs: self.memory.at(self.work.jobs),
-            tokens: route.logits.count as u32,
-            experts: route.logits.width as u32,
-            per_token: route.per_token as u32,
-            normalize: route.normalize.into(),
+            tokens: logits.count as u32,
+            experts: logits.width as u32,
+            per_token: shape.per_token as u32,
+            normalize: shape.normalize.into(),
             rider: swiglu.map_or(Elementwise::zeroed(), |rows| self.elementwise(SWIGLU, rows)),
         };
-        self.launch(
-            Kernel::Route,
-            [route.logits.count + arguments.rider.blocks(), 1, 1],
-            &arguments,
-        );
+        self.launch(Kernel::Route, [logits.count + arguments.rider.blocks(), 1, 1], &arguments);
     }
 
-    /// Sends the first `picks` of a router for one token to `mailbox`, and writes no rows. False if
-    /// the router does not take `x`.
-    pub fn guess(
-        &mut self,
-        x: Rows,
-        norm: Option<Norm>,
-        router: MatrixId,
-        picks: usize,
-        mailbox: Address,
-    ) -> bool {
-        let (weights, logits) = (self.dense.matrices[router.0], self.memory.at(self.work.guess));
+    /// False if the router does not take `x`.
+    pub fn pick_early(&mut self, Prediction { x, norm, router, mailbox }: Prediction) -> bool {
+        let (weights, logits) =
+            (self.dense.matrices[router.0], self.memory.at(self.work.predicted));
         if weights.columns != x.width {
             return false;
         }
@@ -187,7 +167,8 @@ impl Launcher {
         let input = norm.map_or(input, |norm| self.normed(input, norm));
         let product = Product::new(weights, Jobs::dense(1), input, logits);
         self.matvec([Some(product), None, None, None]);
-        let (experts, per_token) = (weights.rows as u32, picks as u32);
+        let (experts, per_token) = (weights.rows as u32, mailbox.picks as u32);
+        let mailbox = self.experts.mail.expect(mailbox);
         let arguments =
             RouteArguments { logits, mailbox, tokens: 1, experts, per_token, ..Zeroable::zeroed() };
         self.launch(Kernel::Route, [1, 1, 1], &arguments);

@@ -22,6 +22,7 @@ use self::attention::SPAN;
 use self::code::{Code, Kernel};
 use crate::dense::Dense;
 use crate::driver::{Address, Card, Launch, Span};
+use crate::experts::Experts;
 use crate::footprint::{Footprint, WORK_GRAIN_BYTES, Work};
 use crate::queue::Queue;
 use crate::state::States;
@@ -41,10 +42,11 @@ pub struct Cursor {
     first_span: u32,
 }
 
-/// Everything that a launch refers to, but the experts.
+/// Everything that a launch refers to.
 pub struct Launcher {
     // First, so that the card is done before the memory goes.
     pub queue: Queue,
+    pub experts: Experts,
     pub states: States,
     code: Code,
     dense: Dense,
@@ -69,6 +71,7 @@ impl Launcher {
         Ok(Self {
             dense: Dense::load(&queue.stream, manifest, files, footprint.dense_bytes, progress)?,
             queue,
+            experts: Experts::new(card, manifest, footprint, ceiling)?,
             states: States::new(card, manifest, footprint, ceiling)?,
             code,
             memory: Span::new(card, footprint.work(ceiling).end, WORK_GRAIN_BYTES)?,
@@ -82,10 +85,13 @@ impl Launcher {
     pub fn reserve(&mut self, footprint: &Footprint, shares: Shares) -> Result<()> {
         (self.work, self.shares) = (footprint.work(shares), Shares::default());
         self.cursors.clear();
+        let slot_bytes = footprint.caches.slots.bytes(shares.slots);
+        self.experts.memory.shrink(slot_bytes)?;
         self.states.shrink(footprint, shares)?;
         self.memory.shrink(self.work.end)?;
         self.memory.grow(self.work.end)?;
         self.states.grow(footprint, shares)?;
+        self.experts.memory.grow(slot_bytes)?;
         self.shares = shares;
         Ok(())
     }

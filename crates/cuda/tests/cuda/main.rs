@@ -1,7 +1,5 @@
 //! The CUDA back end on the first card. Every test has `cuda` in its path.
 
-#[path = "guesses.rs"]
-mod cuda_guesses;
 #[path = "passes.rs"]
 mod cuda_passes;
 
@@ -40,7 +38,8 @@ mod cuda_with_a_host_cache {
         only = [
             mixtures_do_not_depend_on_the_slots_or_on_what_is_cached,
             a_shrunken_file_is_an_error_until_it_is_whole_again,
-            preloaded_experts_change_nothing
+            preloaded_experts_change_nothing,
+            right_predictions_save_misses_and_none_changes_a_result
         ]
     );
 }

@@ -86,10 +86,10 @@ fn a_card_with_room_completes_its_layers_and_still_counts_their_picks() {
     for position in 0..40 {
         rig.pass(&[run(0, position, 1)]);
     }
-    let (store, mixtures) = (rig.backend.store(), &rig.model.manifest().mixtures);
+    let (index, mixtures) = (rig.backend.index(), &rig.model.manifest().mixtures);
     let picks: usize = mixtures.iter().map(|layer| layer.experts_per_token).sum();
-    let counters = store.counters();
+    let counters = index.counters();
     assert_eq!(counters.hits + counters.misses, 40 * picks as u64);
-    assert!(store.heat().all(|(_, is_cached)| is_cached));
-    assert!(counters.misses < store.slots() as u64, "some came without being picked");
+    assert!(index.heat().all(|(_, is_cached)| is_cached));
+    assert!(counters.misses < index.capacity() as u64, "some came without being picked");
 }

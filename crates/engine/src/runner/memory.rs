@@ -171,43 +171,38 @@ impl Memory {
 
     /// The expert cache's hits and misses so far.
     pub fn counters(&mut self) -> Counters {
-        self.backend.store().counters()
+        self.backend.index().counters()
     }
 
     /// For each expert, layer after layer: how hot it is, and whether it is cached.
     pub fn heat(&mut self) -> impl Iterator<Item = (u16, bool)> {
-        self.backend.store().heat()
+        self.backend.index().heat()
     }
 
     /// Favours the experts that had this heat in an earlier run.
     pub fn recall_heat(&mut self, heat: impl Iterator<Item = u16>) {
-        self.backend.store().recall(heat);
+        self.backend.index().recall(heat);
     }
 
     /// Makes the expert cache follow the governor.
-    pub fn govern(&mut self, backend: &str, idle_release: Option<Duration>) {
+    pub fn govern(&mut self, idle_release: Option<Duration>) {
         let (ration, costs) = (self.arena.ration.clone(), self.arena.costs);
         ration.govern(idle_release);
-        // A processor's pass can take minutes. A GPU's is short, and keeps its own table of the slots.
-        if backend == "cpu" {
-            self.backend.store().limit_by(move || ration.most_slots(&costs));
-        }
+        self.backend.limit_slots(Box::new(move || ration.most_slots(&costs)));
     }
 
     pub fn start_trace(&mut self, path: &Path) -> Result<()> {
-        Ok(self.backend.store().start_trace(path)?)
+        Ok(self.backend.index().start_trace(path)?)
     }
 
     pub fn finish_trace(&mut self) -> Result<()> {
-        Ok(self.backend.store().finish_trace()?)
+        Ok(self.backend.index().finish_trace()?)
     }
 
     /// Reads the hottest experts into the cache's empty slots, for as long as `go_on` says.
     pub fn warm(&mut self, go_on: &dyn Fn() -> bool) -> Result<()> {
         self.reserve(self.demand(1), 1)?;
-        let store = self.backend.store();
-        let mut missing = store.missing_favourites();
-        missing.truncate(store.slots() - store.heat().filter(|&(_, is_cached)| is_cached).count());
+        let mut missing = self.backend.index().missing_favourites();
         for round in missing.chunks_mut(WARMING_EXPERTS) {
             round.sort_unstable();
             for layer in round.chunk_by(|a, b| a.0 == b.0).take_while(|_| go_on()) {

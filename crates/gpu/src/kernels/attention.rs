@@ -5,9 +5,8 @@ use spillway_ops::{Attention, Norm, Picked, Rotation, Rows, State};
 use wgpu::BindGroup;
 
 use super::{MOST_WORKGROUPS, NONE};
-use crate::backend::Launcher;
+use crate::machine::Launcher;
 use crate::shaders::{Shader, Team};
-use crate::state::States;
 use crate::work;
 
 /// Positions for one workgroup, which has a thread for each. It is part of the rounding.
@@ -77,9 +76,9 @@ struct Stored {
 }
 
 impl Launcher<'_> {
-    pub fn attend(&mut self, out: Rows, attention: &Attention, states: &States) {
+    pub fn attend(&mut self, out: Rows, attention: &Attention) {
         let endless = NONE as usize;
-        let (stored, rows_at_once) = match states.shape(attention.state) {
+        let (stored, rows_at_once) = match self.states.shape(attention.state) {
             State::KeyValues { heads: key_heads, head_width: width } => {
                 (Stored { key_heads, width, window: endless, ring: endless }, endless)
             }
@@ -93,7 +92,7 @@ impl Launcher<'_> {
         assert!(attention.causal || out.count <= rows_at_once);
         assert!(attention.picked.is_none() || (attention.causal && stored.ring == endless));
         let end = attention.position + out.count;
-        let state = &states.home(attention.sequence, attention.state, end).group;
+        let state = &self.states.home(attention.sequence, attention.state, end).group;
         for first in (0..out.count).step_by(rows_at_once) {
             let slice = |rows: Rows| rows.slice(first..out.count.min(first + rows_at_once));
             let piece = Attention {

@@ -5,9 +5,8 @@ use spillway_ops::{Convolution, MOST_TENTATIVE_CALL, Rows, State};
 
 use super::THREADS;
 use super::delta::MOST_SERIAL_TOKENS;
-use crate::backend::Launcher;
+use crate::machine::Launcher;
 use crate::shaders::Shader;
-use crate::state::States;
 use crate::work;
 
 #[repr(C)]
@@ -25,11 +24,11 @@ struct Arguments {
 }
 
 impl Launcher<'_> {
-    pub fn convolve(&mut self, out: Rows, convolution: &Convolution, states: &States) {
-        let State::History { rows, width } = states.shape(convolution.state) else {
+    pub fn convolve(&mut self, out: Rows, convolution: &Convolution) {
+        let State::History { rows, width } = self.states.shape(convolution.state) else {
             panic!("a convolution needs a history");
         };
-        let state = Some(&states.home(convolution.sequence, convolution.state, 0).group);
+        let state = Some(&self.states.home(convolution.sequence, convolution.state, 0).group);
         let taps = rows / convolution.dilation + 1;
         let token_work = work::FLOAT * width * taps;
         let at_once = self.stream.at_once(token_work, MOST_TENTATIVE_CALL).min(MOST_SERIAL_TOKENS);

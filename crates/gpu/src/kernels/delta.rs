@@ -5,9 +5,8 @@ use spillway_ops::{
     Activation, DeltaHeads, GatedDelta, HeadPairing, MOST_TENTATIVE_CALL, Rows, State,
 };
 
-use crate::backend::Launcher;
+use crate::machine::Launcher;
 use crate::shaders::Shader;
-use crate::state::States;
 use crate::work;
 
 /// Drivers end a thread that runs too long; lavapipe does after 65,535 turns of its loops.
@@ -43,12 +42,12 @@ struct Arguments {
 }
 
 impl Launcher<'_> {
-    pub fn gated_delta(&mut self, out: Rows, delta: &GatedDelta, states: &States) {
-        let State::Delta(heads) = states.shape(delta.state) else {
+    pub fn gated_delta(&mut self, out: Rows, delta: &GatedDelta) {
+        let State::Delta(heads) = self.states.shape(delta.state) else {
             panic!("the delta rule needs a delta state");
         };
         let DeltaHeads { key_heads, value_heads, value_width, taps, .. } = heads;
-        let state = Some(&states.home(delta.sequence, delta.state, 0).group);
+        let state = Some(&self.states.home(delta.sequence, delta.state, 0).group);
         let dense = &self.footprint.dense;
         let token_work = work::DELTA * heads.matrix_floats();
         let at_once = self.stream.at_once(token_work, MOST_TENTATIVE_CALL).min(MOST_SERIAL_TOKENS);

@@ -6,9 +6,9 @@ use spillway_ops::{Norm, Products, Rows};
 
 use super::NONE;
 use super::product::{self, FEW_TOKENS, FEWEST_TILE_ROWS, Geometry, MOST_PARTS, RUN, TILE};
-use crate::backend::Launcher;
 use crate::decoders::{Decoder, Product, Weights};
-use crate::dense::{Dense, Piece};
+use crate::dense::Piece;
+use crate::machine::Launcher;
 use crate::shaders::Shader;
 use crate::work;
 
@@ -60,20 +60,20 @@ impl Part<'_> {
 }
 
 impl<'a> Launcher<'a> {
-    pub fn products(&mut self, products: &Products, dense: &Dense) {
+    pub fn products(&mut self, products: &Products) {
         let (x, parts) = (products.x, self.parts(products));
         let token_work = parts.iter().map(|part| part.work(x.width)).sum();
         let at_once = self.stream.at_once(token_work, if x.count > FEW_TOKENS { TILE } else { 1 });
         if x.count <= at_once {
-            return self.products_at_once(products, parts, dense);
+            return self.products_at_once(products, parts);
         }
         for first in (0..x.count).step_by(at_once) {
             let some = products.slice(first..x.count.min(first + at_once));
-            self.products_at_once(&some, self.parts(&some), dense);
+            self.products_at_once(&some, self.parts(&some));
         }
     }
 
-    fn products_at_once(&mut self, products: &Products, mut parts: Vec<Part>, dense: &Dense) {
+    fn products_at_once(&mut self, products: &Products, mut parts: Vec<Part>) {
         let Products { x, mut norm, sum, .. } = *products;
         if let Some((source, norm)) = norm.filter(|_| parts.is_empty()) {
             return self.rms_norm(x, source, norm);
@@ -104,7 +104,7 @@ impl<'a> Launcher<'a> {
                 (arguments.gate, arguments.scale) = self.factor(factor, x.count);
             }
             let grid = [if first.tiled { x.count.div_ceil(TILE) } else { x.count }, groups, 1];
-            let bank = Some(&dense.banks[first.piece.bank]);
+            let bank = Some(&self.dense.banks[first.piece.bank]);
             let shader = product::shader(product, first.tiled);
             self.stream.dispatch(shader, bank, &arguments, grid, x.count * token_work);
         }

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use spillway_ops::{Factor, Norm, Rows};
 
 use super::{NONE, THREADS};
-use crate::backend::Launcher;
+use crate::machine::Launcher;
 use crate::shaders::Shader;
 use crate::work;
 

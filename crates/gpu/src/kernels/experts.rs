@@ -4,14 +4,15 @@ use std::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
 use spillway_formats::Matrix;
-use spillway_ops::{Expert, Gating, Mixture, Rows};
-use spillway_store::{Landing, PARTS};
+use spillway_ops::{Expert, Gating, Mixture, Products, Rows};
+use spillway_scheduler::{Mailbox, Prediction};
+use spillway_store::PARTS;
 
 use super::{NONE, THREADS};
-use crate::backend::Launcher;
 use crate::decoders::{Decoder, Product, Weights};
 use crate::dense::PLANE_ALIGNMENT;
-use crate::footprint::{ControlLayout, Footprint};
+use crate::footprint::Footprint;
+use crate::machine::Launcher;
 use crate::shaders::Shader;
 use crate::work;
 
@@ -47,7 +48,7 @@ pub const CONSTANTS: [(&str, usize); 7] = [
 /// A run of jobs in the control buffer, of which those in `bank` are to be done.
 #[derive(Clone, Copy)]
 pub struct Jobs {
-    pub start: usize,
+    pub first: usize,
     pub count: usize,
     pub bank: u32,
 }
@@ -76,7 +77,7 @@ impl Shape {
             offsets.iter().all(|offset| offset.is_multiple_of(PLANE_ALIGNMENT as u64))
         };
         // Experts that are used in place are aligned only as their files align them.
-        let aligned = footprint.landing != Landing::InSlots
+        let aligned = footprint.caches.is_on_card()
             || mixture.experts.iter().flat_map(projections).all(is_aligned);
         let product = |matrix: Matrix| {
             let decoder = Decoder::new(matrix.encoding, aligned);
@@ -127,38 +128,30 @@ struct Arguments {
     scale: f32,
 }
 
-/// A launch of the router's kernel that is still to be made.
-#[derive(Clone, Copy)]
-pub struct Route {
-    pub logits: Rows,
-    arguments: Arguments,
-}
-
 impl Launcher<'_> {
-    /// It will write the picks' experts at `log`, and with a `table` also make a job for each pick.
-    pub fn plan_route(
-        &self,
+    /// With a `table` it also makes a job for each pick. A gate and up of the same tokens, apart
+    /// from the logits, may share the launch.
+    pub fn pick(
+        &mut self,
         shape: &Shape,
+        mailbox: Mailbox,
         logits: Rows,
-        layout: ControlLayout,
-        log: usize,
         table: Option<usize>,
-    ) -> Route {
+        swiglu: Option<[Rows; 2]>,
+    ) {
+        let layout = self.arena.layout;
         assert!(shape.experts <= 1024 && shape.per_token <= shape.experts.min(32));
-        let arguments = Arguments {
-            experts: log as u32,
+        let mut arguments = Arguments {
+            experts: (layout.mail + self.footprint.mailboxes.place(mailbox).start) as u32,
             normalize: u32::from(shape.normalize),
             scales: shape.scales.unwrap_or(NONE),
             table: table.map_or(NONE, |table| table as u32),
             jobs: layout.jobs as u32,
-            ..self.mixture_arguments(shape, logits, shape.experts, layout)
+            ..self.mixture_arguments(shape, logits, shape.experts)
         };
-        Route { logits, arguments }
-    }
-
-    /// A gate and up of the same tokens, apart from the logits, may share the launch.
-    pub fn route(&mut self, route: Route, swiglu: Option<[Rows; 2]>) {
-        let Route { logits, mut arguments } = route;
+        if mailbox.is_prediction {
+            arguments.weights = layout.predicted as u32;
+        }
         if let Some(both @ [gate, _]) = swiglu {
             [arguments.gate, arguments.up] =
                 both.map(|rows| self.arena.address(rows, logits.count, gate.width));
@@ -170,29 +163,44 @@ impl Launcher<'_> {
         self.stream.dispatch(Shader::Route, None, &arguments, grid, work);
     }
 
-    pub fn combine(&mut self, shape: &Shape, residual: Rows, layout: ControlLayout, scale: f32) {
+    /// False if the router does not take `x`. Its rows lie in the working floats.
+    pub fn pick_early(&mut self, shape: &Shape, prediction: Prediction) -> bool {
+        let Prediction { x, norm, router, mailbox } = prediction;
+        if self.footprint.dense.matrices[router.0].0.columns != x.width {
+            return false;
+        }
+        let mut arena = self.arena.clone();
+        let normed = Rows { start: arena.work.start, ..x };
+        let logits = Rows { start: normed.floats().end, count: 1, width: shape.experts };
+        arena.shares.scratch_floats = arena.work.end;
+        let mut launcher = Launcher { stream: self.stream, arena: &arena, ..*self };
+        launcher.products(&Products {
+            x: norm.map_or(x, |_| normed),
+            norm: norm.map(|norm| (x, norm)),
+            outputs: std::array::from_fn(|index| (index == 0).then_some((logits, router))),
+            sum: None,
+        });
+        launcher.pick(shape, mailbox, logits, None, None);
+        true
+    }
+
+    pub fn combine(&mut self, shape: &Shape, residual: Rows, scale: f32) {
         let arguments = Arguments {
             outputs: self.arena.work.start as u32,
             scale,
-            ..self.mixture_arguments(shape, residual, shape.expert.down.rows, layout)
+            ..self.mixture_arguments(shape, residual, shape.expert.down.rows)
         };
         let grid = [residual.width.div_ceil(THREADS), residual.count, 1];
         let work = work::BYTE * 4 * shape.per_token * residual.floats().len();
         self.stream.dispatch(Shader::Combine, None, &arguments, grid, work);
     }
 
-    fn mixture_arguments(
-        &self,
-        shape: &Shape,
-        rows: Rows,
-        width: usize,
-        layout: ControlLayout,
-    ) -> Arguments {
+    fn mixture_arguments(&self, shape: &Shape, rows: Rows, width: usize) -> Arguments {
         Arguments {
             rows: self.arena.address(rows, rows.count, width),
             width: width as u32,
             per_token: shape.per_token as u32,
-            weights: layout.weights as u32,
+            weights: self.arena.layout.weights as u32,
             ..Arguments::zeroed()
         }
     }

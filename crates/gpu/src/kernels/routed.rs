@@ -11,9 +11,8 @@ use wgpu::BindGroup;
 use super::NONE;
 use super::experts::{GATING_CLAMPED, GATING_GELU, GATING_SILU, JOB_WORDS, Jobs, Shape};
 use super::product::{self, FEW_TOKENS, Geometry, RUN, RUN_QUADS, TILE};
-use crate::backend::Launcher;
 use crate::decoders::{Product, Weights};
-use crate::footprint::ControlLayout;
+use crate::machine::Launcher;
 use crate::shaders::Shader;
 use crate::work;
 
@@ -51,37 +50,23 @@ impl Launcher<'_> {
         }
     }
 
-    pub fn run_experts(
-        &mut self,
-        shape: &Shape,
-        x: Rows,
-        layout: ControlLayout,
-        jobs: Jobs,
-        bank: &BindGroup,
-    ) {
+    pub fn run_experts(&mut self, shape: &Shape, x: Rows, jobs: Jobs, bank: &BindGroup) {
         // The gate and the up may share a dispatch.
         let work = 2 * job_work(&shape.expert.gate, x.count > FEW_TOKENS);
         let at_once = self.stream.at_once(work, 1);
-        for first in (0..jobs.count).step_by(at_once) {
-            let (start, count) = (jobs.start + first * JOB_WORDS, at_once.min(jobs.count - first));
-            self.run_experts_at_once(shape, x, layout, Jobs { start, count, ..jobs }, bank);
+        for done in (0..jobs.count).step_by(at_once) {
+            let (first, count) = (jobs.first + done, at_once.min(jobs.count - done));
+            self.run_experts_at_once(shape, x, Jobs { first, count, ..jobs }, bank);
         }
     }
 
-    fn run_experts_at_once(
-        &mut self,
-        shape: &Shape,
-        x: Rows,
-        layout: ControlLayout,
-        jobs: Jobs,
-        bank: &BindGroup,
-    ) {
+    fn run_experts_at_once(&mut self, shape: &Shape, x: Rows, jobs: Jobs, bank: &BindGroup) {
         let Expert { gate, up, down } = &shape.expert;
         let tiled = x.count > FEW_TOKENS;
-        let outputs = self.arena.work.start;
+        let (outputs, layout) = (self.arena.work.start, self.arena.layout);
         let hidden = (outputs + x.count * shape.per_token * down.rows) as u32;
         let common = Arguments {
-            jobs: jobs.start as u32,
+            jobs: (layout.jobs + jobs.first * JOB_WORDS) as u32,
             bank: jobs.bank,
             sorted_picks: layout.sorted_picks as u32,
             gating: NONE,

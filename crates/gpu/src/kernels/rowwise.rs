@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use spillway_ops::{Activation, Rows, Rowwise, VectorId};
 
 use super::{NONE, THREADS};
-use crate::backend::Launcher;
+use crate::machine::Launcher;
 use crate::shaders::Shader;
 use crate::work;
 

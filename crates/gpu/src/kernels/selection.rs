@@ -4,9 +4,8 @@ use bytemuck::{Pod, Zeroable};
 use spillway_ops::{Rows, Selection, State};
 
 use super::THREADS;
-use crate::backend::Launcher;
+use crate::machine::Launcher;
 use crate::shaders::Shader;
-use crate::state::States;
 use crate::work;
 
 #[repr(C)]
@@ -31,14 +30,14 @@ struct Arguments {
 }
 
 impl Launcher<'_> {
-    pub fn select(&mut self, out: Rows, selection: &Selection, states: &States) {
-        let State::Index { width } = states.shape(selection.state) else {
+    pub fn select(&mut self, out: Rows, selection: &Selection) {
+        let State::Index { width } = self.states.shape(selection.state) else {
             panic!("a selection needs an index");
         };
         let (tokens, heads) = (out.count, selection.queries.width / width);
         let (end, angle_floats) = (selection.position + tokens, selection.angles.width);
         assert!(heads <= 16 && width <= 256 && angle_floats <= width && out.width > 0);
-        let state = Some(&states.home(selection.sequence, selection.state, end).group);
+        let state = Some(&self.states.home(selection.sequence, selection.state, end).group);
         let groups = end / selection.group_positions;
         let norms = [selection.query_norm, selection.key_norm];
         let mut arguments = Arguments {

@@ -180,10 +180,10 @@ fn a_layer_that_is_mostly_cached_becomes_resident_and_is_still_counted() {
         }
 
         weights.write_files(0);
-        let before = backend.store().counters();
+        let before = backend.index().counters();
         for (expert, expected) in expected.iter().enumerate().cycle().take(40) {
             assert_eq!(&run_expert(backend.as_mut(), mixture, expert), expected);
         }
-        assert_eq!(backend.store().counters(), Counters { hits: before.hits + 40, ..before });
+        assert_eq!(backend.index().counters(), Counters { hits: before.hits + 40, ..before });
     }
 }

@@ -22,6 +22,14 @@ mod conformance {
     );
 }
 
+mod prefetch {
+    spillway_reference::conformance_tests!(
+        [#[ignore = "needs a GPU adapter"]] super::gpu,
+        quantized_tolerance = 0.0,
+        only = [right_predictions_save_misses_and_none_changes_a_result]
+    );
+}
+
 /// lavapipe takes minutes to compile these shaders, and its own tests have the same decoders.
 mod in_integers_on_a_real_card {
     spillway_reference::conformance_tests!(
@@ -55,15 +63,23 @@ mod in_short_submissions {
 
 /// What a discrete card does, with banks so small that matrices and layers span several.
 mod staged_in_small_banks {
+    use spillway_ops::Device;
+
     spillway_reference::conformance_tests!(
         [#[ignore = "needs a GPU adapter"]]
-        || super::gpu().with_staged_reads().with_bank_limit(BANK_BYTES),
+        || {
+            let mut gpu = super::gpu().with_staged_reads().with_bank_limit(BANK_BYTES);
+            gpu.set_host_slots(11);
+            gpu
+        },
         quantized_tolerance = 0.01,
         only = [
             mixtures_do_not_depend_on_the_slots_or_on_what_is_cached,
             mixtures_match_the_reference_in_any_pieces,
             a_shrunken_file_is_an_error_until_it_is_whole_again,
-            a_pass_dropped_after_routing_leaves_no_trace
+            a_pass_dropped_after_routing_leaves_no_trace,
+            preloaded_experts_change_nothing,
+            right_predictions_save_misses_and_none_changes_a_result
         ]
     );
 

@@ -297,9 +297,9 @@ pub fn preloaded_experts_change_nothing(subject: &Subject) {
     for slots in [rig.costs.minimum_slots, rig.ceiling.slots] {
         rig.reserve_for(case, 0..case.tokens, slots);
         rig.backend.preload(MixtureId(0), &all).unwrap();
-        let misses = rig.backend.store().counters().misses;
+        let misses = rig.backend.index().counters().misses;
         assert_identical(case, "after preloading", &rig.whole(case), &expected);
-        assert!(slots < all.len() || rig.backend.store().counters().misses == misses);
+        assert!(slots < all.len() || rig.backend.index().counters().misses == misses);
     }
 }
 

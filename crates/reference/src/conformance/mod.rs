@@ -3,12 +3,14 @@
 mod behaviours;
 mod extras;
 mod families;
+mod prefetch;
 mod rig;
 mod scenes;
 mod weights;
 
 pub use behaviours::*;
 pub use families::*;
+pub use prefetch::*;
 pub use rig::Subject;
 pub use weights::{Weights, encodings};
 

@@ -1,73 +1,77 @@
 //! One layer's picks, from the request to the last lease.
 
-use super::{Landing, Store};
-use crate::layout::Key;
-use crate::lease::Place;
+use super::Store;
 use crate::{ExpertId, Lease, Result};
+
+/// With this many picks for each expert, a pass needs over nine tenths of them on the stand-in.
+const PICKS_FOR_ALL: usize = 32;
 
 impl Store {
     /// Starts a layer with no picks, abandoning what is left of the last.
     pub fn begin(&mut self, layer: usize) {
         self.heed_limit();
         self.abandon();
-        self.first_key = self.layout.key(layer, 0);
+        self.layer = layer;
         self.wanted.fill(false);
     }
 
-    /// [Begins](Self::begin) a layer and asks for its experts. `picks` holds `per_token` experts for
-    /// each token of the pass, in router order.
+    /// [Begins](Self::begin) a layer, [records](crate::Index::record) its picks and asks for them.
     pub fn request(&mut self, layer: usize, picks: &[ExpertId], per_token: usize) {
-        self.record(layer, picks, per_token);
+        self.begin(layer);
+        self.index.record(layer, picks, per_token);
+        picks.iter().for_each(|&expert| self.wanted[usize::from(expert)] = true);
+        // In the order of the file.
         for expert in 0..self.wanted.len() {
             if self.wanted[expert] {
-                self.demand(self.first_key + expert);
+                self.demand(expert as ExpertId);
             }
         }
         self.start_reads();
-    }
-
-    /// Counts and traces a layer's picks as [`Self::request`] does, but reads nothing. It is for a
-    /// tier that is filled from another, through [`Self::claim`].
-    pub fn note(&mut self, layer: usize, picks: &[ExpertId], per_token: usize) {
-        self.record(layer, picks, per_token);
-        for expert in (0..self.wanted.len()).filter(|&expert| self.wanted[expert]) {
-            match self.cache.slot_of(self.first_key + expert) {
-                Some(_) => self.counters.hits += 1,
-                None => self.counters.misses += 1,
-            }
-        }
     }
 
     /// Adds experts that nobody picked to the current layer. They are leased like the others, but
-    /// not counted or traced.
+    /// not recorded.
     pub fn request_also(&mut self, experts: impl IntoIterator<Item = ExpertId>) {
-        let counters = self.counters;
-        for expert in experts.into_iter().map(usize::from) {
-            if !std::mem::replace(&mut self.wanted[expert], true) {
-                self.demand(self.first_key + expert);
+        for expert in experts {
+            if !std::mem::replace(&mut self.wanted[usize::from(expert)], true) {
+                self.demand(expert);
             }
         }
-        self.counters = counters;
         self.start_reads();
     }
 
-    /// Guesses the next layer's experts, likeliest first. They are read once every demanded read
-    /// has been started. A guess never changes a result. Staged stores ignore guesses.
-    pub fn anticipate(&mut self, layer: usize, experts: impl IntoIterator<Item = ExpertId>) {
-        if self.landing != Landing::InSlots {
-            return;
-        }
+    /// Names experts that a layer may pick, likeliest first. They are read once every read that was
+    /// asked for has started, and until the next layer begins. A prefetch never changes a result.
+    pub fn prefetch(&mut self, layer: usize, experts: impl IntoIterator<Item = ExpertId>) {
         if self.remaining() == 0 {
             self.heed_limit();
         }
         for expert in experts {
-            let key = self.layout.key(layer, expert);
-            match self.cache.slot_of(key) {
-                Some(slot) => self.guessed[slot] = true,
-                None => self.guesses.push_back(key),
+            match self.index.slot_of(layer, expert) {
+                Some(slot) => self.is_prefetched[slot.0] = true,
+                None => self.prefetches.push_back((layer, expert)),
             }
         }
         self.start_reads();
+    }
+
+    /// Prefetches a whole layer if so many `picks` will need nearly all of it, and says so.
+    pub fn prefetch_all_for(&mut self, layer: usize, picks: usize) -> bool {
+        let experts = self.index.layout().experts_in(layer);
+        let needs_all = picks >= PICKS_FOR_ALL * experts;
+        if needs_all {
+            self.prefetch(layer, 0..experts as ExpertId);
+        }
+        needs_all
+    }
+
+    /// Prefetches the first of `likely` that the cache lacks. One read is over before a token
+    /// mixer is, so the layer's own do not wait for it. Two or more measured slower.
+    pub fn prefetch_likeliest(&mut self, layer: usize, likely: &[ExpertId]) {
+        let is_absent = |&expert| self.index.slot_of(layer, expert).is_none();
+        if let Some(first) = likely.iter().position(is_absent) {
+            self.prefetch(layer, likely[..=first].iter().copied());
+        }
     }
 
     /// Notes the reads that have ended and starts more. Call it often while reads are queued.
@@ -80,7 +84,10 @@ impl Store {
 
     /// How many of the layer's experts have not been leased yet.
     pub fn remaining(&self) -> usize {
-        self.unread.len() + self.ready.len() + self.in_flight(|flight| flight.demanded)
+        self.unread.len()
+            + self.awaited.len()
+            + self.ready.len()
+            + usize::from(self.error.is_some())
     }
 
     /// An expert that is ready as of the last [`Self::poll`]: hits first, then misses as they land.
@@ -88,15 +95,15 @@ impl Store {
         if let Some(error) = self.error.take() {
             self.abandon();
             // The other reads may have met the same fault, and a retry must not inherit them.
-            self.settle();
+            self.finish_reads();
             return Err(error);
         }
-        Ok(self.ready.pop_front().map(|(key, place)| Lease {
-            buffers: self.buffers.clone(),
-            place,
-            expert: (key - self.first_key) as ExpertId,
-            offsets: self.layout.placement(key).offsets,
-            lengths: self.layout.parts(key).map(|part| part.bytes),
+        let layout = self.index.layout();
+        Ok(self.ready.pop_front().map(|(expert, slot)| {
+            let key = layout.key(self.layer, expert);
+            let (offsets, parts) = (layout.placement(key).offsets, layout.parts(key));
+            let lengths = parts.map(|part| part.bytes);
+            Lease { memory: self.memory.clone(), slot, expert, offsets, lengths }
         }))
     }
 
@@ -115,43 +122,25 @@ impl Store {
         }
     }
 
-    fn record(&mut self, layer: usize, picks: &[ExpertId], per_token: usize) {
-        self.begin(layer);
-        self.cache.record(self.layout.keys(layer), picks, per_token);
-        if let Some(recorder) = &mut self.recorder {
-            recorder.record(layer, picks, per_token);
-        }
-        picks.iter().for_each(|&expert| self.wanted[usize::from(expert)] = true);
-    }
-
-    fn demand(&mut self, key: Key) {
-        let Some(slot) = self.cache.slot_of(key) else {
-            self.counters.misses += 1;
-            return self.unread.push_back(key);
-        };
-        self.counters.hits += 1;
-        if let Some(flight) = self.flights.iter_mut().flatten().find(|flight| flight.key == key) {
-            flight.demanded = true;
-        } else {
-            let place = Place { slot, buffer: (self.landing == Landing::InSlots).then_some(slot) };
-            self.buffers.pin(place);
-            self.ready.push_back((key, place));
+    fn demand(&mut self, expert: ExpertId) {
+        let key = self.index.layout().key(self.layer, expert);
+        match self.index.slot_of(self.layer, expert) {
+            None => self.unread.push_back(expert),
+            Some(_) if self.reader.in_flight().any(|other| other == key) => self.awaited.push(key),
+            Some(slot) => {
+                self.memory.hold(slot);
+                self.ready.push_back((expert, slot));
+            }
         }
     }
 
-    /// Forgets the current layer and the guesses. Reads that have started run on.
+    /// Forgets the current layer and the prefetches. Reads that have started run on.
     pub(super) fn abandon(&mut self) {
         self.unread.clear();
-        self.guesses.clear();
-        self.guessed.fill(false);
-        self.flights.iter_mut().flatten().for_each(|flight| flight.demanded = false);
-        // A staged expert that nobody takes never reaches its slot.
-        if self.landing != Landing::InSlots {
-            self.settle();
-        }
-        while let Some((_, place)) = self.ready.pop_front() {
-            self.discard(place);
-        }
+        self.awaited.clear();
+        self.ready.drain(..).for_each(|(_, slot)| self.memory.release(slot));
+        self.prefetches.clear();
+        self.is_prefetched.fill(false);
         self.error = None;
     }
 }

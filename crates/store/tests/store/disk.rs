@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use spillway_formats::{Extent, FileId};
-use spillway_store::{Access, ExpertId, FileSet, Files, Landing, Layout, PARTS, Store};
+use spillway_store::{Access, ExpertId, FileSet, Files, Layout, PARTS, Store};
 use tempfile::TempDir;
 
 pub const LAYERS: usize = 3;
@@ -57,18 +57,13 @@ impl Disk {
         FileSet::open(&self.paths(), access).unwrap()
     }
 
-    pub fn store(&self, access: Access, landing: Landing, slots: usize) -> Store {
-        self.store_on(Files::new(self.open(access)).unwrap(), landing, slots)
+    pub fn store(&self, access: Access, slots: usize) -> Store {
+        self.store_on(Files::new(self.open(access)).unwrap(), slots)
     }
 
-    pub fn store_on(&self, files: Files, landing: Landing, slots: usize) -> Store {
-        let mut store = Store::new(
-            Arc::new(files),
-            Layout::new(self.experts.clone()),
-            LAYERS * EXPERTS,
-            landing,
-        )
-        .unwrap();
+    pub fn store_on(&self, files: Files, slots: usize) -> Store {
+        let layout = Layout::new(self.experts.clone());
+        let mut store = Store::new(&Arc::new(files), layout, 3, LAYERS * EXPERTS).unwrap();
         store.resize(slots);
         store
     }

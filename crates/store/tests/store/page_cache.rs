@@ -1,6 +1,5 @@
 //! Reads leave nothing in the page cache, even where the file system uses it unasked.
 
-use std::collections::HashMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -8,7 +7,7 @@ use std::sync::Arc;
 
 use rustix::fs::{Advice, fadvise};
 use spillway_formats::{Extent, FileId};
-use spillway_store::{Access, ExpertId, Files, Landing, Layout, Store};
+use spillway_store::{Access, ExpertId, Files, Layout, Store};
 
 use crate::disk::{Disk, EXPERTS, LAYERS};
 use crate::streaming::check_layer;
@@ -39,7 +38,7 @@ fn reads_leave_no_page_cache() {
     let disk = Disk::new();
     for access in [Access::Direct, Access::Mixed, Access::Buffered] {
         evict(&disk.paths());
-        let mut store = disk.store(access, Landing::InSlots, 1);
+        let mut store = disk.store(access, 1);
         // As a file system would that buffers these reads.
         if access == Access::Mixed {
             disk.paths().iter().for_each(|path| _ = fs::read(path).unwrap());
@@ -47,7 +46,7 @@ fn reads_leave_no_page_cache() {
         }
         let all = Vec::from_iter(0..EXPERTS as ExpertId);
         for layer in 0..LAYERS {
-            check_layer(&disk, &mut store, &mut HashMap::new(), layer, &all).unwrap();
+            check_layer(&disk, &mut store, layer, &all).unwrap();
         }
         assert_eq!(cached_bytes(&disk.paths()), 0, "{access:?}");
     }
@@ -88,13 +87,13 @@ fn reads_of_compressed_extents_on_btrfs_leave_no_page_cache() {
     let files = Arc::new(Files::open(&paths).unwrap());
     files.read(extent(23), &mut vec![0; EXPERT_BYTES]).unwrap();
     let layout = Layout::new([(0..23).map(parts)]);
-    let mut store = Store::new(files, layout, 23, Landing::InSlots).unwrap();
+    let mut store = Store::new(&files, layout, 1, 23).unwrap();
     store.resize(23);
     store.request(0, &Vec::from_iter(0..23), 23);
     for _ in 0..23 {
         let lease = store.wait().unwrap().unwrap();
         let start = usize::from(lease.expert()) * STRIDE_BYTES;
-        assert!(lease.parts().unwrap()[0] == &bytes[start..][..EXPERT_BYTES]);
+        assert!(lease.parts()[0] == &bytes[start..][..EXPERT_BYTES]);
     }
     // The last pages of an extent can still be locked when a read returns. Undropped, 9 MB stay.
     assert!(cached_bytes(&paths) < 1 << 20, "{}", cached_bytes(&paths));

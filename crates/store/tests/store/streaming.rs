@@ -1,28 +1,18 @@
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use spillway_store::{Access, Counters, Error, ExpertId, Files, Landing, Result, Store};
+use spillway_store::{Access, Counters, Error, ExpertId, Files, Result, Store};
 
 use crate::disk::{Disk, EXPERTS, LAYERS, picks};
 
 const ACCESSES: [Access; 3] = [Access::Direct, Access::Mixed, Access::Buffered];
 
-/// Takes a layer's experts as a back end would. `slots` plays the memory of a device.
-pub fn check_layer(
-    disk: &Disk,
-    store: &mut Store,
-    slots: &mut HashMap<usize, Vec<u8>>,
-    layer: usize,
-    picks: &[ExpertId],
-) -> Result<()> {
+/// Takes a layer's experts as a back end would.
+pub fn check_layer(disk: &Disk, store: &mut Store, layer: usize, picks: &[ExpertId]) -> Result<()> {
     store.request(layer, picks, picks.len());
     let mut leased = Vec::new();
     while let Some(lease) = store.wait()? {
-        if let Some(parts) = lease.parts() {
-            slots.insert(lease.slot().0, parts.concat());
-        }
-        assert!(slots[&lease.slot().0] == disk.bytes(layer, lease.expert()));
+        assert!(lease.parts().concat() == disk.bytes(layer, lease.expert()));
         leased.push(lease.expert());
     }
     assert!(leased.len() == picks.len() && picks.iter().all(|pick| leased.contains(pick)));
@@ -33,18 +23,16 @@ pub fn check_layer(
 fn every_lease_has_its_experts_bytes_whatever_else_happens() {
     let (disk, mut random) = (Disk::new(), fastrand::Rng::with_seed(1));
     for access in ACCESSES {
-        for landing in [Landing::InSlots, Landing::Staged { buffers: 2 }] {
-            let (mut store, mut slots) = (disk.store(access, landing, 1), HashMap::new());
-            for _ in 0..400 {
-                let (layer, count) = (random.usize(..LAYERS), random.usize(1..=EXPERTS));
-                let picks = picks(&mut random, count);
-                match random.u8(..10) {
-                    0 => store.resize(random.usize(1..=LAYERS * EXPERTS)),
-                    1 => store.request(layer, &picks, count),
-                    2 | 3 => store.anticipate(layer, picks),
-                    4 => store.fresh_memory(count).fill(0xee),
-                    _ => check_layer(&disk, &mut store, &mut slots, layer, &picks).unwrap(),
-                }
+        let mut store = disk.store(access, 1);
+        for _ in 0..400 {
+            let (layer, count) = (random.usize(..LAYERS), random.usize(1..=EXPERTS));
+            let picks = picks(&mut random, count);
+            match random.u8(..10) {
+                0 => store.resize(random.usize(1..=LAYERS * EXPERTS)),
+                1 => store.request(layer, &picks, count),
+                2 | 3 => store.prefetch(layer, picks),
+                4 => store.fresh_memory(layer, count).fill(0xee),
+                _ => check_layer(&disk, &mut store, layer, &picks).unwrap(),
             }
         }
     }
@@ -52,18 +40,18 @@ fn every_lease_has_its_experts_bytes_whatever_else_happens() {
 
 #[test]
 fn a_limit_cuts_the_slots_at_the_next_layer_and_gives_them_back() {
-    let (disk, mut random, mut slots) = (Disk::new(), fastrand::Rng::with_seed(2), HashMap::new());
-    let mut store = disk.store(Access::Direct, Landing::InSlots, 20);
+    let (disk, mut random) = (Disk::new(), fastrand::Rng::with_seed(2));
+    let mut store = disk.store(Access::Direct, 20);
     let limit = Arc::new(AtomicUsize::new(0));
     let seen = limit.clone();
-    store.limit_by(move || seen.load(Ordering::Relaxed));
+    store.limit_by(Box::new(move || seen.load(Ordering::Relaxed)));
     for step in 0..100 {
         let (layer, allowed) = (step % LAYERS, random.usize(1..30));
         limit.store(random.usize(1..30), Ordering::Relaxed);
-        store.anticipate(layer, picks(&mut random, 4));
+        store.prefetch(layer, picks(&mut random, 4));
         limit.store(allowed, Ordering::Relaxed);
-        check_layer(&disk, &mut store, &mut slots, layer, &picks(&mut random, 6)).unwrap();
-        assert_eq!(store.slots(), allowed.min(20));
+        check_layer(&disk, &mut store, layer, &picks(&mut random, 6)).unwrap();
+        assert_eq!(store.index().capacity(), allowed.min(20));
     }
 }
 
@@ -71,13 +59,13 @@ fn a_limit_cuts_the_slots_at_the_next_layer_and_gives_them_back() {
 fn reads_go_to_every_copy_and_a_fault_names_the_one_that_has_it() {
     let all: Vec<_> = (0..EXPERTS as ExpertId).collect();
     for broken in 0..2 {
-        let (disks, mut slots) = ([Disk::new(), Disk::new()], HashMap::new());
+        let disks = [Disk::new(), Disk::new()];
         let mut files = Files::open(&disks[0].paths()).unwrap();
         files.add_copy(disks[1].open(Access::Direct));
-        let mut store = disks[0].store_on(files, Landing::InSlots, 4);
-        check_layer(&disks[0], &mut store, &mut slots, 0, &all).unwrap();
+        let mut store = disks[0].store_on(files, 4);
+        check_layer(&disks[0], &mut store, 0, &all).unwrap();
         disks[broken].paths().iter().for_each(|path| std::fs::write(path, "").unwrap());
-        let error = check_layer(&disks[0], &mut store, &mut slots, 1, &all).unwrap_err();
+        let error = check_layer(&disks[0], &mut store, 1, &all).unwrap_err();
         assert!(
             matches!(error, Error::Shrunk { path, .. } if disks[broken].paths().contains(&path))
         );
@@ -87,36 +75,36 @@ fn reads_go_to_every_copy_and_a_fault_names_the_one_that_has_it() {
 #[test]
 fn a_leased_slot_is_not_evicted() {
     let disk = Disk::new();
-    let mut store = disk.store(Access::Direct, Landing::InSlots, 1);
+    let mut store = disk.store(Access::Direct, 1);
     store.request(0, &[1, 2], 2);
     let first = store.wait().unwrap().unwrap();
     assert!(store.wait().unwrap().is_none() && store.remaining() == 1);
-    assert!(first.parts().unwrap().concat() == disk.bytes(0, 1));
+    assert!(first.parts().concat() == disk.bytes(0, 1));
     drop(first);
     assert_eq!(store.wait().unwrap().unwrap().expert(), 2);
 }
 
 #[test]
-fn only_an_expert_that_is_neither_cached_nor_guessed_is_a_miss() {
-    let (disk, mut slots) = (Disk::new(), HashMap::new());
-    let mut store = disk.store(Access::Direct, Landing::InSlots, 8);
-    store.anticipate(0, [1, 5]);
-    assert!(store.slot_of(0, 1).is_some());
-    (0..2).for_each(|_| check_layer(&disk, &mut store, &mut slots, 0, &[1, 2]).unwrap());
-    assert_eq!(store.counters(), Counters { hits: 3, misses: 1 });
+fn only_an_expert_that_is_neither_cached_nor_prefetched_is_a_miss() {
+    let disk = Disk::new();
+    let mut store = disk.store(Access::Direct, 8);
+    store.prefetch(0, [1, 5]);
+    assert!(store.index().slot_of(0, 1).is_some());
+    (0..2).for_each(|_| check_layer(&disk, &mut store, 0, &[1, 2]).unwrap());
+    assert_eq!(store.index().counters(), Counters { hits: 3, misses: 1 });
 }
 
 #[test]
 fn a_file_that_shrinks_is_an_error_and_leaves_nothing_wrong_in_the_cache() {
     let all: Vec<_> = (0..EXPERTS as ExpertId).collect();
     for access in ACCESSES {
-        let (disk, mut slots) = (Disk::new(), HashMap::new());
-        let mut store = disk.store(access, Landing::InSlots, LAYERS * EXPERTS);
+        let disk = Disk::new();
+        let mut store = disk.store(access, LAYERS * EXPERTS);
         let file = std::fs::File::options().write(true).open(&disk.paths()[1]).unwrap();
         file.set_len(disk.contents[1].len() as u64 * 9 / 10).unwrap();
-        let error = check_layer(&disk, &mut store, &mut slots, LAYERS - 1, &all).unwrap_err();
+        let error = check_layer(&disk, &mut store, LAYERS - 1, &all).unwrap_err();
         assert!(matches!(error, Error::Shrunk { .. }), "{error}");
         disk.write();
-        check_layer(&disk, &mut store, &mut slots, LAYERS - 1, &all).unwrap();
+        check_layer(&disk, &mut store, LAYERS - 1, &all).unwrap();
     }
 }

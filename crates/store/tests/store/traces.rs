@@ -1,24 +1,31 @@
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use spillway_store::{Access, Landing, Policy, Trace};
+use spillway_formats::Extent;
+use spillway_store::{Access, Files, Layout, PARTS, Policy, Store, Trace};
 
-use crate::disk::{Disk, LAYERS, picks};
+use crate::disk::{Disk, EXPERTS, LAYERS, picks};
 
 const SLOTS: usize = 10;
 
 /// Decodes random picks, and returns the trace's path and the misses that the store had.
 fn record(disk: &Disk, tokens: usize) -> (PathBuf, u64) {
     let (path, mut random) = (disk.folder.path().join("trace"), fastrand::Rng::with_seed(2));
-    let mut store = disk.store(Access::Direct, Landing::InSlots, SLOTS);
-    store.start_trace(&path).unwrap();
+    // A replay has slots of one size.
+    let mut parts = [Extent::default(); PARTS];
+    parts[0].bytes = 100;
+    let (files, layout) = (Files::open(&disk.paths()), Layout::new([[parts; EXPERTS]; LAYERS]));
+    let mut store = Store::new(&Arc::new(files.unwrap()), layout, 1, SLOTS).unwrap();
+    store.resize(SLOTS);
+    store.index_mut().start_trace(&path).unwrap();
     for step in 0..tokens * LAYERS {
         let mut picks = picks(&mut random, 3);
         picks.sort_unstable();
         store.request(step % LAYERS, &picks, 3);
         while store.wait().unwrap().is_some() {}
     }
-    store.finish_trace().unwrap();
-    (path, store.counters().misses)
+    store.index_mut().finish_trace().unwrap();
+    (path, store.index().counters().misses)
 }
 
 #[test]
@@ -68,7 +75,7 @@ fn a_damaged_trace_is_refused_or_replayed_without_a_panic() {
 #[test]
 fn a_trace_never_replaces_another_kind_of_file() {
     let disk = Disk::new();
-    let mut store = disk.store(Access::Direct, Landing::InSlots, 1);
-    assert!(store.start_trace(&disk.paths()[0]).is_err());
+    let mut store = disk.store(Access::Direct, 1);
+    assert!(store.index_mut().start_trace(&disk.paths()[0]).is_err());
     assert!(std::fs::read(&disk.paths()[0]).unwrap() == disk.contents[0]);
 }

@@ -1,11 +1,11 @@
 //! Whether it pays to fetch a decoded token's likely experts before they are picked.
 //!
 //! That depends on the disk or the bus: one that idles gains, and one that is held to so many bytes
-//! a second loses by every wrong guess. So both ways are timed, and the faster is kept.
+//! a second loses by every wrong prediction. So both ways are timed, and the faster is kept.
 
 use std::time::{Duration, Instant};
 
-/// Under this many misses a layer, running the router twice costs more than guesses can save.
+/// Under this many misses a layer, running the router twice costs more than prefetches can save.
 const WORTHWHILE_MISSES: f64 = 0.2;
 
 /// Each way runs for so many tokens in a row, so that a rationed disk charges the right one.
@@ -20,7 +20,7 @@ const TRIAL_WEIGHT: f64 = 0.25;
 /// Which of two ways is faster, from rounds that follow each other.
 #[derive(Default)]
 struct Trial {
-    /// The logarithm of how many times faster guessing is.
+    /// The logarithm of how many times faster prefetching is.
     advantage: f64,
     tokens: u32,
     /// The time of this round so far, and the last round's way and time.
@@ -30,13 +30,13 @@ struct Trial {
 }
 
 impl Trial {
-    fn guesses(&self) -> bool {
+    fn prefetches(&self) -> bool {
         let is_trial = self.tokens / ROUND_TOKENS % ROUNDS_FOR_A_TRIAL == 1;
         self.is_losing == is_trial
     }
 
     fn add_token(&mut self, time: Duration) {
-        let guessed = self.guesses();
+        let prefetched = self.prefetches();
         self.spent += time;
         self.tokens = self.tokens.wrapping_add(1);
         if !self.tokens.is_multiple_of(ROUND_TOKENS) {
@@ -44,11 +44,11 @@ impl Trial {
         }
         let spent = std::mem::take(&mut self.spent).max(Duration::from_nanos(1));
         if let Some((_, other)) =
-            self.last.replace((guessed, spent)).filter(|last| last.0 != guessed)
+            self.last.replace((prefetched, spent)).filter(|last| last.0 != prefetched)
         {
             // A stall of the whole machine is no evidence.
             let faster = other.div_duration_f64(spent).ln().clamp(-0.5, 0.5);
-            let advantage = if guessed { faster } else { -faster };
+            let advantage = if prefetched { faster } else { -faster };
             self.advantage += TRIAL_WEIGHT * (advantage - self.advantage);
         }
         // The rounds before and after a trial both count, so a steady drift cancels.
@@ -59,35 +59,41 @@ impl Trial {
 }
 
 #[derive(Default)]
-pub struct Lookahead {
+pub struct PrefetchTrial {
     trial: Trial,
     /// When the token that is being decoded began, if one is.
     token_start: Option<Instant>,
-    /// The count of reads then, and the average for a layer.
+    /// The count of reads then, the layers that could prefetch since, and the average for a layer.
     reads_before: u64,
+    layers: u32,
     reads_per_layer: f64,
 }
 
-impl Lookahead {
-    /// Called before the first layer of a pass, with the count of experts read so far.
+impl PrefetchTrial {
+    /// `reads` is the count of experts fetched so far.
     pub fn begin_pass(&mut self, reads: u64, tokens: usize) {
-        (self.token_start, self.reads_before) = ((tokens == 1).then(Instant::now), reads);
+        self.token_start = (tokens == 1).then(Instant::now);
+        (self.reads_before, self.layers) = (reads, 0);
     }
 
-    /// Called after the last.
-    pub fn end_pass(&mut self, reads: u64, layers: usize) {
-        let Some(start) = self.token_start.take() else { return };
+    /// Counts a layer that could prefetch. A pass without one, like a draft's, is not timed.
+    pub fn add_layer(&mut self) {
+        self.layers += 1;
+    }
+
+    pub fn end_pass(&mut self, reads: u64) {
+        let Some(start) = self.token_start.take().filter(|_| self.layers > 0) else { return };
         if self.reads_per_layer >= WORTHWHILE_MISSES {
             self.trial.add_token(start.elapsed());
         }
-        let reads = (reads - self.reads_before) as f64 / layers as f64;
+        let reads = (reads - self.reads_before) as f64 / f64::from(self.layers);
         self.reads_per_layer += (reads - self.reads_per_layer) / f64::from(ROUND_TOKENS);
     }
 
     pub fn is_on(&self) -> bool {
         self.token_start.is_some()
             && self.reads_per_layer >= WORTHWHILE_MISSES
-            && self.trial.guesses()
+            && self.trial.prefetches()
     }
 }
 
@@ -95,23 +101,23 @@ impl Lookahead {
 mod tests {
     use super::*;
 
-    /// The share of 640 tokens that guess, if guessing takes so many times as long.
-    fn share_guessed(trial: &mut Trial, cost: f64) -> f64 {
-        let guessed = (0..640_u32).filter(|token| {
-            let (guesses, noise) = (trial.guesses(), f64::from(token * 7919 % 23) / 50.0);
+    /// The share of 640 tokens that prefetch, if prefetching takes so many times as long.
+    fn share_prefetched(trial: &mut Trial, cost: f64) -> f64 {
+        let prefetched = (0..640_u32).filter(|token| {
+            let (prefetches, noise) = (trial.prefetches(), f64::from(token * 7919 % 23) / 50.0);
             trial.add_token(Duration::from_secs_f64(
-                (1.0 + noise) * if guesses { cost } else { 1.0 },
+                (1.0 + noise) * if prefetches { cost } else { 1.0 },
             ));
-            guesses
+            prefetches
         });
-        guessed.count() as f64 / 640.0
+        prefetched.count() as f64 / 640.0
     }
 
     #[test]
-    fn guessing_stops_where_it_loses_and_returns_where_it_wins() {
+    fn prefetching_stops_where_it_loses_and_returns_where_it_wins() {
         let mut trial = Trial::default();
-        assert!(share_guessed(&mut trial, 1.15) < 0.25);
-        assert!(share_guessed(&mut trial, 0.85) > 0.75);
-        assert!(share_guessed(&mut trial, 1.15) < 0.25);
+        assert!(share_prefetched(&mut trial, 1.15) < 0.25);
+        assert!(share_prefetched(&mut trial, 0.85) > 0.75);
+        assert!(share_prefetched(&mut trial, 1.15) < 0.25);
     }
 }

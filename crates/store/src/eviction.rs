@@ -21,8 +21,8 @@ fn aged([fast, slow]: [u32; 2]) -> [u32; 2] {
     [((u64::from(fast) * KEPT[0]) >> 16) as u32, ((u64::from(slow) * KEPT[1]) >> 16) as u32]
 }
 
-/// One pool of slots for all layers. Counts outlive eviction, so a returning expert keeps its rank.
-pub(crate) struct Cache {
+/// Counts outlive eviction, so a returning expert keeps its rank.
+pub(crate) struct Ranking {
     counts: Vec<[u32; 2]>,
     slot_of: Vec<Option<u32>>,
     key_in: Vec<Option<u32>>,
@@ -30,16 +30,16 @@ pub(crate) struct Cache {
     ranks: Vec<u32>,
 }
 
-impl Cache {
+impl Ranking {
     pub fn new(keys: usize, slots: usize) -> Self {
-        let mut cache = Self {
+        let mut ranking = Self {
             counts: vec![[0; 2]; keys],
             slot_of: vec![None; keys],
             key_in: Vec::with_capacity(keys),
             ranks: Vec::with_capacity(keys),
         };
-        cache.resize(slots);
-        cache
+        ranking.resize(slots);
+        ranking
     }
 
     pub fn slots(&self) -> usize {
@@ -75,10 +75,17 @@ impl Cache {
         let mut best = (u32::MAX, None);
         for (slot, &rank) in self.ranks.iter().enumerate() {
             if rank < best.0 && usable(slot) {
+                if rank == 0 {
+                    return Some(slot);
+                }
                 best = (rank, Some(slot));
             }
         }
         best.1
+    }
+
+    pub fn is_empty(&self, slot: usize) -> bool {
+        self.key_in[slot].is_none()
     }
 
     pub fn assign(&mut self, slot: usize, key: Key) {
@@ -137,10 +144,10 @@ mod tests {
 
     /// The expert that goes first out of a cache of experts 0 and 1, after runs of uses.
     fn victim_after(runs: &[(ExpertId, usize)]) -> usize {
-        let mut cache = Cache::new(3, 2);
-        (0..2).for_each(|slot| cache.assign(slot, slot));
-        runs.iter().for_each(|&(expert, tokens)| cache.record(0..3, &vec![expert; tokens], 1));
-        cache.victim(|_| true).unwrap()
+        let mut ranking = Ranking::new(3, 2);
+        (0..2).for_each(|slot| ranking.assign(slot, slot));
+        runs.iter().for_each(|&(expert, tokens)| ranking.record(0..3, &vec![expert; tokens], 1));
+        ranking.victim(|_| true).unwrap()
     }
 
     #[test]
@@ -157,7 +164,7 @@ mod tests {
 
     #[test]
     fn recalled_heat_names_the_same_favourites() {
-        let (mut first, mut second) = (Cache::new(5, 2), Cache::new(5, 2));
+        let (mut first, mut second) = (Ranking::new(5, 2), Ranking::new(5, 2));
         first.record(0..5, &[3, 3, 3, 1, 1, 4], 1);
         assert!(second.missing_favourites().is_empty());
         second.recall(first.heat());
@@ -168,10 +175,10 @@ mod tests {
 
     #[test]
     fn an_empty_slot_is_filled_first_and_an_unusable_one_never() {
-        let mut cache = Cache::new(3, 3);
-        cache.assign(0, 0);
-        assert_eq!(cache.victim(|_| true), Some(1));
-        assert_eq!(cache.victim(|slot| slot == 0), Some(0));
-        assert_eq!(cache.victim(|_| false), None);
+        let mut ranking = Ranking::new(3, 3);
+        ranking.assign(0, 0);
+        assert_eq!(ranking.victim(|_| true), Some(1));
+        assert_eq!(ranking.victim(|slot| slot == 0), Some(0));
+        assert_eq!(ranking.victim(|_| false), None);
     }
 }

@@ -1,0 +1,218 @@
+//! The card as the expert scheduler sees it.
+//!
+//! With few tokens, the router's kernel looks its picks up in a table of slots, and the hits run
+//! without the host. Copies have a stream of their own.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use spillway_ops::{Error, Manifest, Result, Rows, SharedExpert, Shares};
+use spillway_scheduler::{
+    ExpertDevice, Fence, Mailbox, Meanwhile, Prediction, Queue, Scheduler, Wave,
+};
+use spillway_store::{ExpertId, Index, SlotId, Slots};
+
+use crate::driver::{Address, Card, Marks, Pinned, Pinning, Span, Stream};
+use crate::footprint::{Footprint, SLOT_GRAIN_BYTES};
+use crate::kernels::experts::{FEW_JOB_ROWS, Job, MOST_JOBS, Shape};
+use crate::kernels::product::MATMUL_TOKENS;
+use crate::kernels::{FEW_TOKENS, Launcher};
+use crate::mail::Mail;
+
+/// Layers that need no host are submitted in runs of about this many launches, so that the card
+/// starts on a token while the host is still recording it.
+const RUN_LAUNCHES: usize = 48;
+
+pub struct Experts {
+    // In this order: the copies end, and the pages are unpinned, before any memory goes.
+    copies: Stream,
+    pinnings: Vec<Pinning>,
+    /// In the work's stream, and in that of the copies.
+    marks: [Marks; 2],
+    pub memory: Span,
+    slots: Slots,
+    pub shapes: Vec<Shape>,
+    /// For each layer and expert, the two halves of its slot's address, or zeros.
+    tables: Pinned,
+    table_words: usize,
+    pub mail: Mail,
+    /// The layer that was routed last.
+    routed: usize,
+    jobs: Vec<Job>,
+}
+
+impl Experts {
+    pub fn new(
+        card: &Arc<Card>,
+        manifest: &Manifest,
+        Footprint { caches, mailboxes, .. }: &Footprint,
+        ceiling: Shares,
+    ) -> Result<Self> {
+        let shape = |(layer, mixture)| Shape::new(mixture, caches.offsets(layer, 0));
+        let table_words = 2 * caches.layout.layer_experts();
+        Ok(Self {
+            copies: Stream::new(card)?,
+            pinnings: Vec::new(),
+            marks: [Marks::new(card)?, Marks::new(card)?],
+            memory: Span::new(card, caches.slots.bytes(ceiling.slots), SLOT_GRAIN_BYTES)?,
+            slots: caches.slots.clone(),
+            shapes: manifest.mixtures.iter().enumerate().map(shape).collect(),
+            tables: Pinned::new(card, caches.layout.layers() * table_words)?,
+            table_words,
+            mail: Mail::new(card, *mailboxes, ceiling.tokens)?,
+            routed: 0,
+            jobs: Vec::with_capacity(MOST_JOBS),
+        })
+    }
+
+    pub fn table(&self, layer: usize) -> Address {
+        self.tables.at(layer * self.table_words)
+    }
+
+    fn address(&self, slot: SlotId) -> Address {
+        self.memory.at(self.slots.range(slot).start)
+    }
+
+    fn write_table(&self, index: &Index, layer: usize) {
+        let entries = self.tables.shared()[layer * self.table_words..].chunks_exact(2);
+        for (slot, entry) in index.slots_of(layer).zip(entries) {
+            let address = slot.map_or(0, |slot| self.address(slot));
+            entry[0].store(address as u32, Relaxed);
+            entry[1].store((address >> 32) as u32, Relaxed);
+        }
+    }
+}
+
+impl Launcher {
+    pub fn route(
+        &mut self,
+        scheduler: &mut Scheduler,
+        (layer, logits): (usize, Rows),
+        swiglu: Option<[Rows; 2]>,
+    ) {
+        let (mailbox, _) = scheduler.route::<Self>(layer, logits.count);
+        if logits.count <= FEW_TOKENS {
+            self.experts.write_table(scheduler.index(), layer);
+        }
+        self.experts.routed = layer;
+        self.pick(mailbox, logits, swiglu);
+    }
+
+    pub fn mix(
+        &mut self,
+        scheduler: &mut Scheduler,
+        (residual, x, scale): (Rows, Rows, f32),
+        shared: SharedExpert,
+    ) -> Result<()> {
+        let layer = self.experts.routed;
+        let shape = self.experts.shapes[layer];
+        self.start_experts(&shape, x, self.experts.table(layer), shared.down);
+        scheduler.mix(self, x)?;
+        self.combine(&shape, residual, scale, shared.gated);
+        if x.count > FEW_TOKENS || self.queue.pending() >= RUN_LAUNCHES {
+            self.submit(x.count);
+        }
+        self.queue.check()
+    }
+}
+
+impl ExpertDevice for Launcher {
+    const FEW_TOKENS: usize = FEW_TOKENS;
+    const RUNS_HITS: bool = true;
+    /// Enough for a long chunk's wave to fill a large card, and few enough to start early.
+    const WAVE_EXPERTS: usize = 16;
+
+    fn predict(&mut self, prediction: Prediction) -> bool {
+        self.pick_early(prediction)
+    }
+
+    fn send_picks(&mut self, tokens: usize) -> Result<()> {
+        self.submit(tokens);
+        self.queue.check()
+    }
+
+    fn receive_picks(
+        &mut self,
+        mailbox: Mailbox,
+        picks: &mut Vec<ExpertId>,
+        mut meanwhile: Option<Meanwhile<Self>>,
+    ) -> Result<()> {
+        picks.clear();
+        while !self.experts.mail.collect(mailbox, picks) {
+            meanwhile.as_mut().map_or(Ok(()), |meanwhile| meanwhile(self))?;
+            if self.queue.stream.is_idle()? && !self.experts.mail.collect(mailbox, picks) {
+                let message =
+                    "the card lost a router's result. Start again, or use --backend gpu or cpu.";
+                return Err(Error::Device(message.into()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Where the system refuses, copies still work, at a lower speed.
+    unsafe fn pin(&mut self, start: *mut u8, bytes: usize) {
+        // SAFETY: the pages outlive the device, and so the pinning.
+        let pinning = unsafe { Pinning::new(&self.experts.copies.card, start, bytes) };
+        self.experts.pinnings.extend(pinning);
+    }
+
+    unsafe fn upload(&mut self, slot: SlotId, offset: usize, bytes: &[u8]) -> Result<()> {
+        let to = self.experts.address(slot) + offset as Address;
+        // SAFETY: by the promise of the caller.
+        unsafe { self.experts.copies.start_copy(to, bytes) }
+    }
+
+    fn run(&mut self, wave @ &Wave { layer, x, .. }: &Wave) -> Result<()> {
+        let (shape, is_few) = (self.experts.shapes[layer], x.count <= FEW_TOKENS);
+        // For a few tokens, the card has sorted them itself, in the same way.
+        if wave.is_first && !is_few {
+            self.set_order(wave.order());
+        }
+        let is_sorted = x.count > 1;
+        let mut jobs = wave.jobs(if is_few { FEW_JOB_ROWS } else { MATMUL_TOKENS }).peekable();
+        while jobs.peek().is_some() {
+            let mut some = std::mem::take(&mut self.experts.jobs);
+            some.clear();
+            some.extend(jobs.by_ref().take(MOST_JOBS).map(|job| Job {
+                slot: self.experts.address(job.slot),
+                first: if is_sorted {
+                    job.places.start as u32
+                } else {
+                    wave.order()[job.places.start]
+                },
+                count: job.places.len() as u32,
+            }));
+            // They go up while the experts are still on their way.
+            let uploaded = self.upload_jobs(&some, is_sorted);
+            self.experts.jobs = some;
+            self.queue.submit();
+            self.experts.marks[Queue::Copies as usize].hold(&self.queue.stream, wave.after.0)?;
+            self.run_experts(&shape, x, uploaded, None);
+            self.queue.submit();
+        }
+        Ok(())
+    }
+
+    fn fence(&mut self, queue: Queue) -> Result<Fence> {
+        self.queue.submit();
+        let stream = [&self.queue.stream, &self.experts.copies][queue as usize];
+        self.experts.marks[queue as usize].add(stream).map(Fence)
+    }
+
+    fn hold_copies(&mut self, work: Fence) -> Result<()> {
+        self.experts.marks[Queue::Work as usize].hold(&self.experts.copies, work.0)
+    }
+
+    fn has_passed(&mut self, queue: Queue, fence: Fence) -> Result<bool> {
+        self.experts.marks[queue as usize].has_passed(fence.0)
+    }
+
+    fn wait(&mut self, queue: Queue, _: Fence) -> Result<()> {
+        [&self.queue.stream, &self.experts.copies][queue as usize].finish()
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.queue.finish().and_then(|()| self.experts.copies.finish())
+    }
+}

@@ -1,0 +1,161 @@
+//! What a model has on the device, and how that memory is divided.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use spillway_ops::{Manifest, Result, Rows, Shares, State};
+use spillway_scheduler::Scheduler;
+use spillway_store::Files;
+use wgpu::{BindGroup, Buffer};
+
+use crate::context::Context;
+use crate::decoders::codebooks;
+use crate::dense::Dense;
+use crate::experts::Experts;
+use crate::footprint::{ControlLayout, Footprint};
+use crate::shaders::Shader;
+use crate::state::States;
+use crate::stream::Stream;
+
+/// The activations: the model's scratch floats, then the back end's working floats.
+#[derive(Clone)]
+pub struct Arena {
+    pub buffer: Buffer,
+    /// The buffer as a state, for weights that lie in it.
+    pub group: BindGroup,
+    pub shares: Shares,
+    pub work: Range<usize>,
+    /// Codebooks, picks and jobs.
+    pub control: Buffer,
+    pub layout: ControlLayout,
+}
+
+impl Arena {
+    /// Where `rows` start. Kernels do not check their addresses, so this does.
+    pub fn address(&self, rows: Rows, count: usize, width: usize) -> u32 {
+        assert_eq!((rows.count, rows.width), (count, width));
+        assert!(count <= self.shares.tokens, "more rows than were reserved");
+        self.start(rows)
+    }
+
+    /// The same for rows that need not be tokens.
+    pub fn start(&self, rows: Rows) -> u32 {
+        (self.byte_offset(rows) / 4) as u32
+    }
+
+    pub fn byte_offset(&self, rows: Rows) -> usize {
+        assert!(rows.floats().end <= self.shares.scratch_floats, "{rows:?} are not reserved");
+        4 * rows.start
+    }
+}
+
+/// Everything that a launch needs.
+pub struct Launcher<'a> {
+    pub stream: &'a mut Stream,
+    pub arena: &'a Arena,
+    pub footprint: &'a Footprint,
+    pub dense: &'a Dense,
+    pub states: &'a States,
+}
+
+pub struct Machine {
+    pub stream: Stream,
+    pub footprint: Footprint,
+    pub states: States,
+    pub experts: Experts,
+    dense: Dense,
+    /// Absent until a reservation succeeds.
+    pub arena: Option<Arena>,
+}
+
+impl Machine {
+    pub fn load(
+        mut stream: Stream,
+        footprint: Footprint,
+        manifest: &Manifest,
+        files: &Files,
+        progress: &mut dyn FnMut(usize),
+    ) -> Result<Self> {
+        let experts = Experts::new(manifest, &footprint);
+        compile_early(&mut stream.context, manifest, &footprint, &experts);
+        let dense = Dense::load(&mut stream, &footprint.dense, manifest, files, progress)?;
+        let states = States::new(&manifest.states, footprint.recurrent.clone());
+        Ok(Self { stream, footprint, states, experts, dense, arena: None })
+    }
+
+    pub fn launcher(&mut self) -> (Launcher<'_>, &mut Experts) {
+        let Self { stream, footprint, states, experts, dense, arena } = self;
+        let arena = arena.as_ref().expect("memory is reserved before a pass");
+        (Launcher { stream, arena, footprint, dense, states }, experts)
+    }
+
+    /// Divides the memory anew.
+    ///
+    /// # Safety
+    /// `scheduler` must outlive this, and be resized by nothing else.
+    pub unsafe fn reserve(&mut self, scheduler: &mut Scheduler, shares: Shares) -> Result<()> {
+        scheduler.settle(self)?;
+        let Self { stream, footprint, experts, .. } = self;
+        (self.arena, stream.common) = (None, None);
+        stream.set_mailboxes(None, 0..0);
+        experts.forget_tables();
+        let slots = shares.slots.min(footprint.caches.layout.experts());
+        experts.banks.trim(slots);
+        // The host's own slots keep their experts while they are imported again.
+        let host = footprint.hardware.imports.then(|| scheduler.host().memory());
+        scheduler.resize(host.map_or(experts.banks.capacity(), |_| slots));
+
+        self.states.resize(stream, shares.positions)?;
+        let work = shares.scratch_floats..footprint.arena_floats(shares);
+        let (context, layout) = (&stream.context, footprint.control_layout(shares.tokens));
+        let buffer = context.allocate(4 * work.end)?;
+        let control = context.allocate(4 * layout.end)?;
+        let rounded = context.allocate(shares.tokens * footprint.rounded_bytes)?;
+        // SAFETY: the store gives up slots only above, after their banks have gone.
+        unsafe { experts.banks.extend(context, host, slots) }?;
+        scheduler.resize(slots);
+
+        let group = context.bind_state(&buffer, 0, 4 * work.end);
+        stream.common =
+            Some(context.bind_common([&buffer, &control, &rounded, &self.dense.vectors]));
+        let mail = layout.mail..layout.mail + footprint.mailboxes.words(0);
+        stream.set_mailboxes(Some(&control).filter(|_| !mail.is_empty()), mail);
+        stream.upload(&control, 0, bytemuck::cast_slice(&codebooks()));
+        self.arena = Some(Arena { buffer, group, shares, work, control, layout });
+        stream.check()
+    }
+}
+
+impl Drop for Machine {
+    /// The device may still be reading the host's slots.
+    fn drop(&mut self) {
+        let _ = self.stream.finish();
+    }
+}
+
+/// Compiled now, kernels fail before the long read and do not delay the first token. Attention's
+/// depend on the number of query heads, which only its first call tells.
+fn compile_early(
+    context: &mut Context,
+    manifest: &Manifest,
+    footprint: &Footprint,
+    experts: &Experts,
+) {
+    context.pipeline(Shader::Receipt);
+    let dense = || manifest.matrices.iter().map(|matrix| footprint.dense_product(matrix));
+    for product in dense().chain(experts.products()) {
+        context.pipeline(Shader::Matvec(product));
+        context.pipeline(Shader::Matmul(product));
+    }
+    // Matrices that share a launch are neighbours.
+    for both in dense().zip(dense().skip(1)).filter_map(|(first, next)| first.with(next)) {
+        context.pipeline(Shader::Matvec(both));
+    }
+    for state in &manifest.states {
+        if let State::Delta(heads) = *state {
+            for step in [Shader::Prepare, Shader::Recur, Shader::Finish] {
+                context.pipeline(step(heads));
+            }
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! What the scheduler asks of a back end.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use spillway_ops::{MatrixId, Norm, Result, Rows};
+use spillway_store::{ExpertId, Lease, SlotId};
+
+use crate::Mailbox;
+use crate::picks::Picks;
+
+/// A device runs each queue in order. The two may overlap, or be one and the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Queue {
+    Work,
+    Copies,
+}
+
+/// A place in a queue. Later ones are no smaller, and the default has always been passed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Fence(pub u64);
+
+/// A router that runs a layer early, for one token, after any norm. It changes no scratch memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Prediction {
+    pub x: Rows,
+    pub norm: Option<Norm>,
+    pub router: MatrixId,
+    pub mailbox: Mailbox,
+}
+
+/// Experts that run together. Pick `token * per_token + rank` is a token's choice of that rank.
+pub struct Wave<'a> {
+    pub layer: usize,
+    pub x: Rows,
+    /// The copies that must end first. Later work follows them too.
+    pub after: Fence,
+    /// Whether the layer has had no wave yet, and whether it will have no other.
+    pub is_first: bool,
+    pub is_last: bool,
+    pub(crate) experts: &'a [(ExpertId, SlotId)],
+    pub(crate) picks: &'a Picks,
+}
+
+/// An expert, and the places of some of its picks in [`Wave::order`].
+pub struct Job {
+    pub expert: ExpertId,
+    pub slot: SlotId,
+    pub places: Range<usize>,
+}
+
+impl Wave<'_> {
+    /// All the layer's picks, sorted by expert. An expert's picks keep their order.
+    pub fn order(&self) -> &[u32] {
+        &self.picks.order
+    }
+
+    /// The jobs, of up to `most_picks` each, by rising slot.
+    pub fn jobs(&self, most_picks: usize) -> impl Iterator<Item = Job> {
+        self.experts.iter().flat_map(move |&(expert, slot)| {
+            let Range { start, end } = self.picks.places(expert);
+            let job = move |first| Job { expert, slot, places: first..end.min(first + most_picks) };
+            (start..end).step_by(most_picks).map(job)
+        })
+    }
+}
+
+/// What the host has to do while it waits for a device.
+pub type Meanwhile<'a, D> = &'a mut dyn FnMut(&mut D) -> Result<()>;
+
+/// A GPU, between the launch of a layer's router and the sum of its experts' outputs.
+///
+/// What is queued may start as late as the next call that waits or asks for it. A failure that
+/// shows only later must last: every call that waits reports it from then on.
+pub trait ExpertDevice {
+    /// Up to so many tokens, a layer whose experts all have slots runs without the host.
+    const FEW_TOKENS: usize;
+    /// Whether the experts that have slots do so in any layer.
+    const RUNS_HITS: bool;
+    /// The most experts that are fetched for one wave.
+    const WAVE_EXPERTS: usize;
+
+    /// Queues a prediction, if it can.
+    fn predict(&mut self, prediction: Prediction) -> bool;
+
+    /// Starts the work so far of a pass of `tokens`, so that the picks of its routers come.
+    fn send_picks(&mut self, tokens: usize) -> Result<()>;
+
+    /// Waits for a router's picks, and calls `meanwhile` now and then until they come. The work
+    /// before that router has then ended.
+    fn receive_picks(
+        &mut self,
+        mailbox: Mailbox,
+        picks: &mut Vec<ExpertId>,
+        meanwhile: Option<Meanwhile<Self>>,
+    ) -> Result<()>;
+
+    /// Says that uploads will come from this host memory. They must work even if it cannot be pinned.
+    ///
+    /// # Safety
+    /// The memory must be whole pages that stay mapped for as long as the device lives.
+    unsafe fn pin(&mut self, start: *mut u8, bytes: usize);
+
+    /// Queues a copy into a slot, from `offset` on.
+    ///
+    /// # Safety
+    /// `bytes` must stay as they are until a later fence of the copies has been passed.
+    unsafe fn upload(&mut self, slot: SlotId, offset: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Offers a card's miss to a second device, which reads it in host memory. One that takes it
+    /// gives the outputs of `picks` the same bits as [`Self::run`] would, and it is not uploaded.
+    fn run_on_host(&mut self, _layer: usize, _expert: &Lease, _picks: &[u32]) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Queues the jobs of a wave.
+    fn run(&mut self, wave: &Wave) -> Result<()>;
+
+    /// The place after all that a queue has been given.
+    fn fence(&mut self, queue: Queue) -> Result<Fence>;
+
+    /// Holds later copies back until the work has passed a fence.
+    fn hold_copies(&mut self, work: Fence) -> Result<()>;
+
+    fn has_passed(&mut self, queue: Queue, fence: Fence) -> Result<bool>;
+
+    fn wait(&mut self, queue: Queue, fence: Fence) -> Result<()>;
+
+    /// Waits for both queues. All picks can then be received.
+    fn finish(&mut self) -> Result<()>;
+
+    /// A few tokens wait for the disk. True if the device has spent a moment on something of its
+    /// own, and wants to be asked again; otherwise the thread sleeps.
+    fn pass_time(&mut self) -> bool {
+        false
+    }
+}

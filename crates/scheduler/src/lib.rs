@@ -1,0 +1,19 @@
+//! The expert scheduler: gets a layer's experts to a GPU, and has each run as it arrives.
+//!
+//! A card has three tiers: its own slots, a second cache in host memory, and the disk. A GPU that
+//! shares the host's memory reads the host's slots in place, and so has two. A back end implements
+//! [`ExpertDevice`], and the [`Scheduler`] decides what is read, copied and run when.
+
+mod caches;
+mod card;
+mod device;
+mod mailboxes;
+mod picks;
+mod prefetch;
+mod scheduler;
+mod tiers;
+
+pub use caches::Caches;
+pub use device::{ExpertDevice, Fence, Job, Meanwhile, Prediction, Queue, Wave};
+pub use mailboxes::{Mailbox, Mailboxes};
+pub use scheduler::Scheduler;

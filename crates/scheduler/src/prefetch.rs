@@ -1,0 +1,180 @@
+//! Fetching experts that a layer is only expected to pick, while the bus or the disk would be idle.
+//! No prefetch changes a result.
+//!
+//! A long chunk needs nearly all of a layer. For a decoded token, the next layer's router runs
+//! early: a layer changes the residual stream only a little, so that names most of its picks.
+//!
+//! Copies queue behind every one that has been asked for, and at most two batches are under way, so
+//! the layer's own wait for no more than that.
+
+use spillway_ops::{MatrixId, Norm, PrefetchTrial, Result, Rows};
+use spillway_store::{ExpertId, SlotId};
+
+use crate::tiers::Tiers;
+use crate::{ExpertDevice, Fence, Mailbox, Prediction, Queue};
+
+/// For a decoded token, each is a batch of its own. Two about fill the time between layers.
+const DECODE_COPIES: usize = 2;
+/// For a long chunk. Two batches keep the bus busy while the host sorts the picks.
+const BATCH_EXPERTS: usize = 12;
+
+pub struct Prefetcher {
+    /// Whether predictions pay.
+    pub trial: PrefetchTrial,
+    /// Each layer's norm and router, as of the last pass.
+    routers: Vec<Option<(Option<Norm>, MatrixId)>>,
+    /// The present layer, and the rows that its norm takes.
+    residual: Option<(usize, Rows)>,
+    /// The prediction that has been launched, and the last that came.
+    awaited: Option<Mailbox>,
+    likely: Vec<ExpertId>,
+    /// The present layer's copies, each with the place after its batch.
+    copies: Vec<(ExpertId, Fence)>,
+    /// The places after the last two batches, the older first.
+    batches: [Fence; 2],
+}
+
+impl Prefetcher {
+    pub fn new(layers: usize) -> Self {
+        Self {
+            trial: PrefetchTrial::default(),
+            routers: vec![None; layers],
+            residual: None,
+            awaited: None,
+            likely: Vec::new(),
+            copies: Vec::new(),
+            batches: Default::default(),
+        }
+    }
+
+    pub fn expect(&mut self, layer: usize, x: Rows, norm: Option<Norm>, router: MatrixId) {
+        (self.routers[layer], self.residual) = (Some((norm, router)), Some((layer, x)));
+        self.trial.add_layer();
+    }
+
+    /// Forgets the pass.
+    pub fn settle(&mut self) {
+        (self.residual, self.awaited) = (None, None);
+    }
+
+    /// Begins a layer whose experts take `input`, and queues a prediction of so many `picks` for the
+    /// next. Gives the layer's own, if it has one.
+    pub fn predict(
+        &mut self,
+        device: &mut impl ExpertDevice,
+        (layer, input): (usize, Rows),
+        picks: Option<usize>,
+    ) -> Option<Mailbox> {
+        self.copies.clear();
+        let own = self.awaited.take().filter(|mailbox| mailbox.layer == layer);
+        if let Some((picks, (expected, residual))) = picks.zip(self.residual)
+            && let Some((norm, router)) = self.routers[layer + 1]
+            && expected == layer
+            && self.trial.is_on()
+        {
+            // Without a norm, the rows that were named may have been a temporary.
+            let x = if norm.is_some() { residual } else { input };
+            let mailbox = Mailbox { layer: layer + 1, picks, is_prediction: true };
+            let is_queued = x.count == 1 && device.predict(Prediction { x, norm, router, mailbox });
+            self.awaited = is_queued.then_some(mailbox);
+        }
+        own
+    }
+
+    /// Fetches the first few of a prediction: to a card those that only the host has, and
+    /// otherwise one from the disk.
+    pub fn fetch_likely(
+        &mut self,
+        device: &mut impl ExpertDevice,
+        tiers: &mut Tiers,
+        mailbox @ Mailbox { layer, .. }: Mailbox,
+    ) -> Result<()> {
+        device.receive_picks(mailbox, &mut self.likely, None)?;
+        let Some(card) = &tiers.card else {
+            tiers.host.prefetch_likeliest(layer, &self.likely);
+            return Ok(());
+        };
+        let [card, host] = [&card.index, tiers.host.index()];
+        self.likely
+            .retain(|&it| card.slot_of(layer, it).is_none() && host.slot_of(layer, it).is_some());
+        self.likely.truncate(DECODE_COPIES);
+        if !self.likely.is_empty() {
+            begin_copies(device, tiers, layer)?;
+            tiers.host.request_also(self.likely.iter().copied());
+        }
+        (0..self.likely.len()).try_for_each(|_| self.copy(device, tiers, layer, 1).map(drop))
+    }
+
+    /// Starts on all that a card lacks of a layer.
+    pub fn fetch_all(
+        &mut self,
+        device: &mut impl ExpertDevice,
+        tiers: &mut Tiers,
+        layer: usize,
+    ) -> Result<()> {
+        begin_copies(device, tiers, layer)?;
+        if let Some(card) = &tiers.card {
+            tiers.host.request_also(card.index.absent(layer));
+        }
+        self.go_on(device, tiers, layer)
+    }
+
+    /// Keeps the fetch of a whole layer going. A card gets a batch if the one before the last has
+    /// landed, until half of its slots are taken.
+    pub fn go_on(
+        &mut self,
+        device: &mut impl ExpertDevice,
+        tiers: &mut Tiers,
+        layer: usize,
+    ) -> Result<()> {
+        let room = (tiers.index().capacity() / 2).saturating_sub(self.copies.len());
+        let has_copied = tiers.card.is_some()
+            && room > 0
+            && device.has_passed(Queue::Copies, self.batches[0])?
+            && self.copy(device, tiers, layer, room.min(BATCH_EXPERTS))?;
+        if has_copied { Ok(()) } else { tiers.keep_reading(device) }
+    }
+
+    /// The place after an expert's copy, if it was prefetched for the present layer.
+    pub fn fence_of(&self, &(expert, _): &(ExpertId, SlotId)) -> Option<Fence> {
+        self.copies.iter().find(|copy| copy.0 == expert).map(|copy| copy.1)
+    }
+
+    /// Queues a batch of what the host has ready, and says whether there was any.
+    fn copy(
+        &mut self,
+        device: &mut impl ExpertDevice,
+        tiers: &mut Tiers,
+        layer: usize,
+        most: usize,
+    ) -> Result<bool> {
+        tiers.host.poll();
+        let first = self.copies.len();
+        // A read that fails is reported if its expert is picked, and read again.
+        while self.copies.len() < first + most
+            && let Ok(Some(lease)) = tiers.host.take()
+            && let expert = lease.expert()
+            && tiers.place(device, layer, lease)?.is_some()
+        {
+            self.copies.push((expert, Fence::default()));
+        }
+        tiers.drop_unplaced();
+        if self.copies.len() == first {
+            return Ok(false);
+        }
+        let fence = device.fence(Queue::Copies)?;
+        self.copies[first..].iter_mut().for_each(|copy| copy.1 = fence);
+        self.batches = [self.batches[1], fence];
+        tiers.hold_until(fence);
+        Ok(true)
+    }
+}
+
+/// Makes the prefetches a wave, which spares the layer's own experts: its hits may be running.
+fn begin_copies(device: &mut impl ExpertDevice, tiers: &mut Tiers, layer: usize) -> Result<()> {
+    let card = tiers.card.as_mut().expect("only a card is copied to");
+    card.begin_wave(device)?;
+    card.keep_layer(layer);
+    tiers.host.begin(layer);
+    Ok(())
+}

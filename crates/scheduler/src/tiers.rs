@@ -1,0 +1,217 @@
+//! Where experts are: in a card's slots, in host memory, or on the disk.
+//!
+//! The host's cache is asked only for what the card lacks, so an expert that stays on the card ages
+//! out of it.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use spillway_ops::Result;
+use spillway_store::{ExpertId, Files, Index, Lease, SlotId, Store};
+
+use crate::card::Card;
+use crate::picks::Picks;
+use crate::{Caches, ExpertDevice, Fence, Queue};
+
+pub struct Tiers {
+    pub host: Store,
+    /// Absent if the device reads the host's slots in place.
+    pub card: Option<Card>,
+    /// Host slots that the device may be reading: until a fence, or from the present wave on.
+    held: VecDeque<(Fence, Lease)>,
+    unfenced: Vec<Lease>,
+    /// One whose expert has yet to find a slot on the card.
+    unplaced: Option<Lease>,
+    /// The fence of held slots that the work so far comes after.
+    followed: Fence,
+}
+
+impl Tiers {
+    /// `host_slots` is the size of a card's second cache, or else the most slots.
+    pub fn new(caches: &Caches, files: &Arc<Files>, host_slots: usize) -> Result<Self> {
+        let (layout, fewest) = (&caches.layout, caches.fewest_host_slots);
+        let slots = host_slots + if caches.is_on_card() { fewest } else { 0 };
+        let mut host = Store::new(files, layout.clone(), fewest, slots)?;
+        let card = caches.is_on_card().then(|| {
+            host.resize(slots);
+            Card::new(caches, host.index())
+        });
+        Ok(Self {
+            host,
+            card,
+            held: VecDeque::with_capacity(2 * layout.layer_experts()),
+            unfenced: Vec::with_capacity(layout.layer_experts()),
+            unplaced: None,
+            followed: Fence::default(),
+        })
+    }
+
+    /// That of the slots that kernels read.
+    pub fn index(&self) -> &Index {
+        self.card.as_ref().map_or(self.host.index(), |card| &card.index)
+    }
+
+    pub fn index_mut(&mut self) -> &mut Index {
+        self.card.as_mut().map_or(self.host.index_mut(), |card| &mut card.index)
+    }
+
+    /// The experts that have been brought to those slots so far.
+    pub fn fetched(&self) -> u64 {
+        self.card.as_ref().map_or(self.host.reads(), |card| card.copies)
+    }
+
+    /// Whether every expert of a layer is where kernels can read it.
+    pub fn has_all(&self, layer: usize) -> bool {
+        self.index().absent(layer).next().is_none()
+            && (self.card.is_some() || !self.host.is_reading())
+    }
+
+    /// Says that the work so far has ended, but for that on these experts.
+    pub fn restart(&mut self, running: &[(ExpertId, SlotId)]) {
+        self.release_up_to(self.followed);
+        if let Some(card) = &mut self.card {
+            card.restart();
+            running.iter().for_each(|&(_, slot)| card.keep(slot));
+        }
+    }
+
+    /// Says that both queues are idle.
+    pub fn settle(&mut self) {
+        self.held.clear();
+        self.unfenced.clear();
+        self.unplaced = None;
+        self.restart(&[]);
+    }
+
+    /// Whether every expert that the host was asked for has been in a wave.
+    pub fn is_done(&self) -> bool {
+        self.host.remaining() == 0 && self.unplaced.is_none()
+    }
+
+    /// Adds to `wave` the experts that the host has ready, waiting for the disk only if it is
+    /// empty. Gives the copies that its work must follow. [`Self::end_wave`] comes after that work.
+    pub fn fill_wave<D: ExpertDevice>(
+        &mut self,
+        device: &mut D,
+        (layer, picks, is_few): (usize, &Picks, bool),
+        wave: &mut Vec<(ExpertId, SlotId)>,
+    ) -> Result<Fence> {
+        if let Some(card) = &mut self.card {
+            card.begin_wave(device)?;
+            wave.iter().for_each(|&(_, slot)| card.keep(slot));
+        }
+        // Half of a small cache stays for the wave that comes next.
+        let most = wave.len() + D::WAVE_EXPERTS.min(self.index().capacity().div_ceil(2));
+        while wave.len() < most
+            && let Some(lease) = self.next_lease(device, wave.is_empty(), is_few)?
+        {
+            let expert = lease.expert();
+            let own_picks = &picks.order[picks.places(expert)];
+            if self.card.is_some()
+                && picks.has(expert)
+                && device.run_on_host(layer, &lease, own_picks)?
+            {
+                continue;
+            }
+            let Some(slot) = self.place(device, layer, lease)? else { break };
+            wave.push((expert, slot));
+        }
+        self.card.as_mut().map_or(Ok(Fence::default()), |card| card.end_copies(device))
+    }
+
+    /// `has_run` is whether any work has followed the wave's `copies`.
+    pub fn end_wave(
+        &mut self,
+        device: &mut impl ExpertDevice,
+        copies: Fence,
+        has_run: bool,
+    ) -> Result<()> {
+        let fence = if self.card.is_some() { copies } else { device.fence(Queue::Work)? };
+        self.hold_until(fence);
+        if has_run {
+            self.followed = fence;
+        }
+        Ok(())
+    }
+
+    /// Brings an expert that the host has to where kernels read it, if there is room for now.
+    pub fn place(
+        &mut self,
+        device: &mut impl ExpertDevice,
+        layer: usize,
+        lease: Lease,
+    ) -> Result<Option<SlotId>> {
+        let placed = match &mut self.card {
+            // SAFETY: unless nothing was queued, the lease is held below until a later fence has
+            // been passed or the queues are idle. The store never shrinks beside a card, and
+            // `Scheduler::new` was promised that it outlives the device.
+            Some(card) => unsafe { card.upload(device, &self.host, layer, &lease) },
+            None => Ok(Some(lease.slot())),
+        };
+        match placed {
+            Ok(None) => self.unplaced = Some(lease),
+            _ => self.unfenced.push(lease),
+        }
+        placed
+    }
+
+    /// Gives up on the expert that found no room.
+    pub fn drop_unplaced(&mut self) {
+        self.unplaced = None;
+    }
+
+    /// Holds the slots that have been placed until the device has passed a fence.
+    pub fn hold_until(&mut self, fence: Fence) {
+        self.held.extend(self.unfenced.drain(..).map(|lease| (fence, lease)));
+    }
+
+    /// Frees the host slots that the device is done with, and starts reads into them.
+    pub fn keep_reading(&mut self, device: &mut impl ExpertDevice) -> Result<()> {
+        while let Some(&(oldest, _)) = self.held.front()
+            && device.has_passed(self.holder(), oldest)?
+        {
+            self.release_up_to(oldest);
+        }
+        self.host.poll();
+        Ok(())
+    }
+
+    /// An expert that is in host memory, or with `wait` the next to arrive there.
+    fn next_lease(
+        &mut self,
+        device: &mut impl ExpertDevice,
+        wait: bool,
+        is_few: bool,
+    ) -> Result<Option<Lease>> {
+        if let Some(lease) = self.unplaced.take() {
+            return Ok(Some(lease));
+        }
+        self.host.poll();
+        loop {
+            let ready = self.host.take()?;
+            if ready.is_some() || !wait || self.host.remaining() == 0 {
+                return Ok(ready);
+            }
+            self.keep_reading(device)?;
+            if is_few && device.pass_time() {
+                continue;
+            }
+            if let Some(lease) = self.host.wait()? {
+                return Ok(Some(lease));
+            }
+            let &(oldest, _) = self.held.front().expect("only leases keep the store from reading");
+            device.wait(self.holder(), oldest)?;
+            self.release_up_to(oldest);
+        }
+    }
+
+    /// The queue that reads the host's slots.
+    fn holder(&self) -> Queue {
+        if self.card.is_some() { Queue::Copies } else { Queue::Work }
+    }
+
+    fn release_up_to(&mut self, passed: Fence) {
+        while self.held.pop_front_if(|(fence, _)| *fence <= passed).is_some() {}
+    }
+}

@@ -1,0 +1,270 @@
+//! A GPU whose two queues run as late as they may, or in a random order, and whose copies can fail.
+//! Its kernels compute nothing: they note whether a slot holds the bytes of the expert that they expect.
+#![allow(unsafe_code)]
+
+use std::collections::{HashMap, VecDeque};
+
+use spillway_ops::{Error, Result};
+use spillway_scheduler::{
+    Caches, ExpertDevice, Fence, Mailbox, Meanwhile, Prediction, Queue, Wave,
+};
+use spillway_store::{ExpertId, Lease, PARTS, SlotId};
+
+pub const FEW_TOKENS: usize = 2;
+
+/// `[layer][expert]`, as the files have them.
+pub type Parts = Vec<Vec<[Vec<u8>; PARTS]>>;
+
+enum Command {
+    Copy {
+        to: usize,
+        from: *const [u8],
+    },
+    Route(Mailbox, Vec<ExpertId>),
+    Job {
+        layer: usize,
+        expert: ExpertId,
+        slot: SlotId,
+        picks: Vec<u32>,
+    },
+    Mark,
+    /// Waits for a fence of the other queue.
+    Follow(Fence),
+}
+
+#[derive(Default)]
+struct Commands {
+    queued: VecDeque<Command>,
+    marked: Fence,
+    passed: Fence,
+}
+
+/// How the fake behaves. Chances are out of a hundred.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Habits {
+    /// That it runs another command whenever it is called.
+    pub eagerness: u8,
+    /// That it refuses a copy at once, and that it loses one and says so at the next wait.
+    pub refusals: u8,
+    pub losses: u8,
+    /// That a second device takes a miss.
+    pub help: u8,
+}
+
+/// What the fake has done.
+#[derive(Debug, Default)]
+pub struct Log {
+    /// For each layer and pick, the experts that it has gone through.
+    pub outputs: HashMap<(usize, u32), Vec<ExpertId>>,
+    /// Jobs that found other bytes in their slot.
+    pub wrong_jobs: usize,
+    pub helped: usize,
+    /// Copies that ran while a job was still queued.
+    pub overlapped: usize,
+}
+
+pub struct Fake<const RUNS_HITS: bool> {
+    pub habits: Habits,
+    pub log: Log,
+    /// What a prediction will name, for each layer.
+    pub predictions: Vec<Vec<ExpertId>>,
+    pub is_lost: bool,
+    random: fastrand::Rng,
+    caches: Caches,
+    parts: Parts,
+    /// The card's slots, or else the host's.
+    card: Vec<u8>,
+    host: *const u8,
+    pinned: Vec<std::ops::Range<usize>>,
+    queues: [Commands; 2],
+    mail: HashMap<(usize, bool), Vec<ExpertId>>,
+}
+
+impl<const RUNS_HITS: bool> Fake<RUNS_HITS> {
+    pub fn new(seed: u64, habits: Habits, caches: Caches, parts: Parts, host: *const u8) -> Self {
+        Self {
+            habits,
+            log: Log::default(),
+            predictions: Vec::new(),
+            is_lost: false,
+            random: fastrand::Rng::with_seed(seed),
+            card: vec![0; caches.slots.bytes(usize::MAX)],
+            caches,
+            parts,
+            host,
+            pinned: Vec::new(),
+            queues: Default::default(),
+            mail: HashMap::new(),
+        }
+    }
+
+    /// Queues a router, and the jobs of its picks that the device finds in `table`.
+    pub fn route(&mut self, mailbox: Mailbox, picks: &[ExpertId], table: &[Option<SlotId>]) {
+        let layer = mailbox.layer;
+        self.mail.remove(&(layer, mailbox.is_prediction));
+        self.push(Queue::Work, Command::Route(mailbox, picks.to_vec()));
+        for (&expert, pick) in picks.iter().zip(0..) {
+            if let Some(&Some(slot)) = table.get(usize::from(expert)) {
+                self.push(Queue::Work, Command::Job { layer, expert, slot, picks: vec![pick] });
+            }
+        }
+    }
+
+    fn happens(&mut self, chance: u8) -> bool {
+        self.random.u8(..100) < chance
+    }
+
+    fn push(&mut self, queue: Queue, command: Command) {
+        self.queues[queue as usize].queued.push_back(command);
+        self.run_some();
+    }
+
+    fn run_some(&mut self) {
+        while self.happens(self.habits.eagerness) {
+            let queue = self.random.usize(..2);
+            self.step(queue);
+        }
+    }
+
+    /// Runs `queue`, and of the other only what that needs, until `is_done`.
+    fn run_until(&mut self, queue: Queue, is_done: impl Fn(&Self) -> bool) -> Result<()> {
+        while !is_done(self) {
+            assert!(self.step(queue as usize) || self.step(1 - queue as usize), "a wait for ever");
+        }
+        if self.is_lost { Err(Error::Device("lost".into())) } else { Ok(()) }
+    }
+
+    fn step(&mut self, queue: usize) -> bool {
+        let other = self.queues[1 - queue].passed;
+        let can_run = |it: &mut Command| !matches!(it, Command::Follow(fence) if *fence > other);
+        let Some(command) = self.queues[queue].queued.pop_front_if(can_run) else { return false };
+        match command {
+            Command::Copy { .. } if self.happens(self.habits.losses) => self.is_lost = true,
+            Command::Copy { to, from } => {
+                // SAFETY: the scheduler outlives the fake, so the memory is mapped.
+                self.card[to..][..from.len()].copy_from_slice(unsafe { &*from });
+                let mut work = self.queues[Queue::Work as usize].queued.iter();
+                self.log.overlapped +=
+                    usize::from(work.any(|it| matches!(it, Command::Job { .. })));
+            }
+            Command::Route(mailbox, picks) => {
+                self.mail.insert((mailbox.layer, mailbox.is_prediction), picks);
+            }
+            Command::Job { layer, expert, slot, picks } => {
+                let range = self.caches.slots.range(slot);
+                let start = if self.caches.is_on_card() { self.card.as_ptr() } else { self.host };
+                // SAFETY: the slot is the card's, or in the host's store, which outlives the fake.
+                let bytes =
+                    unsafe { std::slice::from_raw_parts(start.add(range.start), range.len()) };
+                let offsets = self.caches.offsets(layer, expert);
+                self.compute(layer, expert, &picks, offsets.map(|offset| &bytes[offset..]));
+            }
+            Command::Mark => self.queues[queue].passed.0 += 1,
+            Command::Follow(_) => {}
+        }
+        true
+    }
+
+    fn compute(&mut self, layer: usize, expert: ExpertId, picks: &[u32], found: [&[u8]; PARTS]) {
+        let mut both = found.iter().zip(&self.parts[layer][usize::from(expert)]);
+        self.log.wrong_jobs += usize::from(!both.all(|(found, part)| found.starts_with(part)));
+        for &pick in picks {
+            self.log.outputs.entry((layer, pick)).or_default().push(expert);
+        }
+    }
+}
+
+impl<const RUNS_HITS: bool> ExpertDevice for Fake<RUNS_HITS> {
+    const FEW_TOKENS: usize = FEW_TOKENS;
+    const RUNS_HITS: bool = RUNS_HITS;
+    const WAVE_EXPERTS: usize = 3;
+
+    fn predict(&mut self, Prediction { mailbox, .. }: Prediction) -> bool {
+        self.route(mailbox, &self.predictions[mailbox.layer].clone(), &[]);
+        true
+    }
+
+    fn send_picks(&mut self, _: usize) -> Result<()> {
+        self.run_until(Queue::Work, |_| true)
+    }
+
+    fn receive_picks(
+        &mut self,
+        mailbox: Mailbox,
+        picks: &mut Vec<ExpertId>,
+        meanwhile: Option<Meanwhile<Self>>,
+    ) -> Result<()> {
+        if let Some(meanwhile) = meanwhile {
+            for _ in 0..self.random.usize(..6) {
+                std::thread::yield_now();
+                meanwhile(self)?;
+            }
+        }
+        let place = (mailbox.layer, mailbox.is_prediction);
+        self.run_until(Queue::Work, |fake| fake.mail.contains_key(&place))?;
+        picks.clone_from(&self.mail[&place]);
+        assert_eq!(picks.len(), mailbox.picks);
+        Ok(())
+    }
+
+    unsafe fn pin(&mut self, start: *mut u8, bytes: usize) {
+        self.pinned.push(start.addr()..start.addr() + bytes);
+    }
+
+    unsafe fn upload(&mut self, slot: SlotId, offset: usize, bytes: &[u8]) -> Result<()> {
+        let (slot, start) = (self.caches.slots.range(slot), bytes.as_ptr().addr());
+        assert!(offset + bytes.len() <= slot.len(), "the slot is too small");
+        assert!(self.pinned.iter().any(|it| it.start <= start && start + bytes.len() <= it.end));
+        if self.happens(self.habits.refusals) {
+            return Err(Error::Device("refused".into()));
+        }
+        self.push(Queue::Copies, Command::Copy { to: slot.start + offset, from: bytes });
+        Ok(())
+    }
+
+    fn run_on_host(&mut self, layer: usize, expert: &Lease, picks: &[u32]) -> Result<bool> {
+        let takes_it = self.happens(self.habits.help);
+        if takes_it {
+            self.compute(layer, expert.expert(), picks, expert.parts());
+            self.log.helped += 1;
+        }
+        Ok(takes_it)
+    }
+
+    fn run(&mut self, wave: &Wave) -> Result<()> {
+        self.push(Queue::Work, Command::Follow(wave.after));
+        for job in wave.jobs(4) {
+            let (layer, picks) = (wave.layer, wave.order()[job.places].to_vec());
+            self.push(
+                Queue::Work,
+                Command::Job { layer, expert: job.expert, slot: job.slot, picks },
+            );
+        }
+        Ok(())
+    }
+
+    fn fence(&mut self, queue: Queue) -> Result<Fence> {
+        self.queues[queue as usize].marked.0 += 1;
+        self.push(queue, Command::Mark);
+        Ok(self.queues[queue as usize].marked)
+    }
+
+    fn hold_copies(&mut self, work: Fence) -> Result<()> {
+        self.push(Queue::Copies, Command::Follow(work));
+        Ok(())
+    }
+
+    fn has_passed(&mut self, queue: Queue, fence: Fence) -> Result<bool> {
+        self.run_some();
+        Ok(self.queues[queue as usize].passed >= fence)
+    }
+
+    fn wait(&mut self, queue: Queue, fence: Fence) -> Result<()> {
+        self.run_until(queue, |fake| fake.queues[queue as usize].passed >= fence)
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        let queue = if self.random.bool() { Queue::Work } else { Queue::Copies };
+        self.run_until(queue, |fake| fake.queues.iter().all(|it| it.queued.is_empty()))
+    }
+}

@@ -1,0 +1,66 @@
+//! How many slots there are, and their pages.
+#![allow(unsafe_code)]
+
+use super::Store;
+use crate::SlotId;
+
+impl Store {
+    /// The start of the slots, for a device to import. It is aligned, and mapped, to a whole
+    /// [`crate::Region::GRAIN`].
+    pub fn memory(&self) -> *mut u8 {
+        self.memory.region.as_ptr()
+    }
+
+    /// Sets the number of slots. Shrinking forgets the highest ones, which must not be leased, and
+    /// returns their memory to the system.
+    pub fn resize(&mut self, slots: usize) {
+        assert!(slots <= self.maximum_slots);
+        self.granted_slots = slots.min(self.index.layout().experts());
+        self.set_slots(self.granted_slots);
+    }
+
+    /// Has `limit` cut the slots, or give them back, at the start of each layer, so that a long
+    /// pass need not end first. The back end must hold no lease then, and no table of the slots.
+    pub fn limit_by(&mut self, limit: Box<dyn Fn() -> usize + Send>) {
+        self.limit = Some(limit);
+    }
+
+    pub(super) fn heed_limit(&mut self) {
+        let allowed = self.limit.as_ref().map(|limit| limit().min(self.granted_slots));
+        if let Some(slots) = allowed.filter(|&slots| slots != self.index.capacity()) {
+            self.set_slots(slots);
+        }
+    }
+
+    fn set_slots(&mut self, slots: usize) {
+        if slots < self.index.capacity() {
+            self.abandon();
+            self.finish_reads();
+            assert!((slots..self.index.capacity()).all(|slot| self.memory.is_free(SlotId(slot))));
+            // SAFETY: no read is in flight, and no lease is on the slots that go.
+            unsafe { self.memory.region.release_after_unchecked(self.index.slots().bytes(slots)) };
+        }
+        self.index.resize(slots);
+        self.used_slots = self.used_slots.min(slots);
+        self.committed_slots = self.committed_slots.min(slots);
+    }
+
+    /// The untouched memory up to the slots that a layer's next `experts` would fill. A read into it
+    /// would first wait while the system clears its pages; a caller with several threads can write
+    /// to each page sooner.
+    pub fn fresh_memory(&mut self, layer: usize, experts: usize) -> &mut [u8] {
+        let first = self.committed_slots.max(self.used_slots);
+        if first == self.index.capacity() {
+            return &mut [];
+        }
+        let end = self.index.empty_slots(layer).take(experts).last().map_or(0, |slot| slot.0 + 1);
+        if end <= first {
+            return &mut [];
+        }
+        self.committed_slots = end;
+        let bytes = self.index.slots().bytes(end) - self.index.slots().bytes(first);
+        // SAFETY: the slots are in the region, no read or lease has had them since they were last
+        // released, and the borrow of `self` keeps it so.
+        unsafe { std::slice::from_raw_parts_mut(self.memory.start(SlotId(first)), bytes) }
+    }
+}
