@@ -11,8 +11,10 @@ page cache of the model and the state folder is over the budget. Flags after `--
 
 import argparse
 import json
+import os
 import random
 import re
+import subprocess
 import sys
 import tempfile
 import time
@@ -25,7 +27,6 @@ from http.client import HTTPConnection, HTTPResponse
 from pathlib import Path
 
 from dialects import CHAT, DIALECTS, Dialect, Json, Question, error_message, events
-from measure import cached_bytes, drop_cache
 from serving import HOST, Server, serving
 
 WORDS = ("river", "stone", "light", "green", "seven", "north", "paper", "cloud", "iron", "salt")
@@ -191,6 +192,23 @@ def answers_alone(client: Client, count: int) -> Answers:
     if 2 * len(set(answers.values())) <= count:
         sys.exit("This model's answers are too alike to show a mix-up.")
     return answers
+
+
+def files(path: Path) -> list[Path]:
+    return [file for file in path.rglob("*") if file.is_file()] if path.is_dir() else [path]
+
+
+def drop_cache(model: Path) -> None:
+    for path in files(model):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def cached_bytes(path: Path) -> int:
+    command = ["fincore", "--bytes", "--noheadings", "--output", "RES", *map(str, files(path))]
+    # A state folder may be empty, and a file may leave it before it is measured.
+    return sum(map(int, subprocess.run(command, capture_output=True).stdout.split()))
 
 
 def peak_resident_bytes(server: Server) -> int:

@@ -1,4 +1,4 @@
-//! The CUDA back end. `docs/cuda.md` describes how it works and what it was measured at.
+//! The CUDA back end. `docs/cuda.md` describes how it works.
 
 mod backend;
 mod dense;

@@ -1,4 +1,4 @@
-//! The GPU back end, on wgpu. `docs/gpu.md` describes how it works and what it was measured at.
+//! The GPU back end, on wgpu. `docs/gpu.md` describes how it works.
 
 mod backend;
 mod banks;

@@ -1,33 +1,18 @@
-//! The cases on an NVIDIA card, and its memory as seen from outside.
+//! An NVIDIA card's memory, as seen from outside.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rustix::process::{Pid, Signal, kill_process};
 
-/// A budget on the card, and perhaps one way to hold llama.cpp to it.
-#[derive(Clone)]
-pub struct Card {
-    pub bytes: u64,
-    pub llama_flags: Option<String>,
-}
-
-impl Card {
-    pub fn parse(text: &str) -> Result<Self> {
-        let (size, flags) =
-            text.split_once(':').map_or((text, None), |(size, flags)| (size, Some(flags)));
-        Ok(Self { bytes: crate::bytes(size)?, llama_flags: flags.map(str::to_owned) })
-    }
-}
-
-/// Also gives the most that any card held meanwhile, whoever used it.
-pub fn watched<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, u64)> {
-    let mut smi = Command::new("nvidia-smi")
+/// Also gives the most that any card held meanwhile, whoever used it, if `nvidia-smi` is there.
+pub fn watched<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, Option<u64>)> {
+    let smi = Command::new("nvidia-smi")
         .args(["--query-gpu=memory.used", "--format=csv,noheader,nounits", "--loop-ms=50"])
         .stdout(Stdio::piped())
-        .spawn()
-        .context("cannot run nvidia-smi, which --card needs. Install NVIDIA's driver")?;
+        .spawn();
+    let Ok(mut smi) = smi else { return Ok((work()?, None)) };
     let lines = BufReader::new(smi.stdout.take().expect("it is piped")).lines();
     let peak =
         || lines.map_while(Result::ok).filter_map(|line| line.trim().parse::<u64>().ok()).max();
@@ -38,5 +23,5 @@ pub fn watched<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, u64)> {
         (result, reader.join().expect("it does not panic"))
     });
     smi.wait()?;
-    Ok((result?, mebibytes.context("nvidia-smi reported no card's memory")? << 20))
+    Ok((result?, mebibytes.map(|mebibytes| mebibytes << 20)))
 }

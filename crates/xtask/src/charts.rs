@@ -1,15 +1,19 @@
 //! Speed against memory, and time to the first token against the prompt's length.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use anyhow::Result;
 use plotters::prelude::*;
 
-use crate::engines::{Engine, Workload};
-use crate::report::{DECODE, FOOTPRINT, PREFILL, Report};
+use crate::case::{Engine, Workload};
+use crate::figures::Figure::{CardPeakBytes, Decode, FootprintBytes, Prefill};
+use crate::figures::grouped;
+use crate::results::{Results, Row};
 
-/// The first chart is for the prompt that is nearest to this.
+const SPEED: &str = "speed.svg";
+pub const NAMES: [&str; 2] = [SPEED, "first-token.svg"];
+
+/// Where one prompt stands for all, it is the one that is nearest to this.
 const TYPICAL_TOKENS: usize = 3000;
 
 /// Okabe and Ito's, which colour-blind readers can tell apart.
@@ -24,40 +28,68 @@ const COLOURS: [RGBColor; 6] = [
 
 type Lines = BTreeMap<String, Vec<(f64, f64)>>;
 
-pub fn draw(report: &Report, folder: &Path) -> Result<()> {
-    let prompts = report.cases().into_iter().filter_map(|case| match case.0 {
-        Workload::Prompt(tokens) => Some((tokens, case)),
-        Workload::Conversation(_) => None,
-    });
-    let prompts: Vec<_> = prompts.collect();
-    let lengths = prompts.iter().map(|&(tokens, _)| tokens);
-    let Some(typical) = lengths.min_by_key(|tokens| tokens.abs_diff(TYPICAL_TOKENS)) else {
-        return Ok(());
-    };
-    let (mut by_memory, mut by_length) = (Lines::new(), Lines::new());
-    for (tokens, case @ (_, engine)) in prompts {
-        let wait = report.median(case, PREFILL).map(|speed| (tokens as f64, tokens as f64 / speed));
-        by_length.entry(report.name(engine)).or_default().extend(wait);
-        let name = match engine {
-            Engine::Spillway(_) => "Spillway",
-            Engine::LlamaResident => "llama.cpp, resident",
-            Engine::LlamaHeld(_) => "llama.cpp, mapped",
-            Engine::OnCard { llama: None, .. } => "Spillway",
-            Engine::OnCard { .. } => "llama.cpp",
-        };
-        let speed = report.median(case, FOOTPRINT).zip(report.median(case, DECODE));
-        by_memory.entry(name.into()).or_default().extend(speed.filter(|_| tokens == typical));
-    }
-    let title = format!("Decoding, with a prompt of {typical} tokens");
-    chart(&folder.join("speed.svg"), [&title, "Footprint, GB", "Tokens a second"], &by_memory)?;
-    let labels = ["Time to the first token", "Prompt tokens", "Seconds"];
-    chart(&folder.join("first-token.svg"), labels, &by_length)
+pub fn typical_tokens<'a>(rows: impl Iterator<Item = &'a Row>) -> Option<usize> {
+    rows.filter_map(prompt_tokens).min_by_key(|tokens| tokens.abs_diff(TYPICAL_TOKENS))
 }
 
-fn chart(path: &Path, [title, across, up]: [&str; 3], lines: &Lines) -> Result<()> {
+fn prompt_tokens(row: &Row) -> Option<usize> {
+    let Workload::Prompt(tokens) = row.case.workload else { return None };
+    Some(tokens)
+}
+
+pub fn description(name: &str) -> &str {
+    match name {
+        SPEED => "Decoding speed against memory",
+        _ => "Time to the first token against the prompt's length",
+    }
+}
+
+/// One of `NAMES` as SVG, for the model with the most prompts, if it has a point.
+pub fn draw(name: &str, results: &Results) -> Result<Option<String>> {
+    let prompts = results.rows().into_iter().filter(|(_, row)| prompt_tokens(row).is_some());
+    let prompts: Vec<_> = prompts.map(|(_, row)| row).collect();
+    let models = prompts.chunk_by(|a, b| a.case.model == b.case.model);
+    let rows = models.max_by_key(|rows| rows.len()).unwrap_or_default();
+    let Some(typical) = typical_tokens(rows.iter().copied()) else { return Ok(None) };
+    let model = &rows[0].case.model;
+    let speed = |row: &Row| {
+        let bytes =
+            row.median(row.case.engine.card_bytes.map_or(FootprintBytes, |_| CardPeakBytes))?;
+        (prompt_tokens(row)? == typical).then_some((bytes / 1e9, row.median(Decode)?))
+    };
+    let wait = |row: &Row| {
+        let tokens = prompt_tokens(row)? as f64;
+        Some((tokens, tokens / row.median(Prefill)?))
+    };
+    if name == SPEED {
+        let title = format!("{model}: decoding after {} tokens", grouped(typical as u64));
+        chart([&title, "Footprint, GB", "Tokens a second"], &lines(rows, Engine::name, speed))
+    } else {
+        let title = format!("{model}: time to the first token");
+        chart([&title, "Prompt tokens", "Seconds"], &lines(rows, Engine::to_string, wait))
+    }
+}
+
+fn lines(
+    rows: &[&Row],
+    name: fn(&Engine) -> String,
+    point: impl Fn(&Row) -> Option<(f64, f64)>,
+) -> Lines {
+    let mut lines = Lines::new();
+    for (row, point) in rows.iter().filter_map(|row| Some((row, point(row)?))) {
+        lines.entry(name(&row.case.engine).replace('`', "")).or_default().push(point);
+    }
+    lines
+}
+
+fn chart([title, across, up]: [&str; 3], lines: &Lines) -> Result<Option<String>> {
+    if lines.is_empty() {
+        return Ok(None);
+    }
     let (right, top) = (lines.values().flatten())
         .fold((1.0_f64, 1.0_f64), |(right, top), &(x, y)| (right.max(x), top.max(y)));
-    let page = SVGBackend::new(path, (720, 420)).into_drawing_area();
+    let mut svg = String::new();
+    let page = SVGBackend::with_string(&mut svg, (720, 420)).into_drawing_area();
     page.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&page)
         .caption(title, ("sans-serif", 22))
@@ -70,8 +102,7 @@ fn chart(path: &Path, [title, across, up]: [&str; 3], lines: &Lines) -> Result<(
         .x_label_formatter(&plain)
         .y_label_formatter(&plain)
         .draw()?;
-    let drawn = lines.iter().filter(|(_, points)| !points.is_empty());
-    for ((name, points), &colour) in drawn.zip(COLOURS.iter().cycle()) {
+    for ((name, points), &colour) in lines.iter().zip(COLOURS.iter().cycle()) {
         let line = LineSeries::new(points.clone(), colour.filled().stroke_width(2)).point_size(4);
         chart.draw_series(line)?.label(name).legend(move |at| Circle::new(at, 4, colour.filled()));
     }
@@ -80,5 +111,8 @@ fn chart(path: &Path, [title, across, up]: [&str; 3], lines: &Lines) -> Result<(
         .position(SeriesLabelPosition::UpperLeft)
         .label_font(font)
         .draw()?;
-    Ok(page.present()?)
+    page.present()?;
+    drop(chart);
+    drop(page);
+    Ok(Some(svg))
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use spillway_cpu::{Cpu, memory_bytes_per_second};
 use spillway_store::{ALIGNMENT, Region};
 
@@ -22,7 +22,7 @@ const EXPERTS_IN_FLIGHT: usize = 4;
 /// Long enough to use up the burst that a rationed disk allows.
 const DISK_TIME: Duration = Duration::from_secs(3);
 
-#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Limits {
     pub memory_bytes_per_second: f64,
     pub multiply_adds_per_second: f64,
@@ -35,6 +35,15 @@ pub fn drift([before, after]: [Limits; 2]) -> f64 {
     let change =
         |of: fn(Limits) -> f64| of(before).max(of(after)) / of(before).min(of(after)) - 1.0;
     change(|all| all.memory_bytes_per_second).max(change(|all| all.multiply_adds_per_second))
+}
+
+pub fn mean([before, after]: [Limits; 2]) -> Limits {
+    let mean = |of: fn(Limits) -> f64| of(before).midpoint(of(after));
+    Limits {
+        memory_bytes_per_second: mean(|all| all.memory_bytes_per_second),
+        multiply_adds_per_second: mean(|all| all.multiply_adds_per_second),
+        disk_bytes_per_second: mean(|all| all.disk_bytes_per_second),
+    }
 }
 
 pub struct Probe {
@@ -53,7 +62,7 @@ impl Probe {
         let file =
             file.with_context(|| format!("cannot open {} for direct reads", path.display()))?;
         let is_large = file.metadata()?.len() > 2 * EXPERT_BYTES as u64;
-        ensure!(is_large, "{} is no model file of some megabytes.", path.display());
+        ensure!(is_large, "{} is too small to time the disk.", path.display());
         Ok(Self { file, cpu: Cpu::new(threads)?, threads })
     }
 
@@ -111,5 +120,18 @@ impl Probe {
                 .sum::<Result<usize>>()
         })?;
         Ok(total as f64 / start.elapsed().as_secs_f64())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn drift_is_the_larger_change_of_memory_and_arithmetic() {
+        let limits = |memory_bytes_per_second, multiply_adds_per_second, disk_bytes_per_second| {
+            Limits { memory_bytes_per_second, multiply_adds_per_second, disk_bytes_per_second }
+        };
+        assert_eq!(drift([limits(20.0, 200.0, 1.0), limits(16.0, 210.0, 9.0)]), 0.25);
     }
 }

@@ -1,7 +1,7 @@
 //! A fresh process, and its footprint as seen from outside.
 
 use std::fs::{self, File};
-use std::path::Path;
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -18,23 +18,28 @@ pub fn proc_bytes(file: &str, name: &str) -> Option<u64> {
     Some(value.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
 }
 
-fn cached_bytes(model: &Path) -> Result<u64> {
+fn cached_bytes(files: &[PathBuf]) -> Result<u64> {
+    if files.is_empty() {
+        return Ok(0);
+    }
     let mut fincore = Command::new("fincore");
-    fincore.args(["--bytes", "--noheadings", "--output", "RES", "--"]).arg(model);
+    fincore.args(["--bytes", "--noheadings", "--output", "RES", "--"]).args(files);
     let output = fincore.output().context("cannot run fincore. Install util-linux-extra")?;
-    Ok(String::from_utf8(output.stdout)?.trim().parse()?)
+    ensure!(output.status.success(), "fincore failed");
+    String::from_utf8(output.stdout)?.split_whitespace().map(|size| Ok(size.parse::<u64>()?)).sum()
 }
 
 /// Runs `command`, and kills it when `drive` returns or the time is up. Gives the peak of its
-/// resident memory. With a `model`, that file's page cache starts empty and counts too, except for
+/// resident memory. The page cache of `files` starts empty and counts too, except for
 /// the pages that the process maps.
 pub fn watched<T>(
     command: &mut Command,
-    (model, timeout): (Option<&Path>, Duration),
+    files: &[PathBuf],
+    timeout: Duration,
     drive: impl FnOnce(&mut Child) -> Result<T>,
 ) -> Result<(T, u64)> {
-    if let Some(model) = model {
-        spillway_store::pages::sync_and_drop(&File::open(model)?)?;
+    for path in files {
+        spillway_store::pages::sync_and_drop(&File::open(path)?)?;
     }
     let mut child = (command.stdin(Stdio::null()).spawn())
         .with_context(|| format!("cannot run {:?}", command.get_program()))?;
@@ -45,7 +50,7 @@ pub fn watched<T>(
         loop {
             let [peak, mapped] =
                 ["VmHWM", "RssFile"].map(|name| proc_bytes(&status, name).unwrap_or(0));
-            let cached = model.map_or(Ok(0), cached_bytes)?;
+            let cached = cached_bytes(files)?;
             peak_bytes = peak_bytes.max(peak + cached.saturating_sub(mapped));
             if ended.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout) {
                 return Ok(peak_bytes);
