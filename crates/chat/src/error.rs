@@ -4,10 +4,10 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, thiserror::Error, Serialize, Deserialize)]
 pub enum Error {
     /// The model has no chat template.
-    #[error("the model has no chat template. Use an instruction-tuned model, or --raw.")]
+    #[error("the model has no chat template.")]
     Missing,
     /// The template does not parse, or exceeds a limit.
-    #[error("the model's chat template is unusable: {0}. Use another publisher's files, or --raw.")]
+    #[error("the model's chat template is unusable: {0}.")]
     Unusable(String),
     /// The template fails while it runs.
     #[error(

@@ -8,7 +8,7 @@ use rustyline::error::ReadlineError;
 use spillway_engine::{Answer, ErrorKind, FinishReason, Image, Message, Session};
 
 use crate::arguments::Run;
-use crate::output::{note, one_line};
+use crate::output::{explain, note};
 use crate::platform::TypeAhead;
 use crate::{load, question, run};
 
@@ -70,7 +70,7 @@ fn answer(session: &mut Session, arguments: &Run, turns: &[Message]) -> Result<O
         Err(error) if error.is::<io::Error>() => return Err(error),
         // The conversation so far is worth more than the turn that failed.
         Err(error) => {
-            note(format_args!("error: {}", one_line(&error.to_string())));
+            note(format_args!("error: {}", explain(&error)));
             match error.downcast_ref().map(spillway_engine::Error::kind) {
                 Some(ErrorKind::Context) if turns.len() > 1 => {
                     note(format_args!("{LEFT_OUT} {FULL}"))

@@ -7,7 +7,7 @@ use spillway_hub::{Hub, SHORT_NAMES};
 use spillway_server::{Library, QUEUE_LIMIT};
 
 use crate::load;
-use crate::output::{note, one_line};
+use crate::output::{explain, note, one_line};
 
 struct Entry {
     /// The first is the one that is listed.
@@ -80,6 +80,6 @@ impl Library for Installed {
 
     fn load(&self, name: &str) -> Result<Service, String> {
         let position = self.position(name).ok_or("it is not installed.")?;
-        self.start(position).map_err(|error| error.to_string())
+        self.start(position).map_err(|error| explain(&error))
     }
 }

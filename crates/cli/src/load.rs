@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use spillway_engine::{Model, Options, Plan, Prompt, Session, VisionOptions};
 use spillway_hub::Hub;
+use spillway_server::with_flags;
 
 use crate::arguments::Load;
 use crate::downloads;
@@ -49,7 +50,7 @@ pub fn load(plan: Plan) -> Result<Session> {
     let mut bar = Bar::of_bytes("Loading");
     let mut session = plan.load(|done_bytes, total_bytes| bar.set(done_bytes, total_bytes))?;
     bar.clear();
-    session.on_warning(warn);
+    session.on_checkpoint_error(|error| warn(&with_flags(error)));
     if !session.reads_directly() {
         note(
             "This file system refuses direct reads, so experts are read more slowly through the page cache.",

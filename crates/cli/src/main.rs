@@ -46,7 +46,7 @@ fn report(error: anyhow::Error) -> ExitCode {
     if error.is::<interrupt::Interrupted>() {
         return ExitCode::from(interrupt::Interrupted::STATUS);
     }
-    output::note(format_args!("error: {}", output::one_line(&error.to_string())));
+    output::note(format_args!("error: {}", output::explain(&error)));
     let is_usage = error.is::<arguments::Usage>();
     ExitCode::from(if is_usage { 2 } else { 1 })
 }

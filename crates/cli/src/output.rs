@@ -29,6 +29,11 @@ pub fn warn(text: &str) {
     note(format_args!("warning: {}", one_line(text)));
 }
 
+/// An error as one line, with flags for the settings that it names.
+pub fn explain(error: &anyhow::Error) -> String {
+    one_line(&error.downcast_ref().map_or_else(|| error.to_string(), spillway_server::with_flags))
+}
+
 /// Names from a model's files may be in an error's text.
 pub fn one_line(text: &str) -> String {
     text.replace(char::is_control, " ")

@@ -2,7 +2,7 @@
 
 use crate::arena::{Arena, Demand};
 use crate::vision::{Load, Vision};
-use crate::{Bytes, Error, ErrorKind, Image, Prompt, Result, TokenId};
+use crate::{Bytes, Error, ErrorKind, Fix, Image, Prompt, Result, Setting, TokenId};
 
 /// The kernel's page tables take 8 bytes for each 4 KiB, and containers count them.
 pub const PAGE_TABLE_SHARE: u64 = 500;
@@ -46,17 +46,14 @@ impl Capacity {
         if tokens <= context {
             return Ok(());
         }
-        let fix = if tokens <= longest {
-            format!(
-                "Use --context {}, or shorten it",
-                (tokens + 1).next_multiple_of(1024).min(longest)
-            )
+        let fixes = if tokens <= longest {
+            let enough = (tokens + 1).next_multiple_of(1024).min(longest);
+            vec![Fix::set(Setting::Context, enough), Fix::other("shorten it")]
         } else {
-            format!("Shorten it: this model takes at most {longest}")
+            vec![Fix::other(format!("shorten it: this model takes at most {longest}"))]
         };
-        let message =
-            format!("the prompt has {tokens} tokens, but the context holds {context}. {fix}.");
-        Err(Error::new(ErrorKind::Context, message))
+        let message = format!("the prompt has {tokens} tokens, but the context holds {context}.");
+        Err(Error::new(ErrorKind::Context, message).fixed_by(fixes))
     }
 
     /// Refuses tokens that cannot be read.
@@ -130,29 +127,28 @@ impl Capacity {
         if load.tokens > costs.maximum_tokens
             || load.scratch_floats.max(pass.scratch_floats) > costs.maximum_scratch_floats
         {
-            let message = format!(
-                "an image of {} tokens is too much for this device. Use a smaller --image-tokens.",
-                load.tokens
+            let message =
+                format!("an image of {} tokens is too much for this device.", load.tokens);
+            return Err(
+                Error::new(ErrorKind::Budget, message).fixed_by([Fix::Lower(Setting::ImageTokens)])
             );
-            return Err(Error::new(ErrorKind::Budget, message));
         }
         let Self { image_host_bytes, budgets, growth_bytes, .. } = *self;
         let lacking = self.arena.image_bytes(load).saturating_sub(self.arena.conversation_bytes());
         let on_host = |lacking: u64| {
-            ("--memory", budgets.host_bytes, with_page_tables(lacking + growth_bytes))
+            (Setting::Memory, budgets.host_bytes, with_page_tables(lacking + growth_bytes))
         };
-        let (flag, has, more) = match budgets.card_bytes {
+        let (setting, has, more) = match budgets.card_bytes {
             None if lacking > 0 => on_host(lacking),
-            Some(card_bytes) if lacking > 0 => ("--gpu-memory", card_bytes, lacking),
+            Some(card_bytes) if lacking > 0 => (Setting::GpuMemory, card_bytes, lacking),
             Some(_) if load.host_bytes() > image_host_bytes => {
                 on_host(IMAGE_SHARE * (load.host_bytes() - image_host_bytes))
             }
             _ => return Ok(()),
         };
-        let (has, needed) = (Bytes(has), Bytes(has + more).rounded_up());
-        let message = format!(
-            "{flag} {has} is too small to read this prompt's images. Use {flag} {needed}, or smaller images."
-        );
-        Err(Error::new(ErrorKind::Budget, message))
+        let message = format!("{} is too small to read this prompt's images.", Bytes(has));
+        let fixes =
+            [Fix::set(setting, Bytes(has + more).rounded_up()), Fix::other("use smaller images")];
+        Err(Error::about(setting, ErrorKind::Budget, message).fixed_by(fixes))
     }
 }

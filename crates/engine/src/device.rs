@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use spillway_cpu::Cpu;
 use spillway_ops::Device;
 
-use crate::{Backend, Error, ErrorKind, KeyValueBits, Options, Result, machine};
+use crate::{Backend, Error, ErrorKind, Fix, KeyValueBits, Options, Result, Setting, machine};
 
 const MAXIMUM_THREADS: usize = 256;
 
@@ -20,9 +20,8 @@ pub fn threads(options: &Options) -> Result<usize> {
         None => Ok(machine::cores().min(MAXIMUM_THREADS)),
         Some(threads @ 1..=MAXIMUM_THREADS) => Ok(threads),
         Some(threads) => {
-            let message =
-                format!("--threads {threads} is out of range. Use 1 to {MAXIMUM_THREADS}.");
-            Err(Error::new(ErrorKind::Request, message))
+            let message = format!("{threads} is out of range. Use 1 to {MAXIMUM_THREADS}.");
+            Err(Error::about(Setting::Threads, ErrorKind::Request, message))
         }
     }
 }
@@ -80,18 +79,17 @@ pub fn find(backend: Backend, options: &Options) -> Result<Box<dyn Device>> {
         #[cfg(not(all(feature = "cuda", feature = "gpu")))]
         _ => {
             let name = format!("{backend:?}").to_lowercase();
-            let message = format!(
-                "this build has no {name} back end. Use --backend auto, or build with the {name} feature."
-            );
-            return Err(Error::new(ErrorKind::Device, message));
+            let error =
+                Error::new(ErrorKind::Device, format!("this build has no {name} back end."));
+            let rebuild = Fix::other(format!("build with the {name} feature"));
+            return Err(error.fixed_by([Fix::set(Setting::Backend, "auto"), rebuild]));
         }
     };
     if !device.set_key_value_bits(options.key_value_bits) {
-        let message = format!(
-            "the {} back end keeps keys and values only in 16 bits. Use --backend cpu, or --kv-bits 16.",
-            device.backend()
-        );
-        return Err(Error::new(ErrorKind::Device, message));
+        let message =
+            format!("the {} back end keeps keys and values only in 16 bits.", device.backend());
+        let fixes = [Fix::set(Setting::Backend, "cpu"), Fix::set(Setting::KeyValueBits, 16)];
+        return Err(Error::new(ErrorKind::Device, message).fixed_by(fixes));
     }
     Ok(device)
 }

@@ -1,9 +1,17 @@
+//! The engine's one error, and how those of the crates below become it.
+
+use crate::{Fix, Setting};
+
 /// What went wrong, as one line that names the cause and the fix.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}")]
+#[error("{}", self.worded(|setting| setting.to_string(), Fix::to_string))]
 pub struct Error {
     kind: ErrorKind,
+    /// The line opens with its name.
+    setting: Option<Setting>,
+    /// The line up to the fixes.
     message: String,
+    fixes: Vec<Fix>,
     tokens: Option<usize>,
 }
 
@@ -34,7 +42,61 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl ToString) -> Self {
-        Self { kind, message: message.to_string(), tokens: None }
+        Self { kind, setting: None, message: message.to_string(), fixes: Vec::new(), tokens: None }
+    }
+
+    /// An error whose message goes on from the name of a setting.
+    pub(crate) fn about(setting: Setting, kind: ErrorKind, message: impl ToString) -> Self {
+        Self { setting: Some(setting), ..Self::new(kind, message) }
+    }
+
+    pub(crate) fn fixed_by(mut self, fixes: impl IntoIterator<Item = Fix>) -> Self {
+        self.fixes.extend(fixes);
+        self
+    }
+
+    /// Adds a fix to the one that the message of another crate ends with.
+    pub(crate) fn or(self, fix: Fix) -> Self {
+        Self { message: format!("{}, or", self.message.trim_end_matches('.')), ..self }
+            .fixed_by([fix])
+    }
+
+    /// The same error, as the reason for something else.
+    pub(crate) fn causing(self, effect: &str) -> Self {
+        Self { message: format!("{effect}: {}", self.message), ..self }
+    }
+
+    pub(crate) fn of_kind(self, kind: ErrorKind) -> Self {
+        Self { kind, ..self }
+    }
+
+    /// The ways round it that involve a setting, with their alternatives. The best comes first.
+    pub fn fixes(&self) -> &[Fix] {
+        &self.fixes
+    }
+
+    /// The line with the caller's own names for settings, and its own words for fixes. Those start
+    /// with a verb in lower case.
+    pub fn worded(
+        &self,
+        name: impl Fn(Setting) -> String,
+        words: impl Fn(&Fix) -> String,
+    ) -> String {
+        let subject = self.setting.map(|setting| name(setting) + " ");
+        let (mut line, mut last_verb) = (subject.unwrap_or_default() + &self.message, None);
+        for words in self.fixes.iter().map(words) {
+            let (verb, object) = words.split_once(' ').unwrap_or((&words, ""));
+            line += &match last_verb.replace(verb.to_owned()) {
+                Some(last) if last == verb => format!(", or {object}"),
+                Some(_) => format!(", or {words}"),
+                None if line.ends_with('.') => {
+                    let (first, rest) = words.split_at(words.ceil_char_boundary(1));
+                    format!(" {}{rest}", first.to_uppercase())
+                }
+                None => format!(" {words}"),
+            };
+        }
+        line + last_verb.map_or("", |_| ".")
     }
 
     /// About the length of a prompt that was refused as too long before it was made.
@@ -80,7 +142,7 @@ impl From<spillway_ops::Error> for Error {
 #[doc(hidden)]
 impl From<spillway_chat::Error> for Error {
     fn from(cause: spillway_chat::Error) -> Self {
-        use spillway_chat::Error::{Cancelled, Sandbox, TooLong, TooManyTokens};
+        use spillway_chat::Error::{Cancelled, Missing, Sandbox, TooLong, TooManyTokens, Unusable};
         const USUAL_BYTES_PER_TOKEN: usize = 4;
         let (kind, tokens) = match cause {
             TooLong { limit_bytes } => {
@@ -91,6 +153,11 @@ impl From<spillway_chat::Error> for Error {
             Sandbox(_) => (ErrorKind::Io, None),
             _ => (ErrorKind::Request, None),
         };
-        Self { tokens, ..Self::new(kind, cause) }
+        let fixes = match cause {
+            Missing => vec![Fix::other("use an instruction-tuned model"), Fix::RawPrompt],
+            Unusable(_) => vec![Fix::other("use another publisher's files"), Fix::RawPrompt],
+            _ => Vec::new(),
+        };
+        Self { tokens, fixes, ..Self::new(kind, cause) }
     }
 }

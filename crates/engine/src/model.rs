@@ -11,7 +11,8 @@ use spillway_tokenizer::Tokenizer;
 
 use crate::vision::{Load, Vision, VisionOptions};
 use crate::{
-    ChatOptions, Drafts, Error, ErrorKind, Message, Prompt, Result, Sampling, TokenId, defaults,
+    ChatOptions, Drafts, Error, ErrorKind, Fix, Message, Prompt, Result, Sampling, Setting,
+    TokenId, defaults,
 };
 
 /// What is longer cannot fit and is not worth encoding.
@@ -49,7 +50,8 @@ impl Model {
         let catalog = Catalog::open(path.as_ref())?;
         let tokenizer = Tokenizer::new(&catalog).map_err(Error::from);
         let template = tokenizer.as_ref().map_err(Error::clone).and_then(|tokenizer| {
-            Template::new(&catalog, tokenizer).map_err(|cause| Error::new(ErrorKind::Model, cause))
+            Template::new(&catalog, tokenizer)
+                .map_err(|cause| Error::from(cause).of_kind(ErrorKind::Model))
         });
         let (sampling, suppressed) = defaults::recommended(catalog.source())?;
         // After the small files, so that a folder which was replaced meanwhile is noticed.
@@ -207,17 +209,20 @@ impl Model {
     }
 
     pub(crate) fn with_drafts(&self, drafts: Drafts) -> Result<Self> {
-        let refused = |message: &str| Err(Error::new(ErrorKind::Request, message));
         match drafts {
             Drafts::Fixed(0) => Ok(self
                 .network()
                 .without_drafts()
                 .map_or_else(|| self.clone(), |network| Self(self.0.clone(), Arc::new(network)))),
-            Drafts::Fixed(_) if !self.has_drafts() => refused(
-                "this model's files have no draft head. Leave out --drafts, or use files that have one, such as a GGUF with MTP in its name.",
-            ),
+            Drafts::Fixed(_) if !self.has_drafts() => {
+                let other = "use files that have one, such as a GGUF with MTP in its name";
+                let error =
+                    Error::new(ErrorKind::Request, "this model's files have no draft head.");
+                Err(error.fixed_by([Fix::Unset(Setting::Drafts), Fix::other(other)]))
+            }
             Drafts::Fixed(drafts) if drafts > MOST_DRAFTS => {
-                refused(&format!("--drafts {drafts} is out of range. Use at most {MOST_DRAFTS}."))
+                let message = format!("{drafts} is out of range. Use at most {MOST_DRAFTS}.");
+                Err(Error::about(Setting::Drafts, ErrorKind::Request, message))
             }
             _ => Ok(self.clone()),
         }

@@ -10,7 +10,9 @@ use crate::machine::Machine;
 use crate::planner::Planner;
 use crate::probe::{self, Speeds, WEIGHT_BYTES};
 use crate::recovery::Recovery;
-use crate::{Bytes, Error, ErrorKind, Estimate, Item, Model, Options, Prompt, Result, Session};
+use crate::{
+    Bytes, Error, ErrorKind, Estimate, Fix, Item, Model, Options, Prompt, Result, Session, Setting,
+};
 
 /// Where every byte will go. The session that it loads obeys it.
 pub struct Plan {
@@ -185,25 +187,23 @@ impl Plan {
         let most = self.planner().maximum(self.context(), self.capacity.budgets.card_bytes);
         let limits = [
             (
-                "--memory",
+                Setting::Memory,
                 Some(self.capacity.budgets.host_bytes.min(most.host_bytes)),
                 Some(self.machine.total_bytes),
                 "this machine or container has",
             ),
             (
-                "--gpu-memory",
+                Setting::GpuMemory,
                 self.capacity.budgets.card_bytes.min(most.card_bytes),
                 self.capacity.arena.costs.card_bytes,
                 "is free on the GPU",
             ),
         ];
-        for (flag, peak, limit, what) in limits {
+        for (setting, peak, limit, what) in limits {
             if let Some(limit) = limit.filter(|&limit| peak > Some(limit)) {
-                let message = format!(
-                    "{flag} is more than the {} that {what}. Use a smaller {flag}.",
-                    Bytes(limit)
-                );
-                return Err(Error::new(ErrorKind::Budget, message));
+                let message = format!("is more than the {} that {what}.", Bytes(limit));
+                let error = Error::about(setting, ErrorKind::Budget, message);
+                return Err(error.fixed_by([Fix::Lower(setting)]));
             }
         }
         let host_slots = self.host_expert_slots();

@@ -9,7 +9,7 @@ use crate::machine::Machine;
 use crate::runner::{scored_rows_bytes, staging_bytes};
 use crate::sampler::Sampler;
 use crate::state::checkpoint_bytes;
-use crate::{Bytes, Error, ErrorKind, Model, Options, Result, Size, archive};
+use crate::{Bytes, Error, ErrorKind, Fix, Model, Options, Result, Setting, Size, archive};
 
 /// The program's code and libraries, its main stack, the chat template and the allocator's slack.
 /// With a tiny model the whole command takes 13 MB; the rest is margin.
@@ -242,55 +242,49 @@ impl Planner<'_> {
             && self.working_set_budget(context) < self.minimum(context).host_bytes
         {
             let message = format!(
-                "this GPU can use {} of the memory, which is too little for this model at {context} tokens of context. Use a smaller --context, or --backend cpu.",
+                "this GPU can use {} of the memory, which is too little for this model at {context} tokens of context.",
                 Bytes(bytes)
             );
-            return Err(Error::new(ErrorKind::Budget, message));
+            let fixes = [Fix::Lower(Setting::Context), Fix::set(Setting::Backend, "cpu")];
+            return Err(Error::new(ErrorKind::Budget, message).fixed_by(fixes));
         }
-        let (flag, given) = if on_card {
-            ("--gpu-memory", options.gpu_memory)
+        let (setting, given) = if on_card {
+            (Setting::GpuMemory, options.gpu_memory)
         } else if options.memory.is_none() && options.memory_limit.is_some() {
-            ("--memory-limit", options.memory_limit)
+            (Setting::MemoryLimit, options.memory_limit)
         } else {
-            ("--memory", options.memory)
+            (Setting::Memory, options.memory)
         };
         let budget = Bytes(pick(budgets));
-        let (cause, fix) = match given {
-            Some(_) => (format!("{flag} {budget}"), "Use"),
-            None => {
-                (format!("the free memory, of which {budget} can be used,"), "Free more and use")
-            }
+        let cause = format!("is too small for this model at {context} tokens of context.");
+        let error = match given {
+            Some(_) => Error::about(setting, ErrorKind::Budget, format!("{budget} {cause}")),
+            None => Error::new(
+                ErrorKind::Budget,
+                format!("the free memory, of which {budget} can be used, {cause} Free more and"),
+            ),
         };
         let shorter = [4096, 512]
             .into_iter()
             .filter(|&shorter| shorter >= options.least_context)
             .find(|&shorter| shorter < context && needed(shorter) != needed(context));
-        let other =
-            shorter.map(|shorter| format!(", or --context {shorter} with {}", needed(shorter)));
-        let message = format!(
-            "{cause} is too small for this model at {context} tokens of context. {fix} {flag} {}{}.",
-            needed(context),
-            other.unwrap_or_default(),
-        );
-        Err(Error::new(ErrorKind::Budget, message))
+        let shorter = shorter
+            .map(|tokens| Fix::ShorterContext { tokens, budget: needed(tokens).to_string() });
+        Err(error.fixed_by([Fix::set(setting, needed(context))]).fixed_by(shorter))
     }
 
     /// A pure function of the planner and the machine.
     pub fn plan(&self, machine: Machine) -> Result<Capacity> {
         if !(1..=MOST_PARALLEL).contains(&self.parallel()) {
-            let message = format!(
-                "--parallel {} is out of range. Use 1 to {MOST_PARALLEL}.",
-                self.parallel()
-            );
-            return Err(Error::new(ErrorKind::Request, message));
+            let message = format!("{} is out of range. Use 1 to {MOST_PARALLEL}.", self.parallel());
+            return Err(Error::about(Setting::Parallel, ErrorKind::Request, message));
         }
         let (options, longest) = (self.options, self.model.maximum_context());
         let shortest = SHORTEST_AUTOMATIC_CONTEXT.min(longest).max(options.least_context);
         let least = options.context.unwrap_or(shortest);
         if !(1..=longest).contains(&least) {
-            let message =
-                format!("--context {least} is out of range for this model. Use 1 to {longest}.");
-            return Err(Error::new(ErrorKind::Request, message));
+            let message = format!("{least} is out of range for this model. Use 1 to {longest}.");
+            return Err(Error::about(Setting::Context, ErrorKind::Request, message));
         }
         let budgets = self.budgets(machine, least);
         self.check(budgets, least)?;
@@ -334,7 +328,8 @@ mod tests {
             // This would fit in the free memory.
             let error = plan(mac, working_set_bytes - 4000 * MIB, None).unwrap_err();
             assert!(
-                error.kind() == ErrorKind::Budget && error.to_string().contains("--backend cpu")
+                error.kind() == ErrorKind::Budget
+                    && error.fixes().contains(&Fix::set(Setting::Backend, "cpu"))
             );
         }
     }

@@ -20,8 +20,8 @@ use crate::script::Script;
 use crate::vision::{Load, Shown};
 use crate::writer::{Writer, Writing};
 use crate::{
-    Answer, Drafts, Event, FinishReason, Model, Options, Profile, Prompt, Result, Sampling, Stats,
-    TokenId, copies, governor,
+    Answer, Drafts, Error, Event, FinishReason, Model, Options, Profile, Prompt, Result, Sampling,
+    Stats, TokenId, copies, governor,
 };
 
 /// A loaded model. Each call is given a whole prompt, and works out how much of it can be reused
@@ -89,6 +89,11 @@ impl Session {
 
     /// Sets who hears of a checkpoint that could not be saved or restored. By default nobody does.
     pub fn on_warning(&mut self, warn: impl Fn(&str) + Send + 'static) {
+        self.on_checkpoint_error(move |error| warn(&error.to_string()));
+    }
+
+    /// The same, for a caller who words the [fixes](Error::fixes) itself.
+    pub fn on_checkpoint_error(&mut self, warn: impl Fn(&Error) + Send + 'static) {
         if let Some(archive) = &mut self.conversations.archive {
             archive.warn = Box::new(warn);
         }

@@ -5,6 +5,7 @@ use spillway_engine::{Image, Message, Role};
 
 use crate::failure::{Failure, Result};
 use crate::field::Field;
+use crate::flags::with_flags;
 use crate::request::Request;
 use crate::uploads::Cause;
 
@@ -122,7 +123,7 @@ impl Request {
                 add_text(message, &text[std::mem::replace(&mut done, offset)..offset]);
                 match unreadable.iter().find(|(bad, _)| *bad == image) {
                     Some((_, cause)) => {
-                        self.left_out.push((index, cause.to_string()));
+                        self.left_out.push((index, with_flags(cause)));
                         add_text(message, &note(AN_IMAGE));
                     }
                     None => message.push_image(image),

@@ -5,6 +5,7 @@ use axum::response::Response;
 use serde_json::{Value, json};
 use spillway_engine::ErrorKind;
 
+use crate::flags::with_flags;
 use crate::reply::json_response;
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
@@ -171,6 +172,6 @@ impl From<spillway_engine::Error> for Failure {
             ErrorKind::Busy => Kind::Busy,
             _ => Kind::Internal,
         };
-        Self::new(kind, error)
+        Self::new(kind, with_flags(&error))
     }
 }

@@ -18,6 +18,7 @@ mod fetch;
 #[cfg(test)]
 mod fidelity;
 mod field;
+mod flags;
 mod foreign;
 mod host;
 mod inbox;
@@ -53,6 +54,7 @@ use spillway_engine::Service;
 use tokio::sync::oneshot;
 
 pub use crate::fetch::Fetcher;
+pub use crate::flags::with_flags;
 pub use crate::host::Library;
 pub use crate::limits::{IMAGE_BYTES, QUEUE_LIMIT, RESERVED_BYTES};
 

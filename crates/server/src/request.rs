@@ -7,6 +7,7 @@ use spillway_engine::{
 
 use crate::failure::{Failure, Result};
 use crate::field::Field;
+use crate::flags::with_flags;
 use crate::limits;
 use crate::scanner::Tally;
 use crate::uploads::{Cause, Uploads};
@@ -47,7 +48,7 @@ impl Request {
             one_off: false,
             is_summary: false,
             left_out: Vec::new(),
-            vision: model.check_vision().map_err(|error| error.to_string()),
+            vision: model.check_vision().map_err(|error| with_flags(&error)),
             uploads,
             tally,
         }

@@ -13,7 +13,7 @@ use spillway_hub::Hub;
 use spillway_store::pages;
 
 use self::forecast::{Engine, FLOATS, QUANTIZED};
-use crate::output::{line, one_line, warn};
+use crate::output::{explain, line, one_line, warn};
 
 /// A SATA SSD reads about 0.5 GB a second, and an NVMe one several.
 const SLOW_DISK_BYTES_PER_SECOND: f64 = 1e9;
@@ -50,7 +50,7 @@ pub fn doctor(arguments: &Doctor) -> Result<()> {
         match (arguments.backend, || doctor::device(backend, &options)) {
             (Backend::Auto, find) => match find() {
                 Ok(device) => found.push((backend, name, device.description())),
-                Err(error) => line(format_args!("{name:8}none: {}", one_line(&error.to_string())))?,
+                Err(error) => line(format_args!("{name:8}none: {}", explain(&error.into())))?,
             },
             (chosen, find) if chosen == backend => {
                 found.push((backend, name, find()?.description()))
@@ -80,7 +80,7 @@ pub fn doctor(arguments: &Doctor) -> Result<()> {
                 ))?;
                 engines.push(Engine { name, quantized, floats });
             }
-            Err(error) => warn(&format!("{name} does not work: {error}")),
+            Err(error) => warn(&format!("{name} does not work: {}", explain(&error.into()))),
         }
     }
     let folder = arguments.disk.clone().map_or_else(download_folder, Ok)?;

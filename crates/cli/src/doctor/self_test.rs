@@ -7,7 +7,7 @@ use spillway_engine::{Backend, Options, doctor};
 use spillway_reference::conformance::{BEHAVIOURS, Behaviour, Subject};
 
 use crate::arguments::Usage;
-use crate::output::{line, one_line};
+use crate::output::{explain, line, one_line};
 
 /// A back end may round activations to 8 bits before they meet quantized weights.
 const QUANTIZED_TOLERANCE: f32 = 0.01;
@@ -23,8 +23,10 @@ pub fn run(backends: &[(Backend, &str, String)], options: &Options, filter: &str
     for (backend, name, description) in backends {
         line(format_args!("{name:8}{}", one_line(description)))?;
         let (backend, options) = (*backend, options.clone());
-        let find =
-            move || doctor::device(backend, &options).unwrap_or_else(|error| panic!("{error}"));
+        let find = move || {
+            doctor::device(backend, &options)
+                .unwrap_or_else(|error| panic!("{}", explain(&error.into())))
+        };
         let subject = Subject::of(find, QUANTIZED_TOLERANCE);
         for &&(check, behaviour) in &chosen {
             match failure(behaviour, &subject) {

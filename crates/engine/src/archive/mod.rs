@@ -20,7 +20,7 @@ use self::trail::{Digests, Trail};
 use self::transfer::{Fault, body_bytes};
 use crate::runner::Memory;
 use crate::state::Part;
-use crate::{Result, StateOptions, TokenId};
+use crate::{Error, ErrorKind, Fix, Result, Setting, StateOptions, TokenId};
 
 /// The page cache that a file passes through, with the system's reading ahead, and two listings.
 pub const MEMORY_BYTES: usize = 3 * CACHED_BYTES + 2 * MOST_FILES * size_of::<folder::Entry>();
@@ -31,7 +31,7 @@ const FEWEST_SPARED_TOKENS: usize = 16;
 
 pub struct Archive {
     pub options: StateOptions,
-    pub warn: Box<dyn Fn(&str) + Send>,
+    pub warn: Box<dyn Fn(&Error) + Send>,
     folder: Folder,
     identity: Hash,
     worthwhile_tokens: usize,
@@ -80,23 +80,28 @@ impl Archive {
         if position < self.worthwhile_tokens || memory.files().check().is_err() {
             return Ok(false);
         }
-        let cause = match self.try_save(memory, id, position) {
+        let complaint = match self.try_save(memory, id, position) {
             Ok(()) => None,
             Err(Fault::Engine(error)) => return Err(error),
-            // The text without the name of a temporary file, which differs each time.
-            Err(Fault::Disk(cause)) if cause.kind() != io::ErrorKind::Other => {
-                Some(format!("{}. Free some space or choose another --state-dir", cause.kind()))
-            }
-            Err(Fault::Disk(cause)) => Some(cause.to_string()),
+            Err(Fault::Disk(cause)) => Some(self.unsaved(cause)),
         };
-        if let Some(cause) = cause.as_ref().filter(|_| cause != self.complaint) {
-            let folder = self.folder.path.display();
-            (self.warn)(&format!(
-                "checkpoints cannot be saved in {folder}, so a restart will read the conversation again: {cause}."
-            ));
+        let last = std::mem::replace(&mut self.complaint, complaint.as_ref().map(Error::to_string));
+        if let Some(complaint) = complaint.filter(|_| self.complaint != last) {
+            (self.warn)(&complaint);
         }
-        self.complaint = cause;
         Ok(self.complaint.is_none())
+    }
+
+    fn unsaved(&self, cause: io::Error) -> Error {
+        let error = cause.downcast().unwrap_or_else(|cause| {
+            // Only the kind, since the text may name a temporary file, which differs each time.
+            let fixes = [Fix::other("free some space"), Fix::Path(Setting::StateFolder)];
+            Error::new(ErrorKind::Io, format!("{}.", cause.kind())).fixed_by(fixes)
+        });
+        let folder = self.folder.path.display();
+        error.causing(&format!(
+            "checkpoints cannot be saved in {folder}, so a restart will read the conversation again"
+        ))
     }
 
     fn try_save(
@@ -114,10 +119,8 @@ impl Archive {
 
         let sizes = new.iter().map(|label| file_bytes(body_bytes(label, memory)));
         if sizes.clone().max() > Some(pages::file_limit_bytes()) {
-            return Err(io::Error::other(
-                "a file would pass this process's size limit. Raise `ulimit -f`",
-            )
-            .into());
+            let message = "a file would pass this process's size limit. Raise `ulimit -f`.";
+            return Err(io::Error::other(Error::new(ErrorKind::Io, message)).into());
         }
         let bytes = sizes.sum();
         quota::make_room(&self.folder, &self.options, &mut listing, &trail, bytes, new.len())?;
@@ -205,20 +208,20 @@ impl Archive {
             trail.forget(label);
         }
         let (path, files) = (self.folder.path_of(label), damaged.len());
-        (self.warn)(&format!(
+        let message = format!(
             "the checkpoint {} is unusable, because {cause}. Damaged files were removed ({files} in all), and their tokens will be read again.",
             path.display()
-        ));
+        );
+        (self.warn)(&Error::new(ErrorKind::Io, message));
         Ok(())
     }
 
     fn list(&mut self) -> Listing {
         let listing = self.folder.list();
         if listing.abandoned > 0 {
-            (self.warn)(&format!(
-                "a half-written checkpoint in {} was removed.",
-                self.folder.path.display()
-            ));
+            let message =
+                format!("a half-written checkpoint in {} was removed.", self.folder.path.display());
+            (self.warn)(&Error::new(ErrorKind::Io, message));
         }
         self.held_bytes = listing.bytes();
         listing

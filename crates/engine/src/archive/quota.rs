@@ -7,7 +7,7 @@ use super::ledger;
 use super::record::Label;
 use super::trail::Trail;
 use crate::state::thinnest;
-use crate::{Bytes, StateOptions};
+use crate::{Bytes, Error, ErrorKind, Fix, Setting, StateOptions};
 
 /// Snapshots along one conversation. Thinned, they cover any length with a short way back.
 const MOST_SNAPSHOTS: usize = 16;
@@ -29,19 +29,16 @@ pub fn make_room(
         (bytes + needed.map(|entry| entry.bytes).sum::<u64>(), listing.bytes());
     let most_bytes = quota_bytes.min(held_bytes.saturating_add(folder.writable_bytes()));
     if needed_bytes > quota_bytes {
-        return Err(io::Error::other(format!(
-            "it is larger than the quota of {}. Raise --state-quota",
-            Bytes(quota_bytes)
-        )));
+        let message = format!("it is larger than the quota of {}.", Bytes(quota_bytes));
+        return Err(beyond(Setting::StateQuota, message));
     }
     if needed_bytes > most_bytes {
         return Err(io::ErrorKind::StorageFull.into());
     }
     if bytes > 0 && !ledger::spend(&folder.path, bytes, options.daily_limit_bytes)? {
         let limit = Bytes(options.daily_limit_bytes);
-        return Err(io::Error::other(format!(
-            "today's writes have reached their limit of {limit}. Raise --state-daily-limit"
-        )));
+        let message = format!("today's writes have reached their limit of {limit}.");
+        return Err(beyond(Setting::StateDailyLimit, message));
     }
     listing.entries.sort_unstable_by_key(|entry| entry.used);
     let mut held_files = listing.entries.len();
@@ -55,6 +52,10 @@ pub fn make_room(
         stays
     });
     Ok(())
+}
+
+fn beyond(limit: Setting, message: String) -> io::Error {
+    io::Error::other(Error::new(ErrorKind::Io, message).fixed_by([Fix::Raise(limit)]))
 }
 
 /// Removes the snapshots that are missed least, if the trail has too many.

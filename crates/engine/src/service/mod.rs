@@ -17,7 +17,9 @@ use self::inbox::{Inbox, MOST_EXPECTED};
 use self::request::{Request, stopped};
 use self::worker::Worker;
 use crate::capacity::Capacity;
-use crate::{Error, ErrorKind, Image, Model, Prompt, Result, Sampling, Session, machine};
+use crate::{
+    Error, ErrorKind, Fix, Image, Model, Prompt, Result, Sampling, Session, Setting, machine,
+};
 
 pub use recent::{Recent, Work};
 pub use request::{Listener, Ticket};
@@ -75,11 +77,9 @@ impl Service {
     ) -> Result<Ticket> {
         self.capacity.check_prompt(&prompt)?;
         if prompt.tokens().len() == self.context() {
-            let message = format!(
-                "the prompt fills the context of {} tokens. Use a larger --context, or shorten it.",
-                self.context()
-            );
-            return Err(Error::new(ErrorKind::Context, message));
+            let message = format!("the prompt fills the context of {} tokens.", self.context());
+            let fixes = [Fix::Raise(Setting::Context), Fix::other("shorten it")];
+            return Err(Error::new(ErrorKind::Context, message).fixed_by(fixes));
         }
         sampling.check()?;
         self.model().check_files()?;

@@ -17,7 +17,7 @@ use spillway_tokenizer::Tokenizer;
 use self::damaged::Damaged;
 use self::placer::Placer;
 use self::projectors::projectors;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Fix, Result, Setting};
 
 pub use load::Load;
 pub use shown::{Shown, whole_images};
@@ -57,28 +57,33 @@ impl Vision {
     ) -> Result<Result<Self>> {
         let refusal = |message: &str| Error::new(ErrorKind::Request, message);
         if options.image_tokens.is_some_and(|most| !(FEWEST_TOKENS..=MOST_TOKENS).contains(&most)) {
-            let range = format!("Use {FEWEST_TOKENS} to {MOST_TOKENS}");
-            return Err(refusal(&format!("--image-tokens is out of range. {range}.")));
+            let message = format!("is out of range. Use {FEWEST_TOKENS} to {MOST_TOKENS}.");
+            return Err(Error::about(Setting::ImageTokens, ErrorKind::Request, message));
         }
-        let from = |source: &Catalog, files| {
-            let tower = Tower::new(catalog, source)?;
+        let from = |tower, files| {
             Self::new(tower, files, tokenizer.as_ref().map_err(Error::clone)?, options)
         };
         let from_file = |path: &PathBuf| {
             let source = Catalog::open(path)?;
-            from(&source, FileSet::of(&source)?)
+            let files = FileSet::of(&source)?;
+            from(Tower::new(catalog, &source)?, files)
         };
         Ok(match (&options.mmproj, catalog.source()) {
-            _ if options.off => Err(refusal("images are turned off. Leave out --no-vision.")),
+            _ if options.off => {
+                Err(refusal("images are turned off.").fixed_by([Fix::Unset(Setting::VisionOff)]))
+            }
             (Some(path), _) => Ok(from_file(path)?),
             _ if !Tower::is_possible(catalog) => {
                 Err(refusal("this model reads no images. Send text."))
             }
-            (None, Source::Folder(_)) => from(catalog, files.clone()),
+            (None, Source::Folder(_)) => Tower::new(catalog, catalog)
+                .map_err(|cause| Error::from(cause).or(Fix::Path(Setting::Mmproj)))
+                .and_then(|tower| from(tower, files.clone())),
             (None, Source::Gguf(_)) => {
-                let mut vision = Err(refusal(
-                    "this model needs its mmproj file to read images. Put it beside the model, or give it with --mmproj.",
-                ));
+                let fixes = [Fix::other("put it beside the model"), Fix::Path(Setting::Mmproj)];
+                let mut vision = Err(
+                    refusal("this model needs its mmproj file to read images.").fixed_by(fixes)
+                );
                 for path in projectors(catalog.path()) {
                     vision = vision.or_else(|_| from_file(&path));
                 }

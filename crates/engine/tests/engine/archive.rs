@@ -160,7 +160,7 @@ fn a_disk_that_refuses_is_reported_once_and_memory_takes_over() {
     (quota.quota_bytes, daily.daily_limit_bytes) = (1000, 1000);
     let no_folder = StateOptions::new(path(HYBRID));
     for (state, fix) in
-        [(quota, "--state-quota"), (daily, "--state-daily-limit"), (no_folder, "--state-dir")]
+        [(quota, "::quota_bytes"), (daily, "::daily_limit_bytes"), (no_folder, "::folder")]
     {
         let ((mut session, warnings), mut main) =
             (start(&model, &state), Conversation::new(1, 100));

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 use spillway_engine::{
-    Backend, ChatOptions, Drafts, ErrorKind, Event, FinishReason, Image, Message, Model, Options,
-    Prompt, Role, Sampling, Session, Size, StateOptions, TokenId, VisionOptions,
+    Backend, ChatOptions, Drafts, ErrorKind, Event, FinishReason, Fix, Image, Message, Model,
+    Options, Prompt, Role, Sampling, Session, Setting, Size, StateOptions, TokenId, VisionOptions,
 };
 
 use crate::conversation::fingerprint;
@@ -137,9 +137,8 @@ fn tight(mut options: Options, model: &Model, prompt: &Prompt) -> Options {
     options.memory = Some(Size::Bytes(model.plan(&options).unwrap().minimum_memory_bytes()));
     let error = load(model, &options).next_logits(prompt).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Budget);
-    let message = error.to_string();
-    let (_, fix) = message.split_once("Use --memory ").expect(&message);
-    options.memory = Some(fix.split(',').next().unwrap().parse().unwrap());
+    let [Fix::Set(Setting::Memory, budget), ..] = error.fixes() else { panic!("{error}") };
+    options.memory = Some(budget.parse().unwrap());
     options
 }
 
@@ -246,7 +245,7 @@ fn images_that_cannot_be_read_are_refused_with_the_fix() {
         model.chat_prompt(messages, &ChatOptions::default()).unwrap_err().to_string()
     };
     assert!(refusal(&crate::fixtures::open("qwen3/hf"), &asked).contains("reads no images"));
-    assert!(refusal(&crate::fixtures::open("qwen35/q8_0.gguf"), &asked).contains("--mmproj"));
+    assert!(refusal(&crate::fixtures::open("qwen35/q8_0.gguf"), &asked).contains("::mmproj"));
     let (model, mut instruction) = (open("qwen35"), asked.clone());
     instruction[0].role = Role::System;
     assert!(refusal(&model, &instruction).contains("only a user or a tool"));

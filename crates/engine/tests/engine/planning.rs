@@ -1,4 +1,4 @@
-use spillway_engine::{Backend, ErrorKind, Model, Size};
+use spillway_engine::{Backend, ErrorKind, Fix, Model, Setting, Size};
 
 use crate::fixtures::*;
 use crate::lists::{FLASH_NEXT, GEMMA4};
@@ -79,17 +79,23 @@ fn a_cuda_card_and_its_second_cache_stay_in_their_budgets() {
 
     options.gpu_memory = Some(Size::Bytes(least[1] - 1));
     let error = model.plan(&options).err().unwrap();
-    assert!(error.kind() == ErrorKind::Budget && error.to_string().contains("Use --gpu-memory"));
+    assert!(
+        error.kind() == ErrorKind::Budget
+            && matches!(error.fixes()[0], Fix::Set(Setting::GpuMemory, _))
+    );
 }
 
 #[test]
 fn the_budget_that_an_error_suggests_works() {
     let (model, mut options) = (open(HYBRID), options(Backend::Cpu));
     options.memory = Some(Size::Bytes(0));
-    let message = model.plan(&options).err().unwrap().to_string();
-    let suggestion = message.split_once("Use --memory ").unwrap().1.trim_end_matches('.');
-    options.memory = Some(suggestion.parse().unwrap());
-    assert!(model.plan(&options).is_ok(), "{message}");
+    let error = model.plan(&options).err().unwrap();
+    let [Fix::Set(Setting::Memory, budget)] = error.fixes() else { panic!("{error}") };
+    options.memory = Some(budget.parse().unwrap());
+    assert!(model.plan(&options).is_ok(), "{error}");
+    let line = error.to_string();
+    assert!(line.starts_with("`Options::memory` 0B is too small"), "{line}");
+    assert!(line.ends_with(&format!("context. Set `Options::memory` to {budget}.")), "{line}");
 }
 
 #[test]

@@ -130,7 +130,7 @@ impl<'a> Weights<'a> {
         let weights = Self { settings, biased: false, catalog, prefix, used, bytes: 0 };
         let refusal = |cause, fix| Err(Error::unsupported(catalog.path(), cause, fix));
         if !catalog.names().any(|name| weights.is_of_tower(name)) {
-            let fix = "Use a version of the model that has one, or give its file with --mmproj";
+            let fix = "Use a version of the model that has one";
             return refusal("has no vision tower", fix);
         }
         let kind = [Name("", "vision.projector_type"), Name("", "projector_type")];
