@@ -1,63 +1,15 @@
-//! The command line. Outside scripts rely on these spellings.
+//! The commands' flags. Outside scripts rely on these spellings.
 
 use std::fmt;
 use std::path::PathBuf;
 
+use clap::Args;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand};
 use spillway_engine::{
-    Backend, Drafts, Effort, KeyValueBits, Options, Sampling, Size, StateOptions,
+    Backend, Drafts, Effort, KeyValueBits, Options, Sampling, Size, StateOptions, VisionOptions,
 };
 
-const MODEL_HELP: &str = "A GGUF file, a Hugging Face or MLX folder, owner/name[:quant] on Hugging Face, or a short name";
-
-/// Runs mixture-of-experts language models far larger than memory
-#[derive(Parser)]
-#[command(name = "spillway", version)]
-pub struct Arguments {
-    #[command(subcommand)]
-    pub command: Command,
-}
-
-#[derive(Subcommand)]
-pub enum Command {
-    /// Answer piped input and PROMPT; with neither, chat
-    Run(Run),
-    /// Serve the OpenAI, Anthropic and Ollama APIs, and a chat page
-    Serve(crate::serve::Serve),
-    /// Start a server, and a coding agent that uses it
-    Launch(crate::launch::Launch),
-    /// Download a model, or bring it up to date
-    Pull(crate::downloads::Pull),
-    /// Show the models on this machine, also those of other tools
-    #[command(alias = "ls")]
-    List(crate::downloads::List),
-    /// Delete a model that Spillway downloaded
-    #[command(alias = "rm")]
-    Remove(crate::downloads::Remove),
-    /// Show where every byte would go, and the expected speed
-    Plan(Plan),
-    /// Measure this machine, and say how fast the known models would run on it
-    Doctor(crate::doctor::Doctor),
-    /// Time prefill and decode on seeded random tokens
-    Bench(Bench),
-    /// Measure the perplexity of a text, and write its logits
-    Score(Score),
-    /// Turn the text on standard input into a JSON array of ids, adding no special tokens
-    Tokenize {
-        #[arg(help = MODEL_HELP)]
-        model: PathBuf,
-    },
-    /// Count a route trace's misses by cache size and policy
-    Replay(Replay),
-    /// Print the script that completes these commands in a shell
-    Completions {
-        /// The shell that will read it
-        shell: clap_complete::Shell,
-    },
-    /// Print the manual page, in roff
-    Manual,
-}
+pub const MODEL_HELP: &str = "A GGUF file, a Hugging Face or MLX folder, owner/name[:quant] on Hugging Face, or a short name";
 
 /// A mistake in the arguments that only shows after parsing them.
 #[derive(Debug)]
@@ -104,7 +56,7 @@ pub struct Load {
     #[arg(long, value_name = "BITS", default_value = "16", value_parser = bits(), help_heading = "Resources")]
     kv_bits: KeyValueBits,
     #[command(flatten)]
-    pub vision: crate::images::Vision,
+    pub vision: Vision,
     /// The same model on another disk, to read experts from both. Repeatable
     #[arg(long, value_name = "PATH", help_heading = "Resources")]
     copy: Vec<PathBuf>,
@@ -139,6 +91,28 @@ impl Load {
         options.backend = self.backend;
         options.key_value_bits = self.kv_bits;
         options.drafts = self.drafts;
+        options
+    }
+}
+
+#[derive(Args)]
+pub struct Vision {
+    /// Refuse images, and plan no memory for them
+    #[arg(long, conflicts_with_all = ["mmproj", "image_tokens"], help_heading = "Images")]
+    pub no_vision: bool,
+    /// The vision tower of a GGUF [default: the mmproj file beside it]
+    #[arg(long, value_name = "FILE", help_heading = "Images")]
+    mmproj: Option<PathBuf>,
+    /// The most tokens that an image becomes [default: 1024 for Qwen, 280 for Gemma]
+    #[arg(long, value_name = "N", value_parser = count(64, 4096), help_heading = "Images")]
+    image_tokens: Option<usize>,
+}
+
+impl Vision {
+    pub fn options(&self) -> VisionOptions {
+        let mut options = VisionOptions::default();
+        (options.off, options.image_tokens) = (self.no_vision, self.image_tokens);
+        options.mmproj.clone_from(&self.mmproj);
         options
     }
 }

@@ -7,10 +7,11 @@ use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 use spillway_engine::{Answer, ErrorKind, FinishReason, Image, Message, Session};
 
+use crate::answer::{chat_prompt, fills_context, options, stream};
 use crate::arguments::Run;
 use crate::output::{explain, note};
 use crate::platform::TypeAhead;
-use crate::{load, question, run};
+use crate::{load, question};
 
 const HELP: &str = "Ctrl-C stops an answer, /clear starts over, and /exit or Ctrl-D leaves.";
 const FULL: &str = "To go on, start over with /clear, or restart with a larger --context.";
@@ -19,8 +20,8 @@ const FULL: &str = "To go on, start over with /clear, or restart with a larger -
 pub fn chat(arguments: &Run, images: Vec<Image>) -> Result<()> {
     let model = load::open(&arguments.load)?;
     // A model without a template should say so before the wait for loading.
-    let greeting = run::chat_prompt(&model, arguments, &[question::message(&images, "Hello")])?;
-    let mut session = load::start_for(&model, run::options(arguments, &images), &greeting)?;
+    let greeting = chat_prompt(&model, arguments, &[question::message(&images, "Hello")])?;
+    let mut session = load::start_for(&model, options(arguments, &images), &greeting)?;
     let (mut editor, mut turns) = (DefaultEditor::new()?, Vec::new());
     note(HELP);
     loop {
@@ -54,15 +55,15 @@ pub fn chat(arguments: &Run, images: Vec<Image>) -> Result<()> {
 fn answer(session: &mut Session, arguments: &Run, turns: &[Message]) -> Result<Option<Answer>> {
     const LEFT_OUT: &str = "That message is not part of the conversation.";
     let _type_ahead = TypeAhead::keep();
-    let prompt = run::chat_prompt(session.model(), arguments, turns);
-    match prompt.and_then(|prompt| run::answer(session, arguments, &prompt)) {
+    let prompt = chat_prompt(session.model(), arguments, turns);
+    match prompt.and_then(|prompt| stream(session, arguments, &prompt)) {
         Ok(answer)
             if answer.finish_reason == FinishReason::Cancelled && answer.tokens.is_empty() =>
         {
             note(LEFT_OUT)
         }
         Ok(answer) => {
-            if run::fills_context(arguments, &answer) {
+            if fills_context(arguments, &answer) {
                 note(format_args!("The answer was cut short by the end of the context. {FULL}"));
             }
             return Ok(Some(answer));

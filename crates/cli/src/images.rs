@@ -1,39 +1,14 @@
-//! The flags for images, and the files that they name.
+//! The files that `--image` names.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
-use clap::Args;
-use spillway_engine::{Image, VisionOptions};
-
-use crate::arguments::count;
+use spillway_engine::Image;
 
 /// The largest image, stored without compression.
 const MAXIMUM_BYTES: u64 = 256 << 20;
-
-#[derive(Args)]
-pub struct Vision {
-    /// Refuse images, and plan no memory for them
-    #[arg(long, conflicts_with_all = ["mmproj", "image_tokens"], help_heading = "Images")]
-    pub no_vision: bool,
-    /// The vision tower of a GGUF [default: the mmproj file beside it]
-    #[arg(long, value_name = "FILE", help_heading = "Images")]
-    mmproj: Option<PathBuf>,
-    /// The most tokens that an image becomes [default: 1024 for Qwen, 280 for Gemma]
-    #[arg(long, value_name = "N", value_parser = count(64, 4096), help_heading = "Images")]
-    image_tokens: Option<usize>,
-}
-
-impl Vision {
-    pub fn options(&self) -> VisionOptions {
-        let mut options = VisionOptions::default();
-        (options.off, options.image_tokens) = (self.no_vision, self.image_tokens);
-        options.mmproj.clone_from(&self.mmproj);
-        options
-    }
-}
 
 /// The files are read before there is a plan, so together they are held to half of any budget.
 pub fn read_all(paths: &[PathBuf], budget_bytes: Option<u64>) -> Result<Vec<Image>> {

@@ -1,8 +1,10 @@
 //! The `spillway` command. Results go to standard output, and progress to standard error.
 
+mod answer;
 mod arguments;
 mod bench;
 mod chat;
+mod command;
 mod doctor;
 mod downloads;
 mod images;
@@ -28,7 +30,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
-use crate::arguments::{Arguments, Command};
+use crate::command::{Arguments, Command};
 
 fn main() -> ExitCode {
     spillway_engine::sandbox!();

@@ -7,7 +7,7 @@ use clap::CommandFactory;
 use clap_complete::Shell;
 use clap_mangen::Man;
 
-use crate::arguments::Arguments;
+use crate::command::Arguments;
 
 const ENDING: &str = r#".SH ENVIRONMENT
 Besides the variables that stand for flags:

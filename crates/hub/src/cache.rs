@@ -19,7 +19,7 @@ use sha2::{Digest, Sha256};
 use crate::checksum::hex;
 use crate::error::excerpt;
 use crate::folders::{entries, repositories, size_of_file};
-use crate::listing::RemoteFile;
+use crate::listing::{RemoteFile, is_projector};
 use crate::name::ModelName;
 use crate::part::Part;
 use crate::select::{Selection, set_stem};
@@ -155,7 +155,7 @@ impl Cache {
             (self.record_path(name, PENDING), self.record_path(name, FINISHED));
         let is_replaced = |name: &str| {
             let is_moved_to = |(_, path): &(Part, PathBuf)| *path == self.folder.join(name);
-            !crate::select::is_projector(name) && parts.iter().any(is_moved_to)
+            !is_projector(name) && parts.iter().any(is_moved_to)
         };
         self.forget(|kept| {
             let is_outdated = kept.record.files.iter().any(|(name, _)| is_replaced(name));

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use crate::folders::{entries, repositories, size_of_file};
-use crate::listing::RemoteFile;
+use crate::listing::{RemoteFile, base_name};
 use crate::name::ModelName;
-use crate::select::{base_name, folder_files, gguf_sets, label, whole_set};
+use crate::select::{folder_files, gguf_sets, label, whole_set};
 use crate::{Installed, Source};
 
 /// A repository keeps each quantization at most one folder down.

@@ -2,8 +2,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use crate::Source;
 use crate::name::short_names;
-use crate::{Installed, Source};
 
 /// Why a model could not be found or downloaded.
 #[derive(Debug, thiserror::Error)]
@@ -85,10 +85,6 @@ impl Error {
 
     pub(crate) fn network(what: &str, cause: impl ToString) -> Self {
         Self::Network { what: excerpt(what), cause: excerpt(cause), wait: None }
-    }
-
-    pub(crate) fn several(models: &[Installed]) -> Self {
-        Self::Several(models.iter().map(|model| &*model.name).collect::<Vec<_>>().join(" or "))
     }
 }
 

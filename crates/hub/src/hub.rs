@@ -1,34 +1,18 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 use std::{env, fs};
 
 use crate::cache::Cache;
 use crate::client::Client;
 use crate::elsewhere::{self, Wanted};
-use crate::installed::choose;
+use crate::installed::{choose, several};
 use crate::listing::Listing;
 use crate::name::ModelName;
 use crate::pull::Pull;
 use crate::select::select;
-use crate::{Error, Installed, Pace, Preview, Source, folders};
+use crate::{Error, Installed, Pace, Preview, Progress, Source, folders};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
-
-/// What a download is doing. Nothing is reported for a model that is already on disk.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Progress<'a> {
-    /// Another process is downloading into the same folder.
-    Waiting,
-    /// Reading `file`, for its checksum.
-    Verifying { file: &'a str, done_bytes: u64, total_bytes: u64 },
-    /// `file` has changed since it was downloaded, and is fetched again.
-    Damaged { file: &'a str },
-    /// The counts cover all the files that are missing, and include what was resumed.
-    Downloading { file: &'a str, done_bytes: u64, total_bytes: u64 },
-    /// A request failed, and is made again after this time.
-    Pausing { time: Duration, cause: &'a str },
-}
 
 /// Where models come from and where they are kept.
 pub struct Hub {
@@ -107,7 +91,9 @@ impl Hub {
         model: &str,
         mut progress: impl FnMut(Progress),
     ) -> Result<Preview, Error> {
-        self.with_listing(model, false, &mut progress, |pull, progress| pull.preview(progress))
+        self.with_listing(model, false, &mut progress, |pull, progress| {
+            Preview::fetch(pull, progress)
+        })
     }
 
     /// Our own downloads, finished or not, and then what other tools have.
@@ -127,7 +113,7 @@ impl Hub {
         let models = cache.models();
         let Some(chosen) = choose(&models, &name) else {
             return Err(match self.others(&name) {
-                _ if name.quant.is_none() && !models.is_empty() => Error::several(&models),
+                _ if name.quant.is_none() && !models.is_empty() => several(&models),
                 Some(copy) => Error::NotOurs { tool: copy.source, path: copy.path },
                 None => Error::NotInstalled(name.to_string()),
             });
@@ -135,7 +121,7 @@ impl Hub {
         // The default among several is good enough to run, but not to delete.
         let is_guess = name.quant.is_none() && chosen.name.contains(':');
         if is_guess && models.iter().any(|other| other.path != chosen.path) {
-            return Err(Error::several(&models));
+            return Err(several(&models));
         }
         cache.remove(chosen).map(|()| chosen.clone())
     }

@@ -1,32 +1,10 @@
 //! A model that is on this machine.
 
-use std::fmt;
 use std::path::PathBuf;
 
 use crate::name::ModelName;
 use crate::select::pick;
-
-/// The program in whose folder a model is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
-    Spillway,
-    HuggingFace,
-    LmStudio,
-    LlamaCpp,
-    Ollama,
-}
-
-impl fmt::Display for Source {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.pad(match self {
-            Self::Spillway => "Spillway",
-            Self::HuggingFace => "Hugging Face",
-            Self::LmStudio => "LM Studio",
-            Self::LlamaCpp => "llama.cpp",
-            Self::Ollama => "Ollama",
-        })
-    }
-}
+use crate::{Error, Source};
 
 #[derive(Clone, Debug)]
 pub struct Installed {
@@ -49,4 +27,9 @@ pub(crate) fn choose<'a>(models: &'a [Installed], name: &ModelName) -> Option<&'
     let exact = models.iter().find(|model| model.name.eq_ignore_ascii_case(&name.to_string()));
     let stems = models.iter().filter_map(|model| Some((model.stem.as_deref()?, model)));
     exact.or_else(|| pick(&stems.collect::<Vec<_>>(), name.quant).map(|&(_, model)| model))
+}
+
+/// The error for a name that could mean any of `models`.
+pub(crate) fn several(models: &[Installed]) -> Error {
+    Error::Several(models.iter().map(|model| &*model.name).collect::<Vec<_>>().join(" or "))
 }

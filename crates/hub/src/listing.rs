@@ -5,7 +5,6 @@ use serde::de::DeserializeOwned;
 
 use crate::client::{Client, follow, header};
 use crate::error::excerpt;
-use crate::select::is_projector;
 use crate::{Error, Progress};
 
 /// A page lists a thousand files in about 300 KB.
@@ -134,4 +133,12 @@ pub(crate) fn refusal(status: u16, what: &str) -> Error {
         401 | 403 | 404 => Error::Unavailable { model: excerpt(what), status },
         _ => Error::network(what, format!("the server answered with status {status}")),
     }
+}
+
+pub(crate) fn base_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+pub(crate) fn is_projector(path: &str) -> bool {
+    path.ends_with(".gguf") && base_name(path).to_ascii_lowercase().contains("mmproj")
 }

@@ -29,9 +29,9 @@ pub struct Preview {
     _folder: TempDir,
 }
 
-impl Pull<'_> {
-    pub fn preview(&self, progress: &mut dyn FnMut(Progress)) -> Result<Preview, Error> {
-        let files = &self.selection.files;
+impl Preview {
+    pub(crate) fn fetch(pull: &Pull, progress: &mut dyn FnMut(Progress)) -> Result<Self, Error> {
+        let files = &pull.selection.files;
         check_file_limit(files)?;
         let folder = tempfile::Builder::new().prefix("spillway-").tempdir();
         let folder = folder.map_err(Error::at(&std::env::temp_dir()))?;
@@ -46,14 +46,14 @@ impl Pull<'_> {
             if file.is_weights() || file.path.ends_with(".gguf") {
                 hollow.push((file, part));
             } else {
-                self.fetch_start(file, &part, MAX_WHOLE_BYTES, progress)?;
+                fetch_start(pull, file, &part, MAX_WHOLE_BYTES, progress)?;
             }
         }
-        let path = folder.path().join(self.selection.entry.as_deref().unwrap_or_default());
+        let path = folder.path().join(pull.selection.entry.as_deref().unwrap_or_default());
         for bytes in HEADER_BYTES {
             for (index, (file, part)) in hollow.iter().enumerate() {
                 let share = if index == 0 { 1 } else { LATER_SHARE };
-                self.fetch_start(file, part, bytes / share, progress)?;
+                fetch_start(pull, file, part, bytes / share, progress)?;
             }
             // Whatever else is wrong, opening the model will say.
             if !Catalog::open(&path).is_err_and(|error| error.kind() == ErrorKind::Damaged) {
@@ -61,22 +61,22 @@ impl Pull<'_> {
             }
         }
         let download_bytes = files.iter().map(|file| file.size_bytes).fold(0, u64::saturating_add);
-        Ok(Preview { path, download_bytes, _folder: folder })
+        Ok(Self { path, download_bytes, _folder: folder })
     }
+}
 
-    fn fetch_start(
-        &self,
-        file: &RemoteFile,
-        part: &Part,
-        bytes: u64,
-        progress: &mut dyn FnMut(Progress),
-    ) -> Result<(), Error> {
-        let total_bytes = bytes.min(file.size_bytes);
-        self.download(file, part).fetch(total_bytes, &mut |step| match step {
-            Progress::Downloading { file, done_bytes, .. } => {
-                progress(Progress::Downloading { file, done_bytes, total_bytes });
-            }
-            other => progress(other),
-        })
-    }
+fn fetch_start(
+    pull: &Pull,
+    file: &RemoteFile,
+    part: &Part,
+    bytes: u64,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<(), Error> {
+    let total_bytes = bytes.min(file.size_bytes);
+    pull.download(file, part).fetch(total_bytes, &mut |step| match step {
+        Progress::Downloading { file, done_bytes, .. } => {
+            progress(Progress::Downloading { file, done_bytes, total_bytes });
+        }
+        other => progress(other),
+    })
 }

@@ -8,10 +8,10 @@ use crate::cache::{Cache, delete};
 use crate::client::Client;
 use crate::download::Download;
 use crate::folders::size_of_file;
-use crate::listing::{Listing, RemoteFile};
+use crate::listing::{Listing, RemoteFile, base_name};
 use crate::name::ModelName;
 use crate::part::Part;
-use crate::select::{Selection, base_name};
+use crate::select::Selection;
 use crate::{Error, Installed, Progress, checksum};
 
 pub(crate) struct Pull<'a> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::Error;
 use crate::error::excerpt;
-use crate::listing::RemoteFile;
+use crate::listing::{RemoteFile, base_name, is_projector};
 use crate::name::ModelName;
 
 const FOLDER_FILES: &[&str] = &[
@@ -80,10 +80,6 @@ pub(crate) fn gguf_sets(all: &[RemoteFile]) -> BTreeMap<&str, Vec<&RemoteFile>> 
     sets
 }
 
-pub(crate) fn is_projector(path: &str) -> bool {
-    path.ends_with(".gguf") && base_name(path).to_ascii_lowercase().contains("mmproj")
-}
-
 pub(crate) fn set_stem(path: &str) -> &str {
     let stem = path.trim_end_matches(".gguf");
     shard(stem).map_or(stem, |(set, _)| set)
@@ -101,10 +97,6 @@ pub(crate) fn label(stem: &str) -> &str {
     let starts: Vec<_> = name.match_indices(['-', '.']).map(|(at, _)| at + 1).collect();
     let start = starts.iter().copied().find(is_quant).or(starts.last().copied());
     &name[start.unwrap_or(0)..]
-}
-
-pub(crate) fn base_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
 }
 
 /// `NAME-00001-of-00003` gives the name and the count.

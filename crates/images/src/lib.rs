@@ -5,56 +5,21 @@
 
 mod allocator;
 mod codec;
+mod error;
 mod orientation;
 mod resize;
+mod size;
 
 use std::fmt;
 use std::sync::Arc;
 
 use crate::codec::{Format, Header};
 
-/// The most pixels in an image: 8,192 by 8,192, which holds a photograph of 64 megapixels.
-pub const MAXIMUM_PIXELS: usize = 1 << 26;
-/// The most that one side may be, as a multiple of the other. It is the limit of Qwen's processor.
-pub const MAXIMUM_RATIO: usize = 200;
+pub use error::{Error, MAXIMUM_PIXELS, MAXIMUM_RATIO};
+pub use size::Size;
 
 /// Above [`Image::decoding_bytes`] for the largest progressive JPEG, or still image of any kind.
 pub const MAXIMUM_DECODING_BYTES: usize = 16 * MAXIMUM_PIXELS;
-
-/// Why a file cannot be shown to a model.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    #[error("the image is not a PNG, JPEG or WebP file. Convert it to one of these.")]
-    Format,
-    #[error("the image is damaged or cut short ({0}). Save it again.")]
-    Damaged(String),
-    #[error("the image is {0} pixels, over the limit of {MAXIMUM_PIXELS} in all. Scale it down.")]
-    TooLarge(Size),
-    #[error(
-        "the image is {0} pixels, so one side is over {MAXIMUM_RATIO} times the other. Crop it."
-    )]
-    TooNarrow(Size),
-}
-
-/// In pixels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Size {
-    pub width: usize,
-    pub height: usize,
-}
-
-impl Size {
-    fn pixels(self) -> usize {
-        self.width.saturating_mul(self.height)
-    }
-}
-
-impl fmt::Display for Size {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "{} by {}", self.width, self.height)
-    }
-}
 
 /// A PNG, JPEG or WebP file whose header is sound. It is cheap to clone.
 #[derive(Clone)]

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use spillway_engine::{Image, Message, Role};
 
-use crate::failure::{Failure, Result};
+use crate::failure::Result;
 use crate::field::Field;
 use crate::flags::with_flags;
 use crate::request::Request;
@@ -132,20 +132,6 @@ impl Request {
             add_text(message, &text[done..]);
         }
         self.check_left_out()
-    }
-
-    /// Refuses what was left out of the user's newest message. What is older has a note instead,
-    /// or the conversation could never go on, and so has all that an agent sends, which would send
-    /// it again with every turn.
-    pub fn check_left_out(&self) -> Result<()> {
-        let earlier = self.messages.len() - usize::from(self.options.continue_last);
-        let is_turn = |message: &Message| !matches!(message.role, Role::System | Role::Developer);
-        let newest = self.messages[..earlier].iter().rposition(is_turn);
-        let newest = newest.filter(|&at| self.messages[at].role == Role::User);
-        match self.left_out.iter().rfind(|(index, _)| Some(*index) == newest) {
-            Some((_, cause)) if self.options.tools.is_empty() => Err(Failure::invalid(cause)),
-            _ => Ok(()),
-        }
     }
 }
 

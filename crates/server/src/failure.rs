@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use spillway_engine::ErrorKind;
 
 use crate::flags::with_flags;
-use crate::reply::json_response;
+use crate::json::json_response;
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 

@@ -13,7 +13,7 @@ use crate::field::Field;
 use crate::limits::{IMAGE_BYTES, Pool};
 use crate::reply::Heading;
 use crate::request::Request;
-use crate::routes::Translate;
+use crate::translation::Translate;
 use crate::uploads::Uploads;
 use crate::{anthropic, ollama, openai};
 

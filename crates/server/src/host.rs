@@ -5,7 +5,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use axum::extract::FromRef;
-use spillway_engine::Service;
 
 use crate::App;
 use crate::admission::Wait;
@@ -13,18 +12,6 @@ use crate::failure::{Failure, Kind, Result};
 
 /// Between two looks at whether the answers of the old model have ended.
 const GLANCE: Duration = Duration::from_millis(20);
-
-/// The models that a request may ask for. Only one is loaded at a time.
-pub trait Library: Send + Sync {
-    /// One for each model, among them [`crate::Settings::model_name`].
-    fn names(&self) -> Vec<&str>;
-
-    /// The one of those that `name` stands for, if any.
-    fn listed_name(&self, name: &str) -> Option<&str>;
-
-    /// It is called only once the last model has freed its memory.
-    fn load(&self, name: &str) -> Result<Service, String>;
-}
 
 #[derive(Clone)]
 pub(crate) struct Host {
@@ -90,13 +77,5 @@ impl Host {
         *self.app.lock().unwrap_or_else(PoisonError::into_inner) = next.clone();
         self.is_loaded.store(true, Ordering::Relaxed);
         Ok(next)
-    }
-}
-
-impl App {
-    /// The models that are not loaded.
-    pub(crate) fn other_names(&self) -> impl Iterator<Item = &str> {
-        let names = self.settings.library.iter().flat_map(|library| library.names());
-        names.filter(|name| *name != self.settings.model_name)
     }
 }

@@ -9,6 +9,7 @@
 mod access;
 mod admission;
 mod anthropic;
+mod app;
 mod attachments;
 mod body;
 mod connection;
@@ -22,6 +23,7 @@ mod flags;
 mod foreign;
 mod host;
 mod inbox;
+mod json;
 mod limits;
 mod logprobs;
 mod metrics;
@@ -35,8 +37,10 @@ mod reply;
 mod request;
 mod routes;
 mod scanner;
+mod settings;
 #[cfg(test)]
 mod testing;
+mod translation;
 mod uploads;
 mod weight;
 
@@ -53,53 +57,11 @@ use jiff::Timestamp;
 use spillway_engine::Service;
 use tokio::sync::oneshot;
 
+use crate::app::App;
 pub use crate::fetch::Fetcher;
 pub use crate::flags::with_flags;
-pub use crate::host::Library;
 pub use crate::limits::{IMAGE_BYTES, QUEUE_LIMIT, RESERVED_BYTES};
-
-/// Who may use the server, and what it calls its model.
-#[derive(Clone)]
-#[non_exhaustive]
-pub struct Settings {
-    pub model_name: String,
-    /// Where a request that names another model gets it from.
-    pub library: Option<Arc<dyn Library>>,
-    /// Asked of every route but `/health` and the chat page's files.
-    pub api_key: Option<String>,
-    /// Names that the server answers to, besides `localhost` and addresses. `*` is any.
-    pub allowed_hosts: Vec<String>,
-    /// Origins whose pages may call the server, besides its own. `*` is any.
-    pub allowed_origins: Vec<String>,
-    /// Without it, an image at a URL is refused.
-    pub fetcher: Option<Fetcher>,
-    /// The longest silence in a stream.
-    pub keep_alive: Duration,
-}
-
-impl Settings {
-    pub fn new(model_name: impl Into<String>) -> Self {
-        Self {
-            model_name: model_name.into(),
-            library: None,
-            api_key: None,
-            allowed_hosts: Vec::new(),
-            allowed_origins: Vec::new(),
-            fetcher: None,
-            keep_alive: Duration::from_secs(10),
-        }
-    }
-}
-
-/// What all requests share.
-struct App {
-    service: Arc<Service>,
-    settings: Settings,
-    pools: limits::Pools,
-    started: Timestamp,
-    /// Accepted requests whose clients are still there.
-    open_requests: AtomicUsize,
-}
+pub use crate::settings::{Library, Settings};
 
 /// A server that runs in the background. Dropping it closes every connection and drops the service.
 pub struct Server {

@@ -11,7 +11,7 @@ use serde::Serialize;
 use spillway_engine::Status;
 
 use crate::App;
-use crate::reply::json_response;
+use crate::json::json_response;
 
 pub async fn status(State(app): State<Arc<App>>) -> Response {
     #[derive(Serialize)]

@@ -7,7 +7,7 @@ use axum::response::Response;
 use serde_json::{Value, json};
 
 use crate::App;
-use crate::reply::json_response;
+use crate::json::json_response;
 
 /// Clients turn features on by Ollama's version. This one has all that is served here.
 const OLLAMA_VERSION: &str = "0.13.4";

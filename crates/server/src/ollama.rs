@@ -10,7 +10,7 @@ use crate::failure::{Dialect, Failure, Result};
 use crate::field::Field;
 use crate::reply::{Ending, Heading, Outcome, Piece, Reply, with_field};
 use crate::request::{Raw, Request, any_object};
-use crate::routes::Translation;
+use crate::translation::Translation;
 use crate::{foreign, logprobs, openai};
 
 pub fn chat(body: &Field, request: &mut Request, heading: Heading) -> Result<Translation> {

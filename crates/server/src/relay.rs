@@ -11,8 +11,9 @@ use spillway_engine::Answer;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::failure::{Failure, Kind, Result};
+use crate::json::{JSON, json_response};
 use crate::pending::Pending;
-use crate::reply::{JSON, Outcome, Reply, json_response};
+use crate::reply::{Outcome, Reply};
 
 /// An unstreamed answer holds its status back for so many keep-alive periods. That is less than the
 /// minute after which proxies give up.

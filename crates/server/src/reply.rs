@@ -2,15 +2,12 @@
 
 use std::fmt::{Display, Write};
 
-use axum::http::header;
-use axum::response::{IntoResponse, Response};
 use jiff::Timestamp;
 use serde_json::Value;
 use spillway_engine::{Answer, FinishReason, Logprobs, Model, ToolCall};
 
 use crate::failure::Failure;
 
-pub const JSON: &str = "application/json";
 pub const EVENTS: &str = "text/event-stream; charset=utf-8";
 
 #[derive(Clone, Debug)]
@@ -125,10 +122,6 @@ pub trait Reply: Send {
     fn refusal(&mut self, _failure: &Failure) -> Option<String> {
         None
     }
-}
-
-pub fn json_response(json: impl ToString) -> Response {
-    ([(header::CONTENT_TYPE, JSON)], json.to_string()).into_response()
 }
 
 pub fn write_data(out: &mut String, data: impl Display) {

@@ -153,6 +153,20 @@ impl Request {
         Ok(())
     }
 
+    /// Refuses what was left out of the user's newest message. What is older has a note instead,
+    /// or the conversation could never go on, and so has all that an agent sends, which would send
+    /// it again with every turn.
+    pub fn check_left_out(&self) -> Result<()> {
+        let earlier = self.messages.len() - usize::from(self.options.continue_last);
+        let is_turn = |message: &Message| !matches!(message.role, Role::System | Role::Developer);
+        let newest = self.messages[..earlier].iter().rposition(is_turn);
+        let newest = newest.filter(|&at| self.messages[at].role == Role::User);
+        match self.left_out.iter().rfind(|(index, _)| Some(*index) == newest) {
+            Some((_, cause)) if self.options.tools.is_empty() => Err(Failure::invalid(cause)),
+            _ => Ok(()),
+        }
+    }
+
     /// The sampling, with an answer no longer than its log probabilities may be.
     pub fn bounded_sampling(&self) -> Sampling {
         let mut sampling = self.sampling.clone();

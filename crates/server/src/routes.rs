@@ -15,23 +15,13 @@ use crate::body::{self, Received};
 use crate::failure::{Dialect, Failure, Kind, Result};
 use crate::field::Field;
 use crate::host::Host;
+use crate::json::json_response;
 use crate::pending::Pending;
 use crate::relay::Relay;
-use crate::reply::{EVENTS, Heading, Reply, json_response};
+use crate::reply::{EVENTS, Heading};
 use crate::request::Request;
+use crate::translation::{Translate, Translation};
 use crate::{App, access, anthropic, foreign, metrics, models, ollama, openai, page};
-
-/// What a dialect makes of a body.
-pub enum Translation {
-    /// The request has been filled in, and this will word its answer.
-    Ask(Box<dyn Reply>),
-    /// Only the prompt's tokens are wanted.
-    Count,
-    /// The model is not needed.
-    Done(Value),
-}
-
-pub type Translate = fn(&Field, &mut Request, Heading) -> Result<Translation>;
 
 pub fn router(app: Arc<App>) -> Router {
     let host = Host::new(app);
@@ -88,7 +78,7 @@ fn answering(translate: Translate) -> MethodRouter<Host> {
 enum Admitted {
     Streamed(Relay),
     Unstreamed(Relay),
-    /// The events of [`Reply::refusal`].
+    /// The events of [`crate::reply::Reply::refusal`].
     Refused(String),
     Done(Value),
 }

@@ -11,7 +11,7 @@ use crate::field::Field;
 use crate::foreign;
 use crate::reply::Heading;
 use crate::request::{Request, role};
-use crate::routes::Translation;
+use crate::translation::Translation;
 
 /// Claude Code opens its system prompt with a line that changes, which would cost the whole prefix.
 const BILLING_LINE: &str = "x-anthropic-billing-header:";

@@ -11,7 +11,7 @@ use crate::failure::{Dialect, Failure, Result};
 use crate::field::Field;
 use crate::reply::{Heading, Outcome, Piece, Reply, with_field, write_data};
 use crate::request::{Request, role};
-use crate::routes::Translation;
+use crate::translation::Translation;
 use crate::{foreign, logprobs};
 
 pub fn chat(body: &Field, request: &mut Request, heading: Heading) -> Result<Translation> {

@@ -8,7 +8,7 @@ use crate::failure::{Dialect, Failure, Result};
 use crate::field::Field;
 use crate::reply::{Heading, Outcome, Piece, Reply, with_field, write_data};
 use crate::request::{Raw, Request};
-use crate::routes::Translation;
+use crate::translation::Translation;
 use crate::{foreign, logprobs};
 
 /// OpenAI's default for this route.

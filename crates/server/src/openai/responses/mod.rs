@@ -1,18 +1,18 @@
 //! `/v1/responses`: the request. Nothing is stored, so `input` is the whole conversation.
 
 mod codex;
+mod disguise;
 mod reply;
+mod sealed;
 
-use std::collections::HashMap;
-
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 use spillway_engine::{Message, Role, ToolCall};
 
 use self::codex::Purpose;
 pub use self::codex::is_codex;
+use self::disguise::{CUSTOM_INPUT, Disguise, Disguises};
 use self::reply::Response;
+use self::sealed::unseal;
 use super::{read_chat_options, read_common};
 use crate::content::{add_reasoning, append, trace};
 use crate::failure::{Failure, Result};
@@ -20,23 +20,9 @@ use crate::field::Field;
 use crate::foreign;
 use crate::reply::Heading;
 use crate::request::{Request, role};
-use crate::routes::Translation;
+use crate::translation::Translation;
 
-/// Opens `encrypted_content`, whose rest is the reasoning in base64. It is no secret: the same text
-/// goes out beside it.
-const SEALED_V1: &str = "spillway1.";
-/// The one parameter of the function that stands for a tool with free text as its input.
-const CUSTOM_INPUT: &str = "input";
 const SEND_EVERYTHING: &str = "Nothing is stored: send the whole conversation in `input`.";
-
-/// How the client knows a tool that the model knows as a plain function.
-struct Disguise {
-    name: String,
-    namespace: Option<String>,
-    is_custom: bool,
-}
-
-type Disguises = HashMap<String, Disguise>;
 
 pub fn responses(body: &Field, request: &mut Request, heading: Heading) -> Result<Translation> {
     for stored in ["previous_response_id", "conversation", "prompt", "background"] {
@@ -194,13 +180,4 @@ fn answer(request: &mut Request) -> &mut Message {
         request.messages.push(Message::new(Role::Assistant, ""));
     }
     request.messages.last_mut().expect("there is one now")
-}
-
-fn seal(reasoning: &str) -> String {
-    format!("{SEALED_V1}{}", STANDARD.encode(reasoning))
-}
-
-/// None for another server's.
-fn unseal(sealed: &str) -> Option<String> {
-    String::from_utf8(STANDARD.decode(sealed.strip_prefix(SEALED_V1)?).ok()?).ok()
 }

@@ -3,7 +3,9 @@
 use serde_json::{Value, json};
 use spillway_engine::{Logprobs, ToolCall, ToolChoice};
 
-use super::{CUSTOM_INPUT, Disguises, Purpose, seal};
+use super::codex::Purpose;
+use super::disguise::{CUSTOM_INPUT, Disguises};
+use super::sealed::seal;
 use crate::failure::{Dialect, Failure, Kind};
 use crate::logprobs;
 use crate::reply::{Ending, Heading, Outcome, Piece, Reply, with_field, write_event};
