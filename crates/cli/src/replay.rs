@@ -1,9 +1,9 @@
 //! `spillway replay`: what other caches would have missed.
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use serde_json::json;
 use spillway_engine::Bytes;
-use spillway_store::{Policy, Trace};
+use spillway_store::{Error, Policy, Trace};
 
 use crate::arguments::Replay;
 use crate::output::{self, line};
@@ -12,7 +12,10 @@ use crate::output::{self, line};
 const SHARES: [usize; 7] = [1, 2, 4, 8, 16, 32, 48];
 
 pub fn replay(arguments: &Replay) -> Result<()> {
-    let trace = Trace::open(&arguments.trace)?;
+    let trace = Trace::open(&arguments.trace).map_err(|error| match error {
+        Error::TraceFormat { .. } => anyhow!("{error} Record one with `bench --trace`."),
+        _ => error.into(),
+    })?;
     let experts = trace.layers * trace.layer_experts;
     let mut sizes = arguments.slots.clone();
     if sizes.is_empty() {

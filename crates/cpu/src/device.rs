@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use spillway_ops::{Backend, Costs, Device, Error, KeyValueBits, Manifest, Result, Shares};
+use spillway_ops::{Backend, Costs, Device, Error, KeyValueBits, Manifest, Remedy, Result, Shares};
 use spillway_store::{Files, Region, Slots, Store};
 
 use crate::backend::CpuBackend;
@@ -65,8 +65,8 @@ impl Cpu {
     pub fn new(threads: usize) -> Result<Self> {
         let best_first = [InstructionSet::Avx512Vnni, InstructionSet::Avx2, InstructionSet::Neon];
         best_first.into_iter().find_map(|set| Self::with(set, threads)).ok_or_else(|| {
-            let text = "this processor has neither AVX2 nor NEON dot products. Use --backend gpu.";
-            Error::Device(text.into())
+            let text = "this processor has neither AVX2 nor NEON dot products.";
+            Error::device(text, [Remedy::Backend("gpu")])
         })
     }
 

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use spillway_ops::{Error, Manifest, Result, Rows, SharedExpert, Shares};
+use spillway_ops::{Error, Manifest, Remedy, Result, Rows, SharedExpert, Shares};
 use spillway_scheduler::{
     ExpertDevice, Fence, Mailbox, Meanwhile, Prediction, Queue, Scheduler, Wave,
 };
@@ -142,9 +142,9 @@ impl ExpertDevice for Launcher {
         while !self.experts.mail.collect(mailbox, picks) {
             meanwhile.as_mut().map_or(Ok(()), |meanwhile| meanwhile(self))?;
             if self.queue.stream.is_idle()? && !self.experts.mail.collect(mailbox, picks) {
-                let message =
-                    "the card lost a router's result. Start again, or use --backend gpu or cpu.";
-                return Err(Error::Device(message.into()));
+                let remedies =
+                    [Remedy::Advice("start again"), Remedy::Backend("gpu"), Remedy::Backend("cpu")];
+                return Err(Error::device("the card lost a router's result.", remedies));
             }
         }
         Ok(())

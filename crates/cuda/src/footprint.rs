@@ -1,7 +1,7 @@
 //! Where everything lies on the card, worked out once for both the plan and the load.
 
 use spillway_formats::codebooks::IQ3_GRID;
-use spillway_ops::{Costs, Error, Manifest, Result, Shares, State};
+use spillway_ops::{Costs, Error, Manifest, Remedy, Result, Shares, State};
 use spillway_scheduler::{Caches, Mailboxes};
 use spillway_store::PARTS;
 
@@ -113,9 +113,12 @@ impl Footprint {
             .chain(manifest.matrices.iter().copied());
         let columns = matrices.map(|matrix| matrix.columns).fold(0, usize::max);
         if columns > MOST_COLUMNS {
-            return Err(Error::Device(format!(
-                "this model has a matrix of {columns} columns, and the CUDA back end takes at most {MOST_COLUMNS}. Use --backend gpu or cpu."
-            )));
+            return Err(Error::device(
+                format!(
+                    "this model has a matrix of {columns} columns, and the CUDA back end takes at most {MOST_COLUMNS}."
+                ),
+                [Remedy::Backend("gpu"), Remedy::Backend("cpu")],
+            ));
         }
         let mut dense = Packer::default();
         dense.take(size_of_val(&IQ3_GRID));
@@ -265,7 +268,7 @@ mod tests {
         weights.dense(1, MOST_COLUMNS + 32, Encoding::Q8_0);
         assert!(
             Footprint::new(&weights.manifest)
-                .is_err_and(|error| error.to_string().contains("--backend"))
+                .is_err_and(|error| error.to_string().contains("columns"))
         );
     }
 }

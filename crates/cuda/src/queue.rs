@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use spillway_ops::{Error, Result};
+use spillway_ops::{DeviceError, Error, Result};
 
 use crate::driver::{Address, Card, Function, Graph, Launch, Launches, Pinned, Stream};
 use crate::kernels::elementwise::{Strided, copy};
@@ -26,7 +26,7 @@ pub struct Queue {
     uploaded_bytes: usize,
     downloads: Pinned,
     /// Once work has been lost, nothing that follows can be trusted.
-    failure: Option<String>,
+    failure: Option<DeviceError>,
 }
 
 impl Queue {
@@ -93,12 +93,15 @@ impl Queue {
 
     pub fn note(&mut self, result: Result<()>) {
         if let Err(error) = result {
-            self.failure.get_or_insert_with(|| error.to_string());
+            self.failure.get_or_insert_with(|| match error {
+                Error::Device(error) => error,
+                Error::Store(error) => error.to_string().as_str().into(),
+            });
         }
     }
 
     pub fn check(&self) -> Result<()> {
-        self.failure.clone().map_or(Ok(()), |message| Err(Error::Device(message)))
+        self.failure.clone().map_or(Ok(()), |error| Err(Error::Device(error)))
     }
 
     pub fn copy(&mut self, to: Strided, from: Strided, bytes: usize) {

@@ -1,5 +1,7 @@
 //! The engine's one error, and how those of the crates below become it.
 
+use spillway_ops::DeviceError;
+
 use crate::{Fix, Setting};
 
 /// What went wrong, as one line that names the cause and the fix.
@@ -126,7 +128,18 @@ from! {
     spillway_images::Error => Request,
     spillway_models::Error => Model,
     spillway_tokenizer::Error => Model,
-    spillway_store::Error => Io,
+}
+
+#[doc(hidden)]
+impl From<spillway_store::Error> for Error {
+    fn from(cause: spillway_store::Error) -> Self {
+        let error = Self::new(ErrorKind::Io, &cause);
+        match cause {
+            spillway_store::Error::Memory { .. } => error.fixed_by([Fix::Lower(Setting::Memory)]),
+            spillway_store::Error::Thread(_) => error.or(Fix::Lower(Setting::Threads)),
+            _ => error,
+        }
+    }
 }
 
 #[doc(hidden)]
@@ -134,7 +147,10 @@ impl From<spillway_ops::Error> for Error {
     fn from(error: spillway_ops::Error) -> Self {
         match error {
             spillway_ops::Error::Store(error) => error.into(),
-            spillway_ops::Error::Device(message) => Self::new(ErrorKind::Device, message),
+            spillway_ops::Error::Device(DeviceError { cause, remedies }) => {
+                Self::new(ErrorKind::Device, cause)
+                    .fixed_by(remedies.into_iter().map(Fix::of_remedy))
+            }
         }
     }
 }

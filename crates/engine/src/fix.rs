@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use spillway_ops::Remedy;
+
 /// Something that the caller chose, or could choose. It is shown as the field that holds it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -78,6 +80,16 @@ pub enum Fix {
 impl Fix {
     pub(crate) fn set(setting: Setting, value: impl ToString) -> Self {
         Self::Set(setting, value.to_string())
+    }
+
+    pub(crate) fn of_remedy(remedy: Remedy) -> Self {
+        match remedy {
+            Remedy::Advice(words) => Self::other(words),
+            Remedy::Backend(name) => Self::set(Setting::Backend, name),
+            Remedy::LessMemory => Self::Lower(Setting::Memory),
+            Remedy::LessCardMemory => Self::Lower(Setting::GpuMemory),
+            Remedy::Context(tokens) => Self::set(Setting::Context, tokens),
+        }
     }
 
     pub(crate) fn other(words: impl Into<String>) -> Self {

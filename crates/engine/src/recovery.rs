@@ -4,7 +4,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use spillway_ops::{Backend, MixtureId, Operation, Operations, Rows, SequenceId, Shares, StateId};
+use spillway_ops::{
+    Backend, MixtureId, Operation, Operations, Remedy, Rows, SequenceId, Shares, StateId,
+};
 use spillway_store::{ExpertId, Files, Index};
 
 use crate::arena::Arena;
@@ -67,9 +69,8 @@ impl Operations for Unloaded {
 
 impl Backend for Unloaded {
     fn check(&mut self) -> Outcome {
-        let message =
-            "the GPU failed, and the model is not loaded. Try again, or use --backend cpu.";
-        Err(spillway_ops::Error::Device(message.into()))
+        let remedies = [Remedy::Advice("try again"), Remedy::Backend("cpu")];
+        Err(spillway_ops::Error::device("the GPU failed, and the model is not loaded.", remedies))
     }
 
     fn reserve(&mut self, _: Shares) -> Outcome {

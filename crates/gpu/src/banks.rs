@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use spillway_ops::{Error, Result};
+use spillway_ops::{Error, Remedy, Result};
 use spillway_store::{SlotId, Slots};
 use wgpu::{BindGroup, Buffer};
 
@@ -93,9 +93,10 @@ pub unsafe fn import(context: &Context, start: *mut u8, bytes: usize) -> Result<
     let buffer =
         unsafe { platform::import(&context.device, start.wrapping_sub(lead_bytes), bytes) };
     buffer.map(|buffer| (buffer, lead_bytes)).ok_or_else(|| {
-        Error::Device(format!(
-            "the GPU refused to map {bytes} bytes of memory. Use a smaller --memory, or --backend cpu."
-        ))
+        Error::device(
+            format!("the GPU refused to map {bytes} bytes of memory."),
+            [Remedy::LessMemory, Remedy::Backend("cpu")],
+        )
     })
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
 
-use spillway_ops::{Error, Result};
+use spillway_ops::{Error, Remedy, Result};
 use wgpu::{BindGroup, BindGroupLayout, BindingResource, Buffer, ComputePipeline};
 
 use crate::platform;
@@ -27,9 +27,10 @@ impl Fault {
 
     pub fn check(&self) -> Result<()> {
         self.0.get().map_or(Ok(()), |cause| {
-            Err(Error::Device(format!(
-                "the GPU failed: {cause}. Try again with a smaller budget, or use --backend cpu."
-            )))
+            Err(Error::device(
+                format!("the GPU failed: {cause}."),
+                [Remedy::Advice("try again with a smaller budget"), Remedy::Backend("cpu")],
+            ))
         })
     }
 }
@@ -38,6 +39,8 @@ pub struct Context {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     pub fault: Fault,
+    /// The budget that its buffers count against.
+    less_memory: Remedy,
     common_layout: BindGroupLayout,
     weights_layout: BindGroupLayout,
     state_layout: BindGroupLayout,
@@ -59,9 +62,10 @@ impl Context {
             .map_or_else(|| pollster::block_on(adapter.request_device(&wanted)), Ok)
             .map_err(|cause| {
                 let name = adapter.get_info().name;
-                Error::Device(format!(
-                    "cannot open {name}: {cause}. Update its driver, or use --backend cpu."
-                ))
+                Error::device(
+                    format!("cannot open {name}: {cause}."),
+                    [Remedy::Advice("update its driver"), Remedy::Backend("cpu")],
+                )
             })?;
 
         let fault = Fault::default();
@@ -69,6 +73,10 @@ impl Context {
         device.on_uncaptured_error(Arc::new(move |error| on_error.set(error)));
         device.set_device_lost_callback(move |_, why| on_loss.set(format!("it was lost ({why})")));
         Ok(Self {
+            less_memory: match adapter.get_info().device_type {
+                wgpu::DeviceType::DiscreteGpu => Remedy::LessCardMemory,
+                _ => Remedy::LessMemory,
+            },
             common_layout: layout(&device, &[false, false, false, true]),
             weights_layout: layout(&device, &[true, true]),
             state_layout: layout(&device, &[false]),
@@ -85,9 +93,10 @@ impl Context {
         let buffer = platform::allocate(&self.device, bytes)
             .unwrap_or_else(|| Ok(self.device.create_buffer(&platform::storage(bytes))))
             .map_err(|cause| {
-                Error::Device(format!(
-                    "the GPU refused {bytes} bytes of memory: {cause}. Use a smaller --gpu-memory, or a smaller --memory if it has none of its own."
-                ))
+                Error::device(
+                    format!("the GPU refused {bytes} bytes of memory: {cause}."),
+                    [self.less_memory],
+                )
             })?;
         self.fault.check().map(|()| buffer)
     }

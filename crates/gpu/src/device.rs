@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use spillway_ops::{Backend, Costs, Device, Error, Manifest, Result, Shares};
+use spillway_ops::{Backend, Costs, Device, Error, Manifest, Remedy, Result, Shares};
 use spillway_store::{Files, Region};
 use wgpu::DeviceType;
 
@@ -52,8 +52,9 @@ impl Gpu {
             }
         }
         Err(first_error.unwrap_or_else(|| {
-            Error::Device(
-                "no GPU was found. Install its Vulkan driver, or use --backend cpu.".into(),
+            Error::device(
+                "no GPU was found.",
+                [Remedy::Advice("install its Vulkan driver"), Remedy::Backend("cpu")],
             )
         }))
     }
@@ -191,9 +192,10 @@ fn check(adapter: &wgpu::Adapter, allow_software: bool) -> Result<()> {
     let (info, limits) = (adapter.get_info(), adapter.limits());
     let name = info.name;
     if info.device_type == DeviceType::Cpu && !allow_software {
-        return Err(Error::Device(format!(
-            "no GPU was found: {name} runs in software. Install the GPU's Vulkan driver, or use --backend cpu."
-        )));
+        return Err(Error::device(
+            format!("no GPU was found: {name} runs in software."),
+            [Remedy::Advice("install the GPU's Vulkan driver"), Remedy::Backend("cpu")],
+        ));
     }
     let capable = adapter.features().contains(wgpu::Features::IMMEDIATES)
         && limits.max_immediate_size as usize >= ARGUMENT_BYTES
@@ -201,9 +203,10 @@ fn check(adapter: &wgpu::Adapter, allow_software: bool) -> Result<()> {
         && limits.max_compute_invocations_per_workgroup >= 256
         && limits.max_storage_buffer_binding_size >= 128 << 20;
     capable.then_some(()).ok_or_else(|| {
-        Error::Device(format!(
-            "{name} is too limited for the GPU kernels. Update its driver, or use --backend cpu."
-        ))
+        Error::device(
+            format!("{name} is too limited for the GPU kernels."),
+            [Remedy::Advice("update its driver"), Remedy::Backend("cpu")],
+        )
     })
 }
 
@@ -230,8 +233,8 @@ mod tests {
     }
 
     fn assert_names_a_fix(result: Result<()>) {
-        let Err(Error::Device(text)) = result else { panic!("{result:?}") };
-        assert!(text.contains("--") && !text.contains('\n'), "{text}");
+        let Err(Error::Device(fault)) = result else { panic!("{result:?}") };
+        assert!(!fault.remedies.is_empty() && !fault.cause.contains('\n'), "{fault:?}");
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Where a model's bytes go on a device. `costs` and `load` both start from this, so they agree.
 
 use spillway_formats::Matrix;
-use spillway_ops::{Costs, Error, Manifest, Result, Shares, State, Window};
+use spillway_ops::{Costs, Error, Manifest, Remedy, Result, Shares, State, Window};
 use spillway_scheduler::{Caches, Mailboxes};
 
 use crate::banks::MOST_SMALL_BANKS;
@@ -166,9 +166,10 @@ impl Footprint {
         let most = bound.min(working).min(MOST_WORKGROUPS * attention::SPAN);
         let most = most / POSITION_STEP * POSITION_STEP;
         (positions <= most).then_some(()).ok_or_else(|| {
-            Error::Device(format!(
-                "this GPU can hold at most {most} tokens of this model's context. Use --context {most}, or --backend cpu."
-            ))
+            Error::device(
+                format!("this GPU can hold at most {most} tokens of this model's context."),
+                [Remedy::Context(most), Remedy::Backend("cpu")],
+            )
         })
     }
 
@@ -247,5 +248,8 @@ fn position_bytes(state: &State) -> usize {
 }
 
 pub fn too_large(what: &str) -> Error {
-    Error::Device(format!("{what} of this model is too large for this GPU. Use --backend cpu."))
+    Error::device(
+        format!("{what} of this model is too large for this GPU."),
+        [Remedy::Backend("cpu")],
+    )
 }

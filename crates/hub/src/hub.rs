@@ -91,9 +91,7 @@ impl Hub {
         model: &str,
         mut progress: impl FnMut(Progress),
     ) -> Result<Preview, Error> {
-        self.with_listing(model, false, &mut progress, |pull, progress| {
-            Preview::fetch(pull, progress)
-        })
+        self.with_listing(model, false, &mut progress, Preview::fetch)
     }
 
     /// Our own downloads, finished or not, and then what other tools have.

@@ -6,6 +6,7 @@
 
 mod backend;
 mod device;
+mod error;
 mod fusion;
 mod grouping;
 mod layers;
@@ -18,6 +19,7 @@ mod state;
 
 pub use backend::{Backend, Operations};
 pub use device::{Costs, Device, KeyValueBits, MOST_SEQUENCES, SequenceId, Shares};
+pub use error::{DeviceError, Error, Remedy, Result};
 pub use fusion::{Fused, Fuser, MOST_PRODUCTS, Pattern, Products, SharedExpert};
 pub use grouping::Grouping;
 pub use layers::{
@@ -33,15 +35,3 @@ pub use prefetch::PrefetchTrial;
 pub use rows::Rows;
 pub use rowwise::{Activation, Rowwise};
 pub use state::{State, Window};
-
-/// Why a back end could not load or run a model.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    Store(#[from] spillway_store::Error),
-    /// The device is missing, failed, or cannot run this model. The text names the fix.
-    #[error("{0}")]
-    Device(String),
-}
-
-pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -16,13 +16,13 @@ pub enum Error {
         "{path:?} has changed since the model was opened. Make sure that the file is whole and that nothing writes to it, then restart."
     )]
     Changed { path: PathBuf },
-    #[error("the system refused {bytes} bytes of memory: {cause}. Use a smaller --memory.")]
+    #[error("the system refused {bytes} bytes of memory: {cause}.")]
     Memory { bytes: usize, cause: io::Error },
-    #[error("cannot start a thread: {0}. Raise the limit on processes, or use fewer --threads.")]
+    #[error("cannot start a thread: {0}. Raise the limit on processes.")]
     Thread(io::Error),
     #[error("cannot write the trace {path:?}: {cause}. Free some space or choose another path.")]
     TraceWrite { path: PathBuf, cause: io::Error },
-    #[error("{path:?} is not a usable route trace: {reason}. Record one with `bench --trace`.")]
+    #[error("{path:?} is not a usable route trace: {reason}.")]
     TraceFormat { path: PathBuf, reason: String },
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use cudarc::driver::sys::{
     self, CUdevice_attribute as Attribute, CUfunction_attribute as Property, CUresult,
 };
-use spillway_ops::{Error, Result};
+use spillway_ops::{Error, Remedy, Result};
 
 /// CUDA 12.0, which reads the PTX and has every call that is made here, but the next one's.
 const OLDEST_DRIVER: i32 = 12_000;
@@ -74,9 +74,12 @@ impl Card {
             && attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? == 0
             && attribute(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)? != 0;
         if !suits {
-            return Err(Error::Device(format!(
-                "the CUDA back end needs a discrete card of compute capability 7.5 or later, with virtual memory management, and {name} is not one. Use --backend gpu or cpu."
-            )));
+            return Err(Error::device(
+                format!(
+                    "the CUDA back end needs a discrete card of compute capability 7.5 or later, with virtual memory management, and {name} is not one."
+                ),
+                [Remedy::Backend("gpu"), Remedy::Backend("cpu")],
+            ));
         }
         let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         let threads = multiprocessors
@@ -161,44 +164,49 @@ fn overlapping(ptx: &str) -> String {
 /// Gives the driver's version. The bindings panic on a library or a call that is missing, so both
 /// are ruled out first.
 fn start_driver() -> Result<i32> {
-    let refuse = |cause: &str| Err(Error::Device(format!("{cause}, or use --backend gpu or cpu.")));
+    let refuse = |cause: &str, advice| Err(failure(cause, advice));
     // SAFETY: loading the library runs only its own initialisers.
     if !unsafe { sys::is_culib_present() } {
-        return refuse("NVIDIA's driver (libcuda) was not found. Install it");
+        return refuse("NVIDIA's driver (libcuda) was not found.", "install it");
     }
     let mut version = 0;
     // SAFETY: every driver has both calls, and the first writes to a local.
     match unsafe { (sys::cuDriverGetVersion(&mut version), sys::cuInit(0)) } {
         (_, CUresult::CUDA_ERROR_NO_DEVICE) => {
-            refuse("NVIDIA's driver sees no card. Check nvidia-smi and CUDA_VISIBLE_DEVICES")
+            refuse("NVIDIA's driver sees no card.", "check nvidia-smi and CUDA_VISIBLE_DEVICES")
         }
         (_, CUresult::CUDA_SUCCESS) if version >= OLDEST_DRIVER => Ok(version),
-        (_, CUresult::CUDA_SUCCESS) => {
-            refuse("NVIDIA's driver is too old for the CUDA back end. Install release 525 or later")
-        }
-        (_, failure) => refuse(&format!(
-            "NVIDIA's driver did not start (error {}). Check nvidia-smi",
-            failure as u32
-        )),
+        (_, CUresult::CUDA_SUCCESS) => refuse(
+            "NVIDIA's driver is too old for the CUDA back end.",
+            "install release 525 or later",
+        ),
+        (_, code) => refuse(
+            &format!("NVIDIA's driver did not start (error {}).", code as u32),
+            "check nvidia-smi",
+        ),
     }
 }
 
 fn check(result: CUresult) -> Result<()> {
-    let message = match result {
-        CUresult::CUDA_SUCCESS => return Ok(()),
+    match result {
+        CUresult::CUDA_SUCCESS => Ok(()),
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
-            "the card is out of memory. Close other programs that use it, or use a smaller --gpu-memory.".into()
+            let close = Remedy::Advice("close other programs that use it");
+            Err(Error::device("the card is out of memory.", [close, Remedy::LessCardMemory]))
         }
-        failure => {
+        code => {
             let mut text = std::ptr::null();
             // SAFETY: the driver gives a static string, or leaves a null.
             let cause = unsafe {
-                sys::cuGetErrorString(failure, &mut text);
+                sys::cuGetErrorString(code, &mut text);
                 if text.is_null() { c"unknown" } else { CStr::from_ptr(text) }
             };
-            let (cause, code) = (cause.to_string_lossy(), failure as u32);
-            format!("the card failed: {cause} (CUDA error {code}). Start again, or use --backend gpu or cpu.")
+            let (cause, code) = (cause.to_string_lossy(), code as u32);
+            Err(failure(&format!("the card failed: {cause} (CUDA error {code})."), "start again"))
         }
-    };
-    Err(Error::Device(message))
+    }
+}
+
+fn failure(cause: &str, advice: &'static str) -> Error {
+    Error::device(cause, [Remedy::Advice(advice), Remedy::Backend("gpu"), Remedy::Backend("cpu")])
 }

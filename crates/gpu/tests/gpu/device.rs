@@ -3,7 +3,8 @@
 use spillway_formats::{Encoding, Float};
 use spillway_gpu::Gpu;
 use spillway_ops::{
-    Backend, Device, Mixture, MixtureId, Operation, Rows, Selection, SequenceId, Shares, State,
+    Backend, Device, Error, Mixture, MixtureId, Operation, Remedy, Rows, Selection, SequenceId,
+    Shares, State,
 };
 use spillway_reference::Reference;
 use spillway_reference::conformance::Weights;
@@ -13,11 +14,16 @@ use crate::{gpu, is_lavapipe};
 
 const F32: Encoding = Encoding::Float(Float::F32);
 
+fn remedies(error: Error) -> Vec<Remedy> {
+    let Error::Device(error) = error else { panic!("{error}") };
+    error.remedies
+}
+
 #[test]
 fn a_software_adapter_is_taken_only_when_allowed() {
     match Gpu::find(false) {
         Ok(gpu) => assert!(!is_lavapipe(&gpu)),
-        Err(error) => assert!(error.to_string().ends_with("or use --backend cpu."), "{error}"),
+        Err(error) => assert!(remedies(error).contains(&Remedy::Backend("cpu"))),
     }
 }
 
@@ -38,8 +44,8 @@ fn a_context_that_cannot_be_bound_is_refused_before_loading() {
     weights.state(State::KeyValues { heads: 8, head_width: 512 });
     let ceiling = Shares { positions: Shares::positions_for(1, 1 << 20), ..Shares::default() };
     let loaded = Box::new(gpu).load(&weights.manifest, weights.open(), ceiling, &mut |_| ());
-    let error = loaded.err().expect("sixteen gigabytes in one binding").to_string();
-    assert!(error.contains("Use --context "), "{error}");
+    let error = loaded.err().expect("sixteen gigabytes in one binding");
+    assert!(matches!(remedies(error)[..], [Remedy::Context(_), ..]));
 }
 
 #[test]

@@ -73,7 +73,7 @@ fn no_result_reaches_the_host_after_any_command_buffer_is_abandoned() {
         let (gpu, seen) = abandoning(victim);
         let result = run(gpu, &seen, victim);
         assert!(
-            matches!(&result, Err(Error::Device(text)) if text.contains("abandoned")),
+            matches!(&result, Err(Error::Device(fault)) if fault.cause.contains("abandoned")),
             "{victim}: {result:?}"
         );
     }
