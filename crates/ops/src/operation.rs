@@ -12,68 +12,41 @@ use crate::{
 pub enum Operation {
     /// Begins a pass of so many tokens through the layers, and abandons one that has not ended.
     /// Experts are used only within a pass, each mixture at most once and for all its tokens.
-    BeginPass {
-        tokens: usize,
-    },
+    BeginPass { tokens: usize },
     /// Follows the last layer, and does not wait for the device. The output head may come after it.
     EndPass,
-    RmsNorm {
-        out: Rows,
-        x: Rows,
-        norm: Norm,
-    },
+    /// `out = norm(x)`.
+    RmsNorm { out: Rows, x: Rows, norm: Norm },
     /// `out = x · matrixᵀ`.
-    Project {
-        out: Rows,
-        x: Rows,
-        matrix: MatrixId,
-    },
+    Project { out: Rows, x: Rows, matrix: MatrixId },
     /// `out = x · weightsᵀ`, in `f32`. The width of both is a multiple of 32, and they start at a
     /// multiple of 16 floats. Their rows, and those of [`Self::Rowwise`], may exceed
     /// [`crate::Shares::tokens`].
-    Product {
-        out: Rows,
-        x: Rows,
-        weights: Rows,
-    },
+    Product { out: Rows, x: Rows, weights: Rows },
     /// `x += factor * y`.
-    Add {
-        x: Rows,
-        y: Rows,
-        factor: Factor,
-    },
+    Add { x: Rows, y: Rows, factor: Factor },
     /// `gate = silu(gate) * up`.
-    Swiglu {
-        gate: Rows,
-        up: Rows,
-    },
+    Swiglu { gate: Rows, up: Rows },
+    /// Changes the rows, each by itself.
     Rowwise(Rows, Rowwise),
+    /// Puts the groups of positions that each token attends to in the rows.
     Select(Rows, Selection),
+    /// Puts attention's result in the rows.
     Attend(Rows, Attention),
+    /// Puts the delta rule's result in the rows.
     GatedDelta(Rows, GatedDelta),
+    /// Puts a convolution's result in the rows.
     Convolve(Rows, Convolution),
     /// Says that `mixture` is routed next, by `router` after any `norm`, from rows much like `x`. A
     /// back end may start reading the experts that it expects. This changes no result.
-    Prefetch {
-        mixture: MixtureId,
-        x: Rows,
-        norm: Option<Norm>,
-        router: MatrixId,
-    },
+    Prefetch { mixture: MixtureId, x: Rows, norm: Option<Norm>, router: MatrixId },
     /// Picks each token's experts by the softmax of `logits`. Router order is by falling logit, the
     /// lower expert first in a tie; a NaN counts as lowest. The work between this and [`Self::Mix`]
     /// overlaps with the reads of the missing experts.
-    Route {
-        mixture: MixtureId,
-        logits: Rows,
-    },
+    Route { mixture: MixtureId, logits: Rows },
     /// `residual += scale * Σ weight * expert(x)` over the experts that [`Self::Route`] last picked.
     /// The sum runs in router order, so it does not depend on which read finished first.
-    Mix {
-        residual: Rows,
-        x: Rows,
-        scale: f32,
-    },
+    Mix { residual: Rows, x: Rows, scale: f32 },
 }
 
 /// What multiplies rows as they are added to others.

@@ -13,7 +13,7 @@ use crate::step::Step;
 
 pub const MIXER_NORM: Name = Name("input_layernorm.weight", "attn_norm.weight");
 pub const EXPERTS_NORM: Name = Name("post_attention_layernorm.weight", "ffn_norm.weight");
-/// The same, as llama.cpp names it in later families.
+/// The same, as llama.cpp names it in some families.
 pub const POST_MIXER_NORM: Name = Name(EXPERTS_NORM.0, "post_attention_norm.weight");
 
 /// A layer changes the residual stream `x` of a whole pass, in two steps.

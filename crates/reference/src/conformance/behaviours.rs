@@ -9,7 +9,8 @@ use spillway_ops::{
 };
 
 use super::rig::{self, Subject, assert_identical};
-use super::scenes::{AttentionShape, MixtureShape, Scene, Sight};
+use super::scenes::{MixtureShape, Scene};
+use super::token_mixers::{AttentionShape, Sight};
 
 const F32: Encoding = Encoding::Float(Float::F32);
 const BF16: Encoding = Encoding::Float(Float::Bf16);

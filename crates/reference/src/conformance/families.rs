@@ -5,7 +5,8 @@ use spillway_ops::Gating;
 
 use super::behaviours::{ATTENTION, MIXTURE};
 use super::rig::Subject;
-use super::scenes::{AttentionShape, MixtureShape, Scene, Sight};
+use super::scenes::{MixtureShape, Scene};
+use super::token_mixers::{AttentionShape, Sight};
 
 pub fn rowwise_operations_match_the_reference_in_any_pieces(subject: &Subject) {
     let mut scene = Scene::new(20);

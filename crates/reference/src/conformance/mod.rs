@@ -1,11 +1,12 @@
 //! The behaviours that every back end must have, as one suite: see [`crate::conformance_tests`].
 
 mod behaviours;
-mod extras;
 mod families;
 mod prefetch;
 mod rig;
+mod rowwise;
 mod scenes;
+mod token_mixers;
 mod weights;
 
 pub use behaviours::*;

@@ -1,15 +1,42 @@
-//! The scenes of the operations that only some families use.
+//! The scenes of the operations that make each row from the same row of their inputs.
 
-use spillway_ops::{
-    Activation, Convolution, Operation, Rows, Rowwise, Selection, State, Transform,
-};
+use spillway_ops::{Activation, Factor, Operation, Rows, Rowwise, Transform};
 
-use super::scenes::{Precision, Scene, make_angles};
-
-/// An operand that is only written.
-const OUTPUT: f32 = f32::NAN;
+use super::scenes::{OUTPUT, Precision, Scene};
 
 impl Scene {
+    pub fn elementwise(&mut self, tokens: usize, width: usize) {
+        let name = |operation: &str| format!("{operation} of width {width}");
+        let exact = Precision::Float;
+        let operands = [(width, 1.0), (width, 1.0)];
+        self.add(name("add_scaled"), tokens, &operands, exact, |backend, rows, _| {
+            backend.run(Operation::Add { x: rows[0], y: rows[1], factor: Factor::Scale(0.22) })
+        });
+        // Gates of 100 overflow a careless exponential.
+        for bound in [4.0, 100.0] {
+            let operands = [(width, bound), (width, 1.0)];
+            self.add(name("swiglu"), tokens, &operands, exact, |backend, rows, _| {
+                backend.run(Operation::Swiglu { gate: rows[0], up: rows[1] })
+            });
+            let operands = [(width, 1.0), (width, 1.0), (1, bound)];
+            self.add(name("add_gated"), tokens, &operands, exact, |backend, rows, _| {
+                backend.run(Operation::Add {
+                    x: rows[0],
+                    y: rows[1],
+                    factor: Factor::Gate(rows[2]),
+                })
+            });
+        }
+    }
+
+    pub fn rms_norm(&mut self, tokens: usize, width: usize) {
+        let norm = self.weights.norm(width);
+        let (name, operands) = (format!("rms_norm of {width}"), [(width, OUTPUT), (width, 3.0)]);
+        self.add(name, tokens, &operands, Precision::Float, move |backend, rows, _| {
+            backend.run(Operation::RmsNorm { out: rows[0], x: rows[1], norm })
+        });
+    }
+
     fn rowwise(
         &mut self,
         tokens: usize,
@@ -78,64 +105,5 @@ impl Scene {
             queries: rows[2],
         });
         self.cases.last_mut().expect("a case was just added").operands[1][..width].fill(0.0);
-    }
-
-    /// The last operand only makes room: the input and the weights are put there, aligned.
-    pub fn scratch_product(&mut self, tokens: usize, outputs: usize, columns: usize) {
-        let floats = self.weights.floats(outputs * columns, 0.2);
-        let operands = [(outputs, OUTPUT), (columns, 1.0), ((outputs + 1) * columns + 16, 1.0)];
-        let name = format!("{outputs} x {columns} in scratch");
-        self.add(name, tokens, &operands, Precision::Float, move |backend, rows, _| {
-            let x = Rows { start: rows[2].start.next_multiple_of(16), ..rows[1] };
-            let weights = Rows { start: x.floats().end, count: outputs, width: columns };
-            backend.run(Operation::Rowwise(x, Rowwise::Repeat(rows[1])))?;
-            backend.write(weights, &floats);
-            backend.run(Operation::Product { out: rows[0], x, weights })
-        });
-    }
-
-    pub fn convolution(&mut self, tokens: usize, width: usize, dilation: usize) {
-        const TAPS: usize = 4;
-        let state = self.weights.state(State::History { rows: (TAPS - 1) * dilation, width });
-        let weights = self.weights.vector(width, TAPS, Transform::None);
-        let operands = [(width, OUTPUT), (width, 2.0)];
-        let name = format!("convolution of {width}, dilated by {dilation}");
-        self.add_recurrent(name, tokens, &operands, move |backend, rows, place, tentative| {
-            let (input, (sequence, position)) = (rows[1], place);
-            let convolution =
-                Convolution { input, weights, dilation, state, sequence, position, tentative };
-            backend.run(Operation::Convolve(rows[0], convolution))
-        });
-    }
-
-    /// `heads` heads of `width` pick so many `groups` of so many positions.
-    pub fn selection(&mut self, tokens: usize, [heads, width]: [usize; 2], groups: [usize; 2]) {
-        let ([picks, group_positions], angles) = (groups, width / 4);
-        let state = self.weights.state(State::Index { width });
-        let [query_norm, key_norm] = [(); 2].map(|()| self.weights.norm(width));
-        let operands = [
-            (picks, OUTPUT),
-            (heads * width, 2.0),
-            (width, 2.0),
-            (2 * angles, 3.0),
-            (2 * angles, 3.0),
-        ];
-        let name = format!("selection of {groups:?} by {heads} heads of {width}");
-        let case = self.add(name, tokens, &operands, Precision::Float, move |backend, rows, at| {
-            let selection = Selection {
-                queries: rows[1],
-                keys: rows[2],
-                angles: rows[3],
-                group_angles: rows[4],
-                state,
-                sequence: at.0,
-                position: at.1,
-                query_norm,
-                key_norm,
-                group_positions,
-            };
-            backend.run(Operation::Select(rows[0], selection))
-        });
-        case.operands[3..].iter_mut().for_each(|rows| make_angles(rows, angles));
     }
 }
