@@ -128,13 +128,14 @@ fn random_program(random: &mut Rng) -> Vec<Operation> {
         // Patterns need an operation to take up the rows of the one before.
         let used = random.choice(Vec::from_iter(program[place - 1].operands())).unwrap();
         let y = if [x, z].iter().any(|rows| rows.overlaps(used)) { y } else { used };
-        let operation = match random.u8(..9) {
+        let operation = match random.u8(..10) {
             0 => RmsNorm { out: x, x: y, norm: NORM },
             1..=3 => Project { out: x, x: y, matrix: MatrixId(random.usize(..)) },
             4 => Add { x, y, factor: Factor::Scale(0.5) },
             5 => Add { x, y, factor: Factor::Gate(z) },
             6 => Swiglu { gate: y, up: x },
             7 => Mix { residual: x, x: y, scale: 1.0 },
+            8 => Route { mixture: MixtureId(1), logits: x },
             _ => Operation::Rowwise(x, Rowwise::Add(y)),
         };
         if random.bool() { program[place] = operation } else { program.insert(place, operation) }
@@ -190,6 +191,30 @@ impl Memory {
     }
 }
 
+/// The operations that a back end finds in a group, by asking what it would.
+fn as_seen(fused: Fused) -> Vec<Operation> {
+    let products = |Products { x, norm, outputs, sum }| {
+        let norm = norm.map(|(source, norm)| RmsNorm { out: x, x: source, norm });
+        let sum = sum.zip(outputs[0]).map(|((x, factor), (y, _))| Add { x, y, factor });
+        let outputs =
+            outputs.into_iter().flatten().map(move |(out, matrix)| Project { out, x, matrix });
+        norm.into_iter().chain(outputs).chain(sum)
+    };
+    match fused.main() {
+        RmsNorm { .. } | Project { .. } => products(fused.products()).collect(),
+        route @ Route { .. } => [route]
+            .into_iter()
+            .chain(fused.swiglu().map(|[gate, up]| Swiglu { gate, up }))
+            .collect(),
+        mix @ Mix { residual: x, .. } => {
+            let SharedExpert { down, gated } = fused.shared_expert();
+            let sum = gated.map(|(y, gate)| Add { x, y, factor: Factor::Gate(gate) });
+            down.into_iter().flat_map(products).chain(sum).chain([mix]).collect()
+        }
+        _ => fused.0.to_vec(),
+    }
+}
+
 fn hash(value: impl std::hash::Hash) -> u64 {
     use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
     BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
@@ -198,16 +223,15 @@ fn hash(value: impl std::hash::Hash) -> u64 {
 #[test]
 fn fused_operations_leave_the_memory_as_unfused_ones_do() {
     let (mut random, mut launches, mut operations) = (Rng::with_seed(1), 0, 0);
-    for _ in 0..1500 {
+    for _ in 0..3000 {
         let program = random_program(&mut random);
         let patterns = ALL.iter().copied().filter(|_| random.u8(..4) > 0);
         let groups = fuse(Vec::from_iter(patterns).leak(), &program);
         let mut unfused = Memory { floats: Vec::from_iter(0..80), picks: 0 };
         let mut fused = unfused.clone();
         program.iter().for_each(|&operation| unfused.run(&[operation]));
-        groups.iter().for_each(|group| fused.run(group));
+        groups.iter().for_each(|group| fused.run(&as_seen(Fused(group))));
         assert_eq!(fused, unfused, "{groups:?}");
-        assert!(groups.iter().all(|group| Fused(group).outputs().count() <= MOST_PRODUCTS));
         (launches, operations) = (launches + groups.len(), operations + program.len());
     }
     assert!(4 * launches < 3 * operations, "{launches} launches for {operations} operations");
