@@ -98,18 +98,15 @@ impl Results {
 
     /// In the order of their cases.
     pub fn rows(&self) -> Vec<(&Series, &Row)> {
-        let of = |series| Series::rows(series).map(move |row| (series, row));
-        let mut rows: Vec<_> = self.series.iter().flat_map(of).collect();
+        let series = self.series.iter();
+        let mut rows: Vec<_> =
+            series.flat_map(|one| std::iter::repeat(one).zip(&one.rows)).collect();
         rows.sort_by_key(|(_, row)| &row.case);
         rows
     }
 }
 
 impl Series {
-    fn rows(&self) -> impl Iterator<Item = &Row> {
-        self.rows.iter()
-    }
-
     pub fn add(&mut self, case: &Case, run: Run) {
         match self.rows.iter_mut().find(|row| row.case == *case) {
             Some(row) => row.runs.push(run),
@@ -118,7 +115,7 @@ impl Series {
     }
 
     pub fn median(&self, figure: Figure) -> Option<f64> {
-        median(self.rows().flat_map(Row::kept), figure)
+        median(self.rows.iter().flat_map(Row::kept), figure)
     }
 }
 
