@@ -204,31 +204,27 @@ impl Runner {
         logit_rows: usize,
         after_layer: AfterLayer,
     ) -> Result<ControlFlow<()>> {
-        let (mut demand, encoded) =
-            (self.memory.demand(logit_rows), std::mem::take(&mut self.images.encoded));
+        let (memory, encoded) = (&mut self.memory, std::mem::take(&mut self.images.encoded));
+        let mut demand = memory.demand(logit_rows);
         demand.borrowed_bytes += encoded.iter().map(Encoded::bytes).sum::<u64>();
         for run in pass.runs {
             demand.positions[run.sequence.0] = run.position + run.tokens;
-            self.memory.sequences[run.sequence.0].settled = false;
+            memory.sequence_mut(run.sequence).settled = false;
         }
-        self.memory.reserve(demand, tokens.len())?;
-        self.tables.write(
-            &mut *self.memory.backend,
-            (pass.runs, tokens),
-            &self.memory.sequences,
-        )?;
-        let network = self.memory.arena.model.network();
-        encoded
-            .into_iter()
-            .for_each(|image| image.write(&mut *self.memory.backend, network.frame(tokens.len())));
+        memory.reserve(demand, tokens.len())?;
+
+        let (backend, network) = (&mut *memory.backend, memory.arena.model.network());
+        let frame = network.frame(tokens.len());
+        self.tables.write(backend, (pass.runs, tokens), &memory.sequences)?;
+        encoded.into_iter().for_each(|image| image.write(backend, frame));
         for (number, run) in pass.runs.iter().enumerate().filter(|_| network.has_drafts()) {
-            let previous = network.frame(tokens.len()).previous.slice(number..number + 1);
-            self.memory.backend.write(previous, &self.memory.sequences[run.sequence.0].output);
+            let output = &memory.sequences[run.sequence.0].output;
+            backend.write(frame.previous.slice(number..number + 1), output);
         }
         let mut phases = self.profile.as_mut().map(|profile| profile.of(pass));
         phases.iter_mut().for_each(|phases| phases.tokens += tokens.len());
         let forward = |ops: &mut dyn Operations| network.forward(ops, pass, after_layer);
-        Ok(timed(&mut *self.memory.backend, network.manifest(), phases, false, forward)?)
+        Ok(timed(backend, network.manifest(), phases, false, forward)?)
     }
 
     fn give_logits(&mut self, pass: Pass, rows: Range<usize>, each_row: EachRow) -> Result<()> {
