@@ -10,18 +10,22 @@ It needs neither a card nor a CUDA toolkit.
 import argparse
 import ctypes
 import importlib.metadata
+import re
 import sys
+from collections import Counter
 from pathlib import Path
 
 TOOLS = Path(__file__).resolve().parent
 KERNELS = TOOLS.parent / "crates/cuda/src/kernels"
 OUTPUT = TOOLS.parent / "crates/cuda/ptx"
-FORMATS = [
-    *["q8_0", "q4_0", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"],
-    *["iq3_s", "iq4_nl", "iq4_xs", "mxfp4", "mxfp4_planar", "affine4", "affine8"],
-]
 # Without contraction a formula rounds alike in every kernel, and after every driver's translation.
 OPTIONS = ["--gpu-architecture=compute_75", "--std=c++17", "--fmad=false"]
+
+
+def decoders() -> list[str]:
+    """The structs that are named for an encoding, in capitals."""
+    source = "".join(path.read_text() for path in sorted(KERNELS.glob("blocks/*.cuh")))
+    return re.findall(r"^struct ([A-Z0-9_]+) :", source, re.MULTILINE)
 
 
 def load_compiler() -> ctypes.CDLL:
@@ -54,7 +58,14 @@ def compile_module(nvrtc: ctypes.CDLL, source: str, definitions: list[str]) -> b
     log = result("ProgramLog").decode().strip()
     if failed or log:
         sys.exit(f"{source} does not compile cleanly:\n{log}")
-    return result("PTX").rstrip() + b"\n"
+    return without_unused_constants(result("PTX")).rstrip() + b"\n"
+
+
+def without_unused_constants(ptx: bytes) -> bytes:
+    """The compiler lists every constant that it saw, so a new decoder would change all modules."""
+    constant = re.compile(rb"^\.global \.align \d+ \.\w+ (\w+)( = \S+)?;\n", re.MULTILINE)
+    uses = Counter(re.findall(rb"\w+", ptx))
+    return constant.sub(lambda line: line[0] if uses[line[1]] > 1 else b"", ptx)
 
 
 def main() -> None:
@@ -63,8 +74,8 @@ def main() -> None:
     check = parser.parse_args().check
     nvrtc = load_compiler()
     modules = {"general": compile_module(nvrtc, "general.cu", [])}
-    for name in FORMATS:
-        modules[name] = compile_module(nvrtc, "quantized.cu", [f"-DFORMAT={name.upper()}"])
+    for name in decoders():
+        modules[name.lower()] = compile_module(nvrtc, "quantized.cu", [f"-DDECODER={name}"])
     if not check:
         for name, ptx in modules.items():
             (OUTPUT / f"{name}.ptx").write_bytes(ptx)

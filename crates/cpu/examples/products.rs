@@ -6,9 +6,9 @@ use std::num::NonZero;
 use std::time::Instant;
 
 use spillway_cpu::{Cpu, memory_bytes_per_second};
-use spillway_formats::{Encoding, Float};
+use spillway_formats::Encoding;
 use spillway_ops::{Device, MatrixId, Operation, Result, Rows, Shares};
-use spillway_reference::conformance::Weights;
+use spillway_reference::conformance::{Weights, usual_encodings};
 use spillway_store::Region;
 
 const ROWS: usize = 4096;
@@ -22,11 +22,9 @@ fn main() -> Result<()> {
     let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
     let mut memory = Region::new(WEIGHT_BYTES)?;
     memory.fill(1);
-    let affine = |bits| Encoding::Affine { bits, group: 64, float: Float::Bf16 };
-    let others = [Encoding::Mxfp4Planar, affine(4), affine(8), Encoding::Float(Float::Bf16)];
     println!("{ROWS} x {COLUMNS} on {threads} threads, medians of {ROUNDS} rounds");
     println!("read GB/s | 1 token, share of read | 3 tokens, times 1 | prompt, G multiply-adds/s");
-    for encoding in Encoding::GGUF_BLOCKS.into_iter().chain(others) {
+    for encoding in usual_encodings() {
         let [read, share, three, prompt] = measure(encoding, threads, &memory)?;
         let (read, share, prompt) = (read / 1e9, share * 100.0, prompt / 1e9);
         println!("{read:9.1} | {share:21.0}% | {three:17.2} | {prompt:25.0} | {encoding}");

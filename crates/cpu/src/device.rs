@@ -3,12 +3,14 @@
 use std::fmt;
 use std::sync::Arc;
 
+use spillway_formats::Encoding;
 use spillway_ops::{Backend, Costs, Device, Error, KeyValueBits, Manifest, Remedy, Result, Shares};
 use spillway_store::{Files, Region, Slots, Store};
 
 use crate::backend::CpuBackend;
 use crate::kernels::attention::SPAN;
 use crate::kernels::probe;
+use crate::kernels::quantize::Grain;
 use crate::kernels::simd::{self, Isa};
 use crate::pool::STACK_BYTES;
 use crate::projection::BLOCK_TOKENS;
@@ -115,7 +117,12 @@ impl Device for Cpu {
         true
     }
 
+    fn decodes(&self, encoding: Encoding) -> bool {
+        matches!(encoding, Encoding::Float(_)) || Grain::of(encoding).is_some()
+    }
+
     fn costs(&self, manifest: &Manifest) -> Result<Costs> {
+        self.check_encodings(manifest)?;
         let (sizes, layout) = (Sizes::of(manifest, self.bits), manifest.layout());
         let slots = Slots::for_reads(&layout, sizes.picks_per_token);
         let routing_bytes = MAXIMUM_TOKENS * sizes.picks_per_token * Routing::BYTES_PER_PICK;

@@ -19,7 +19,7 @@ $(OUT)/%.o: %.cpp block.h | $(OUT)/kernels
 	$(CXX) $(CXXFLAGS) -c $< -o $@
 
 $(OUT)/%.module.o: $(OUT)/kernels
-	$(CXX) $(CXXFLAGS) -DPTX='"$(abspath ../ptx/$*.ptx)"' -DFORMAT=$(shell echo $* | tr a-z A-Z) \
+	$(CXX) $(CXXFLAGS) -DPTX='"$(abspath ../ptx/$*.ptx)"' -DDECODER=$(shell echo $* | tr a-z A-Z) \
 		-x c++ -c $</$(if $(filter general,$*),general,quantized).cu -o $@
 
 $(OUT)/kernels: $(SOURCES)

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use spillway_formats::Encoding;
 use spillway_ops::{Backend, Costs, Device, Manifest, Result, Shares};
 use spillway_store::Files;
 
 use crate::backend::Loaded;
 use crate::driver::Card;
 use crate::footprint::Footprint;
+use crate::kernels::code;
 
 /// Raised by any change to the kernels' rounding, or to the layout of saved state.
 const NUMERICS_VERSION: u32 = 1;
@@ -44,7 +46,12 @@ impl Device for Cuda {
         format!("cuda {NUMERICS_VERSION}, sm_{major}{minor}")
     }
 
+    fn decodes(&self, encoding: Encoding) -> bool {
+        code::decodes(encoding)
+    }
+
     fn costs(&self, manifest: &Manifest) -> Result<Costs> {
+        self.check_encodings(manifest)?;
         let context_bytes = CONTEXT_BYTES + self.card.stack_bytes()?;
         // The context exists already, and a budget includes it.
         let (free_bytes, total_bytes) = self.card.memory_bytes()?;

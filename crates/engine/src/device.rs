@@ -93,3 +93,28 @@ pub fn find(backend: Backend, options: &Options) -> Result<Box<dyn Device>> {
     }
     Ok(device)
 }
+
+#[cfg(all(test, feature = "cuda"))]
+mod tests {
+    use std::cell::RefCell;
+
+    use spillway_formats::{Encoding, Float, Matrix};
+    use spillway_ops::Manifest;
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs an NVIDIA card or the emulated driver"]
+    fn auto_goes_from_cuda_on_to_the_cpu_if_a_decoder_is_missing() {
+        let encoding = Encoding::Affine { bits: 7, group: 32, float: Float::F16 };
+        let matrix = Matrix { rows: 1, columns: 32, encoding, planes: Default::default() };
+        let manifest = Manifest { matrices: vec![matrix], ..Manifest::default() };
+        let tried = RefCell::new(Vec::new());
+        let chosen = choose(&Options::default(), |device, _| {
+            tried.borrow_mut().push(device.backend());
+            Ok(device.costs(&manifest)?)
+        });
+        assert!(matches!(tried.borrow()[..], ["cuda", .., "cpu"]), "{tried:?}");
+        assert!(chosen.unwrap_err().to_string().contains("MLX 7-bit"));
+    }
+}

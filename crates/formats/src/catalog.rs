@@ -4,10 +4,12 @@ use std::fmt::Display;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::encoding::{AFFINE_BITS, AFFINE_GROUPS};
 use crate::input::read_extent;
 use crate::tensor::{Element, Tensor, Tensors};
 use crate::{
-    Encoding, Error, Extent, Folder, Matrix, Metadata, Result, Stamp, dequantize, folder, gguf,
+    Encoding, Error, Extent, Float, Folder, Matrix, Metadata, Result, Stamp, dequantize, folder,
+    gguf,
 };
 
 /// Only a few constants and norms are read here.
@@ -180,14 +182,13 @@ impl Catalog {
             }
             _ => return Err(self.unsupported(name, quants, "MLX with scales of an unusual type")),
         };
-        match (bits, group) {
-            _ if scales.shape != biases.shape => Err(self.wrong_shape(name, quants, shape)),
-            (4 | 8, 32 | 64 | 128) => {
-                let encoding = Encoding::Affine { bits: bits as u8, group: group as u16, float };
-                Ok((encoding, [quants.extent, scales.extent, biases.extent]))
-            }
-            _ => Err(unsupported()),
+        if scales.shape != biases.shape {
+            return Err(self.wrong_shape(name, quants, shape));
         }
+        let bits = AFFINE_BITS.into_iter().find(|&known| usize::from(known) == bits);
+        let group = AFFINE_GROUPS.into_iter().find(|&known| usize::from(known) == group);
+        let (bits, group) = bits.zip(group).ok_or_else(unsupported)?;
+        Ok((Encoding::Affine { bits, group, float }, [quants.extent, scales.extent, biases.extent]))
     }
 
     fn read(&self, extent: Extent) -> Result<Vec<u8>> {
@@ -214,17 +215,25 @@ impl Catalog {
     fn unsupported(&self, name: &str, tensor: &Tensor, kind: impl Display) -> Error {
         let fix = match self.source {
             Source::Gguf(_) => {
-                let blocks = Encoding::GGUF_BLOCKS.map(|encoding| encoding.to_string()).join(", ");
-                format!("Use a file made only of F32, F16, BF16, {blocks}; for example, a Q4_K_M")
+                let encodings = listed(Encoding::in_gguf());
+                format!("Use a file made only of {encodings}; for example, a Q4_K_M")
             }
             Source::Folder(_) => {
-                let mlx = "MLX 4-bit or 8-bit in groups of 32, 64 or 128";
-                format!("Use F32, F16, BF16 or MXFP4 weights, or {mlx}")
+                let floats = listed(Float::ALL.map(Encoding::Float));
+                let (bits, groups) = (listed(AFFINE_BITS), listed(AFFINE_GROUPS));
+                format!("Use {floats} weights, MXFP4, or MLX of {bits} bits in groups of {groups}")
             }
         };
         let cause = format!("tensor `{name}` is stored as {kind}, which is not supported");
         Error::unsupported(self.file_of(tensor), cause, &fix)
     }
+}
+
+/// Such as "32, 64 or 128".
+fn listed(items: impl IntoIterator<Item = impl Display>) -> String {
+    let mut items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    let last = items.pop().unwrap_or_default();
+    format!("{} or {last}", items.join(", "))
 }
 
 /// Formats disagree on where dimensions of one go, and they do not change the bytes.

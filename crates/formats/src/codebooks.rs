@@ -1,4 +1,13 @@
-//! The values that some formats' quants stand for. They are part of those formats' definitions.
+//! The values that some encodings' quants stand for. They are part of those encodings' definitions.
+
+/// The table that an encoding's quants index.
+#[derive(Clone, Copy, Debug)]
+pub enum Codebook {
+    /// A value for each nibble.
+    Nibbles(&'static [i8; 16]),
+    /// Several weights for each index, a byte each.
+    Grid(&'static [u32]),
+}
 
 /// IQ4_NL's and IQ4_XS's value for each nibble.
 pub const IQ4_VALUES: [i8; 16] =

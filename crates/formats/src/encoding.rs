@@ -1,6 +1,87 @@
-//! The ways in which a row of weights is stored.
+//! The table of encodings: the ways in which a row of weights is stored.
+//!
+//! The arithmetic is in one decoder for each back end. Whatever else lists encodings reads this table.
 
 use std::fmt;
+
+use crate::codebooks::{Codebook, IQ3_GRID, IQ4_VALUES, MXFP4_VALUES};
+
+/// Makes a variant of [`Encoding`] and a [`Format`] of each row.
+macro_rules! encodings {
+    ($($(#[$doc:meta])* $variant:ident: $name:literal, $gguf_id:expr, $weights:literal, $bytes:expr, $factors:expr, $codebook:expr;)*) => {
+        /// How weights are stored. A row of weights is always a whole number of blocks.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum Encoding {
+            Float(Float),
+            /// MLX's `scale * quant + bias`, in three planes. The scales and biases are `float`s.
+            Affine { bits: u8, group: u16, float: Float },
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl Encoding {
+            /// The quantized encodings that have no parameters.
+            pub const BLOCKS: &[Self] = &[$(Self::$variant),*];
+
+            #[inline]
+            pub const fn format(self) -> Format {
+                match self {
+                    Self::Float(float) => float.format(),
+                    Self::Affine { bits, group, float } => Format::affine(bits, group, float),
+                    $(Self::$variant => const {
+                        Format {
+                            name: $name,
+                            gguf_id: $gguf_id,
+                            block_weights: $weights,
+                            block_bytes: $bytes,
+                            factors: $factors,
+                            codebook: $codebook,
+                        }
+                    },)*
+                }
+            }
+        }
+    };
+}
+
+encodings! {
+    //           name            GGUF id   weights  bytes        factors              codebook
+    Q8_0:        "Q8_0",         Some(8),  32,      [34, 0, 0],  scale(0),            None;
+    Q4_0:        "Q4_0",         Some(2),  32,      [18, 0, 0],  scale(0),            None;
+    Q5_0:        "Q5_0",         Some(6),  32,      [22, 0, 0],  scale(0),            None;
+    Q5_1:        "Q5_1",         Some(7),  32,      [24, 0, 0],  scale_and_bias(0),   None;
+    Q2K:         "Q2_K",         Some(10), 256,     [84, 0, 0],  scale_and_bias(80),  None;
+    Q3K:         "Q3_K",         Some(11), 256,     [110, 0, 0], scale(108),          None;
+    Q4K:         "Q4_K",         Some(12), 256,     [144, 0, 0], scale_and_bias(0),   None;
+    Q5K:         "Q5_K",         Some(13), 256,     [176, 0, 0], scale_and_bias(0),   None;
+    Q6K:         "Q6_K",         Some(14), 256,     [210, 0, 0], scale(208),          None;
+    Iq3S:        "IQ3_S",        Some(21), 256,     [110, 0, 0], scale(0),            grid(&IQ3_GRID);
+    Iq4Nl:       "IQ4_NL",       Some(20), 32,      [18, 0, 0],  scale(0),            nibbles(&IQ4_VALUES);
+    Iq4Xs:       "IQ4_XS",       Some(23), 256,     [136, 0, 0], scale(0),            nibbles(&IQ4_VALUES);
+    Mxfp4:       "MXFP4",        Some(39), 32,      [17, 0, 0],  exponent_in(0),      nibbles(&MXFP4_VALUES);
+    /// MXFP4 as safetensors files have it.
+    Mxfp4Planar: "MXFP4_PLANAR", None,     32,      [16, 1, 0],  exponent_in(1),      nibbles(&MXFP4_VALUES);
+}
+
+/// The widths and the group sizes of [`Encoding::Affine`] that are read.
+pub(crate) const AFFINE_BITS: [u8; 2] = [4, 8];
+pub(crate) const AFFINE_GROUPS: [u16; 3] = [32, 64, 128];
+
+/// GGUF's types that have no row, so that a refusal can name them.
+pub(crate) const OTHER_GGUF_TYPES: &[(u32, &str)] = &[
+    (3, "Q4_1"),
+    (16, "IQ2_XXS"),
+    (17, "IQ2_XS"),
+    (18, "IQ3_XXS"),
+    (19, "IQ1_S"),
+    (22, "IQ2_S"),
+    (29, "IQ1_M"),
+    (34, "TQ1_0"),
+    (35, "TQ2_0"),
+    (40, "NVFP4"),
+    (41, "Q1_0"),
+    (42, "Q2_0"),
+    (43, "F8_E4M3"),
+];
 
 /// A floating-point element type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -11,121 +92,155 @@ pub enum Float {
 }
 
 impl Float {
+    pub const ALL: [Self; 3] = [Self::F32, Self::F16, Self::Bf16];
+
+    #[inline]
     pub const fn bytes(self) -> usize {
-        match self {
-            Self::F32 => 4,
-            Self::F16 | Self::Bf16 => 2,
+        self.format().block_bytes[0]
+    }
+
+    #[inline]
+    const fn format(self) -> Format {
+        let (name, gguf_id, bytes) = match self {
+            Self::F32 => ("F32", 0, 4),
+            Self::F16 => ("F16", 1, 2),
+            Self::Bf16 => ("BF16", 30, 2),
+        };
+        Format {
+            name,
+            gguf_id: Some(gguf_id),
+            block_weights: 1,
+            block_bytes: [bytes, 0, 0],
+            factors: [Some(BlockFactor::Float { plane: 0, start: 0, float: self }), None],
+            codebook: None,
         }
     }
 }
 
-/// How weights are stored. A row is always a whole number of blocks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Encoding {
-    Float(Float),
-    Q8_0,
-    Q4_0,
-    Q5_0,
-    Q5_1,
-    Q2K,
-    Q3K,
-    Q4K,
-    Q5K,
-    Q6K,
-    Iq3S,
-    Iq4Nl,
-    Iq4Xs,
-    /// As GGUF has it: an exponent, then the nibbles as in Q4_0.
-    Mxfp4,
-    /// As safetensors files have it: the nibbles in order, and the exponents in a second plane.
-    Mxfp4Planar,
-    /// MLX's `scale * q + bias`, with `bits` of 4 or 8 and a `group` of 32, 64 or 128.
-    /// The quants, the scales and the biases are three planes; the last two hold `float`s.
-    Affine {
-        bits: u8,
-        group: u16,
+/// A row of the table.
+#[derive(Clone, Copy, Debug)]
+pub struct Format {
+    pub name: &'static str,
+    pub gguf_id: Option<u32>,
+    pub block_weights: usize,
+    /// In each plane; zero for a plane that the encoding lacks.
+    pub block_bytes: [usize; 3],
+    /// A block's scale, and its bias if it has one. Its weights are linear in both, and its other
+    /// bytes may have any value.
+    pub factors: [Option<BlockFactor>; 2],
+    pub codebook: Option<Codebook>,
+}
+
+impl Format {
+    #[inline]
+    const fn affine(bits: u8, group: u16, float: Float) -> Self {
+        Self {
+            name: "AFFINE",
+            gguf_id: None,
+            block_weights: group as usize,
+            block_bytes: [group as usize * bits as usize / 8, float.bytes(), float.bytes()],
+            factors: [
+                Some(BlockFactor::Float { plane: 1, start: 0, float }),
+                Some(BlockFactor::Float { plane: 2, start: 0, float }),
+            ],
+            codebook: None,
+        }
+    }
+}
+
+/// Where a block keeps a scale or a bias, and in which form.
+#[derive(Clone, Copy, Debug)]
+pub enum BlockFactor {
+    Float {
+        plane: usize,
+        start: usize,
         float: Float,
+    },
+    /// The block's first byte in this plane, which stands for `2^(byte - 127)`.
+    Exponent {
+        plane: usize,
     },
 }
 
-impl Encoding {
-    /// GGUF's quantized encodings.
-    pub const GGUF_BLOCKS: [Self; 13] = {
-        use Encoding::*;
-        [Q8_0, Q4_0, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K, Iq3S, Iq4Nl, Iq4Xs, Mxfp4]
-    };
+/// An `f16` at byte `start`.
+const fn scale(start: usize) -> [Option<BlockFactor>; 2] {
+    [Some(BlockFactor::Float { plane: 0, start, float: Float::F16 }), None]
+}
 
-    /// Weights in one block.
-    pub const fn block_weights(self) -> usize {
-        match self {
-            Self::Float(_) => 1,
-            Self::Q8_0 | Self::Q4_0 | Self::Q5_0 | Self::Q5_1 => 32,
-            Self::Iq4Nl | Self::Mxfp4 | Self::Mxfp4Planar => 32,
-            Self::Q2K | Self::Q3K | Self::Q4K | Self::Q5K | Self::Q6K => 256,
-            Self::Iq3S | Self::Iq4Xs => 256,
-            Self::Affine { group, .. } => group as usize,
-        }
+const fn scale_and_bias(start: usize) -> [Option<BlockFactor>; 2] {
+    [scale(start)[0], scale(start + 2)[0]]
+}
+
+const fn exponent_in(plane: usize) -> [Option<BlockFactor>; 2] {
+    [Some(BlockFactor::Exponent { plane }), None]
+}
+
+const fn nibbles(values: &'static [i8; 16]) -> Option<Codebook> {
+    Some(Codebook::Nibbles(values))
+}
+
+const fn grid(words: &'static [u32]) -> Option<Codebook> {
+    Some(Codebook::Grid(words))
+}
+
+impl Encoding {
+    /// Every encoding that is read.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let affine = AFFINE_BITS.into_iter().flat_map(|bits| {
+            let floats = move |group| Float::ALL.map(|float| Self::Affine { bits, group, float });
+            AFFINE_GROUPS.into_iter().flat_map(floats)
+        });
+        Float::ALL.map(Self::Float).into_iter().chain(Self::BLOCKS.iter().copied()).chain(affine)
     }
 
-    /// Bytes that one block takes in each plane; zero for a plane that the encoding lacks.
+    /// The encoding that GGUF, or safetensors, calls `name`.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::in_gguf().find(|encoding| encoding.format().name == name)
+    }
+
+    pub(crate) fn in_gguf() -> impl Iterator<Item = Self> {
+        Self::all().filter(|encoding| encoding.format().gguf_id.is_some())
+    }
+
+    #[inline]
+    pub const fn block_weights(self) -> usize {
+        self.format().block_weights
+    }
+
+    #[inline]
     pub const fn block_bytes(self) -> [usize; 3] {
-        match self {
-            Self::Float(float) => [float.bytes(), 0, 0],
-            Self::Q8_0 => [34, 0, 0],
-            Self::Q4_0 | Self::Iq4Nl => [18, 0, 0],
-            Self::Q5_0 => [22, 0, 0],
-            Self::Q5_1 => [24, 0, 0],
-            Self::Q2K => [84, 0, 0],
-            Self::Q3K | Self::Iq3S => [110, 0, 0],
-            Self::Q4K => [144, 0, 0],
-            Self::Q5K => [176, 0, 0],
-            Self::Q6K => [210, 0, 0],
-            Self::Iq4Xs => [136, 0, 0],
-            Self::Mxfp4 => [17, 0, 0],
-            Self::Mxfp4Planar => [16, 1, 0],
-            Self::Affine { bits, group, float } => {
-                [group as usize * bits as usize / 8, float.bytes(), float.bytes()]
-            }
-        }
+        self.format().block_bytes
     }
 
     /// Bytes that a row of `columns` weights takes in each plane.
     pub fn row_bytes(self, columns: usize) -> [usize; 3] {
         self.block_bytes().map(|bytes| columns / self.block_weights() * bytes)
     }
-}
 
-impl fmt::Display for Float {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(match self {
-            Self::F32 => "F32",
-            Self::F16 => "F16",
-            Self::Bf16 => "BF16",
-        })
+    /// One encoding for all that a GPU decodes with the same code. There, the size of an affine
+    /// group and the type of its factors are arguments.
+    pub const fn representative(self) -> Self {
+        match self {
+            Self::Affine { bits, .. } => Self::Affine { bits, group: 32, float: Float::F32 },
+            other => other,
+        }
+    }
+
+    /// What the GPU back ends call the file with that code, such as `q4_k` or `affine4`.
+    pub fn file_stem(self) -> String {
+        let name = self.format().name.to_lowercase();
+        if let Self::Affine { bits, .. } = self { format!("{name}{bits}") } else { name }
     }
 }
 
 impl fmt::Display for Encoding {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Float(float) => float.fmt(formatter),
-            Self::Q8_0 => formatter.pad("Q8_0"),
-            Self::Q4_0 => formatter.pad("Q4_0"),
-            Self::Q5_0 => formatter.pad("Q5_0"),
-            Self::Q5_1 => formatter.pad("Q5_1"),
-            Self::Q2K => formatter.pad("Q2_K"),
-            Self::Q3K => formatter.pad("Q3_K"),
-            Self::Q4K => formatter.pad("Q4_K"),
-            Self::Q5K => formatter.pad("Q5_K"),
-            Self::Q6K => formatter.pad("Q6_K"),
-            Self::Iq3S => formatter.pad("IQ3_S"),
-            Self::Iq4Nl => formatter.pad("IQ4_NL"),
-            Self::Iq4Xs => formatter.pad("IQ4_XS"),
-            Self::Mxfp4 => formatter.pad("MXFP4"),
-            Self::Mxfp4Planar => formatter.pad("MXFP4 (safetensors)"),
+        match *self {
             Self::Affine { bits, group, float } => {
+                let float = Self::Float(float);
                 formatter.pad(&format!("MLX {bits}-bit (groups of {group}, {float} scales)"))
             }
+            _ => formatter.pad(self.format().name),
         }
     }
 }

@@ -139,7 +139,7 @@ fn read_config(path: &Path) -> Result<Value> {
     let settings = sections.map(|at| [&at["quantization"], &at["quantization_config"]]);
     match settings.as_flattened().iter().copied().find_map(unsupported_quantization) {
         Some(method) => {
-            let fix = "Use the original weights, a GGUF, or an MLX affine 4-bit or 8-bit version";
+            let fix = "Use the original weights, a GGUF, or an MLX affine version";
             Err(Error::unsupported(path, format!("{method} quantization is not supported"), fix))
         }
         None => Ok(config),

@@ -8,6 +8,7 @@ use std::fmt::Display;
 use std::io::{BufReader, Read};
 use std::path::Path;
 
+use crate::encoding::OTHER_GGUF_TYPES;
 use crate::input::Input;
 use crate::metadata::{Scalar, Value};
 use crate::shards::{self, ShardName};
@@ -15,7 +16,7 @@ use crate::tensor::{
     Element, MAXIMUM_DIMENSIONS, MAXIMUM_HEADER_BYTES, MAXIMUM_NAME_BYTES, MAXIMUM_TENSORS, Tensor,
     Tensors,
 };
-use crate::{Encoding, Error, Extent, Float, Metadata, Result, Stamp, Strings};
+use crate::{Encoding, Error, Extent, Metadata, Result, Stamp, Strings};
 
 /// Real files have under a hundred keys.
 const MAXIMUM_KEYS: usize = 10_000;
@@ -293,40 +294,14 @@ impl Reader<'_> {
     }
 }
 
-fn element(code: u32) -> Element {
-    let unsupported = |name: &str| Element::Unsupported(name.into());
-    match code {
-        0 => Element::Encoded(Encoding::Float(Float::F32)),
-        1 => Element::Encoded(Encoding::Float(Float::F16)),
-        2 => Element::Encoded(Encoding::Q4_0),
-        3 => unsupported("Q4_1"),
-        6 => Element::Encoded(Encoding::Q5_0),
-        7 => Element::Encoded(Encoding::Q5_1),
-        8 => Element::Encoded(Encoding::Q8_0),
-        10 => Element::Encoded(Encoding::Q2K),
-        11 => Element::Encoded(Encoding::Q3K),
-        12 => Element::Encoded(Encoding::Q4K),
-        13 => Element::Encoded(Encoding::Q5K),
-        14 => Element::Encoded(Encoding::Q6K),
-        16 => unsupported("IQ2_XXS"),
-        17 => unsupported("IQ2_XS"),
-        18 => unsupported("IQ3_XXS"),
-        19 => unsupported("IQ1_S"),
-        20 => Element::Encoded(Encoding::Iq4Nl),
-        21 => Element::Encoded(Encoding::Iq3S),
-        22 => unsupported("IQ2_S"),
-        23 => Element::Encoded(Encoding::Iq4Xs),
-        26 => Element::Integer(Scalar::Signed(4)),
-        27 => Element::Integer(Scalar::Signed(8)),
-        29 => unsupported("IQ1_M"),
-        30 => Element::Encoded(Encoding::Float(Float::Bf16)),
-        34 => unsupported("TQ1_0"),
-        35 => unsupported("TQ2_0"),
-        39 => Element::Encoded(Encoding::Mxfp4),
-        40 => unsupported("NVFP4"),
-        41 => unsupported("Q1_0"),
-        42 => unsupported("Q2_0"),
-        43 => unsupported("F8_E4M3"),
-        _ => unsupported(&format!("GGML type {code}")),
+fn element(id: u32) -> Element {
+    if let Some(encoding) = Encoding::all().find(|known| known.format().gguf_id == Some(id)) {
+        return Element::Encoded(encoding);
+    }
+    match (id, OTHER_GGUF_TYPES.iter().find(|other| other.0 == id)) {
+        (26, _) => Element::Integer(Scalar::Signed(4)),
+        (27, _) => Element::Integer(Scalar::Signed(8)),
+        (_, Some(&(_, name))) => Element::Unsupported(name.into()),
+        (_, None) => Element::Unsupported(format!("GGML type {id}").into()),
     }
 }

@@ -24,7 +24,7 @@ mod tensor;
 
 pub use catalog::{Catalog, Source};
 pub use dequantize::dequantize;
-pub use encoding::{Encoding, Float};
+pub use encoding::{BlockFactor, Encoding, Float, Format};
 pub use error::{Error, ErrorKind, Result};
 pub use folder::Folder;
 pub use input::read_text;

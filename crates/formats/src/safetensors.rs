@@ -13,7 +13,7 @@ use crate::tensor::{
     Element, MAXIMUM_DIMENSIONS, MAXIMUM_HEADER_BYTES, MAXIMUM_NAME_BYTES, MAXIMUM_TENSORS, Tensor,
     Tensors,
 };
-use crate::{Encoding, Error, Extent, Float, Result};
+use crate::{Encoding, Error, Extent, Result};
 
 const LENGTH_BYTES: u64 = 8;
 
@@ -105,14 +105,14 @@ struct Entry {
 impl Entry {
     fn tensor(self) -> Result<Tensor, &'static str> {
         let element = match &*self.dtype {
-            "F32" => Element::Encoded(Encoding::Float(Float::F32)),
-            "F16" => Element::Encoded(Encoding::Float(Float::F16)),
-            "BF16" => Element::Encoded(Encoding::Float(Float::Bf16)),
             "U32" => Element::Packed,
             "U8" => Element::Integer(Scalar::Unsigned(1)),
             "I32" => Element::Integer(Scalar::Signed(4)),
             "I64" => Element::Integer(Scalar::Signed(8)),
-            _ => Element::Unsupported(self.dtype),
+            name => match Encoding::named(name) {
+                Some(float @ Encoding::Float(_)) => Element::Encoded(float),
+                _ => Element::Unsupported(self.dtype),
+            },
         };
         let (start, end) = self.data_offsets;
         let bytes = end.checked_sub(start).ok_or("ends before it starts")?;

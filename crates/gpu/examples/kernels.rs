@@ -12,7 +12,7 @@ use spillway_ops::{
     Activation, Attention, Backend, DeltaHeads, Device, GatedDelta, HeadPairing, MOST_SEQUENCES,
     Mixture, Operation, Result, Rotation, Rows, SequenceId, Shares, State, Transform,
 };
-use spillway_reference::conformance::Weights;
+use spillway_reference::conformance::{Weights, usual_encodings};
 
 const WIDTH: usize = 2048;
 const EXPERTS: usize = 256;
@@ -84,24 +84,17 @@ fn products(weights: &mut Weights) -> Vec<(String, bool, Work)> {
     });
     let wait: Work = Box::new(|backend, _| backend.read(operand(0, 1, 1), &mut [0.0]));
     let mut works = vec![("a wait".into(), false, wait), ("rms_norm".into(), true, rms_norm)];
-    for (rows, columns, encoding) in [
+    let shapes = [
         (32, WIDTH, Encoding::Float(Float::F32)),
         (EXPERTS, WIDTH, Encoding::Float(Float::F32)),
         (512, WIDTH, Encoding::Q4K),
         (WIDTH, 512, Encoding::Q4K),
         (WIDTH, 4096, Encoding::Q4K),
-        (8192, WIDTH, Encoding::Q4K),
-        (8192, WIDTH, Encoding::Q8_0),
-        (8192, WIDTH, Encoding::Q2K),
-        (8192, WIDTH, Encoding::Q3K),
-        (8192, WIDTH, Encoding::Iq3S),
-        (8192, WIDTH, Encoding::Iq4Xs),
-        (8192, WIDTH, Encoding::Mxfp4),
-        (8192, WIDTH, Encoding::Float(Float::F32)),
-        (8192, WIDTH, Encoding::Affine { bits: 4, group: 64, float: Float::Bf16 }),
         (248_320, WIDTH, Encoding::Q4K),
         (248_320, WIDTH, Encoding::Q6K),
-    ] {
+    ];
+    let encodings = usual_encodings().map(|encoding| (8192, WIDTH, encoding));
+    for (rows, columns, encoding) in shapes.into_iter().chain(encodings) {
         let matrix = weights.dense(rows, columns, encoding);
         let work: Work = Box::new(move |backend, tokens| {
             backend.run(Operation::Project {

@@ -1,23 +1,45 @@
 //! The block decoders in `kernels/blocks/`, and the products that are compiled around them.
 
-use spillway_formats::codebooks::{IQ3_GRID, IQ4_VALUES, MXFP4_VALUES};
-use spillway_formats::{Encoding, Float};
+use include_dir::{Dir, include_dir};
+use spillway_formats::Encoding;
+use spillway_formats::codebooks::Codebook;
 
 use crate::shaders::{constants, files, flags};
 
-/// Where each codebook is in the control buffer, and its words.
-const IQ4_CODEBOOK: (usize, usize) = (0, 256);
-const MXFP4_CODEBOOK: (usize, usize) = (256, 256);
-const IQ3_CODEBOOK: (usize, usize) = (512, 512);
-pub const CODEBOOK_WORDS: usize = IQ3_CODEBOOK.0 + IQ3_CODEBOOK.1;
+/// An encoding's decoder is the file here that is named for it.
+static BLOCKS: Dir = include_dir!("$CARGO_MANIFEST_DIR/src/kernels/blocks");
 
-/// The start of the control buffer.
+fn source_of(encoding: Encoding) -> Option<&'static str> {
+    BLOCKS.get_file(encoding.file_stem() + ".wgsl")?.contents_utf8()
+}
+
+pub fn exists(encoding: Encoding) -> bool {
+    // A matrix's code can give an affine group up to eight runs.
+    source_of(encoding).is_some() && matches!(encoding.block_weights(), 1 | 32 | 64 | 128 | 256)
+}
+
+/// The codebooks come first in the control buffer, in the order of their encodings.
+pub const CODEBOOK_WORDS: usize = codebook_words(Encoding::BLOCKS);
+
 pub fn codebooks() -> Vec<u32> {
-    let by_byte = |values: [i8; 16]| {
-        let value = move |nibble: usize| u32::from(values[nibble].cast_unsigned());
-        (0..256).map(move |byte| value(byte % 16) | value(byte / 16) << 16)
+    let words = |codebook| match codebook {
+        Codebook::Nibbles(values) => {
+            let value = |nibble: usize| u32::from(values[nibble].cast_unsigned());
+            (0..256).map(|byte| value(byte % 16) | value(byte / 16) << 16).collect()
+        }
+        Codebook::Grid(words) => words.to_vec(),
     };
-    by_byte(IQ4_VALUES).chain(by_byte(MXFP4_VALUES)).chain(IQ3_GRID).collect()
+    Encoding::all().filter_map(|encoding| encoding.format().codebook).flat_map(words).collect()
+}
+
+const fn codebook_words(encodings: &[Encoding]) -> usize {
+    let [first, rest @ ..] = encodings else { return 0 };
+    codebook_words(rest)
+        + match first.format().codebook {
+            Some(Codebook::Nibbles(_)) => 256,
+            Some(Codebook::Grid(words)) => words.len(),
+            None => 0,
+        }
 }
 
 /// A block decoder, and how it may load.
@@ -31,48 +53,20 @@ impl Decoder {
     /// `aligned` says whether every plane starts at a multiple of sixteen bytes.
     pub fn new(encoding: Encoding, aligned: bool) -> Self {
         let run_bytes = encoding.row_bytes(encoding.block_weights().max(32))[0];
-        let encoding = match encoding {
-            // One shader serves every group size and float type.
-            Encoding::Affine { bits, .. } => {
-                Encoding::Affine { bits, group: 32, float: Float::F32 }
-            }
-            other => other,
-        };
-        Self { encoding, aligned: aligned && run_bytes.is_multiple_of(16) }
+        let aligned = aligned && run_bytes.is_multiple_of(16);
+        Self { encoding: encoding.representative(), aligned }
     }
 
     fn source(self) -> String {
-        use Encoding::*;
-        let encoding = self.encoding;
-        let (flag, decoder) = match encoding {
-            Float(self::Float::F32) => (None, files!("blocks/f32")),
-            Float(float) => (Some(("BRAIN", float == self::Float::Bf16)), files!("blocks/f16")),
-            Q8_0 => (None, files!("blocks/q8_0")),
-            Q4_0 => (None, files!("blocks/q4_0")),
-            Q5_0 | Q5_1 => (Some(("BIASED", encoding == Q5_1)), files!("blocks/q5")),
-            Q2K => (None, files!("blocks/q2_k")),
-            Q3K => (None, files!("blocks/q3_k")),
-            Q4K | Q5K => (Some(("FIFTH_BITS", encoding == Q5K)), files!("blocks/q4_k")),
-            Q6K => (None, files!("blocks/q6_k")),
-            Iq3S => (None, files!("blocks/iq3_s")),
-            Iq4Nl | Iq4Xs => {
-                (Some(("EIGHT_RUNS", encoding == Iq4Xs)), files!("blocks/coded", "blocks/iq4"))
-            }
-            Mxfp4 | Mxfp4Planar => {
-                (Some(("PLANAR", encoding == Mxfp4Planar)), files!("blocks/coded", "blocks/mxfp4"))
-            }
-            Affine { bits, .. } => (Some(("NIBBLES", bits == 4)), files!("blocks/affine")),
-        };
-        flags(flag.as_slice()) + decoder
+        let is_coded = matches!(self.encoding.format().codebook, Some(Codebook::Nibbles(_)));
+        let decoder = source_of(self.encoding).expect("the device checked the encodings");
+        [if is_coded { files!("blocks/coded") } else { "" }, decoder].concat()
     }
 
+    /// Where its codebook starts in the control buffer, and its words.
     fn codebook(self) -> Option<(usize, usize)> {
-        match self.encoding {
-            Encoding::Iq4Nl | Encoding::Iq4Xs => Some(IQ4_CODEBOOK),
-            Encoding::Mxfp4 | Encoding::Mxfp4Planar => Some(MXFP4_CODEBOOK),
-            Encoding::Iq3S => Some(IQ3_CODEBOOK),
-            _ => None,
-        }
+        let index = Encoding::BLOCKS.iter().position(|&encoding| encoding == self.encoding)?;
+        Some((codebook_words(&Encoding::BLOCKS[..index]), codebook_words(&[self.encoding])))
     }
 }
 
@@ -84,7 +78,7 @@ pub enum Weights {
     Scratch,
 }
 
-/// What a product is compiled for. `matvec` can have a quantized format and a float format at once,
+/// What a product is compiled for. `matvec` can have a quantized encoding and a float encoding at once,
 /// since a layer's small matrices are often floats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Product {

@@ -2,12 +2,14 @@
 
 use std::sync::{Arc, OnceLock};
 
+use spillway_formats::Encoding;
 use spillway_ops::{Backend, Costs, Device, Error, Manifest, Remedy, Result, Shares};
 use spillway_store::{Files, Region};
 use wgpu::DeviceType;
 
 use crate::backend::Loaded;
 use crate::context::{ALLOCATOR_BLOCK_BYTES, ARGUMENT_BYTES, Context};
+use crate::decoders;
 use crate::footprint::{Footprint, Hardware};
 use crate::stream::Stream;
 use crate::watcher::{Fate, Submission, Watcher};
@@ -148,7 +150,12 @@ impl Device for Gpu {
         )
     }
 
+    fn decodes(&self, encoding: Encoding) -> bool {
+        decoders::exists(encoding)
+    }
+
     fn costs(&self, manifest: &Manifest) -> Result<Costs> {
+        self.check_encodings(manifest)?;
         Ok(Footprint::new(manifest, self.hardware)?.costs)
     }
 

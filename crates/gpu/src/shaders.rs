@@ -165,7 +165,7 @@ mod tests {
         let product = |weights, encoding, aligned, integers| {
             Product::new(weights, Decoder::new(encoding, aligned), integers)
         };
-        for encoding in spillway_reference::conformance::encodings() {
+        for encoding in Encoding::all() {
             shaders.insert(Matmul(product(Weights::Routed, encoding, false, false)));
         }
         let floats = |weights| product(weights, Encoding::Float(Float::F32), true, false);

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use spillway_formats::Encoding;
 use spillway_store::Files;
 
-use crate::{Backend, Manifest, Result};
+use crate::{Backend, Error, Manifest, Remedy, Result};
 
 /// Something that can run models.
 pub trait Device {
@@ -23,15 +24,31 @@ pub trait Device {
         bits == KeyValueBits::Sixteen
     }
 
+    /// Whether there is a decoder for matrices in `encoding`.
+    fn decodes(&self, encoding: Encoding) -> bool;
+
+    /// Refuses a model with a matrix that has no decoder. [`Self::costs`] starts with this.
+    fn check_encodings(&self, manifest: &Manifest) -> Result<()> {
+        let Some(encoding) = manifest.encodings().find(|&encoding| !self.decodes(encoding)) else {
+            return Ok(());
+        };
+        let backend = self.backend();
+        let cause =
+            format!("this model has a matrix in {encoding}, which the {backend} back end lacks.");
+        let mut remedies = Vec::from_iter((backend != "cpu").then_some(Remedy::Backend("cpu")));
+        remedies.push(Remedy::Advice("get another quantization"));
+        Err(Error::device(cause, remedies))
+    }
+
     /// What running `manifest` costs here, or why it cannot run.
     fn costs(&self, manifest: &Manifest) -> Result<Costs>;
 
     /// Lets a card keep so many experts in host memory too, at [`Costs::host_slot_bytes`] each.
     fn set_host_slots(&mut self, _slots: usize) {}
 
-    /// Reads the dense weights, reporting the bytes of each as it is done. No later
-    /// [`Backend::reserve`] exceeds `ceiling` in any field; the fields do not all peak at once, so
-    /// nothing may be committed for them yet.
+    /// Reads the dense weights of a manifest that [`Self::costs`] has accepted, reporting the bytes
+    /// of each as it is done. No later [`Backend::reserve`] exceeds `ceiling` in any field; the
+    /// fields do not all peak at once, so nothing may be committed for them yet.
     fn load(
         self: Box<Self>,
         manifest: &Manifest,

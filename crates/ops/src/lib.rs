@@ -27,8 +27,8 @@ pub use layers::{
     Rotation, Selection,
 };
 pub use manifest::{
-    Expert, ExpertBiases, Gating, Manifest, MatrixId, Mixture, MixtureId, StateId, Transform,
-    Vector, VectorId,
+    Expert, ExpertBiases, Gating, MOST_EXPERTS, MOST_PICKS, Manifest, MatrixId, Mixture, MixtureId,
+    StateId, Transform, Vector, VectorId,
 };
 pub use operation::{Factor, Operation};
 pub use prefetch::PrefetchTrial;

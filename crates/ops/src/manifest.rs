@@ -1,9 +1,13 @@
 //! Everything that a model keeps in memory or streams, as plain data.
 
-use spillway_formats::{Extent, Matrix};
+use spillway_formats::{Encoding, Extent, Matrix};
 use spillway_store::Layout;
 
 use crate::State;
+
+/// The most experts in a mixture, and the most that a token picks.
+pub const MOST_EXPERTS: usize = 1024;
+pub const MOST_PICKS: usize = 32;
 
 /// An index into [`Manifest::matrices`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,8 +29,8 @@ pub struct StateId(pub usize);
 ///
 /// Back ends may rely on these limits, which the models check: a matrix has a multiple of 32
 /// columns (and any number of rows); attention heads and delta heads are a multiple of 16 wide, and
-/// at most 512 and 256; a convolution has 2 to 8 taps; a mixture has at most 1,024 experts and
-/// picks at most 32; a selection picks at most 1,024 groups of 2, 4, 8 or 16 positions, with at most
+/// at most 512 and 256; a convolution has 2 to 8 taps; a mixture keeps to [`MOST_EXPERTS`] and
+/// [`MOST_PICKS`]; a selection picks at most 1,024 groups of 2, 4, 8 or 16 positions, with at most
 /// 16 heads that are a multiple of 16 wide, up to 256. There may be no mixture at all.
 #[derive(Clone, Debug, Default)]
 pub struct Manifest {
@@ -38,6 +42,13 @@ pub struct Manifest {
 }
 
 impl Manifest {
+    /// Those of the dense matrices and of the experts, with repeats.
+    pub fn encodings(&self) -> impl Iterator<Item = Encoding> {
+        let experts = self.mixtures.iter().map(|mixture| mixture.experts[0]);
+        let matrices = experts.flat_map(|expert| [expert.gate, expert.up, expert.down]);
+        matrices.chain(self.matrices.iter().copied()).map(|matrix| matrix.encoding)
+    }
+
     /// The experts as the store sees them: nine parts each, in the order of [`Expert::parts`].
     pub fn layout(&self) -> Layout {
         Layout::new(self.mixtures.iter().map(|mixture| mixture.experts.iter().map(Expert::parts)))

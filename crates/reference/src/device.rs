@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use spillway_formats::Matrix;
+use spillway_formats::{Encoding, Matrix};
 use spillway_ops::{Backend, Costs, Device, MOST_SEQUENCES, Manifest, Result, Shares, Vector};
 use spillway_store::{Files, Index, Slots};
 
@@ -26,8 +26,13 @@ impl Device for Reference {
         "reference".into()
     }
 
+    fn decodes(&self, encoding: Encoding) -> bool {
+        Encoding::all().any(|known| known == encoding)
+    }
+
     /// Rough: enough for a planner to work with, and no promise about memory.
     fn costs(&self, manifest: &Manifest) -> Result<Costs> {
+        self.check_encodings(manifest)?;
         let matrices = manifest.matrices.iter().map(|matrix| matrix.rows * matrix.columns);
         let floats = matrices.chain(manifest.vectors.iter().map(Vector::floats)).sum::<usize>();
         let state_bytes = |positions| -> u64 {

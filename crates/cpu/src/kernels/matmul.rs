@@ -6,7 +6,7 @@
 
 use std::mem::MaybeUninit;
 
-use super::blocks::{Blocks, Format, RUN, Scales, Shape, accumulate, dot_add};
+use super::blocks::{Blocks, Decoder, RUN, Scales, Shape, accumulate, dot_add};
 use super::product::Weights;
 use super::quantize::{STRETCH, Stretch};
 use super::simd::{Isa, Lanes, Shuffles, dot_steps, prefetch_bytes};
@@ -33,7 +33,7 @@ struct Panel<L: Lanes> {
 }
 
 /// Fills the first `weights.rows` columns of `out`.
-pub fn matmul<S: Isa, B: Format>(
+pub fn matmul<S: Isa, B: Decoder>(
     isa: S,
     out: &mut Grid,
     weights: Weights,
@@ -96,7 +96,7 @@ pub fn matmul<S: Isa, B: Format>(
 
 /// Decodes `count` blocks of a vector's rows into the panels.
 #[inline(always)]
-unsafe fn decode<L: Shuffles, B: Format>(
+unsafe fn decode<L: Shuffles, B: Decoder>(
     panels: *mut Panel<L>,
     vector: usize,
     mut blocks: Blocks,

@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use super::blocks::{Blocks, Format, RUN, Scales, Shape, accumulate, dot_add};
+use super::blocks::{Blocks, Decoder, RUN, Scales, Shape, accumulate, dot_add};
 use super::product::Weights;
 use super::quantize::{STRETCH, Stretch};
 use super::simd::{Isa, Lanes, MOST_LANES, Shuffles, dot_steps, prefetch_bytes, prefetch_far};
@@ -27,7 +27,7 @@ const LEAD_BYTES: usize = 256;
 const FAR_LEAD_BYTES: usize = 768;
 
 /// Fills the columns of `out` from `first_row` on.
-pub fn matvec<S: Isa, B: Format>(
+pub fn matvec<S: Isa, B: Decoder>(
     isa: S,
     out: &mut Grid,
     (weights, first_row): (Weights, usize),
@@ -61,7 +61,7 @@ pub fn matvec<S: Isa, B: Format>(
 
 /// Multiplies `rows` of the first band, and the same rows of the others, by `T` tokens. Their
 /// results go to the rows of `out` from `first` on.
-fn tiles<S: Isa, B: Format, const T: usize>(
+fn tiles<S: Isa, B: Decoder, const T: usize>(
     isa: S,
     (out, first): (&mut Grid, usize),
     (rows, band_rows): (Range<usize>, usize),
@@ -99,7 +99,7 @@ fn tiles<S: Isa, B: Format, const T: usize>(
 
 /// Leaves `blocks` at the start of the next rows. The lanes take `turn`s to be prefetched.
 #[inline(always)]
-unsafe fn lane_rows<N: Shuffles, B: Format, const T: usize>(
+unsafe fn lane_rows<N: Shuffles, B: Decoder, const T: usize>(
     blocks: &mut Blocks,
     count: usize,
     inputs: [*const Stretch; T],
@@ -150,7 +150,7 @@ unsafe fn lane_rows<N: Shuffles, B: Format, const T: usize>(
 
 /// Prefetches, for the lane whose turn it is, as many bytes as two runs of all lanes take.
 #[inline(always)]
-fn prefetch_turn<N: Lanes, B: Format>(blocks: &Blocks, turn: &mut usize) {
+fn prefetch_turn<N: Lanes, B: Decoder>(blocks: &Blocks, turn: &mut usize) {
     let next = blocks.planes[0].wrapping_add(*turn % N::COUNT * blocks.strides[0] + B::BYTES);
     let bytes = 2 * N::COUNT * RUN * B::BYTES / B::Shape::WEIGHTS;
     // Sixteen streams would crowd the first-level cache.
@@ -164,7 +164,7 @@ fn prefetch_turn<N: Lanes, B: Format>(blocks: &Blocks, turn: &mut usize) {
 
 /// The exact products of a block, for each token and row.
 #[inline(always)]
-unsafe fn lane_wise<N: Shuffles, B: Format, const T: usize>(
+unsafe fn lane_wise<N: Shuffles, B: Decoder, const T: usize>(
     blocks: &Blocks,
     inputs: [*const i8; T],
     multipliers: &[N::I; 16],
@@ -209,7 +209,7 @@ unsafe fn lane_wise<N: Shuffles, B: Format, const T: usize>(
 /// The same, with the bytes left as they lie and only the block's sums transposed. That takes fewer
 /// instructions, and more registers.
 #[inline(always)]
-unsafe fn row_wise<N: Shuffles, B: Format, const T: usize>(
+unsafe fn row_wise<N: Shuffles, B: Decoder, const T: usize>(
     blocks: &Blocks,
     inputs: [*const i8; T],
     turn: &mut usize,

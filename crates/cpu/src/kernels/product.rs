@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use spillway_formats::{Encoding, Float, Matrix};
 
-use super::blocks::{self, Affine, Blocks, Format, Shape};
+use super::blocks::{self, Blocks, Decoder, PerDecoder, Shape};
 use super::floats::float_product;
 use super::matmul::{matmul, panel_rows};
 use super::matvec::matvec;
@@ -72,36 +72,22 @@ pub struct Input<'a> {
 /// Row `n` of `out` becomes the products of the weights with input row `tokens[n]`.
 pub fn product<S: Isa>(isa: S, out: &mut Grid, weights: Weights, input: Input, tokens: &[u32]) {
     assert!(out.rows() == tokens.len() && out.width() == weights.rows);
-    let kernel = match weights.encoding {
-        Encoding::Float(_) => return float_product(isa, out, weights, input.floats, tokens),
-        Encoding::Q8_0 => quantized::<S, blocks::Q8_0>,
-        Encoding::Q4_0 => quantized::<S, blocks::Q4_0>,
-        Encoding::Q5_0 => quantized::<S, blocks::Q5_0>,
-        Encoding::Q5_1 => quantized::<S, blocks::Q5_1>,
-        Encoding::Q2K => quantized::<S, blocks::Q2K>,
-        Encoding::Q3K => quantized::<S, blocks::Q3K>,
-        Encoding::Q4K => quantized::<S, blocks::Q4K>,
-        Encoding::Q5K => quantized::<S, blocks::Q5K>,
-        Encoding::Q6K => quantized::<S, blocks::Q6K>,
-        Encoding::Iq3S => quantized::<S, blocks::Iq3S>,
-        Encoding::Iq4Nl => quantized::<S, blocks::Iq4Nl>,
-        Encoding::Iq4Xs => quantized::<S, blocks::Iq4Xs>,
-        Encoding::Mxfp4 => quantized::<S, blocks::Mxfp4>,
-        Encoding::Mxfp4Planar => quantized::<S, blocks::Mxfp4Planar>,
-        Encoding::Affine { bits, group, .. } => match (bits, group) {
-            (4, 32) => quantized::<S, Affine<4, 32>>,
-            (4, 64) => quantized::<S, Affine<4, 64>>,
-            (4, 128) => quantized::<S, Affine<4, 128>>,
-            (8, 32) => quantized::<S, Affine<8, 32>>,
-            (8, 64) => quantized::<S, Affine<8, 64>>,
-            (8, 128) => quantized::<S, Affine<8, 128>>,
-            _ => unreachable!("the readers refuse other affine encodings"),
-        },
-    };
+    if let Encoding::Float(_) = weights.encoding {
+        return float_product(isa, out, weights, input.floats, tokens);
+    }
+    let Kernel(kernel) = blocks::find(weights.encoding).expect("the device checked the encodings");
     kernel(isa, out, weights, input.stretches, tokens);
 }
 
-fn quantized<S: Isa, B: Format>(
+struct Kernel<S>(fn(S, &mut Grid, Weights, &[Stretch], &[u32]));
+
+impl<S: Isa> PerDecoder for Kernel<S> {
+    fn new<B: Decoder>() -> Self {
+        Self(quantized::<S, B>)
+    }
+}
+
+fn quantized<S: Isa, B: Decoder>(
     isa: S,
     out: &mut Grid,
     weights: Weights,

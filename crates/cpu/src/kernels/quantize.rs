@@ -3,9 +3,10 @@
 use bytemuck::{Pod, Zeroable};
 use spillway_formats::Encoding;
 
+use super::blocks::{self, Decoder, PerDecoder, Shape};
 use super::simd::{Isa, Octet};
 
-/// Activations in a [`Stretch`]: the largest block of any format.
+/// Activations in a [`Stretch`]: the largest block of any encoding.
 pub const STRETCH: usize = 256;
 
 /// Up to 256 activations, scaled in the blocks and summed in the groups of the weights they meet.
@@ -21,7 +22,7 @@ pub struct Stretch {
     pub totals: [f32; 8],
 }
 
-/// The block and group sizes that a weight format wants of its input.
+/// The block and group sizes that an encoding wants of its input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grain {
     block: usize,
@@ -33,16 +34,13 @@ pub struct Grain {
 impl Grain {
     /// `None` for float weights, which take their input as it is.
     pub fn of(encoding: Encoding) -> Option<Self> {
-        let block = encoding.block_weights();
-        let group = match encoding {
-            Encoding::Float(_) => return None,
-            Encoding::Q4K | Encoding::Q5K | Encoding::Iq3S | Encoding::Iq4Xs => 32,
-            Encoding::Q2K | Encoding::Q3K | Encoding::Q6K => 16,
-            _ => block,
-        };
-        let evens_first =
-            matches!(encoding, Encoding::Affine { bits: 4, .. } | Encoding::Mxfp4Planar);
-        Some(Self { block, group, evens_first })
+        blocks::find(encoding)
+    }
+}
+
+impl PerDecoder for Grain {
+    fn new<B: Decoder>() -> Self {
+        Self { block: B::Shape::WEIGHTS, group: B::Shape::GROUP, evens_first: B::EVENS_FIRST }
     }
 }
 

@@ -8,8 +8,8 @@ use super::{FEW_TOKENS, Launcher};
 use crate::driver::{Address, Launch};
 
 pub const SPAN: usize = 128;
-const QUERY_ROWS: usize = 32;
-const BLOCK_WIDTH: usize = 256;
+pub const QUERY_ROWS: usize = 32;
+pub const BLOCK_WIDTH: usize = 256;
 /// A decode's blocks come in steps of this many spans, so that its graph changes seldom.
 const SPAN_STEP: usize = 16;
 /// Windows stops a kernel after two seconds, and so may a Linux desktop. A multiprocessor of a GTX

@@ -1,61 +1,34 @@
 //! The PTX in the binary, and the kernels in it.
 
+use include_dir::{Dir, include_dir};
 use spillway_formats::Encoding;
 use spillway_ops::{Manifest, Result};
 
+use super::product::RUN;
 use crate::driver::{Card, Function};
 
-macro_rules! modules {
-    ($($name:literal),*) => {
-        [$(($name, include_str!(concat!("../../ptx/", $name, ".ptx")))),*]
-    };
+/// `general`, and a module for each decoder that is named for its encoding.
+static MODULES: Dir = include_dir!("$CARGO_MANIFEST_DIR/ptx");
+
+/// A module's name and its PTX.
+fn module(stem: &str) -> Option<(&'static str, &'static str)> {
+    let file = MODULES.get_file(format!("{stem}.ptx"))?;
+    file.path().to_str().zip(file.contents_utf8())
 }
 
-static GENERAL: [(&str, &str); 1] = modules!("general");
-static DECODERS: [(&str, &str); 16] = modules!(
-    "q8_0",
-    "q4_0",
-    "q5_0",
-    "q5_1",
-    "q2_k",
-    "q3_k",
-    "q4_k",
-    "q5_k",
-    "q6_k",
-    "iq3_s",
-    "iq4_nl",
-    "iq4_xs",
-    "mxfp4",
-    "mxfp4_planar",
-    "affine4",
-    "affine8"
-);
+pub fn decodes(encoding: Encoding) -> bool {
+    // An affine group is a power of two of runs.
+    let has_runs = encoding.block_weights() >= RUN && encoding.block_weights().is_power_of_two();
+    Decoder::of(encoding).is_none() || has_runs && module(&encoding.file_stem()).is_some()
+}
 
-/// The module of a quantized format.
+/// The module of a quantized encoding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Decoder(usize);
+pub struct Decoder(Encoding);
 
 impl Decoder {
     pub fn of(encoding: Encoding) -> Option<Self> {
-        Some(Self(match encoding {
-            Encoding::Float(_) => return None,
-            Encoding::Q8_0 => 0,
-            Encoding::Q4_0 => 1,
-            Encoding::Q5_0 => 2,
-            Encoding::Q5_1 => 3,
-            Encoding::Q2K => 4,
-            Encoding::Q3K => 5,
-            Encoding::Q4K => 6,
-            Encoding::Q5K => 7,
-            Encoding::Q6K => 8,
-            Encoding::Iq3S => 9,
-            Encoding::Iq4Nl => 10,
-            Encoding::Iq4Xs => 11,
-            Encoding::Mxfp4 => 12,
-            Encoding::Mxfp4Planar => 13,
-            Encoding::Affine { bits: 4, .. } => 14,
-            Encoding::Affine { .. } => 15,
-        }))
+        (!matches!(encoding, Encoding::Float(_))).then(|| Self(encoding.representative()))
     }
 }
 
@@ -100,22 +73,20 @@ kernels!(
 /// The kernels that one model needs.
 pub struct Code {
     general: Vec<Function>,
-    products: [[Function; 2]; DECODERS.len()],
+    /// `matvec` and `matmul`, for each of the model's few decoders.
+    products: Vec<(Decoder, [Function; 2])>,
 }
 
 impl Code {
     pub fn load(card: &Card, manifest: &Manifest) -> Result<Self> {
-        let general = KERNELS.iter().map(|kernel| card.function(GENERAL[0], kernel.0));
-        let mut code =
-            Self { general: general.collect::<Result<_>>()?, products: Default::default() };
-        let experts = manifest.mixtures.iter().map(|mixture| mixture.experts[0]);
-        let matrices = experts
-            .flat_map(|expert| [expert.gate, expert.up, expert.down])
-            .chain(manifest.matrices.iter().copied());
-        for (index, &module) in DECODERS.iter().enumerate() {
-            if matrices.clone().any(|matrix| Decoder::of(matrix.encoding) == Some(Decoder(index))) {
-                code.products[index] =
-                    [card.function(module, "matvec")?, card.function(module, "matmul")?];
+        let general = module("general").expect("it is in the repository");
+        let general = KERNELS.iter().map(|kernel| card.function(general, kernel.0));
+        let mut code = Self { general: general.collect::<Result<_>>()?, products: Vec::new() };
+        for decoder in manifest.encodings().filter_map(Decoder::of) {
+            if code.products.iter().all(|loaded| loaded.0 != decoder) {
+                let ptx = module(&decoder.0.file_stem()).expect("the device checked the encodings");
+                let functions = [card.function(ptx, "matvec")?, card.function(ptx, "matmul")?];
+                code.products.push((decoder, functions));
             }
         }
         Ok(code)
@@ -126,11 +97,15 @@ impl Code {
     }
 
     pub fn matvec(&self, decoder: Decoder) -> Function {
-        self.products[decoder.0][0]
+        self.products(decoder)[0]
     }
 
     pub fn matmul(&self, decoder: Decoder) -> Function {
-        self.products[decoder.0][1]
+        self.products(decoder)[1]
+    }
+
+    fn products(&self, decoder: Decoder) -> [Function; 2] {
+        self.products.iter().find(|loaded| loaded.0 == decoder).expect("it is in the manifest").1
     }
 }
 
@@ -142,14 +117,16 @@ mod tests {
     fn every_kernel_is_shipped_and_takes_the_bytes_that_it_is_given() {
         let products = ["matvec", "matmul"]
             .map(|name| (name, size_of::<crate::kernels::product::Arguments>()));
-        let modules = DECODERS.iter().map(|module| (module, &products[..]));
-        for ((module, ptx), kernels) in modules.chain([(&GENERAL[0], KERNELS)]) {
-            assert_eq!(ptx.matches(".entry ").count(), kernels.len(), "{module}");
+        let decoders = Encoding::all().filter_map(Decoder::of);
+        let modules = decoders.map(|decoder| (decoder.0.file_stem(), &products[..]));
+        for (stem, kernels) in modules.chain([("general".into(), KERNELS)]) {
+            let (_, ptx) = module(&stem).expect(&stem);
+            assert_eq!(ptx.matches(".entry ").count(), kernels.len(), "{stem}");
             // Otherwise a kernel could overtake the one that makes its input.
             let awaits = |entry: &str| entry.contains("//sm_90 griddepcontrol.wait;");
-            assert!(ptx.split(".entry ").skip(1).all(awaits), "{module}");
+            assert!(ptx.split(".entry ").skip(1).all(awaits), "{stem}");
             for (name, bytes) in kernels {
-                assert!(ptx.contains(&format!(" {name}_param_0[{bytes}]")), "{name} of {module}");
+                assert!(ptx.contains(&format!(" {name}_param_0[{bytes}]")), "{name} of {stem}");
             }
         }
     }

@@ -4,13 +4,13 @@ use bytemuck::{Pod, Zeroable};
 use spillway_ops::{Fused, GatedDelta, HeadPairing, Rows, State};
 
 use super::code::Kernel;
-use super::rowwise::activation_code;
+use super::mirrors::Activation;
 use super::{Launcher, THREADS, WARPS};
 use crate::driver::{Address, Launch};
 
-const STRIP: usize = 16;
-const CONVOLVED_TOKENS: usize = 8;
-const OWN_TOKENS: usize = 5;
+pub const STRIP: usize = 16;
+pub const CONVOLVED_TOKENS: usize = 8;
+pub const OWN_TOKENS: usize = 5;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -71,7 +71,7 @@ impl Launcher {
             taps: heads.taps as u32,
             channels: heads.channels() as u32,
             tiled: (delta.pairing == HeadPairing::Tiled).into(),
-            activation: activation_code(delta.activation),
+            activation: Activation::from(delta.activation) as u16,
             epsilon: delta.norm.epsilon,
             norm_blocks: norm_blocks as u32,
             kept: (tokens - delta.tentative) as u64,

@@ -2,21 +2,21 @@
 #pragma once
 #include "quantize.cuh"
 
-enum Operation : u32 { ADD_SCALED, SWIGLU, ADD_GATED };
+enum Change : u32 { ADD_SCALED, SWIGLU, ADD_GATED };
 
 struct Elementwise {
     float* x;
     const float *y, *gate;
     u32 floats, width;
-    Operation operation;
+    Change change;
     float scale;
 };
 
 DEVICE void change_floats(const Elementwise& a, u32 block) {
     u32 at = block * THREADS + threadIdx.x;
     if (at >= a.floats) return;
-    float scale = a.operation == ADD_GATED ? sigmoid(a.gate[at / a.width]) : a.scale;
-    a.x[at] = a.operation == SWIGLU ? silu(a.x[at]) * a.y[at] : fmaf(scale, a.y[at], a.x[at]);
+    float scale = a.change == ADD_GATED ? sigmoid(a.gate[at / a.width]) : a.scale;
+    a.x[at] = a.change == SWIGLU ? silu(a.x[at]) * a.y[at] : fmaf(scale, a.y[at], a.x[at]);
 }
 
 KERNEL(elementwise, THREADS, 4, Elementwise) { change_floats(arguments, blockIdx.x); }

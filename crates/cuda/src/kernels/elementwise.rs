@@ -4,13 +4,9 @@ use bytemuck::{Pod, Zeroable};
 use spillway_ops::{Factor, Rows};
 
 use super::code::Kernel;
+use super::mirrors::Change;
 use super::{Launcher, THREADS};
 use crate::driver::{Address, Function, Launch};
-
-/// The kernel's numbers for what it does.
-const ADD_SCALED: u32 = 0;
-pub(super) const SWIGLU: u32 = 1;
-const ADD_GATED: u32 = 2;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -20,7 +16,7 @@ pub struct Elementwise {
     gate: Address,
     floats: u32,
     width: u32,
-    operation: u32,
+    change: u32,
     scale: f32,
 }
 
@@ -34,24 +30,26 @@ impl Launcher {
     /// `x += factor * y`.
     pub fn add(&mut self, x: Rows, y: Rows, factor: Factor) {
         let arguments = match factor {
-            Factor::Scale(scale) => Elementwise { scale, ..self.elementwise(ADD_SCALED, [x, y]) },
+            Factor::Scale(scale) => {
+                Elementwise { scale, ..self.elementwise(Change::AddScaled, [x, y]) }
+            }
             Factor::Gate(gate) => {
-                Elementwise { gate: self.rows(gate), ..self.elementwise(ADD_GATED, [x, y]) }
+                Elementwise { gate: self.rows(gate), ..self.elementwise(Change::AddGated, [x, y]) }
             }
         };
         self.launch(Kernel::Elementwise, [arguments.blocks(), 1, 1], &arguments);
     }
 
     pub fn swiglu(&mut self, gate: Rows, up: Rows) {
-        let arguments = self.elementwise(SWIGLU, [gate, up]);
+        let arguments = self.elementwise(Change::Swiglu, [gate, up]);
         self.launch(Kernel::Elementwise, [arguments.blocks(), 1, 1], &arguments);
     }
 
-    pub(super) fn elementwise(&self, operation: u32, [x, y]: [Rows; 2]) -> Elementwise {
+    pub(super) fn elementwise(&self, change: Change, [x, y]: [Rows; 2]) -> Elementwise {
         assert_eq!((x.count, x.width), (y.count, y.width));
         let (floats, width) = (x.floats().len() as u32, x.width as u32);
         let (x, y) = (self.rows(x), self.rows(y));
-        Elementwise { x, y, floats, width, operation, ..Zeroable::zeroed() }
+        Elementwise { x, y, floats, width, change: change as u32, ..Zeroable::zeroed() }
     }
 }
 

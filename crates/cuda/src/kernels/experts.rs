@@ -6,7 +6,8 @@ use spillway_scheduler::{Mailbox, Prediction};
 use spillway_store::PARTS;
 
 use super::code::Kernel;
-use super::elementwise::{Elementwise, SWIGLU};
+use super::elementwise::Elementwise;
+use super::mirrors::{self, Change};
 use super::product::{Input, Jobs, Product, Quantize, Selection, Weights};
 use super::{FEW_TOKENS, Launcher, THREADS};
 use crate::driver::Address;
@@ -151,7 +152,8 @@ impl Launcher {
             experts: logits.width as u32,
             per_token: shape.per_token as u32,
             normalize: shape.normalize.into(),
-            rider: swiglu.map_or(Elementwise::zeroed(), |rows| self.elementwise(SWIGLU, rows)),
+            rider: swiglu
+                .map_or(Elementwise::zeroed(), |rows| self.elementwise(Change::Swiglu, rows)),
         };
         self.launch(Kernel::Route, [logits.count + arguments.rider.blocks(), 1, 1], &arguments);
     }
@@ -276,9 +278,9 @@ impl Launcher {
 
     fn join(&mut self, shape: &Shape, jobs: Jobs, [gates, ups]: [Address; 2], out: Address) {
         let (gating, slope, limit) = match shape.gating {
-            Gating::Silu => (0, 1.0, 0.0),
-            Gating::Gelu => (1, 0.0, 0.0),
-            Gating::Clamped { slope, limit } => (2, slope, limit),
+            Gating::Silu => (mirrors::Gating::GatedBySilu, 1.0, 0.0),
+            Gating::Gelu => (mirrors::Gating::GatedByGelu, 0.0, 0.0),
+            Gating::Clamped { slope, limit } => (mirrors::Gating::Clamped, slope, limit),
         };
         let width = shape.expert.down.columns;
         let job_blocks = (jobs.selection.job_rows as usize * width).div_ceil(THREADS);
@@ -290,7 +292,7 @@ impl Launcher {
             up_biases: shape.biases.map_or(0, |biases| self.dense.vector(biases.up)),
             picks: self.memory.at(self.work.picks),
             out,
-            gating,
+            gating: gating as u32,
             width: width as u32,
             interleaved: shape.interleaved.into(),
             job_blocks: job_blocks as u32,

@@ -1,4 +1,4 @@
-// The kernels that do not depend on a quantized format.
+// The kernels that do not depend on a quantized encoding.
 #include "attention.cuh"
 #include "convolution.cuh"
 #include "delta.cuh"

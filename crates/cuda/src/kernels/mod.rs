@@ -2,11 +2,12 @@
 //! copy of each struct of arguments. After a change to the former, run `tools/make_ptx.py`.
 
 pub mod attention;
-mod code;
+pub mod code;
 mod convolution;
 mod delta;
 pub mod elementwise;
 pub mod experts;
+mod mirrors;
 pub mod product;
 mod rowwise;
 mod scratch_product;

@@ -4,7 +4,7 @@
 // and an output is the sum of its segments from left to right. So a token's result is the same in
 // either kernel, however the segments are dealt out to warps.
 #pragma once
-#include "blocks/format.cuh"
+#include "blocks/decoder.cuh"
 #include "quantize.cuh"
 
 // The rows of weights that a warp multiplies at once.

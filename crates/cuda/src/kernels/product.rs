@@ -6,15 +6,17 @@ use spillway_formats::{Encoding, Float, Matrix};
 use spillway_ops::{Factor, MOST_PRODUCTS, Norm, Products};
 
 use super::code::{Decoder, Kernel};
+use super::mirrors::Element;
 use super::{FEW_TOKENS, Launcher, THREADS, WARPS};
 use crate::driver::{Address, Function, Launch};
 
 /// One token's input and partial sums must fit in `MATVEC_SHARED_BYTES`.
 pub const MOST_COLUMNS: usize = 24_576;
 
-const SEGMENT: usize = 256;
+pub const RUN: usize = 32;
+pub const SEGMENT: usize = 256;
 const SEGMENT_BYTES: usize = 320;
-const TILE_ROWS: usize = 8;
+pub const TILE_ROWS: usize = 8;
 
 /// What `matvec` leaves of the oldest cards' shared memory.
 const MATVEC_SHARED_BYTES: usize = 40 << 10;
@@ -156,9 +158,9 @@ impl Product {
     fn part(&self, block_rows: usize, block_tokens: usize) -> Part {
         let Self { weights, jobs: Jobs { selection, count }, input, quantized, out, sum } = *self;
         let (float, group) = match weights.encoding {
-            Encoding::Float(float) => (float, 32),
-            Encoding::Affine { group, float, .. } => (float, group),
-            _ => (Float::F32, 32),
+            Encoding::Float(float) => (float, RUN),
+            Encoding::Affine { group, float, .. } => (float, group.into()),
+            _ => (Float::F32, RUN),
         };
         let token_blocks = (selection.job_rows as usize).div_ceil(block_tokens);
         let (sum, sum_scale) = sum.unwrap_or_default();
@@ -172,13 +174,9 @@ impl Product {
             sum,
             sum_scale,
             rows: weights.rows as u32,
-            element: match float {
-                Float::F32 => 0,
-                Float::F16 => 1,
-                Float::Bf16 => 2,
-            },
+            element: Element::from(float) as u32,
             is_float: weights.decoder().is_none().into(),
-            group_shift: (group / 32).ilog2(),
+            group_shift: (group / RUN).ilog2(),
             blocks: (weights.rows.div_ceil(block_rows) * token_blocks * count) as u32,
             block_rows: block_rows as u32,
             block_tokens: block_tokens as u32,
@@ -275,7 +273,7 @@ impl Launcher {
         self.launch(Kernel::Quantize, [arguments.job_blocks(), jobs.count, 1], &arguments);
     }
 
-    /// One launch for each quantized format. Float matrices go with the first.
+    /// One launch for each quantized encoding. Float matrices go with the first.
     pub(super) fn matvec(&mut self, mut batch: Batch) {
         while batch.iter().any(Option::is_some) {
             let decoder = batch.iter().flatten().find_map(|product| product.weights.decoder());

@@ -2,7 +2,7 @@
 #pragma once
 #include "common.cuh"
 
-// A run shares one scale. A segment is the unit of work, and the largest block of any format.
+// A run shares one scale. A segment is the unit of work, and the largest block of any encoding.
 constexpr int RUN = 32;
 constexpr int RUNS = 8;
 constexpr int SEGMENT = RUN * RUNS;

@@ -1,4 +1,4 @@
-// The products of one FORMAT. It is compiled once for each, so that the driver translates only
+// The products of one DECODER. It is compiled once for each, so that the driver translates only
 // those that a model has.
 #include "blocks/affine.cuh"
 #include "blocks/coded.cuh"
@@ -15,12 +15,12 @@ EAGER_KERNEL(matvec, THREADS, 3, Products) {
     if (work.part.is_float) {
         sum_floats<4>(work, norms);
     } else {
-        sum_quantized<FORMAT>(work, norms);
+        sum_quantized<DECODER>(work, norms);
     }
     write_sums(work, norms);
 }
 
 KERNEL(matmul, THREADS, 2, Products) {
     Work work = find_work(arguments);
-    if (work.tokens > 0) multiply_tiles<FORMAT>(work);
+    if (work.tokens > 0) multiply_tiles<DECODER>(work);
 }

@@ -1,30 +1,15 @@
 //! Launches the operations on one row at a time.
 
 use bytemuck::{Pod, Zeroable};
-use spillway_ops::{Activation, Rows, Rowwise, VectorId};
+use spillway_ops::{Rows, Rowwise, VectorId};
 
 use super::code::Kernel;
+use super::mirrors::{Activation, Kind};
 use super::{Launcher, THREADS};
 use crate::driver::Address;
 
 /// A longer run is shared by a block instead of a warp. This changes its rounding.
 const WARP_RUN: usize = 512;
-
-#[repr(u32)]
-enum Kind {
-    Fill,
-    Scale,
-    Add,
-    Multiply,
-    Repeat,
-    Activate,
-    Copy,
-    MergeStreams,
-    AddToStreams,
-    Softmax,
-    Normalize,
-    MatchStreams,
-}
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -54,15 +39,6 @@ pub struct Arguments {
     gate_scale: f32,
     epsilon: f32,
     value: f32,
-}
-
-/// The kernels' number for it.
-pub fn activation_code(activation: Activation) -> u16 {
-    match activation {
-        Activation::Sigmoid => 0,
-        Activation::Silu => 1,
-        Activation::Gelu => 2,
-    }
 }
 
 impl Launcher {
@@ -114,7 +90,7 @@ impl Launcher {
             Rowwise::Multiply(_) => floats(Kind::Multiply),
             Rowwise::Repeat(_) => floats(Kind::Repeat),
             Rowwise::Activate { activation, scale } => {
-                let activation = activation_code(activation).into();
+                let activation = Activation::from(activation) as u32;
                 Arguments { activation, scale, ..floats(Kind::Activate) }
             }
             Rowwise::Copy { parts, from_column, to_column, columns, .. } => {

@@ -7,8 +7,8 @@ use super::Launcher;
 use super::code::Kernel;
 use crate::driver::Address;
 
-const BLOCK_TOKENS: usize = 128;
-const BLOCK_OUTPUTS: usize = 64;
+pub const BLOCK_TOKENS: usize = 128;
+pub const BLOCK_OUTPUTS: usize = 64;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

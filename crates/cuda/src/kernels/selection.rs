@@ -7,7 +7,7 @@ use super::code::Kernel;
 use super::{Launcher, THREADS};
 use crate::driver::{Address, Launch};
 
-const SCORED_HEADS: usize = 16;
+pub const SCORED_HEADS: usize = 16;
 
 /// Room for the scores of at least 32 tokens: a group has two positions or more, and their number
 /// is rounded up to less than twice itself.

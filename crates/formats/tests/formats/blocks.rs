@@ -1,26 +1,13 @@
 use std::fs;
 
-use serde_json::Value;
-use spillway_formats::{Encoding, Float, dequantize};
-
-const FLOATS: [Float; 3] = [Float::F32, Float::F16, Float::Bf16];
-
-fn every_encoding() -> Vec<Encoding> {
-    use Encoding::*;
-    let mut encodings = [&Encoding::GGUF_BLOCKS[..], &[Mxfp4Planar]].concat();
-    for float in FLOATS {
-        encodings.push(Float(float));
-        for group in [32, 64, 128] {
-            encodings.extend([4, 8].map(|bits| Affine { bits, group, float }));
-        }
-    }
-    encodings
-}
+use serde_json::{Value, json};
+use spillway_formats::{Encoding, dequantize};
 
 fn is_of(case: &Value, encoding: Encoding) -> bool {
     match encoding {
         Encoding::Affine { bits, group, float } => {
-            case["bits"] == bits && case["group"] == group && case["float"] == float.to_string()
+            let float = Encoding::Float(float).to_string();
+            case["bits"] == bits && case["group"] == group && case["float"] == float
         }
         _ => case["encoding"] == encoding.to_string(),
     }
@@ -30,8 +17,9 @@ fn is_of(case: &Value, encoding: Encoding) -> bool {
 fn every_encoding_decodes_exactly_as_its_makers_do_at_any_alignment() {
     let read = |name: &str| fs::read(crate::fixtures().join("blocks").join(name)).unwrap();
     let cases: Vec<Value> = serde_json::from_slice(&read("index.json")).unwrap();
-    for encoding in every_encoding() {
+    for encoding in Encoding::all() {
         let case = cases.iter().find(|case| is_of(case, encoding)).expect("a fixture");
+        assert_eq!(case["gguf_id"], json!(encoding.format().gguf_id), "{encoding}");
         let expected = read(case["expected"].as_str().unwrap());
         let expected: Vec<_> =
             expected.as_chunks().0.iter().map(|b| f32::from_le_bytes(*b)).collect();

@@ -6,7 +6,7 @@ use std::path::Path;
 use spillway_formats::Catalog;
 use tempfile::tempdir;
 
-use crate::writers::{Gguf, Safetensors};
+use crate::writers::{Gguf, Safetensors, gguf_id};
 
 struct Listed<'a> {
     name: &'a str,
@@ -21,12 +21,6 @@ fn parse(line: &str) -> Listed<'_> {
     Listed { name: fields[0], kind: fields[1], sizes, bytes: fields[3].parse().unwrap() }
 }
 
-fn gguf_code(kind: &str) -> u32 {
-    let kinds =
-        ["F32", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ3_S", "IQ4_XS", "BF16"];
-    [0, 7, 8, 12, 13, 14, 20, 21, 23, 30][kinds.iter().position(|&known| known == kind).unwrap()]
-}
-
 /// Every listed byte must be reachable as a matrix or as integers.
 fn check(list: &Path, form: &str) {
     let text = fs::read_to_string(list).unwrap();
@@ -34,8 +28,7 @@ fn check(list: &Path, form: &str) {
         text.lines().filter(|line| !line.starts_with('#')).map(parse).collect();
     let folder = tempdir().unwrap();
     if form.starts_with("gguf") {
-        let add =
-            |gguf: Gguf, t: &Listed| gguf.tensor(t.name, gguf_code(t.kind), &t.sizes, t.bytes);
+        let add = |gguf: Gguf, t: &Listed| gguf.tensor(t.name, gguf_id(t.kind), &t.sizes, t.bytes);
         tensors.iter().fold(Gguf::default(), add).write(&folder.path().join("model.gguf"));
         tensors.iter_mut().for_each(|tensor| tensor.sizes.reverse());
     } else {

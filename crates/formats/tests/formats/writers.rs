@@ -5,11 +5,17 @@ use std::io::Write;
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
+use spillway_formats::Encoding;
 
 pub fn write_sparse(path: &Path, header: &[u8], data_bytes: u64) {
     let mut file = File::create(path).unwrap();
     file.write_all(header).unwrap();
     file.set_len(header.len() as u64 + data_bytes).unwrap();
+}
+
+#[allow(dead_code, reason = "not every crate that shares this file needs it")]
+pub fn gguf_id(name: &str) -> u32 {
+    Encoding::named(name).and_then(|encoding| encoding.format().gguf_id).expect(name)
 }
 
 pub fn gguf_string(text: &str) -> Vec<u8> {

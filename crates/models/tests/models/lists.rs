@@ -66,20 +66,12 @@ pub fn gguf_header(architecture: &str, counts: &[(&str, u32)]) -> Gguf {
 
 pub fn write_gguf(header: Gguf, tensors: &[Tensor]) -> TempDir {
     let add = |gguf: Gguf, tensor: &Tensor| {
-        let kind = match tensor.kind.as_str() {
-            "F32" => 0,
-            "Q5_1" => 7,
-            "Q8_0" => 8,
-            "Q4_K" => 12,
-            "Q5_K" => 13,
-            "Q6_K" => 14,
-            "IQ4_NL" => 20,
-            "IQ3_S" => 21,
-            "IQ4_XS" => 23,
-            "BF16" => 30,
-            other => panic!("no code for {other}"),
-        };
-        gguf.tensor(&tensor.name, kind, &tensor.sizes, tensor.bytes)
+        gguf.tensor(
+            &tensor.name,
+            crate::writers::gguf_id(&tensor.kind),
+            &tensor.sizes,
+            tensor.bytes,
+        )
     };
     let folder = tempdir().unwrap();
     tensors.iter().fold(header, add).write(&folder.path().join("model.gguf"));

@@ -54,7 +54,7 @@ pub fn elementwise_operations_match_the_reference_in_any_pieces(subject: &Subjec
 
 fn check_products(subject: &Subject, wanted: fn(&Encoding) -> bool, shapes: &[(usize, usize)]) {
     let mut scene = Scene::new(2);
-    for encoding in super::encodings().into_iter().filter(wanted) {
+    for encoding in Encoding::all().filter(wanted) {
         for &(rows, blocks) in shapes {
             scene.product(70, rows, blocks * encoding.block_weights().max(32), encoding);
         }
@@ -70,12 +70,32 @@ pub fn float_products_match_the_reference_in_any_pieces(subject: &Subject) {
 }
 
 pub fn block_products_match_the_reference_in_any_pieces(subject: &Subject) {
-    let wanted = |encoding: &Encoding| !matches!(encoding, Encoding::Float(_) | Affine { .. });
-    check_products(subject, wanted, &PRODUCTS);
+    check_products(subject, |encoding| Encoding::BLOCKS.contains(encoding), &PRODUCTS);
 }
 
 pub fn affine_products_match_the_reference_in_any_pieces(subject: &Subject) {
     check_products(subject, |encoding| matches!(encoding, Affine { .. }), &[(3, 11), (33, 3)]);
+}
+
+pub fn encodings_without_a_decoder_are_refused(subject: &Subject) {
+    let mut scene = Scene::new(15);
+    scene.mixture(1, MIXTURE);
+    let device = subject.device();
+    // Widths and group sizes that no decoder should take for its own.
+    for (bits, group) in [(1, 64), (7, 32), (4, 16), (8, 96)] {
+        let encoding = Affine { bits, group, float: Float::Bf16 };
+        let [mut dense, mut routed] = [(); 2].map(|()| scene.weights.manifest.clone());
+        dense.matrices[0].encoding = encoding;
+        routed.mixtures[0].experts.iter_mut().for_each(|expert| expert.up.encoding = encoding);
+        for manifest in [dense, routed] {
+            let Err(Error::Device(error)) = device.costs(&manifest) else {
+                panic!("{encoding} was not refused");
+            };
+            let names = [&encoding.to_string(), device.backend()];
+            assert!(names.iter().all(|name| error.cause.contains(name)), "{error:?}");
+            assert!(!error.remedies.is_empty());
+        }
+    }
 }
 
 pub fn attention_matches_the_reference_in_any_pieces(subject: &Subject) {

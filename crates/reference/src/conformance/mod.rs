@@ -13,7 +13,7 @@ pub use behaviours::*;
 pub use families::*;
 pub use prefetch::*;
 pub use rig::Subject;
-pub use weights::{Weights, encodings};
+pub use weights::{Weights, usual_encodings};
 
 /// Expands to one `#[test]` for each behaviour that a back end must have.
 ///
@@ -39,6 +39,7 @@ macro_rules! conformance_tests {
             float_products_match_the_reference_in_any_pieces
             block_products_match_the_reference_in_any_pieces
             affine_products_match_the_reference_in_any_pieces
+            encodings_without_a_decoder_are_refused
             attention_matches_the_reference_in_any_pieces
             long_attention_matches_the_reference_in_any_pieces
             the_delta_rule_matches_the_reference_in_any_pieces

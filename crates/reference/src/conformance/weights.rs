@@ -1,10 +1,11 @@
 //! Seeded random weights, laid out as awkwardly as a real file may be.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use half::{bf16, f16};
-use spillway_formats::{Encoding, Extent, FileId, Float, Matrix};
+use spillway_formats::{BlockFactor, Encoding, Extent, FileId, Float, Matrix, dequantize};
 use spillway_ops::{
     Expert, Manifest, MatrixId, Mixture, MixtureId, Norm, State, StateId, Transform, Vector,
     VectorId,
@@ -12,24 +13,22 @@ use spillway_ops::{
 use spillway_store::Files;
 use tempfile::TempDir;
 
-const FLOATS: [Float; 3] = [Float::F32, Float::F16, Float::Bf16];
+/// The weights from which an encoding's spread is estimated.
+const SAMPLE_WEIGHTS: usize = 8192;
 
-/// Every encoding that a back end must read.
-pub fn encodings() -> Vec<Encoding> {
-    use Encoding::{Affine, Mxfp4Planar};
-    let mut all = FLOATS.map(Encoding::Float).to_vec();
-    all.extend(Encoding::GGUF_BLOCKS);
-    all.push(Mxfp4Planar);
-    for (bits, group) in [(4, 32), (4, 64), (4, 128), (8, 32), (8, 64), (8, 128)] {
-        all.extend(FLOATS.map(|float| Affine { bits, group, float }));
-    }
-    all
+/// Every encoding, but with only the usual group size and float type for each affine width.
+pub fn usual_encodings() -> impl Iterator<Item = Encoding> {
+    Encoding::all().filter(|encoding| match *encoding {
+        Encoding::Affine { group, float, .. } => (group, float) == (64, Float::Bf16),
+        _ => true,
+    })
 }
 
 /// A manifest and the two files behind it, built up one tensor at a time.
 pub struct Weights {
     pub manifest: Manifest,
     random: fastrand::Rng,
+    unit_factors: HashMap<Encoding, [f32; 2]>,
     contents: [Vec<u8>; 2],
     folder: TempDir,
 }
@@ -39,6 +38,7 @@ impl Weights {
         Self {
             manifest: Manifest::default(),
             random: fastrand::Rng::with_seed(seed),
+            unit_factors: HashMap::new(),
             contents: Default::default(),
             folder: TempDir::new().expect("a temporary folder"),
         }
@@ -57,7 +57,7 @@ impl Weights {
 
     /// Before the transform, the elements have a spread of about `1 / sqrt(columns)`.
     pub fn vector(&mut self, rows: usize, columns: usize, transform: Transform) -> VectorId {
-        let float = FLOATS[self.manifest.vectors.len() % FLOATS.len()];
+        let float = Float::ALL[self.manifest.vectors.len() % Float::ALL.len()];
         let source = self.matrix(rows, columns, Encoding::Float(float));
         self.manifest.vectors.push(Vector { source, transform });
         VectorId(self.manifest.vectors.len() - 1)
@@ -108,59 +108,13 @@ impl Weights {
     fn matrix(&mut self, rows: usize, columns: usize, encoding: Encoding) -> Matrix {
         assert!(columns.is_multiple_of(encoding.block_weights()));
         let spread = 1.0 / (columns as f32).sqrt();
-        let mut planes: [Vec<u8>; 3] = Default::default();
-        for _ in 0..rows * columns / encoding.block_weights() {
-            self.push_block(&mut planes, encoding, spread);
-        }
+        let unit = *self.unit_factors.entry(encoding).or_insert_with(|| unit_factors(encoding));
+        let planes = random_blocks(&mut self.random, encoding, rows * columns, |random| {
+            let sign = if random.bool() { 1.0 } else { -1.0 };
+            let size = sign * spread * (0.5 + random.f32());
+            unit.map(|factor| size * factor)
+        });
         Matrix { rows, columns, encoding, planes: planes.map(|bytes| self.place(&bytes)) }
-    }
-
-    /// Random quants, under scales that keep the weights near zero on average.
-    fn push_block(&mut self, planes: &mut [Vec<u8>; 3], encoding: Encoding, spread: f32) {
-        let [quants, scales, biases] = planes;
-        let start = quants.len();
-        quants.resize(start + encoding.block_bytes()[0], 0);
-        let block = &mut quants[start..];
-        self.random.fill(block);
-        let sign = if self.random.bool() { 1.0 } else { -1.0 };
-        let size = sign * spread * (0.5 + self.random.f32());
-        // MXFP4's doubled values have a spread of 5.9.
-        let exponent = (128.0 + (size.abs() / 5.9).log2()).round() as u8;
-        let mut set = |offset: usize, float: Float, value: f32| {
-            block[offset..][..float.bytes()]
-                .copy_from_slice(&encode(float, value)[..float.bytes()]);
-        };
-        match encoding {
-            Encoding::Float(float) => set(0, float, size),
-            Encoding::Q8_0 => set(0, Float::F16, size / 74.0),
-            Encoding::Q4_0 => set(0, Float::F16, size / 4.6),
-            Encoding::Q5_0 => set(0, Float::F16, size / 9.2),
-            Encoding::Q2K => {
-                set(80, Float::F16, size / 14.0);
-                set(82, Float::F16, size / 9.4);
-            }
-            Encoding::Q3K => set(108, Float::F16, size / 43.0),
-            Encoding::Iq3S => set(0, Float::F16, size / 145.0),
-            Encoding::Iq4Nl => set(0, Float::F16, size / 67.0),
-            Encoding::Iq4Xs => set(0, Float::F16, size / 1240.0),
-            Encoding::Mxfp4 => block[0] = exponent,
-            Encoding::Mxfp4Planar => scales.push(exponent),
-            Encoding::Q6K => set(208, Float::F16, size / 1400.0),
-            Encoding::Q5_1 | Encoding::Q4K | Encoding::Q5K => {
-                let (scale, minimum) = match encoding {
-                    Encoding::Q5_1 => (size / 9.2, -size * 1.7),
-                    Encoding::Q4K => (size / 260.0, size / 35.0),
-                    _ => (size / 530.0, size / 35.0),
-                };
-                set(0, Float::F16, scale);
-                set(2, Float::F16, minimum);
-            }
-            Encoding::Affine { bits, float, .. } => {
-                let scale = size * 3.4 / (1u32 << bits) as f32;
-                scales.extend(&encode(float, scale)[..float.bytes()]);
-                biases.extend(&encode(float, -size * 1.6)[..float.bytes()]);
-            }
-        }
     }
 
     /// Appends `bytes` to either file, mostly at an unaligned offset.
@@ -178,10 +132,50 @@ impl Weights {
     }
 }
 
-fn encode(float: Float, value: f32) -> [u8; 4] {
-    match float {
-        Float::F32 => value.to_le_bytes(),
-        Float::F16 => u32::from(f16::from_f32(value).to_bits()).to_le_bytes(),
-        Float::Bf16 => u32::from(bf16::from_f32(value).to_bits()).to_le_bytes(),
+/// So many `weights` with random quants. `factors` gives each block's scale and bias.
+fn random_blocks(
+    random: &mut fastrand::Rng,
+    encoding: Encoding,
+    weights: usize,
+    mut factors: impl FnMut(&mut fastrand::Rng) -> [f32; 2],
+) -> [Vec<u8>; 3] {
+    let format = encoding.format();
+    let mut planes = encoding.row_bytes(weights).map(|bytes| vec![0; bytes]);
+    planes.iter_mut().for_each(|plane| random.fill(plane));
+    for block in 0..weights / format.block_weights {
+        let mut put = |plane: usize, start: usize, bytes: &[u8]| {
+            let start = block * format.block_bytes[plane] + start;
+            planes[plane][start..][..bytes.len()].copy_from_slice(bytes);
+        };
+        for (factor, value) in format.factors.into_iter().flatten().zip(factors(random)) {
+            match factor {
+                BlockFactor::Float { plane, start, float } => match float {
+                    Float::F32 => put(plane, start, &value.to_le_bytes()),
+                    Float::F16 => put(plane, start, &f16::from_f32(value).to_le_bytes()),
+                    Float::Bf16 => put(plane, start, &bf16::from_f32(value).to_le_bytes()),
+                },
+                BlockFactor::Exponent { plane } => {
+                    put(plane, 0, &[(127.0 + value.abs().log2()).round() as u8]);
+                }
+            }
+        }
     }
+    planes
+}
+
+/// The scale and the bias under which random quants have a spread of one, around zero.
+fn unit_factors(encoding: Encoding) -> [f32; 2] {
+    let decoded = |factors: [f32; 2]| {
+        let mut random = fastrand::Rng::with_seed(0);
+        let planes = random_blocks(&mut random, encoding, SAMPLE_WEIGHTS, |_| factors);
+        let mut weights = vec![0.0; SAMPLE_WEIGHTS];
+        dequantize(encoding, planes.each_ref().map(Vec::as_slice), &mut weights);
+        weights
+    };
+    let total = |factors| decoded(factors).iter().sum::<f32>();
+    let has_bias = encoding.format().factors[1].is_some();
+    let bias = if has_bias { -total([1.0, 0.0]) / total([0.0, 1.0]) } else { 0.0 };
+    let squares: f32 = decoded([1.0, bias]).iter().map(|weight| weight * weight).sum();
+    let spread = (squares / SAMPLE_WEIGHTS as f32).sqrt();
+    [1.0 / spread, bias / spread]
 }

@@ -1,17 +1,30 @@
 //! MLX's groups: unsigned quants in order, with the scales and the biases in planes of their own.
 
-use spillway_formats::Float;
+use spillway_formats::{Encoding, Float};
 
-use super::{Blocks, Format, Header, RUN, Scales, Sizes, Words, nibbles, xor};
+use super::{Blocks, Decoder, Header, PerDecoder, RUN, Scales, Sizes, Words, nibbles, xor};
 use crate::kernels::simd::Shuffles;
 
-/// With four bits, the low nibbles are the even weights, and the input is arranged to match.
-pub struct Affine<const BITS: usize, const WEIGHTS: usize>;
+pub fn find<T: PerDecoder>(encoding: Encoding) -> Option<T> {
+    Some(match encoding {
+        Encoding::Affine { bits: 4, group: 32, .. } => T::new::<Affine<4, 32>>(),
+        Encoding::Affine { bits: 4, group: 64, .. } => T::new::<Affine<4, 64>>(),
+        Encoding::Affine { bits: 4, group: 128, .. } => T::new::<Affine<4, 128>>(),
+        Encoding::Affine { bits: 8, group: 32, .. } => T::new::<Affine<8, 32>>(),
+        Encoding::Affine { bits: 8, group: 64, .. } => T::new::<Affine<8, 64>>(),
+        Encoding::Affine { bits: 8, group: 128, .. } => T::new::<Affine<8, 128>>(),
+        _ => return None,
+    })
+}
 
-impl<const BITS: usize, const WEIGHTS: usize> Format for Affine<BITS, WEIGHTS> {
+/// With four bits, the low nibbles are the even weights, and the input is arranged to match.
+struct Affine<const BITS: usize, const WEIGHTS: usize>;
+
+impl<const BITS: usize, const WEIGHTS: usize> Decoder for Affine<BITS, WEIGHTS> {
     type Shape = Sizes<WEIGHTS, WEIGHTS, BITS, true>;
     const BYTES: usize = WEIGHTS * BITS / 8;
     const BYTEWISE: bool = true;
+    const EVENS_FIRST: bool = BITS == 4;
 
     #[inline(always)]
     fn steps(float: Float) -> [usize; 3] {

@@ -1,11 +1,25 @@
-//! Formats whose quants are indices into a table of values.
+//! Encodings whose quants are indices into a table of values.
 
-use spillway_formats::Float;
 use spillway_formats::codebooks::{IQ3_GRID, IQ4_VALUES, MXFP4_VALUES};
+use spillway_formats::{Encoding, Float};
 
 use super::simple::centred;
-use super::{Blocks, CENTRED_TOPS, Format, Header, RUN, Scales, Sizes, Words, flags, nibbles, xor};
+use super::{
+    Blocks, CENTRED_TOPS, Decoder, Header, PerDecoder, RUN, Scales, Sizes, Words, flags, nibbles,
+    xor,
+};
 use crate::kernels::simd::Shuffles;
+
+pub fn find<T: PerDecoder>(encoding: Encoding) -> Option<T> {
+    Some(match encoding {
+        Encoding::Iq3S => T::new::<Iq3S>(),
+        Encoding::Iq4Nl => T::new::<Iq4Nl>(),
+        Encoding::Iq4Xs => T::new::<Iq4Xs>(),
+        Encoding::Mxfp4 => T::new::<Mxfp4>(),
+        Encoding::Mxfp4Planar => T::new::<Mxfp4Planar>(),
+        _ => return None,
+    })
+}
 
 /// Puts the two runs from `first` on: the values of the low nibbles, then those of the high ones.
 #[inline(always)]
@@ -37,9 +51,9 @@ unsafe fn nibbles_in_order<N: Shuffles>(packed: N::I) -> Words<N> {
 }
 
 /// Laid out as Q4_0 is.
-pub struct Iq4Nl;
+struct Iq4Nl;
 
-impl Format for Iq4Nl {
+impl Decoder for Iq4Nl {
     type Shape = Sizes<32, 32, 8, false>;
     const BYTES: usize = 18;
     const BYTEWISE: bool = true;
@@ -57,9 +71,9 @@ impl Format for Iq4Nl {
 
 /// The scale, 2 bytes of the multipliers' upper bit pairs and 4 of their nibbles, then each group's
 /// nibbles as in Q4_0.
-pub struct Iq4Xs;
+struct Iq4Xs;
 
-impl Format for Iq4Xs {
+impl Decoder for Iq4Xs {
     type Shape = Sizes<256, 32, 8, false>;
     const BYTES: usize = 136;
 
@@ -97,7 +111,7 @@ impl Format for Iq4Xs {
 ///
 /// The values are the odd numbers from -15 to 15, so they are quants of four bits centred on 7.5,
 /// and flipping a quant's bits negates it.
-pub struct Iq3S;
+struct Iq3S;
 
 /// The grid as such quants.
 static IQ3_QUANTS: [u32; 512] = {
@@ -110,7 +124,7 @@ static IQ3_QUANTS: [u32; 512] = {
     quants
 };
 
-impl Format for Iq3S {
+impl Decoder for Iq3S {
     type Shape = Sizes<256, 32, 4, true>;
     const BYTES: usize = 110;
 
@@ -179,9 +193,9 @@ unsafe fn mxfp4_header<N: Shuffles>(exponents: N::I) -> Header<N> {
 }
 
 /// The exponent, then nibbles as in Q4_0.
-pub struct Mxfp4;
+struct Mxfp4;
 
-impl Format for Mxfp4 {
+impl Decoder for Mxfp4 {
     type Shape = Sizes<32, 32, 5, true>;
     const BYTES: usize = 17;
     const BYTEWISE: bool = true;
@@ -199,12 +213,13 @@ impl Format for Mxfp4 {
 
 /// The exponents have their own plane. The low nibbles are the even weights, and the input is
 /// arranged to match.
-pub struct Mxfp4Planar;
+struct Mxfp4Planar;
 
-impl Format for Mxfp4Planar {
+impl Decoder for Mxfp4Planar {
     type Shape = Sizes<32, 32, 5, true>;
     const BYTES: usize = 16;
     const BYTEWISE: bool = true;
+    const EVENS_FIRST: bool = true;
 
     #[inline(always)]
     fn steps(_: Float) -> [usize; 3] {

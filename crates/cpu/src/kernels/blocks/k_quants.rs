@@ -3,10 +3,26 @@
 //! They are laid out in pieces of 32 weights, each a field of the same 32 bytes. So a piece is two
 //! runs, one on each `side` of those bytes.
 
-use super::{Blocks, CENTRED_TOPS, Format, Header, RUN, Scales, Sizes, Words, field, nibbles, xor};
+use spillway_formats::Encoding;
+
+use super::{
+    Blocks, CENTRED_TOPS, Decoder, Header, PerDecoder, RUN, Scales, Sizes, Words, field, nibbles,
+    xor,
+};
 use crate::kernels::simd::Shuffles;
 
-/// The header of a format that has its scale and its negated offset in one word, as `f16`s.
+pub fn find<T: PerDecoder>(encoding: Encoding) -> Option<T> {
+    Some(match encoding {
+        Encoding::Q2K => T::new::<Q2K>(),
+        Encoding::Q3K => T::new::<Q3K>(),
+        Encoding::Q4K => T::new::<Q4K>(),
+        Encoding::Q5K => T::new::<Q5K>(),
+        Encoding::Q6K => T::new::<Q6K>(),
+        _ => return None,
+    })
+}
+
+/// The header of an encoding that has its scale and its negated offset in one word, as `f16`s.
 #[inline(always)]
 unsafe fn with_minimums<N: Shuffles>(
     floats: N::I,
@@ -18,9 +34,9 @@ unsafe fn with_minimums<N: Shuffles>(
 }
 
 /// 16 bytes of multipliers and minimums, 64 of bit pairs, then the floats.
-pub struct Q2K;
+struct Q2K;
 
-impl Format for Q2K {
+impl Decoder for Q2K {
     type Shape = Sizes<256, 16, 4, true>;
     const BYTES: usize = 84;
 
@@ -44,9 +60,9 @@ impl Format for Q2K {
 
 /// 32 bytes of third bits, 64 of bit pairs, 8 of the multipliers' nibbles and 4 of their upper bit
 /// pairs, then the scale.
-pub struct Q3K;
+struct Q3K;
 
-impl Format for Q3K {
+impl Decoder for Q3K {
     type Shape = Sizes<256, 16, 4, true>;
     const BYTES: usize = 110;
 
@@ -96,9 +112,9 @@ unsafe fn six_bit_header<N: Shuffles>(blocks: &Blocks) -> Header<N> {
 }
 
 /// The header, then 128 bytes of nibbles.
-pub struct Q4K;
+struct Q4K;
 
-impl Format for Q4K {
+impl Decoder for Q4K {
     type Shape = Sizes<256, 32, 4, true>;
     const BYTES: usize = 144;
 
@@ -120,9 +136,9 @@ impl Format for Q4K {
 }
 
 /// As Q4_K, with 32 bytes of fifth bits before the nibbles.
-pub struct Q5K;
+struct Q5K;
 
-impl Format for Q5K {
+impl Decoder for Q5K {
     type Shape = Sizes<256, 32, 5, true>;
     const BYTES: usize = 176;
 
@@ -147,9 +163,9 @@ impl Format for Q5K {
 }
 
 /// 128 bytes of nibbles, 64 of upper bit pairs, 16 signed multipliers, then the scale.
-pub struct Q6K;
+struct Q6K;
 
-impl Format for Q6K {
+impl Decoder for Q6K {
     type Shape = Sizes<256, 16, 6, true>;
     const BYTES: usize = 210;
 

@@ -1,4 +1,4 @@
-//! Block decoders. To the shared loops, every quantized format is
+//! Block decoders. To the shared loops, every quantized encoding is
 //!
 //! ```text
 //! weight = scale * multiplier[group] * quant + offset * minimum[group]
@@ -24,18 +24,27 @@ mod k_quants;
 mod scales;
 mod simple;
 
-pub use affine::Affine;
-pub use coded::{Iq3S, Iq4Nl, Iq4Xs, Mxfp4, Mxfp4Planar};
-pub use k_quants::{Q2K, Q3K, Q4K, Q5K, Q6K};
 pub use scales::Scales;
-pub use simple::{Q4_0, Q5_0, Q5_1, Q8_0};
-use spillway_formats::Float;
+use spillway_formats::{Encoding, Float};
 
 use super::quantize::Stretch;
 use super::simd::{Lanes, Shuffles, hidden};
 
-/// Adjacent weights that are decoded together: the smallest group of any format.
+/// Adjacent weights that are decoded together: the smallest group of any encoding.
 pub const RUN: usize = 16;
+
+/// What there is one of for each decoder, such as a compiled kernel.
+pub trait PerDecoder {
+    fn new<B: Decoder>() -> Self;
+}
+
+/// The `T` of the decoder for `encoding`, if there is one.
+pub fn find<T: PerDecoder>(encoding: Encoding) -> Option<T> {
+    simple::find(encoding)
+        .or_else(|| k_quants::find(encoding))
+        .or_else(|| coded::find(encoding))
+        .or_else(|| affine::find(encoding))
+}
 
 /// Sixteen bytes of each lane's row. Lane `r` of vector `w` holds bytes `4w..4w + 4` of row `r`.
 pub type Words<N> = [<N as Lanes>::I; 4];
@@ -57,7 +66,7 @@ pub struct Blocks {
 
 impl Blocks {
     #[inline(always)]
-    pub fn advance<B: Format>(&mut self) {
+    pub fn advance<B: Decoder>(&mut self) {
         let steps = B::steps(self.float);
         for plane in 0..3 {
             if steps[plane] > 0 {
@@ -117,7 +126,7 @@ impl<N: Shuffles> Header<N> {
     }
 }
 
-/// All that the arithmetic needs to know of a format. Formats of one shape share compiled loops.
+/// All that the arithmetic needs to know of an encoding. Encodings of one shape share compiled loops.
 pub trait Shape {
     /// Weights in a block, and in a group. A block of one group has no multiplier or minimum.
     const WEIGHTS: usize;
@@ -139,7 +148,7 @@ impl<const WEIGHTS: usize, const GROUP: usize, const BITS: usize, const OFFSET: 
     const HAS_OFFSET: bool = OFFSET;
 }
 
-pub trait Format {
+pub trait Decoder {
     type Shape: Shape;
     /// Bytes of a block in the first plane.
     const BYTES: usize;
@@ -147,6 +156,9 @@ pub trait Format {
     /// Whether a block is one group, and each byte is decoded alone, so that it need not be
     /// transposed.
     const BYTEWISE: bool = false;
+
+    /// Whether each 32 quants come as the 16 even ones and then the 16 odd ones.
+    const EVENS_FIRST: bool = false;
 
     /// Bytes of a block in each plane.
     #[inline(always)]

@@ -1,9 +1,21 @@
 //! GGUF's blocks of 32 evenly spaced weights. Each opens with its scale as an `f16`.
 
-use super::{Blocks, Format, Header, RUN, Scales, Sizes, Words, flags, nibbles, xor};
+use spillway_formats::Encoding;
+
+use super::{Blocks, Decoder, Header, PerDecoder, RUN, Scales, Sizes, Words, flags, nibbles, xor};
 use crate::kernels::simd::Shuffles;
 
-/// The header of a format whose quants are centred on `zero`.
+pub fn find<T: PerDecoder>(encoding: Encoding) -> Option<T> {
+    Some(match encoding {
+        Encoding::Q8_0 => T::new::<Q8_0>(),
+        Encoding::Q4_0 => T::new::<Q4_0>(),
+        Encoding::Q5_0 => T::new::<Q5_0>(),
+        Encoding::Q5_1 => T::new::<Q5_1>(),
+        _ => return None,
+    })
+}
+
+/// The header of an encoding whose quants are centred on `zero`.
 #[inline(always)]
 pub(super) unsafe fn centred<N: Shuffles>(blocks: &Blocks, zero: f32) -> Header<N> {
     let scale = blocks.half::<N>(0);
@@ -11,9 +23,9 @@ pub(super) unsafe fn centred<N: Shuffles>(blocks: &Blocks, zero: f32) -> Header<
 }
 
 /// The scale, then 32 signed bytes.
-pub struct Q8_0;
+struct Q8_0;
 
-impl Format for Q8_0 {
+impl Decoder for Q8_0 {
     type Shape = Sizes<32, 32, 8, false>;
     const BYTES: usize = 34;
     const BYTEWISE: bool = true;
@@ -32,9 +44,9 @@ impl Format for Q8_0 {
 }
 
 /// The scale, then 16 bytes whose low nibbles are the first 16 quants.
-pub struct Q4_0;
+struct Q4_0;
 
-impl Format for Q4_0 {
+impl Decoder for Q4_0 {
     type Shape = Sizes<32, 32, 4, true>;
     const BYTES: usize = 18;
     const BYTEWISE: bool = true;
@@ -67,9 +79,9 @@ unsafe fn five_bits<N: Shuffles>(
 }
 
 /// The scale, then quants of five bits.
-pub struct Q5_0;
+struct Q5_0;
 
-impl Format for Q5_0 {
+impl Decoder for Q5_0 {
     type Shape = Sizes<32, 32, 5, true>;
     const BYTES: usize = 22;
 
@@ -85,9 +97,9 @@ impl Format for Q5_0 {
 }
 
 /// The scale, the offset as an `f16`, then quants of five bits.
-pub struct Q5_1;
+struct Q5_1;
 
-impl Format for Q5_1 {
+impl Decoder for Q5_1 {
     type Shape = Sizes<32, 32, 5, true>;
     const BYTES: usize = 24;
 

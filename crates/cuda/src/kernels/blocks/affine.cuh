@@ -1,8 +1,8 @@
 // MLX's `scale * q + bias`, with the quants in order from the lowest bits of each byte up.
 #pragma once
-#include "format.cuh"
+#include "decoder.cuh"
 
-struct Affine : Format {
+struct Affine : Decoder {
     static constexpr int ALIGNMENT = 16, PLANES = 3;
     static constexpr bool HAS_OFFSET = true;
 };

@@ -1,6 +1,6 @@
-// The formats whose quants are indices. `spillway_formats::codebooks` has what they stand for.
+// The encodings whose quants are indices. `spillway_formats::codebooks` has what they stand for.
 #pragma once
-#include "format.cuh"
+#include "decoder.cuh"
 
 // Sixteen signed bytes, the first one lowest.
 template <u32 A, u32 B, u32 C, u32 D>
@@ -20,7 +20,7 @@ struct Codebook {
 using Iq4Values = Codebook<0xbfad9881, 0xf6eaddcf, 0x26190d01, 0x71594535>;
 using Mxfp4Values = Codebook<0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc>;
 
-struct IQ4_NL : Format {
+struct IQ4_NL : Decoder {
     static constexpr int BYTES = 144, STRIDE = 176;
     static constexpr bool SPLIT = true;
 
@@ -30,7 +30,7 @@ struct IQ4_NL : Format {
     }
 };
 
-struct IQ4_XS : Format {
+struct IQ4_XS : Decoder {
     static constexpr int BYTES = 136, STRIDE = 144, ALIGNMENT = 8;
     static constexpr bool SPLIT = true, WHOLE = true;
 
@@ -41,7 +41,7 @@ struct IQ4_XS : Format {
     }
 };
 
-struct IQ3_S : Format {
+struct IQ3_S : Decoder {
     static constexpr int BYTES = 110, STRIDE = 144;
     static constexpr bool WHOLE = true, HAS_GRID = true;
 
@@ -60,7 +60,7 @@ struct IQ3_S : Format {
     }
 };
 
-struct MXFP4 : Format {
+struct MXFP4 : Decoder {
     static constexpr int BYTES = 136, STRIDE = 176, ALIGNMENT = 1;
     static constexpr bool SPLIT = true;
 
@@ -72,7 +72,7 @@ struct MXFP4 : Format {
     }
 };
 
-struct MXFP4_PLANAR : Format {
+struct MXFP4_PLANAR : Decoder {
     static constexpr int BYTES = 128, STRIDE = 208, ALIGNMENT = 16, PLANES = 2;
 
     static DEVICE Piece decode(const u8* bytes, int run) {

@@ -1,9 +1,9 @@
 // GGUF's blocks of 256 weights. `spillway_formats::dequantize` describes them.
 #pragma once
-#include "format.cuh"
+#include "decoder.cuh"
 
 // The scale of each 16 weights is small enough to go into their bytes.
-struct Q2_K : Format {
+struct Q2_K : Decoder {
     static constexpr int BYTES = 84, STRIDE = 112, ALIGNMENT = 4;
     static constexpr bool HAS_MINIMUMS = true, WHOLE = true;
 
@@ -15,7 +15,7 @@ struct Q2_K : Format {
     }
 };
 
-struct Q3_K : Format {
+struct Q3_K : Decoder {
     static constexpr int BYTES = 110, STRIDE = 144;
     static constexpr bool SPLIT = true, TWO_SCALES = true, WHOLE = true;
 
@@ -44,14 +44,14 @@ DEVICE Piece four_bits_k(const u8* header_bytes, const u8* nibble_bytes, int run
             -from_half(header.x >> 16) * (float)(minimums >> run % 4 * 8 & 63)};
 }
 
-struct Q4_K : Format {
+struct Q4_K : Decoder {
     static constexpr int BYTES = 144, STRIDE = 160, ALIGNMENT = 16;
     static constexpr bool HAS_OFFSET = true, WHOLE = true;
 
     static DEVICE Piece decode(const u8* bytes, int run) { return four_bits_k(bytes, bytes + 16, run); }
 };
 
-struct Q5_K : Format {
+struct Q5_K : Decoder {
     static constexpr int BYTES = 176, STRIDE = 224, ALIGNMENT = 16;
     static constexpr bool HAS_OFFSET = true, WHOLE = true;
 
@@ -64,7 +64,7 @@ struct Q5_K : Format {
     }
 };
 
-struct Q6_K : Format {
+struct Q6_K : Decoder {
     static constexpr int BYTES = 210, STRIDE = 240;
     static constexpr bool SPLIT = true, TWO_SCALES = true, WHOLE = true;
 

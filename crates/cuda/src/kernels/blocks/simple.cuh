@@ -1,8 +1,8 @@
 // GGUF's blocks of 32 weights, each opened by an `f16` scale.
 #pragma once
-#include "format.cuh"
+#include "decoder.cuh"
 
-struct Q8_0 : Format {
+struct Q8_0 : Decoder {
     static constexpr int BYTES = 272, STRIDE = 288;
 
     static DEVICE Piece decode(const u8* bytes, int run) {
@@ -11,7 +11,7 @@ struct Q8_0 : Format {
     }
 };
 
-struct Q4_0 : Format {
+struct Q4_0 : Decoder {
     static constexpr int BYTES = 144, STRIDE = 176;
     static constexpr bool SPLIT = true;
 
@@ -28,7 +28,7 @@ DEVICE u32 five_bits(const u8* bytes, int half) {
     return nibbles(word_at(bytes + 4 + 4 * quarter()), 4 * half) | (fifths * 0x02040810 & 0x10101010);
 }
 
-struct Q5_0 : Format {
+struct Q5_0 : Decoder {
     static constexpr int BYTES = 176, STRIDE = 208;
     static constexpr bool SPLIT = true;
 
@@ -38,7 +38,7 @@ struct Q5_0 : Format {
     }
 };
 
-struct Q5_1 : Format {
+struct Q5_1 : Decoder {
     static constexpr int BYTES = 192, STRIDE = 208;
     static constexpr bool SPLIT = true, HAS_OFFSET = true;
 

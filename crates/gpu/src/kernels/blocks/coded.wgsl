@@ -1,4 +1,4 @@
-// For the formats whose nibbles stand for values. The codebook has a word for each byte, with the
+// For the encodings whose nibbles stand for values. The codebook has a word for each byte, with the
 // value of its low nibble in byte 0 and that of its high nibble in byte 2.
 
 const HALVES = false;
@@ -19,4 +19,9 @@ fn coded_run(nibbles: vec4<u32>, scale: f32) -> Quants {
     let c = look_up(nibbles.z);
     let d = look_up(nibbles.w);
     return uniform_run(vec4(a.x, b.x, c.x, d.x), vec4(a.y, b.y, c.y, d.y), scale, 0.0);
+}
+
+// Half of MXFP4's scale, because its codebook has twice its values.
+fn mxfp4_scale(exponent: u32) -> f32 {
+    return bitcast<f32>(select((exponent - 1u) << 23u, 0x200000u << (exponent & 1u), exponent < 2u));
 }

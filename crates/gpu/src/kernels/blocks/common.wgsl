@@ -1,10 +1,10 @@
 // What the block decoders share. A run is 32 weights, and runs are counted through all the rows.
 //
-// A quantized format defines `decode`, and says whether the halves of a run have factors of their
-// own (HALVES) and whether there are biases (BIASED). A float format defines `decode_floats`.
+// A quantized encoding defines `decode`, and says whether the halves of a run have factors of their
+// own (HALVES) and whether there are biases (BIASED). A float encoding defines `decode_floats`.
 // Their `planes` are three offsets in bytes, and the matrix's code.
 
-// The weights twice, since not every format can be loaded sixteen bytes at a time.
+// The weights twice, since not every encoding can be loaded sixteen bytes at a time.
 @group(1) @binding(0) var<storage, read> quads: array<vec4<u32>>;
 @group(1) @binding(1) var<storage, read> words: array<u32>;
 
@@ -84,4 +84,37 @@ fn interleaved(even: vec2<u32>, odd: vec2<u32>) -> vec4<u32> {
         pack4xU8(vec4(c.x, d.x, c.y, d.y)),
         pack4xU8(vec4(c.z, d.z, c.w, d.w)),
     );
+}
+
+// The two halves of a run of Q5_0 or Q5_1, from its 32 fifth bits and the nibbles after them.
+fn five_bits(at: u32) -> array<vec4<u32>, 2> {
+    let bits = load4(at);
+    let nibbles = load16(at + 4u);
+    return array(
+        byte_bits(nibbles, 0u, 15u) | (bits_to_bytes(bits) << vec4(4u)),
+        byte_bits(nibbles, 4u, 15u) | (bits_to_bytes(bits >> 16u) << vec4(4u)),
+    );
+}
+
+// Those of one run, from the first sixteen bytes of a block of Q4_K or Q5_K.
+fn scale_and_minimum(header: vec4<u32>, run: u32) -> vec2<f32> {
+    let bytes = header.yzw >> vec3(run % 4u * 8u);
+    let early = bytes.xy & vec2(63u);
+    let late = (vec2(bytes.z, bytes.z >> 4u) & vec2(15u)) | ((bytes.xy >> vec2(2u)) & vec2(48u));
+    return unpack2x16float(header.x) * vec2<f32>(select(late, early, run < 4u));
+}
+
+fn load_float(plane: u32, index: u32, float_type: u32) -> f32 {
+    if float_type == FLOAT_F32 {
+        return bitcast<f32>(load4(plane + index * 4u));
+    }
+    let bits = load2(plane + index * 2u);
+    return select(unpack2x16float(bits).x, bitcast<f32>(bits << 16u), float_type == FLOAT_BF16);
+}
+
+// The scale and the bias of a run's affine group, from the second plane and the third.
+fn affine_factors(planes: vec4<u32>, run: u32) -> vec2<f32> {
+    let group = run >> ((planes.w >> CODE_GROUP) & 3u);
+    let float_type = (planes.w >> CODE_FLOAT_TYPE) & 3u;
+    return vec2(load_float(planes.y, group, float_type), load_float(planes.z, group, float_type));
 }

@@ -1,16 +1,7 @@
-// F16, or BF16 if BRAIN.
-
-fn four_floats(pairs: vec2<u32>) -> vec4<f32> {
-    if BRAIN {
-        return bitcast<vec4<f32>>((pairs.xxyy << vec4(16u, 0u, 16u, 0u)) & vec4(0xffff0000u));
-    }
-    return unpack4(pairs);
-}
-
 fn sixteen_floats(at: u32) -> mat4x4<f32> {
     let low = load_quad(at, FLOATS_ALIGNED);
     let high = load_quad(at + 16u, FLOATS_ALIGNED);
-    return mat4x4(four_floats(low.xy), four_floats(low.zw), four_floats(high.xy), four_floats(high.zw));
+    return mat4x4(unpack4(low.xy), unpack4(low.zw), unpack4(high.xy), unpack4(high.zw));
 }
 
 fn decode_floats(planes: vec4<u32>, run: u32) -> Run {

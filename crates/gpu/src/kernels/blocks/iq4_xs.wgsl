@@ -1,11 +1,7 @@
-// IQ4_NL: an f16 scale and the nibbles. Or IQ4_XS if EIGHT_RUNS: an f16 factor; a six-bit scale for
-// each run, as 2 bytes of bit pairs and 4 of nibbles; and each run's nibbles.
+// A block of eight runs has an f16 factor; a six-bit scale for each run, as 2 bytes of bit pairs and
+// 4 of nibbles; and each run's nibbles.
 
 fn decode(planes: vec4<u32>, run: u32) -> Quants {
-    if !EIGHT_RUNS {
-        let at = planes.x + run * 18u;
-        return coded_run(load16(at + 2u), load_half(at));
-    }
     let block = planes.x + run / 8u * 136u;
     let index = run % 8u;
     let header = load4(block);

@@ -1,4 +1,4 @@
-// What a quantized format tells the product loops. Each has:
+// What a quantized encoding tells the product loops. Each has:
 //
 //   BYTES    the size of 256 weights
 //   STRIDE   the room for them in shared memory, chosen against bank conflicts
@@ -15,7 +15,7 @@ struct Piece {
     u32 minimums;
 };
 
-struct Format {
+struct Decoder {
     // 256 weights start on a multiple of so many bytes.
     static constexpr int ALIGNMENT = 2;
     // Lane t has weights 8t to 8t + 7 of a run; if SPLIT, four from 4t and four from 16 + 4t.

@@ -1,0 +1,6 @@
+// An f16 scale and the nibbles.
+
+fn decode(planes: vec4<u32>, run: u32) -> Quants {
+    let at = planes.x + run * 18u;
+    return coded_run(load16(at + 2u), load_half(at));
+}
