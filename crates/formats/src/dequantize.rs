@@ -21,6 +21,7 @@ pub fn dequantize(encoding: Encoding, planes: [&[u8]; 3], out: &mut [f32]) {
             Encoding::Float(kind) => out[0] = float(kind, block),
             Encoding::Q8_0 => q8_0(block, out),
             Encoding::Q4_0 => q4_0(block, out),
+            Encoding::Q4_1 => q4_1(block, out),
             Encoding::Q5_0 => q5_0(block, out),
             Encoding::Q5_1 => q5_1(block, out),
             Encoding::Q2K => q2_k(block, out),
@@ -73,6 +74,13 @@ fn q4_0(block: &[u8], out: &mut [f32]) {
     let scale = half(block);
     for (index, weight) in out.iter_mut().enumerate() {
         *weight = scale * (f32::from(four_bits(&block[2..], index)) - 8.0);
+    }
+}
+
+fn q4_1(block: &[u8], out: &mut [f32]) {
+    let (scale, minimum) = (half(block), half(&block[2..]));
+    for (index, weight) in out.iter_mut().enumerate() {
+        *weight = scale * f32::from(four_bits(&block[4..], index)) + minimum;
     }
 }
 

@@ -47,6 +47,7 @@ encodings! {
     //           name            GGUF id   weights  bytes        factors              codebook
     Q8_0:        "Q8_0",         Some(8),  32,      [34, 0, 0],  scale(0),            None;
     Q4_0:        "Q4_0",         Some(2),  32,      [18, 0, 0],  scale(0),            None;
+    Q4_1:        "Q4_1",         Some(3),  32,      [20, 0, 0],  scale_and_bias(0),   None;
     Q5_0:        "Q5_0",         Some(6),  32,      [22, 0, 0],  scale(0),            None;
     Q5_1:        "Q5_1",         Some(7),  32,      [24, 0, 0],  scale_and_bias(0),   None;
     Q2K:         "Q2_K",         Some(10), 256,     [84, 0, 0],  scale_and_bias(80),  None;
@@ -68,7 +69,6 @@ pub(crate) const AFFINE_GROUPS: [u16; 3] = [32, 64, 128];
 
 /// GGUF's types that have no row, so that a refusal can name them.
 pub(crate) const OTHER_GGUF_TYPES: &[(u32, &str)] = &[
-    (3, "Q4_1"),
     (16, "IQ2_XXS"),
     (17, "IQ2_XS"),
     (18, "IQ3_XXS"),

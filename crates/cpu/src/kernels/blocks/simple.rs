@@ -9,6 +9,7 @@ pub fn find<T: PerDecoder>(encoding: Encoding) -> Option<T> {
     Some(match encoding {
         Encoding::Q8_0 => T::new::<Q8_0>(),
         Encoding::Q4_0 => T::new::<Q4_0>(),
+        Encoding::Q4_1 => T::new::<Q4_1>(),
         Encoding::Q5_0 => T::new::<Q5_0>(),
         Encoding::Q5_1 => T::new::<Q5_1>(),
         _ => return None,
@@ -59,6 +60,29 @@ impl Decoder for Q4_0 {
     #[inline(always)]
     unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
         let words = blocks.words::<N>(2);
+        unrolled!(for run in [0, 1] {
+            put(run, nibbles::<N>(words, run));
+        });
+    }
+}
+
+/// The scale, the offset as an `f16`, then nibbles as in Q4_0.
+struct Q4_1;
+
+impl Decoder for Q4_1 {
+    type Shape = Sizes<32, 32, 4, true>;
+    const BYTES: usize = 20;
+    const BYTEWISE: bool = true;
+
+    #[inline(always)]
+    unsafe fn header<N: Shuffles>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
+        let [scale, offset] = N::split_f16(blocks.words::<N>(0)[0]);
+        Header::plain(scale, offset)
+    }
+
+    #[inline(always)]
+    unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+        let words = blocks.words::<N>(4);
         unrolled!(for run in [0, 1] {
             put(run, nibbles::<N>(words, run));
         });

@@ -22,6 +22,17 @@ struct Q4_0 : Decoder {
     }
 };
 
+struct Q4_1 : Decoder {
+    static constexpr int BYTES = 160, STRIDE = 176, ALIGNMENT = 4;
+    static constexpr bool SPLIT = true, HAS_OFFSET = true;
+
+    static DEVICE Piece decode(const u8* bytes, int run) {
+        const u32* block = (const u32*)bytes + 5 * run;
+        u32 factors = block[0], word = block[1 + quarter()];
+        return {nibbles(word, 0), nibbles(word, 4), from_half(factors), from_half(factors >> 16)};
+    }
+};
+
 // Four bytes with each quant's fifth bit, then the nibbles. The product moves four bits to a byte each.
 DEVICE u32 five_bits(const u8* bytes, int half) {
     u32 fifths = ((const u16*)bytes)[half] >> 4 * quarter() & 15;
