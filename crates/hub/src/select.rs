@@ -23,8 +23,8 @@ const FOLDER_FILES: &[&str] = &[
 
 /// The quantizations that the engine reads, about four bits first: fewer bytes stream faster.
 const DEFAULT_QUANTS: &[&str] = &[
-    "Q4_K_M", "Q4_K_S", "Q4_K_XL", "MXFP4", "Q4_0", "IQ4_XS", "IQ4_NL", "Q5_K_M", "Q5_K_S", "Q5_0",
-    "Q5_1", "Q6_K", "Q8_0", "BF16", "F16", "F32",
+    "Q4_K_M", "Q4_K_S", "Q4_K_XL", "MXFP4", "Q4_0", "IQ4_XS", "IQ4_NL", "Q4_1", "Q5_K_M", "Q5_K_S",
+    "Q5_0", "Q5_1", "Q6_K", "Q8_0", "BF16", "F16", "F32",
 ];
 
 /// The encodings of a vision projector, the most wanted first.
