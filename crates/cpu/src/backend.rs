@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use spillway_formats::{Encoding, Float, Matrix};
 use spillway_ops::{
-    Attention, Backend, Convolution, Factor, GatedDelta, Manifest, MatrixId, MixtureId, Norm,
-    Operation, Operations, PrefetchTrial, Result, Rows, Selection, SequenceId, Shares, State,
+    Attention, Backend, Convolution, Factor, GatedDelta, MOST_PICKS, Manifest, MatrixId, MixtureId,
+    Norm, Operation, Operations, PrefetchTrial, Result, Rows, Selection, SequenceId, Shares, State,
     StateId,
 };
 use spillway_store::{ExpertId, Files, Index, Region, Store};
@@ -23,7 +23,8 @@ use crate::kernels::simd::Isa;
 use crate::memory::{Share, carve};
 use crate::pool::Pool;
 use crate::projection::project;
-use crate::routing::{MOST_PICKS, Routing, pick};
+use crate::router::pick;
+use crate::routing::Routing;
 use crate::sizes::{Place, Sizes};
 use crate::weights::Dense;
 use crate::{Cpu, rowwise};
@@ -185,8 +186,8 @@ impl<S: Isa> CpuBackend<S> {
 
     /// A token mixer changes the residual stream only a little, so for a decoded token the router,
     /// run before it, names most of the picks.
-    fn prefetch(&mut self, mixture: MixtureId, x: Rows, norm: Option<Norm>, router: MatrixId) {
-        let Experts { count, per_token, .. } = self.layers[mixture.0];
+    fn prefetch(&mut self, mixture: MixtureId, x: Rows, norm: Option<Norm>, matrix: MatrixId) {
+        let Experts { count, per_token, router, .. } = self.layers[mixture.0];
         self.trial.add_layer();
         self.commit_slots(mixture, count.min(x.count * per_token));
         if !self.store.prefetch_all_for(mixture.0, x.count * per_token) && self.trial.is_on() {
@@ -194,17 +195,18 @@ impl<S: Isa> CpuBackend<S> {
             let [normed, logits] = [x.width, count].map(|floats| carve(&mut workspace, floats));
             normed.copy_from_slice(&self.scratch.as_mut()[x.floats()]);
             norm.inspect(|&norm| self.dense.normalize(self.isa, normed, norm));
-            let router = self.dense.matrix(router);
-            project(self.isa, &mut self.pool, workspace, (logits, normed), router, || {});
+            let weights = self.dense.matrix(matrix);
+            project(self.isa, &mut self.pool, workspace, (logits, normed), weights, || {});
             let likely = &mut [0; MOST_PICKS][..per_token];
-            pick(logits, likely);
+            pick(&router, &self.dense, logits, likely, &mut [0.0; MOST_PICKS][..per_token]);
             self.store.prefetch_likeliest(mixture.0, likely);
         }
     }
 
     fn route(&mut self, mixture: MixtureId, logits: Rows) {
-        let Experts { count, per_token, normalize, .. } = self.layers[mixture.0];
-        self.routing.route(&self.scratch.as_mut()[logits.floats()], count, per_token, normalize);
+        let Experts { count, per_token, router, .. } = self.layers[mixture.0];
+        let logits = &self.scratch.as_mut()[logits.floats()];
+        self.routing.route(&router, &self.dense, logits, count, per_token);
         self.store.request(mixture.0, &self.routing.picks, per_token);
         self.routed = mixture;
     }

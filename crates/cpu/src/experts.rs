@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use spillway_ops::{Expert, ExpertBiases, Gating, Mixture, Result, VectorId};
+use spillway_ops::{Expert, ExpertBiases, Gating, Mixture, Result, Router, VectorId};
 use spillway_store::{Lease, Store};
 
 use crate::grid::{Grid, run};
@@ -29,8 +29,7 @@ pub struct Experts {
     shape: Expert,
     pub count: usize,
     pub per_token: usize,
-    pub normalize: bool,
-    scales: Option<VectorId>,
+    pub router: Router,
     gating: Gating,
     interleaved: bool,
     biases: Option<ExpertBiases>,
@@ -38,17 +37,10 @@ pub struct Experts {
 
 impl Experts {
     pub fn of(mixture: &Mixture) -> Self {
-        let Mixture {
-            experts_per_token: per_token,
-            normalize,
-            scales,
-            gating,
-            interleaved,
-            biases,
-            ..
-        } = *mixture;
+        let Mixture { experts_per_token: per_token, router, gating, interleaved, biases, .. } =
+            *mixture;
         let (shape, count) = (mixture.experts[0], mixture.experts.len());
-        Self { shape, count, per_token, normalize, scales, gating, interleaved, biases }
+        Self { shape, count, per_token, router, gating, interleaved, biases }
     }
 
     /// The workspace that `mix` or a prediction needs for any number of tokens, and for each token.
@@ -96,7 +88,7 @@ impl Experts {
         assert_eq!(store.remaining(), 0, "a cache with a slot can always make progress");
 
         let (outputs, per_token) = (&*layer.outputs, routing.per_token);
-        let scales = self.scales.map(|scales| dense.vector(scales));
+        let scales = self.router.expert_scales.map(|scales| dense.vector(scales));
         layer.pool.for_each_row(
             Grid::new(residual, hidden),
             per_token * hidden,

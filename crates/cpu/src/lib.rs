@@ -18,6 +18,7 @@ mod limits;
 mod memory;
 mod pool;
 mod projection;
+mod router;
 mod routing;
 mod rowwise;
 mod selection;

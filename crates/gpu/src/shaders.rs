@@ -3,7 +3,7 @@
 use spillway_ops::DeltaHeads;
 
 use crate::decoders::{Product, Weights};
-use crate::kernels::{self, attention, experts, product, rowwise};
+use crate::kernels::{self, attention, experts, product, router, rowwise};
 
 macro_rules! files {
     ($($name:literal),*) => { concat!($(include_str!(concat!("kernels/", $name, ".wgsl"))),*) };
@@ -128,7 +128,7 @@ impl Shader {
                 constants(&shape) + files!("reduce", "delta")
             }
             Convolve => threads + files!("convolution"),
-            Route | Combine => threads + files!("reduce", "experts"),
+            Route | Combine => threads + &router::constants() + files!("reduce", "experts"),
             Pulse => files!("pulse").into(),
             Receipt => files!("receipt").into(),
         };

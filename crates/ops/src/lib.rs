@@ -13,6 +13,7 @@ mod layers;
 mod manifest;
 mod operation;
 mod prefetch;
+mod router;
 mod rows;
 mod rowwise;
 mod state;
@@ -32,6 +33,7 @@ pub use manifest::{
 };
 pub use operation::{Factor, Operation};
 pub use prefetch::PrefetchTrial;
+pub use router::{Groups, MOST_GROUPS, Router, Score};
 pub use rows::Rows;
 pub use rowwise::{Activation, Rowwise};
 pub use state::{State, Window};

@@ -3,7 +3,7 @@
 use spillway_formats::{Encoding, Extent, Matrix};
 use spillway_store::Layout;
 
-use crate::State;
+use crate::{Router, State};
 
 /// The most experts in a mixture, and the most that a token picks.
 pub const MOST_EXPERTS: usize = 1024;
@@ -91,10 +91,7 @@ impl Transform {
 pub struct Mixture {
     pub experts: Vec<Expert>,
     pub experts_per_token: usize,
-    /// Whether the picked experts' probabilities are scaled to sum to one.
-    pub normalize: bool,
-    /// One float for each expert, which then multiplies its weight.
-    pub scales: Option<VectorId>,
+    pub router: Router,
     pub gating: Gating,
     /// Whether an expert's `gate` and `up` are the first and the second half of one matrix whose
     /// rows alternate: a row of the gate, a row of up, and so on.
@@ -103,13 +100,12 @@ pub struct Mixture {
 }
 
 impl Mixture {
-    /// Experts with nothing but matrices, and SiLU.
+    /// Experts with nothing but matrices and SiLU, under a softmax.
     pub fn plain(experts: Vec<Expert>, experts_per_token: usize, normalize: bool) -> Self {
         Self {
             experts,
             experts_per_token,
-            normalize,
-            scales: None,
+            router: Router::softmax(normalize),
             gating: Gating::Silu,
             interleaved: false,
             biases: None,

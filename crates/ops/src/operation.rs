@@ -40,9 +40,8 @@ pub enum Operation {
     /// Says that `mixture` is routed next, by `router` after any `norm`, from rows much like `x`. A
     /// back end may start reading the experts that it expects. This changes no result.
     Prefetch { mixture: MixtureId, x: Rows, norm: Option<Norm>, router: MatrixId },
-    /// Picks each token's experts by the softmax of `logits`. Router order is by falling logit, the
-    /// lower expert first in a tie; a NaN counts as lowest. The work between this and [`Self::Mix`]
-    /// overlaps with the reads of the missing experts.
+    /// Picks each token's experts from its `logits`, by the mixture's [`crate::Router`]. The work
+    /// between this and [`Self::Mix`] overlaps with the reads of the missing experts.
     Route { mixture: MixtureId, logits: Rows },
     /// `residual += scale * Σ weight * expert(x)` over the experts that [`Self::Route`] last picked.
     /// The sum runs in router order, so it does not depend on which read finished first.

@@ -1,11 +1,11 @@
 //! Routing, and the experts. They are read straight from the files, so that a fault in the store
 //! cannot hide in both sides of a comparison.
 
-use spillway_ops::{ExpertBiases, Mixture, MixtureId, Result, Rows, VectorId};
+use spillway_ops::{ExpertBiases, MixtureId, Result, Rows, VectorId};
 
 use crate::backend::Scalar;
 use crate::device::read_floats;
-use crate::math;
+use crate::{math, router};
 
 /// Each token's experts and their weights, in router order.
 pub struct Route {
@@ -16,11 +16,12 @@ pub struct Route {
 impl Scalar {
     pub(crate) fn pick_experts(&self, mixture: MixtureId, logits: Rows) -> Route {
         let layer = &self.manifest.mixtures[mixture.0];
-        let mut picks: Vec<_> =
-            (0..logits.count).map(|token| pick(layer, &self.row(logits, token))).collect();
-        if let Some(scales) = layer.scales {
-            picks.iter_mut().flatten().for_each(|pick| pick.1 *= self.vectors[scales.0][pick.0]);
-        }
+        assert_eq!(logits.width, layer.experts.len());
+        let pick = |token| {
+            let logits = self.row(logits, token);
+            router::pick(&layer.router, &self.vectors, &logits, layer.experts_per_token)
+        };
+        let picks = (0..logits.count).map(pick).collect();
         Route { mixture, picks }
     }
 
@@ -75,18 +76,4 @@ impl Scalar {
         }
         Ok(())
     }
-}
-
-fn pick(mixture: &Mixture, logits: &[f32]) -> Vec<(usize, f32)> {
-    assert_eq!(logits.len(), mixture.experts.len());
-    // `max` turns a NaN into minus infinity; adding zero makes the two zeros tie.
-    let logits: Vec<f64> =
-        logits.iter().map(|&logit| f64::from(logit).max(f64::NEG_INFINITY) + 0.0).collect();
-    let mut order: Vec<usize> = (0..logits.len()).collect();
-    order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-    order.truncate(mixture.experts_per_token);
-    let shares = math::softmax(&logits);
-    let picked: f64 = order.iter().map(|&expert| shares[expert]).sum();
-    let total = if mixture.normalize { picked } else { 1.0 };
-    order.into_iter().map(|expert| (expert, (shares[expert] / total) as f32)).collect()
 }

@@ -9,6 +9,7 @@ mod delta;
 mod device;
 mod experts;
 mod math;
+mod router;
 mod rowwise;
 mod selection;
 

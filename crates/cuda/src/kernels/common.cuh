@@ -40,6 +40,7 @@ DEVICE T sum_lanes(T value) {
 
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
+DEVICE float softplus(float x) { return fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x))); }
 DEVICE float gelu(float x) { return x * sigmoid(1.59576912f * fmaf(0.044715f * x * x, x, x)); }
 
 enum Activation : u32 { SIGMOID, SILU, GELU };

@@ -163,7 +163,7 @@ DEVICE void recur(const Delta& a) {
         query.store((float*)queries[member]), key.store((float*)keys[member]);
         values[member][threadIdx.x % 8 * 2] = pair.x, values[member][threadIdx.x % 8 * 2 + 1] = pair.y;
         if (threadIdx.x % 8 == 0) {
-            decays[member] = expf(rate * (fmaxf(step, 0.0f) + log1pf(expf(-fabsf(step)))));
+            decays[member] = expf(rate * softplus(step));
             strengths[member] = sigmoid(beta);
         }
         __syncthreads();

@@ -2,6 +2,7 @@
 // weight, and a row in each of the experts' buffers.
 #pragma once
 #include "elementwise.cuh"
+#include "router.cuh"
 
 constexpr int MOST_EXPERTS = 1024;
 // The most picks of a few tokens.
@@ -17,14 +18,13 @@ struct Route {
     // Each pick's weight and expert. A guess at the picks has neither.
     float* weights;
     u32* picks;
-    // If there are any, each expert's multiplies its weight.
-    const float* scales;
+    Router router;
     // In the host's memory: the picks, which it waits for, and each expert's slot or zero.
     volatile u32* mailbox;
     const volatile u64* slots;
     // With `slots`, which a lone token has, a job for each pick, which is empty if its expert is not on the card.
     Job* jobs;
-    u32 tokens, experts, per_token, normalize;
+    u32 tokens, experts, per_token, unused;
     // Unrelated work for the blocks after the tokens', which saves it a launch.
     Elementwise rider;
 };
@@ -32,7 +32,8 @@ struct Route {
 // A block for each token. An expert's rank is the number of those that come before it.
 EAGER_KERNEL(route, THREADS, 4, Route) {
     __shared__ u64 keys[MOST_EXPERTS], slots[MOST_EXPERTS];
-    __shared__ float logits[MOST_EXPERTS], picked[32];
+    // Logits if the router ranks those, and otherwise scores.
+    __shared__ float values[MOST_EXPERTS], picked[32];
     __shared__ u32 experts[32];
     const Route& a = arguments;
     if (a.slots && blockIdx.x == 0) fetch_slots(slots, a.slots, a.experts);
@@ -40,32 +41,35 @@ EAGER_KERNEL(route, THREADS, 4, Route) {
     if (blockIdx.x >= a.tokens) return change_floats(a.rider, blockIdx.x - a.tokens);
     u32 first_pick = blockIdx.x * a.per_token;
     for (u32 expert = threadIdx.x; expert < a.experts; expert += THREADS) {
-        // `fmaxf` turns a NaN into minus infinity; adding zero makes the two zeros tie.
-        logits[expert] = fmaxf(a.logits[(u64)blockIdx.x * a.experts + expert], lowest()) + 0.0f;
-        u32 bits = __float_as_uint(logits[expert]);
-        keys[expert] = (u64)(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~expert;
+        values[expert] = comparable(a.logits[(u64)blockIdx.x * a.experts + expert]);
+        keys[expert] = key_of(values[expert], expert);
     }
     __syncthreads();
+    const Router& router = a.router;
+    if (!router.ranks_logits) router.prioritize(values, keys, a.experts);
     for (u32 expert = threadIdx.x; expert < a.experts; expert += THREADS) {
         u64 key = keys[expert];
         u32 rank = 0;
 #pragma unroll 16
         for (u32 other = 0; other < a.experts; other++) rank += keys[other] > key;
         if (rank >= a.per_token) continue;
-        picked[rank] = logits[expert], experts[rank] = expert;
+        picked[rank] = values[expert], experts[rank] = expert;
         a.mailbox[first_pick + rank] = expert;
         if (a.slots) a.jobs[rank] = {slots[expert], rank, slots[expert] != 0};
     }
     __syncthreads();
     if (warp() > 0 || !a.weights) return;
-    float share = lane() < a.per_token ? __expf(picked[lane()] - picked[0]) : 0, total = share;
-    if (!a.normalize) {
+    float share = lane() >= a.per_token ? 0 : router.ranks_logits ? __expf(picked[lane()] - picked[0]) : picked[lane()];
+    float total = share;
+    if (router.ranks_logits && !router.normalize) {
         total = 0;
-        for (u32 expert = lane(); expert < a.experts; expert += 32) total += __expf(logits[expert] - picked[0]);
+        for (u32 expert = lane(); expert < a.experts; expert += 32) total += __expf(values[expert] - picked[0]);
     }
-    total = sum_lanes(total);
+    // The epsilon is lost in a sum of odds, which is at least one.
+    total = router.ranks_logits || router.normalize ? sum_lanes(total) + ROUTER_EPSILON : 1.0f;
     if (lane() >= a.per_token) return;
-    a.weights[first_pick + lane()] = __fdividef(share, total) * (a.scales ? a.scales[experts[lane()]] : 1.0f);
+    float own = router.expert_scales ? router.expert_scales[experts[lane()]] : 1.0f;
+    a.weights[first_pick + lane()] = __fdividef(share, total) * router.scale * own;
     a.picks[first_pick + lane()] = experts[lane()];
 }
 

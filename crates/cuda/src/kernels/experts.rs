@@ -1,7 +1,7 @@
 //! Launches routing, and the work of the picked experts.
 
 use bytemuck::{Pod, Zeroable, cast_slice};
-use spillway_ops::{Expert, ExpertBiases, Gating, Mixture, Products, Rows, VectorId};
+use spillway_ops::{Expert, ExpertBiases, Gating, Mixture, Products, Router, Rows};
 use spillway_scheduler::{Mailbox, Prediction};
 use spillway_store::PARTS;
 
@@ -9,7 +9,7 @@ use super::code::Kernel;
 use super::elementwise::Elementwise;
 use super::mirrors::{self, Change};
 use super::product::{Input, Jobs, Product, Quantize, Selection, Weights};
-use super::{FEW_TOKENS, Launcher, THREADS};
+use super::{FEW_TOKENS, Launcher, THREADS, router};
 use crate::driver::Address;
 use crate::footprint::expert_buffers;
 
@@ -33,8 +33,7 @@ pub struct Job {
 pub struct Shape {
     pub experts: usize,
     pub per_token: usize,
-    pub normalize: bool,
-    pub scales: Option<VectorId>,
+    pub router: Router,
     /// Of each part in a slot.
     pub offsets: [usize; PARTS],
     pub expert: Expert,
@@ -48,10 +47,9 @@ impl Shape {
         Self {
             experts: mixture.experts.len(),
             per_token: mixture.experts_per_token,
-            normalize: mixture.normalize,
+            router: mixture.router,
             offsets,
             expert: mixture.experts[0],
-            scales: mixture.scales,
             gating: mixture.gating,
             interleaved: mixture.interleaved,
             biases: mixture.biases,
@@ -77,14 +75,14 @@ pub struct RouteArguments {
     logits: Address,
     weights: Address,
     picks: Address,
-    scales: Address,
+    router: router::Arguments,
     mailbox: Address,
     slots: Address,
     jobs: Address,
     tokens: u32,
     experts: u32,
     per_token: u32,
-    normalize: u32,
+    unused: u32,
     rider: Elementwise,
 }
 
@@ -144,14 +142,14 @@ impl Launcher {
             logits: self.rows(logits),
             weights: self.memory.at(self.work.weights),
             picks: self.memory.at(self.work.picks),
-            scales: shape.scales.map_or(0, |scales| self.dense.vector(scales)),
+            router: router::Arguments::new(&shape.router, &self.dense),
             mailbox: self.experts.mail.expect(mailbox),
             slots: if logits.count == 1 { self.experts.table(mailbox.layer) } else { 0 },
             jobs: self.memory.at(self.work.jobs),
             tokens: logits.count as u32,
             experts: logits.width as u32,
             per_token: shape.per_token as u32,
-            normalize: shape.normalize.into(),
+            unused: 0,
             rider: swiglu
                 .map_or(Elementwise::zeroed(), |rows| self.elementwise(Change::Swiglu, rows)),
         };
@@ -170,9 +168,18 @@ impl Launcher {
         let product = Product::new(weights, Jobs::dense(1), input, logits);
         self.matvec([Some(product), None, None, None]);
         let (experts, per_token) = (weights.rows as u32, mailbox.picks as u32);
+        let router = &self.experts.shapes[mailbox.layer].router;
+        let router = router::Arguments::new(router, &self.dense);
         let mailbox = self.experts.mail.expect(mailbox);
-        let arguments =
-            RouteArguments { logits, mailbox, tokens: 1, experts, per_token, ..Zeroable::zeroed() };
+        let arguments = RouteArguments {
+            logits,
+            router,
+            mailbox,
+            tokens: 1,
+            experts,
+            per_token,
+            ..Zeroable::zeroed()
+        };
         self.launch(Kernel::Route, [1, 1, 1], &arguments);
         true
     }

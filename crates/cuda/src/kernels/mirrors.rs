@@ -24,6 +24,7 @@ enums! {
         Fill, Scale, Add, Multiply, Repeat, Activate, Copy, MergeStreams, AddToStreams, Softmax,
         Normalize, MatchStreams
     }
+    Score { Softmax, Sigmoid, SqrtSoftplus }
 }
 
 impl From<spillway_ops::Activation> for Activation {
@@ -32,6 +33,16 @@ impl From<spillway_ops::Activation> for Activation {
             spillway_ops::Activation::Sigmoid => Self::Sigmoid,
             spillway_ops::Activation::Silu => Self::Silu,
             spillway_ops::Activation::Gelu => Self::Gelu,
+        }
+    }
+}
+
+impl From<spillway_ops::Score> for Score {
+    fn from(score: spillway_ops::Score) -> Self {
+        match score {
+            spillway_ops::Score::Softmax => Self::Softmax,
+            spillway_ops::Score::Sigmoid => Self::Sigmoid,
+            spillway_ops::Score::SqrtSoftplus => Self::SqrtSoftplus,
         }
     }
 }
@@ -69,8 +80,8 @@ mod tests {
         let spelled = |(name, variants): &(&str, &[&str])| {
             format!("{name} : u32 {{ {} }};", variants.join(", ")).to_uppercase()
         };
-        let mut theirs = declarations("enum ");
-        theirs.iter_mut().for_each(|line| *line = line.replace('_', "").to_uppercase());
+        let plain = |line: &String| line.replace("class ", "").replace('_', "").to_uppercase();
+        let mut theirs = Vec::from_iter(declarations("enum ").iter().map(plain));
         theirs.sort();
         assert_eq!(theirs, Vec::from_iter(ENUMS.iter().map(spelled)));
     }
@@ -95,6 +106,7 @@ mod tests {
             ("THREADS", THREADS),
             ("WARPS", WARPS),
             ("MOST_EXPERTS", spillway_ops::MOST_EXPERTS),
+            ("MOST_GROUPS", spillway_ops::MOST_GROUPS),
             ("FEW_PICKS", FEW_TOKENS * spillway_ops::MOST_PICKS),
             ("SPAN", attention::SPAN),
             ("QUERY_ROWS", attention::QUERY_ROWS),
@@ -112,5 +124,7 @@ mod tests {
         ] {
             assert_eq!(evaluate(name, &theirs), ours, "{name}");
         }
+        let epsilon = format!("{:e}f;", spillway_ops::Router::EPSILON);
+        assert_eq!(declarations("constexpr float ROUTER_EPSILON = "), [epsilon]);
     }
 }

@@ -9,6 +9,7 @@ pub mod elementwise;
 pub mod experts;
 mod mirrors;
 pub mod product;
+mod router;
 mod rowwise;
 mod scratch_product;
 pub mod selection;

@@ -33,6 +33,13 @@ fn silu(x: f32) -> f32 {
     return x * sigmoid(x);
 }
 
+// A shader's logarithm is coarse near one, so small arguments take the series.
+fn softplus(x: f32) -> f32 {
+    let small = exp(-abs(x));
+    let series = small * fma(small, fma(small, fma(small, -0.25, 1.0 / 3.0), -0.5), 1.0);
+    return max(x, 0.0) + select(log(1.0 + small), series, small < 0.03);
+}
+
 fn gelu(x: f32) -> f32 {
     let near = clamp(x, -100.0, 100.0);
     return x * sigmoid(1.5957691 * near * fma(0.044715 * near, near, 1.0));

@@ -49,13 +49,6 @@ fn convolve(token: u32, channel: u32) -> f32 {
     return silu(sum);
 }
 
-// A shader's logarithm is coarse near one, so small arguments take the series.
-fn softplus(x: f32) -> f32 {
-    let small = exp(-abs(x));
-    let series = small * fma(small, fma(small, fma(small, -0.25, 1.0 / 3.0), -0.5), 1.0);
-    return max(x, 0.0) + select(log(1.0 + small), series, small < 0.03);
-}
-
 // A workgroup for each query, key or value head of each token. A head is at most 256 wide.
 @compute @workgroup_size(THREADS)
 fn prepare(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {

@@ -4,11 +4,11 @@ use std::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
 use spillway_formats::Matrix;
-use spillway_ops::{Expert, Gating, Mixture, Products, Rows};
+use spillway_ops::{Expert, Gating, MOST_EXPERTS, MOST_PICKS, Mixture, Products, Rows};
 use spillway_scheduler::{Mailbox, Prediction};
 use spillway_store::PARTS;
 
-use super::{NONE, THREADS};
+use super::{NONE, THREADS, router};
 use crate::decoders::{Decoder, Product, Weights};
 use crate::dense::PLANE_ALIGNMENT;
 use crate::footprint::Footprint;
@@ -59,12 +59,10 @@ pub struct Shape {
     pub expert: Expert,
     pub experts: usize,
     pub per_token: usize,
-    pub normalize: bool,
+    router: router::Arguments,
     pub gating: Gating,
     pub interleaved: bool,
-    /// Among the vectors.
-    pub scales: Option<u32>,
-    /// For gate, up and down.
+    /// Among the vectors: for gate, up and down.
     pub biases: [Option<u32>; 3],
     pub products: [Product; 3],
 }
@@ -99,10 +97,9 @@ impl Shape {
             expert,
             experts,
             per_token: mixture.experts_per_token,
-            normalize: mixture.normalize,
+            router: router::Arguments::new(&mixture.router, |id| vector(id, 1)),
             gating: mixture.gating,
             interleaved: mixture.interleaved,
-            scales: mixture.scales.map(|scales| vector(scales, 1)),
             biases: biases.map_or([None; 3], |biases| biases.map(Some)),
             products: projections(&expert).map(product),
         }
@@ -117,8 +114,7 @@ struct Arguments {
     per_token: u32,
     weights: u32,
     experts: u32,
-    normalize: u32,
-    scales: u32,
+    router: router::Arguments,
     table: u32,
     jobs: u32,
     gate: u32,
@@ -140,11 +136,10 @@ impl Launcher<'_> {
         swiglu: Option<[Rows; 2]>,
     ) {
         let layout = self.arena.layout;
-        assert!(shape.experts <= 1024 && shape.per_token <= shape.experts.min(32));
+        assert!(shape.experts <= MOST_EXPERTS && shape.per_token <= shape.experts.min(MOST_PICKS));
         let mut arguments = Arguments {
             experts: (layout.mail + self.footprint.mailboxes.place(mailbox).start) as u32,
-            normalize: u32::from(shape.normalize),
-            scales: shape.scales.unwrap_or(NONE),
+            router: shape.router,
             table: table.map_or(NONE, |table| table as u32),
             jobs: layout.jobs as u32,
             ..self.mixture_arguments(shape, logits, shape.experts)

@@ -10,9 +10,16 @@ struct Arguments {
     weights: u32,
     // `route`: where each pick's expert goes.
     experts: u32,
+    // The fields of `router.rs`. A vector may be NONE, and `groups` zero.
+    ranks_logits: u32,
+    score: u32,
+    selection_bias: u32,
+    groups: u32,
+    kept_groups: u32,
+    summed: u32,
     normalize: u32,
-    // If not NONE, a factor for each expert's weight.
-    scales: u32,
+    router_scale: f32,
+    expert_scales: u32,
     // If not NONE, a job for each of the layer's experts, from which each pick's job is made.
     table: u32,
     jobs: u32,
@@ -26,11 +33,73 @@ struct Arguments {
 }
 var<immediate> arguments: Arguments;
 
-var<workgroup> keys: array<i32, 1024>;
-var<workgroup> order: array<u32, 32>;
+var<workgroup> keys: array<i32, MOST_EXPERTS>;
+var<workgroup> group_keys: array<i32, MOST_GROUPS>;
+var<workgroup> order: array<u32, MOST_PICKS>;
+
+fn odds(logit: f32, top: f32) -> f32 {
+    return exp(max(logit - top, -200.0));
+}
 
 fn share(expert: u32) -> f32 {
-    return exp(max(float_of(keys[expert]) - float_of(keys[order[0]]), -200.0));
+    return odds(float_of(keys[expert]), float_of(keys[order[0]]));
+}
+
+// The highest of the logits in `keys`, and the sum of their odds.
+fn softmax_terms(thread: u32) -> vec2<f32> {
+    var top = LOWEST_KEY;
+    for (var expert = 0u; expert < arguments.width; expert++) {
+        top = max(top, keys[expert]);
+    }
+    var sum = 0.0;
+    for (var expert = thread; expert < arguments.width; expert += THREADS) {
+        sum += odds(float_of(keys[expert]), float_of(top));
+    }
+    return vec2(float_of(top), workgroup_sum(thread, sum));
+}
+
+fn score_of(token: u32, expert: u32, softmax: vec2<f32>) -> f32 {
+    let logit = float_of(key_of(arena[arguments.rows + token * arguments.width + expert]));
+    switch arguments.score {
+        case SCORE_SOFTMAX: { return odds(logit, softmax.x) / softmax.y; }
+        case SCORE_SIGMOID: { return sigmoid(logit); }
+        case SCORE_SQRT_SOFTPLUS, default: { return sqrt(softplus(logit)); }
+    }
+}
+
+// Puts the experts' priorities in `keys`.
+fn prioritize(token: u32, thread: u32, softmax: vec2<f32>) {
+    for (var expert = thread; expert < arguments.width; expert += THREADS) {
+        var priority = score_of(token, expert, softmax);
+        if arguments.selection_bias != NONE {
+            priority += vectors[arguments.selection_bias + expert];
+        }
+        keys[expert] = key_of(priority);
+    }
+    workgroupBarrier();
+    if arguments.groups == 0u {
+        return;
+    }
+    let size = arguments.width / arguments.groups;
+    if thread < arguments.groups {
+        var best = vec2(LOWEST_KEY);
+        for (var expert = thread * size; expert < (thread + 1u) * size; expert++) {
+            best = vec2(max(best.x, keys[expert]), max(best.y, min(best.x, keys[expert])));
+        }
+        group_keys[thread] = key_of(float_of(best.x) + select(0.0, float_of(best.y), arguments.summed == 2u));
+    }
+    workgroupBarrier();
+    for (var expert = thread; expert < arguments.width; expert += THREADS) {
+        let group = expert / size;
+        var rank = 0u;
+        for (var other = 0u; other < arguments.groups; other++) {
+            rank += u32(group_keys[other] > group_keys[group] - i32(other < group));
+        }
+        if rank >= arguments.kept_groups {
+            keys[expert] = LOWEST_KEY;
+        }
+    }
+    workgroupBarrier();
 }
 
 // A workgroup for each token. An expert's rank is the number of experts that beat it.
@@ -51,6 +120,13 @@ fn route(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_inde
         keys[expert] = select(LOWEST_KEY, key_of(logit), expert < experts);
     }
     workgroupBarrier();
+    var softmax = vec2(0.0);
+    if arguments.ranks_logits == 0u {
+        if arguments.score == SCORE_SOFTMAX {
+            softmax = softmax_terms(thread);
+        }
+        prioritize(group.y, thread, softmax);
+    }
     for (var expert = thread; expert < experts; expert += THREADS) {
         let key = keys[expert];
         var rank = 0u;
@@ -75,22 +151,26 @@ fn route(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_inde
             control[arguments.jobs + first_pick * JOB_WORDS + index] = value;
         }
     }
-    var shares = 0.0;
-    if arguments.normalize == 0u {
-        for (var expert = thread; expert < experts; expert += THREADS) {
-            shares += share(expert);
-        }
-    } else if thread < arguments.per_token {
-        shares = share(order[thread]);
+    let expert = order[min(thread, arguments.per_token - 1u)];
+    var weight = share(expert);
+    if arguments.ranks_logits == 0u {
+        weight = score_of(group.y, expert, softmax);
     }
-    let total = workgroup_sum(thread, shares);
+    var addend = select(0.0, weight, thread < arguments.per_token);
+    if arguments.ranks_logits != 0u && arguments.normalize == 0u {
+        addend = 0.0;
+        for (var other = thread; other < experts; other += THREADS) {
+            addend += share(other);
+        }
+    }
+    // The epsilon is lost in a sum of odds, which is at least one.
+    let total = workgroup_sum(thread, addend) + ROUTER_EPSILON;
     if thread >= arguments.per_token {
         return;
     }
-    let expert = order[thread];
-    var weight = share(expert) / total;
-    if arguments.scales != NONE {
-        weight *= vectors[arguments.scales + expert];
+    weight = weight / select(1.0, total, arguments.ranks_logits != 0u || arguments.normalize != 0u) * arguments.router_scale;
+    if arguments.expert_scales != NONE {
+        weight *= vectors[arguments.expert_scales + expert];
     }
     control[arguments.experts + first_pick + thread] = expert;
     control[arguments.weights + first_pick + thread] = bitcast<u32>(weight);

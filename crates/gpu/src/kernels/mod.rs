@@ -9,6 +9,7 @@ mod elementwise;
 pub mod experts;
 pub mod product;
 mod routed;
+pub mod router;
 pub mod rowwise;
 mod selection;
 

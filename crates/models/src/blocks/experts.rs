@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use spillway_formats::{Encoding, Error, Matrix, Result};
 use spillway_ops::{
-    Expert, ExpertBiases, Factor, Gating, Mixture, MixtureId, Norm, Operation, Rows, Transform,
+    Expert, ExpertBiases, Factor, Gating, MOST_EXPERTS, MOST_PICKS, Mixture, MixtureId, Norm,
+    Operation, Router, Rows, Transform,
 };
 
 use super::Projection;
@@ -12,9 +13,6 @@ use crate::loader::Loader;
 use crate::settings::Setting::{Flag, Null, Number, Text};
 use crate::settings::{MAXIMUM_WIDTH, Name, Settings};
 use crate::step::Step;
-
-const MAXIMUM_EXPERTS: usize = 1024;
-const MAXIMUM_EXPERTS_PER_TOKEN: usize = 32;
 
 // The families' spellings; among them those of transformers 4 and 5, and of mlx-lm.
 const ROUTER: [Name; 5] = [
@@ -106,11 +104,10 @@ impl ExpertsConfig {
         )?;
 
         let experts = [Name("num_experts", "expert_count"), Name("num_local_experts", "")];
-        let experts = settings.count(settings.first_of(&experts), 1..=MAXIMUM_EXPERTS)?;
+        let experts = settings.count(settings.first_of(&experts), 1..=MOST_EXPERTS)?;
         Ok(Self {
             experts,
-            experts_per_token: settings
-                .count(picked, 1..=experts.min(MAXIMUM_EXPERTS_PER_TOKEN))?,
+            experts_per_token: settings.count(picked, 1..=experts.min(MOST_PICKS))?,
             inner_width: settings.count(inner_width, 1..=MAXIMUM_WIDTH)?,
             normalize,
             gating: Gating::Silu,
@@ -121,7 +118,7 @@ impl ExpertsConfig {
 
     pub fn load(self, loader: &mut Loader, shared: Option<SharedExpert>) -> Result<Experts> {
         let Self { experts_per_token, normalize, gating, .. } = self;
-        let router = loader.projection(loader.first_of(&ROUTER), self.experts, loader.width)?;
+        let projection = loader.projection(loader.first_of(&ROUTER), self.experts, loader.width)?;
         let fused = STACKED_GATE_AND_UP.iter().any(|&name| loader.has(name));
         let interleaved = fused && self.fused_rows_alternate;
         if interleaved && !loader.is_gguf() {
@@ -133,10 +130,10 @@ impl ExpertsConfig {
             self.stacked(loader, fused)?
         };
         let scales = self.scales.map(|name| loader.vector(name, &[self.experts], Transform::None));
-        let (scales, biases) = (scales.transpose()?, self.biases(loader, interleaved)?);
-        let mixture =
-            Mixture { experts, experts_per_token, normalize, scales, gating, interleaved, biases };
-        Ok(Experts { router, mixture: loader.mixture(mixture), shared })
+        let (expert_scales, biases) = (scales.transpose()?, self.biases(loader, interleaved)?);
+        let router = Router { expert_scales, ..Router::softmax(normalize) };
+        let mixture = Mixture { experts, experts_per_token, router, gating, interleaved, biases };
+        Ok(Experts { router: projection, mixture: loader.mixture(mixture), shared })
     }
 
     /// transformers keeps such experts with a column for each output, unless they are MXFP4.

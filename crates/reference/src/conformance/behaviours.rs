@@ -5,7 +5,8 @@ use std::ops::Range;
 use spillway_formats::Encoding::{self, Affine, Q4_0, Q4K, Q5_1, Q5K, Q6K, Q8_0};
 use spillway_formats::Float;
 use spillway_ops::{
-    DeltaHeads, Error, Gating, HeadPairing, MixtureId, Operation, Rotation, SequenceId, StateId,
+    DeltaHeads, Error, Gating, Groups, HeadPairing, MixtureId, Operation, Rotation, Router, Score,
+    SequenceId, StateId,
 };
 
 use super::rig::{self, Subject, assert_identical};
@@ -34,8 +35,9 @@ pub(super) const MIXTURE: MixtureShape = MixtureShape {
     width: 96,
     hidden: 32,
     encodings: [BF16; 3],
-    normalize: true,
-    scaled: false,
+    router: Router::softmax(true),
+    selection_bias: false,
+    expert_scales: false,
     gating: Gating::Silu,
     interleaved: false,
     biased: false,
@@ -156,7 +158,7 @@ fn mixtures() -> Scene {
     let mut scene = Scene::new(7);
     let affine = |bits, group| Affine { bits, group, float: Float::Bf16 };
     scene.mixture(70, MIXTURE);
-    let shape = MixtureShape { experts: 33, picks: 8, normalize: false, ..MIXTURE };
+    let shape = MixtureShape { experts: 33, picks: 8, router: Router::softmax(false), ..MIXTURE };
     scene.mixture(40, MixtureShape { encodings: [Q8_0, Q4_0, Q5_1], ..shape });
     let shape = MixtureShape { experts: 5, picks: 2, width: 256, hidden: 256, ..MIXTURE };
     scene.mixture(23, MixtureShape { encodings: [Q4K, Q5K, Q6K], ..shape });
@@ -192,8 +194,10 @@ pub fn mixtures_do_not_depend_on_the_slots_or_on_what_is_cached(subject: &Subjec
 
 pub fn ties_and_nan_logits_follow_router_order(subject: &Subject) {
     let mut scene = Scene::new(8);
-    for normalize in [true, false] {
-        let logits = &mut scene.mixture(23, MixtureShape { normalize, ..MIXTURE }).operands[2];
+    let groups = Some(Groups { count: 4, kept: 2, summed: 1 });
+    let sigmoid = Router { score: Score::Sigmoid, groups, ..Router::softmax(true) };
+    for router in [Router::softmax(true), Router::softmax(false), sigmoid] {
+        let logits = &mut scene.mixture(23, MixtureShape { router, ..MIXTURE }).operands[2];
         for (index, logit) in logits.iter_mut().enumerate() {
             // Rounding makes ties, and both zeros.
             *logit = if index % 5 == 0 { f32::NAN.copysign(*logit) } else { logit.round() };

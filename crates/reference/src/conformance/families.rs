@@ -1,7 +1,7 @@
 //! The tests of what only some families use.
 
 use spillway_formats::Encoding::{Q4_0, Q5_1, Q8_0};
-use spillway_ops::Gating;
+use spillway_ops::{Gating, Groups, MOST_EXPERTS, MOST_GROUPS, Router, Score};
 
 use super::behaviours::{ATTENTION, MIXTURE};
 use super::rig::Subject;
@@ -67,11 +67,33 @@ pub fn other_kinds_of_experts_match_the_reference_in_any_pieces(subject: &Subjec
     let mut scene = Scene::new(26);
     let shape = MixtureShape { experts: 5, hidden: 96, ..MIXTURE };
     let encodings = [Q8_0, Q4_0, Q5_1];
-    scene.mixture(23, MixtureShape { gating: Gating::Gelu, scaled: true, encodings, ..shape });
+    scene.mixture(
+        23,
+        MixtureShape { gating: Gating::Gelu, expert_scales: true, encodings, ..shape },
+    );
     let shape =
         MixtureShape { gating: Gating::Clamped { slope: 1.7, limit: 1.5 }, biased: true, ..shape };
     scene.mixture(23, shape);
     scene.mixture(23, MixtureShape { interleaved: true, ..shape });
     scene.mixture(23, MixtureShape { interleaved: true, encodings: [Q8_0; 3], ..shape });
+    subject.check(&scene);
+}
+
+pub fn other_routers_match_the_reference_in_any_pieces(subject: &Subject) {
+    let mut scene = Scene::new(27);
+    let groups = |count, kept, summed| Some(Groups { count, kept, summed });
+    for (experts, score, selection_bias, groups, normalize) in [
+        (24, Score::Sigmoid, true, groups(6, 2, 2), true),
+        (12, Score::Sigmoid, false, None, false),
+        (20, Score::SqrtSoftplus, true, None, true),
+        (12, Score::Softmax, true, None, true),
+        (36, Score::Softmax, false, groups(3, 1, 1), false),
+        (MOST_EXPERTS, Score::Sigmoid, true, groups(MOST_GROUPS, 3, 2), true),
+    ] {
+        let router = Router { score, groups, scale: 2.5, ..Router::softmax(normalize) };
+        let shape =
+            MixtureShape { experts, picks: 5, width: 32, router, selection_bias, ..MIXTURE };
+        scene.mixture(if experts == MOST_EXPERTS { 3 } else { 19 }, shape);
+    }
     subject.check(&scene);
 }

@@ -53,6 +53,7 @@ macro_rules! conformance_tests {
             sparse_attention_matches_the_reference_in_any_pieces
             convolutions_match_the_reference_in_any_pieces
             other_kinds_of_experts_match_the_reference_in_any_pieces
+            other_routers_match_the_reference_in_any_pieces
             mixtures_do_not_depend_on_the_slots_or_on_what_is_cached
             ties_and_nan_logits_follow_router_order
             logits_that_are_all_nan_spoil_only_their_token

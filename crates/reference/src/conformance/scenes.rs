@@ -2,8 +2,8 @@
 
 use spillway_formats::{Encoding, Float};
 use spillway_ops::{
-    Backend, ExpertBiases, Factor, Gating, Mixture, Operation, Result, Rows, Rowwise, SequenceId,
-    Transform,
+    Backend, ExpertBiases, Factor, Gating, Mixture, Operation, Result, Router, Rows, Rowwise,
+    SequenceId, Transform,
 };
 
 use super::Weights;
@@ -53,8 +53,10 @@ pub struct MixtureShape {
     pub width: usize,
     pub hidden: usize,
     pub encodings: [Encoding; 3],
-    pub normalize: bool,
-    pub scaled: bool,
+    /// Without its vectors, which the next two ask for.
+    pub router: Router,
+    pub selection_bias: bool,
+    pub expert_scales: bool,
     pub gating: Gating,
     pub interleaved: bool,
     pub biased: bool,
@@ -123,11 +125,16 @@ impl Scene {
             let up = if interleaved { gate } else { vector(experts * hidden) };
             ExpertBiases { gate, up, down: vector(experts * width) }
         });
+        let router = Router {
+            expert_scales: shape.expert_scales.then(|| vector(experts)),
+            selection_bias: (shape.selection_bias)
+                .then(|| self.weights.vector(experts / 4, 4, Transform::None)),
+            ..shape.router
+        };
         let mixture = Mixture {
-            scales: shape.scaled.then(|| vector(experts)),
             experts: (0..experts).map(|_| self.weights.expert(width, hidden, encodings)).collect(),
             experts_per_token: picks,
-            normalize: shape.normalize,
+            router,
             gating: shape.gating,
             interleaved,
             biases,
