@@ -56,6 +56,8 @@ pub struct Loader<'a> {
     pub has_biases: bool,
     /// Whether the settings may cap the logits.
     pub has_logit_cap: bool,
+    /// Whether the settings may give some layers an MLP in place of experts.
+    pub has_dense_layers: bool,
     root: &'static str,
     /// What names are relative to: the root, or a layer.
     prefix: String,
@@ -79,6 +81,7 @@ impl<'a> Loader<'a> {
             epsilon: settings.positive(EPSILON, 1e-6)?,
             has_biases: false,
             has_logit_cap: false,
+            has_dense_layers: false,
             image_tokens: 0,
             root,
             prefix: root.to_owned(),

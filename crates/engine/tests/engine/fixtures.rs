@@ -13,8 +13,11 @@ pub const PLAIN: &str = "qwen3/hf";
 pub const OTHERS: [&str; 4] =
     ["granite/mlx-4bit", "gemma4/f16.gguf", "gpt-oss/hf", "qwen4/f16.gguf"];
 
+/// Its first layer is dense, and so are three between those with experts.
+const PARTLY_DENSE: &str = "qwen3/hf-dense";
+
 pub fn every_family() -> impl Iterator<Item = Model> {
-    [HYBRID, PLAIN].into_iter().chain(OTHERS).map(open)
+    [HYBRID, PLAIN, PARTLY_DENSE].into_iter().chain(OTHERS).map(open)
 }
 
 pub fn path(name: &str) -> PathBuf {

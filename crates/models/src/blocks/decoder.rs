@@ -102,6 +102,11 @@ impl Decoder {
         if !loader.has_logit_cap {
             settings.refuse("a cap on the logits", LOGIT_CAP, &[Null, Number(0.0)])?;
         }
+        if !loader.has_dense_layers {
+            let (dense, none) = ("layers without experts", [Null, Number(0.0)]);
+            settings.refuse(dense, Name("mlp_only_layers", "leading_dense_block_count"), &none)?;
+            settings.refuse(dense, Name("decoder_sparse_step", ""), &[Number(1.0)])?;
+        }
         let context = Name("max_position_embeddings", "context_length");
         let maximum_context = settings.count(context, 1..=MAXIMUM_CONTEXT)?;
 
@@ -176,7 +181,7 @@ impl Decoder {
         self.write_angles(step);
         for (index, layer) in self.layers.iter().enumerate() {
             step.scope(|step| layer.mix_tokens(step, x));
-            step.scope(|step| layer.add_experts(step, x));
+            step.scope(|step| layer.feed_forward(step, x));
             step.ops.check()?;
             if after_layer(index + 1).is_break() {
                 return Ok(ControlFlow::Break(()));

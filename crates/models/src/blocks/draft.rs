@@ -99,7 +99,7 @@ impl DraftHead {
     /// Replaces one row of the residual stream, from whichever layers end in `source`, with its own.
     pub fn guess(&self, step: &mut Step, x: Rows, source: &Output) {
         self.attend(step, x, source);
-        step.scope(|step| self.layer.add_experts(step, x));
+        step.scope(|step| self.layer.feed_forward(step, x));
     }
 
     fn attend(&self, step: &mut Step, x: Rows, source: &Output) {

@@ -6,21 +6,21 @@ use std::ops::Range;
 use spillway_formats::Result;
 use spillway_ops::{Norm, Rows};
 
-use super::{Attention, Experts, GatedDelta};
+use super::{Attention, Experts, GatedDelta, Mlp};
 use crate::loader::Loader;
 use crate::settings::Name;
 use crate::step::Step;
 
 pub const MIXER_NORM: Name = Name("input_layernorm.weight", "attn_norm.weight");
-pub const EXPERTS_NORM: Name = Name("post_attention_layernorm.weight", "ffn_norm.weight");
+pub const FEED_FORWARD_NORM: Name = Name("post_attention_layernorm.weight", "ffn_norm.weight");
 /// The same, as llama.cpp names it in some families.
-pub const POST_MIXER_NORM: Name = Name(EXPERTS_NORM.0, "post_attention_norm.weight");
+pub const POST_MIXER_NORM: Name = Name(FEED_FORWARD_NORM.0, "post_attention_norm.weight");
 
-/// A layer changes the residual stream `x` of a whole pass, in two steps.
+/// A layer is a token mixer and a feed-forward. Each changes the residual stream `x` of a whole pass.
 pub trait Layer: Debug + Send + Sync {
     fn mix_tokens(&self, step: &mut Step, x: Rows);
 
-    fn add_experts(&self, step: &mut Step, x: Rows);
+    fn feed_forward(&self, step: &mut Step, x: Rows);
 
     /// Adds the pass's first so many tentative tokens to the layer's recurrent state.
     fn accept(&self, _: &mut Step, _tokens: usize) {}
@@ -48,13 +48,20 @@ impl Mixer {
     }
 }
 
-/// `x += scale * mixer(norm(x))`, then `x += scale * experts(norm(x))`.
+/// What works on each token by itself.
+#[derive(Debug)]
+pub enum FeedForward {
+    Dense(Mlp),
+    Routed(Experts),
+}
+
+/// `x += scale * mixer(norm(x))`, then `x += scale * feed_forward(norm(x))`.
 #[derive(Debug)]
 pub struct PreNorm {
     mixer_norm: Norm,
     mixer: Mixer,
-    experts_norm: Norm,
-    experts: Experts,
+    feed_forward_norm: Norm,
+    feed_forward: FeedForward,
     scale: f32,
 }
 
@@ -62,12 +69,12 @@ impl PreNorm {
     pub fn load(
         loader: &mut Loader,
         mixer: Mixer,
-        experts_norm: Name,
-        experts: Experts,
+        feed_forward_norm: Name,
+        feed_forward: FeedForward,
     ) -> Result<Self> {
         let mixer_norm = loader.norm(MIXER_NORM, loader.width)?;
-        let experts_norm = loader.norm(experts_norm, loader.width)?;
-        Ok(Self { mixer_norm, mixer, experts_norm, experts, scale: 1.0 })
+        let feed_forward_norm = loader.norm(feed_forward_norm, loader.width)?;
+        Ok(Self { mixer_norm, mixer, feed_forward_norm, feed_forward, scale: 1.0 })
     }
 
     pub fn scaled(self, scale: f32) -> Self {
@@ -77,7 +84,9 @@ impl PreNorm {
 
 impl Layer for PreNorm {
     fn mix_tokens(&self, step: &mut Step, x: Rows) {
-        self.experts.prefetch(step, x, Some(self.experts_norm));
+        if let FeedForward::Routed(experts) = &self.feed_forward {
+            experts.prefetch(step, x, Some(self.feed_forward_norm));
+        }
         step.for_each_block(|step, block| {
             let x = x.slice(block.clone());
             let normed = step.rms_norm(x, self.mixer_norm);
@@ -86,17 +95,24 @@ impl Layer for PreNorm {
         });
     }
 
-    fn add_experts(&self, step: &mut Step, x: Rows) {
-        let normed = step.rows(x.count, x.width);
-        self.experts.route(step, |step, block| {
-            step.rms_norm_into(
-                normed.slice(block.clone()),
-                x.slice(block.clone()),
-                self.experts_norm,
-            );
-            normed.slice(block)
-        });
-        self.experts.add_to(step, x, normed, self.scale);
+    fn feed_forward(&self, step: &mut Step, x: Rows) {
+        let norm = self.feed_forward_norm;
+        match &self.feed_forward {
+            FeedForward::Dense(mlp) => step.for_each_block(|step, block| {
+                let x = x.slice(block);
+                let normed = step.rms_norm(x, norm);
+                let y = mlp.forward(step, normed);
+                step.ops.add_scaled(x, y, self.scale);
+            }),
+            FeedForward::Routed(experts) => {
+                let normed = step.rows(x.count, x.width);
+                experts.route(step, |step, block| {
+                    step.rms_norm_into(normed.slice(block.clone()), x.slice(block.clone()), norm);
+                    normed.slice(block)
+                });
+                experts.add_to(step, x, normed, self.scale);
+            }
+        }
     }
 
     fn accept(&self, step: &mut Step, tokens: usize) {

@@ -4,10 +4,12 @@
 mod attention;
 mod decoder;
 mod draft;
+mod expert_tensors;
 mod experts;
 mod gated_delta;
 mod indexer;
 mod layer;
+mod mlp;
 mod ngrams;
 mod recurrence;
 mod rotary;
@@ -18,10 +20,14 @@ use spillway_ops::{MatrixId, VectorId};
 pub use attention::{Attention, AttentionConfig, KEY_NORM, KEYS, VALUES};
 pub use decoder::{Decoder, FINAL_NORM, Output, layer_count};
 pub use draft::DraftHead;
-pub use experts::{Experts, ExpertsConfig, SharedExpert};
+pub use expert_tensors::ExpertTensors;
+pub use experts::{EXPERTS_PER_TOKEN, ExpertNames, Experts, ExpertsConfig, SharedExpert};
 pub use gated_delta::{CONVOLUTION, DeltaConfig, GatedDelta};
 pub use indexer::IndexerConfig;
-pub use layer::{EXPERTS_NORM, Layer, MIXER_NORM, Mixer, POST_MIXER_NORM, PreNorm};
+pub use layer::{
+    FEED_FORWARD_NORM, FeedForward, Layer, MIXER_NORM, Mixer, POST_MIXER_NORM, PreNorm,
+};
+pub use mlp::{MLP, Mlp};
 pub use ngrams::{NgramBlock, Ngrams};
 pub use rotary::{Rotary, refuse_scaling};
 pub use streams::{Connection, StreamsConfig};

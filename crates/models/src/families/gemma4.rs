@@ -6,13 +6,28 @@ use spillway_ops::{Activation, Gating, Norm, Rows, Rowwise, Transform, VectorId}
 
 use super::sliding_layers;
 use crate::blocks::{
-    Attention, AttentionConfig, Decoder, Experts, ExpertsConfig, KEY_NORM, KEYS, Layer, MIXER_NORM,
-    POST_MIXER_NORM, Projection, Rotary, VALUES, refuse_scaling,
+    Attention, AttentionConfig, Decoder, ExpertNames, ExpertTensors, Experts, ExpertsConfig,
+    KEY_NORM, KEYS, Layer, MIXER_NORM, MLP, Mlp, POST_MIXER_NORM, Rotary, VALUES, refuse_scaling,
 };
 use crate::loader::Loader;
 use crate::settings::Setting::{Flag, Null, Number, Text};
 use crate::settings::{MAXIMUM_WIDTH, Name, Settings};
 use crate::step::Step;
+
+const EXPERTS: ExpertNames = ExpertNames {
+    inner_width: Name("moe_intermediate_size", "expert_feed_forward_length"),
+    per_token: Name("top_k_experts", "expert_used_count"),
+    routers: &["router.proj.weight"],
+    tensors: &[
+        ExpertTensors::Fused(["experts.gate_up_proj", "experts.down_proj"]),
+        ExpertTensors::Apart([
+            "experts.switch_glu.gate_proj.weight",
+            "experts.switch_glu.up_proj.weight",
+            "experts.switch_glu.down_proj.weight",
+        ]),
+    ],
+    scales: Some(Name("router.per_expert_scale", "ffn_down_exps.scale")),
+};
 
 pub fn load(loader: &mut Loader) -> Result<Decoder> {
     let settings = loader.settings;
@@ -55,12 +70,8 @@ pub fn load(loader: &mut Loader) -> Result<Decoder> {
         proportional(loader, global.head_width, global_base)?,
     ];
 
-    let expert_width = Name("moe_intermediate_size", "expert_feed_forward_length");
-    let picked = Name("top_k_experts", "expert_used_count");
-    let experts = ExpertsConfig {
-        gating: Gating::Gelu,
-        ..ExpertsConfig::read_with(&settings, [expert_width, picked], true)?
-    };
+    let experts =
+        ExpertsConfig { gating: Gating::Gelu, ..ExpertsConfig::read(&settings, &EXPERTS, true)? };
     let dense_width =
         settings.count(Name("intermediate_size", "feed_forward_length"), 1..=MAXIMUM_WIDTH)?;
 
@@ -146,8 +157,7 @@ struct GemmaLayer {
     attention_norms: [Norm; 2],
     dense_norms: [Norm; 2],
     experts_norms: [Norm; 2],
-    /// Gate, up and down.
-    dense: [Projection; 3],
+    dense: Mlp,
     router_norm: Norm,
     experts: Experts,
     sum_norm: Norm,
@@ -176,28 +186,8 @@ impl GemmaLayer {
             ],
             router_norm: norm(Name("router.scale", "ffn_gate_inp.scale"))?,
             sum_norm: norm(Name("post_feedforward_layernorm.weight", "post_ffw_norm.weight"))?,
-            dense: [
-                loader.projection(
-                    Name("mlp.gate_proj.weight", "ffn_gate.weight"),
-                    dense_width,
-                    width,
-                )?,
-                loader.projection(
-                    Name("mlp.up_proj.weight", "ffn_up.weight"),
-                    dense_width,
-                    width,
-                )?,
-                loader.projection(
-                    Name("mlp.down_proj.weight", "ffn_down.weight"),
-                    width,
-                    dense_width,
-                )?,
-            ],
-            experts: ExpertsConfig {
-                scales: Some(Name("router.per_expert_scale", "ffn_down_exps.scale")),
-                ..experts
-            }
-            .load(loader, None)?,
+            dense: Mlp::load(loader, MLP, dense_width, Activation::Gelu)?,
+            experts: experts.load(loader, None)?,
             scale: loader.vector(
                 Name("layer_scalar", "layer_output_scale.weight"),
                 &[1],
@@ -219,7 +209,7 @@ impl Layer for GemmaLayer {
         });
     }
 
-    fn add_experts(&self, step: &mut Step, x: Rows) {
+    fn feed_forward(&self, step: &mut Step, x: Rows) {
         self.experts.route(step, |step, block| {
             let normed = step.rms_norm(x.slice(block), self.router_norm);
             step.ops.rowwise(normed, Rowwise::Scale((x.width as f32).sqrt().recip()));
@@ -229,11 +219,7 @@ impl Layer for GemmaLayer {
         let [sum, normed, routed] = [(); 3].map(|()| step.rows(x.count, x.width));
         step.for_each_block(|step, block| {
             let normed = step.rms_norm(x.slice(block.clone()), self.dense_norms[0]);
-            let [gate, up] =
-                [self.dense[0], self.dense[1]].map(|projection| step.project(normed, projection));
-            step.ops.rowwise(gate, Rowwise::Activate { activation: Activation::Gelu, scale: 1.0 });
-            step.ops.rowwise(gate, Rowwise::Multiply(up));
-            let down = step.project(gate, self.dense[2]);
+            let down = self.dense.forward(step, normed);
             step.rms_norm_into(sum.slice(block), down, self.dense_norms[1]);
         });
         step.rms_norm_into(normed, x, self.experts_norms[0]);

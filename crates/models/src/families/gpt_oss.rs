@@ -6,11 +6,27 @@ use spillway_ops::Gating;
 
 use super::sliding_layers;
 use crate::blocks::{
-    AttentionConfig, Decoder, ExpertsConfig, Mixer, POST_MIXER_NORM, PreNorm, Rotary,
+    AttentionConfig, Decoder, EXPERTS_PER_TOKEN, ExpertNames, ExpertTensors, ExpertsConfig,
+    FeedForward, Mixer, POST_MIXER_NORM, PreNorm, Rotary,
 };
 use crate::loader::{EPSILON, Loader};
 use crate::settings::Name;
 use crate::settings::Setting::{Flag, Number};
+
+const EXPERTS: ExpertNames = ExpertNames {
+    inner_width: Name("intermediate_size", "expert_feed_forward_length"),
+    per_token: EXPERTS_PER_TOKEN,
+    routers: &["mlp.router.weight"],
+    tensors: &[
+        ExpertTensors::Interleaved(["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]),
+        ExpertTensors::Apart([
+            "mlp.experts.gate_proj.weight",
+            "mlp.experts.up_proj.weight",
+            "mlp.experts.down_proj.weight",
+        ]),
+    ],
+    scales: None,
+};
 
 pub fn load(loader: &mut Loader) -> Result<Decoder> {
     let settings = loader.settings;
@@ -29,17 +45,12 @@ pub fn load(loader: &mut Loader) -> Result<Decoder> {
         limit: settings.positive(Name("swiglu_limit", ""), 7.0)?,
     };
     // A softmax over the picked experts alone is the same as normalizing their probabilities.
-    let experts = ExpertsConfig::read(
-        &settings,
-        Name("intermediate_size", "expert_feed_forward_length"),
-        true,
-    )?;
-    let experts = ExpertsConfig { gating, fused_rows_alternate: true, ..experts };
+    let experts = ExpertsConfig { gating, ..ExpertsConfig::read(&settings, &EXPERTS, true)? };
 
     Decoder::load(loader, vec![rotary], |loader, layer| {
         let attention = AttentionConfig { window: sliding[layer].then_some(window), ..attention };
         let mixer = Mixer::Attention(attention.load(loader)?.into());
-        let experts = experts.load(loader, None)?;
+        let experts = FeedForward::Routed(experts.load(loader, None)?);
         PreNorm::load(loader, mixer, POST_MIXER_NORM, experts)
     })
 }

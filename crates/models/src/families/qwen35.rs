@@ -4,10 +4,10 @@
 use spillway_formats::Result;
 use spillway_ops::Activation;
 
-use super::{layers_of_kind, norms};
+use super::{layers_of_kind, norms, qwen3};
 use crate::blocks::{
-    AttentionConfig, Decoder, DeltaConfig, DraftHead, Experts, ExpertsConfig, FINAL_NORM, Mixer,
-    Output, POST_MIXER_NORM, PreNorm, Rotary, SharedExpert, layer_count,
+    AttentionConfig, Decoder, DeltaConfig, DraftHead, Experts, ExpertsConfig, FINAL_NORM,
+    FeedForward, Mixer, Output, POST_MIXER_NORM, PreNorm, Rotary, SharedExpert, layer_count,
 };
 use crate::loader::Loader;
 use crate::settings::Setting::{Flag, Null, Text};
@@ -15,6 +15,13 @@ use crate::settings::{MAXIMUM_WIDTH, Name, Settings};
 
 /// The activation of the delta blocks' gate.
 pub const GATE: Name = Name("output_gate_type", "");
+
+const SHARED_EXPERT: [Name; 3] = [
+    Name("mlp.shared_expert.gate_proj.weight", "ffn_gate_shexp.weight"),
+    Name("mlp.shared_expert.up_proj.weight", "ffn_up_shexp.weight"),
+    Name("mlp.shared_expert.down_proj.weight", "ffn_down_shexp.weight"),
+];
+const SHARED_WEIGHT: Name = Name("mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight");
 
 pub fn load(loader: &mut Loader) -> Result<Decoder> {
     let recurrent = recurrent_layers(&loader.settings, &["linear_attention", "full_attention"])?;
@@ -24,7 +31,7 @@ pub fn load(loader: &mut Loader) -> Result<Decoder> {
     loader.norm_transform = norms::of_qwen35(loader, &recurrent)?;
     let layer = |loader: &mut Loader, is_recurrent: bool| {
         let (mixer, experts) = (blocks.mixer(loader, is_recurrent)?, blocks.experts(loader)?);
-        PreNorm::load(loader, mixer, POST_MIXER_NORM, experts)
+        PreNorm::load(loader, mixer, POST_MIXER_NORM, FeedForward::Routed(experts))
     };
     let mut decoder =
         Decoder::load(loader, vec![rotary], |loader, index| layer(loader, recurrent[index]))?;
@@ -61,8 +68,7 @@ impl Blocks {
 
         let normalize = Name("norm_topk_prob", "expert_weights_norm");
         settings.refuse("unnormalized router weights", normalize, &[Flag(true)])?;
-        let expert_width = Name("moe_intermediate_size", "expert_feed_forward_length");
-        let experts = ExpertsConfig::read(&settings, expert_width, true)?;
+        let experts = ExpertsConfig::read(&settings, &qwen3::EXPERTS, true)?;
         let shared_width =
             Name("shared_expert_intermediate_size", "expert_shared_feed_forward_length");
         let shared_width = settings.count(shared_width, 1..=MAXIMUM_WIDTH)?;
@@ -78,7 +84,7 @@ impl Blocks {
     }
 
     pub fn experts(&self, loader: &mut Loader) -> Result<Experts> {
-        let shared = SharedExpert::load(loader, self.shared_width)?;
+        let shared = SharedExpert::load(loader, SHARED_EXPERT, SHARED_WEIGHT, self.shared_width)?;
         self.experts.load(loader, Some(shared))
     }
 }

@@ -118,7 +118,7 @@ impl Layer for StreamsLayer {
         });
     }
 
-    fn add_experts(&self, step: &mut Step, x: Rows) {
+    fn feed_forward(&self, step: &mut Step, x: Rows) {
         let [input, gates] = block_rows(step, x, &self.experts_connection);
         let sum = step.rows(input.count, input.width);
         step.ops.rowwise(sum, Rowwise::Fill(0.0));

@@ -47,13 +47,20 @@ fn features_that_are_not_implemented_are_refused_by_name() {
         ("attention_bias", json!(true), "biases"),
         ("use_sliding_window", json!(true), "sliding window"),
         ("layer_types", json!(["sliding_attention", "full_attention"]), "full_attention"),
-        ("mlp_only_layers", json!([0]), "without experts"),
-        ("decoder_sparse_step", json!(2), "without experts"),
         ("hidden_act", json!("gelu"), "SiLU"),
     ];
     for model in ["qwen35", "qwen3", "granite"].map(Copied::new) {
         for (key, value, feature) in &cases {
             assert_refused(model.with(key, value), &["config.json", key, feature]);
+        }
+    }
+}
+
+#[test]
+fn dense_layers_are_refused_in_the_families_that_have_none() {
+    for model in FAMILIES.into_iter().filter(|&family| family != "qwen3").map(Copied::new) {
+        for (key, value) in [("mlp_only_layers", json!([0])), ("decoder_sparse_step", json!(2))] {
+            assert_refused(model.with(key, &value), &["config.json", key, "without experts"]);
         }
     }
 }
@@ -99,6 +106,8 @@ fn settings_that_disagree_with_the_tensors_are_refused() {
             "has shape [32, 64], but the model needs [64, 64]",
         ),
         (&qwen, "num_hidden_layers", json!(3), "no tensor `model.layers.2."),
+        (&qwen, "mlp_only_layers", json!([0]), "no tensor `model.layers.0.mlp.gate_proj.weight`"),
+        (&qwen, "decoder_sparse_step", json!(3), "no layer with experts"),
         (&granite, "tie_word_embeddings", json!(false), "no tensor `lm_head.weight`"),
     ];
     for (model, key, value, cause) in cases {

@@ -1,0 +1,140 @@
+//! Finds a layer's routed experts in the model's files.
+
+use spillway_formats::{Encoding, Error, Matrix, Result};
+use spillway_ops::{Expert, ExpertBiases};
+
+use crate::loader::Loader;
+use crate::settings::Name;
+
+/// A way to store a layer's experts, with the names of the tensors. A stack has every expert's matrix.
+#[derive(Clone, Copy, Debug)]
+pub enum ExpertTensors {
+    /// Stacks of gates, ups and downs.
+    Apart([&'static str; 3]),
+    /// A stack of gates with each one's up after it, and a stack of downs.
+    Fused([&'static str; 2]),
+    /// The same, but the rows of a gate and its up alternate.
+    Interleaved([&'static str; 2]),
+    /// This prefix, the expert's number, and `gate_proj`, `up_proj` or `down_proj`.
+    OneByOne(&'static str),
+}
+
+/// llama.cpp has the same names for every family.
+const IN_GGUF: [ExpertTensors; 2] = [
+    ExpertTensors::Apart(["ffn_gate_exps.weight", "ffn_up_exps.weight", "ffn_down_exps.weight"]),
+    ExpertTensors::Fused(["ffn_gate_up_exps.weight", "ffn_down_exps.weight"]),
+];
+
+fn full_name(loader: &Loader, name: &'static str) -> String {
+    loader.full_name(Name(name, name))
+}
+
+impl ExpertTensors {
+    /// The way that this layer is stored, or else the first one, so that an error can name it.
+    pub fn detect(loader: &Loader, in_folders: &[Self]) -> Self {
+        let ways = if loader.is_gguf() { &IN_GGUF } else { in_folders };
+        let is_present = |way: &&Self| {
+            loader.catalog.contains(&match **way {
+                Self::Apart([gate, ..]) | Self::Fused([gate, _]) | Self::Interleaved([gate, _]) => {
+                    full_name(loader, gate)
+                }
+                Self::OneByOne(prefix) => full_name(loader, prefix) + ".0.down_proj.weight",
+            })
+        };
+        *ways.iter().find(is_present).unwrap_or(&ways[0])
+    }
+
+    /// `count` experts whose gates have `inner` rows.
+    pub fn experts(self, loader: &mut Loader, count: usize, inner: usize) -> Result<Vec<Expert>> {
+        let width = loader.width;
+        if let Self::Interleaved([both, _]) = self {
+            refuse_transposed(loader, both, [count, width, 2 * inner])?;
+        }
+        let mut stack = |name, rows: usize, columns: usize| {
+            let stack = loader.find(full_name(loader, name), &[count, rows, columns]);
+            stack.map(|stack| move |index: usize| stack.slice(index * rows..(index + 1) * rows))
+        };
+        match self {
+            Self::Apart([gate, up, down]) => {
+                let down = stack(down, width, inner)?;
+                let (gate, up) = (stack(gate, inner, width)?, stack(up, inner, width)?);
+                let expert = |index| Expert { gate: gate(index), up: up(index), down: down(index) };
+                Ok((0..count).map(expert).collect())
+            }
+            Self::Fused([both, down]) | Self::Interleaved([both, down]) => {
+                let (down, both) = (stack(down, width, inner)?, stack(both, 2 * inner, width)?);
+                let expert = |index| Expert {
+                    gate: both(index).slice(0..inner),
+                    up: both(index).slice(inner..2 * inner),
+                    down: down(index),
+                };
+                Ok((0..count).map(expert).collect())
+            }
+            Self::OneByOne(prefix) => one_by_one(loader, prefix, count, inner),
+        }
+    }
+
+    /// Their biases, in a model that has them.
+    pub fn biases(
+        self,
+        loader: &mut Loader,
+        count: usize,
+        inner: usize,
+    ) -> Result<Option<ExpertBiases>> {
+        let (width, has_biases) = (loader.width, loader.has_biases);
+        let mut bias = |name, rows| loader.bias(Name(name, name), &[count, rows]);
+        let (gate, up, down) = match self {
+            Self::Apart([gate, up, down]) => (bias(gate, inner)?, bias(up, inner)?, down),
+            Self::Interleaved([both, down]) => {
+                bias(both, 2 * inner).map(|both| (both, both, down))?
+            }
+            Self::Fused(_) | Self::OneByOne(_) if has_biases => {
+                let cause = "experts with biases must be in stacks of gates, ups and downs";
+                return Err(loader.settings.beyond_limits(cause));
+            }
+            Self::Fused(_) | Self::OneByOne(_) => return Ok(None),
+        };
+        let all = gate.zip(up).zip(bias(down, width)?);
+        Ok(all.map(|((gate, up), down)| ExpertBiases { gate, up, down }))
+    }
+}
+
+/// transformers keeps interleaved experts with a column for each output, unless they are MXFP4.
+fn refuse_transposed(loader: &Loader, name: &'static str, shape: [usize; 3]) -> Result<()> {
+    let name = full_name(loader, name);
+    let stack = loader.catalog.matrix(&name, &shape);
+    if !stack.is_ok_and(|stack| matches!(stack.encoding, Encoding::Float(_))) {
+        return Ok(());
+    }
+    let cause = format!("tensor `{name}` holds its experts transposed, which is not supported");
+    let fix = "Use the MXFP4 original, or a GGUF or MLX conversion";
+    Err(Error::unsupported(loader.catalog.path(), cause, fix))
+}
+
+fn one_by_one(
+    loader: &mut Loader,
+    prefix: &'static str,
+    count: usize,
+    inner: usize,
+) -> Result<Vec<Expert>> {
+    let (prefix, width) = (full_name(loader, prefix), loader.width);
+    let encodings = |expert: &Expert| [expert.gate, expert.up, expert.down].map(|m| m.encoding);
+    let mut experts: Vec<Expert> = Vec::with_capacity(count);
+    for index in 0..count {
+        let mut find = |part: &str, shape: [usize; 2]| -> Result<Matrix> {
+            loader.find(format!("{prefix}.{index}.{part}_proj.weight"), &shape)
+        };
+        let expert = Expert {
+            gate: find("gate", [inner, width])?,
+            up: find("up", [inner, width])?,
+            down: find("down", [width, inner])?,
+        };
+        if experts.first().is_some_and(|first| encodings(first) != encodings(&expert)) {
+            let cause = format!("`{prefix}.{index}` is encoded unlike its layer's first expert");
+            let fix = "Convert the model with one encoding for each layer's experts";
+            return Err(Error::unsupported(loader.catalog.path(), cause, fix));
+        }
+        experts.push(expert);
+    }
+    Ok(experts)
+}
