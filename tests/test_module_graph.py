@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 CRATES = Path(__file__).parent.parent / "crates"
-WITHOUT_CIRCLES = ["cli", "engine", "hub", "images"]
+WITHOUT_CIRCLES = ["cli", "engine", "hub", "images", "scheduler"]
 
 # The public API goes from a model to a plan to a session, and from there back to the model.
 ALLOWED_IMPLS = {(("plan",), "Model")}
