@@ -46,8 +46,15 @@ impl Loaded {
         let footprint = Footprint::new(manifest)?;
         // SAFETY: the launcher is dropped first, and waits for the card then.
         #[allow(unsafe_code)]
-        let scheduler =
-            unsafe { Scheduler::new(&footprint.caches, &files, ceiling.tokens, host_slots) }?;
+        let scheduler = unsafe {
+            Scheduler::new(
+                &footprint.caches,
+                footprint.mailboxes,
+                &files,
+                ceiling.tokens,
+                host_slots,
+            )
+        }?;
         Ok(Self {
             launcher: Launcher::new(card, manifest, &footprint, &files, ceiling, progress)?,
             scheduler,
@@ -62,7 +69,7 @@ impl Loaded {
         fuser.drain(|fused| {
             match fused.main() {
                 Operation::BeginPass { tokens } => scheduler.begin_pass(launcher, tokens)?,
-                Operation::EndPass => scheduler.end_pass(),
+                Operation::EndPass => scheduler.end_pass(launcher)?,
                 Operation::RmsNorm { .. } | Operation::Project { .. } => {
                     launcher.products(&fused.products());
                 }

@@ -5,20 +5,18 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use spillway_ops::{Error, Manifest, Remedy, Result, Rows, SharedExpert, Shares};
-use spillway_scheduler::{
-    ExpertDevice, Fence, Mailbox, Meanwhile, Prediction, Queue, Scheduler, Wave,
-};
-use spillway_store::{ExpertId, Index, SlotId, Slots};
+use spillway_ops::{Manifest, Result, Rows, SharedExpert, Shares};
+use spillway_scheduler::{ExpertDevice, Fence, Mailbox, Prediction, Queue, Scheduler, Wave};
+use spillway_store::{Index, SlotId, Slots};
 
 use crate::driver::{Address, Card, Marks, Pinned, Pinning, Span, Stream};
 use crate::footprint::{Footprint, SLOT_GRAIN_BYTES};
 use crate::kernels::experts::{FEW_JOB_ROWS, Job, MOST_JOBS, Shape};
 use crate::kernels::product::MATMUL_TOKENS;
 use crate::kernels::{FEW_TOKENS, Launcher};
-use crate::mail::Mail;
 
 /// Layers that need no host are submitted in runs of about this many launches, so that the card
 /// starts on a token while the host is still recording it.
@@ -36,7 +34,7 @@ pub struct Experts {
     /// For each layer and expert, the two halves of its slot's address, or zeros.
     tables: Pinned,
     table_words: usize,
-    pub mail: Mail,
+    pub mail: Pinned,
     /// The layer that was routed last.
     routed: usize,
     jobs: Vec<Job>,
@@ -60,7 +58,7 @@ impl Experts {
             shapes: manifest.mixtures.iter().enumerate().map(shape).collect(),
             tables: Pinned::new(card, caches.layout.layers() * table_words)?,
             table_words,
-            mail: Mail::new(card, *mailboxes, ceiling.tokens)?,
+            mail: Pinned::new(card, mailboxes.words(ceiling.tokens))?,
             routed: 0,
             jobs: Vec::with_capacity(MOST_JOBS),
         })
@@ -91,7 +89,7 @@ impl Launcher {
         (layer, logits): (usize, Rows),
         swiglu: Option<[Rows; 2]>,
     ) {
-        let (mailbox, _) = scheduler.route::<Self>(layer, logits.count);
+        let (mailbox, _) = scheduler.route(self, layer, logits.count);
         if logits.count <= FEW_TOKENS {
             self.experts.write_table(scheduler.index(), layer);
         }
@@ -127,27 +125,17 @@ impl ExpertDevice for Launcher {
         self.pick_early(prediction)
     }
 
-    fn send_picks(&mut self, tokens: usize) -> Result<()> {
+    fn mail(&self) -> &[AtomicU32] {
+        self.experts.mail.shared()
+    }
+
+    fn start(&mut self, tokens: usize) -> Result<()> {
         self.submit(tokens);
         self.queue.check()
     }
 
-    fn receive_picks(
-        &mut self,
-        mailbox: Mailbox,
-        picks: &mut Vec<ExpertId>,
-        mut meanwhile: Option<Meanwhile<Self>>,
-    ) -> Result<()> {
-        picks.clear();
-        while !self.experts.mail.collect(mailbox, picks) {
-            meanwhile.as_mut().map_or(Ok(()), |meanwhile| meanwhile(self))?;
-            if self.queue.stream.is_idle()? && !self.experts.mail.collect(mailbox, picks) {
-                let remedies =
-                    [Remedy::Advice("start again"), Remedy::Backend("gpu"), Remedy::Backend("cpu")];
-                return Err(Error::device("the card lost a router's result.", remedies));
-            }
-        }
-        Ok(())
+    fn has_ended(&mut self, _: Mailbox) -> Result<bool> {
+        self.queue.stream.is_idle()
     }
 
     /// Where the system refuses, copies still work, at a lower speed.

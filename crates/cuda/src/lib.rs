@@ -7,7 +7,6 @@ mod driver;
 mod experts;
 mod footprint;
 mod kernels;
-mod mail;
 mod queue;
 mod state;
 

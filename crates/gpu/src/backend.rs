@@ -31,6 +31,8 @@ pub struct Loaded {
     machine: Machine,
     scheduler: Scheduler,
     fuser: Fuser,
+    /// What went wrong in this pass, in a call that could not say so.
+    failure: Result<()>,
 }
 
 impl Loaded {
@@ -44,20 +46,27 @@ impl Loaded {
     ) -> Result<Self> {
         let host_slots = if footprint.hardware.imports { ceiling.slots } else { host_slots };
         // SAFETY: the machine is dropped first, and waits for the device then.
-        let scheduler =
-            unsafe { Scheduler::new(&footprint.caches, files, ceiling.tokens, host_slots) }?;
-        let machine = Machine::load(stream, footprint, manifest, files, progress)?;
-        Ok(Self { machine, scheduler, fuser: Fuser::new(FUSIONS) })
+        let scheduler = unsafe {
+            Scheduler::new(
+                &footprint.caches,
+                footprint.mailboxes,
+                files,
+                ceiling.tokens,
+                host_slots,
+            )
+        }?;
+        let machine = Machine::load(stream, footprint, manifest, files, ceiling, progress)?;
+        Ok(Self { machine, scheduler, fuser: Fuser::new(FUSIONS), failure: Ok(()) })
     }
 
     /// Turns the queued operations into launches. Nothing can join them after this.
     fn lower(&mut self) -> Result<()> {
-        let Self { machine, scheduler, fuser } = self;
+        let Self { machine, scheduler, fuser, .. } = self;
         fuser.drain(|fused| {
             let (mut launcher, _) = machine.launcher();
             match fused.main() {
                 Operation::BeginPass { tokens } => scheduler.begin_pass(machine, tokens)?,
-                Operation::EndPass => scheduler.end_pass(),
+                Operation::EndPass => scheduler.end_pass(machine)?,
                 Operation::RmsNorm { .. } | Operation::Project { .. } => {
                     launcher.products(&fused.products());
                 }
@@ -83,10 +92,14 @@ impl Loaded {
         })
     }
 
-    /// The same between operations, when only the device can fail. That lasts, so a later call
-    /// reports it.
+    /// The same before a transfer or a wait.
     fn flush(&mut self) {
-        let _ = self.lower();
+        let outcome = self.lower().and_then(|()| self.scheduler.catch_up(&mut self.machine));
+        self.failure = self.take_failure().and(outcome);
+    }
+
+    fn take_failure(&mut self) -> Result<()> {
+        std::mem::replace(&mut self.failure, Ok(()))
     }
 
     /// The buffer of the activations, and where `rows` start in it, once all that came before is launched.
@@ -101,7 +114,14 @@ impl Loaded {
 impl Operations for Loaded {
     fn run(&mut self, operation: Operation) -> Result<()> {
         self.fuser.push(operation);
-        if operation.involves_host() { self.lower() } else { Ok(()) }
+        match operation {
+            Operation::BeginPass { .. } => {
+                self.failure = Ok(());
+                self.lower()
+            }
+            _ if operation.involves_host() => self.take_failure().and(self.lower()),
+            _ => Ok(()),
+        }
     }
 
     fn write(&mut self, rows: Rows, floats: &[f32]) {
@@ -111,6 +131,7 @@ impl Operations for Loaded {
 
     fn read(&mut self, rows: Rows, floats: &mut [f32]) -> Result<()> {
         let (buffer, offset) = self.locate(rows, floats.len());
+        self.take_failure()?;
         self.machine.stream.download(&buffer, offset, bytemuck::cast_slice_mut(floats))?;
         self.scheduler.settle(&mut self.machine)
     }

@@ -1,7 +1,7 @@
 //! The expert slots on the device: a list of buffers, each a run of slots.
 //!
 //! A buffer cannot change size, and a dispatch sees one. So banks are as large as possible, except
-//! that they halve towards the end of the list, where giving up a few slots costs only a few more.
+//! that they shrink towards the end of the list, where giving up a few slots costs only a few more.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -15,9 +15,13 @@ use crate::footprint::Footprint;
 use crate::platform::{self, IMPORT_ALIGNMENT};
 
 /// The most banks that are not full.
-pub const MOST_SMALL_BANKS: usize = 12;
+pub const MOST_SMALL_BANKS: usize = 8;
 
-/// Halving stops at this share of a full bank.
+/// A bank leaves this share of the slots to those after it. Leaving half gave a layer a third
+/// more launches.
+const LEFT_SHARE: usize = 8;
+
+/// Shrinking stops at this share of a full bank.
 const SMALLEST_SHARE: usize = 64;
 
 pub struct Bank {
@@ -66,7 +70,7 @@ impl Banks {
         host: Option<*mut u8>,
         slots: usize,
     ) -> Result<()> {
-        for count in halves(slots - self.capacity(), self.bank_slots) {
+        for count in new_sizes(slots - self.capacity(), self.bank_slots) {
             let slots = self.capacity()..self.capacity() + count;
             let [start, end] = [slots.start, slots.end].map(|slot| self.slots.bytes(slot));
             let (buffer, lead_bytes) = match host {
@@ -101,10 +105,10 @@ pub unsafe fn import(context: &Context, start: *mut u8, bytes: usize) -> Result<
 }
 
 /// The sizes of new banks that hold `slots`.
-fn halves(mut slots: usize, bank_slots: usize) -> impl Iterator<Item = usize> {
+fn new_sizes(mut slots: usize, bank_slots: usize) -> impl Iterator<Item = usize> {
     let smallest = bank_slots.div_ceil(SMALLEST_SHARE);
     std::iter::from_fn(move || {
-        let size = slots.div_ceil(2).clamp(smallest, bank_slots).min(slots);
+        let size = (slots - slots / LEFT_SHARE).clamp(smallest, bank_slots).min(slots);
         slots -= size;
         (size > 0).then_some(size)
     })
@@ -114,7 +118,7 @@ fn halves(mut slots: usize, bank_slots: usize) -> impl Iterator<Item = usize> {
 fn banks_to_keep(sizes: &[usize], slots: usize, bank_slots: usize) -> usize {
     let fits = |kept: &[usize]| {
         slots.checked_sub(kept.iter().sum()).is_some_and(|rest| {
-            let all = kept.iter().copied().chain(halves(rest, bank_slots));
+            let all = kept.iter().copied().chain(new_sizes(rest, bank_slots));
             all.filter(|&size| size < bank_slots).count() <= MOST_SMALL_BANKS
         })
     };
@@ -129,7 +133,7 @@ mod tests {
     fn resize(sizes: &mut Vec<usize>, slots: usize, bank_slots: usize) -> usize {
         sizes.truncate(banks_to_keep(sizes, slots, bank_slots));
         let kept = sizes.iter().sum();
-        sizes.extend(halves(slots - kept, bank_slots));
+        sizes.extend(new_sizes(slots - kept, bank_slots));
         kept
     }
 

@@ -84,7 +84,7 @@ pub struct Clock {
     /// The layer whose picks came last, and when; and when its last read ended.
     picked: Option<(usize, Instant)>,
     landed: Option<Instant>,
-    is_waiting: bool,
+    waiting_since: Option<Instant>,
     /// All the time spent in pulses, which is time spent waiting for the disk.
     pub waited: Duration,
 }
@@ -92,7 +92,7 @@ pub struct Clock {
 impl Clock {
     /// A decoded token waits for the disk. Says whether the time went in a pulse.
     pub fn pass_time(&mut self, stream: &mut Stream) -> bool {
-        self.is_waiting = true;
+        self.waiting_since.get_or_insert_with(Instant::now);
         self.wants_pulses().then(|| self.pulse(stream)).is_some()
     }
 
@@ -110,16 +110,19 @@ impl Clock {
         (self.lateness, self.waited) = (time / 2, self.waited + time);
     }
 
-    /// Says that experts are about to run, which ends any wait.
-    pub fn note_work(&mut self) {
-        if std::mem::take(&mut self.is_waiting) {
-            self.landed = Some(Instant::now() - std::mem::take(&mut self.lateness));
+    /// Says that some of a layer's experts are about to run, which ends any wait.
+    pub fn note_wave(&mut self, layer: usize, is_first: bool) {
+        let now = Instant::now();
+        let waiting_since = self.waiting_since.take();
+        if is_first {
+            self.note_picks(layer, waiting_since.unwrap_or(now));
+        }
+        if waiting_since.is_some() {
+            self.landed = Some(now - std::mem::take(&mut self.lateness));
         }
     }
 
-    /// Says that the host knows a layer's picks.
-    pub fn note_picks(&mut self, layer: usize) {
-        let now = Instant::now();
+    fn note_picks(&mut self, layer: usize, now: Instant) {
         let (picked, landed) = (self.picked.replace((layer, now)), self.landed.take());
         if let Some(((before, picked), landed)) = picked.zip(landed)
             && before + 1 == layer

@@ -72,6 +72,12 @@ impl Gpu {
         self
     }
 
+    /// Shares no memory with the host at all, as on DirectX.
+    pub fn without_imports(mut self) -> Self {
+        self.hardware.pins = false;
+        self.with_staged_reads()
+    }
+
     /// Whether quantized weights meet inputs that are rounded to bytes. By default they do where the
     /// hardware has dot products of bytes.
     pub fn with_integer_products(mut self, integers: bool) -> Self {
@@ -114,6 +120,7 @@ impl Gpu {
             working_set_bytes: platform::working_set_bytes(&context.device).filter(|_| !discrete),
             software: info.device_type == DeviceType::Cpu,
             imports: !discrete && can_import(&context),
+            pins: true,
             integers: platform::has_fast_byte_products(adapter) == Some(true),
             binding_bytes,
             bank_bytes: binding_bytes,

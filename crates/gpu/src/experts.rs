@@ -1,17 +1,16 @@
 //! The device as the expert scheduler sees it.
 //!
-//! wgpu has one queue, so copies and work take turns in it, and a fence is a submission. The picks
-//! of a few tokens come to the host with every download.
+//! wgpu has one queue, so copies and work take turns in it, and a fence is a submission.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
-use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use bytemuck::{Zeroable, cast_slice};
 use spillway_ops::{Manifest, Result, Rows};
-use spillway_scheduler::{
-    ExpertDevice, Fence, Mailbox, Meanwhile, Prediction, Queue, Scheduler, Wave,
-};
+use spillway_scheduler::{ExpertDevice, Fence, Mailbox, Prediction, Queue, Scheduler, Wave};
 use spillway_store::{ExpertId, Index, SlotId};
 use wgpu::Buffer;
 
@@ -22,6 +21,7 @@ use crate::footprint::Footprint;
 use crate::kernels::experts::{JOB_WORDS, Job, Jobs, Shape};
 use crate::kernels::product::{FEW_TOKENS, TILE};
 use crate::machine::Machine;
+use crate::stream::Serial;
 
 /// How often a prefetch is kept going while the host waits for the device.
 const PREFETCH_INTERVAL: Duration = Duration::from_micros(500);
@@ -44,6 +44,9 @@ pub struct Experts {
     /// The layer that was routed last, and whether it is resident.
     routed: (usize, bool),
     jobs: Vec<Job>,
+    /// The submission with the last router, and whether copies have been queued since the last wave.
+    started: Serial,
+    has_copies: bool,
 }
 
 impl Experts {
@@ -55,7 +58,16 @@ impl Experts {
             table += mixture.experts.len() * JOB_WORDS;
         }
         let (banks, pinned, clock) = (Banks::new(footprint), BTreeMap::new(), Clock::default());
-        Self { banks, pinned, clock, layers, routed: (0, false), jobs: Vec::new() }
+        Self {
+            banks,
+            pinned,
+            clock,
+            layers,
+            routed: (0, false),
+            jobs: Vec::new(),
+            started: 0,
+            has_copies: false,
+        }
     }
 
     pub fn products(&self) -> impl Iterator<Item = Product> {
@@ -81,7 +93,7 @@ impl Machine {
         (layer, logits): (usize, Rows),
         swiglu: Option<[Rows; 2]>,
     ) {
-        let (mailbox, is_resident) = scheduler.route::<Self>(layer, logits.count);
+        let (mailbox, is_resident) = scheduler.route(self, layer, logits.count);
         if is_resident {
             self.publish(scheduler.index(), layer);
         }
@@ -128,51 +140,39 @@ impl ExpertDevice for Machine {
     const FEW_TOKENS: usize = FEW_TOKENS;
     /// Each bank would need launches of its own, whether it has a hit or not.
     const RUNS_HITS: bool = false;
-    /// Nothing is copied while a wave runs, so it is as large as fills a card from each of a few banks.
-    const WAVE_EXPERTS: usize = 128;
+    /// Nothing is copied while a wave runs, so the larger it is, the better it fills a card.
+    const WAVE_EXPERTS: usize = 256;
 
     fn predict(&mut self, prediction: Prediction) -> bool {
         let (mut launcher, experts) = self.launcher();
         launcher.pick_early(&experts.layers[prediction.mailbox.layer].shape, prediction)
     }
 
-    fn send_picks(&mut self, _: usize) -> Result<()> {
-        self.stream.send_mail();
+    fn mail(&self) -> &[AtomicU32] {
+        self.mail.words()
+    }
+
+    fn start(&mut self, _: usize) -> Result<()> {
+        self.experts.started = self.stream.submit();
         self.stream.check()
     }
 
-    fn receive_picks(
-        &mut self,
-        mailbox: Mailbox,
-        picks: &mut Vec<ExpertId>,
-        mut meanwhile: Option<Meanwhile<Self>>,
-    ) -> Result<()> {
-        // A prediction came with the picks of the layer before.
-        if !mailbox.is_prediction {
-            while let Some(meanwhile) = &mut meanwhile
-                && !self.stream.mail_comes_within(PREFETCH_INTERVAL)
-            {
-                meanwhile(self)?;
-            }
-            self.stream.receive_mail();
-            self.experts.clock.note_picks(mailbox.layer);
-        }
-        self.stream.check()?;
-        let (launcher, _) = self.launcher();
-        let (place, mut long) = (launcher.footprint.mailboxes.place(mailbox), Vec::new());
-        if place.end > launcher.stream.mail().len() {
-            long.resize(place.len(), 0_u32);
-            let offset = 4 * (launcher.arena.layout.mail + place.start);
-            launcher.stream.download(&launcher.arena.control, offset, cast_slice_mut(&mut long))?;
-        }
-        picks.clear();
-        let words = launcher.stream.mail().get(place).unwrap_or(&long);
-        picks.extend(words.iter().map(|&word| word as ExpertId));
-        Ok(())
+    /// The host spins only for a card's few tokens. An integrated GPU shares its power.
+    fn has_ended(&mut self, awaited: Mailbox) -> Result<bool> {
+        let Footprint { mailboxes, hardware, .. } = &self.footprint;
+        let spins = awaited.start < mailboxes.words(0) && hardware.card_bytes.is_some();
+        self.stream.submit();
+        let time = if spins { Duration::ZERO } else { PREFETCH_INTERVAL };
+        let has_ended = self.stream.ends_within(self.experts.started, Some(time));
+        self.stream.check().map(|()| has_ended)
+    }
+
+    fn fetch_mail(&mut self, words: Range<usize>) -> Result<()> {
+        self.mail.download(&mut self.stream, words)
     }
 
     unsafe fn pin(&mut self, start: *mut u8, bytes: usize) {
-        if bytes < self.footprint.hardware.binding_bytes
+        if self.footprint.hardware.pins
             // SAFETY: the memory outlives the device.
             && let Ok((buffer, lead_bytes)) = unsafe { banks::import(&self.stream.context, start, bytes) }
         {
@@ -183,6 +183,7 @@ impl ExpertDevice for Machine {
     unsafe fn upload(&mut self, slot: SlotId, offset: usize, bytes: &[u8]) -> Result<()> {
         let (bank, start) = self.experts.banks.locate(slot);
         let (to, address) = (&self.experts.banks.list[bank].buffer, bytes.as_ptr().addr());
+        self.experts.has_copies = true;
         // The device copies whole words only.
         let length = bytes.len().next_multiple_of(4);
         match self.experts.pinned.range(..=address).next_back() {
@@ -199,7 +200,7 @@ impl ExpertDevice for Machine {
     fn run(&mut self, wave @ &Wave { layer, x, .. }: &Wave) -> Result<()> {
         let ((mut launcher, experts), is_tiled) = (self.launcher(), x.count > FEW_TOKENS);
         let (control, layout) = (&launcher.arena.control, launcher.arena.layout);
-        experts.clock.note_work();
+        experts.clock.note_wave(layer, wave.is_first);
         experts.jobs.clear();
         for job in wave.jobs(if is_tiled { TILE } else { 1 }) {
             let start = job.places.start;
@@ -209,6 +210,10 @@ impl ExpertDevice for Machine {
         }
         launcher.stream.upload(control, 4 * layout.jobs, cast_slice(&experts.jobs));
         let shape = &experts.layers[layer].shape;
+        // The copies go on while the host records the work that follows them.
+        if std::mem::take(&mut experts.has_copies) {
+            launcher.stream.submit();
+        }
         if wave.is_first && is_tiled {
             launcher.stream.upload(control, 4 * layout.sorted_picks, cast_slice(wave.order()));
             launcher.ready_for_experts(shape, x);
@@ -226,11 +231,7 @@ impl ExpertDevice for Machine {
         self.stream.check()
     }
 
-    /// Copies start at once, and go on while the host records the work that follows them.
-    fn fence(&mut self, queue: Queue) -> Result<Fence> {
-        if queue == Queue::Copies {
-            self.stream.submit();
-        }
+    fn fence(&mut self, _: Queue) -> Result<Fence> {
         Ok(Fence(self.stream.place()))
     }
 
@@ -250,6 +251,19 @@ impl ExpertDevice for Machine {
 
     fn finish(&mut self) -> Result<()> {
         self.stream.finish()
+    }
+
+    /// Recording a layer takes wgpu about as long as running it takes a fast card.
+    fn hold_work(&mut self) -> bool {
+        self.stream.hold();
+        true
+    }
+
+    fn overtake(&mut self, waves: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let held = self.stream.take_held();
+        let outcome = waves(self);
+        self.stream.resume(held);
+        outcome
     }
 
     fn pass_time(&mut self) -> bool {

@@ -3,6 +3,7 @@
 use spillway_formats::Matrix;
 use spillway_ops::{Costs, Error, Manifest, Remedy, Result, Shares, State, Window};
 use spillway_scheduler::{Caches, Mailboxes};
+use spillway_store::Region;
 
 use crate::banks::MOST_SMALL_BANKS;
 use crate::context::ALLOCATOR_BLOCK_BYTES;
@@ -40,6 +41,8 @@ pub struct Hardware {
     pub software: bool,
     /// Whether the store's slots can be bound as they are.
     pub imports: bool,
+    /// Whether to try importing other host memory: the mail, and slots to copy from.
+    pub pins: bool,
     /// Whether quantized weights meet rounded inputs.
     pub integers: bool,
     /// The largest buffer that a kernel can bind, and the largest that should hold weights.
@@ -54,9 +57,8 @@ pub struct Hardware {
 /// Where each table starts in the control buffer, in words.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ControlLayout {
-    /// The routers' [`Mailboxes`]. The codebooks come before, and then a job for every expert.
-    pub mail: usize,
-    /// The weights of a prediction, which nothing reads.
+    /// The weights of a prediction, which nothing reads. The codebooks come before, and then a job
+    /// for every expert.
     pub predicted: usize,
     pub weights: usize,
     pub sorted_picks: usize,
@@ -144,19 +146,11 @@ impl Footprint {
 
     pub fn control_layout(&self, tokens: usize) -> ControlLayout {
         let Caches { layout, most_per_token, .. } = &self.caches;
-        let (mail, picks) =
+        let (predicted, picks) =
             (CODEBOOK_WORDS + layout.experts() * JOB_WORDS, tokens * most_per_token);
-        let predicted = mail + self.mailboxes.words(tokens);
         let weights = predicted + most_per_token;
         let (sorted_picks, jobs) = (weights + picks, weights + 2 * picks);
-        ControlLayout {
-            mail,
-            predicted,
-            weights,
-            sorted_picks,
-            jobs,
-            end: jobs + picks * JOB_WORDS,
-        }
+        ControlLayout { predicted, weights, sorted_picks, jobs, end: jobs + picks * JOB_WORDS }
     }
 
     /// A layer's keys and values are one binding, and its spans one dimension of a grid.
@@ -210,9 +204,11 @@ impl Footprint {
         // except on a card.
         let mirror_bytes =
             fixed_control_bytes + card_bytes.map_or(0, |_| maximum_tokens * token_control_bytes);
-        let host_bytes = driver_bytes + transfer_bytes + loading_bytes + mirror_bytes;
+        let mail_bytes = (4 * self.mailboxes.words(maximum_tokens)).next_multiple_of(Region::GRAIN);
+        let host_bytes = driver_bytes + transfer_bytes + loading_bytes + mirror_bytes + mail_bytes;
         let overhead_bytes = card_overhead_bytes
             + buffers * grain_bytes
+            + mail_bytes
             + slots.excess_bytes()
             + 4 * ATTENTION_FLOATS
             + fixed_control_bytes;

@@ -11,6 +11,7 @@ mod experts;
 mod footprint;
 mod kernels;
 mod machine;
+mod mail;
 mod platform;
 mod receipts;
 mod shaders;

@@ -13,6 +13,7 @@ use crate::decoders::codebooks;
 use crate::dense::Dense;
 use crate::experts::Experts;
 use crate::footprint::{ControlLayout, Footprint};
+use crate::mail::Mail;
 use crate::shaders::Shader;
 use crate::state::States;
 use crate::stream::Stream;
@@ -25,7 +26,7 @@ pub struct Arena {
     pub group: BindGroup,
     pub shares: Shares,
     pub work: Range<usize>,
-    /// Codebooks, picks and jobs.
+    /// Codebooks, weights of picks, and jobs.
     pub control: Buffer,
     pub layout: ControlLayout,
 }
@@ -56,6 +57,7 @@ pub struct Launcher<'a> {
     pub footprint: &'a Footprint,
     pub dense: &'a Dense,
     pub states: &'a States,
+    pub mail: &'a Mail,
 }
 
 pub struct Machine {
@@ -63,6 +65,7 @@ pub struct Machine {
     pub footprint: Footprint,
     pub states: States,
     pub experts: Experts,
+    pub mail: Mail,
     dense: Dense,
     /// Absent until a reservation succeeds.
     pub arena: Option<Arena>,
@@ -74,19 +77,22 @@ impl Machine {
         footprint: Footprint,
         manifest: &Manifest,
         files: &Files,
+        ceiling: Shares,
         progress: &mut dyn FnMut(usize),
     ) -> Result<Self> {
         let experts = Experts::new(manifest, &footprint);
         compile_early(&mut stream.context, manifest, &footprint, &experts);
         let dense = Dense::load(&mut stream, &footprint.dense, manifest, files, progress)?;
         let states = States::new(&manifest.states, footprint.recurrent.clone());
-        Ok(Self { stream, footprint, states, experts, dense, arena: None })
+        let words = footprint.mailboxes.words(ceiling.tokens);
+        let mail = Mail::new(&stream.context, words, footprint.hardware.pins)?;
+        Ok(Self { stream, footprint, states, experts, mail, dense, arena: None })
     }
 
     pub fn launcher(&mut self) -> (Launcher<'_>, &mut Experts) {
-        let Self { stream, footprint, states, experts, dense, arena } = self;
+        let Self { stream, footprint, states, experts, mail, dense, arena } = self;
         let arena = arena.as_ref().expect("memory is reserved before a pass");
-        (Launcher { stream, arena, footprint, dense, states }, experts)
+        (Launcher { stream, arena, footprint, dense, states, mail }, experts)
     }
 
     /// Divides the memory anew.
@@ -97,7 +103,6 @@ impl Machine {
         scheduler.settle(self)?;
         let Self { stream, footprint, experts, .. } = self;
         (self.arena, stream.common) = (None, None);
-        stream.set_mailboxes(None, 0..0);
         experts.forget_tables();
         let slots = shares.slots.min(footprint.caches.layout.experts());
         experts.banks.trim(slots);
@@ -118,8 +123,6 @@ impl Machine {
         let group = context.bind_state(&buffer, 0, 4 * work.end);
         stream.common =
             Some(context.bind_common([&buffer, &control, &rounded, &self.dense.vectors]));
-        let mail = layout.mail..layout.mail + footprint.mailboxes.words(0);
-        stream.set_mailboxes(Some(&control).filter(|_| !mail.is_empty()), mail);
         stream.upload(&control, 0, bytemuck::cast_slice(&codebooks()));
         self.arena = Some(Arena { buffer, group, shares, work, control, layout });
         stream.check()
@@ -129,6 +132,7 @@ impl Machine {
 impl Drop for Machine {
     /// The device may still be reading the host's slots.
     fn drop(&mut self) {
+        self.stream.take_held();
         let _ = self.stream.finish();
     }
 }

@@ -22,8 +22,9 @@ pub struct Receipts {
     stamps: [u32; 2],
     stamp_buffer: Buffer,
     issued: usize,
-    collected: usize,
-    checked: usize,
+    /// The numbers of those that have not been checked, of which so many have been submitted.
+    due: Vec<usize>,
+    sent: usize,
 }
 
 impl Receipts {
@@ -43,7 +44,7 @@ impl Receipts {
         stamp_buffer.unmap();
         let group = context.bind_state(&ring, 0, RECEIPT_BYTES);
         context.fault.check()?;
-        Ok(Self { ring, group, stamps, stamp_buffer, issued: 0, collected: 0, checked: 0 })
+        Ok(Self { ring, group, stamps, stamp_buffer, issued: 0, due: Vec::new(), sent: 0 })
     }
 
     /// The arguments of the kernel that ends a compute pass.
@@ -60,32 +61,46 @@ impl Receipts {
     }
 
     /// Copies the ring to the start of `to`.
-    pub fn collect(&mut self, encoder: &mut CommandEncoder, to: &Buffer) {
-        self.collected = self.issued;
+    pub fn collect(&self, encoder: &mut CommandEncoder, to: &Buffer) {
         encoder.copy_buffer_to_buffer(&self.ring, 0, to, 0, RECEIPT_BYTES as u64);
     }
 
     /// Whether what was collected has every receipt since the last check. If the collecting was
     /// itself abandoned, the last is missing.
     pub fn check(&mut self, collected: &[u8]) -> bool {
-        let (words, mut due) = (collected.as_chunks::<4>().0, self.checked..self.collected);
-        self.checked = self.collected;
-        due.all(|number| {
+        let words = collected.as_chunks::<4>().0;
+        self.sent = 0;
+        self.due.drain(..).all(|number| {
             let (word, lap) = place(number);
             u32::from_le_bytes(words[word]) == self.stamps[lap]
         })
     }
 
+    /// Says that all so far have been submitted.
+    pub fn send(&mut self) {
+        self.sent = self.due.len();
+    }
+
+    /// Takes out those of work that is held, which no check expects until they are put back.
+    pub fn take_unsent(&mut self) -> Vec<usize> {
+        self.due.split_off(self.sent)
+    }
+
+    pub fn put_back(&mut self, receipts: Vec<usize>) {
+        self.due.extend(receipts);
+    }
+
     pub fn are_all_checked(&self) -> bool {
-        self.checked == self.issued
+        self.due.is_empty()
     }
 
     /// The other half of the ring is more than one submission can take.
     pub fn are_running_out(&self) -> bool {
-        self.issued - self.checked > RING_WORDS / 2
+        self.due.first().is_some_and(|oldest| self.issued - oldest > RING_WORDS / 2)
     }
 
     fn issue(&mut self) -> (usize, usize) {
+        self.due.push(self.issued);
         self.issued += 1;
         place(self.issued - 1)
     }

@@ -88,9 +88,9 @@ impl Shader {
             Matmul(Product { weights: Weights::Scratch, .. }) => Binds::State,
             Matvec(_) | Matmul(_) => Binds::Weights,
             Rotary | Attend(_) | Merge(_) | Index | Score | Pick => Binds::State,
-            Prepare(_) | Recur(_) | Finish(_) | Convolve | Receipt => Binds::State,
+            Prepare(_) | Recur(_) | Finish(_) | Convolve | Route | Receipt => Binds::State,
             RmsNorm | Add | Swiglu | Change | Normalize | Softmax | MatchStreams => Binds::Nothing,
-            Ready(_) | Route | Combine | Pulse => Binds::Nothing,
+            Ready(_) | Combine | Pulse => Binds::Nothing,
         }
     }
 

@@ -1,7 +1,6 @@
 //! The ordered stream of dispatches and copies, and the fixed buffers that transfers go through.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -48,6 +47,13 @@ enum Run {
     Download,
 }
 
+/// A submission that has been encoded, and waits for others to go first.
+pub struct Held {
+    encoded: Vec<Arc<CommandBuffer>>,
+    work: usize,
+    receipts: Vec<usize>,
+}
+
 pub struct Stream {
     /// What every kernel binds first. Absent while nothing is reserved.
     pub common: Option<BindGroup>,
@@ -55,7 +61,9 @@ pub struct Stream {
     encoder: Option<CommandEncoder>,
     /// Encoders that have ended and are not submitted yet.
     encoded: Vec<Arc<CommandBuffer>>,
-    /// Those that are queued, and the number at which they are submitted.
+    /// While work is held, what would have been submitted.
+    held: Option<Vec<Held>>,
+    /// Dispatches that are queued, and the number at which they are submitted.
     dispatches: usize,
     dispatch_limit: usize,
     /// The same for their work, with that of the copies.
@@ -67,13 +75,8 @@ pub struct Stream {
     /// The first is being filled.
     uploads: VecDeque<Chunk>,
     filled_bytes: usize,
-    /// The receipts, the mail, and then the bytes that were asked for.
+    /// The receipts, and then the bytes that were asked for.
     downloads: Buffer,
-    /// The submission that is filling it, and the bytes that were asked for.
-    download: Option<(Serial, usize)>,
-    /// Where the words lie that every download takes along, and what they were at the last.
-    mailboxes: Option<(Buffer, usize)>,
-    mail: Vec<u32>,
     receipts: Receipts,
     watcher: Option<Watcher>,
     pub context: Context,
@@ -100,6 +103,7 @@ impl Stream {
             run: None,
             encoder: None,
             encoded: Vec::new(),
+            held: None,
             dispatches: 0,
             dispatch_limit: FIRST_DISPATCHES,
             work: 0,
@@ -110,9 +114,6 @@ impl Stream {
             uploads,
             filled_bytes: 0,
             downloads,
-            download: None,
-            mailboxes: None,
-            mail: Vec::new(),
             receipts: Receipts::new(&context)?,
             watcher,
             context,
@@ -190,72 +191,30 @@ impl Stream {
     /// Runs everything that is queued, and reads a whole number of words. This is the only way by
     /// which a result reaches the host.
     pub fn download(&mut self, from: &Buffer, offset: usize, out: &mut [u8]) -> Result<()> {
-        self.receive_mail();
-        let (downloads, start) = (self.downloads.clone(), self.lead_bytes());
-        for (index, out) in out.chunks_mut(CHUNK_BYTES - start).enumerate() {
+        const PIECE_BYTES: usize = CHUNK_BYTES - RECEIPT_BYTES;
+        let downloads = self.downloads.clone();
+        for (index, out) in out.chunks_mut(PIECE_BYTES).enumerate() {
             self.check()?;
-            let from = (from, offset + index * (CHUNK_BYTES - start));
-            self.record_copy(from, (&downloads, start), out.len());
-            self.start_download(out.len());
-            self.end_download(out);
+            let from = (from, offset + index * PIECE_BYTES);
+            self.record_copy(from, (&downloads, RECEIPT_BYTES), out.len());
+            self.receive(out);
         }
         self.check()
     }
 
-    /// Has every download take these words along. The device must be idle.
-    pub fn set_mailboxes(&mut self, buffer: Option<&Buffer>, words: Range<usize>) {
-        self.mailboxes = buffer.map(|buffer| (buffer.clone(), 4 * words.start));
-        self.mail.resize(words.len(), 0);
-    }
-
-    pub fn mail(&self) -> &[u32] {
-        &self.mail
-    }
-
-    /// Starts what is queued, and a download of only the mail.
-    pub fn send_mail(&mut self) {
-        self.receive_mail();
-        self.start_download(0);
-    }
-
-    pub fn mail_comes_within(&mut self, time: Duration) -> bool {
-        self.download.is_none_or(|(serial, _)| self.ends_within(serial, Some(time)))
-    }
-
-    /// Waits for the mail, if it is on its way.
-    pub fn receive_mail(&mut self) {
-        self.end_download(&mut []);
-    }
-
-    fn lead_bytes(&self) -> usize {
-        RECEIPT_BYTES + 4 * self.mail.len()
-    }
-
-    fn start_download(&mut self, bytes: usize) {
+    /// Runs everything that is queued. If the receipts prove that, it reads what follows them.
+    fn receive(&mut self, out: &mut [u8]) {
         self.begin_copies();
-        if let Some((buffer, offset)) = self.mailboxes.clone() {
-            let (to, mail_bytes) = (self.downloads.clone(), 4 * self.mail.len());
-            self.record_copy((&buffer, offset), (&to, RECEIPT_BYTES), mail_bytes);
-        }
         (self.run, self.dispatch_limit) = (Some(Run::Download), FIRST_DISPATCHES);
-        let (serial, bytes) = (self.send(), self.lead_bytes() + bytes);
-        if self.check().is_ok() {
-            // A failure to map shows when the range is asked for.
-            self.downloads.map_async(MapMode::Read, 0..bytes as u64, |_| ());
-            self.download = Some((serial, bytes));
+        let (serial, range) = (self.send(), 0..(RECEIPT_BYTES + out.len()) as u64);
+        if self.check().is_err() {
+            return;
         }
-    }
-
-    /// Waits for the download. If the receipts prove all the work before it, it reads what follows them.
-    fn end_download(&mut self, out: &mut [u8]) {
-        let Some((serial, bytes)) = self.download.take() else { return };
+        // A failure to map shows when the range is asked for.
+        self.downloads.map_async(MapMode::Read, range.clone(), |_| ());
         self.wait(serial);
-        match self.downloads.get_mapped_range(0..bytes as u64) {
-            Ok(view) if self.receipts.check(&view) => {
-                let (mail, rest) = view[RECEIPT_BYTES..].split_at(4 * self.mail.len());
-                bytemuck::cast_slice_mut(&mut self.mail).copy_from_slice(mail);
-                out.copy_from_slice(rest);
-            }
+        match self.downloads.get_mapped_range(range) {
+            Ok(view) if self.receipts.check(&view) => out.copy_from_slice(&view[RECEIPT_BYTES..]),
             Ok(_) => self.context.fault.set("its driver abandoned some of the work"),
             Err(cause) => self.context.fault.set(cause),
         }
@@ -264,11 +223,33 @@ impl Stream {
 
     /// Starts what is queued. Gives the submission after which all work so far is done.
     pub fn submit(&mut self) -> Serial {
-        if self.receipts.are_running_out() {
-            self.send_mail();
-            self.receive_mail();
+        if self.receipts.are_running_out() && self.held.is_none() {
+            self.receive(&mut []);
         }
         self.send()
+    }
+
+    /// Starts what is queued, and holds the dispatches that follow. Nothing else may be queued then.
+    pub fn hold(&mut self) {
+        self.submit();
+        self.held = Some(Vec::new());
+    }
+
+    /// Encodes what is held, and takes it out of the stream.
+    pub fn take_held(&mut self) -> Vec<Held> {
+        self.send();
+        self.held.take().unwrap_or_default()
+    }
+
+    /// Queues it again.
+    pub fn resume(&mut self, held: Vec<Held>) {
+        for Held { encoded, work, receipts } in held {
+            self.add_work(work);
+            self.end_run();
+            self.end_encoder();
+            self.encoded.extend(encoded);
+            self.receipts.put_back(receipts);
+        }
     }
 
     /// The same submission, or a number just below it, without starting anything.
@@ -281,9 +262,15 @@ impl Stream {
         self.end_encoder();
         let work = std::mem::take(&mut self.work);
         self.dispatches = 0;
+        if let Some(held) = &mut self.held {
+            let (encoded, receipts) =
+                (std::mem::take(&mut self.encoded), self.receipts.take_unsent());
+            held.push(Held { encoded, work, receipts });
+        }
         if self.encoded.is_empty() {
             return self.last_serial;
         }
+        self.receipts.send();
         let uploading = std::mem::take(&mut self.filled_bytes) > 0;
         if uploading {
             self.uploads[0].buffer.unmap();
@@ -320,10 +307,8 @@ impl Stream {
     /// Runs everything that is queued, and checks that it ran. Buffers that are dropped after this
     /// are freed at once.
     pub fn finish(&mut self) -> Result<()> {
-        self.receive_mail();
-        if self.run.is_some() || !self.receipts.are_all_checked() {
-            self.send_mail();
-            self.receive_mail();
+        if self.place() > self.last_serial || !self.receipts.are_all_checked() {
+            self.receive(&mut []);
         }
         self.poll(None, None);
         self.in_flight.clear();
@@ -372,6 +357,7 @@ impl Stream {
     }
 
     fn begin_copies(&mut self) {
+        assert!(self.held.is_none(), "a transfer while work is held");
         if !matches!(self.run, Some(Run::Copies)) {
             self.end_run();
             self.encoder();

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU32;
 
 use spillway_ops::{MatrixId, Norm, Result, Rows};
 use spillway_store::{ExpertId, Lease, SlotId};
@@ -65,9 +66,6 @@ impl Wave<'_> {
     }
 }
 
-/// What the host has to do while it waits for a device.
-pub type Meanwhile<'a, D> = &'a mut dyn FnMut(&mut D) -> Result<()>;
-
 /// A GPU, between the launch of a layer's router and the sum of its experts' outputs.
 ///
 /// What is queued may start as late as the next call that waits or asks for it. A failure that
@@ -83,17 +81,20 @@ pub trait ExpertDevice {
     /// Queues a prediction, if it can.
     fn predict(&mut self, prediction: Prediction) -> bool;
 
-    /// Starts the work so far of a pass of `tokens`, so that the picks of its routers come.
-    fn send_picks(&mut self, tokens: usize) -> Result<()>;
+    /// Host memory with a word for each pick, as [`crate::Mailboxes`] lays it out.
+    fn mail(&self) -> &[AtomicU32];
 
-    /// Waits for a router's picks, and calls `meanwhile` now and then until they come. The work
-    /// before that router has then ended.
-    fn receive_picks(
-        &mut self,
-        mailbox: Mailbox,
-        picks: &mut Vec<ExpertId>,
-        meanwhile: Option<Meanwhile<Self>>,
-    ) -> Result<()>;
+    /// Starts the work so far of a pass of `tokens`.
+    fn start(&mut self, tokens: usize) -> Result<()>;
+
+    /// Whether all that has been started has ended. It is asked while the host waits for picks, and
+    /// may sleep for a moment first.
+    fn has_ended(&mut self, awaited: Mailbox) -> Result<bool>;
+
+    /// Copies some of the mail to the host, for a device whose picks have not come by themselves.
+    fn fetch_mail(&mut self, _words: Range<usize>) -> Result<()> {
+        Ok(())
+    }
 
     /// Says that uploads will come from this host memory. They must work even if it cannot be pinned.
     ///
@@ -126,8 +127,20 @@ pub trait ExpertDevice {
 
     fn wait(&mut self, queue: Queue, fence: Fence) -> Result<()>;
 
-    /// Waits for both queues. All picks can then be received.
+    /// Waits for both queues.
     fn finish(&mut self) -> Result<()>;
+
+    /// Keeps what is queued from now on from starting, if the device can and gains by it. The host
+    /// then records the next layer while it would wait for this one's picks. A device that
+    /// [runs hits](Self::RUNS_HITS) must not, since this layer's waves may evict the next one's.
+    fn hold_work(&mut self) -> bool {
+        false
+    }
+
+    /// Puts what `waves` queues before the work that is held, and lets that go, even if it fails.
+    fn overtake(&mut self, waves: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        waves(self)
+    }
 
     /// A few tokens wait for the disk. True if the device has spent a moment on something of its
     /// own, and wants to be asked again; otherwise the thread sleeps.

@@ -7,13 +7,13 @@
 mod caches;
 mod card;
 mod device;
-mod mailboxes;
+mod mail;
 mod picks;
 mod prefetch;
 mod scheduler;
 mod tiers;
 
 pub use caches::Caches;
-pub use device::{ExpertDevice, Fence, Job, Meanwhile, Prediction, Queue, Wave};
-pub use mailboxes::{Mailbox, Mailboxes};
+pub use device::{ExpertDevice, Fence, Job, Prediction, Queue, Wave};
+pub use mail::{Mailbox, Mailboxes};
 pub use scheduler::Scheduler;

@@ -57,24 +57,23 @@ impl Prefetcher {
         (self.residual, self.awaited) = (None, None);
     }
 
-    /// Begins a layer whose experts take `input`, and queues a prediction of so many `picks` for the
+    /// At a layer whose experts take `input`, queues a prediction for the
     /// next. Gives the layer's own, if it has one.
     pub fn predict(
         &mut self,
         device: &mut impl ExpertDevice,
         (layer, input): (usize, Rows),
-        picks: Option<usize>,
+        next: Option<Mailbox>,
     ) -> Option<Mailbox> {
-        self.copies.clear();
         let own = self.awaited.take().filter(|mailbox| mailbox.layer == layer);
-        if let Some((picks, (expected, residual))) = picks.zip(self.residual)
+        if let Some((mailbox, (expected, residual))) = next.zip(self.residual)
             && let Some((norm, router)) = self.routers[layer + 1]
             && expected == layer
             && self.trial.is_on()
         {
             // Without a norm, the rows that were named may have been a temporary.
             let x = if norm.is_some() { residual } else { input };
-            let mailbox = Mailbox { layer: layer + 1, picks, is_prediction: true };
+            mailbox.empty(device);
             let is_queued = x.count == 1 && device.predict(Prediction { x, norm, router, mailbox });
             self.awaited = is_queued.then_some(mailbox);
         }
@@ -89,7 +88,7 @@ impl Prefetcher {
         tiers: &mut Tiers,
         mailbox @ Mailbox { layer, .. }: Mailbox,
     ) -> Result<()> {
-        device.receive_picks(mailbox, &mut self.likely, None)?;
+        mailbox.receive(device, &mut self.likely, |_| Ok(()))?;
         let Some(card) = &tiers.card else {
             tiers.host.prefetch_likeliest(layer, &self.likely);
             return Ok(());
@@ -133,6 +132,11 @@ impl Prefetcher {
             && device.has_passed(Queue::Copies, self.batches[0])?
             && self.copy(device, tiers, layer, room.min(BATCH_EXPERTS))?;
         if has_copied { Ok(()) } else { tiers.keep_reading(device) }
+    }
+
+    /// Forgets the last layer's copies.
+    pub fn begin_layer(&mut self) {
+        self.copies.clear();
     }
 
     /// The place after an expert's copy, if it was prefetched for the present layer.

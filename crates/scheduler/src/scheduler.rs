@@ -10,7 +10,7 @@ use spillway_store::{ExpertId, Files, Index, SlotId, Store};
 use crate::picks::Picks;
 use crate::prefetch::Prefetcher;
 use crate::tiers::Tiers;
-use crate::{Caches, ExpertDevice, Fence, Mailbox, Meanwhile, Wave};
+use crate::{Caches, ExpertDevice, Fence, Mailbox, Mailboxes, Wave};
 
 /// With so many picks for each expert, copying all of a layer to a card early gains more than it wastes.
 const PICKS_FOR_ALL: usize = 16;
@@ -19,8 +19,11 @@ pub struct Scheduler {
     tiers: Tiers,
     prefetcher: Prefetcher,
     per_token: Vec<usize>,
+    mailboxes: Mailboxes,
     /// The layer that waits for its [`Self::mix`], and whether it is resident.
     routed: Option<(Mailbox, bool)>,
+    /// The layer before it, and its input, while its waves have yet to overtake the work since.
+    overdue: Option<(Mailbox, Rows)>,
     /// Resident layers whose picks have yet to be recorded.
     unrecorded: Vec<Mailbox>,
     /// Whether the host is reading all of the present layer, for a GPU that shares its memory.
@@ -40,6 +43,7 @@ impl Scheduler {
     /// The device that this is used with must be idle, and be dropped, before this is.
     pub unsafe fn new(
         caches: &Caches,
+        mailboxes: Mailboxes,
         files: &Arc<Files>,
         tokens: usize,
         host_slots: usize,
@@ -49,7 +53,9 @@ impl Scheduler {
             tiers: Tiers::new(caches, files, host_slots)?,
             prefetcher: Prefetcher::new(layers),
             per_token: caches.per_token.clone(),
+            mailboxes,
             routed: None,
+            overdue: None,
             unrecorded: Vec::with_capacity(layers),
             is_reading_all: false,
             is_settled: true,
@@ -89,6 +95,8 @@ impl Scheduler {
     /// Waits for the device only if the last pass has not been settled: its routers may still write
     /// where this one's will, and its prefetches be on their way.
     pub fn begin_pass(&mut self, device: &mut impl ExpertDevice, tokens: usize) -> Result<()> {
+        // Nobody wants the results of a pass that was dropped.
+        _ = self.catch_up(device);
         if !self.is_settled {
             self.settle(device)?;
         }
@@ -97,12 +105,15 @@ impl Scheduler {
         Ok(())
     }
 
-    pub fn end_pass(&mut self) {
+    pub fn end_pass(&mut self, device: &mut impl ExpertDevice) -> Result<()> {
+        self.catch_up(device)?;
         self.prefetcher.trial.end_pass(self.tiers.fetched());
+        Ok(())
     }
 
     /// Waits for the device, and records the picks that are left.
     pub fn settle(&mut self, device: &mut impl ExpertDevice) -> Result<()> {
+        self.catch_up(device)?;
         device.finish()?;
         self.record_resident(device)?;
         self.tiers.settle();
@@ -111,15 +122,13 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Records what resident layers picked. Their picks must have been sent.
+    /// Records what resident layers picked. Their work must have been started.
     pub fn record_resident(&mut self, device: &mut impl ExpertDevice) -> Result<()> {
-        for number in 0..self.unrecorded.len() {
-            device.receive_picks(self.unrecorded[number], &mut self.picks.experts, None)?;
-            let layer = self.unrecorded[number].layer;
-            let index = self.tiers.index_mut();
-            index.record(layer, &self.picks.experts, self.per_token[layer]);
+        for mailbox @ Mailbox { layer, .. } in self.unrecorded.drain(..) {
+            let all = 0..self.mailboxes.words(0);
+            mailbox.receive_among(all, device, &mut self.picks.experts, |_| Ok(()))?;
+            self.tiers.index_mut().record(layer, &self.picks.experts, self.per_token[layer]);
         }
-        self.unrecorded.clear();
         Ok(())
     }
 
@@ -133,14 +142,23 @@ impl Scheduler {
 
     /// Comes before the launch of a layer's router. Gives its mailbox, and whether the layer is
     /// resident: then the device runs all its experts by itself, from the [`Self::index`] of now.
-    pub fn route<D: ExpertDevice>(&mut self, layer: usize, tokens: usize) -> (Mailbox, bool) {
-        let mailbox =
-            Mailbox { layer, picks: tokens * self.per_token[layer], is_prediction: false };
+    pub fn route<D: ExpertDevice>(
+        &mut self,
+        device: &D,
+        layer: usize,
+        tokens: usize,
+    ) -> (Mailbox, bool) {
+        let mailbox = self.mailboxes.for_router(layer, tokens * self.per_token[layer]);
+        mailbox.empty(device);
         self.is_settled = false;
-        *self.routed.insert((mailbox, tokens <= D::FEW_TOKENS && self.tiers.has_all(layer)))
+        // Overdue waves may yet evict some of its experts.
+        let is_resident =
+            tokens <= D::FEW_TOKENS && self.overdue.is_none() && self.tiers.has_all(layer);
+        *self.routed.insert((mailbox, is_resident))
     }
 
-    /// Takes `x` through every picked expert that the device does not run by itself.
+    /// Takes `x` through every picked expert that the device does not run by itself. If the device
+    /// [holds its work](ExpertDevice::hold_work), that is left to [`Self::catch_up`].
     pub fn mix<D: ExpertDevice>(&mut self, device: &mut D, x: Rows) -> Result<()> {
         let (mailbox, is_resident) = self.routed.take().expect("`route` comes first");
         assert_eq!(mailbox.picks, x.count * self.per_token[mailbox.layer]);
@@ -149,8 +167,43 @@ impl Scheduler {
             self.unrecorded.push(mailbox);
             return Ok(());
         }
-        let (layer, is_few) = (mailbox.layer, x.count <= D::FEW_TOKENS);
-        self.await_picks(device, mailbox, x)?;
+        let layer = mailbox.layer;
+        let next =
+            self.per_token.get(layer + 1).map(|&it| self.mailboxes.for_prediction(layer + 1, it));
+        let prediction = self.prefetcher.predict(device, (layer, x), next);
+        self.catch_up(device)?;
+        device.start(x.count)?;
+        let fetches_all = self.prefetch(device, mailbox, prediction, x)?;
+        // With room for all, the next layer may be resident, and that is better still.
+        let may_hold = x.count <= D::FEW_TOKENS && !fetches_all && !self.index().has_room_for_all();
+        if may_hold && device.hold_work() {
+            self.overdue = Some((mailbox, x));
+            return Ok(());
+        }
+        self.run_layer(device, mailbox, x, fetches_all)
+    }
+
+    /// Runs the waves that are overdue, if any are. Only launches may come between a
+    /// [`Self::mix`] and this: no transfer, and no wait.
+    pub fn catch_up(&mut self, device: &mut impl ExpertDevice) -> Result<()> {
+        let Some((mailbox, x)) = self.overdue.take() else { return Ok(()) };
+        device.overtake(|device| self.run_layer(device, mailbox, x, false))
+    }
+
+    /// Waits for a layer's picks, and runs them in waves.
+    fn run_layer<D: ExpertDevice>(
+        &mut self,
+        device: &mut D,
+        mailbox @ Mailbox { layer, .. }: Mailbox,
+        x: Rows,
+        fetches_all: bool,
+    ) -> Result<()> {
+        let Self { prefetcher, tiers, picks, .. } = self;
+        let meanwhile = |device: &mut D| {
+            if fetches_all { prefetcher.go_on(device, tiers, layer) } else { Ok(()) }
+        };
+        mailbox.receive(device, &mut picks.experts, meanwhile)?;
+        let is_few = x.count <= D::FEW_TOKENS;
         self.request(layer);
         if is_few && D::RUNS_HITS {
             self.wave.retain(|hit| self.prefetcher.fence_of(hit).is_some());
@@ -198,16 +251,15 @@ impl Scheduler {
         picks >= PICKS_FOR_ALL * self.index().layout().experts_in(layer)
     }
 
-    /// Starts the layer, and fetches what it is likely to pick until its picks come.
-    fn await_picks<D: ExpertDevice>(
+    /// Starts to fetch what a layer is likely to pick. Says whether that is all of it.
+    fn prefetch<D: ExpertDevice>(
         &mut self,
         device: &mut D,
-        mailbox @ Mailbox { layer, picks, .. }: Mailbox,
+        Mailbox { layer, picks, .. }: Mailbox,
+        prediction: Option<Mailbox>,
         x: Rows,
-    ) -> Result<()> {
-        let next_picks = self.per_token.get(layer + 1).copied();
-        let prediction = self.prefetcher.predict(device, (layer, x), next_picks);
-        device.send_picks(x.count)?;
+    ) -> Result<bool> {
+        self.prefetcher.begin_layer();
         let may_prefetch = self.may_prefetch();
         self.record_resident(device)?;
 
@@ -219,9 +271,7 @@ impl Scheduler {
         } else if let Some(prediction) = prediction.filter(|_| may_prefetch) {
             prefetcher.fetch_likely(device, tiers, prediction)?;
         }
-        let fetches_all = std::mem::take(&mut self.is_reading_all) || copies_all;
-        let go_on: Meanwhile<D> = &mut |device| prefetcher.go_on(device, tiers, layer);
-        device.receive_picks(mailbox, &mut self.picks.experts, fetches_all.then_some(go_on))
+        Ok(std::mem::take(&mut self.is_reading_all) || copies_all)
     }
 
     /// Makes a wave of a card's hits, and asks the host for the other picks.

@@ -143,7 +143,7 @@ impl Launcher {
             weights: self.memory.at(self.work.weights),
             picks: self.memory.at(self.work.picks),
             router: router::Arguments::new(&shape.router, &self.dense),
-            mailbox: self.experts.mail.expect(mailbox),
+            mailbox: self.experts.mail.at(mailbox.start),
             slots: if logits.count == 1 { self.experts.table(mailbox.layer) } else { 0 },
             jobs: self.memory.at(self.work.jobs),
             tokens: logits.count as u32,
@@ -170,7 +170,7 @@ impl Launcher {
         let (experts, per_token) = (weights.rows as u32, mailbox.picks as u32);
         let router = &self.experts.shapes[mailbox.layer].router;
         let router = router::Arguments::new(router, &self.dense);
-        let mailbox = self.experts.mail.expect(mailbox);
+        let mailbox = self.experts.mail.at(mailbox.start);
         let arguments = RouteArguments {
             logits,
             router,

@@ -138,15 +138,12 @@ impl Launcher<'_> {
         let layout = self.arena.layout;
         assert!(shape.experts <= MOST_EXPERTS && shape.per_token <= shape.experts.min(MOST_PICKS));
         let mut arguments = Arguments {
-            experts: (layout.mail + self.footprint.mailboxes.place(mailbox).start) as u32,
+            experts: mailbox.start as u32,
             router: shape.router,
             table: table.map_or(NONE, |table| table as u32),
             jobs: layout.jobs as u32,
             ..self.mixture_arguments(shape, logits, shape.experts)
         };
-        if mailbox.is_prediction {
-            arguments.weights = layout.predicted as u32;
-        }
         if let Some(both @ [gate, _]) = swiglu {
             [arguments.gate, arguments.up] =
                 both.map(|rows| self.arena.address(rows, logits.count, gate.width));
@@ -155,7 +152,7 @@ impl Launcher<'_> {
         let grid = [1 + (arguments.gate_width as usize).div_ceil(THREADS), logits.count, 1];
         // Each expert is ranked against every other.
         let work = logits.floats().len() * logits.width + swiglu.map_or(0, |it| work::rows(it[0]));
-        self.stream.dispatch(Shader::Route, None, &arguments, grid, work);
+        self.stream.dispatch(Shader::Route, Some(&self.mail.group), &arguments, grid, work);
     }
 
     /// False if the router does not take `x`. Its rows lie in the working floats.
@@ -165,6 +162,7 @@ impl Launcher<'_> {
             return false;
         }
         let mut arena = self.arena.clone();
+        arena.layout.weights = arena.layout.predicted;
         let normed = Rows { start: arena.work.start, ..x };
         let logits = Rows { start: normed.floats().end, count: 1, width: shape.experts };
         arena.shares.scratch_floats = arena.work.end;

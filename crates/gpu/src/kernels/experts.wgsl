@@ -8,7 +8,7 @@ struct Arguments {
     per_token: u32,
     // Each pick's weight.
     weights: u32,
-    // `route`: where each pick's expert goes.
+    // `route`: where each pick's expert goes in the mail.
     experts: u32,
     // The fields of `router.rs`. A vector may be NONE, and `groups` zero.
     ranks_logits: u32,
@@ -32,6 +32,8 @@ struct Arguments {
     scale: f32,
 }
 var<immediate> arguments: Arguments;
+
+@group(1) @binding(0) var<storage, read_write> mail: array<u32>;
 
 var<workgroup> keys: array<i32, MOST_EXPERTS>;
 var<workgroup> group_keys: array<i32, MOST_GROUPS>;
@@ -172,7 +174,7 @@ fn route(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_inde
     if arguments.expert_scales != NONE {
         weight *= vectors[arguments.expert_scales + expert];
     }
-    control[arguments.experts + first_pick + thread] = expert;
+    mail[arguments.experts + first_pick + thread] = expert;
     control[arguments.weights + first_pick + thread] = bitcast<u32>(weight);
 }
 

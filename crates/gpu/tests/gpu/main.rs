@@ -30,6 +30,17 @@ mod prefetch {
     );
 }
 
+mod without_imports {
+    spillway_reference::conformance_tests!(
+        [#[ignore = "needs a GPU adapter"]] || super::gpu().without_imports(),
+        quantized_tolerance = 0.0,
+        only = [
+            mixtures_do_not_depend_on_the_slots_or_on_what_is_cached,
+            right_predictions_save_misses_and_none_changes_a_result
+        ]
+    );
+}
+
 /// lavapipe takes minutes to compile these shaders, and its own tests have the same decoders.
 mod in_integers_on_a_real_card {
     spillway_reference::conformance_tests!(

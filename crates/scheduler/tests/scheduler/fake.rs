@@ -3,14 +3,15 @@
 #![allow(unsafe_code)]
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use spillway_ops::{Error, Result};
-use spillway_scheduler::{
-    Caches, ExpertDevice, Fence, Mailbox, Meanwhile, Prediction, Queue, Wave,
-};
+use spillway_scheduler::{Caches, ExpertDevice, Fence, Mailbox, Prediction, Queue, Wave};
 use spillway_store::{ExpertId, Lease, PARTS, SlotId};
 
 pub const FEW_TOKENS: usize = 2;
+const MAIL_WORDS: usize = 1024;
 
 /// `[layer][expert]`, as the files have them.
 pub type Parts = Vec<Vec<[Vec<u8>; PARTS]>>;
@@ -77,7 +78,8 @@ pub struct Fake<const RUNS_HITS: bool> {
     host: *const u8,
     pinned: Vec<std::ops::Range<usize>>,
     queues: [Commands; 2],
-    mail: HashMap<(usize, bool), Vec<ExpertId>>,
+    held: Option<Vec<Command>>,
+    mail: Vec<AtomicU32>,
 }
 
 impl<const RUNS_HITS: bool> Fake<RUNS_HITS> {
@@ -94,14 +96,14 @@ impl<const RUNS_HITS: bool> Fake<RUNS_HITS> {
             host,
             pinned: Vec::new(),
             queues: Default::default(),
-            mail: HashMap::new(),
+            held: None,
+            mail: (0..MAIL_WORDS).map(|_| AtomicU32::new(0)).collect(),
         }
     }
 
     /// Queues a router, and the jobs of its picks that the device finds in `table`.
     pub fn route(&mut self, mailbox: Mailbox, picks: &[ExpertId], table: &[Option<SlotId>]) {
         let layer = mailbox.layer;
-        self.mail.remove(&(layer, mailbox.is_prediction));
         self.push(Queue::Work, Command::Route(mailbox, picks.to_vec()));
         for (&expert, pick) in picks.iter().zip(0..) {
             if let Some(&Some(slot)) = table.get(usize::from(expert)) {
@@ -115,7 +117,10 @@ impl<const RUNS_HITS: bool> Fake<RUNS_HITS> {
     }
 
     fn push(&mut self, queue: Queue, command: Command) {
-        self.queues[queue as usize].queued.push_back(command);
+        match &mut self.held {
+            Some(held) => held.push(command),
+            None => self.queues[queue as usize].queued.push_back(command),
+        }
         self.run_some();
     }
 
@@ -148,7 +153,8 @@ impl<const RUNS_HITS: bool> Fake<RUNS_HITS> {
                     usize::from(work.any(|it| matches!(it, Command::Job { .. })));
             }
             Command::Route(mailbox, picks) => {
-                self.mail.insert((mailbox.layer, mailbox.is_prediction), picks);
+                let words = self.mail[mailbox.start..][..mailbox.picks].iter();
+                words.zip(picks).for_each(|(word, pick)| word.store(pick.into(), Relaxed));
             }
             Command::Job { layer, expert, slot, picks } => {
                 let range = self.caches.slots.range(slot);
@@ -184,27 +190,21 @@ impl<const RUNS_HITS: bool> ExpertDevice for Fake<RUNS_HITS> {
         true
     }
 
-    fn send_picks(&mut self, _: usize) -> Result<()> {
+    fn mail(&self) -> &[AtomicU32] {
+        &self.mail
+    }
+
+    fn start(&mut self, _: usize) -> Result<()> {
         self.run_until(Queue::Work, |_| true)
     }
 
-    fn receive_picks(
-        &mut self,
-        mailbox: Mailbox,
-        picks: &mut Vec<ExpertId>,
-        meanwhile: Option<Meanwhile<Self>>,
-    ) -> Result<()> {
-        if let Some(meanwhile) = meanwhile {
-            for _ in 0..self.random.usize(..6) {
-                std::thread::yield_now();
-                meanwhile(self)?;
-            }
+    /// Runs some more commands, of the copies only if the work must wait for them.
+    fn has_ended(&mut self, awaited: Mailbox) -> Result<bool> {
+        let mut has_run = true;
+        while has_run && self.mail[awaited.start].load(Relaxed) == u32::MAX && self.happens(95) {
+            has_run = self.step(Queue::Work as usize) || self.step(Queue::Copies as usize);
         }
-        let place = (mailbox.layer, mailbox.is_prediction);
-        self.run_until(Queue::Work, |fake| fake.mail.contains_key(&place))?;
-        picks.clone_from(&self.mail[&place]);
-        assert_eq!(picks.len(), mailbox.picks);
-        Ok(())
+        self.run_until(Queue::Work, |_| true).map(|()| !has_run)
     }
 
     unsafe fn pin(&mut self, start: *mut u8, bytes: usize) {
@@ -261,6 +261,19 @@ impl<const RUNS_HITS: bool> ExpertDevice for Fake<RUNS_HITS> {
 
     fn wait(&mut self, queue: Queue, fence: Fence) -> Result<()> {
         self.run_until(queue, |fake| fake.queues[queue as usize].passed >= fence)
+    }
+
+    /// One that runs hits by itself would read its table too early.
+    fn hold_work(&mut self) -> bool {
+        self.held = (!RUNS_HITS && self.random.bool()).then(Vec::new);
+        self.held.is_some()
+    }
+
+    fn overtake(&mut self, waves: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let held = self.held.take().expect("work is held");
+        let outcome = waves(self);
+        held.into_iter().for_each(|command| self.push(Queue::Work, command));
+        outcome
     }
 
     fn finish(&mut self) -> Result<()> {

@@ -4,7 +4,7 @@
 use spillway_formats::{Encoding, Extent, Float};
 use spillway_ops::{MatrixId, Mixture, Result, Rows};
 use spillway_reference::conformance::Weights;
-use spillway_scheduler::{Caches, Scheduler};
+use spillway_scheduler::{Caches, Mailboxes, Scheduler};
 use spillway_store::ExpertId;
 
 use crate::fake::{FEW_TOKENS, Fake, Habits};
@@ -54,8 +54,10 @@ impl<const RUNS_HITS: bool> Rig<RUNS_HITS> {
             }
             Memory::Shared => (Caches::shared(manifest, 1), LAYERS * EXPERTS),
         };
+        let mailboxes = Mailboxes::new(&caches, FEW_TOKENS);
         // SAFETY: the fake is dropped first, and runs only while it is called.
-        let scheduler = unsafe { Scheduler::new(&caches, &files, LONG, host_slots) }.unwrap();
+        let scheduler =
+            unsafe { Scheduler::new(&caches, mailboxes, &files, LONG, host_slots) }.unwrap();
         let fake = Fake::new(seed, habits, caches, parts, scheduler.host().memory());
         Self { fake, scheduler, weights, random: fastrand::Rng::with_seed(seed), accuracy: 50 }
     }
@@ -89,7 +91,7 @@ impl<const RUNS_HITS: bool> Rig<RUNS_HITS> {
         let x = Rows { start: 0, count: tokens, width: 32 };
         for (layer, picks) in picks.iter().enumerate() {
             scheduler.expect(layer, x, None, MatrixId(layer));
-            let (mailbox, is_resident) = scheduler.route::<Fake<RUNS_HITS>>(layer, tokens);
+            let (mailbox, is_resident) = scheduler.route(fake, layer, tokens);
             let has_table = is_resident || (RUNS_HITS && tokens <= FEW_TOKENS);
             let table = scheduler.index().slots_of(layer).filter(|_| has_table);
             fake.route(mailbox, picks, &table.collect::<Vec<_>>());
@@ -98,7 +100,7 @@ impl<const RUNS_HITS: bool> Rig<RUNS_HITS> {
             }
             scheduler.mix(fake, x)?;
         }
-        scheduler.end_pass();
+        scheduler.end_pass(fake)?;
         Ok(picks)
     }
 
