@@ -192,12 +192,11 @@ impl ExpertDevice for Launcher {
         self.experts.marks[Queue::Work as usize].hold(&self.experts.copies, work.0)
     }
 
-    fn has_passed(&mut self, queue: Queue, fence: Fence) -> Result<bool> {
+    fn has_passed(&mut self, queue: Queue, fence: Fence, wait: bool) -> Result<bool> {
+        if wait {
+            [&self.queue.stream, &self.experts.copies][queue as usize].finish()?;
+        }
         self.experts.marks[queue as usize].has_passed(fence.0)
-    }
-
-    fn wait(&mut self, queue: Queue, _: Fence) -> Result<()> {
-        [&self.queue.stream, &self.experts.copies][queue as usize].finish()
     }
 
     fn finish(&mut self) -> Result<()> {

@@ -113,14 +113,15 @@ impl Gpu {
         // Kernels address bytes with 32 bits.
         let binding_bytes = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size);
         let binding_bytes = binding_bytes.min(1 << 31) as usize / Region::GRAIN * Region::GRAIN;
+        let pins = can_import(&context);
         let hardware = Hardware {
             // A card that does not tell its size can at least hold its largest buffer.
             card_bytes: discrete
                 .then(|| platform::card_bytes(&context.device).unwrap_or(binding_bytes as u64)),
             working_set_bytes: platform::working_set_bytes(&context.device).filter(|_| !discrete),
             software: info.device_type == DeviceType::Cpu,
-            imports: !discrete && can_import(&context),
-            pins: true,
+            imports: !discrete && pins,
+            pins,
             integers: platform::has_fast_byte_products(adapter) == Some(true),
             binding_bytes,
             bank_bytes: binding_bytes,

@@ -1,6 +1,7 @@
 //! The device as the expert scheduler sees it.
 //!
-//! wgpu has one queue, so copies and work take turns in it, and a fence is a submission.
+//! A fence of the work is a submission. Copies have a queue of their own where the platform has one
+//! and can pin host memory. Otherwise they go through the stream, which is done with their bytes at once.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
@@ -16,15 +17,17 @@ use wgpu::Buffer;
 
 use crate::banks::{self, Banks};
 use crate::clock::Clock;
+use crate::context::Context;
 use crate::decoders::{CODEBOOK_WORDS, Product};
 use crate::footprint::Footprint;
 use crate::kernels::experts::{JOB_WORDS, Job, Jobs, Shape};
 use crate::kernels::product::{FEW_TOKENS, TILE};
 use crate::machine::Machine;
+use crate::platform::{self, CopyQueue};
 use crate::stream::Serial;
 
 /// How often a prefetch is kept going while the host waits for the device.
-const PREFETCH_INTERVAL: Duration = Duration::from_micros(500);
+const PREFETCH_INTERVAL: Duration = Duration::from_micros(250);
 
 struct Layer {
     shape: Shape,
@@ -36,6 +39,8 @@ struct Layer {
 }
 
 pub struct Experts {
+    // First, so that the copies end before their buffers go.
+    copies: Option<Box<dyn CopyQueue>>,
     pub banks: Banks,
     /// Host memory that the device can copy from, by its address.
     pinned: BTreeMap<usize, Buffer>,
@@ -44,19 +49,21 @@ pub struct Experts {
     /// The layer that was routed last, and whether it is resident.
     routed: (usize, bool),
     jobs: Vec<Job>,
-    /// The submission with the last router, and whether copies have been queued since the last wave.
+    /// The submission with the last router.
     started: Serial,
-    has_copies: bool,
 }
 
 impl Experts {
-    pub fn new(manifest: &Manifest, footprint: &Footprint) -> Self {
+    pub fn new(context: &Context, manifest: &Manifest, footprint: &Footprint) -> Self {
         let (mut layers, mut table) = (Vec::new(), CODEBOOK_WORDS);
         for mixture in &manifest.mixtures {
             let shape = Shape::new(mixture, footprint);
             layers.push(Layer { shape, table, published: Vec::new(), banks: Vec::new() });
             table += mixture.experts.len() * JOB_WORDS;
         }
+        let copies = (footprint.hardware.pins && footprint.caches.is_on_card())
+            .then(|| platform::copy_queue(context))
+            .flatten();
         let (banks, pinned, clock) = (Banks::new(footprint), BTreeMap::new(), Clock::default());
         Self {
             banks,
@@ -66,7 +73,7 @@ impl Experts {
             routed: (0, false),
             jobs: Vec::new(),
             started: 0,
-            has_copies: false,
+            copies,
         }
     }
 
@@ -140,8 +147,8 @@ impl ExpertDevice for Machine {
     const FEW_TOKENS: usize = FEW_TOKENS;
     /// Each bank would need launches of its own, whether it has a hit or not.
     const RUNS_HITS: bool = false;
-    /// Nothing is copied while a wave runs, so the larger it is, the better it fills a card.
-    const WAVE_EXPERTS: usize = 256;
+    /// A long chunk's wave must fill a large card from each of a few banks.
+    const WAVE_EXPERTS: usize = 64;
 
     fn predict(&mut self, prediction: Prediction) -> bool {
         let (mut launcher, experts) = self.launcher();
@@ -172,7 +179,7 @@ impl ExpertDevice for Machine {
     }
 
     unsafe fn pin(&mut self, start: *mut u8, bytes: usize) {
-        if self.footprint.hardware.pins
+        if self.experts.copies.is_some()
             // SAFETY: the memory outlives the device.
             && let Ok((buffer, lead_bytes)) = unsafe { banks::import(&self.stream.context, start, bytes) }
         {
@@ -181,18 +188,25 @@ impl ExpertDevice for Machine {
     }
 
     unsafe fn upload(&mut self, slot: SlotId, offset: usize, bytes: &[u8]) -> Result<()> {
-        let (bank, start) = self.experts.banks.locate(slot);
-        let (to, address) = (&self.experts.banks.list[bank].buffer, bytes.as_ptr().addr());
-        self.experts.has_copies = true;
-        // The device copies whole words only.
-        let length = bytes.len().next_multiple_of(4);
-        match self.experts.pinned.range(..=address).next_back() {
-            Some((first, from))
-                if address % 4 == 0 && address + length <= first + from.size() as usize =>
-            {
-                self.stream.copy((from, address - first), (to, start + offset), length);
+        let (Experts { copies, banks, pinned, .. }, address) =
+            (&mut self.experts, bytes.as_ptr().addr());
+        let (bank, start) = banks.locate(slot);
+        let to = (&banks.list[bank].buffer, start + offset);
+        let piece = pinned.range(..=address).next_back();
+        match (copies, piece.filter(|&(first, from)| address < first + from.size() as usize)) {
+            // SAFETY: a piece has whole slots. Buffers go only after `finish`, and the scheduler
+            // keeps work off the slot.
+            (Some(copies), Some((first, from))) => unsafe {
+                copies.copy((from, address - first), to, bytes.len())
+            },
+            (None, _) => self.stream.upload(to.0, to.1, bytes),
+            // The other queue may have an earlier or a later copy to this slot.
+            (Some(copies), None) => {
+                let last = copies.submit();
+                copies.has_passed(last, true);
+                self.stream.upload(to.0, to.1, bytes);
+                self.stream.wait(self.stream.place());
             }
-            _ => self.stream.upload(to, start + offset, bytes),
         }
         self.stream.check()
     }
@@ -201,6 +215,7 @@ impl ExpertDevice for Machine {
         let ((mut launcher, experts), is_tiled) = (self.launcher(), x.count > FEW_TOKENS);
         let (control, layout) = (&launcher.arena.control, launcher.arena.layout);
         experts.clock.note_wave(layer, wave.is_first);
+        experts.copies.iter().for_each(|copies| copies.hold_work(wave.after.0));
         experts.jobs.clear();
         for job in wave.jobs(if is_tiled { TILE } else { 1 }) {
             let start = job.places.start;
@@ -210,10 +225,6 @@ impl ExpertDevice for Machine {
         }
         launcher.stream.upload(control, 4 * layout.jobs, cast_slice(&experts.jobs));
         let shape = &experts.layers[layer].shape;
-        // The copies go on while the host records the work that follows them.
-        if std::mem::take(&mut experts.has_copies) {
-            launcher.stream.submit();
-        }
         if wave.is_first && is_tiled {
             launcher.stream.upload(control, 4 * layout.sorted_picks, cast_slice(wave.order()));
             launcher.ready_for_experts(shape, x);
@@ -231,25 +242,32 @@ impl ExpertDevice for Machine {
         self.stream.check()
     }
 
-    fn fence(&mut self, _: Queue) -> Result<Fence> {
-        Ok(Fence(self.stream.place()))
+    fn fence(&mut self, queue: Queue) -> Result<Fence> {
+        let fence = match queue {
+            Queue::Work => self.stream.place(),
+            Queue::Copies => self.experts.copies.as_mut().map_or(0, |copies| copies.submit()),
+        };
+        self.stream.check().map(|()| Fence(fence))
     }
 
-    fn hold_copies(&mut self, _: Fence) -> Result<()> {
-        Ok(())
+    /// That work has ended, or is followed by enough to keep the device busy, so the host waits.
+    fn hold_copies(&mut self, work: Fence) -> Result<()> {
+        self.has_passed(Queue::Work, work, self.experts.copies.is_some()).map(drop)
     }
 
-    fn has_passed(&mut self, _: Queue, fence: Fence) -> Result<bool> {
-        let has_ended = self.stream.ends_within(fence.0, Some(Duration::ZERO));
-        self.stream.check().map(|()| has_ended)
-    }
-
-    fn wait(&mut self, _: Queue, fence: Fence) -> Result<()> {
-        self.stream.wait(fence.0);
-        self.stream.check()
+    fn has_passed(&mut self, queue: Queue, Fence(fence): Fence, wait: bool) -> Result<bool> {
+        let has_passed = match queue {
+            Queue::Work => self.stream.ends_within(fence, (!wait).then_some(Duration::ZERO)),
+            Queue::Copies => {
+                self.experts.copies.as_ref().is_none_or(|it| it.has_passed(fence, wait))
+            }
+        };
+        self.stream.check().map(|()| has_passed)
     }
 
     fn finish(&mut self) -> Result<()> {
+        let copies = self.fence(Queue::Copies);
+        copies.and_then(|fence| self.has_passed(Queue::Copies, fence, true))?;
         self.stream.finish()
     }
 

@@ -41,7 +41,7 @@ pub struct Hardware {
     pub software: bool,
     /// Whether the store's slots can be bound as they are.
     pub imports: bool,
-    /// Whether to try importing other host memory: the mail, and slots to copy from.
+    /// Whether the driver imports host memory at all: the mail, and slots to copy from.
     pub pins: bool,
     /// Whether quantized weights meet rounded inputs.
     pub integers: bool,

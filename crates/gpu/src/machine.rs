@@ -80,7 +80,7 @@ impl Machine {
         ceiling: Shares,
         progress: &mut dyn FnMut(usize),
     ) -> Result<Self> {
-        let experts = Experts::new(manifest, &footprint);
+        let experts = Experts::new(&stream.context, manifest, &footprint);
         compile_early(&mut stream.context, manifest, &footprint, &experts);
         let dense = Dense::load(&mut stream, &footprint.dense, manifest, files, progress)?;
         let states = States::new(&manifest.states, footprint.recurrent.clone());

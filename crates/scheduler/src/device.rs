@@ -123,9 +123,8 @@ pub trait ExpertDevice {
     /// Holds later copies back until the work has passed a fence.
     fn hold_copies(&mut self, work: Fence) -> Result<()>;
 
-    fn has_passed(&mut self, queue: Queue, fence: Fence) -> Result<bool>;
-
-    fn wait(&mut self, queue: Queue, fence: Fence) -> Result<()>;
+    /// With `wait`, it has.
+    fn has_passed(&mut self, queue: Queue, fence: Fence, wait: bool) -> Result<bool>;
 
     /// Waits for both queues.
     fn finish(&mut self) -> Result<()>;

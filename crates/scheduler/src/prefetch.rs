@@ -129,7 +129,7 @@ impl Prefetcher {
         let room = (tiers.index().capacity() / 2).saturating_sub(self.copies.len());
         let has_copied = tiers.card.is_some()
             && room > 0
-            && device.has_passed(Queue::Copies, self.batches[0])?
+            && device.has_passed(Queue::Copies, self.batches[0], false)?
             && self.copy(device, tiers, layer, room.min(BATCH_EXPERTS))?;
         if has_copied { Ok(()) } else { tiers.keep_reading(device) }
     }

@@ -169,7 +169,7 @@ impl Tiers {
     /// Frees the host slots that the device is done with, and starts reads into them.
     pub fn keep_reading(&mut self, device: &mut impl ExpertDevice) -> Result<()> {
         while let Some(&(oldest, _)) = self.held.front()
-            && device.has_passed(self.holder(), oldest)?
+            && device.has_passed(self.holder(), oldest, false)?
         {
             self.release_up_to(oldest);
         }
@@ -201,7 +201,7 @@ impl Tiers {
                 return Ok(Some(lease));
             }
             let &(oldest, _) = self.held.front().expect("only leases keep the store from reading");
-            device.wait(self.holder(), oldest)?;
+            device.has_passed(self.holder(), oldest, true)?;
             self.release_up_to(oldest);
         }
     }

@@ -15,6 +15,11 @@ pub fn open(_: &wgpu::Adapter, _: &wgpu::DeviceDescriptor) -> Option<(wgpu::Devi
     None
 }
 
+/// Apple Silicon reads experts in place.
+pub fn copy_queue(_: &crate::context::Context) -> Option<Box<dyn super::CopyQueue>> {
+    None
+}
+
 /// Metal has no dot product of bytes.
 pub fn has_fast_byte_products(_: &wgpu::Adapter) -> Option<bool> {
     None

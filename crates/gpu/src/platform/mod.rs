@@ -1,18 +1,39 @@
-//! What wgpu does not offer: a card's free memory and arithmetic, allocations of exact size, and
-//! buffers over host memory. Each function gives `None` where the driver cannot, and the caller falls back.
+//! What wgpu does not offer: a card's free memory and arithmetic, allocations of exact size, buffers
+//! over host memory, and a queue for copies. Each function gives `None` where the driver cannot, and the caller falls back.
 #![allow(unsafe_code)]
 
 #[cfg(target_vendor = "apple")]
 mod metal;
 mod power;
 #[cfg(not(target_vendor = "apple"))]
+mod transfers;
+#[cfg(not(target_vendor = "apple"))]
 mod vulkan;
+
+use wgpu::Buffer;
 
 #[cfg(target_vendor = "apple")]
 pub use metal::*;
 pub use power::on_battery;
 #[cfg(not(target_vendor = "apple"))]
-pub use vulkan::*;
+pub use {transfers::copy_queue, vulkan::*};
+
+/// Copies that run beside wgpu's work, in batches that are numbered from one. A failure is the
+/// device's [fault](crate::context::Fault).
+pub trait CopyQueue: Send {
+    /// # Safety
+    /// Both ranges must lie in their buffers, which must outlive the copy. No work may use the
+    /// destination until the copy has been waited for.
+    unsafe fn copy(&mut self, from: (&Buffer, usize), to: (&Buffer, usize), bytes: usize);
+
+    /// Starts the copies so far, and gives the last batch.
+    fn submit(&mut self) -> u64;
+
+    /// Holds wgpu's next submission back until a batch has ended.
+    fn hold_work(&self, batch: u64);
+
+    fn has_passed(&self, batch: u64, wait: bool) -> bool;
+}
 
 /// Every buffer that a kernel can bind.
 pub fn storage(bytes: usize) -> wgpu::BufferDescriptor<'static> {

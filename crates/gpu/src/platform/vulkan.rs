@@ -12,7 +12,7 @@ pub const IMPORT_ALIGNMENT: usize = 4096;
 const HOST_MEMORY: vk::ExternalMemoryHandleTypeFlags =
     vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
 
-/// Opens the device with the extension that imports host memory.
+/// Opens the device with the extension that imports host memory, and with its queue for transfers.
 pub fn open(
     adapter: &wgpu::Adapter,
     wanted: &wgpu::DeviceDescriptor,
@@ -22,8 +22,11 @@ pub fn open(
     if !raw.physical_device_capabilities().supports_extension(ext::external_memory_host::NAME) {
         return None;
     }
-    let extend = Box::new(|arguments: hal::CreateDeviceCallbackArgs| {
+    let family = transfer_family(raw.shared_instance().raw_instance(), raw.raw_physical_device());
+    let extend = Box::new(move |arguments: hal::CreateDeviceCallbackArgs| {
         arguments.extensions.push(ext::external_memory_host::NAME);
+        let queue = vk::DeviceQueueCreateInfo::default().queue_priorities(&[1.0]);
+        arguments.queue_create_infos.extend(family.map(|family| queue.queue_family_index(family)));
     });
     let wgpu::DeviceDescriptor { required_features, required_limits, memory_hints, .. } = wanted;
     // SAFETY: the caller checked the features and limits, and the extension is supported. The
@@ -33,6 +36,15 @@ pub fn open(
             raw.open_with_callback(*required_features, required_limits, memory_hints, Some(extend));
         adapter.create_device_from_hal(opened.ok()?, wanted).ok()
     }
+}
+
+/// A family of queues that do nothing but transfers. wgpu's is the first, which does everything.
+pub(super) fn transfer_family(instance: &ash::Instance, device: vk::PhysicalDevice) -> Option<u32> {
+    use vk::QueueFlags as Can;
+    // SAFETY: the physical device is this instance's.
+    let families = unsafe { instance.get_physical_device_queue_family_properties(device) };
+    let only_copies = |can| can & !(Can::SPARSE_BINDING | Can::PROTECTED) == Can::TRANSFER;
+    families.iter().position(|family| only_copies(family.queue_flags)).map(|family| family as u32)
 }
 
 /// Whether the hardware has an instruction for the dot product of four signed bytes.
@@ -81,7 +93,14 @@ pub fn working_set_bytes(_: &wgpu::Device) -> Option<u64> {
 pub fn allocate(device: &wgpu::Device, bytes: usize) -> Option<Result<wgpu::Buffer, String>> {
     // SAFETY: the device is not destroyed through this handle.
     let raw = unsafe { device.as_hal::<Vulkan>() }?;
-    let buffer = create(device, &raw, buffer_info(bytes), |needs| {
+    let instance = raw.shared_instance().raw_instance();
+    let families = transfer_family(instance, raw.raw_physical_device())
+        .filter(|_| raw.enabled_device_extensions().contains(&ext::external_memory_host::NAME))
+        .map(|transfers| [raw.queue_family_index(), transfers]);
+    let info = families.as_ref().map_or(buffer_info(bytes), |both| {
+        buffer_info(bytes).sharing_mode(vk::SharingMode::CONCURRENT).queue_family_indices(both)
+    });
+    let buffer = create(device, &raw, info, |needs| {
         let kind = local_type(&memory_properties(&raw), needs.memory_type_bits)
             .ok_or(vk::Result::ERROR_OUT_OF_DEVICE_MEMORY)?;
         let info =

@@ -42,7 +42,7 @@ fn no_result_reaches_the_host_after_any_command_buffer_is_abandoned() {
     // Dense weights, an expert, state that is restored and moved, and both ways back to the host.
     let run = |gpu: Gpu, seen: &Mutex<usize>, victim: usize| -> Result<()> {
         let is_sound = || assert!(*seen.lock().unwrap() <= victim, "{victim} went unnoticed");
-        let gpu = Box::new(gpu.with_staged_reads());
+        let gpu = Box::new(gpu.without_imports());
         let mut backend = gpu.load(&weights.manifest, weights.open(), shares, &mut |_| ())?;
         let mut steps = || {
             backend.reserve(Shares { positions: positions(256), ..shares })?;
@@ -68,7 +68,7 @@ fn no_result_reaches_the_host_after_any_command_buffer_is_abandoned() {
     let (sound, seen) = abandoning(usize::MAX);
     run(sound, &seen, usize::MAX).unwrap();
     let command_buffers = *seen.lock().unwrap();
-    assert!(command_buffers >= 12, "{command_buffers}");
+    assert!(command_buffers >= 10, "{command_buffers}");
     for victim in 0..command_buffers {
         let (gpu, seen) = abandoning(victim);
         let result = run(gpu, &seen, victim);

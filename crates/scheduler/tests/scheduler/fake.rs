@@ -254,13 +254,10 @@ impl<const RUNS_HITS: bool> ExpertDevice for Fake<RUNS_HITS> {
         Ok(())
     }
 
-    fn has_passed(&mut self, queue: Queue, fence: Fence) -> Result<bool> {
+    fn has_passed(&mut self, queue: Queue, fence: Fence, wait: bool) -> Result<bool> {
+        let has_passed = |fake: &Self| fake.queues[queue as usize].passed >= fence;
         self.run_some();
-        Ok(self.queues[queue as usize].passed >= fence)
-    }
-
-    fn wait(&mut self, queue: Queue, fence: Fence) -> Result<()> {
-        self.run_until(queue, |fake| fake.queues[queue as usize].passed >= fence)
+        self.run_until(queue, |fake| !wait || has_passed(fake)).map(|()| has_passed(self))
     }
 
     /// One that runs hits by itself would read its table too early.
