@@ -1,6 +1,6 @@
 //! The table of encodings: the ways in which a row of weights is stored.
 //!
-//! The arithmetic is in one decoder for each back end. Whatever else lists encodings reads this table.
+//! The arithmetic is in one decoder for each back end. Every list of encodings comes from here.
 
 use std::fmt;
 
@@ -94,23 +94,25 @@ pub enum Float {
 impl Float {
     pub const ALL: [Self; 3] = [Self::F32, Self::F16, Self::Bf16];
 
-    #[inline]
     pub const fn bytes(self) -> usize {
-        self.format().block_bytes[0]
+        match self {
+            Self::F32 => 4,
+            Self::F16 | Self::Bf16 => 2,
+        }
     }
 
     #[inline]
     const fn format(self) -> Format {
-        let (name, gguf_id, bytes) = match self {
-            Self::F32 => ("F32", 0, 4),
-            Self::F16 => ("F16", 1, 2),
-            Self::Bf16 => ("BF16", 30, 2),
+        let (name, gguf_id) = match self {
+            Self::F32 => ("F32", 0),
+            Self::F16 => ("F16", 1),
+            Self::Bf16 => ("BF16", 30),
         };
         Format {
             name,
             gguf_id: Some(gguf_id),
             block_weights: 1,
-            block_bytes: [bytes, 0, 0],
+            block_bytes: [self.bytes(), 0, 0],
             factors: [Some(BlockFactor::Float { plane: 0, start: 0, float: self }), None],
             codebook: None,
         }

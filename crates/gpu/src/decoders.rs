@@ -78,7 +78,7 @@ pub enum Weights {
     Scratch,
 }
 
-/// What a product is compiled for. `matvec` can have a quantized encoding and a float encoding at once,
+/// What a product is compiled for. `matvec` can have a quantized and a float encoding at once,
 /// since a layer's small matrices are often floats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Product {

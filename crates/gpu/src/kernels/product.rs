@@ -78,14 +78,14 @@ impl Geometry {
     }
 
     fn new(encoding: Encoding, rows: usize, group_rows: usize) -> Self {
-        let format = match encoding {
+        let code = match encoding {
             Encoding::Float(_) => 1 << CODE_FLOATS,
             Encoding::Affine { group, float, .. } => {
                 (group as usize / RUN).ilog2() << CODE_GROUP | (float as u32) << CODE_FLOAT_TYPE
             }
             _ => 0,
         };
-        Self { code: (format | group_rows.ilog2()) as u8, groups: rows.div_ceil(group_rows) }
+        Self { code: (code | group_rows.ilog2()) as u8, groups: rows.div_ceil(group_rows) }
     }
 }
 

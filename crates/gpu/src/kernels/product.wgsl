@@ -78,7 +78,7 @@ fn sixteen_weights(bytes: vec4<u32>, factors: vec2<f32>) -> mat4x4<f32> {
     );
 }
 
-// A run of any format as floats.
+// A run of any encoding as floats.
 fn float_run(task: Task, run: u32) -> Run {
     if INTEGERS || has_floats(task) {
         return decode_floats(task.planes, run);

@@ -16,7 +16,7 @@ pub const FEED_FORWARD_NORM: Name = Name("post_attention_layernorm.weight", "ffn
 /// The same, as llama.cpp names it in some families.
 pub const POST_MIXER_NORM: Name = Name(FEED_FORWARD_NORM.0, "post_attention_norm.weight");
 
-/// A layer is a token mixer and a feed-forward. Each changes the residual stream `x` of a whole pass.
+/// A layer is a token mixer and a feed-forward. Each changes a whole pass's residual stream `x`.
 pub trait Layer: Debug + Send + Sync {
     fn mix_tokens(&self, step: &mut Step, x: Rows);
 

@@ -126,7 +126,7 @@ impl<N: Shuffles> Header<N> {
     }
 }
 
-/// All that the arithmetic needs to know of an encoding. Encodings of one shape share compiled loops.
+/// All that the arithmetic needs to know of an encoding. Those of one shape share compiled loops.
 pub trait Shape {
     /// Weights in a block, and in a group. A block of one group has no multiplier or minimum.
     const WEIGHTS: usize;
