@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use spillway_formats::Encoding;
 use spillway_ops::{Backend, Costs, Device, Manifest, Result, Shares};
+use spillway_scheduler::Loaded;
 use spillway_store::Files;
 
-use crate::backend::Loaded;
 use crate::driver::Card;
 use crate::footprint::Footprint;
+use crate::kernels::Launcher;
 use crate::kernels::code;
 
 /// Raised by any change to the kernels' rounding, or to the layout of saved state.
@@ -70,6 +71,9 @@ impl Device for Cuda {
         ceiling: Shares,
         progress: &mut dyn FnMut(usize),
     ) -> Result<Box<dyn Backend>> {
-        Ok(Box::new(Loaded::new(&self.card, manifest, files, ceiling, self.host_slots, progress)?))
+        let footprint = Footprint::new(manifest)?;
+        let caches = footprint.caches.clone();
+        let launcher = Launcher::new(&self.card, manifest, footprint, &files, ceiling, progress)?;
+        Loaded::boxed(launcher, (&caches, &files), ceiling, self.host_slots)
     }
 }

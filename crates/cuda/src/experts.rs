@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use spillway_ops::{Manifest, Result, Rows, SharedExpert, Shares};
-use spillway_scheduler::{ExpertDevice, Fence, Mailbox, Prediction, Queue, Scheduler, Wave};
+use spillway_ops::{Manifest, Result, Shares};
+use spillway_scheduler::{ExpertDevice, Fence, Mailbox, Prediction, Queue, Wave};
 use spillway_store::{Index, SlotId, Slots};
 
 use crate::driver::{Address, Card, Marks, Pinned, Pinning, Span, Stream};
@@ -17,10 +17,6 @@ use crate::footprint::{Footprint, SLOT_GRAIN_BYTES};
 use crate::kernels::experts::{FEW_JOB_ROWS, Job, MOST_JOBS, Shape};
 use crate::kernels::product::MATMUL_TOKENS;
 use crate::kernels::{FEW_TOKENS, Launcher};
-
-/// Layers that need no host are submitted in runs of about this many launches, so that the card
-/// starts on a token while the host is still recording it.
-const RUN_LAUNCHES: usize = 48;
 
 pub struct Experts {
     // In this order: the copies end, and the pages are unpinned, before any memory goes.
@@ -35,8 +31,6 @@ pub struct Experts {
     tables: Pinned,
     table_words: usize,
     pub mail: Pinned,
-    /// The layer that was routed last.
-    routed: usize,
     jobs: Vec<Job>,
 }
 
@@ -44,7 +38,7 @@ impl Experts {
     pub fn new(
         card: &Arc<Card>,
         manifest: &Manifest,
-        Footprint { caches, mailboxes, .. }: &Footprint,
+        Footprint { caches, .. }: &Footprint,
         ceiling: Shares,
     ) -> Result<Self> {
         let shape = |(layer, mixture)| Shape::new(mixture, caches.offsets(layer, 0));
@@ -58,8 +52,7 @@ impl Experts {
             shapes: manifest.mixtures.iter().enumerate().map(shape).collect(),
             tables: Pinned::new(card, caches.layout.layers() * table_words)?,
             table_words,
-            mail: Pinned::new(card, mailboxes.words(ceiling.tokens))?,
-            routed: 0,
+            mail: Pinned::new(card, caches.mail_words(ceiling.tokens))?,
             jobs: Vec::with_capacity(MOST_JOBS),
         })
     }
@@ -72,7 +65,7 @@ impl Experts {
         self.memory.at(self.slots.range(slot).start)
     }
 
-    fn write_table(&self, index: &Index, layer: usize) {
+    pub fn write_table(&self, index: &Index, layer: usize) {
         let entries = self.tables.shared()[layer * self.table_words..].chunks_exact(2);
         for (slot, entry) in index.slots_of(layer).zip(entries) {
             let address = slot.map_or(0, |slot| self.address(slot));
@@ -82,41 +75,7 @@ impl Experts {
     }
 }
 
-impl Launcher {
-    pub fn route(
-        &mut self,
-        scheduler: &mut Scheduler,
-        (layer, logits): (usize, Rows),
-        swiglu: Option<[Rows; 2]>,
-    ) {
-        let (mailbox, _) = scheduler.route(self, layer, logits.count);
-        if logits.count <= FEW_TOKENS {
-            self.experts.write_table(scheduler.index(), layer);
-        }
-        self.experts.routed = layer;
-        self.pick(mailbox, logits, swiglu);
-    }
-
-    pub fn mix(
-        &mut self,
-        scheduler: &mut Scheduler,
-        (residual, x, scale): (Rows, Rows, f32),
-        shared: SharedExpert,
-    ) -> Result<()> {
-        let layer = self.experts.routed;
-        let shape = self.experts.shapes[layer];
-        self.start_experts(&shape, x, self.experts.table(layer), shared.down);
-        scheduler.mix(self, x)?;
-        self.combine(&shape, residual, scale, shared.gated);
-        if x.count > FEW_TOKENS || self.queue.pending() >= RUN_LAUNCHES {
-            self.submit(x.count);
-        }
-        self.queue.check()
-    }
-}
-
 impl ExpertDevice for Launcher {
-    const FEW_TOKENS: usize = FEW_TOKENS;
     const RUNS_HITS: bool = true;
     /// Enough for a long chunk's wave to fill a large card, and few enough to start early.
     const WAVE_EXPERTS: usize = 16;

@@ -2,7 +2,7 @@
 
 use spillway_formats::codebooks::IQ3_GRID;
 use spillway_ops::{Costs, Error, Manifest, Remedy, Result, Shares, State};
-use spillway_scheduler::{Caches, Mailboxes};
+use spillway_scheduler::Caches;
 use spillway_store::PARTS;
 
 use crate::driver::{Address, PAGE_BYTES};
@@ -94,7 +94,6 @@ pub struct Work {
 
 pub struct Footprint {
     pub caches: Caches,
-    pub mailboxes: Mailboxes,
     /// Each state's offset in a sequence's memory: recurrent states, then position after position.
     pub state_offsets: Vec<usize>,
     pub recurrent_bytes: usize,
@@ -150,7 +149,7 @@ impl Footprint {
         let mixtures = manifest.mixtures.iter();
         // One layer's picks can all be on the card at once.
         let fewest_slots = mixtures.clone().map(|it| it.experts_per_token).fold(1, usize::max);
-        let caches = Caches::on_card(manifest, fewest_slots);
+        let caches = Caches::on_card(manifest, fewest_slots, FEW_TOKENS);
         let buffers = |mixture| expert_buffers(&Shape::new(mixture, [0; PARTS]), 1).1;
         let weights = manifest.matrices.len() + manifest.vectors.len();
         Ok(Self {
@@ -161,7 +160,6 @@ impl Footprint {
             remembered_launches: (LAUNCHES_PER_WEIGHT * weights).max(FEWEST_LAUNCHES),
             buffer_bytes_per_token: mixtures.map(buffers).fold(buffer_bytes, usize::max),
             partial_bytes_per_position: partial_bytes,
-            mailboxes: Mailboxes::new(&caches, FEW_TOKENS),
             caches,
         })
     }
@@ -193,7 +191,7 @@ impl Footprint {
         let graph_bytes = self.remembered_launches * GRAPH_BYTES_PER_LAUNCH;
         let table_bytes = layout.layers() * layout.layer_experts() * size_of::<Address>();
         let pinned_bytes =
-            2 * TRANSFER_BYTES + 4 * self.mailboxes.words(MAXIMUM_TOKENS) + table_bytes;
+            2 * TRANSFER_BYTES + 4 * self.caches.mail_words(MAXIMUM_TOKENS) + table_bytes;
         let fixed_work_bytes = self.work(Shares::default()).end + 8 * ALIGNMENT;
         let rounding_bytes = SLOT_GRAIN_BYTES + WORK_GRAIN_BYTES + slots.excess_bytes();
         Costs {

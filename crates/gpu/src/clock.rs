@@ -85,8 +85,6 @@ pub struct Clock {
     picked: Option<(usize, Instant)>,
     landed: Option<Instant>,
     waiting_since: Option<Instant>,
-    /// All the time spent in pulses, which is time spent waiting for the disk.
-    pub waited: Duration,
 }
 
 impl Clock {
@@ -106,8 +104,7 @@ impl Clock {
         stream.dispatch(Shader::Pulse, None, &PULSE_TURNS, [1, 1, 1], 0);
         let earlier = std::mem::replace(&mut self.queued, stream.submit());
         stream.wait(earlier);
-        let time = start.elapsed();
-        (self.lateness, self.waited) = (time / 2, self.waited + time);
+        self.lateness = start.elapsed() / 2;
     }
 
     /// Says that some of a layer's experts are about to run, which ends any wait.

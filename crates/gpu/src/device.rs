@@ -4,13 +4,14 @@ use std::sync::{Arc, OnceLock};
 
 use spillway_formats::Encoding;
 use spillway_ops::{Backend, Costs, Device, Error, Manifest, Remedy, Result, Shares};
+use spillway_scheduler::Loaded;
 use spillway_store::{Files, Region};
 use wgpu::DeviceType;
 
-use crate::backend::Loaded;
 use crate::context::{ALLOCATOR_BLOCK_BYTES, ARGUMENT_BYTES, Context};
 use crate::decoders;
 use crate::footprint::{Footprint, Hardware};
+use crate::machine::Machine;
 use crate::stream::Stream;
 use crate::watcher::{Fate, Submission, Watcher};
 use crate::{platform, work};
@@ -181,14 +182,9 @@ impl Device for Gpu {
         let footprint = Footprint::new(manifest, self.hardware)?;
         footprint.check_context(ceiling.most_positions())?;
         let stream = Stream::new(self.context, self.hardware.work_limit, self.watcher)?;
-        Ok(Box::new(Loaded::new(
-            stream,
-            footprint,
-            manifest,
-            &files,
-            (ceiling, self.host_slots),
-            progress,
-        )?))
+        let caches = footprint.caches.clone();
+        let machine = Machine::load(stream, footprint, manifest, &files, ceiling, progress)?;
+        Loaded::boxed(machine, (&caches, &files), ceiling, self.host_slots)
     }
 }
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use bytemuck::{Zeroable, cast_slice};
 use spillway_ops::{Manifest, Result, Rows};
-use spillway_scheduler::{ExpertDevice, Fence, Mailbox, Prediction, Queue, Scheduler, Wave};
+use spillway_scheduler::{ExpertDevice, Fence, Mailbox, Prediction, Queue, Routed, Wave};
 use spillway_store::{ExpertId, Index, SlotId};
 use wgpu::Buffer;
 
@@ -44,10 +44,8 @@ pub struct Experts {
     pub banks: Banks,
     /// Host memory that the device can copy from, by its address.
     pinned: BTreeMap<usize, Buffer>,
-    pub clock: Clock,
+    clock: Clock,
     layers: Vec<Layer>,
-    /// The layer that was routed last, and whether it is resident.
-    routed: (usize, bool),
     jobs: Vec<Job>,
     /// The submission with the last router.
     started: Serial,
@@ -65,16 +63,7 @@ impl Experts {
             .then(|| platform::copy_queue(context))
             .flatten();
         let (banks, pinned, clock) = (Banks::new(footprint), BTreeMap::new(), Clock::default());
-        Self {
-            banks,
-            pinned,
-            clock,
-            layers,
-            routed: (0, false),
-            jobs: Vec::new(),
-            started: 0,
-            copies,
-        }
+        Self { banks, pinned, clock, layers, jobs: Vec::new(), started: 0, copies }
     }
 
     pub fn products(&self) -> impl Iterator<Item = Product> {
@@ -96,34 +85,29 @@ impl Experts {
 impl Machine {
     pub fn route(
         &mut self,
-        scheduler: &mut Scheduler,
-        (layer, logits): (usize, Rows),
+        routed: Routed,
+        index: &Index,
+        logits: Rows,
         swiglu: Option<[Rows; 2]>,
     ) {
-        let (mailbox, is_resident) = scheduler.route(self, layer, logits.count);
+        let Routed { mailbox, is_resident } = routed;
         if is_resident {
-            self.publish(scheduler.index(), layer);
+            self.publish(index, mailbox.layer);
         }
         let (mut launcher, experts) = self.launcher();
-        experts.routed = (layer, is_resident);
-        let Layer { shape, table, .. } = &experts.layers[layer];
+        let Layer { shape, table, .. } = &experts.layers[mailbox.layer];
         launcher.pick(shape, mailbox, logits, is_resident.then_some(*table), swiglu);
     }
 
-    pub fn mix(
-        &mut self,
-        scheduler: &mut Scheduler,
-        (residual, x, scale): (Rows, Rows, f32),
-    ) -> Result<()> {
-        scheduler.mix(self, x)?;
-        let (mut launcher, Experts { layers, banks: all, routed, .. }) = self.launcher();
-        let Layer { shape, banks, .. } = &layers[routed.0];
-        for &bank in banks.iter().filter(|_| routed.1) {
-            let jobs = Jobs { first: 0, count: x.count * shape.per_token, bank };
-            launcher.run_experts(shape, x, jobs, &all.list[bank as usize].group);
+    /// Runs a resident layer's experts, and sums any layer's outputs.
+    pub fn combine(&mut self, routed: Routed, residual: Rows, x: Rows, scale: f32) {
+        let (mut launcher, experts) = self.launcher();
+        let Layer { shape, banks, .. } = &experts.layers[routed.mailbox.layer];
+        for &bank in banks.iter().filter(|_| routed.is_resident) {
+            let jobs = Jobs { first: 0, count: routed.mailbox.picks, bank };
+            launcher.run_experts(shape, x, jobs, &experts.banks.list[bank as usize].group);
         }
         launcher.combine(shape, residual, scale);
-        self.stream.check()
     }
 
     /// Brings a resident layer's table up to date.
@@ -144,7 +128,6 @@ impl Machine {
 }
 
 impl ExpertDevice for Machine {
-    const FEW_TOKENS: usize = FEW_TOKENS;
     /// Each bank would need launches of its own, whether it has a hit or not.
     const RUNS_HITS: bool = false;
     /// A long chunk's wave must fill a large card from each of a few banks.
@@ -166,8 +149,8 @@ impl ExpertDevice for Machine {
 
     /// The host spins only for a card's few tokens. An integrated GPU shares its power.
     fn has_ended(&mut self, awaited: Mailbox) -> Result<bool> {
-        let Footprint { mailboxes, hardware, .. } = &self.footprint;
-        let spins = awaited.start < mailboxes.words(0) && hardware.card_bytes.is_some();
+        let Footprint { caches, hardware, .. } = &self.footprint;
+        let spins = awaited.start < caches.mail_words(0) && hardware.card_bytes.is_some();
         self.stream.submit();
         let time = if spins { Duration::ZERO } else { PREFETCH_INTERVAL };
         let has_ended = self.stream.ends_within(self.experts.started, Some(time));

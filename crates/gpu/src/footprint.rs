@@ -2,7 +2,7 @@
 
 use spillway_formats::Matrix;
 use spillway_ops::{Costs, Error, Manifest, Remedy, Result, Shares, State, Window};
-use spillway_scheduler::{Caches, Mailboxes};
+use spillway_scheduler::Caches;
 use spillway_store::Region;
 
 use crate::banks::MOST_SMALL_BANKS;
@@ -72,7 +72,6 @@ pub struct Footprint {
     pub dense: DensePlan,
     pub recurrent: RecurrentPlan,
     pub caches: Caches,
-    pub mailboxes: Mailboxes,
     /// Slots in a full bank.
     pub bank_slots: usize,
     /// Rounded inputs for each token.
@@ -86,9 +85,9 @@ pub struct Footprint {
 impl Footprint {
     pub fn new(manifest: &Manifest, hardware: Hardware) -> Result<Self> {
         let (caches, spare_bytes) = if hardware.imports {
-            (Caches::shared(manifest, FEWEST_SLOTS), 2 * IMPORT_ALIGNMENT)
+            (Caches::shared(manifest, FEWEST_SLOTS, FEW_TOKENS), 2 * IMPORT_ALIGNMENT)
         } else {
-            (Caches::on_card(manifest, FEWEST_SLOTS), 0)
+            (Caches::on_card(manifest, FEWEST_SLOTS, FEW_TOKENS), 0)
         };
 
         let (mut token_floats, mut position_floats, mut layer_position_bytes) = (0, 0, 0);
@@ -122,7 +121,6 @@ impl Footprint {
             recurrent: RecurrentPlan::new(&manifest.states, hardware.bank_bytes),
             bank_slots: hardware.bank_bytes.saturating_sub(spare_bytes)
                 / caches.slots.largest_bytes().max(1),
-            mailboxes: Mailboxes::new(&caches, FEW_TOKENS),
             caches,
             rounded_bytes: rounded_runs * RUN_QUADS * QUAD_BYTES,
             token_floats,
@@ -204,7 +202,8 @@ impl Footprint {
         // except on a card.
         let mirror_bytes =
             fixed_control_bytes + card_bytes.map_or(0, |_| maximum_tokens * token_control_bytes);
-        let mail_bytes = (4 * self.mailboxes.words(maximum_tokens)).next_multiple_of(Region::GRAIN);
+        let mail_bytes =
+            (4 * self.caches.mail_words(maximum_tokens)).next_multiple_of(Region::GRAIN);
         let host_bytes = driver_bytes + transfer_bytes + loading_bytes + mirror_bytes + mail_bytes;
         let overhead_bytes = card_overhead_bytes
             + buffers * grain_bytes

@@ -63,12 +63,12 @@ pub struct Launcher<'a> {
 pub struct Machine {
     pub stream: Stream,
     pub footprint: Footprint,
-    pub states: States,
+    states: States,
     pub experts: Experts,
     pub mail: Mail,
     dense: Dense,
     /// Absent until a reservation succeeds.
-    pub arena: Option<Arena>,
+    arena: Option<Arena>,
 }
 
 impl Machine {
@@ -84,7 +84,7 @@ impl Machine {
         compile_early(&mut stream.context, manifest, &footprint, &experts);
         let dense = Dense::load(&mut stream, &footprint.dense, manifest, files, progress)?;
         let states = States::new(&manifest.states, footprint.recurrent.clone());
-        let words = footprint.mailboxes.words(ceiling.tokens);
+        let words = footprint.caches.mail_words(ceiling.tokens);
         let mail = Mail::new(&stream.context, words, footprint.hardware.pins)?;
         Ok(Self { stream, footprint, states, experts, mail, dense, arena: None })
     }
@@ -95,12 +95,8 @@ impl Machine {
         (Launcher { stream, arena, footprint, dense, states, mail }, experts)
     }
 
-    /// Divides the memory anew.
-    ///
-    /// # Safety
-    /// `scheduler` must outlive this, and be resized by nothing else.
-    pub unsafe fn reserve(&mut self, scheduler: &mut Scheduler, shares: Shares) -> Result<()> {
-        scheduler.settle(self)?;
+    /// The device must be idle.
+    pub fn divide(&mut self, shares: Shares, scheduler: &mut Scheduler) -> Result<()> {
         let Self { stream, footprint, experts, .. } = self;
         (self.arena, stream.common) = (None, None);
         experts.forget_tables();
@@ -116,7 +112,7 @@ impl Machine {
         let buffer = context.allocate(4 * work.end)?;
         let control = context.allocate(4 * layout.end)?;
         let rounded = context.allocate(shares.tokens * footprint.rounded_bytes)?;
-        // SAFETY: the store gives up slots only above, after their banks have gone.
+        // SAFETY: the scheduler outlives its machine, and gives up slots only above, after their banks.
         unsafe { experts.banks.extend(context, host, slots) }?;
         scheduler.resize(slots);
 

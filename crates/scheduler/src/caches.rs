@@ -1,8 +1,9 @@
-//! The sizes of the expert caches, worked out once for both the plan and the load.
+//! The sizes of the expert caches and of the mail, worked out once for both the plan and the load.
 
 use spillway_ops::Manifest;
 use spillway_store::{ExpertId, Index, Layout, PARTS, Slots, Store};
 
+use crate::Mailbox;
 use crate::picks::Picks;
 
 /// A card's slots start on multiples of this, which suits wide loads and the copy engine.
@@ -25,6 +26,8 @@ pub struct Caches {
     /// For each layer, and the most of any.
     pub(crate) per_token: Vec<usize>,
     pub most_per_token: usize,
+    /// Up to so many tokens, a layer whose experts all have slots is *resident*: it runs without the host.
+    pub(crate) few_tokens: usize,
     /// For each layer, where an expert's parts lie in a card's slot.
     card_offsets: Option<Vec<[usize; PARTS]>>,
     /// The host's slots that take any expert.
@@ -33,7 +36,7 @@ pub struct Caches {
 
 impl Caches {
     /// For a GPU that reads the host's slots in place, and has `fewest_slots` or more.
-    pub fn shared(manifest: &Manifest, fewest_slots: usize) -> Self {
+    pub fn shared(manifest: &Manifest, fewest_slots: usize, few_tokens: usize) -> Self {
         let layout = manifest.layout();
         let per_token: Vec<_> = manifest.mixtures.iter().map(|it| it.experts_per_token).collect();
         Self {
@@ -41,6 +44,7 @@ impl Caches {
             most_per_token: per_token.iter().copied().fold(1, usize::max),
             card_offsets: None,
             fewest_host_slots: fewest_slots,
+            few_tokens,
             per_token,
             layout,
         }
@@ -48,8 +52,8 @@ impl Caches {
 
     /// For one with slots of its own. If kernels can read an expert as it lands on the host, it
     /// lies alike on the card, and one copy takes it.
-    pub fn on_card(manifest: &Manifest, fewest_slots: usize) -> Self {
-        let shared = Self::shared(manifest, 1);
+    pub fn on_card(manifest: &Manifest, fewest_slots: usize, few_tokens: usize) -> Self {
+        let shared = Self::shared(manifest, 1, few_tokens);
         let parts = |layer: usize| manifest.mixtures[layer].experts[0].parts().map(|it| it.bytes);
         let offsets = |layer| {
             let (landed, mut end) = (shared.layout.offsets(layer, 0), 0);
@@ -85,6 +89,19 @@ impl Caches {
     pub fn offsets(&self, layer: usize, expert: ExpertId) -> [usize; PARTS] {
         let landed = || self.layout.offsets(layer, expert);
         self.card_offsets.as_ref().map_or_else(landed, |offsets| offsets[layer])
+    }
+
+    /// Each layer has room in the mail for a prediction and for a few tokens, since a resident one's
+    /// picks are received late. The layers of a long chunk of `tokens` take turns in the room after that.
+    pub fn mail_words(&self, tokens: usize) -> usize {
+        (self.layout.layers() * (1 + self.few_tokens) + tokens) * self.most_per_token
+    }
+
+    /// For a layer's router, or with no tokens for its prediction.
+    pub(crate) fn mailbox(&self, layer: usize, tokens: usize) -> Mailbox {
+        let own = (layer * (1 + self.few_tokens) + tokens.min(1)) * self.most_per_token;
+        let start = if tokens <= self.few_tokens { own } else { self.mail_words(0) };
+        Mailbox { layer, start, picks: tokens.max(1) * self.per_token[layer] }
     }
 
     /// The scheduler's host memory in passes of up to `tokens`, besides a cache there.

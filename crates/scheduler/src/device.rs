@@ -7,7 +7,6 @@ use std::sync::atomic::AtomicU32;
 use spillway_ops::{MatrixId, Norm, Result, Rows};
 use spillway_store::{ExpertId, Lease, SlotId};
 
-use crate::Mailbox;
 use crate::picks::Picks;
 
 /// A device runs each queue in order. The two may overlap, or be one and the same.
@@ -20,6 +19,14 @@ pub enum Queue {
 /// A place in a queue. Later ones are no smaller, and the default has always been passed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Fence(pub u64);
+
+/// Where one router's picks go in the [mail](ExpertDevice::mail).
+#[derive(Clone, Copy, Debug)]
+pub struct Mailbox {
+    pub layer: usize,
+    pub start: usize,
+    pub picks: usize,
+}
 
 /// A router that runs a layer early, for one token, after any norm. It changes no scratch memory.
 #[derive(Clone, Copy, Debug)]
@@ -71,9 +78,7 @@ impl Wave<'_> {
 /// What is queued may start as late as the next call that waits or asks for it. A failure that
 /// shows only later must last: every call that waits reports it from then on.
 pub trait ExpertDevice {
-    /// Up to so many tokens, a layer whose experts all have slots runs without the host.
-    const FEW_TOKENS: usize;
-    /// Whether the experts that have slots do so in any layer.
+    /// Whether a few tokens' hits run without the host in any layer, and not only in a resident one.
     const RUNS_HITS: bool;
     /// The most experts that are fetched for one wave.
     const WAVE_EXPERTS: usize;
@@ -81,7 +86,7 @@ pub trait ExpertDevice {
     /// Queues a prediction, if it can.
     fn predict(&mut self, prediction: Prediction) -> bool;
 
-    /// Host memory with a word for each pick, as [`crate::Mailboxes`] lays it out.
+    /// Host memory with a word for each pick, of [`crate::Caches::mail_words`].
     fn mail(&self) -> &[AtomicU32];
 
     /// Starts the work so far of a pass of `tokens`.

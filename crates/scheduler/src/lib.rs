@@ -4,6 +4,7 @@
 //! shares the host's memory reads the host's slots in place, and so has two. A back end implements
 //! [`ExpertDevice`], and the [`Scheduler`] decides what is read, copied and run when.
 
+mod backend;
 mod caches;
 mod card;
 mod device;
@@ -12,8 +13,9 @@ mod picks;
 mod prefetch;
 mod scheduler;
 mod tiers;
+mod waves;
 
+pub use backend::{Loaded, Machine, Place};
 pub use caches::Caches;
-pub use device::{ExpertDevice, Fence, Job, Prediction, Queue, Wave};
-pub use mail::{Mailbox, Mailboxes};
-pub use scheduler::Scheduler;
+pub use device::{ExpertDevice, Fence, Job, Mailbox, Prediction, Queue, Wave};
+pub use scheduler::{Routed, Scheduler};

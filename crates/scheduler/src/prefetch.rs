@@ -11,7 +11,7 @@ use spillway_ops::{MatrixId, Norm, PrefetchTrial, Result, Rows};
 use spillway_store::{ExpertId, SlotId};
 
 use crate::tiers::Tiers;
-use crate::{ExpertDevice, Fence, Mailbox, Prediction, Queue};
+use crate::{ExpertDevice, Fence, Mailbox, Prediction, Queue, mail};
 
 /// For a decoded token, each is a batch of its own. Two about fill the time between layers.
 const DECODE_COPIES: usize = 2;
@@ -73,7 +73,7 @@ impl Prefetcher {
         {
             // Without a norm, the rows that were named may have been a temporary.
             let x = if norm.is_some() { residual } else { input };
-            mailbox.empty(device);
+            mail::empty(device, mailbox);
             let is_queued = x.count == 1 && device.predict(Prediction { x, norm, router, mailbox });
             self.awaited = is_queued.then_some(mailbox);
         }
@@ -88,7 +88,7 @@ impl Prefetcher {
         tiers: &mut Tiers,
         mailbox @ Mailbox { layer, .. }: Mailbox,
     ) -> Result<()> {
-        mailbox.receive(device, &mut self.likely, |_| Ok(()))?;
+        mail::receive(device, (mailbox, None), &mut self.likely, |_| Ok(()))?;
         let Some(card) = &tiers.card else {
             tiers.host.prefetch_likeliest(layer, &self.likely);
             return Ok(());

@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use spillway_ops::Result;
 use spillway_store::{ExpertId, Files, Index, Lease, SlotId, Store};
@@ -25,6 +26,8 @@ pub struct Tiers {
     unplaced: Option<Lease>,
     /// The fence of held slots that the work so far comes after.
     followed: Fence,
+    /// The time that the device has passed while the disk was read.
+    pub passed_time: Duration,
 }
 
 impl Tiers {
@@ -44,6 +47,7 @@ impl Tiers {
             unfenced: Vec::with_capacity(layout.layer_experts()),
             unplaced: None,
             followed: Fence::default(),
+            passed_time: Duration::ZERO,
         })
     }
 
@@ -194,7 +198,9 @@ impl Tiers {
                 return Ok(ready);
             }
             self.keep_reading(device)?;
+            let start = Instant::now();
             if is_few && device.pass_time() {
+                self.passed_time += start.elapsed();
                 continue;
             }
             if let Some(lease) = self.host.wait()? {

@@ -50,6 +50,7 @@ pub struct Launcher {
     pub queue: Queue,
     pub experts: Experts,
     pub states: States,
+    pub footprint: Footprint,
     code: Code,
     dense: Dense,
     memory: Span,
@@ -63,7 +64,7 @@ impl Launcher {
     pub fn new(
         card: &Arc<Card>,
         manifest: &Manifest,
-        footprint: &Footprint,
+        footprint: Footprint,
         files: &Files,
         ceiling: Shares,
         progress: &mut dyn FnMut(usize),
@@ -73,18 +74,20 @@ impl Launcher {
         Ok(Self {
             dense: Dense::load(&queue.stream, manifest, files, footprint.dense_bytes, progress)?,
             queue,
-            experts: Experts::new(card, manifest, footprint, ceiling)?,
-            states: States::new(card, manifest, footprint, ceiling)?,
+            experts: Experts::new(card, manifest, &footprint, ceiling)?,
+            states: States::new(card, manifest, &footprint, ceiling)?,
             code,
             memory: Span::new(card, footprint.work(ceiling).end, WORK_GRAIN_BYTES)?,
             work: Work::default(),
             shares: Shares::default(),
             cursors: Vec::with_capacity(FEW_TOKENS),
+            footprint,
         })
     }
 
     /// The card must be idle.
-    pub fn reserve(&mut self, footprint: &Footprint, shares: Shares) -> Result<()> {
+    pub fn divide(&mut self, shares: Shares) -> Result<()> {
+        let footprint = &self.footprint;
         (self.work, self.shares) = (footprint.work(shares), Shares::default());
         self.cursors.clear();
         let slot_bytes = footprint.caches.slots.bytes(shares.slots);

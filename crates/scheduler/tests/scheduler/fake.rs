@@ -181,7 +181,6 @@ impl<const RUNS_HITS: bool> Fake<RUNS_HITS> {
 }
 
 impl<const RUNS_HITS: bool> ExpertDevice for Fake<RUNS_HITS> {
-    const FEW_TOKENS: usize = FEW_TOKENS;
     const RUNS_HITS: bool = RUNS_HITS;
     const WAVE_EXPERTS: usize = 3;
 

@@ -2,9 +2,9 @@
 #![allow(unsafe_code)]
 
 use spillway_formats::{Encoding, Extent, Float};
-use spillway_ops::{MatrixId, Mixture, Result, Rows};
+use spillway_ops::{MatrixId, Mixture, Result, Rows, Shares};
 use spillway_reference::conformance::Weights;
-use spillway_scheduler::{Caches, Mailboxes, Scheduler};
+use spillway_scheduler::{Caches, Routed, Scheduler};
 use spillway_store::ExpertId;
 
 use crate::fake::{FEW_TOKENS, Fake, Habits};
@@ -50,14 +50,13 @@ impl<const RUNS_HITS: bool> Rig<RUNS_HITS> {
         let parts = manifest.mixtures.iter().map(layer).collect();
         let (caches, host_slots) = match memory {
             Memory::Card { host_slots } => {
-                (Caches::on_card(manifest, 1).with_staging(2), host_slots)
+                (Caches::on_card(manifest, 1, FEW_TOKENS).with_staging(2), host_slots)
             }
-            Memory::Shared => (Caches::shared(manifest, 1), LAYERS * EXPERTS),
+            Memory::Shared => (Caches::shared(manifest, 1, FEW_TOKENS), 0),
         };
-        let mailboxes = Mailboxes::new(&caches, FEW_TOKENS);
+        let ceiling = Shares { tokens: LONG, slots: LAYERS * EXPERTS, ..Shares::default() };
         // SAFETY: the fake is dropped first, and runs only while it is called.
-        let scheduler =
-            unsafe { Scheduler::new(&caches, mailboxes, &files, LONG, host_slots) }.unwrap();
+        let scheduler = unsafe { Scheduler::new(&caches, &files, ceiling, host_slots) }.unwrap();
         let fake = Fake::new(seed, habits, caches, parts, scheduler.host().memory());
         Self { fake, scheduler, weights, random: fastrand::Rng::with_seed(seed), accuracy: 50 }
     }
@@ -91,7 +90,7 @@ impl<const RUNS_HITS: bool> Rig<RUNS_HITS> {
         let x = Rows { start: 0, count: tokens, width: 32 };
         for (layer, picks) in picks.iter().enumerate() {
             scheduler.expect(layer, x, None, MatrixId(layer));
-            let (mailbox, is_resident) = scheduler.route(fake, layer, tokens);
+            let Routed { mailbox, is_resident } = scheduler.route(fake, layer, tokens);
             let has_table = is_resident || (RUNS_HITS && tokens <= FEW_TOKENS);
             let table = scheduler.index().slots_of(layer).filter(|_| has_table);
             fake.route(mailbox, picks, &table.collect::<Vec<_>>());
