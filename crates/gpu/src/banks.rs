@@ -17,8 +17,8 @@ use crate::platform::{self, IMPORT_ALIGNMENT};
 /// The most banks that are not full.
 pub const MOST_SMALL_BANKS: usize = 8;
 
-/// A bank leaves this share of the slots to those after it. Leaving half gave a layer a third
-/// more launches.
+/// A bank leaves this share of the slots to those after it. Leaving half gave a layer of a 6 GB
+/// card a tenth more launches.
 const LEFT_SHARE: usize = 8;
 
 /// Shrinking stops at this share of a full bank.

@@ -189,7 +189,7 @@ impl Stream {
     }
 
     /// Runs everything that is queued, and reads a whole number of words. This is the only way by
-    /// which a result reaches the host.
+    /// which logits and state reach the host.
     pub fn download(&mut self, from: &Buffer, offset: usize, out: &mut [u8]) -> Result<()> {
         const PIECE_BYTES: usize = CHUNK_BYTES - RECEIPT_BYTES;
         let downloads = self.downloads.clone();

@@ -15,7 +15,7 @@ DEVICE void fetch_slots(u64* to, const volatile u64* slots, u32 experts) {
 
 struct Route {
     const float* logits;
-    // Each pick's weight and expert. A guess at the picks has neither.
+    // Each pick's weight and expert. A prediction has neither.
     float* weights;
     u32* picks;
     Router router;
