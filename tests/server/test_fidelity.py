@@ -128,7 +128,8 @@ def test_a_number_in_arguments_keeps_its_last_digit(http):
 
 def test_a_result_cannot_pass_for_two(serve, model, tmp_path):
     folder = shutil.copytree(model, tmp_path / "tagged")
-    shutil.copy(FIXTURES / "chat/templates/qwen35.jinja", folder / "chat_template.jinja")
+    template = FIXTURES.parent / "crates/chat/templates/qwen35.jinja"
+    shutil.copy(template, folder / "chat_template.jinja")
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     # The model has no further rows, so two of its tokens get the new spellings.
     for token in tokenizer["added_tokens"]:

@@ -36,11 +36,22 @@ struct Named {
     template: String,
 }
 
+/// For a GGUF that has none. Ollama's often do not, since its prompts are written by Go code.
+fn own_template(architecture: &str) -> Option<&'static str> {
+    match architecture {
+        "gemma4" => Some(include_str!("../templates/gemma4.jinja")),
+        "gpt-oss" | "gptoss" => Some(include_str!("../templates/gpt-oss.jinja")),
+        "qwen35moe" => Some(include_str!("../templates/qwen35.jinja")),
+        _ => None,
+    }
+}
+
 impl Sources {
     pub fn from_gguf(metadata: &Metadata) -> Result<Self, Error> {
         let template = |key| metadata.string(key).filter(|text| !text.is_empty()).map(String::from);
+        let own = || own_template(metadata.string("general.architecture")?).map(String::from);
         Ok(Self {
-            default: template("tokenizer.chat_template").ok_or(Error::Missing)?,
+            default: template("tokenizer.chat_template").or_else(own).ok_or(Error::Missing)?,
             tool_use: template("tokenizer.chat_template.tool_use"),
         })
     }

@@ -87,7 +87,7 @@ pub fn pull(Pull { model, verify }: &Pull) -> Result<()> {
     if let Err(error) = Model::family_at(&model.path) {
         warn(&format!("Spillway cannot run it: {error}"));
     }
-    line(model.path.display())
+    line(model.shown_path().display())
 }
 
 pub fn list(arguments: &List) -> Result<()> {
@@ -103,7 +103,7 @@ pub fn list(arguments: &List) -> Result<()> {
     if arguments.json {
         let entry = |(family, model): &(Result<&str, String>, Installed)| {
             json!({
-                "name": model.name, "path": model.path.to_string_lossy(),
+                "name": model.name, "path": model.shown_path().to_string_lossy(),
                 "source": model.source.to_string(), "size_bytes": model.size_bytes,
                 "family": family.as_ref().ok(), "problem": family.as_ref().err(),
             })

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::Value;
-use spillway_formats::{ErrorKind as Fault, Metadata, Source, read_text};
+use spillway_formats::{Catalog, ErrorKind as Fault, Metadata, Source, read_text};
 
 use crate::{Error, ErrorKind, Result, Sampling, TokenId};
 
@@ -14,11 +14,14 @@ const MAXIMUM_CONFIG_BYTES: usize = 1 << 20;
 type Recommended = (Sampling, Vec<TokenId>);
 
 /// A model that recommends nothing gets [`Sampling::default`].
-pub fn recommended(source: &Source) -> Result<Recommended> {
-    let (sampling, suppressed) = match source {
+pub fn recommended(catalog: &Catalog) -> Result<Recommended> {
+    let (mut sampling, suppressed) = match catalog.source() {
         Source::Gguf(metadata) => of_gguf(metadata)?,
         Source::Folder(folder) => of_folder(&folder.path.join("generation_config.json"))?,
     };
+    if let Some(path) = catalog.ollama().and_then(|files| files.parameters.as_ref()) {
+        apply_ollamas(path, &mut sampling)?;
+    }
     sampling.check().map_err(|cause| {
         Error::new(ErrorKind::Model, format!("the model's sampling defaults are damaged: {cause}"))
     })?;
@@ -68,6 +71,26 @@ fn of_folder(path: &Path) -> Result<Recommended> {
     }
     let key = "suppress_tokens";
     Ok((sampling, tokens(Option::deserialize(&config[key]).map_err(|_| wrong_type(path, key))?)))
+}
+
+/// The parameters of a Modelfile go before the GGUF's own.
+fn apply_ollamas(path: &Path, sampling: &mut Sampling) -> Result<()> {
+    let parameters: Value = serde_json::from_str(&read_text(path, MAXIMUM_CONFIG_BYTES)?)
+        .map_err(|cause| spillway_formats::Error::damaged(path, cause))?;
+    let number =
+        |key| Option::<f32>::deserialize(&parameters[key]).map_err(|_| wrong_type(path, key));
+    for (key, setting) in [
+        ("temperature", &mut sampling.temperature),
+        ("top_p", &mut sampling.top_p),
+        ("min_p", &mut sampling.min_p),
+        ("repeat_penalty", &mut sampling.repetition_penalty),
+        ("presence_penalty", &mut sampling.presence_penalty),
+        ("frequency_penalty", &mut sampling.frequency_penalty),
+    ] {
+        *setting = number(key)?.unwrap_or(*setting);
+    }
+    sampling.top_k = number("top_k")?.map_or(sampling.top_k, |top_k| top_k as usize);
+    Ok(())
 }
 
 fn tokens(ids: Option<Vec<i64>>) -> Vec<TokenId> {

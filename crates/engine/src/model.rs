@@ -53,7 +53,7 @@ impl Model {
             Template::new(&catalog, tokenizer)
                 .map_err(|cause| Error::from(cause).of_kind(ErrorKind::Model))
         });
-        let (sampling, suppressed) = defaults::recommended(catalog.source())?;
+        let (sampling, suppressed) = defaults::recommended(&catalog)?;
         // After the small files, so that a folder which was replaced meanwhile is noticed.
         let files = FileSet::of(&catalog)?;
         let vision = Vision::open((&catalog, &files), &tokenizer, vision)?;

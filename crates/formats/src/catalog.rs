@@ -8,8 +8,8 @@ use crate::encoding::{AFFINE_BITS, AFFINE_GROUPS};
 use crate::input::read_extent;
 use crate::tensor::{Element, Tensor, Tensors};
 use crate::{
-    Encoding, Error, Extent, Float, Folder, Matrix, Metadata, Result, Stamp, dequantize, folder,
-    gguf,
+    Encoding, Error, Extent, Float, Folder, Matrix, Metadata, OllamaFiles, Result, Stamp,
+    dequantize, folder, gguf,
 };
 
 /// Only a few constants and norms are read here.
@@ -29,13 +29,21 @@ pub enum Source {
 pub struct Catalog {
     tensors: Tensors,
     source: Source,
+    ollama: Option<OllamaFiles>,
 }
 
 impl Catalog {
     /// Opens a GGUF file, any shard of a split set, a folder that holds one such set, or a Hugging
-    /// Face or MLX folder (which its `config.json` or a safetensors file may stand for).
+    /// Face or MLX folder (which its `config.json` or a safetensors file may stand for), or the
+    /// GGUF that one of Ollama's manifests lists.
     pub fn open(path: &Path) -> Result<Self> {
         let metadata = fs::metadata(path).map_err(|error| Error::io(path, &error))?;
+        let ollama = if metadata.is_file() { OllamaFiles::listed_in(path)? } else { None };
+        if ollama.as_ref().is_some_and(|files| files.has_adapter) {
+            let fix = "Use the model that it was made from";
+            return Err(Error::unsupported(path, "lists an adapter, which is not supported", fix));
+        }
+        let path = ollama.as_ref().map_or(path, |files| &files.model);
         let (tensors, source) = if metadata.is_dir() {
             folder::open(path)?
         } else if folder::is_member(path) {
@@ -45,7 +53,7 @@ impl Catalog {
             let (tensors, metadata) = gguf::open(path)?;
             (tensors, Source::Gguf(metadata))
         };
-        Ok(Self { tensors, source })
+        Ok(Self { tensors, source, ollama })
     }
 
     /// The folder, or the first GGUF file.
@@ -68,6 +76,11 @@ impl Catalog {
 
     pub fn source(&self) -> &Source {
         &self.source
+    }
+
+    /// What the manifest lists, if the model was opened by one.
+    pub fn ollama(&self) -> Option<&OllamaFiles> {
+        self.ollama.as_ref()
     }
 
     /// Every tensor's name, in alphabetical order.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
+use spillway_formats::OllamaFiles;
 
 use crate::folders::{entries, repositories, size_of_file};
 use crate::listing::{RemoteFile, base_name};
@@ -13,7 +13,6 @@ use crate::{Installed, Source};
 
 /// A repository keeps each quantization at most one folder down.
 const DEPTH: usize = 2;
-const MAX_MANIFEST_BYTES: u64 = 1 << 20;
 
 /// Tells which repositories are worth a look.
 pub(crate) type Wanted<'a> = &'a dyn Fn(&str) -> bool;
@@ -67,20 +66,7 @@ fn flat(root: &Path, wanted: Wanted) -> Vec<Installed> {
     found
 }
 
-#[derive(Deserialize)]
-struct Manifest {
-    layers: Vec<Layer>,
-}
-
-#[derive(Deserialize)]
-struct Layer {
-    #[serde(rename = "mediaType")]
-    kind: String,
-    digest: String,
-    size: u64,
-}
-
-/// `manifests/HOST/OWNER/NAME/TAG` names a GGUF in `blobs`. Ollama's own models are `ollama/NAME`.
+/// A model's path is its manifest, `manifests/HOST/OWNER/NAME/TAG`. Ollama's own models are `ollama/NAME`.
 fn ollama(root: &Path, wanted: Wanted) -> Vec<Installed> {
     let hosts = entries(&root.join("manifests"));
     let mut found = Vec::new();
@@ -88,28 +74,20 @@ fn ollama(root: &Path, wanted: Wanted) -> Vec<Installed> {
         let name =
             name.strip_prefix("library/").map_or(name.clone(), |own| format!("ollama/{own}"));
         for (tag, manifest) in entries(&folder).into_iter().filter(|_| wanted(&name)) {
-            found.extend(blob(root, &manifest).map(|(path, size_bytes)| Installed {
+            let files = OllamaFiles::listed_in(&manifest).ok().flatten();
+            let whole = files.filter(|it| size_of_file(&it.model) == Some(it.model_bytes));
+            found.extend(whole.map(|files| Installed {
                 name: if tag == "latest" { name.clone() } else { format!("{name}:{tag}") },
                 source: Source::Ollama,
-                files: vec![path.clone()],
-                path,
-                size_bytes,
+                files: vec![files.model],
+                path: manifest,
+                size_bytes: files.model_bytes,
                 is_whole: true,
                 stem: Some(tag),
             }));
         }
     }
     found
-}
-
-fn blob(root: &Path, manifest: &Path) -> Option<(PathBuf, u64)> {
-    size_of_file(manifest).filter(|&bytes| bytes <= MAX_MANIFEST_BYTES)?;
-    let Manifest { layers } = serde_json::from_slice(&fs::read(manifest).ok()?).ok()?;
-    let model = layers.iter().find(|layer| layer.kind == "application/vnd.ollama.image.model")?;
-    let digest =
-        model.digest.strip_prefix("sha256:").filter(|text| crate::listing::is_hex(text))?;
-    let path = root.join("blobs").join(format!("sha256-{digest}"));
-    (size_of_file(&path) == Some(model.size)).then_some((path, model.size))
 }
 
 fn in_folder(source: Source, repository: &str, folder: &Path) -> Vec<Installed> {

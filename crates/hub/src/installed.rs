@@ -1,6 +1,6 @@
 //! A model that is on this machine.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::name::ModelName;
 use crate::select::pick;
@@ -20,6 +20,13 @@ pub struct Installed {
     /// What a quant is looked for in; None for a folder of safetensors.
     pub(crate) stem: Option<String>,
     pub(crate) files: Vec<PathBuf>,
+}
+
+impl Installed {
+    /// The path for people and other programs, which cannot open one of Ollama's manifests.
+    pub fn shown_path(&self) -> &Path {
+        if self.source == Source::Ollama { &self.files[0] } else { &self.path }
+    }
 }
 
 /// The one of a repository's `models` that `name` means.

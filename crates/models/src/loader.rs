@@ -8,7 +8,7 @@ use spillway_ops::{
 };
 
 use crate::blocks::Projection;
-use crate::settings::{MAXIMUM_WIDTH, Name, Settings};
+use crate::settings::{MAXIMUM_WIDTH, Name, Settings, Synonyms, spelling};
 use crate::step::ALIGNMENT_FLOATS;
 
 pub const EMBEDDING: Name = Name("embed_tokens.weight", "token_embd.weight");
@@ -17,7 +17,7 @@ const ROOTS: [&str; 3] = ["model.", "model.language_model.", "language_model.mod
 const HEADS: [&str; 3] = ["lm_head.weight", "language_model.lm_head.weight", "output.weight"];
 pub const EPSILON: Name = Name("rms_norm_eps", "attention.layer_norm_rms_epsilon");
 /// How the names of towers and draft heads start: in a GGUF, and in a folder after the root.
-const OTHERS_IN_GGUF: [&str; 4] = ["v.", "a.", "mm.", "mtp."];
+const OTHERS_IN_GGUF: [&str; 5] = ["v.", "a.", "mm.", "mtp.", "model.vision_tower."];
 const OTHERS_IN_FOLDER: [&str; 6] =
     ["visual.", "vision_tower.", "embed_vision.", "audio_tower.", "embed_audio.", "mtp."];
 const COLUMN_STEP: usize = 32;
@@ -58,6 +58,7 @@ pub struct Loader<'a> {
     pub has_logit_cap: bool,
     /// Whether the settings may give some layers an MLP in place of experts.
     pub has_dense_layers: bool,
+    pub synonyms: Synonyms,
     root: &'static str,
     /// What names are relative to: the root, or a layer.
     prefix: String,
@@ -83,6 +84,7 @@ impl<'a> Loader<'a> {
             has_logit_cap: false,
             has_dense_layers: false,
             image_tokens: 0,
+            synonyms: &[],
             root,
             prefix: root.to_owned(),
             manifest: Manifest::default(),
@@ -113,7 +115,8 @@ impl<'a> Loader<'a> {
     }
 
     pub fn full_name(&self, name: Name) -> String {
-        format!("{}{}", self.prefix, if self.is_gguf() { name.1 } else { name.0 })
+        let name = format!("{}{}", self.prefix, if self.is_gguf() { name.1 } else { name.0 });
+        spelling(self.catalog, name, self.synonyms)
     }
 
     pub fn has(&self, name: Name) -> bool {
@@ -177,12 +180,15 @@ impl<'a> Loader<'a> {
 
     /// The bias of the weight `name`, in a model that [has them](Self::has_biases).
     pub fn bias(&mut self, name: Name, shape: &[usize]) -> Result<Option<VectorId>> {
+        Ok(self.find_bias(name, shape)?.map(|bias| self.keep_vector(bias, Transform::None)))
+    }
+
+    fn find_bias(&mut self, name: Name, shape: &[usize]) -> Result<Option<Matrix>> {
         let name = self.full_name(name);
         let name = name
             .strip_suffix(".weight")
             .map_or(format!("{name}_bias"), |stem| format!("{stem}.bias"));
-        let load = |loader: &mut Self| loader.vector(Name("", ""), shape, Transform::None);
-        self.has_biases.then(|| self.within(name, load)).transpose()
+        self.has_biases.then(|| self.find_table(name, shape)).transpose()
     }
 
     /// Projections of the same `inputs`, each with its outputs. They are stored apart, or one
@@ -194,12 +200,24 @@ impl<'a> Loader<'a> {
         inputs: usize,
     ) -> Result<[Projection; N]> {
         let outputs = parts.iter().map(|(_, outputs)| outputs).sum();
-        let whole = self.has(fused).then(|| self.find(self.full_name(fused), &[outputs, inputs]));
-        let whole = whole.transpose()?;
+        let mut whole = None;
+        if self.has(fused) {
+            let weight = self.find(self.full_name(fused), &[outputs, inputs])?;
+            whole = Some((weight, self.find_bias(fused, &[outputs, 1])?));
+        }
         let (mut projections, mut start) = (Vec::new(), 0);
         for (name, outputs) in parts {
+            let rows = start..start + outputs;
             projections.push(match whole {
-                Some(whole) => self.keep(whole.slice(start..start + outputs)),
+                Some((weight, bias)) => {
+                    let part = |bias: Matrix| Matrix {
+                        rows: 1,
+                        columns: outputs,
+                        ..bias.slice(rows.clone())
+                    };
+                    let bias = bias.map(|bias| self.keep_vector(part(bias), Transform::None));
+                    Projection { bias, ..self.keep(weight.slice(rows)) }
+                }
                 None => self.projection(name, outputs, inputs)?,
             });
             start += outputs;
@@ -214,8 +232,12 @@ impl<'a> Loader<'a> {
         transform: Transform,
     ) -> Result<VectorId> {
         let source = self.find_table(self.full_name(name), shape)?;
+        Ok(self.keep_vector(source, transform))
+    }
+
+    fn keep_vector(&mut self, source: Matrix, transform: Transform) -> VectorId {
         self.manifest.vectors.push(Vector { source, transform });
-        Ok(VectorId(self.manifest.vectors.len() - 1))
+        VectorId(self.manifest.vectors.len() - 1)
     }
 
     pub fn norm(&mut self, name: Name, width: usize) -> Result<Norm> {

@@ -7,12 +7,24 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use serde_json::Value;
-use spillway_formats::{Error, Metadata, Result, Source};
+use spillway_formats::{Catalog, Error, Metadata, Result, Source};
 
 /// What a setting or a tensor is called in a Hugging Face or MLX folder, and then in a GGUF.
 /// It is empty where a format does not have it.
 #[derive(Clone, Copy, Debug)]
 pub struct Name(pub &'static str, pub &'static str);
+
+/// Parts of tensors' names, each with what other converters write in its place.
+pub type Synonyms = &'static [(&'static str, &'static str)];
+
+/// `name`, unless the files have the tensor only under one of the `synonyms`.
+pub fn spelling(catalog: &Catalog, name: String, synonyms: Synonyms) -> String {
+    if catalog.contains(&name) {
+        return name;
+    }
+    let mut others = synonyms.iter().map(|(usual, other)| name.replacen(usual, other, 1));
+    others.find(|other| catalog.contains(other)).unwrap_or(name)
+}
 
 /// The most floats in one token's activations; real models stay under 20,000.
 pub const MAXIMUM_WIDTH: usize = 1 << 17;

@@ -8,7 +8,7 @@ use crate::settings::{Asked, Name, Settings};
 
 /// Keys after the architecture's name that repeat what the tensors or the tokenizer say, or that
 /// describe something other than the decoder. Those that end in a dot stand for all that start so.
-const DESCRIPTIVE: [&str; 24] = [
+const DESCRIPTIVE: [&str; 26] = [
     "attention.head_count_kv",
     "attention.key_length",
     "attention.key_length_swa",
@@ -22,9 +22,11 @@ const DESCRIPTIVE: [&str; 24] = [
     "feed_forward_length",
     "full_attention_interval",
     "image_token_id",
+    "mrope_sections",
     "n_deepstack_layers",
     "ple.image_token_id",
     "pooling_type",
+    "rope.mrope_section",
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
     "video_token_id",

@@ -328,9 +328,8 @@ fn check(templates: &[&str], folder: &str) {
 
 #[test]
 fn each_piece_of_text_is_in_the_prompt_once_and_in_its_place() {
-    let families =
-        ["qwen3.jinja", "qwen35.jinja", "gemma4.jinja", "gpt-oss.jinja", "granite.jinja"];
-    check(&families, "fixtures/chat/templates");
+    check(&["qwen35.jinja", "gemma4.jinja", "gpt-oss.jinja"], "crates/chat/templates");
+    check(&["qwen3.jinja", "granite.jinja"], "fixtures/chat/templates");
     check(&["chat_template.jinja"], "fixtures/models/qwen35/hf");
 }
 

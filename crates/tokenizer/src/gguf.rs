@@ -55,11 +55,17 @@ const USER_DEFINED: i64 = 4;
 const UNUSED: i64 = 5;
 
 pub(crate) fn load(metadata: &Metadata) -> Result<Tokenizer, Error> {
-    let pre = typed(metadata, "pre", Metadata::string)?.unwrap_or("default");
+    let pre = match typed(metadata, "pre", Metadata::string)?.unwrap_or("default") {
+        // Ollama did not record it.
+        "default" if metadata.string("general.architecture") == Some("gptoss") => "gpt-4o",
+        pre => pre,
+    };
     let (alphabet, mut rules) = match metadata.string("tokenizer.ggml.model") {
         None | Some("none" | "no_vocab") => return Err(Error::Missing),
         Some("gpt2") => (Alphabet::Bytes, rules(pre)?),
         Some("gemma4") => (Alphabet::Characters, Rules::default()),
+        // Ollama's name for the same.
+        Some("llama") if pre == "gemma4" => (Alphabet::Characters, Rules::default()),
         Some(other) => return Err(Error::Unsupported(format!("it is `{}`", excerpt(other)))),
     };
     refuse_rewriting(metadata)?;
@@ -76,7 +82,12 @@ pub(crate) fn load(metadata: &Metadata) -> Result<Tokenizer, Error> {
     let mut added = Vec::new();
     for (id, spelling) in (0..).zip(spellings.iter()) {
         let token_type = types.as_ref().map(|types| types[id as usize]);
+        // llama.cpp and Ollama fill the vocabulary up, each with a type of its own.
+        let number = spelling.strip_prefix("[PAD").and_then(|rest| rest.strip_suffix(']'));
+        let is_padding = matches!(token_type, Some(UNUSED | USER_DEFINED))
+            && number.is_some_and(|it| it.parse::<u32>().is_ok());
         let (is_added, special) = match token_type {
+            _ if is_padding => (false, false),
             Some(UNKNOWN | CONTROL) => (true, true),
             Some(USER_DEFINED) => {
                 (true, RETYPED_CONTROLS.contains(&spelling) || TURN_ENDS.contains(&spelling))
@@ -85,7 +96,6 @@ pub(crate) fn load(metadata: &Metadata) -> Result<Tokenizer, Error> {
         };
         // Padding has a made-up spelling, and a byte-level added token is spelled as plain text.
         let is_plain = is_added && alphabet == Alphabet::Bytes && !spelling.is_ascii();
-        let is_padding = token_type == Some(UNUSED) && spelling.starts_with("[PAD");
         vocabulary.insert(id, if is_plain || is_padding { "" } else { spelling })?;
         if is_added {
             // GGUF does not record this. Only a letter beyond ASCII has two spellings.
@@ -119,7 +129,10 @@ pub(crate) fn load(metadata: &Metadata) -> Result<Tokenizer, Error> {
             .unwrap_or(LLAMA3_NAMES.contains(&pre));
     let adds_eos = typed(metadata, "add_eos_token", Metadata::boolean)? == Some(true);
     let turn_ends = added.iter().filter(|token| TURN_ENDS.contains(&token.content.as_str()));
-    let named_stops = [eos, id("eot")?, id("eom")?].into_iter().flatten();
+    let listed = typed(metadata, "eos_token_ids", Metadata::integers)?.into_iter().flatten();
+    let listed =
+        listed.filter(|id| (0..spellings.len() as i64).contains(id)).map(|id| id as TokenId);
+    let named_stops = [eos, id("eot")?, id("eom")?].into_iter().flatten().chain(listed);
     let roles = Roles {
         bos,
         eos,

@@ -64,7 +64,7 @@ fn read_file(path: &Path) -> String {
 /// Whose templates a test runs on.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Origin {
-    /// Those in `fixtures`, which have the layout of each family's.
+    /// Those in the repository, which have the layout of each family's.
     Own,
     /// The makers' own, which the repository does not hold.
     Published,
@@ -77,10 +77,10 @@ impl Origin {
             (_, CHATML) => "fixtures/models/qwen35/hf/chat_template.jinja",
             (_, GRANITE) => "fixtures/chat/templates/granite.jinja",
             (Self::Published, _) => &format!("../shared/models/{name}"),
-            (Self::Own, QWEN) => "fixtures/chat/templates/qwen35.jinja",
+            (Self::Own, QWEN) => "crates/chat/templates/qwen35.jinja",
             (Self::Own, HERMES) => "fixtures/chat/templates/qwen3.jinja",
-            (Self::Own, GEMMA) => "fixtures/chat/templates/gemma4.jinja",
-            (Self::Own, HARMONY) => "fixtures/chat/templates/gpt-oss.jinja",
+            (Self::Own, GEMMA) => "crates/chat/templates/gemma4.jinja",
+            (Self::Own, HARMONY) => "crates/chat/templates/gpt-oss.jinja",
             (Self::Own, _) => return None,
         };
         Some(read_file(&root().join(path)))

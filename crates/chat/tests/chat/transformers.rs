@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 use spillway_chat::{ChatOptions, Message, Role, Template};
 
-use crate::{NO_LIMIT, read_file, root, tokenizer, with};
+use crate::{GEMMA, HARMONY, NO_LIMIT, QWEN, read_file, root, tokenizer, with};
 
 #[derive(Deserialize)]
 struct Expected {
@@ -27,15 +27,36 @@ fn digest(text: &str) -> String {
     Sha256::digest(text)[..8].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+fn is_own(name: &str) -> bool {
+    name.starts_with("fixtures/") || name.starts_with("crates/")
+}
+
+#[test]
+fn built_in_templates_give_the_text_and_tokens_of_the_published_ones() {
+    let Expected { outcomes, options, .. } = expected();
+    for (own, published) in [("gemma4", GEMMA), ("gpt-oss", HARMONY), ("qwen35", QWEN)] {
+        let pairs = outcomes[&format!("crates/chat/templates/{own}.jinja")]
+            .iter()
+            .zip(&outcomes[published]);
+        for (case, ((found, expected), options)) in pairs.zip(options.iter().cycle()).enumerate() {
+            // Qwen's explains tools in words of its own.
+            assert!(
+                found == expected || own == "qwen35" && options.contains_key("tools"),
+                "{own}, {case}"
+            );
+        }
+    }
+}
+
 #[test]
 fn templates_give_the_text_and_tokens_of_transformers() {
-    compare(|name| name.starts_with("fixtures/").then(|| read_file(&root().join(name))));
+    compare(|name| is_own(name).then(|| read_file(&root().join(name))));
 }
 
 #[test]
 #[ignore = "needs the published files in ../shared"]
 fn published_templates_give_the_text_and_tokens_of_transformers() {
-    let is_shared = |name: &str| name != "granite" && !name.starts_with("fixtures/");
+    let is_shared = |name: &str| name != "granite" && !is_own(name);
     compare(|name| is_shared(name).then(|| read_file(&root().join("../shared/models").join(name))));
 }
 

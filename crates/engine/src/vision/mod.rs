@@ -9,7 +9,7 @@ mod shown;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use spillway_formats::{Catalog, Source};
+use spillway_formats::Catalog;
 use spillway_models::Tower;
 use spillway_store::FileSet;
 use spillway_tokenizer::Tokenizer;
@@ -32,7 +32,7 @@ const MOST_TOKENS: usize = 4096;
 pub struct VisionOptions {
     /// Images are refused, and no memory is planned for them.
     pub off: bool,
-    /// The tower's file. By default it is in the model's folder, or an `mmproj` file beside its GGUF.
+    /// The tower's file. By default it is in the model's own files, or an `mmproj` file beside its GGUF.
     pub mmproj: Option<PathBuf>,
     /// About the most tokens that an image becomes, from 64 to 4,096. By default its processor's:
     /// 280 for Gemma, and at most 1,024 for Qwen.
@@ -68,23 +68,24 @@ impl Vision {
             let files = FileSet::of(&source)?;
             from(Tower::new(catalog, &source)?, files)
         };
-        Ok(match (&options.mmproj, catalog.source()) {
+        Ok(match &options.mmproj {
             _ if options.off => {
                 Err(refusal("images are turned off.").fixed_by([Fix::Unset(Setting::VisionOff)]))
             }
-            (Some(path), _) => Ok(from_file(path)?),
+            Some(path) => Ok(from_file(path)?),
             _ if !Tower::is_possible(catalog) => {
                 Err(refusal("this model reads no images. Send text."))
             }
-            (None, Source::Folder(_)) => Tower::new(catalog, catalog)
+            None if Tower::is_inside(catalog) => Tower::new(catalog, catalog)
                 .map_err(|cause| Error::from(cause).or(Fix::Path(Setting::Mmproj)))
                 .and_then(|tower| from(tower, files.clone())),
-            (None, Source::Gguf(_)) => {
+            None => {
                 let fixes = [Fix::other("put it beside the model"), Fix::Path(Setting::Mmproj)];
                 let mut vision = Err(
                     refusal("this model needs its mmproj file to read images.").fixed_by(fixes)
                 );
-                for path in projectors(catalog.path()) {
+                let listed = catalog.ollama().and_then(|files| files.projector.clone());
+                for path in listed.into_iter().chain(projectors(catalog.path())) {
                     vision = vision.or_else(|_| from_file(&path));
                 }
                 vision

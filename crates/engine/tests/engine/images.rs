@@ -126,6 +126,10 @@ fn a_tower_is_the_same_in_every_format() {
         ("qwen35", "qwen35/hf", Some("qwen35/mlx-tower")),
         ("qwen35", "qwen35/bf16.gguf", None),
         ("gemma4", "gemma4/bf16.gguf", None),
+        ("qwen4", "qwen4/mlx-vlm", None),
+        ("qwen35", "../ollama/manifests/localhost/library/qwen35/images", None),
+        // Ollama takes this tiny model's tokenizer for one of Gemma's kind, so only its tower is of use.
+        ("gemma4", "gemma4/hf", Some("../ollama/manifests/localhost/library/gemma4/images")),
     ] {
         assert_matches_transformers(&open_with(path, tower, 70), family, Backend::Cpu);
     }

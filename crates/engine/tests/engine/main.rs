@@ -2,6 +2,7 @@ mod fixtures;
 #[allow(dead_code, reason = "only the folders are planned here")]
 #[path = "../../../models/tests/models/lists.rs"]
 mod lists;
+mod ollama;
 mod planning;
 #[allow(dead_code, reason = "only the lists use it here")]
 #[path = "../../../formats/tests/formats/writers.rs"]

@@ -66,6 +66,15 @@ impl Gguf {
         Self { keys: keys.collect(), ..Self::default() }
     }
 
+    /// A file with these keys before its own, and one more that keeps its data aligned.
+    pub fn added_to(self, path: &Path) -> Vec<u8> {
+        let unpadded = self.clone().string("padding", "").keys.concat().len();
+        let keys = self.string("padding", &" ".repeat(32 - unpadded % 32)).keys;
+        let file = std::fs::read(path).unwrap();
+        let count = take_number(&mut &file[16..], 8) + keys.len() as u64;
+        [&file[..16], &count.to_le_bytes(), &keys.concat(), &file[24..]].concat()
+    }
+
     pub fn without(mut self, key: &str) -> Self {
         self.keys.retain(|entry| !entry.starts_with(&gguf_string(key)));
         self

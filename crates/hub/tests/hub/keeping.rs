@@ -143,10 +143,12 @@ fn another_tools_model_is_used_in_place_and_never_changed() {
         let (path, name) = (shelve(source, root.path()), "owner/name:Q8_0");
         mock.hub.elsewhere.push((source, root.path().into()));
         assert_eq!(names(&mock), [name], "{source}");
-        assert!(mock.resolve(name).unwrap() == path && mock.resolve("owner/name").unwrap() == path);
+        let manifest = root.path().join("manifests/hf.co/owner/name/Q8_0");
+        let opened = if source == Source::Ollama { &manifest } else { &path };
+        assert!([name, "owner/name"].iter().all(|name| mock.resolve(name).unwrap() == *opened));
         assert!(mock.state().requests.is_empty());
         for verifies in [false, true] {
-            assert!(mock.hub.pull(name, verifies, |_| {}).unwrap().path == path);
+            assert!(mock.hub.pull(name, verifies, |_| {}).unwrap().shown_path() == path);
         }
         assert!(mock.downloads().is_empty());
         assert!(

@@ -63,8 +63,12 @@ impl AttentionConfig {
         let heads = settings.count(HEADS, 1..=MAXIMUM_HEADS)?;
         let shared = Name("num_key_value_heads", "attention.head_count_kv");
         // The keys' tensor has to agree, so no default can be wrong.
-        let key_value_heads =
-            if settings.is_set(shared) { settings.count(shared, 1..=heads)? } else { heads };
+        let key_value_heads = match settings.integers(shared).filter(|_| loader.is_gguf()) {
+            // Ollama lists it for every layer, with zero where there is no attention.
+            Some(each) => each.into_iter().max().unwrap_or(0).clamp(1, heads as i64) as usize,
+            None if settings.is_set(shared) => settings.count(shared, 1..=heads)?,
+            None => heads,
+        };
         let head_width = Name("head_dim", "attention.key_length");
         let head_width = settings.optional_count(head_width, 1..=MAXIMUM_HEAD_WIDTH)?;
         let head_width = head_width.unwrap_or(loader.width / heads);

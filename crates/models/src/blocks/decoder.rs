@@ -108,7 +108,9 @@ impl Decoder {
             settings.refuse(dense, Name("decoder_sparse_step", ""), &[Number(1.0)])?;
         }
         let context = Name("max_position_embeddings", "context_length");
-        let maximum_context = settings.count(context, 1..=MAXIMUM_CONTEXT)?;
+        // Qwen's advice on turning YaRN on leaves that setting as it was.
+        let stretched = rotaries[0].stretched_context.min(MAXIMUM_CONTEXT);
+        let maximum_context = settings.count(context, 1..=MAXIMUM_CONTEXT)?.max(stretched);
 
         let embedding = Self::embedding(loader)?;
         let mut layers: Vec<Box<dyn Layer>> = Vec::new();

@@ -41,8 +41,12 @@ impl DraftHead {
         layer: impl FnOnce(&mut Loader) -> Result<L>,
         output: impl FnOnce(&mut Loader) -> Result<Output>,
     ) -> Result<Option<Self>> {
-        let (prefix, width) =
-            (if loader.is_gguf() { format!("blk.{layers}.") } else { "mtp.".into() }, loader.width);
+        // llama.cpp makes it one more layer. Some of Ollama's GGUFs keep it apart, as folders do.
+        let is_apart =
+            !loader.is_gguf() || loader.within("mtp.".into(), |it| it.has(EMBEDDING_NORM));
+        let (prefix, inner) =
+            if is_apart { ("mtp.".into(), "layers.0.") } else { (format!("blk.{layers}."), "") };
+        let width = loader.width;
         loader.within(prefix, |loader| {
             if !loader.has(EMBEDDING_NORM) {
                 return Ok(None);
@@ -67,7 +71,7 @@ impl DraftHead {
                     Name("pre_fc_norm_hidden.weight", "nextn.hnorm.weight"),
                     streams * width,
                 )?,
-                layer: Box::new(loader.within(loader.full_name(Name("layers.0.", "")), layer)?),
+                layer: Box::new(loader.within(loader.full_name(Name(inner, inner)), layer)?),
                 output: output(loader)?,
                 log_floats: loader.log(0),
             }))

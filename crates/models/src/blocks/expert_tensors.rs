@@ -19,10 +19,11 @@ pub enum ExpertTensors {
     OneByOne(&'static str),
 }
 
-/// llama.cpp has the same names for every family.
-const IN_GGUF: [ExpertTensors; 2] = [
+/// llama.cpp has the same names for every family. Ollama may leave a draft head's experts unstacked.
+const IN_GGUF: [ExpertTensors; 3] = [
     ExpertTensors::Apart(["ffn_gate_exps.weight", "ffn_up_exps.weight", "ffn_down_exps.weight"]),
     ExpertTensors::Fused(["ffn_gate_up_exps.weight", "ffn_down_exps.weight"]),
+    ExpertTensors::OneByOne("mlp.experts"),
 ];
 
 fn full_name(loader: &Loader, name: &'static str) -> String {

@@ -14,6 +14,7 @@ mod ngrams;
 mod recurrence;
 mod rotary;
 mod streams;
+mod yarn;
 
 use spillway_ops::{MatrixId, VectorId};
 
@@ -31,6 +32,7 @@ pub use mlp::{MLP, Mlp};
 pub use ngrams::{NgramBlock, Ngrams};
 pub use rotary::{Rotary, refuse_scaling};
 pub use streams::{Connection, StreamsConfig};
+pub use yarn::Yarn;
 
 /// A resident matrix, and the width of its results.
 #[derive(Clone, Copy, Debug)]

@@ -8,7 +8,7 @@ use spillway_ops::{Convolution, Norm, Operation, Rows, Rowwise, State, Transform
 use super::Projection;
 use super::recurrence::{Recurrence, Target};
 use crate::loader::Loader;
-use crate::settings::{MAXIMUM_WIDTH, Name};
+use crate::settings::{MAXIMUM_WIDTH, Name, Settings, Synonyms, spelling};
 use crate::step::Step;
 
 const MAXIMUM_ORDER: usize = 8;
@@ -20,6 +20,8 @@ const CONSTANTS: [Name; 3] = [
     Name("ple.ple_embedding.ngram_heads_offsets", "ple.head_offsets"),
     Name("ple.ple_embedding.ngram_heads_vocab_sizes", "ple.head_vocab_sizes"),
 ];
+/// As mlx-vlm and mlx-lm name the table's pieces.
+const SHARDS: Synonyms = &[("shard_", "shards."), ("shard_", "")];
 
 /// Which rows of the table a token has.
 #[derive(Debug)]
@@ -57,10 +59,15 @@ impl Ngrams {
         let shards =
             Self::shards(loader, width.unwrap_or(all.unwrap_or(loader.width).div_ceil(heads)))?;
         let mut constants = CONSTANTS.map(|name| settings.integers(name).unwrap_or_default());
-        for (index, count) in
-            [order, heads, heads].into_iter().enumerate().filter(|_| settings.gguf().is_none())
-        {
-            constants[index] = loader.integers(CONSTANTS[index], count)?;
+        if !loader.is_gguf() && !loader.has(CONSTANTS[0]) && shards.len() == heads {
+            // mlx-lm leaves them out, and has a piece of the table for each head.
+            let counts = Vec::from_iter(shards.iter().map(|shard| shard.rows as i64));
+            let starts = (0..heads).map(|head| counts[..head].iter().sum()).collect();
+            constants = [multipliers(&settings, order)?, starts, counts];
+        } else if !loader.is_gguf() {
+            for (index, count) in [order, heads, heads].into_iter().enumerate() {
+                constants[index] = loader.integers(CONSTANTS[index], count)?;
+            }
         }
         Ok(Self { shards, order, heads_per_order, end_token, constants })
     }
@@ -68,6 +75,7 @@ impl Ngrams {
     fn shards(loader: &mut Loader, width: usize) -> Result<Vec<Matrix>> {
         let stem = loader.full_name(Name("ple.ple_embedding.ngram_embedding", ""));
         let parts = (0..).map(|number| format!("{stem}.shard_{number}.weight"));
+        let parts = parts.map(|name| spelling(loader.catalog, name, SHARDS));
         let mut names = Vec::from_iter(parts.take_while(|name| loader.catalog.contains(name)));
         if names.is_empty() {
             names.push(if loader.is_gguf() {
@@ -127,6 +135,21 @@ impl Ngrams {
             *row = (starts[head] + hash.rem_euclid(counts[head])) as u32;
         }
     }
+}
+
+/// As transformers draws them: odd numbers from SplitMix64, too small to overflow with any token.
+fn multipliers(settings: &Settings, order: usize) -> Result<Vec<i64>> {
+    const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+    let seed = settings.optional_count(Name("seed", ""), 0..=u32::MAX as usize)?.unwrap_or(1234);
+    let tokens = settings.count(Name("vocab_size", ""), 1..=u32::MAX as usize)?;
+    let bound = i64::MAX as u64 / tokens as u64 / 2;
+    let draw = |number: u64| {
+        let mut bits = STEP.wrapping_mul(number + 2).wrapping_add(seed as u64);
+        bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        (2 * ((bits ^ bits >> 31) % bound) + 1) as i64
+    };
+    Ok((0..order as u64).map(draw).collect())
 }
 
 /// Adds a token's n-gram embeddings to each residual stream, as far as they match it.

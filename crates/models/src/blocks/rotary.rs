@@ -2,12 +2,12 @@
 //!
 //! Qwen3.5 shares the angles among three axes of position, which for text are all the same.
 
-use std::f64::consts::TAU;
 use std::sync::OnceLock;
 
 use spillway_formats::{Matrix, Result, dequantize};
 use spillway_ops::Rows;
 
+use super::yarn::{ATTENTION_FACTOR, Yarn};
 use crate::loader::{Loader, ReadBytes};
 use crate::settings::Setting::{Absent, Null, Number, Text};
 use crate::settings::{Name, Settings};
@@ -15,9 +15,9 @@ use crate::step::Step;
 
 /// The stack buffer that angles are written from. It holds several rows of the widest head.
 const BUFFER_FLOATS: usize = 4096;
+const DEFAULT_BASE: f32 = 10_000.0;
 
 const ROTATED: Name = Name("", "rope.dimension_count");
-const ATTENTION_FACTOR: Name = Name("", "rope.scaling.attn_factor");
 const FRACTION: [Name; 3] = [
     Name("rope_parameters.partial_rotary_factor", ""),
     Name("rope_scaling.partial_rotary_factor", ""),
@@ -32,6 +32,8 @@ pub struct Rotary {
     divisors: Option<(Matrix, OnceLock<Vec<f32>>)>,
     /// Multiplies the cosines and the sines.
     magnitude: f32,
+    /// The positions that YaRN is set to reach, or zero.
+    pub stretched_context: usize,
     /// A token has the angles of the last multiple of this.
     group_positions: usize,
     /// Of so many pairs, every third turns with a token's height, and with its width. The rest turn
@@ -48,18 +50,34 @@ impl Rotary {
             1.0 / f64::from(base).powf(exponent.into()) as f32
         };
         let frequencies = (0..width / 2).map(frequency).collect();
-        Self { frequencies, divisors: None, magnitude: 1.0, group_positions: 1, axes: None }
+        Self {
+            frequencies,
+            divisors: None,
+            magnitude: 1.0,
+            stretched_context: 0,
+            group_positions: 1,
+            axes: None,
+        }
     }
 
     /// For a family that rotates all of each head.
     pub fn whole(settings: &Settings, head_width: usize) -> Result<Self> {
+        Self::whole_with(settings, head_width, DEFAULT_BASE, Yarn::USUAL)
+    }
+
+    /// The same, for one with defaults of its own.
+    pub fn whole_with(
+        settings: &Settings,
+        head_width: usize,
+        default_base: f32,
+        yarn: Yarn,
+    ) -> Result<Self> {
         refuse_partial(settings, head_width)?;
-        Self::partial(settings, head_width, 1.0)
+        Self::read(settings, head_width, default_base, yarn)
     }
 
     /// For a family that rotates the first part of each head.
     pub fn partial(settings: &Settings, head_width: usize, default_fraction: f32) -> Result<Self> {
-        refuse_scaling(settings)?;
         let fraction = fraction(settings, default_fraction)?;
         let width = settings.optional_count(ROTATED, 2..=head_width)?;
         let width = width.unwrap_or((head_width as f32 * fraction) as usize);
@@ -68,66 +86,20 @@ impl Rotary {
                 "the rotated part of a head must be even and at most {head_width}, but is {width}"
             )));
         }
-        Ok(Self::new(width, base(settings, 10_000.0)?))
+        Self::read(settings, width, DEFAULT_BASE, Yarn::USUAL)
     }
 
-    /// YaRN: slow pairs are slowed by a factor, fast ones are kept, and those between are blended.
-    pub fn yarn(settings: &Settings, head_width: usize, default_base: f32) -> Result<Self> {
-        // transformers 5 renamed the section.
-        macro_rules! name {
-            ($key:literal, $gguf:literal) => {
-                settings.first_of(&[
-                    Name(concat!("rope_parameters.", $key), $gguf),
-                    Name(concat!("rope_scaling.", $key), ""),
-                ])
-            };
-        }
-        settings.require(Name("", "rope.freq_base"))?;
+    fn read(settings: &Settings, width: usize, default_base: f32, yarn: Yarn) -> Result<Self> {
         let base = base(settings, default_base)?;
-        refuse_partial(settings, head_width)?;
-        let kind = [name!("rope_type", "rope.scaling.type"), name!("type", "")];
-        // Without any, transformers would take the scaling of the published model.
-        settings.require(Name(settings.first_of(&kind).0, ""))?;
-        if settings.get(settings.first_of(&kind)) != Text("yarn") {
-            return refuse_scaling(settings).map(|()| Self::new(head_width, base));
+        let mut rotary = Self::new(width, base);
+        if yarn.is_on(settings) {
+            check_sections(settings)?;
+            (rotary.magnitude, rotary.stretched_context) =
+                yarn.stretch(settings, base, &mut rotary.frequencies)?;
+        } else {
+            refuse_scaling(settings)?;
         }
-        check_sections(settings)?;
-        settings.refuse("another form of YaRN", ATTENTION_FACTOR, &[Number(1.0)])?;
-        for unusual in [
-            name!("mscale", "rope.scaling.yarn_ext_factor"),
-            name!("attention_factor", "rope.scaling.yarn_attn_factor"),
-        ] {
-            settings.refuse("another form of YaRN", unusual, &[Null])?;
-        }
-        let factor = name!("factor", "rope.scaling.factor");
-        let factor = settings.require(factor).and_then(|()| settings.positive(factor, 1.0))?;
-        let context = settings.first_of(&[
-            Name("original_max_position_embeddings", "rope.scaling.original_context_length"),
-            name!("original_max_position_embeddings", ""),
-        ]);
-        let context = settings.count(context, 1..=u32::MAX as usize)? as f64;
-        // The pair that turns so many times in the original context.
-        let pair = |name, default| -> Result<f64> {
-            let turns = f64::from(if settings.is_set(name) {
-                settings.scale(name, default)?
-            } else {
-                default
-            });
-            Ok(head_width as f64 * (context / (turns * TAU)).ln() / (2.0 * f64::from(base).ln()))
-        };
-        let fast = pair(name!("beta_fast", "rope.scaling.yarn_beta_fast"), 32.0)?;
-        let slow = pair(name!("beta_slow", "rope.scaling.yarn_beta_slow"), 1.0)?;
-        // Older GGUFs leave this out, and are of models that do not round.
-        let rounds = settings
-            .flag(name!("truncate", "rope.scaling.yarn_truncate"), settings.gguf().is_none())?;
-        let (fast, slow) = if rounds { (fast.floor(), slow.ceil()) } else { (fast, slow) };
-        let (fast, slow) = (fast.max(0.0), slow.min(head_width as f64 - 1.0));
-        let mut rotary = Self::new(head_width, base);
-        for (pair, frequency) in rotary.frequencies.iter_mut().enumerate() {
-            let slowed = ((pair as f64 - fast) / (slow - fast).max(1e-3)).clamp(0.0, 1.0) as f32;
-            *frequency = *frequency / factor * slowed + *frequency * (1.0 - slowed);
-        }
-        Ok(Self { magnitude: 1.0 + 0.1 * factor.max(1.0).ln(), ..rotary })
+        Ok(rotary)
     }
 
     /// Shares the pairs among the three axes of a token's place, in turns.

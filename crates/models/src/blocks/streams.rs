@@ -33,8 +33,10 @@ impl StreamsConfig {
             let down = (Name("input_mix_weight_down.weight", "down.weight"), rank);
             let (down, write) = if writes {
                 let write = (Name("block_inject_weight.weight", "inject.weight"), streams);
+                // mlx-lm keeps both under the name of the first.
+                let fused = if loader.has(write.0) { "" } else { down.0.0 };
                 let [down, write] =
-                    loader.projections(Name("", "down_inject.weight"), [down, write], all)?;
+                    loader.projections(Name(fused, "down_inject.weight"), [down, write], all)?;
                 (down, Some(write))
             } else {
                 (loader.projection(down.0, rank, all)?, None)

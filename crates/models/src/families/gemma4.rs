@@ -31,6 +31,8 @@ const EXPERTS: ExpertNames = ExpertNames {
 
 pub fn load(loader: &mut Loader) -> Result<Decoder> {
     let settings = loader.settings;
+    // Some of Ollama's conversions.
+    loader.synonyms = &[("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale")];
     let per_layer = Name("hidden_size_per_layer_input", "embedding_length_per_layer_input");
     // Without these, transformers builds one of the small models.
     settings.require(Name(per_layer.0, ""))?;

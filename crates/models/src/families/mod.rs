@@ -36,7 +36,11 @@ static FAMILIES: [Family; 6] = [
         load: qwen4::load,
     },
     Family { name: "Gemma 4 MoE", architectures: &["gemma4", "gemma4_text"], load: gemma4::load },
-    Family { name: "gpt-oss", architectures: &["gpt_oss", "gpt-oss"], load: gpt_oss::load },
+    Family {
+        name: "gpt-oss",
+        architectures: &["gpt_oss", "gpt-oss", "gptoss"],
+        load: gpt_oss::load,
+    },
     Family { name: "Qwen3 MoE", architectures: &["qwen3_moe", "qwen3moe"], load: qwen3::load },
     Family { name: "Granite MoE", architectures: &["granitemoe"], load: granite::load },
 ];

@@ -1,4 +1,4 @@
-//! Whether a Qwen folder stores each norm's weight less one, as transformers does.
+//! Whether a Qwen model stores each norm's weight less one, as transformers does.
 //!
 //! Some converters add the one and others do not, and nothing in their files says which. Training
 //! keeps most gains near one, so the values tell.
@@ -64,6 +64,18 @@ pub fn of_qwen35(loader: &mut Loader, recurrent: &[bool]) -> Result<Transform> {
     }
 }
 
+/// For the norms around the draft head's layer, and those in it. Where Ollama keeps the head under
+/// transformers' names, it leaves the first as they are. Its converter adds the one to the others,
+/// but its loader expects files in which that was not done.
+pub fn of_qwen35_draft(loader: &Loader) -> Result<[Transform; 2]> {
+    const WITNESS: &str = "mtp.layers.0.attn_norm.weight";
+    if !loader.catalog.contains(WITNESS) {
+        return Ok([loader.norm_transform; 2]);
+    }
+    let is_whole = mean(&loader.catalog.floats(WITNESS)?) > LEAST_WHOLE;
+    Ok([Transform::PlusOne, if is_whole { Transform::None } else { Transform::PlusOne }])
+}
+
 /// The means of the norm `name` in the layers that have it, in ascending order. Norms of zeros are
 /// left out: they are untrained, or the holes in a preview of a download.
 fn means(loader: &mut Loader, name: Name, layers: usize) -> Result<Vec<f32>> {
@@ -72,12 +84,16 @@ fn means(loader: &mut Loader, name: Name, layers: usize) -> Result<Vec<f32>> {
         let name = loader.in_layer(layer, |loader| loader.full_name(name));
         let values = loader.catalog.contains(&name).then(|| loader.catalog.floats(&name));
         let values = values.transpose()?.filter(|values| values.iter().any(|&value| value != 0.0));
-        means.extend(values.map(|values| values.iter().sum::<f32>() / values.len() as f32));
+        means.extend(values.map(|values| mean(&values)));
     }
     // Damage is reported for what it is, by the first pass.
     means.retain(|mean| mean.is_finite());
     means.sort_by(f32::total_cmp);
     Ok(means)
+}
+
+fn mean(values: &[f32]) -> f32 {
+    values.iter().sum::<f32>() / values.len() as f32
 }
 
 fn median(sorted: &[f32]) -> Option<f32> {

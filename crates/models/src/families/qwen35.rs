@@ -11,7 +11,7 @@ use crate::blocks::{
 };
 use crate::loader::Loader;
 use crate::settings::Setting::{Flag, Null, Text};
-use crate::settings::{MAXIMUM_WIDTH, Name, Settings};
+use crate::settings::{MAXIMUM_WIDTH, Name, Settings, Synonyms};
 
 /// The activation of the delta blocks' gate.
 pub const GATE: Name = Name("output_gate_type", "");
@@ -22,8 +22,16 @@ const SHARED_EXPERT: [Name; 3] = [
     Name("mlp.shared_expert.down_proj.weight", "ffn_down_shexp.weight"),
 ];
 const SHARED_WEIGHT: Name = Name("mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight");
+const IN_OLLAMA: Synonyms = &[
+    ("ssm_dt.bias", "ssm_dt"),
+    ("nextn.enorm", "pre_fc_norm_embedding"),
+    ("nextn.hnorm", "pre_fc_norm_hidden"),
+    ("nextn.eh_proj", "fc"),
+    ("nextn.shared_head_norm", "norm"),
+];
 
 pub fn load(loader: &mut Loader) -> Result<Decoder> {
+    loader.synonyms = IN_OLLAMA;
     let recurrent = recurrent_layers(&loader.settings, &["linear_attention", "full_attention"])?;
     let silu = [Null, Text("silu"), Text("swish")];
     loader.settings.refuse("a gate other than SiLU", GATE, &silu)?;
@@ -36,10 +44,17 @@ pub fn load(loader: &mut Loader) -> Result<Decoder> {
     let mut decoder =
         Decoder::load(loader, vec![rotary], |loader, index| layer(loader, recurrent[index]))?;
     let draft_norm = Name(FINAL_NORM.0, "nextn.shared_head_norm.weight");
+    let [outer_norms, layer_norms] = norms::of_qwen35_draft(loader)?;
+    loader.norm_transform = outer_norms;
     decoder.draft = DraftHead::load(
         loader,
         (recurrent.len(), 1),
-        |loader| layer(loader, false),
+        |loader| {
+            loader.norm_transform = layer_norms;
+            let layer = layer(loader, false);
+            loader.norm_transform = outer_norms;
+            layer
+        },
         |loader| loader.norm(draft_norm, loader.width).map(Output::Norm),
     )?;
     Ok(decoder)
@@ -96,6 +111,11 @@ pub fn recurrent_layers(settings: &Settings, kinds: &[&str]) -> Result<Vec<bool>
     settings.list(flags)?;
     if let Some(listed) = layers_of_kind(settings, kinds, flags)? {
         return Ok(listed);
+    }
+    // Ollama gives them no heads.
+    let heads = settings.integers(Name("", "attention.head_count_kv"));
+    if let Some(heads) = heads.filter(|heads| heads.len() >= layers && heads.contains(&0)) {
+        return Ok(heads[..layers].iter().map(|&heads| heads == 0).collect());
     }
     let interval = Name("full_attention_interval", "full_attention_interval");
     let interval = settings.optional_count(interval, 1..=u32::MAX as usize)?.unwrap_or(4);

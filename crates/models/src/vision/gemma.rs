@@ -50,13 +50,15 @@ struct Mlp {
 
 fn load(weights: &mut Weights, processor: &Processor, decoder_width: usize) -> Result<Parts> {
     let settings = weights.settings;
+    // Some of Ollama's conversions leave these as transformers names them.
+    weights.synonyms = &[("v.std_", "model.vision_tower.std_")];
     let names = ShapeNames {
         layers: "vision_config.num_hidden_layers",
         heads: "vision_config.num_attention_heads",
         activation: "vision_config.hidden_activation",
         merge: ("vision_config.pooling_kernel_size", 3),
     };
-    let shape @ Shape { width, patch_pixels: side, .. } = Shape::read(&settings, names)?;
+    let shape @ Shape { width, patch_pixels: side, .. } = Shape::read(weights, names)?;
     let base = Shape::rotary_base(&settings, 100.0)?;
     let projection = Name("embed_vision.embedding_projection", "mm.input_projection");
     let projection = weights.linear(projection, decoder_width, width)?;

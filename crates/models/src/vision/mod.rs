@@ -14,7 +14,7 @@ mod weights;
 use std::fmt::Debug;
 use std::ops::ControlFlow;
 
-use spillway_formats::Catalog;
+use spillway_formats::{Catalog, Source};
 use spillway_ops::{Operation, Operations, Rows};
 
 use self::patches::Patches;
@@ -99,7 +99,13 @@ impl Tower {
         design(catalog).is_some()
     }
 
-    /// The tower for the decoder in `catalog`. `source` is that same folder, or an `mmproj` file.
+    /// Whether the decoder's own files are where to look for it: a folder, or one of Ollama's GGUFs.
+    pub fn is_inside(catalog: &Catalog) -> bool {
+        matches!(catalog.source(), Source::Folder(_))
+            || catalog.names().any(|name| name.starts_with("v."))
+    }
+
+    /// The tower for the decoder in `catalog`. `source` is that same catalogue, or an `mmproj` file.
     /// It checks every tensor's shape, and reads no weights.
     pub fn new(catalog: &Catalog, source: &Catalog) -> Result<Self, Error> {
         let design = design(catalog).ok_or_else(|| {
@@ -108,7 +114,7 @@ impl Tower {
         })?;
         let name = Name("hidden_size", "embedding_length");
         let width = Settings::new(catalog.source())?.count(name, 1..=MAXIMUM_WIDTH)?;
-        let mut weights = Weights::new(source, design.projector, width)?;
+        let mut weights = Weights::new(source, design, width)?;
         crate::unread::refuse_transforms(source.source(), &weights.settings)?;
         let processor = Processor::read(source.source())?;
         let (shape, levels, encoder) = (design.load)(&mut weights, &processor, width)?;

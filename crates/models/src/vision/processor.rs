@@ -1,4 +1,4 @@
-//! How a model wants its images prepared: from its processor's settings, or from an `mmproj` file.
+//! How a model wants its images prepared: from its processor's settings, or from a GGUF.
 
 use std::path::{Path, PathBuf};
 
@@ -103,13 +103,15 @@ impl Processor {
             None if gguf.contains(key) => Err(wrong(key)),
             pixels => Ok(pixels),
         };
+        let architecture = gguf.string("general.architecture").unwrap_or_default();
+        let key = |name: &str| format!("{architecture}.vision.{name}");
         Ok(Self {
             path: Some(gguf.path().to_owned()),
             do_normalize: Some(true),
-            image_mean: channels("clip.vision.image_mean")?,
-            image_std: channels("clip.vision.image_std")?,
-            min_pixels: pixels("clip.vision.image_min_pixels")?,
-            max_pixels: pixels("clip.vision.image_max_pixels")?,
+            image_mean: channels(&key("image_mean"))?,
+            image_std: channels(&key("image_std"))?,
+            min_pixels: pixels(&key("image_min_pixels"))?.or(pixels(&key("shortest_edge"))?),
+            max_pixels: pixels(&key("image_max_pixels"))?.or(pixels(&key("longest_edge"))?),
             ..Self::default()
         })
     }

@@ -12,7 +12,7 @@ use super::processor::{Channels, Processor, Size};
 use super::stage::{COLUMN_STEP, Halt, Stage};
 use super::weights::{Linear, Norm, Shape, ShapeNames, Weights};
 use super::{Design, Encoder, Grid, Markers, Parts};
-use crate::settings::Name;
+use crate::settings::{Name, Synonyms};
 
 pub const DESIGN: Design = Design {
     architectures: &["qwen3_5_moe", "qwen35moe", "qwen4_exp", "qwen4exp"],
@@ -20,6 +20,22 @@ pub const DESIGN: Design = Design {
     markers: Markers { placeholder: "<|image_pad|>", around: None },
     load,
 };
+
+const SYNONYMS: Synonyms = &[
+    // mlx-vlm's and mlx-lm's.
+    ("visual.", "vision_tower."),
+    ("visual.", "model.vision_tower."),
+    // Ollama's.
+    ("patch_embd", "patch_embed"),
+    ("position_embd", "pos_embed"),
+    ("ln1", "norm1"),
+    ("ln2", "norm2"),
+    ("ffn_up", "mlp.linear_fc1"),
+    ("ffn_down", "mlp.linear_fc2"),
+    ("post_ln", "merger.norm"),
+    ("mm.0", "v.merger.linear_fc1"),
+    ("mm.2", "v.merger.linear_fc2"),
+];
 
 /// The published processor's least. Its most, 16,384, would take hours on a small processor.
 const FEWEST_TOKENS: usize = 64;
@@ -58,22 +74,22 @@ struct Mlp {
 
 fn load(weights: &mut Weights, processor: &Processor, decoder_width: usize) -> Result<Parts> {
     let settings = weights.settings;
+    weights.synonyms = SYNONYMS;
     let names = ShapeNames {
         layers: "vision_config.depth",
         heads: "vision_config.num_heads",
         activation: "vision_config.hidden_act",
         merge: ("vision_config.spatial_merge_size", 2),
     };
-    let shape @ Shape { width, mlp_width, .. } = Shape::read(&settings, names)?;
+    let shape @ Shape { width, mlp_width, .. } = Shape::read(weights, names)?;
     let base = Shape::rotary_base(&settings, 10_000.0)?;
     weights.biased = true;
     weights.enter(Name("visual.", ""));
 
     let layers = weights.layers(Name("blocks", "v.blk"), shape.layers, |weights| {
-        let fused = weights.linear(Name("attn.qkv", "attn_qkv"), 3 * width, width)?;
         let attention = Attention {
             norm: weights.norm(Name("norm1", "ln1"), width)?,
-            projections: [0, 1, 2].map(|part| fused.slice(part * width..(part + 1) * width)),
+            projections: projections(weights, width)?,
             head_norms: None,
             scale: (shape.head_width() as f32).sqrt().recip(),
             output: weights.linear(Name("attn.proj", "attn_out"), width, width)?,
@@ -119,13 +135,27 @@ fn load(weights: &mut Weights, processor: &Processor, decoder_width: usize) -> R
     Ok((shape, levels, Box::new(tower)))
 }
 
-/// A GGUF has a tensor for each frame, and MLX puts the channels last.
+/// The queries, keys and values. Only Ollama stores them apart.
+fn projections(weights: &mut Weights, width: usize) -> Result<[Linear; 3]> {
+    if weights.shape(Name("", "attn_q.weight")).is_some() {
+        let mut part = |name| weights.linear(Name("", name), width, width);
+        return Ok([part("attn_q")?, part("attn_k")?, part("attn_v")?]);
+    }
+    let fused = weights.linear(Name("attn.qkv", "attn_qkv"), 3 * width, width)?;
+    Ok([0, 1, 2].map(|part| fused.slice(part * width..(part + 1) * width)))
+}
+
+/// llama.cpp has a tensor for each frame, Ollama joins the first two dimensions, and MLX puts the
+/// channels last.
 fn kernel(weights: &mut Weights, shape: Shape) -> Result<Kernel> {
     let (width, side) = (shape.width, shape.patch_pixels);
     let name = Name("patch_embed.proj.weight", "v.patch_embd.weight");
     let as_mlx = [width, FRAMES, side, side, 3];
     let channels_first = weights.shape(name) != Some(&as_mlx);
-    let tensors = if weights.settings.gguf().is_some() {
+    let as_ollama = [width * 3, FRAMES, side, side];
+    let tensors = if weights.shape(name) == Some(&as_ollama) {
+        vec![weights.tensor(name, &as_ollama)?]
+    } else if weights.settings.gguf().is_some() {
         let second = Name("", "v.patch_embd.weight.1");
         let frame = [width, 3, side, side];
         vec![weights.tensor(name, &frame)?, weights.tensor(second, &frame)?]

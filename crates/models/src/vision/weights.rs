@@ -1,19 +1,21 @@
-//! Finds a tower's tensors, in a model's folder or in an `mmproj` file.
+//! Finds a tower's tensors, in a model's own files or in an `mmproj` file.
 
 use std::collections::HashSet;
 use std::ops::Range;
 
 use spillway_formats::{Catalog, Error, Matrix, Result};
 
+use super::Design;
 use super::stage::COLUMN_STEP;
 use crate::settings::Setting::{Absent, Flag, Null, Number, Text};
-use crate::settings::{Name, Settings};
+use crate::settings::{Name, Settings, Synonyms, spelling};
 
 /// How the names of a tower's tensors start, after the `model.` that MLX leaves out.
 const IN_FOLDER: [&str; 3] = ["visual.", "vision_tower.", "embed_vision."];
-const IN_GGUF: [&str; 2] = ["v.", "mm."];
+const IN_GGUF: [&str; 3] = ["v.", "mm.", "vision_tower."];
 /// An `mmproj` file may have a projector for sound as well.
 const FOR_SOUND: &str = "mm.a.";
+const MAXIMUM_MLP_WIDTH: usize = 1 << 15;
 
 /// The sizes that every tower has.
 #[derive(Clone, Copy, Debug)]
@@ -38,7 +40,8 @@ pub struct ShapeNames {
 }
 
 impl Shape {
-    pub fn read(settings: &Settings, names: ShapeNames) -> Result<Self> {
+    pub fn read(weights: &Weights, names: ShapeNames) -> Result<Self> {
+        let settings = &weights.settings;
         let gelu = [Text("gelu_pytorch_tanh")];
         settings.refuse("another activation than GELU", Name(names.activation, ""), &gelu)?;
         settings.refuse("another activation than GELU", Name("", "use_silu"), &[Flag(false)])?;
@@ -55,16 +58,17 @@ impl Shape {
             Name("", "vision.projector.scale_factor"),
         ]);
         let epsilon = Name("vision_config.rms_norm_eps", "vision.attention.layer_norm_epsilon");
+        let mlp_width = Name("vision_config.intermediate_size", "vision.feed_forward_length");
         // Each limit is several times what real towers have.
         let shape = Self {
             layers: count(names.layers, "vision.block_count", 128)?,
             width: count("vision_config.hidden_size", "vision.embedding_length", 8192)?,
             heads: count(names.heads, "vision.attention.head_count", 128)?,
-            mlp_width: count(
-                "vision_config.intermediate_size",
-                "vision.feed_forward_length",
-                1 << 15,
-            )?,
+            mlp_width: match weights.shape(Name("", "v.blk.0.ffn_up.weight")) {
+                // Ollama does not state it.
+                Some(&[rows @ 1..=MAXIMUM_MLP_WIDTH, _]) if !settings.is_set(mlp_width) => rows,
+                _ => settings.count(mlp_width, 1..=MAXIMUM_MLP_WIDTH)?,
+            },
             patch_pixels: count("vision_config.patch_size", "vision.patch_size", 32)?,
             merge: settings.optional_count(merge, 1..=4)?.unwrap_or(names.merge.1),
             epsilon: settings.positive(epsilon, 1e-6)?,
@@ -83,7 +87,10 @@ impl Shape {
 
     pub fn rotary_base(settings: &Settings, default: f32) -> Result<f32> {
         let names = ["vision_config.rope_parameters.rope_theta", "vision_config.rope_theta"];
-        settings.positive(settings.first_of(&names.map(|name| Name(name, ""))), default)
+        settings.positive(
+            settings.first_of(&names.map(|name| Name(name, "vision.rope.freq_base"))),
+            default,
+        )
     }
 
     pub fn head_width(&self) -> usize {
@@ -116,6 +123,7 @@ pub struct Weights<'a> {
     pub settings: Settings<'a>,
     /// Whether the family's linear layers and norms have biases.
     pub biased: bool,
+    pub synonyms: Synonyms,
     catalog: &'a Catalog,
     prefix: String,
     used: HashSet<String>,
@@ -123,11 +131,12 @@ pub struct Weights<'a> {
 }
 
 impl<'a> Weights<'a> {
-    /// Refuses files that have no tower of the kind `projector` for a decoder that is so wide.
-    pub fn new(catalog: &'a Catalog, projector: &str, decoder_width: usize) -> Result<Self> {
+    /// Refuses files that have no tower of this `design` for a decoder that is so wide.
+    pub(super) fn new(catalog: &'a Catalog, design: &Design, decoder_width: usize) -> Result<Self> {
         let settings = Settings::new(catalog.source())?;
         let (prefix, used) = (String::new(), HashSet::new());
-        let weights = Self { settings, biased: false, catalog, prefix, used, bytes: 0 };
+        let weights =
+            Self { settings, biased: false, synonyms: &[], catalog, prefix, used, bytes: 0 };
         let refusal = |cause, fix| Err(Error::unsupported(catalog.path(), cause, fix));
         if !catalog.names().any(|name| weights.is_of_tower(name)) {
             let fix = "Use a version of the model that has one";
@@ -136,8 +145,10 @@ impl<'a> Weights<'a> {
         let kind = [Name("", "vision.projector_type"), Name("", "projector_type")];
         let kind = settings.get(settings.first_of(&kind));
         let outputs = settings.get(Name("", "vision.projection_dim"));
-        let fits =
-            kind == Text(projector) && [Absent, Number(decoder_width as f64)].contains(&outputs);
+        // Ollama keeps the tower in the decoder's file.
+        let is_of_kind =
+            kind == Text(design.projector) || design.architectures.contains(&settings.architecture);
+        let fits = is_of_kind && [Absent, Number(decoder_width as f64)].contains(&outputs);
         if settings.gguf().is_some() && !fits {
             let fix = "Use the mmproj file that was published with this one";
             return refusal("is the vision tower of another model", fix);
@@ -215,11 +226,10 @@ impl<'a> Weights<'a> {
         Ok(matrix)
     }
 
-    /// transformers keeps the tower under `model.`. MLX does not, and renames Qwen's.
+    /// transformers keeps the tower under `model.`, and mlx-vlm does not.
     fn full_name(&self, name: &str) -> String {
-        let bare = format!("{}{name}", self.prefix);
-        let others = [format!("model.{bare}"), bare.replacen("visual.", "vision_tower.", 1)];
-        others.into_iter().find(|other| self.catalog.contains(other)).unwrap_or(bare)
+        let bare = spelling(self.catalog, format!("{}{name}", self.prefix), self.synonyms);
+        spelling(self.catalog, bare, &[("", "model.")])
     }
 
     fn pick(&self, name: Name) -> &'static str {

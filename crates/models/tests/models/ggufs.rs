@@ -9,7 +9,7 @@ use crate::{assert_refused, fixture, load};
 const QWEN35: &str = "qwen35/f16-drafts.gguf";
 
 /// A fixture's keys, and its tensors as floats.
-fn parts(name: &str) -> (Gguf, Vec<Tensor>) {
+pub fn parts(name: &str) -> (Gguf, Vec<Tensor>) {
     let catalog = Catalog::open(&fixture(name)).unwrap();
     let tensor = |name: &str| {
         let sizes = catalog.shape(name).unwrap().iter().rev().map(|&size| size as u64);
@@ -18,7 +18,7 @@ fn parts(name: &str) -> (Gguf, Vec<Tensor>) {
     (Gguf::keys_of(&fixture(name)), catalog.names().map(tensor).collect())
 }
 
-fn floats(name: &str, sizes: Vec<u64>) -> Tensor {
+pub fn floats(name: &str, sizes: Vec<u64>) -> Tensor {
     Tensor {
         name: name.into(),
         kind: "F32".into(),
@@ -64,7 +64,7 @@ fn features_that_are_not_implemented_are_refused() {
     let layers = "qwen35moe.attention.recurrent_layers";
     let interval = "qwen35moe.full_attention_interval";
     let cases = [
-        (header.clone().string("qwen35moe.rope.scaling.type", "yarn"), "RoPE scaling"),
+        (header.clone().string("qwen35moe.rope.scaling.type", "longrope"), "RoPE scaling"),
         (integer("qwen35moe.rope.scaling.factor", 4), "RoPE scaling"),
         (integer("qwen35moe.attention.sliding_window", 128), "sliding window"),
         (integer("qwen35moe.attention.value_length", 128), "two widths"),

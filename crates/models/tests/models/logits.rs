@@ -186,6 +186,16 @@ fn flash_next_matches_its_oracles_in_every_format() {
     assert_matches_oracles("qwen4");
 }
 
+/// The draft head's logits after each of `tokens`.
+pub fn drafts(path: &Path, tokens: &[u32]) -> Vec<f32> {
+    let (mut rig, mut logits) = (Rig::new(path, tokens, 1, 1), Vec::new());
+    for (position, &token) in tokens.iter().enumerate() {
+        logits.extend(rig.draft(position, token, false));
+        rig.read(position..position + 1, (0, 0));
+    }
+    logits
+}
+
 #[test]
 fn draft_heads_match_llama_cpp() {
     let index = read_json(&fixture("index.json"));

@@ -1,3 +1,4 @@
+mod conversions;
 mod ggufs;
 mod lists;
 mod logits;
@@ -9,6 +10,7 @@ mod settings;
 mod towers;
 #[path = "../../../formats/tests/formats/writers.rs"]
 mod writers;
+mod yarn;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -163,6 +163,31 @@ fn flash_next_loads_in_every_form() {
 
 #[test]
 #[ignore = "needs the published files in ../shared"]
+fn flash_next_loads_as_mlx_vlm_and_mlx_lm_name_its_tensors() {
+    let load_all = |tensors: &[Tensor]| {
+        let folder = FLASH_NEXT.write_folder(tensors, "config.mlx-4bit.json");
+        assert_loads_all(folder.path(), tensors, 2 * 48 + 4 * 12 + 4)
+    };
+    let mut tensors = FLASH_NEXT.listed("mlx-4bit");
+    tensors.iter_mut().for_each(|tensor| tensor.name = tensor.name.replace("shard_", "shards."));
+    assert_eq!(load_all(&tensors).ngrams().unwrap().shards.len(), 128);
+
+    // A piece for each of the 16 heads, no constants, and four more rows in each `down`.
+    tensors.retain(|Tensor { name, kind, .. }| {
+        let piece = name.split('.').rev().nth(1).and_then(|number| number.parse::<usize>().ok());
+        kind != "I64" && !name.contains("inject") && piece.is_none_or(|piece| piece < 16)
+    });
+    for tensor in &mut tensors {
+        tensor.name = tensor.name.replace("language_model.", "").replace("shards.", "");
+        if tensor.name.contains("connection.input_mix_weight_down") {
+            (tensor.sizes[0], tensor.bytes) = (324, tensor.bytes / 320 * 324);
+        }
+    }
+    load_all(&tensors).read_constants(|_, _| Ok::<_, String>(())).unwrap();
+}
+
+#[test]
+#[ignore = "needs the published files in ../shared"]
 fn the_hugging_face_checkpoint_loads() {
     let tensors = QWEN35.listed("hf-bf16");
     assert_loads_all(
@@ -195,4 +220,24 @@ fn the_ggufs_load_with_and_without_a_draft_layer() {
         let tensors = QWEN35.listed(form);
         assert_loads_all(write_gguf(header(draft_layers), &tensors).path(), &tensors, 0);
     }
+}
+
+#[test]
+#[ignore = "needs the published files in ../shared"]
+fn qwen_loads_as_ollama_names_its_tensors() {
+    let mut tensors = QWEN35.listed("gguf-MTP-UD-Q4_K_M");
+    for (usual, ollamas) in [
+        ("ssm_dt.bias", "ssm_dt"),
+        ("blk.40.nextn.enorm", "mtp.pre_fc_norm_embedding"),
+        ("blk.40.nextn.hnorm", "mtp.pre_fc_norm_hidden"),
+        ("blk.40.nextn.eh_proj", "mtp.fc"),
+        ("blk.40.nextn.shared_head_norm", "mtp.norm"),
+        ("blk.40.", "mtp.layers.0."),
+    ] {
+        tensors.iter_mut().for_each(|tensor| tensor.name = tensor.name.replace(usual, ollamas));
+    }
+    let (key, heads) = ("qwen35moe.attention.head_count_kv", [0, 0, 0, 2].repeat(10));
+    let folder = write_gguf(header(0).without(key).array(key, 0, 40, &heads), &tensors);
+    // The norms are holes, and zeros are taken as offsets.
+    assert!(assert_loads_all(folder.path(), &tensors, 7).has_drafts());
 }

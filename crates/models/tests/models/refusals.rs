@@ -40,7 +40,7 @@ impl Copied {
 #[test]
 fn features_that_are_not_implemented_are_refused_by_name() {
     let cases = [
-        ("rope_scaling", json!({"rope_type": "yarn", "factor": 4.0}), "RoPE scaling"),
+        ("rope_scaling", json!({"rope_type": "dynamic", "factor": 4.0}), "RoPE scaling"),
         ("rope_scaling", json!({"type": "linear", "factor": 2.0}), "RoPE scaling"),
         ("rope_parameters", json!({"rope_type": "llama3"}), "RoPE scaling"),
         ("rope_parameters", json!({"factor": 2}), "RoPE scaling"),

@@ -36,6 +36,24 @@ fn every_kind_matches_the_tokenizers_package_from_both_sources() {
 }
 
 #[test]
+fn ollamas_conversions_match_the_tokenizers_package() {
+    let texts: Vec<String> = read_json(&fixture("texts.json"));
+    let open = |name: &str| from_gguf(&fixture("../ollama/manifests/localhost/library").join(name));
+    for (family, kind) in [("gpt-oss", "gpt-4o"), ("gemma4", "gemma4")] {
+        let expected: Expected = read_json(&fixture(kind).join("expected.json"));
+        let tokenizer = open(&format!("{family}/{kind}"));
+        assert_eq!(tokenizer.prefix(), expected.prefix, "{kind}");
+        for (text, ids) in texts.iter().zip(&expected.gguf) {
+            assert_eq!(&tokenizer.encode(text), ids, "{kind} {text:?}");
+            assert_eq!(decode(&tokenizer, ids).replace('▁', " "), text.replace('▁', " "), "{kind}");
+        }
+    }
+    assert!(open("gemma4/gemma4").stop_tokens().contains(&7));
+    let padded = open("qwen35/latest");
+    assert!(padded.bytes(300).is_empty() && padded.encode("[PAD0]").len() > 1);
+}
+
+#[test]
 #[ignore = "needs the published files in ../shared"]
 fn published_vocabularies_match_llama_cpp_and_stay_small() {
     for (name, stops) in [("qwen35", [151_643, 151_645].as_slice()), ("gemma-4", &[1, 50, 106])] {
