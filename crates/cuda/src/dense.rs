@@ -62,6 +62,11 @@ impl Dense {
         self.vectors[vector.0].0
     }
 
+    /// Null if there is none.
+    pub fn optional(&self, vector: Option<VectorId>) -> Address {
+        vector.map_or(0, |vector| self.vector(vector))
+    }
+
     pub fn vector_floats(&self, vector: VectorId) -> usize {
         self.vectors[vector.0].1
     }

@@ -14,8 +14,8 @@ use spillway_store::{Index, SlotId, Slots};
 
 use crate::driver::{Address, Card, Marks, Pinned, Pinning, Span, Stream};
 use crate::footprint::{Footprint, SLOT_GRAIN_BYTES};
-use crate::kernels::experts::{FEW_JOB_ROWS, Job, MOST_JOBS, Shape};
-use crate::kernels::product::MATMUL_TOKENS;
+use crate::kernels::bindings::{Job, MANY_TOKENS};
+use crate::kernels::experts::{FEW_JOB_ROWS, MOST_JOBS, Shape};
 use crate::kernels::{FEW_TOKENS, Launcher};
 
 pub struct Experts {
@@ -117,7 +117,7 @@ impl ExpertDevice for Launcher {
             self.set_order(wave.order());
         }
         let is_sorted = x.count > 1;
-        let mut jobs = wave.jobs(if is_few { FEW_JOB_ROWS } else { MATMUL_TOKENS }).peekable();
+        let mut jobs = wave.jobs(if is_few { FEW_JOB_ROWS } else { MANY_TOKENS }).peekable();
         while jobs.peek().is_some() {
             let mut some = std::mem::take(&mut self.experts.jobs);
             some.clear();

@@ -6,11 +6,11 @@ use spillway_scheduler::Caches;
 use spillway_store::PARTS;
 
 use crate::driver::{Address, PAGE_BYTES};
-use crate::kernels::attention::SPAN;
-use crate::kernels::experts::{Job, MOST_JOBS, Shape};
+use crate::kernels::FEW_TOKENS;
+use crate::kernels::bindings::{Cursor, Job, SPAN};
+use crate::kernels::experts::{MOST_JOBS, Shape};
 use crate::kernels::product::{MOST_COLUMNS, quantized_bytes};
 use crate::kernels::selection::SCORE_BYTES_PER_POSITION;
-use crate::kernels::{Cursor, FEW_TOKENS};
 use crate::queue::TRANSFER_BYTES;
 
 /// Every matrix and buffer starts on a multiple of this, which suits wide loads and the copy engine.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use spillway_ops::{DeviceError, Error, Result};
 
-use crate::driver::{Address, Card, Function, Graph, Launch, Launches, Pinned, Stream};
+use crate::driver::{Address, Card, Graph, Launch, Launches, Pinned, Stream};
 use crate::kernels::elementwise::{Strided, copy};
 
 /// The size of each of the two buffers for transfers: the logits of a few tokens.
@@ -20,7 +20,7 @@ pub struct Queue {
     pending: Launches,
     remembered: Vec<(Launches, Option<Graph>)>,
     most_remembered: usize,
-    copy: Function,
+    copy: Launch,
     /// Filled from the start after each wait, so that the passes of a decode use it alike.
     uploads: Pinned,
     uploaded_bytes: usize,
@@ -31,7 +31,7 @@ pub struct Queue {
 
 impl Queue {
     /// It remembers at most so many launches.
-    pub fn new(card: &Arc<Card>, copy: Function, most_remembered: usize) -> Result<Self> {
+    pub fn new(card: &Arc<Card>, copy: Launch, most_remembered: usize) -> Result<Self> {
         Ok(Self {
             stream: Stream::new(card)?,
             pending: Launches::default(),

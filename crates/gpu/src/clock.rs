@@ -7,6 +7,7 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use crate::kernels::bindings::pulse;
 use crate::platform;
 use crate::shaders::Shader;
 use crate::stream::{Serial, Stream};
@@ -101,7 +102,13 @@ impl Clock {
     /// Queues a pulse, and waits for the one before it.
     fn pulse(&mut self, stream: &mut Stream) {
         let start = Instant::now();
-        stream.dispatch(Shader::Pulse, None, &PULSE_TURNS, [1, 1, 1], 0);
+        stream.dispatch(
+            Shader::Pulse,
+            None,
+            &pulse::Arguments { turns: PULSE_TURNS },
+            [1, 1, 1],
+            0,
+        );
         let earlier = std::mem::replace(&mut self.queued, stream.submit());
         stream.wait(earlier);
         self.lateness = start.elapsed() / 2;

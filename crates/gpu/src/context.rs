@@ -140,7 +140,8 @@ impl Context {
     #[allow(unsafe_code)]
     fn compile(&self, shader: Shader) -> ComputePipeline {
         let source = wgpu::ShaderSource::Wgsl(shader.source().into());
-        let label = Some(shader.entry_point());
+        let entry_point = shader.entry_point();
+        let label = Some(&*entry_point);
         // SAFETY: every loop is bounded and no divisor is zero. Addresses come from rows that
         // `Arena::address` checked against the arena, from shapes that the launches assert, from
         // picks, which `route` makes in range whatever the logits are, and from groups of

@@ -9,6 +9,7 @@ use crate::banks::MOST_SMALL_BANKS;
 use crate::context::ALLOCATOR_BLOCK_BYTES;
 use crate::decoders::{CODEBOOK_WORDS, Decoder, Product, Weights};
 use crate::dense::DensePlan;
+use crate::kernels::bindings::attention::SPAN;
 use crate::kernels::experts::JOB_WORDS;
 use crate::kernels::product::{FEW_TOKENS, MOST_ROWS, QUAD_BYTES, RUN, RUN_QUADS};
 use crate::kernels::{MOST_WORKGROUPS, attention, delta};
@@ -155,7 +156,7 @@ impl Footprint {
     pub fn check_context(&self, positions: usize) -> Result<()> {
         let bound = self.hardware.binding_bytes / self.layer_position_bytes.max(1);
         let working = (self.half_arena_floats() - ATTENTION_FLOATS) / self.position_floats.max(1);
-        let most = bound.min(working).min(MOST_WORKGROUPS * attention::SPAN);
+        let most = bound.min(working).min(MOST_WORKGROUPS * SPAN);
         let most = most / POSITION_STEP * POSITION_STEP;
         (positions <= most).then_some(()).ok_or_else(|| {
             Error::device(

@@ -10,6 +10,7 @@ use spillway_ops::Result;
 use wgpu::{BindGroup, Buffer, BufferUsages, CommandEncoder};
 
 use crate::context::Context;
+use crate::kernels::bindings::receipt;
 
 /// The words are a ring, which is checked before it comes round.
 const RING_WORDS: usize = 1024;
@@ -48,9 +49,9 @@ impl Receipts {
     }
 
     /// The arguments of the kernel that ends a compute pass.
-    pub fn issue_for_kernels(&mut self) -> [u32; 2] {
+    pub fn issue_for_kernels(&mut self) -> receipt::Arguments {
         let (word, lap) = self.issue();
-        [word as u32, self.stamps[lap]]
+        receipt::Arguments { word: word as u32, stamp: self.stamps[lap] }
     }
 
     /// Ends a run of copies.

@@ -1,9 +1,10 @@
 //! Every shader, put together from the files in `kernels/` and a few constants.
 
-use spillway_ops::DeltaHeads;
+use spillway_formats::Float;
+use spillway_ops::{DeltaHeads, Router};
 
 use crate::decoders::{Product, Weights};
-use crate::kernels::{self, attention, experts, product, router, rowwise};
+use crate::kernels::{self, experts};
 
 macro_rules! files {
     ($($name:literal),*) => { concat!($(include_str!(concat!("kernels/", $name, ".wgsl"))),*) };
@@ -23,7 +24,7 @@ pub enum Shader {
     Add,
     Swiglu,
     Change,
-    Normalize,
+    NormalizeGroups,
     Softmax,
     MatchStreams,
     Ready(Product),
@@ -32,7 +33,7 @@ pub enum Shader {
     Rotary,
     Attend(Team),
     Merge(Team),
-    Index,
+    IndexHeads,
     Score,
     Pick,
     Prepare(DeltaHeads),
@@ -53,33 +54,14 @@ pub enum Binds {
 }
 
 impl Shader {
-    pub fn entry_point(self) -> &'static str {
-        match self {
-            Self::RmsNorm => "rms_norm",
-            Self::Add => "add",
-            Self::Swiglu => "swiglu",
-            Self::Change => "change",
-            Self::Normalize => "normalize_groups",
-            Self::Softmax => "softmax",
-            Self::MatchStreams => "match_streams",
-            Self::Ready(_) => "ready",
-            Self::Matvec(_) => "matvec",
-            Self::Matmul(_) => "matmul",
-            Self::Rotary => "rotary",
-            Self::Attend(_) => "attend",
-            Self::Merge(_) => "merge",
-            Self::Index => "index_heads",
-            Self::Score => "score",
-            Self::Pick => "pick",
-            Self::Prepare(_) => "prepare",
-            Self::Recur(_) => "recur",
-            Self::Finish(_) => "finish",
-            Self::Convolve => "convolve",
-            Self::Route => "route",
-            Self::Combine => "combine",
-            Self::Pulse => "pulse",
-            Self::Receipt => "receipt",
+    /// The variant's name, in snake case.
+    pub fn entry_point(self) -> String {
+        let mut name = String::new();
+        for letter in format!("{self:?}").chars().take_while(char::is_ascii_alphabetic) {
+            name.extend((letter.is_uppercase() && !name.is_empty()).then_some('_'));
+            name.push(letter.to_ascii_lowercase());
         }
+        name
     }
 
     pub fn binds(self) -> Binds {
@@ -87,23 +69,24 @@ impl Shader {
         match self {
             Matmul(Product { weights: Weights::Scratch, .. }) => Binds::State,
             Matvec(_) | Matmul(_) => Binds::Weights,
-            Rotary | Attend(_) | Merge(_) | Index | Score | Pick => Binds::State,
+            Rotary | Attend(_) | Merge(_) | IndexHeads | Score | Pick => Binds::State,
             Prepare(_) | Recur(_) | Finish(_) | Convolve | Route | Receipt => Binds::State,
-            RmsNorm | Add | Swiglu | Change | Normalize | Softmax | MatchStreams => Binds::Nothing,
-            Ready(_) | Combine | Pulse => Binds::Nothing,
+            RmsNorm | Add | Swiglu | Ready(_) | Combine | Pulse => Binds::Nothing,
+            Change | NormalizeGroups | Softmax | MatchStreams => Binds::Nothing,
         }
     }
 
     pub fn source(self) -> String {
         use Shader::*;
         let threads = constants(&[("THREADS", kernels::THREADS)]);
+        let floats = [("FLOAT_F32", Float::F32 as usize), ("FLOAT_BF16", Float::Bf16 as usize)];
         let around = |product: Product, kernel| {
-            threads.clone() + &constants(&product::CONSTANTS) + &product.source() + kernel
+            threads.clone() + &constants(&floats) + &product.source() + kernel
         };
         let body = match self {
             RmsNorm | Add | Swiglu => threads + files!("reduce", "elementwise"),
-            Change | Normalize | Softmax | MatchStreams => {
-                threads + &constants(&rowwise::CONSTANTS) + files!("reduce", "rowwise")
+            Change | NormalizeGroups | Softmax | MatchStreams => {
+                threads + files!("reduce", "rowwise")
             }
             Ready(product) => around(product, files!("inputs")),
             Matvec(product) => around(product, files!("inputs", "matvec")),
@@ -113,10 +96,9 @@ impl Shader {
             Matmul(product) => around(product, files!("tile", "matmul_floats")),
             Rotary => files!("reduce", "head", "rotary").into(),
             Attend(Team { heads, width }) | Merge(Team { heads, width }) => {
-                constants(&[("TEAM", heads), ("WIDTH", width), ("SPAN", attention::SPAN)])
-                    + files!("attention")
+                constants(&[("TEAM", heads), ("WIDTH", width)]) + files!("attention")
             }
-            Index | Score | Pick => threads + files!("reduce", "head", "selection"),
+            IndexHeads | Score | Pick => threads + files!("reduce", "head", "selection"),
             Prepare(heads) | Recur(heads) | Finish(heads) => {
                 let shape = [
                     ("KEY_HEADS", heads.key_heads),
@@ -128,7 +110,10 @@ impl Shader {
                 constants(&shape) + files!("reduce", "delta")
             }
             Convolve => threads + files!("convolution"),
-            Route | Combine => threads + &router::constants() + files!("reduce", "experts"),
+            Route | Combine => {
+                let epsilon = format!("const ROUTER_EPSILON = {:e};\n", Router::EPSILON);
+                threads + &epsilon + files!("reduce", "experts")
+            }
             Pulse => files!("pulse").into(),
             Receipt => files!("receipt").into(),
         };
@@ -150,17 +135,18 @@ mod tests {
 
     use naga::back::{hlsl, msl};
     use naga::valid::{Capabilities, ValidationFlags, Validator};
-    use spillway_formats::{Encoding, Float};
+    use spillway_formats::Encoding;
 
     use super::*;
     use crate::context::ARGUMENT_BYTES;
     use crate::decoders::Decoder;
+    use crate::kernels::attention;
 
     /// Every decoder and every kind of product, and the extremes of the shapes that a manifest may have.
     fn every_shader() -> HashSet<Shader> {
         use Shader::*;
-        let mut shaders = HashSet::from([RmsNorm, Add, Swiglu, Change, Normalize, Softmax]);
-        shaders.extend([MatchStreams, Rotary, Index, Score, Pick, Convolve]);
+        let mut shaders = HashSet::from([RmsNorm, Add, Swiglu, Change, NormalizeGroups, Softmax]);
+        shaders.extend([MatchStreams, Rotary, IndexHeads, Score, Pick, Convolve]);
         shaders.extend([Route, Combine, Pulse, Receipt]);
         let product = |weights, encoding, aligned, integers| {
             Product::new(weights, Decoder::new(encoding, aligned), integers)

@@ -34,6 +34,6 @@ pub use manifest::{
 pub use operation::{Factor, Operation};
 pub use prefetch::PrefetchTrial;
 pub use router::{Groups, MOST_GROUPS, Router, Score};
-pub use rows::Rows;
+pub use rows::{Rows, batches};
 pub use rowwise::{Activation, Rowwise};
 pub use state::{State, Window};

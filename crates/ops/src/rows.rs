@@ -2,6 +2,11 @@
 
 use std::ops::Range;
 
+/// The numbers under `count`, in runs of at most `at_once`.
+pub fn batches(count: usize, at_once: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..count).step_by(at_once).map(move |first| first..count.min(first + at_once))
+}
+
 /// `count` rows of `width` floats, one row a token, packed in the back end's scratch memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rows {

@@ -25,6 +25,18 @@ impl State {
         !matches!(self, Self::KeyValues { .. } | Self::Index { .. })
     }
 
+    /// Attention's keys and values. Those of every position are a window that no context fills.
+    pub fn window(&self) -> Window {
+        const ENDLESS: usize = 1 << 30;
+        match *self {
+            Self::KeyValues { heads, head_width } => {
+                Window { heads, head_width, positions: ENDLESS, mutual_rows: ENDLESS }
+            }
+            Self::Window(window) => window,
+            _ => panic!("attention needs keys and values"),
+        }
+    }
+
     /// The size of the state of so many positions, as [`crate::Backend::save`] writes it.
     pub fn bytes(&self, positions: usize) -> usize {
         match *self {

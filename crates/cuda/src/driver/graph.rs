@@ -18,6 +18,12 @@ pub struct Launch {
     pub shared_bytes: usize,
 }
 
+impl Launch {
+    pub fn new(function: Function, threads: usize) -> Self {
+        Self { function, blocks: [0, 1, 1], threads, shared_bytes: 0 }
+    }
+}
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Header {

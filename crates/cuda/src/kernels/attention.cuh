@@ -7,10 +7,10 @@
 #pragma once
 #include "common.cuh"
 
-constexpr int SPAN = 128;
-constexpr int QUERY_ROWS = 32;
+HOST constexpr int SPAN = 128;
+HOST constexpr int QUERY_ROWS = 32;
 // Of a head's output: a block's share, of which each warp has 32.
-constexpr int BLOCK_WIDTH = 32 * WARPS;
+HOST constexpr int BLOCK_WIDTH = 32 * WARPS;
 
 constexpr u32 UNSEEN = 0xffffffff;
 
@@ -20,7 +20,7 @@ struct Sight {
 };
 
 // `blockIdx.z` counts calls, each with a cursor and `tokens` rows.
-struct Attention {
+HOST struct Attention {
     float* queries;
     const float *keys, *values, *angles, *query_norm, *key_norm, *sinks, *groups;
     float* out;
@@ -190,7 +190,6 @@ DEVICE void add_values(float (&sums)[2][4][4], const QueryTile& tile, const Atte
 
 KERNEL(attend, THREADS, 2, Attention) {
     __shared__ QueryTile tile;
-    const Attention& a = arguments;
     const Cursor cursor = a.cursors[blockIdx.z];
     // Tokens that have picked their own entries cannot share a tile.
     u32 group = a.heads / a.key_heads, run_rows = a.groups ? group : a.tokens * group;
@@ -288,7 +287,6 @@ KERNEL(attend, THREADS, 2, Attention) {
 
 // A thread for each column. `blockIdx.y` counts the heads of all tokens.
 KERNEL(merge, 64, 4, Attention) {
-    const Attention& a = arguments;
     const Cursor cursor = a.cursors[blockIdx.z];
     u32 column = blockIdx.x * 64 + threadIdx.x, token = blockIdx.y / a.heads, head = blockIdx.y % a.heads;
     if (column >= a.width) return;

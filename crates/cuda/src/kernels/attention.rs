@@ -1,70 +1,17 @@
 //! Launches attention.
 
-use bytemuck::{Pod, Zeroable};
-use spillway_ops::{Attention, Fused, Norm, Rotation, Rows, State};
+use spillway_ops::{Attention, Fused, Norm, Rotation, Rows, State, Window, batches};
 
+use super::bindings::{self, BLOCK_WIDTH, QUERY_ROWS, SPAN};
 use super::code::Kernel;
 use super::{FEW_TOKENS, Launcher};
 use crate::driver::{Address, Launch};
 
-pub const SPAN: usize = 128;
-pub const QUERY_ROWS: usize = 32;
-pub const BLOCK_WIDTH: usize = 256;
 /// A decode's blocks come in steps of this many spans, so that its graph changes seldom.
 const SPAN_STEP: usize = 16;
 /// Windows stops a kernel after two seconds, and so may a Linux desktop. A multiprocessor of a GTX
 /// 1650 has a peak of 100 billion multiply-adds a second, so this many take it some tenths of one.
 const MULTIPROCESSOR_WORK: usize = 1 << 34;
-/// More positions than any context has.
-const UNLIMITED: usize = 1 << 30;
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Arguments {
-    queries: Address,
-    keys: Address,
-    values: Address,
-    angles: Address,
-    query_norm: Address,
-    key_norm: Address,
-    sinks: Address,
-    groups: Address,
-    out: Address,
-    cursors: Address,
-    partials: Address,
-    state_offset: u64,
-    position_bytes: u32,
-    tokens: u32,
-    heads: u32,
-    key_heads: u32,
-    width: u32,
-    gated: u32,
-    angle_count: u32,
-    adjacent: u32,
-    query_epsilon: f32,
-    key_epsilon: f32,
-    scale: f32,
-    split: u32,
-    ring: u32,
-    window: u32,
-    causal: u32,
-    group_count: u32,
-    group_shift: u32,
-    skipped: u32,
-}
-
-/// Where a layer has its keys and values, and how many of them a token sees.
-#[derive(Clone, Copy)]
-struct Stored {
-    heads: usize,
-    width: usize,
-    offset: usize,
-    position_bytes: usize,
-    ring: usize,
-    window: usize,
-    /// How many rows can be stored before the first of them has attended.
-    rows_at_once: usize,
-}
 
 /// Some of a call's tokens, which attend together.
 #[derive(Clone, Copy)]
@@ -78,22 +25,23 @@ struct Turn {
 
 impl Launcher {
     pub fn attend(&mut self, out: Rows, attention: &Attention, batch: Fused) {
-        let (stored, tokens, calls) = (self.stored(attention), out.count, batch.places().count());
+        let stored = self.states.layer(attention.state).0.window();
+        let (tokens, calls, width) = (out.count, batch.places().count(), stored.head_width);
         let most_spans = match attention.picked {
             Some(picked) => ((picked.groups.width + 1) * picked.group_positions).div_ceil(SPAN),
-            None => (stored.window + tokens - 1).div_ceil(SPAN) + 1,
+            None => (stored.positions + tokens - 1).div_ceil(SPAN) + 1,
         };
         let spans = batch.places().map(|place| (place.1 + tokens).div_ceil(SPAN));
         let longest = spans.clone().fold(1, usize::max).min(most_spans);
         // The cursors of a batch leave room for all of each sequence's spans.
         let held_spans = if calls == 1 { longest } else { spans.sum() };
-        let token_bytes = held_spans * attention.heads * (stored.width + 2) * 4;
+        let token_bytes = held_spans * attention.heads * (width + 2) * 4;
         let fitting = (self.work.end - self.work.partials) / token_bytes;
         let split = tokens <= FEW_TOKENS && fitting >= if attention.causal { 1 } else { tokens };
-        let at_once = if split { fitting.min(stored.rows_at_once) } else { stored.rows_at_once };
+        let at_once = stored.rows_at_once().min(if split { fitting } else { usize::MAX });
         assert!(attention.causal || tokens <= at_once, "too many rows see each other");
         let multiprocessors = self.queue.stream.card.multiprocessors;
-        let affordable = affordable_rows(multiprocessors, longest, attention.heads * stored.width);
+        let affordable = affordable_rows(multiprocessors, longest, attention.heads * width);
         let at_once = if attention.causal { at_once.min(affordable) } else { at_once };
         let turn = Turn {
             cursors: self.point_cursors(batch.places(), tokens),
@@ -101,40 +49,19 @@ impl Launcher {
             skipped: 0,
             spans: split.then_some(longest.next_multiple_of(SPAN_STEP).min(most_spans)),
         };
-        for skipped in (0..tokens).step_by(at_once) {
-            let some = skipped..tokens.min(skipped + at_once);
-            let (out, attention) = (out.slice(some.clone()), attention.slice(some));
-            self.attend_in_turn(out, &attention, stored, Turn { skipped, ..turn });
+        for some in batches(tokens, at_once) {
+            let turn = Turn { skipped: some.start, ..turn };
+            self.attend_in_turn(out.slice(some.clone()), &attention.slice(some), turn);
         }
     }
 
-    fn stored(&self, attention: &Attention) -> Stored {
+    fn attend_in_turn(&mut self, out: Rows, attention: &Attention, turn: Turn) {
         let (state, offset) = self.states.layer(attention.state);
-        match state {
-            State::KeyValues { heads, head_width } => Stored {
-                heads,
-                width: head_width,
-                offset,
-                position_bytes: self.states.position_bytes,
-                ring: UNLIMITED,
-                window: UNLIMITED,
-                rows_at_once: UNLIMITED,
-            },
-            State::Window(window) => Stored {
-                heads: window.heads,
-                width: window.head_width,
-                offset,
-                position_bytes: state.bytes(0) / window.ring_positions(),
-                ring: window.ring_positions(),
-                window: window.positions,
-                rows_at_once: window.rows_at_once(),
-            },
-            _ => panic!("attention needs keys and values"),
-        }
-    }
-
-    fn attend_in_turn(&mut self, out: Rows, attention: &Attention, stored: Stored, turn: Turn) {
-        let Stored { heads: key_heads, width, .. } = stored;
+        let stored @ Window { heads: key_heads, head_width: width, .. } = state.window();
+        let position_bytes = match state {
+            State::Window(_) => state.bytes(0) / stored.ring_positions(),
+            _ => self.states.position_bytes,
+        };
         let (tokens, heads, picked) = (out.count, attention.heads, attention.picked);
         let rows = |rows: Rows| self.rows(Rows { count: tokens * turn.calls, ..rows });
         let norm = |norm: Option<Norm>| {
@@ -142,20 +69,20 @@ impl Launcher {
         };
         let ((query_norm, query_epsilon), (key_norm, key_epsilon)) =
             (norm(attention.query_norm), norm(attention.key_norm));
-        let arguments = Arguments {
+        let arguments = bindings::Attention {
             queries: rows(attention.queries),
             keys: rows(attention.keys),
             values: rows(attention.values),
             angles: rows(attention.angles),
             query_norm,
             key_norm,
-            sinks: attention.sinks.map_or(0, |sinks| self.dense.vector(sinks)),
+            sinks: self.dense.optional(attention.sinks),
             groups: picked.map_or(0, |picked| rows(picked.groups)),
             out: rows(out),
             cursors: turn.cursors,
             partials: self.memory.at(self.work.partials),
-            state_offset: stored.offset as u64,
-            position_bytes: stored.position_bytes as u32,
+            state_offset: offset as u64,
+            position_bytes: position_bytes as u32,
             tokens: tokens as u32,
             heads: heads as u32,
             key_heads: key_heads as u32,
@@ -167,15 +94,14 @@ impl Launcher {
             key_epsilon,
             scale: attention.scale,
             split: turn.spans.is_some().into(),
-            ring: stored.ring as u32,
-            window: stored.window as u32,
+            ring: stored.ring_positions() as u32,
+            window: stored.positions as u32,
             causal: attention.causal.into(),
             group_count: picked.map_or(0, |picked| picked.groups.width as u32),
             group_shift: picked.map_or(0, |picked| picked.group_positions.ilog2()),
             skipped: turn.skipped as u32,
         };
-        let rotate = self.shape(Kernel::Rotate, [tokens, heads + 2 * key_heads, turn.calls]);
-        self.queue.push(Launch { threads: 128, ..rotate }, &arguments);
+        self.launch(Kernel::ROTATE, [tokens, heads + 2 * key_heads, turn.calls], &arguments);
 
         let tiles = match picked {
             Some(_) => tokens * (heads / key_heads).div_ceil(QUERY_ROWS),
@@ -183,12 +109,12 @@ impl Launcher {
         };
         let blocks =
             [tiles * turn.spans.unwrap_or(1), key_heads * width.div_ceil(BLOCK_WIDTH), turn.calls];
-        let attend = self.shape(Kernel::Attend, blocks);
-        self.queue
-            .push(Launch { shared_bytes: QUERY_ROWS * (width + 16) * 2, ..attend }, &arguments);
+        let (attend, shared_bytes) =
+            (self.code.general(Kernel::ATTEND), QUERY_ROWS * (width + 16) * 2);
+        self.queue.push(Launch { blocks, shared_bytes, ..attend }, &arguments);
         if turn.spans.is_some() {
-            let merge = self.shape(Kernel::Merge, [width.div_ceil(64), tokens * heads, turn.calls]);
-            self.queue.push(Launch { threads: 64, ..merge }, &arguments);
+            let blocks = [width.div_ceil(64), tokens * heads, turn.calls];
+            self.launch(Kernel::MERGE, blocks, &arguments);
         }
     }
 }

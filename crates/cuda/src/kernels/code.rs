@@ -1,11 +1,13 @@
 //! The PTX in the binary, and the kernels in it.
 
+use std::marker::PhantomData;
+
 use include_dir::{Dir, include_dir};
 use spillway_formats::Encoding;
 use spillway_ops::{Manifest, Result};
 
-use super::product::RUN;
-use crate::driver::{Card, Function};
+use super::bindings::{KERNELS, RUN, THREADS};
+use crate::driver::{Card, Function, Launch};
 
 /// `general`, and a module for each decoder that is named for its encoding.
 static MODULES: Dir = include_dir!("$CARGO_MANIFEST_DIR/ptx");
@@ -32,43 +34,19 @@ impl Decoder {
     }
 }
 
-macro_rules! kernels {
-    ($($kernel:ident $name:literal $arguments:ty),*) => {
-        /// The kernels of the general module.
-        #[derive(Clone, Copy)]
-        pub enum Kernel { $($kernel),* }
-
-        /// Their names, and the sizes of their arguments.
-        const KERNELS: &[(&str, usize)] = &[$(($name, size_of::<$arguments>())),*];
-    };
+/// A kernel of the general module, which takes an `A`.
+pub struct Kernel<A> {
+    /// Its place in [`KERNELS`], which has its name and the size of its arguments.
+    index: usize,
+    threads: usize,
+    arguments: PhantomData<A>,
 }
 
-kernels!(
-    Attend "attend" super::attention::Arguments,
-    Combine "combine" super::experts::Combine,
-    Convolve "convolve" super::convolution::Arguments,
-    ConvolveDelta "convolve_delta" super::delta::Arguments,
-    Copy "copy" super::elementwise::Transfer,
-    Elementwise "elementwise" super::elementwise::Elementwise,
-    FinishDelta "finish_delta" super::delta::Arguments,
-    Floats "floats" super::product::Arguments,
-    Group "group" super::experts::Group,
-    IndexKeys "index_keys" super::selection::Arguments,
-    Join "join" super::experts::Join,
-    Merge "merge" super::attention::Arguments,
-    MoveHistory "move_history" super::convolution::Arguments,
-    PickGroups "pick_groups" super::selection::Arguments,
-    Quantize "quantize" super::product::Quantize,
-    Recur128 "recur_128" super::delta::Arguments,
-    Recur256 "recur_256" super::delta::Arguments,
-    RmsNorm "rms_norm" super::product::Quantize,
-    Rotate "rotate" super::attention::Arguments,
-    Route "route" super::experts::RouteArguments,
-    Rowwise "rowwise" super::rowwise::Arguments,
-    RowwiseRuns "rowwise_runs" super::rowwise::Arguments,
-    ScoreGroups "score_groups" super::selection::Arguments,
-    ScratchProduct "scratch_product" super::scratch_product::Arguments
-);
+impl<A> Kernel<A> {
+    pub const fn new(index: usize, threads: usize) -> Self {
+        Self { index, threads, arguments: PhantomData }
+    }
+}
 
 /// The kernels that one model needs.
 pub struct Code {
@@ -92,31 +70,26 @@ impl Code {
         Ok(code)
     }
 
-    pub fn general(&self, kernel: Kernel) -> Function {
-        self.general[kernel as usize]
+    /// A launch of `kernel`, as yet with no blocks.
+    pub fn general<A>(&self, kernel: Kernel<A>) -> Launch {
+        Launch::new(self.general[kernel.index], kernel.threads)
     }
 
-    pub fn matvec(&self, decoder: Decoder) -> Function {
-        self.products(decoder)[0]
-    }
-
-    pub fn matmul(&self, decoder: Decoder) -> Function {
-        self.products(decoder)[1]
-    }
-
-    fn products(&self, decoder: Decoder) -> [Function; 2] {
-        self.products.iter().find(|loaded| loaded.0 == decoder).expect("it is in the manifest").1
+    /// The same for `matvec` and `matmul`.
+    pub fn products(&self, decoder: Decoder) -> [Launch; 2] {
+        let loaded = self.products.iter().find(|loaded| loaded.0 == decoder);
+        loaded.expect("it is in the manifest").1.map(|function| Launch::new(function, THREADS))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::kernels::bindings::Products;
 
     #[test]
     fn every_kernel_is_shipped_and_takes_the_bytes_that_it_is_given() {
-        let products = ["matvec", "matmul"]
-            .map(|name| (name, size_of::<crate::kernels::product::Arguments>()));
+        let products = ["matvec", "matmul"].map(|name| (name, size_of::<Products>()));
         let decoders = Encoding::all().filter_map(Decoder::of);
         let modules = decoders.map(|decoder| (decoder.0.file_stem(), &products[..]));
         for (stem, kernels) in modules.chain([("general".into(), KERNELS)]) {

@@ -3,18 +3,24 @@
 #pragma once
 #include "hardware.cuh"
 
+// Marks a struct, enum or constant that the launches use too. `build.rs` writes the Rust for it.
+// Such a struct has its fields before its first empty line, and no padding.
+#define HOST
+
+// A kernel's body has its arguments as `a`.
+//
 // An eager kernel may read weights before it calls `await_earlier_kernels`, which every block must.
 // What another kernel writes is never read through `__ldg` or `__restrict__` from an address that
 // is known before that call, because such a load may be moved above it.
 #define EAGER_KERNEL(name, threads, blocks, Arguments) KERNEL_AFTER((void)0, name, threads, blocks, Arguments)
 #define KERNEL(name, threads, blocks, Arguments) KERNEL_AFTER(await_earlier_kernels(), name, threads, blocks, Arguments)
 #define KERNEL_AFTER(first, name, threads, blocks, Arguments)                                   \
-    static DEVICE void name##_body(const Arguments& arguments);                                 \
+    static DEVICE void name##_body(const Arguments& a);                                         \
     ENTRY(name, threads, blocks, Arguments) { admit_later_kernels(), first, name##_body(arguments); } \
-    static DEVICE void name##_body(const Arguments& arguments)
+    static DEVICE void name##_body(const Arguments& a)
 
-constexpr int THREADS = 256;
-constexpr int WARPS = THREADS / 32;
+HOST constexpr int THREADS = 256;
+HOST constexpr int WARPS = THREADS / 32;
 
 DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE int warp() { return threadIdx.x / 32; }
@@ -43,7 +49,7 @@ DEVICE float silu(float x) { return x * sigmoid(x); }
 DEVICE float softplus(float x) { return fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x))); }
 DEVICE float gelu(float x) { return x * sigmoid(1.59576912f * fmaf(0.044715f * x * x, x, x)); }
 
-enum Activation : u32 { SIGMOID, SILU, GELU };
+HOST enum Activation : u32 { SIGMOID, SILU, GELU };
 
 DEVICE float activate(Activation activation, float x) {
     return activation == GELU ? gelu(x) : sigmoid(x) * (activation == SILU ? x : 1.0f);
@@ -101,7 +107,7 @@ DEVICE void write_normed(float* out, const float* x, const float* weight, u32 wi
 
 // Where a sequence stands. It is in memory, not among the arguments, so that a graph of launches
 // serves every position.
-struct alignas(16) Cursor {
+HOST struct alignas(16) Cursor {
     u8* state;
     u32 position;
     // The sequence's place among attention's partial results.
@@ -109,7 +115,7 @@ struct alignas(16) Cursor {
 };
 
 // `count` picks from `first` on, for the expert at address `slot`.
-struct alignas(16) Job {
+HOST struct alignas(16) Job {
     u64 slot;
     u32 first, count;
 };

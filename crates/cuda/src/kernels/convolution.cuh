@@ -2,7 +2,7 @@
 #pragma once
 #include "common.cuh"
 
-struct Convolution {
+HOST struct Convolution {
     const float *input, *weights;
     float* out;
     const Cursor* cursor;
@@ -22,7 +22,6 @@ struct Convolution {
 };
 
 KERNEL(convolve, THREADS, 4, Convolution) {
-    const Convolution& a = arguments;
     u32 at = blockIdx.x * THREADS + threadIdx.x, token = at / a.channels, channel = at % a.channels;
     if (token >= a.tokens) return;
     float sum = 0;
@@ -33,7 +32,6 @@ KERNEL(convolve, THREADS, 4, Convolution) {
 
 // A thread for each channel. A row is read before it is overwritten.
 KERNEL(move_history, THREADS, 4, Convolution) {
-    const Convolution& a = arguments;
     u32 channel = blockIdx.x * THREADS + threadIdx.x;
     if (channel >= a.channels) return;
 #pragma unroll 1

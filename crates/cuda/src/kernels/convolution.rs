@@ -1,26 +1,10 @@
 //! Launches the dilated convolution.
 
-use bytemuck::{Pod, Zeroable};
 use spillway_ops::{Convolution, Rows, State};
 
+use super::Launcher;
+use super::bindings::{self, THREADS};
 use super::code::Kernel;
-use super::{Launcher, THREADS};
-use crate::driver::Address;
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Arguments {
-    input: Address,
-    weights: Address,
-    out: Address,
-    cursor: Address,
-    state_offset: u64,
-    tokens: u32,
-    channels: u32,
-    taps: u32,
-    dilation: u32,
-    kept: u64,
-}
 
 impl Launcher {
     pub fn convolve(&mut self, out: Rows, convolution: &Convolution) {
@@ -30,7 +14,7 @@ impl Launcher {
             panic!("a convolution needs a history");
         };
         assert_eq!((input.count, input.width, out.width), (out.count, width, width));
-        let arguments = Arguments {
+        let arguments = bindings::Convolution {
             input: self.rows(input),
             weights: self.dense.vector(weights),
             out: self.rows(out),
@@ -42,7 +26,7 @@ impl Launcher {
             dilation: dilation as u32,
             kept: (out.count - tentative) as u64,
         };
-        self.launch(Kernel::Convolve, [out.floats().len().div_ceil(THREADS), 1, 1], &arguments);
-        self.launch(Kernel::MoveHistory, [width.div_ceil(THREADS), 1, 1], &arguments);
+        self.launch(Kernel::CONVOLVE, [out.floats().len().div_ceil(THREADS), 1, 1], &arguments);
+        self.launch(Kernel::MOVE_HISTORY, [width.div_ceil(THREADS), 1, 1], &arguments);
     }
 }

@@ -6,13 +6,13 @@
 
 constexpr int MOST_TAPS = 8;
 // A block's rows of the state, and also the tokens that it stages at a time.
-constexpr int STRIP = 16;
-constexpr int CONVOLVED_TOKENS = 8;
+HOST constexpr int STRIP = 16;
+HOST constexpr int CONVOLVED_TOKENS = 8;
 // Up to so many tokens, which a token and its drafts are, each block convolves for itself.
-constexpr int OWN_TOKENS = 5;
+HOST constexpr int OWN_TOKENS = 5;
 
 // `blockIdx.z` counts calls, each with a cursor and `tokens` rows.
-struct Delta {
+HOST struct Delta {
     const float *mixed, *gate, *alpha, *beta, *convolution, *decay_rate, *decay_bias, *norm;
     // Room for the convolution's output, which a call of a few tokens does without.
     float* convolved;
@@ -65,7 +65,6 @@ struct Taps {
 };
 
 KERNEL(convolve_delta, THREADS, 4, Delta) {
-    const Delta& a = arguments;
     u32 channel = blockIdx.x * THREADS + threadIdx.x, first = blockIdx.y * CONVOLVED_TOKENS;
     if (channel >= a.channels) return;
     Taps<CONVOLVED_TOKENS> taps;
@@ -180,13 +179,12 @@ DEVICE void recur(const Delta& a) {
     }
 }
 
-KERNEL(recur_128, 8 * STRIP, 4, Delta) { recur<4>(arguments); }
-KERNEL(recur_256, 8 * STRIP, 2, Delta) { recur<8>(arguments); }
+KERNEL(recur_128, 8 * STRIP, 4, Delta) { recur<4>(a); }
+KERNEL(recur_256, 8 * STRIP, 2, Delta) { recur<8>(a); }
 
 // A warp norms and gates each head of each token. The blocks after those move the history on,
 // which nothing reads any more.
 KERNEL(finish_delta, THREADS, 4, Delta) {
-    const Delta& a = arguments;
     if (blockIdx.x >= a.norm_blocks) {
         const Cursor cursor = a.cursors[blockIdx.z];
         u32 channel = (blockIdx.x - a.norm_blocks) * THREADS + threadIdx.x;

@@ -1,45 +1,10 @@
 //! Launches the gated delta rule.
 
-use bytemuck::{Pod, Zeroable};
 use spillway_ops::{Fused, GatedDelta, HeadPairing, Rows, State};
 
+use super::Launcher;
+use super::bindings::{Activation, CONVOLVED_TOKENS, Delta, OWN_TOKENS, STRIP, THREADS, WARPS};
 use super::code::Kernel;
-use super::mirrors::Activation;
-use super::{Launcher, THREADS, WARPS};
-use crate::driver::{Address, Launch};
-
-pub const STRIP: usize = 16;
-pub const CONVOLVED_TOKENS: usize = 8;
-pub const OWN_TOKENS: usize = 5;
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Arguments {
-    mixed: Address,
-    gate: Address,
-    alpha: Address,
-    beta: Address,
-    convolution: Address,
-    decay_rate: Address,
-    decay_bias: Address,
-    norm: Address,
-    convolved: Address,
-    out: Address,
-    cursors: Address,
-    state_offset: u64,
-    tokens: u32,
-    key_heads: u32,
-    value_heads: u32,
-    key_width: u32,
-    value_width: u32,
-    taps: u32,
-    channels: u32,
-    tiled: u16,
-    activation: u16,
-    epsilon: f32,
-    norm_blocks: u32,
-    kept: u64,
-}
 
 impl Launcher {
     pub fn gated_delta(&mut self, out: Rows, delta: &GatedDelta, batch: Fused) {
@@ -50,7 +15,7 @@ impl Launcher {
         let cursors = self.point_cursors(batch.places(), tokens);
         let rows = |rows: Rows| self.rows(Rows { count: tokens * call_count, ..rows });
         let norm_blocks = (tokens * heads.value_heads).div_ceil(WARPS);
-        let arguments = Arguments {
+        let arguments = Delta {
             mixed: rows(delta.mixed),
             gate: rows(delta.gate),
             alpha: rows(delta.alpha),
@@ -71,22 +36,22 @@ impl Launcher {
             taps: heads.taps as u32,
             channels: heads.channels() as u32,
             tiled: (delta.pairing == HeadPairing::Tiled).into(),
-            activation: Activation::from(delta.activation) as u16,
+            activation: Activation::from(delta.activation).0 as u16,
             epsilon: delta.norm.epsilon,
             norm_blocks: norm_blocks as u32,
             kept: (tokens - delta.tentative) as u64,
         };
         let channel_blocks = heads.channels().div_ceil(THREADS);
         if tokens > OWN_TOKENS {
-            self.launch(
-                Kernel::ConvolveDelta,
-                [channel_blocks, tokens.div_ceil(CONVOLVED_TOKENS), 1],
-                &arguments,
-            );
+            let blocks = [channel_blocks, tokens.div_ceil(CONVOLVED_TOKENS), 1];
+            self.launch(Kernel::CONVOLVE_DELTA, blocks, &arguments);
         }
-        let kernel = if heads.key_width <= 128 { Kernel::Recur128 } else { Kernel::Recur256 };
-        let recur = self.shape(kernel, [heads.value_width / STRIP, heads.value_heads, call_count]);
-        self.queue.push(Launch { threads: 8 * STRIP, ..recur }, &arguments);
-        self.launch(Kernel::FinishDelta, [norm_blocks + channel_blocks, 1, call_count], &arguments);
+        let kernel = if heads.key_width <= 128 { Kernel::RECUR_128 } else { Kernel::RECUR_256 };
+        self.launch(kernel, [heads.value_width / STRIP, heads.value_heads, call_count], &arguments);
+        self.launch(
+            Kernel::FINISH_DELTA,
+            [norm_blocks + channel_blocks, 1, call_count],
+            &arguments,
+        );
     }
 }

@@ -2,9 +2,9 @@
 #pragma once
 #include "quantize.cuh"
 
-enum Change : u32 { ADD_SCALED, SWIGLU, ADD_GATED };
+HOST enum Change : u32 { ADD_SCALED, SWIGLU, ADD_GATED };
 
-struct Elementwise {
+HOST struct Elementwise {
     float* x;
     const float *y, *gate;
     u32 floats, width;
@@ -19,9 +19,9 @@ DEVICE void change_floats(const Elementwise& a, u32 block) {
     a.x[at] = a.change == SWIGLU ? silu(a.x[at]) * a.y[at] : fmaf(scale, a.y[at], a.x[at]);
 }
 
-KERNEL(elementwise, THREADS, 4, Elementwise) { change_floats(arguments, blockIdx.x); }
+KERNEL(elementwise, THREADS, 4, Elementwise) { change_floats(a, blockIdx.x); }
 
-struct Quantize {
+HOST struct Quantize {
     Selection selection;
     Input input;
     Segment* out;
@@ -42,33 +42,32 @@ struct Quantize {
     }
 };
 
-KERNEL(quantize, THREADS, 4, Quantize) { arguments.round_job(blockIdx.y, blockIdx.x); }
+KERNEL(quantize, THREADS, 4, Quantize) { a.round_job(blockIdx.y, blockIdx.x); }
 
 // A block for each row. With an `out`, it also quantizes what it has normed.
 KERNEL(rms_norm, THREADS, 4, Quantize) {
     __shared__ float sums[WARPS];
-    const Input& a = arguments.input;
-    u64 start = (u64)blockIdx.x * a.columns;
-    sum_squares(sums, a.x + start, a.columns);
+    const Input& input = a.input;
+    u64 start = (u64)blockIdx.x * input.columns;
+    sum_squares(sums, input.x + start, input.columns);
     __syncthreads();
-    float factor = norm_factor(sums, a.columns, a.epsilon);
-    write_normed(a.normed + start, a.x + start, a.norm, a.columns, factor);
+    float factor = norm_factor(sums, input.columns, input.epsilon);
+    write_normed(input.normed + start, input.x + start, input.norm, input.columns, factor);
 #pragma unroll 1
-    for (u32 segment = warp(); arguments.out && segment * SEGMENT < a.columns; segment += WARPS) {
-        arguments.round(blockIdx.x, segment, factor);
+    for (u32 segment = warp(); a.out && segment * SEGMENT < input.columns; segment += WARPS) {
+        a.round(blockIdx.x, segment, factor);
     }
 }
 
 // Rows of words, to or from the host's memory. Unlike the copy engine's work it can be part of a
 // graph of kernels, and does not wait behind experts.
-struct Copy {
+HOST struct Transfer {
     u32* to;
     const u32* from;
     u32 words, row_words, to_stride, from_stride;
 };
 
-KERNEL(copy, THREADS, 4, Copy) {
-    const Copy& a = arguments;
+KERNEL(copy, THREADS, 4, Transfer) {
     u32 at = blockIdx.x * THREADS + threadIdx.x, column = at % a.row_words;
     u64 row = at / a.row_words;
     if (at < a.words) a.to[row * a.to_stride + column] = ((const volatile u32*)a.from)[row * a.from_stride + column];

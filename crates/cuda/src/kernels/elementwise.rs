@@ -1,24 +1,11 @@
 //! Launches the operations on single floats, and copies.
 
-use bytemuck::{Pod, Zeroable};
 use spillway_ops::{Factor, Rows};
 
+use super::Launcher;
+use super::bindings::{Change, Elementwise, THREADS, Transfer};
 use super::code::Kernel;
-use super::mirrors::Change;
-use super::{Launcher, THREADS};
-use crate::driver::{Address, Function, Launch};
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Elementwise {
-    x: Address,
-    y: Address,
-    gate: Address,
-    floats: u32,
-    width: u32,
-    change: u32,
-    scale: f32,
-}
+use crate::driver::{Address, Launch};
 
 impl Elementwise {
     pub fn blocks(&self) -> usize {
@@ -31,25 +18,25 @@ impl Launcher {
     pub fn add(&mut self, x: Rows, y: Rows, factor: Factor) {
         let arguments = match factor {
             Factor::Scale(scale) => {
-                Elementwise { scale, ..self.elementwise(Change::AddScaled, [x, y]) }
+                Elementwise { scale, ..self.elementwise(Change::ADD_SCALED, [x, y]) }
             }
             Factor::Gate(gate) => {
-                Elementwise { gate: self.rows(gate), ..self.elementwise(Change::AddGated, [x, y]) }
+                Elementwise { gate: self.rows(gate), ..self.elementwise(Change::ADD_GATED, [x, y]) }
             }
         };
-        self.launch(Kernel::Elementwise, [arguments.blocks(), 1, 1], &arguments);
+        self.launch(Kernel::ELEMENTWISE, [arguments.blocks(), 1, 1], &arguments);
     }
 
     pub fn swiglu(&mut self, gate: Rows, up: Rows) {
-        let arguments = self.elementwise(Change::Swiglu, [gate, up]);
-        self.launch(Kernel::Elementwise, [arguments.blocks(), 1, 1], &arguments);
+        let arguments = self.elementwise(Change::SWIGLU, [gate, up]);
+        self.launch(Kernel::ELEMENTWISE, [arguments.blocks(), 1, 1], &arguments);
     }
 
     pub(super) fn elementwise(&self, change: Change, [x, y]: [Rows; 2]) -> Elementwise {
         assert_eq!((x.count, x.width), (y.count, y.width));
         let (floats, width) = (x.floats().len() as u32, x.width as u32);
         let (x, y) = (self.rows(x), self.rows(y));
-        Elementwise { x, y, floats, width, change: change as u32, ..Zeroable::zeroed() }
+        Elementwise { x, y, floats, width, change, ..Default::default() }
     }
 }
 
@@ -84,23 +71,10 @@ impl Strided {
     }
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Transfer {
-    to: Address,
-    from: Address,
-    words: u32,
-    row_words: u32,
-    to_stride: u32,
-    from_stride: u32,
-}
-
-pub fn copy(function: Function, to: Strided, from: Strided, bytes: usize) -> (Launch, Transfer) {
+pub fn copy(launch: Launch, to: Strided, from: Strided, bytes: usize) -> (Launch, Transfer) {
     let [words, row_words, to_stride, from_stride] =
         [bytes, to.row_bytes, to.stride_bytes, from.stride_bytes].map(|bytes| (bytes / 4) as u32);
-    let blocks = [bytes.div_ceil(4 * THREADS), 1, 1];
-    (
-        Launch { function, blocks, threads: THREADS, shared_bytes: 0 },
-        Transfer { to: to.start, from: from.start, words, row_words, to_stride, from_stride },
-    )
+    let transfer =
+        Transfer { to: to.start, from: from.start, words, row_words, to_stride, from_stride };
+    (Launch { blocks: [bytes.div_ceil(4 * THREADS), 1, 1], ..launch }, transfer)
 }

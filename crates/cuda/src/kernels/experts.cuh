@@ -4,16 +4,16 @@
 #include "elementwise.cuh"
 #include "router.cuh"
 
-constexpr int MOST_EXPERTS = 1024;
+HOST constexpr int MOST_EXPERTS = 1024;
 // The most picks of a few tokens.
-constexpr int FEW_PICKS = 16 * 32;
+HOST constexpr int FEW_PICKS = 16 * 32;
 
 // The host wrote the table before the launch, so it crosses the bus while earlier kernels run.
 DEVICE void fetch_slots(u64* to, const volatile u64* slots, u32 experts) {
     for (u32 expert = threadIdx.x; expert < experts; expert += THREADS) to[expert] = slots[expert];
 }
 
-struct Route {
+HOST struct Route {
     const float* logits;
     // Each pick's weight and expert. A prediction has neither.
     float* weights;
@@ -35,7 +35,6 @@ EAGER_KERNEL(route, THREADS, 4, Route) {
     // Logits if the router ranks those, and otherwise scores.
     __shared__ float values[MOST_EXPERTS], picked[32];
     __shared__ u32 experts[32];
-    const Route& a = arguments;
     if (a.slots && blockIdx.x == 0) fetch_slots(slots, a.slots, a.experts);
     await_earlier_kernels();
     if (blockIdx.x >= a.tokens) return change_floats(a.rider, blockIdx.x - a.tokens);
@@ -73,7 +72,7 @@ EAGER_KERNEL(route, THREADS, 4, Route) {
     a.picks[first_pick + lane()] = experts[lane()];
 }
 
-struct Group {
+HOST struct Group {
     const u32* picks;
     const volatile u64* slots;
     u32* order;
@@ -90,7 +89,6 @@ EAGER_KERNEL(group, THREADS, 4, Group) {
     __shared__ u64 slots[MOST_EXPERTS];
     __shared__ u32 picks[FEW_PICKS];
     __shared__ Job jobs[FEW_PICKS];
-    const Group& a = arguments;
     if (blockIdx.x == 0) fetch_slots(slots, a.slots, a.experts);
     await_earlier_kernels();
     if (blockIdx.x > 0) return a.rider.round_job(0, blockIdx.x - 1);
@@ -116,11 +114,11 @@ EAGER_KERNEL(group, THREADS, 4, Group) {
     }
 }
 
-enum Gating : u32 { GATED_BY_SILU, GATED_BY_GELU, CLAMPED };
+HOST enum Gating : u32 { GATED_BY_SILU, GATED_BY_GELU, CLAMPED };
 
 // The input of an expert's last matrix, where that is more than the `silu(gate) * up` that a
 // product makes on its way.
-struct Join {
+HOST struct Join {
     Selection selection;
     const float *gates, *ups, *gate_biases, *up_biases;
     const u32* picks;
@@ -141,7 +139,6 @@ struct Join {
 };
 
 KERNEL(join, THREADS, 4, Join) {
-    const Join& a = arguments;
     Job job = a.selection.job(blockIdx.x / a.job_blocks);
     u32 at = blockIdx.x % a.job_blocks * THREADS + threadIdx.x, column = at % a.width;
     if (at / a.width >= job.count) return;
@@ -155,7 +152,7 @@ KERNEL(join, THREADS, 4, Join) {
     a.out[pick * a.width + column] = up * (a.gating == GATED_BY_GELU ? gelu(gate) : gate * sigmoid(a.slope * gate));
 }
 
-struct Combine {
+HOST struct Combine {
     float* residual;
     const float *outputs, *weights, *biases;
     const u32* picks;
@@ -166,7 +163,6 @@ struct Combine {
 };
 
 KERNEL(combine, THREADS, 4, Combine) {
-    const Combine& a = arguments;
     u32 at = blockIdx.x * THREADS + threadIdx.x, token = at / a.width;
     if (at >= a.floats) return;
     float residual = a.residual[at], sum = 0;

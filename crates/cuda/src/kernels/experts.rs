@@ -1,15 +1,16 @@
 //! Launches routing, and the work of the picked experts.
 
-use bytemuck::{Pod, Zeroable, cast_slice};
-use spillway_ops::{Expert, ExpertBiases, Gating, Mixture, Products, Router, Rows};
+use bytemuck::cast_slice;
+use spillway_ops::{Expert, ExpertBiases, Gating, Mixture, Products, Router, Rows, Score};
 use spillway_scheduler::{Mailbox, Prediction};
 use spillway_store::PARTS;
 
+use super::bindings::{
+    self, Change, Combine, Group, Input, Job, Join, Quantize, Route, Selection, THREADS,
+};
 use super::code::Kernel;
-use super::elementwise::Elementwise;
-use super::mirrors::{self, Change};
-use super::product::{Input, Jobs, Product, Quantize, Selection, Weights};
-use super::{FEW_TOKENS, Launcher, THREADS, router};
+use super::product::{Jobs, Product, Weights};
+use super::{FEW_TOKENS, Launcher};
 use crate::driver::Address;
 use crate::footprint::expert_buffers;
 
@@ -18,15 +19,6 @@ pub const MOST_JOBS: usize = 1024;
 
 /// The most picks in a job of a few tokens: those of a token and its drafts.
 pub const FEW_JOB_ROWS: usize = 5;
-
-/// One of a lone token's picks, or some of several tokens' sorted ones, of the expert at `slot`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Job {
-    pub slot: Address,
-    pub first: u32,
-    pub count: u32,
-}
 
 /// What a layer's experts have in common.
 #[derive(Clone, Copy)]
@@ -69,91 +61,21 @@ impl Shape {
     }
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct RouteArguments {
-    logits: Address,
-    weights: Address,
-    picks: Address,
-    router: router::Arguments,
-    mailbox: Address,
-    slots: Address,
-    jobs: Address,
-    tokens: u32,
-    experts: u32,
-    per_token: u32,
-    unused: u32,
-    rider: Elementwise,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Group {
-    picks: Address,
-    slots: Address,
-    order: Address,
-    jobs: Address,
-    count: u32,
-    experts: u32,
-    job_rows: u64,
-    rider: Quantize,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Join {
-    selection: Selection,
-    gates: Address,
-    ups: Address,
-    gate_biases: Address,
-    up_biases: Address,
-    picks: Address,
-    out: Address,
-    gating: u32,
-    width: u32,
-    interleaved: u32,
-    job_blocks: u32,
-    slope: f32,
-    limit: f32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Combine {
-    residual: Address,
-    outputs: Address,
-    weights: Address,
-    biases: Address,
-    picks: Address,
-    shared: Address,
-    gate: Address,
-    floats: u32,
-    width: u32,
-    per_token: u32,
-    scale: f32,
-}
-
 impl Launcher {
     /// For a lone token, it also makes a job of each pick that is in the layer's table.
     pub fn pick(&mut self, mailbox: Mailbox, logits: Rows, swiglu: Option<[Rows; 2]>) {
         let shape = &self.experts.shapes[mailbox.layer];
         assert_eq!(logits.width, shape.experts);
-        let arguments = RouteArguments {
-            logits: self.rows(logits),
+        let arguments = Route {
             weights: self.memory.at(self.work.weights),
             picks: self.memory.at(self.work.picks),
-            router: router::Arguments::new(&shape.router, &self.dense),
-            mailbox: self.experts.mail.at(mailbox.start),
             slots: if logits.count == 1 { self.experts.table(mailbox.layer) } else { 0 },
             jobs: self.memory.at(self.work.jobs),
-            tokens: logits.count as u32,
-            experts: logits.width as u32,
             per_token: shape.per_token as u32,
-            unused: 0,
-            rider: swiglu
-                .map_or(Elementwise::zeroed(), |rows| self.elementwise(Change::Swiglu, rows)),
+            rider: swiglu.map(|rows| self.elementwise(Change::SWIGLU, rows)).unwrap_or_default(),
+            ..self.route_arguments(mailbox, self.rows(logits), logits.count)
         };
-        self.launch(Kernel::Route, [logits.count + arguments.rider.blocks(), 1, 1], &arguments);
+        self.launch(Kernel::ROUTE, [logits.count + arguments.rider.blocks(), 1, 1], &arguments);
     }
 
     /// False if the router does not take `x`.
@@ -167,21 +89,34 @@ impl Launcher {
         let input = norm.map_or(input, |norm| self.normed(input, norm));
         let product = Product::new(weights, Jobs::dense(1), input, logits);
         self.matvec([Some(product), None, None, None]);
-        let (experts, per_token) = (weights.rows as u32, mailbox.picks as u32);
-        let router = &self.experts.shapes[mailbox.layer].router;
-        let router = router::Arguments::new(router, &self.dense);
-        let mailbox = self.experts.mail.at(mailbox.start);
-        let arguments = RouteArguments {
-            logits,
-            router,
-            mailbox,
-            tokens: 1,
-            experts,
-            per_token,
-            ..Zeroable::zeroed()
-        };
-        self.launch(Kernel::Route, [1, 1, 1], &arguments);
+        let arguments = self.route_arguments(mailbox, logits, 1);
+        self.launch(Kernel::ROUTE, [1, 1, 1], &arguments);
         true
+    }
+
+    /// For picks that go only to the host.
+    fn route_arguments(&self, mailbox: Mailbox, logits: Address, tokens: usize) -> Route {
+        let Shape { experts, router, .. } = self.experts.shapes[mailbox.layer];
+        let groups = router.groups.map_or([0; 3], |it| [it.count, it.kept, it.summed]);
+        let [groups, kept_groups, summed] = groups.map(|count| count as u32);
+        let router = bindings::Router {
+            selection_bias: self.dense.optional(router.selection_bias),
+            expert_scales: self.dense.optional(router.expert_scales),
+            score: match router.score {
+                Score::Softmax => bindings::Score::SOFTMAX,
+                Score::Sigmoid => bindings::Score::SIGMOID,
+                Score::SqrtSoftplus => bindings::Score::SQRT_SOFTPLUS,
+            },
+            ranks_logits: router.ranks_logits().into(),
+            normalize: router.normalize.into(),
+            groups,
+            kept_groups,
+            summed,
+            scale: router.scale,
+        };
+        let [tokens, experts, per_token] = [tokens, experts, mailbox.picks].map(|it| it as u32);
+        let mailbox = self.experts.mail.at(mailbox.start);
+        Route { logits, router, mailbox, tokens, experts, per_token, ..Default::default() }
     }
 
     /// What needs no word from the host: for a few tokens, the experts in the table of `slots`.
@@ -215,7 +150,7 @@ impl Launcher {
                 job_rows: FEW_JOB_ROWS as u64,
                 rider: Quantize::new(tokens, input, quantized_x),
             };
-            self.launch(Kernel::Group, [1 + group.rider.job_blocks(), 1, 1], &group);
+            self.launch(Kernel::GROUP, [1 + group.rider.job_blocks(), 1, 1], &group);
         }
         self.run_experts(shape, x, jobs, shared_down);
     }
@@ -251,10 +186,8 @@ impl Launcher {
         let [gates, ups, outputs, joined, quantized_x, quantized_hidden] =
             self.expert_buffers(shape, x.count);
         let [gate, up, down] = shape.weights();
-        let by_token = Jobs {
-            selection: Selection { divisor: shape.per_token as u32, ..jobs.selection },
-            ..jobs
-        };
+        let mut by_token = jobs;
+        by_token.selection.divisor = shape.per_token as u32;
         let input = Input::new(self.rows(x), x.width);
         let quantized = if x.count > 1 { quantized_x } else { 0 };
         let inward = |weights, out| {
@@ -285,9 +218,9 @@ impl Launcher {
 
     fn join(&mut self, shape: &Shape, jobs: Jobs, [gates, ups]: [Address; 2], out: Address) {
         let (gating, slope, limit) = match shape.gating {
-            Gating::Silu => (mirrors::Gating::GatedBySilu, 1.0, 0.0),
-            Gating::Gelu => (mirrors::Gating::GatedByGelu, 0.0, 0.0),
-            Gating::Clamped { slope, limit } => (mirrors::Gating::Clamped, slope, limit),
+            Gating::Silu => (bindings::Gating::GATED_BY_SILU, 1.0, 0.0),
+            Gating::Gelu => (bindings::Gating::GATED_BY_GELU, 0.0, 0.0),
+            Gating::Clamped { slope, limit } => (bindings::Gating::CLAMPED, slope, limit),
         };
         let width = shape.expert.down.columns;
         let job_blocks = (jobs.selection.job_rows as usize * width).div_ceil(THREADS);
@@ -299,14 +232,14 @@ impl Launcher {
             up_biases: shape.biases.map_or(0, |biases| self.dense.vector(biases.up)),
             picks: self.memory.at(self.work.picks),
             out,
-            gating: gating as u32,
+            gating,
             width: width as u32,
             interleaved: shape.interleaved.into(),
             job_blocks: job_blocks as u32,
             slope,
             limit,
         };
-        self.launch(Kernel::Join, [jobs.count * job_blocks, 1, 1], &arguments);
+        self.launch(Kernel::JOIN, [jobs.count * job_blocks, 1, 1], &arguments);
     }
 
     pub fn combine(
@@ -332,7 +265,7 @@ impl Launcher {
             per_token: shape.per_token as u32,
             scale,
         };
-        self.launch(Kernel::Combine, [residual.floats().len().div_ceil(THREADS), 1, 1], &arguments);
+        self.launch(Kernel::COMBINE, [residual.floats().len().div_ceil(THREADS), 1, 1], &arguments);
     }
 
     /// The picks' gates, ups, outputs and joined rows, then the tokens' and the picks' quantized inputs.

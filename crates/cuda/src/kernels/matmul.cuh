@@ -4,7 +4,7 @@
 #pragma once
 #include "product.cuh"
 
-constexpr int MANY_TOKENS = 64;
+HOST constexpr int MANY_TOKENS = 64;
 
 struct StagedInputs {
     // The padding spreads the tokens over the banks.

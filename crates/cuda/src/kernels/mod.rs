@@ -1,26 +1,25 @@
-//! The kernels. A `.cuh` file has the arithmetic, and the `.rs` file beside it the launch, with a
-//! copy of each struct of arguments. After a change to the former, run `tools/make_ptx.py`.
+//! The kernels. A `.cuh` file has the arithmetic and declares the arguments, and the `.rs` file
+//! beside it has the launch. After a change to the former, run `tools/make_ptx.py`.
 
-pub mod attention;
+mod attention;
+pub mod bindings;
 pub mod code;
 mod convolution;
 mod delta;
 pub mod elementwise;
 pub mod experts;
-mod mirrors;
 pub mod product;
-mod router;
 mod rowwise;
 mod scratch_product;
 pub mod selection;
 
 use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Pod;
 use spillway_ops::{Manifest, Result, Rows, SequenceId, Shares};
 use spillway_store::Files;
 
-use self::attention::SPAN;
+use self::bindings::{Cursor, SPAN};
 use self::code::{Code, Kernel};
 use crate::dense::Dense;
 use crate::driver::{Address, Card, Launch, Span};
@@ -31,18 +30,6 @@ use crate::state::States;
 
 /// Up to this many tokens go through the kernels of decoding.
 pub const FEW_TOKENS: usize = 16;
-
-/// The size of a block, unless its launch says otherwise.
-const THREADS: usize = 256;
-const WARPS: usize = THREADS / 32;
-
-#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Cursor {
-    state: Address,
-    position: u32,
-    first_span: u32,
-}
 
 /// Everything that a launch refers to.
 pub struct Launcher {
@@ -70,7 +57,7 @@ impl Launcher {
         progress: &mut dyn FnMut(usize),
     ) -> Result<Self> {
         let code = Code::load(card, manifest)?;
-        let queue = Queue::new(card, code.general(Kernel::Copy), footprint.remembered_launches)?;
+        let queue = Queue::new(card, code.general(Kernel::COPY), footprint.remembered_launches)?;
         Ok(Self {
             dense: Dense::load(&queue.stream, manifest, files, footprint.dense_bytes, progress)?,
             queue,
@@ -118,12 +105,8 @@ impl Launcher {
         self.floats(rows)
     }
 
-    fn launch<A: Pod>(&mut self, kernel: Kernel, blocks: [usize; 3], arguments: &A) {
-        self.queue.push(self.shape(kernel, blocks), arguments);
-    }
-
-    fn shape(&self, kernel: Kernel, blocks: [usize; 3]) -> Launch {
-        Launch { function: self.code.general(kernel), blocks, threads: THREADS, shared_bytes: 0 }
+    fn launch<A: Pod>(&mut self, kernel: Kernel<A>, blocks: [usize; 3], arguments: &A) {
+        self.queue.push(Launch { blocks, ..self.code.general(kernel) }, arguments);
     }
 
     /// Points the card's cursors at `tokens` tokens from each place on, and gives their address. All
@@ -133,7 +116,7 @@ impl Launcher {
         places: impl IntoIterator<Item = (SequenceId, usize)>,
         tokens: usize,
     ) -> Address {
-        let (mut cursors, mut count, mut spans) = ([Cursor::zeroed(); FEW_TOKENS], 0, 0);
+        let (mut cursors, mut count, mut spans) = ([Cursor::default(); FEW_TOKENS], 0, 0);
         for (sequence, position) in places {
             let state = self.states.start(sequence, position + tokens);
             cursors[count] = Cursor { state, position: position as u32, first_span: spans };

@@ -8,12 +8,12 @@
 #include "quantize.cuh"
 
 // The rows of weights that a warp multiplies at once.
-constexpr int TILE = 8;
+HOST constexpr int TILE = 8;
 
-enum Element : u32 { F32, F16, BF16 };
+HOST enum Element : u32 { F32, F16, BF16 };
 
 // One matrix and its input. A launch has several, one after another in its blocks.
-struct Part {
+HOST struct Part {
     // Addresses, or offsets in a job's slot.
     u64 planes[3];
     // IQ3_S's magnitudes.
@@ -35,7 +35,7 @@ struct Part {
     u32 blocks, block_rows, block_tokens;
 };
 
-struct Products {
+HOST struct Products {
     Part parts[4];
 };
 

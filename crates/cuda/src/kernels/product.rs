@@ -1,22 +1,20 @@
 //! Launches matrix products, and deals their rows and tokens out to blocks. No choice here changes
 //! a result.
 
-use bytemuck::{Pod, Zeroable};
 use spillway_formats::{Encoding, Float, Matrix};
 use spillway_ops::{Factor, MOST_PRODUCTS, Norm, Products};
 
+use super::bindings::{
+    self, Element, Input, MANY_TOKENS, Part, Quantize, RUN, SEGMENT, Selection, TILE, WARPS,
+};
 use super::code::{Decoder, Kernel};
-use super::mirrors::Element;
-use super::{FEW_TOKENS, Launcher, THREADS, WARPS};
-use crate::driver::{Address, Function, Launch};
+use super::{FEW_TOKENS, Launcher};
+use crate::driver::{Address, Launch};
 
 /// One token's input and partial sums must fit in `MATVEC_SHARED_BYTES`.
 pub const MOST_COLUMNS: usize = 24_576;
 
-pub const RUN: usize = 32;
-pub const SEGMENT: usize = 256;
 const SEGMENT_BYTES: usize = 320;
-pub const TILE_ROWS: usize = 8;
 
 /// What `matvec` leaves of the oldest cards' shared memory.
 const MATVEC_SHARED_BYTES: usize = 40 << 10;
@@ -25,9 +23,8 @@ const MATVEC_BLOCKS: usize = 3;
 /// The most segments of tiles for each warp. More would only lengthen the last blocks.
 const DEEPEST: usize = 8;
 
-pub const MATMUL_TOKENS: usize = 64;
 const MATMUL_ROWS: usize = 128;
-const MATMUL_SHARED_BYTES: usize = MATMUL_TOKENS * (SEGMENT_BYTES + 32);
+const MATMUL_SHARED_BYTES: usize = MANY_TOKENS * (SEGMENT_BYTES + 32);
 
 /// One row of input, rounded to bytes.
 pub fn quantized_bytes(columns: usize) -> usize {
@@ -53,62 +50,10 @@ impl Weights {
     }
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Selection {
-    pub jobs: Address,
-    pub order: Address,
-    pub job_rows: u32,
-    pub divisor: u32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Input {
-    pub x: Address,
-    pub up: Address,
-    norm: Address,
-    normed: Address,
-    epsilon: f32,
-    columns: u32,
-}
-
 impl Input {
     pub fn new(x: Address, columns: usize) -> Self {
-        Self { x, columns: columns as u32, ..Self::zeroed() }
+        Self { x, columns: columns as u32, ..Self::default() }
     }
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Part {
-    planes: [Address; 3],
-    grid: Address,
-    selection: Selection,
-    input: Input,
-    quantized: Address,
-    out: Address,
-    sum: Address,
-    sum_scale: f32,
-    rows: u32,
-    element: u32,
-    is_float: u32,
-    group_shift: u32,
-    blocks: u32,
-    block_rows: u32,
-    block_tokens: u32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Arguments([Part; MOST_PRODUCTS]);
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Quantize {
-    selection: Selection,
-    input: Input,
-    out: Address,
 }
 
 impl Quantize {
@@ -131,10 +76,8 @@ pub struct Jobs {
 
 impl Jobs {
     pub fn dense(tokens: usize) -> Self {
-        Self {
-            selection: Selection { jobs: 0, order: 0, job_rows: tokens as u32, divisor: 1 },
-            count: 1,
-        }
+        let selection = Selection { jobs: 0, order: 0, job_rows: tokens as u32, divisor: 1 };
+        Self { selection, count: 1 }
     }
 }
 
@@ -174,7 +117,11 @@ impl Product {
             sum,
             sum_scale,
             rows: weights.rows as u32,
-            element: Element::from(float) as u32,
+            element: match float {
+                Float::F32 => Element::F32,
+                Float::F16 => Element::F16,
+                Float::Bf16 => Element::BF16,
+            },
             is_float: weights.decoder().is_none().into(),
             group_shift: (group / RUN).ilog2(),
             blocks: (weights.rows.div_ceil(block_rows) * token_blocks * count) as u32,
@@ -189,7 +136,7 @@ impl Product {
             (self.weights.columns.div_ceil(SEGMENT), self.weights.decoder().is_some());
         // A float tile has several times the bytes, and would be the last to finish.
         let (tile_rows, depth) =
-            if beside_quantized && !quantized { (TILE_ROWS / 2, 1) } else { (TILE_ROWS, depth) };
+            if beside_quantized && !quantized { (TILE / 2, 1) } else { (TILE, depth) };
         let tiles = (depth * WARPS / segments).clamp(1, self.weights.rows.div_ceil(tile_rows));
         let input_bytes = if quantized { quantized_bytes(self.weights.columns) + 32 } else { 0 };
         let token_bytes = 4 * tiles * tile_rows * segments + input_bytes;
@@ -227,9 +174,11 @@ impl Launcher {
         let (jobs, quantized) =
             (Jobs::dense(tokens), if is_quantized { self.memory.at(self.work.buffers) } else { 0 });
         match normed {
-            Some(input) => {
-                self.launch(Kernel::RmsNorm, [tokens, 1, 1], &Quantize::new(jobs, input, quantized))
-            }
+            Some(input) => self.launch(
+                Kernel::RMS_NORM,
+                [tokens, 1, 1],
+                &Quantize::new(jobs, input, quantized),
+            ),
             None if is_quantized => self.quantize(jobs, plain, quantized),
             None => {}
         }
@@ -270,7 +219,7 @@ impl Launcher {
 
     pub(super) fn quantize(&mut self, jobs: Jobs, input: Input, out: Address) {
         let arguments = Quantize::new(jobs, input, out);
-        self.launch(Kernel::Quantize, [arguments.job_blocks(), jobs.count, 1], &arguments);
+        self.launch(Kernel::QUANTIZE, [arguments.job_blocks(), jobs.count, 1], &arguments);
     }
 
     /// One launch for each quantized encoding. Float matrices go with the first.
@@ -292,9 +241,8 @@ impl Launcher {
                 .any(|product| product.jobs.selection.job_rows as usize > FEW_TOKENS);
             let deepest = if many { 2 } else { DEEPEST };
             let parts = parts((1..deepest).find(fits).unwrap_or(deepest));
-            let function = decoder
-                .map_or(self.code.general(Kernel::Floats), |decoder| self.code.matvec(decoder));
-            self.launch_parts(function, parts);
+            let floats = self.code.general(Kernel::FLOATS);
+            self.launch_parts(decoder.map_or(floats, |it| self.code.products(it)[0]), parts);
         }
     }
 
@@ -305,16 +253,15 @@ impl Launcher {
         {
             let now = take(&mut batch, |own| own == Some(decoder)).into_iter().flatten();
             let parts =
-                now.map(|product| (product.part(MATMUL_ROWS, MATMUL_TOKENS), MATMUL_SHARED_BYTES));
-            self.launch_parts(self.code.matmul(decoder), parts);
+                now.map(|product| (product.part(MATMUL_ROWS, MANY_TOKENS), MATMUL_SHARED_BYTES));
+            self.launch_parts(self.code.products(decoder)[1], parts);
         }
         self.matvec(batch);
     }
 
-    fn launch_parts(&mut self, function: Function, parts: impl Iterator<Item = (Part, usize)>) {
-        let mut arguments = Arguments::zeroed();
-        let mut launch = Launch { function, blocks: [0, 1, 1], threads: THREADS, shared_bytes: 0 };
-        for (place, (part, shared_bytes)) in arguments.0.iter_mut().zip(parts) {
+    fn launch_parts(&mut self, mut launch: Launch, parts: impl Iterator<Item = (Part, usize)>) {
+        let mut arguments = bindings::Products::default();
+        for (place, (part, shared_bytes)) in arguments.parts.iter_mut().zip(parts) {
             *place = Part { grid: self.dense.grid, ..part };
             launch.blocks[0] += part.blocks as usize;
             launch.shared_bytes = launch.shared_bytes.max(shared_bytes);

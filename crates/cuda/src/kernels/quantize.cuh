@@ -3,9 +3,9 @@
 #include "common.cuh"
 
 // A run shares one scale. A segment is the unit of work, and the largest block of any encoding.
-constexpr int RUN = 32;
-constexpr int RUNS = 8;
-constexpr int SEGMENT = RUN * RUNS;
+HOST constexpr int RUN = 32;
+HOST constexpr int RUNS = 8;
+HOST constexpr int SEGMENT = RUN * RUNS;
 
 struct alignas(16) Segment {
     uint2 quants[SEGMENT / 8];
@@ -14,7 +14,7 @@ struct alignas(16) Segment {
 };
 
 // The rows of the output that a launch computes: those of some jobs, or else the first `job_rows`.
-struct Selection {
+HOST struct Selection {
     const Job* jobs;
     // The picks, sorted by expert. Without it a job counts the picks themselves.
     const u32* order;
@@ -28,7 +28,7 @@ struct Selection {
 };
 
 // `x`, or `silu(x) * up`, or the RMS norm of `x`, which is also written to `normed`.
-struct Input {
+HOST struct Input {
     const float *x, *up, *norm;
     float* normed;
     float epsilon;

@@ -10,7 +10,7 @@
 // Small float matrices, such as a router, share the launch of their quantized neighbours.
 EAGER_KERNEL(matvec, THREADS, 3, Products) {
     __shared__ Norms norms;
-    Work work = find_work(arguments);
+    Work work = find_work(a);
     if (work.tokens == 0) return;
     if (work.part.is_float) {
         sum_floats<4>(work, norms);
@@ -21,6 +21,6 @@ EAGER_KERNEL(matvec, THREADS, 3, Products) {
 }
 
 KERNEL(matmul, THREADS, 2, Products) {
-    Work work = find_work(arguments);
+    Work work = find_work(a);
     if (work.tokens > 0) multiply_tiles<DECODER>(work);
 }

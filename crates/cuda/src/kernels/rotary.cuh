@@ -20,7 +20,6 @@ DEVICE float rotated(const float* head, u32 at, const float* angles, u32 count, 
 // A block for each token and head: the queries, then the keys, then the values.
 KERNEL(rotate, 128, 8, Attention) {
     __shared__ float head[512];
-    const Attention& a = arguments;
     const Cursor cursor = a.cursors[blockIdx.z];
     u32 token = blockIdx.x, stored_head = blockIdx.y - a.heads;
     bool is_query = blockIdx.y < a.heads, is_value = !is_query && stored_head >= a.key_heads;

@@ -2,10 +2,10 @@
 #pragma once
 #include "common.cuh"
 
-constexpr int MOST_GROUPS = 64;
-constexpr float ROUTER_EPSILON = 1e-20f;
+HOST constexpr int MOST_GROUPS = 64;
+HOST constexpr float ROUTER_EPSILON = 1e-20f;
 
-enum class Score : u32 { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };
+HOST enum class Score : u32 { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };
 
 // `fmaxf` turns a NaN into minus infinity; adding zero makes the two zeros tie.
 DEVICE float comparable(float value) { return fmaxf(value, lowest()) + 0.0f; }
@@ -17,7 +17,7 @@ DEVICE u64 key_of(float value, u32 index) {
 }
 
 // A vector may be null, and `groups` zero.
-struct Router {
+HOST struct Router {
     const float *selection_bias, *expert_scales;
     Score score;
     u16 ranks_logits, normalize;

@@ -2,10 +2,10 @@
 #pragma once
 #include "common.cuh"
 
-enum Kind : u32 { FILL, SCALE, ADD, MULTIPLY, REPEAT, ACTIVATE, COPY, MERGE_STREAMS, ADD_TO_STREAMS, SOFTMAX, NORMALIZE, MATCH_STREAMS };
+HOST enum Kind : u32 { FILL, SCALE, ADD, MULTIPLY, REPEAT, ACTIVATE, COPY, MERGE_STREAMS, ADD_TO_STREAMS, SOFTMAX, NORMALIZE, MATCH_STREAMS };
 
 // Rows, or one that serves every token. It repeats along a row that is wider.
-struct Operand {
+HOST struct Operand {
     const float* start;
     u32 stride, width;
 
@@ -13,7 +13,7 @@ struct Operand {
     DEVICE float at(u32 token, u32 column) const { return row(token)[column % width]; }
 };
 
-struct Rowwise {
+HOST struct Rowwise {
     float* x;
     Operand first, second;
     // Floats, or runs; and how many of them a row of `x` has.
@@ -29,7 +29,6 @@ struct Rowwise {
 };
 
 KERNEL(rowwise, THREADS, 4, Rowwise) {
-    const Rowwise& a = arguments;
     u32 at = blockIdx.x * THREADS + threadIdx.x, token = at / a.width, column = at % a.width;
     if (at >= a.items) return;
     float& x = a.x[at];
@@ -85,7 +84,6 @@ DEVICE float sum_terms(u32 team, u32 count, Term term) {
 }
 
 KERNEL(rowwise_runs, THREADS, 4, Rowwise) {
-    const Rowwise& a = arguments;
     u32 item = blockIdx.x * (THREADS / a.team) + threadIdx.x / a.team, member = threadIdx.x % a.team;
     if (item >= a.items) return;
     u32 token = item / a.width, start = item % a.width * a.run;

@@ -3,9 +3,11 @@
 #pragma once
 #include "common.cuh"
 
-constexpr int PRODUCT_TOKENS = 128, PRODUCT_OUTPUTS = 64, PRODUCT_COLUMNS = 16;
+HOST constexpr int PRODUCT_TOKENS = 128;
+HOST constexpr int PRODUCT_OUTPUTS = 64;
+constexpr int PRODUCT_COLUMNS = 16;
 
-struct ScratchProduct {
+HOST struct ScratchProduct {
     float* out;
     const float *x, *weights;
     u32 tokens, outputs, columns, output_blocks;
@@ -14,7 +16,6 @@ struct ScratchProduct {
 KERNEL(scratch_product, THREADS, 2, ScratchProduct) {
     // [column][row], in three groups of 64 rows: two of tokens, and the weights.
     __shared__ float4 staged[3][PRODUCT_COLUMNS][64 / 4 + 1];
-    const ScratchProduct& a = arguments;
     u32 first_token = blockIdx.x / a.output_blocks * PRODUCT_TOKENS, first_output = blockIdx.x % a.output_blocks * PRODUCT_OUTPUTS;
     u32 copied = threadIdx.x / 4, down = threadIdx.x / 16, across = threadIdx.x % 16;
     const float* sources[3] = {a.x + (u64)min(first_token + copied, a.tokens - 1) * a.columns,

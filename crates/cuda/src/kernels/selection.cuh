@@ -4,10 +4,10 @@
 #include "rotary.cuh"
 
 // The query heads, of one token or several, that share a reading of the keys.
-constexpr int SCORED_HEADS = 16;
+HOST constexpr int SCORED_HEADS = 16;
 constexpr int MOST_INDEX_WIDTH = 256;
 
-struct Indexer {
+HOST struct Indexer {
     float* queries;
     const float *keys, *angles, *group_angles, *query_norm, *key_norm;
     // [token][`score_stride` groups].
@@ -27,7 +27,6 @@ struct Indexer {
 // A block for each token and head: the queries, which it changes in place, and then the key.
 KERNEL(index_keys, 128, 8, Indexer) {
     __shared__ float plain[MOST_INDEX_WIDTH], head[MOST_INDEX_WIDTH];
-    const Indexer& a = arguments;
     u32 token = blockIdx.x, position = a.position(token);
     bool is_query = blockIdx.y < a.heads, is_rotated = is_query || (position + 1) % a.group_positions == 0;
     float* query = a.queries + ((u64)token * a.heads + blockIdx.y) * a.width;
@@ -61,7 +60,6 @@ KERNEL(index_keys, 128, 8, Indexer) {
 // A thread for each group, and a block for as many tokens as have SCORED_HEADS heads.
 KERNEL(score_groups, THREADS, 2, Indexer) {
     __shared__ float4 queries[SCORED_HEADS * MOST_INDEX_WIDTH / 4];
-    const Indexer& a = arguments;
     u32 first_token = blockIdx.x / a.score_blocks * (SCORED_HEADS / a.heads), first_group = blockIdx.x % a.score_blocks * THREADS;
     u32 tokens = min(SCORED_HEADS / a.heads, a.tokens - first_token), rows = tokens * a.heads;
     u32 groups = a.groups(first_token + tokens - 1), group = first_group + threadIdx.x;
@@ -124,7 +122,6 @@ DEVICE u32 find_threshold(const u32* scores, u32 count, u32& picks) {
 // A block for each token. Each warp goes through an eighth of the groups, in order.
 KERNEL(pick_groups, THREADS, 4, Indexer) {
     __shared__ uint2 counted[WARPS];
-    const Indexer& a = arguments;
     const u32* scores = (const u32*)a.scores + (u64)blockIdx.x * a.score_stride;
     float* out = a.out + blockIdx.x * a.picks;
     u32 groups = a.groups(blockIdx.x), wanted_ties = a.picks;

@@ -1,44 +1,14 @@
 //! Launches the choice of the groups that sparse attention sees.
 
-use bytemuck::{Pod, Zeroable};
-use spillway_ops::{Rows, Selection};
+use spillway_ops::{Rows, Selection, batches};
 
+use super::Launcher;
+use super::bindings::{Indexer, SCORED_HEADS, THREADS};
 use super::code::Kernel;
-use super::{Launcher, THREADS};
-use crate::driver::{Address, Launch};
-
-pub const SCORED_HEADS: usize = 16;
 
 /// Room for the scores of at least 32 tokens: a group has two positions or more, and their number
 /// is rounded up to less than twice itself.
 pub const SCORE_BYTES_PER_POSITION: usize = 32 * 4;
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Arguments {
-    queries: Address,
-    keys: Address,
-    angles: Address,
-    group_angles: Address,
-    query_norm: Address,
-    key_norm: Address,
-    scores: Address,
-    out: Address,
-    cursor: Address,
-    state_offset: u64,
-    position_bytes: u32,
-    skipped: u32,
-    tokens: u32,
-    heads: u32,
-    width: u32,
-    angle_count: u32,
-    group_positions: u32,
-    picks: u32,
-    score_stride: u32,
-    score_blocks: u32,
-    query_epsilon: f32,
-    key_epsilon: f32,
-}
 
 impl Launcher {
     pub fn select(&mut self, out: Rows, selection: &Selection) {
@@ -47,7 +17,7 @@ impl Launcher {
         // Rounded, so that a decode's graph changes seldom.
         let stride = ((position + out.count) / group_positions).next_power_of_two();
         let score_blocks = stride.div_ceil(THREADS);
-        let all = Arguments {
+        let all = Indexer {
             queries: self.rows(queries),
             keys: self.rows(keys),
             angles: self.rows(selection.angles),
@@ -71,24 +41,22 @@ impl Launcher {
             query_epsilon: selection.query_norm.epsilon,
             key_epsilon: selection.key_norm.epsilon,
         };
-        let index = self.shape(Kernel::IndexKeys, [out.count, heads + 1, 1]);
-        self.queue.push(Launch { threads: 128, ..index }, &all);
+        self.launch(Kernel::INDEX_KEYS, [out.count, heads + 1, 1], &all);
 
         let at_once = (self.work.end - self.work.partials) / (4 * stride);
-        for first in (0..out.count).step_by(at_once) {
-            let tokens = first..out.count.min(first + at_once);
-            let some = Arguments {
+        for tokens in batches(out.count, at_once) {
+            let some = Indexer {
                 queries: self.rows(queries.slice(tokens.clone())),
                 out: self.rows(out.slice(tokens.clone())),
-                skipped: first as u32,
+                skipped: tokens.start as u32,
                 tokens: tokens.len() as u32,
                 ..all
             };
             if stride > out.width {
                 let blocks = tokens.len().div_ceil(SCORED_HEADS / heads) * score_blocks;
-                self.launch(Kernel::ScoreGroups, [blocks, 1, 1], &some);
+                self.launch(Kernel::SCORE_GROUPS, [blocks, 1, 1], &some);
             }
-            self.launch(Kernel::PickGroups, [tokens.len(), 1, 1], &some);
+            self.launch(Kernel::PICK_GROUPS, [tokens.len(), 1, 1], &some);
         }
     }
 }

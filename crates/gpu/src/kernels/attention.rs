@@ -1,16 +1,13 @@
 //! Launches `rotary.wgsl` and `attention.wgsl`.
 
-use bytemuck::{Pod, Zeroable};
-use spillway_ops::{Attention, Norm, Picked, Rotation, Rows, State};
-use wgpu::BindGroup;
+use spillway_ops::{Attention, Norm, Picked, Rotation, Rows, Window, batches};
 
+use super::bindings::attention::{Arguments, SPAN};
+use super::bindings::rotary;
 use super::{MOST_WORKGROUPS, NONE};
 use crate::machine::Launcher;
 use crate::shaders::{Shader, Team};
 use crate::work;
-
-/// Positions for one workgroup, which has a thread for each. It is part of the rounding.
-pub const SPAN: usize = 128;
 
 /// The queries of this many of the widest heads fit in workgroup memory.
 pub const MOST_TEAM_HEADS: usize = 8;
@@ -24,107 +21,26 @@ fn partial_floats(width: usize) -> usize {
     width + 2
 }
 
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct RotaryArguments {
-    queries: u32,
-    keys: u32,
-    values: u32,
-    angles: u32,
-    angle_count: u32,
-    query_heads: u32,
-    query_stride: u32,
-    key_heads: u32,
-    width: u32,
-    position: u32,
-    ring: u32,
-    norms: [u32; 2],
-    epsilons: [f32; 2],
-    adjacent: u32,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Arguments {
-    out: u32,
-    queries: u32,
-    query_heads: u32,
-    query_stride: u32,
-    key_heads: u32,
-    teams: u32,
-    position: u32,
-    window: u32,
-    ring: u32,
-    mutual_end: u32,
-    groups: u32,
-    picks: u32,
-    group_positions: u32,
-    sinks: u32,
-    first_team: u32,
-    partials: u32,
-    spans: u32,
-    scale: f32,
-}
-
-/// The shape of a layer's keys and values.
-#[derive(Clone, Copy)]
-struct Stored {
-    key_heads: usize,
-    width: usize,
-    window: usize,
-    ring: usize,
-}
-
 impl Launcher<'_> {
     pub fn attend(&mut self, out: Rows, attention: &Attention) {
-        let endless = NONE as usize;
-        let (stored, rows_at_once) = match self.states.shape(attention.state) {
-            State::KeyValues { heads: key_heads, head_width: width } => {
-                (Stored { key_heads, width, window: endless, ring: endless }, endless)
-            }
-            State::Window(shape) => {
-                let (window, ring) = (shape.positions, shape.ring_positions());
-                let (key_heads, width) = (shape.heads, shape.head_width);
-                (Stored { key_heads, width, window, ring }, shape.rows_at_once())
-            }
-            _ => panic!("attention needs keys and values"),
-        };
+        let shape = self.states.shape(attention.state);
+        let rows_at_once = shape.window().rows_at_once();
         assert!(attention.causal || out.count <= rows_at_once);
-        assert!(attention.picked.is_none() || (attention.causal && stored.ring == endless));
-        let end = attention.position + out.count;
-        let state = &self.states.home(attention.sequence, attention.state, end).group;
-        for first in (0..out.count).step_by(rows_at_once) {
-            let slice = |rows: Rows| rows.slice(first..out.count.min(first + rows_at_once));
-            let piece = Attention {
-                queries: slice(attention.queries),
-                keys: slice(attention.keys),
-                values: slice(attention.values),
-                angles: slice(attention.angles),
-                position: attention.position + first,
-                ..*attention
-            };
-            self.attend_at_once(slice(out), &piece, stored, state);
+        assert!(attention.picked.is_none() || (attention.causal && !shape.is_recurrent()));
+        for some in batches(out.count, rows_at_once) {
+            self.attend_at_once(out.slice(some.clone()), &attention.slice(some), shape.window());
         }
     }
 
-    fn attend_at_once(
-        &mut self,
-        out: Rows,
-        attention: &Attention,
-        stored: Stored,
-        state: &BindGroup,
-    ) {
-        let Stored { key_heads, width, window, .. } = stored;
+    fn attend_at_once(&mut self, out: Rows, attention: &Attention, stored: Window) {
+        let Window { heads: key_heads, head_width: width, positions: window, .. } = stored;
         assert!(attention.heads.is_multiple_of(key_heads));
-        let (tokens, end, state) = (out.count, attention.position + out.count, Some(state));
-        let rotary = self.rotary_arguments(attention, tokens, stored);
-        self.stream.dispatch(
-            Shader::Rotary,
-            state,
-            &rotary,
-            [attention.heads + key_heads, tokens, 1],
-            work::FLOAT * tokens * (attention.heads + key_heads) * width,
-        );
+        let (tokens, end) = (out.count, attention.position + out.count);
+        let state = Some(&self.states.home(attention.sequence, attention.state, end).group);
+        let rotary = self.rotary(attention, tokens, stored);
+        let heads = attention.heads + key_heads;
+        let work = work::FLOAT * tokens * heads * width;
+        self.stream.dispatch(Shader::Rotary, state, &rotary, [heads, tokens, 1], work);
 
         let group = attention.heads / key_heads;
         let teams = group.div_ceil(MOST_TEAM_HEADS);
@@ -161,9 +77,9 @@ impl Launcher<'_> {
         let batch = self.arena.work.len() / (spans * team.heads * partial_floats(width));
         let team_work = work::ATTENTION * 2 * spans * SPAN * team.heads * width;
         let batch = batch.min(MOST_WORKGROUPS).min(self.stream.at_once(team_work, 1));
-        for first in (0..all_teams).step_by(batch) {
-            let count = batch.min(all_teams - first);
-            arguments.first_team = first as u32;
+        for some in batches(all_teams, batch) {
+            let count = some.len();
+            arguments.first_team = some.start as u32;
             let work = count * team_work;
             self.stream.dispatch(Shader::Attend(team), state, &arguments, [spans, count, 1], work);
             let grid = [(team.heads * width).div_ceil(SPAN), count, 1];
@@ -172,18 +88,14 @@ impl Launcher<'_> {
         }
     }
 
-    fn rotary_arguments(
-        &self,
-        attention: &Attention,
-        tokens: usize,
-        stored: Stored,
-    ) -> RotaryArguments {
-        let Stored { key_heads, width, ring, .. } = stored;
+    fn rotary(&self, attention: &Attention, tokens: usize, stored: Window) -> rotary::Arguments {
+        let Window { heads: key_heads, head_width: width, .. } = stored;
         assert!(attention.angles.width <= width && width <= 512);
         let query_stride = if attention.gated { 2 * width } else { width };
-        let norms = [attention.query_norm, attention.key_norm];
-        let weight = |norm: Norm| self.footprint.dense.vector(norm.weight, width);
-        RotaryArguments {
+        let weight = |norm: Norm| (self.footprint.dense.vector(norm.weight, width), norm.epsilon);
+        let [(query_norm, query_epsilon), (key_norm, key_epsilon)] =
+            [attention.query_norm, attention.key_norm].map(|norm| norm.map_or((NONE, 0.0), weight));
+        rotary::Arguments {
             queries: self.arena.address(attention.queries, tokens, attention.heads * query_stride),
             keys: self.arena.address(attention.keys, tokens, key_heads * width),
             values: self.arena.address(attention.values, tokens, key_heads * width),
@@ -194,9 +106,11 @@ impl Launcher<'_> {
             key_heads: key_heads as u32,
             width: width as u32,
             position: attention.position as u32,
-            ring: ring as u32,
-            norms: norms.map(|norm| norm.map_or(NONE, weight)),
-            epsilons: norms.map(|norm| norm.map_or(0.0, |norm| norm.epsilon)),
+            ring: stored.ring_positions() as u32,
+            query_norm,
+            key_norm,
+            query_epsilon,
+            key_epsilon,
             adjacent: u32::from(attention.rotation == Rotation::Adjacent),
         }
     }

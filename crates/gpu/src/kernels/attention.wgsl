@@ -33,11 +33,12 @@ struct Arguments {
     spans: u32,
     scale: f32,
 }
-var<immediate> arguments: Arguments;
 
 // For each position, every head's key and then every head's value. Eight f16 an element.
 @group(1) @binding(0) var<storage, read_write> state: array<vec4<u32>>;
 
+// Positions for one workgroup, which has a thread for each. It is part of the rounding.
+const SPAN: u32 = 128u;
 const PARTIAL_FLOATS = WIDTH + 2u;
 const LOWEST = -3.0e38;
 

@@ -9,6 +9,9 @@
 // Norm weights and other small parameters.
 @group(0) @binding(3) var<storage, read> vectors: array<f32>;
 
+// Each kernel declares its own. `build.rs` writes the Rust for them, and for constants with a type.
+var<immediate> arguments: Arguments;
+
 // An address that is absent.
 const NONE = 0xffffffffu;
 

@@ -13,7 +13,6 @@ struct Arguments {
     // Whether the state counts as zeros.
     fresh: u32,
 }
-var<immediate> arguments: Arguments;
 
 // The last inputs, oldest token first.
 @group(1) @binding(0) var<storage, read_write> state: array<f32>;

@@ -1,10 +1,10 @@
 //! Launches `delta.wgsl`.
 
-use bytemuck::{Pod, Zeroable};
 use spillway_ops::{
-    Activation, DeltaHeads, GatedDelta, HeadPairing, MOST_TENTATIVE_CALL, Rows, State,
+    Activation, DeltaHeads, GatedDelta, HeadPairing, MOST_TENTATIVE_CALL, Rows, State, batches,
 };
 
+use super::bindings::delta::Arguments;
 use crate::machine::Launcher;
 use crate::shaders::Shader;
 use crate::work;
@@ -20,27 +20,6 @@ pub fn token_floats(heads: &DeltaHeads) -> usize {
     heads.channels() + 2 * heads.value_heads
 }
 
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Arguments {
-    out: u32,
-    mixed: u32,
-    gate: u32,
-    alpha: u32,
-    beta: u32,
-    prepared: u32,
-    convolution: u32,
-    decay_rate: u32,
-    decay_bias: u32,
-    norm: u32,
-    epsilon: f32,
-    tokens: u32,
-    kept: u32,
-    fresh: u32,
-    tiled: u32,
-    silu: u32,
-}
-
 impl Launcher<'_> {
     pub fn gated_delta(&mut self, out: Rows, delta: &GatedDelta) {
         let State::Delta(heads) = self.states.shape(delta.state) else {
@@ -51,11 +30,10 @@ impl Launcher<'_> {
         let dense = &self.footprint.dense;
         let token_work = work::DELTA * heads.matrix_floats();
         let at_once = self.stream.at_once(token_work, MOST_TENTATIVE_CALL).min(MOST_SERIAL_TOKENS);
-        for first in (0..out.count).step_by(at_once) {
-            let tokens = at_once.min(out.count - first);
-            let address = |rows: Rows, width| {
-                self.arena.address(rows.slice(first..first + tokens), tokens, width)
-            };
+        for some in batches(out.count, at_once) {
+            let tokens = some.len();
+            let address =
+                |rows: Rows, width| self.arena.address(rows.slice(some.clone()), tokens, width);
             let arguments = Arguments {
                 out: address(out, value_heads * value_width),
                 mixed: address(delta.mixed, heads.channels()),
@@ -70,7 +48,7 @@ impl Launcher<'_> {
                 epsilon: delta.norm.epsilon,
                 tokens: tokens as u32,
                 kept: (tokens - delta.tentative) as u32,
-                fresh: u32::from(delta.position + first == 0),
+                fresh: u32::from(delta.position + some.start == 0),
                 tiled: u32::from(delta.pairing == HeadPairing::Tiled),
                 silu: u32::from(delta.activation == Activation::Silu),
             };

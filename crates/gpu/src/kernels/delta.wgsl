@@ -22,7 +22,6 @@ struct Arguments {
     // Whether the gate goes through SiLU, and not the sigmoid.
     silu: u32,
 }
-var<immediate> arguments: Arguments;
 
 // The convolution's inputs, oldest token first; then the matrices as [head][key][value].
 @group(1) @binding(0) var<storage, read_write> state: array<f32>;

@@ -1,36 +1,16 @@
 //! Launches the products around `dense.wgsl`.
 
-use bytemuck::{Pod, Zeroable};
 use spillway_formats::{Encoding, Float};
-use spillway_ops::{Norm, Products, Rows};
+use spillway_ops::{Norm, Products, Rows, batches};
 
 use super::NONE;
-use super::product::{self, FEW_TOKENS, FEWEST_TILE_ROWS, Geometry, MOST_PARTS, RUN, TILE};
+use super::bindings::dense::Arguments;
+use super::product::{self, FEW_TOKENS, FEWEST_TILE_ROWS, Geometry, RUN, TILE};
 use crate::decoders::{Decoder, Product, Weights};
 use crate::dense::Piece;
 use crate::machine::Launcher;
 use crate::shaders::Shader;
 use crate::work;
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Arguments {
-    planes: [[u32; MOST_PARTS]; 3],
-    rows: [u32; MOST_PARTS],
-    outputs: [u32; MOST_PARTS],
-    codes: [u8; MOST_PARTS],
-    runs: u32,
-    tokens: u32,
-    input: u32,
-    stride: u32,
-    norm: u32,
-    epsilon: f32,
-    normed: u32,
-    sum: u32,
-    gate: u32,
-    scale: f32,
-    one: f32,
-}
 
 /// A piece of a matrix, and its results.
 struct Part<'a> {
@@ -67,8 +47,8 @@ impl<'a> Launcher<'a> {
         if x.count <= at_once {
             return self.products_at_once(products, parts);
         }
-        for first in (0..x.count).step_by(at_once) {
-            let some = products.slice(first..x.count.min(first + at_once));
+        for tokens in batches(x.count, at_once) {
+            let some = products.slice(tokens);
             self.products_at_once(&some, self.parts(&some));
         }
     }
@@ -126,11 +106,11 @@ impl<'a> Launcher<'a> {
         let shader = Shader::Matmul(Product::new(Weights::Scratch, Decoder::new(F32, true), false));
         let row_work = work::product(weights.floats().len(), true);
         let at_once = self.stream.at_once(row_work, TILE);
-        for first in (0..x.count).step_by(at_once) {
-            let [out, x] = [out, x].map(|rows| rows.slice(first..rows.count.min(first + at_once)));
+        for tokens in batches(x.count, at_once) {
+            let [out, x] = [out, x].map(|rows| rows.slice(tokens.clone()));
             let mut arguments = self.dense_arguments(x, None);
-            arguments.planes[0][0] = 4 * self.arena.start(weights);
-            (arguments.rows[0], arguments.codes[0]) = (weights.count as u32, code);
+            arguments.quants[0] = 4 * self.arena.start(weights);
+            (arguments.rows[0], arguments.codes) = (weights.count as u32, code);
             arguments.outputs[0] = self.arena.start(out);
             let (grid, work) = ([x.count.div_ceil(TILE), groups, 1], x.count * row_work);
             self.stream.dispatch(shader, Some(&self.arena.group), &arguments, grid, work);
@@ -161,10 +141,10 @@ impl<'a> Launcher<'a> {
             let shape = [rows, arguments.runs as usize * RUN];
             Geometry::single(part.encoding, shape, part.out.count, part.product.integers)
         };
-        for (planes, offset) in arguments.planes.iter_mut().zip(part.piece.planes) {
-            planes[index] = offset as u32;
-        }
-        (arguments.rows[index], arguments.codes[index]) = (rows as u32, code);
+        let planes = part.piece.planes.map(|offset| offset as u32);
+        [arguments.quants[index], arguments.scales[index], arguments.biases[index]] = planes;
+        arguments.rows[index] = rows as u32;
+        arguments.codes |= code << (8 * index);
         arguments.outputs[index] = self.arena.start(part.out) + part.piece.rows.start as u32;
         groups
     }
@@ -178,7 +158,7 @@ impl<'a> Launcher<'a> {
             norm: NONE,
             sum: NONE,
             one: 1.0,
-            ..Arguments::zeroed()
+            ..Arguments::default()
         };
         if let Some((source, norm)) = norm {
             arguments.normed = arguments.input;

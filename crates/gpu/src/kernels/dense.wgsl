@@ -28,7 +28,6 @@ struct Arguments {
     // 1.0, which the compiler cannot know: it may reorder a sum, but not a fused multiply-add.
     one: f32,
 }
-var<immediate> arguments: Arguments;
 
 fn of_part(values: vec4<u32>, later: vec3<bool>) -> u32 {
     return select(select(values.x, values.y, later.x), select(values.z, values.w, later.z), later.y);

@@ -1,22 +1,12 @@
 //! Launches `elementwise.wgsl`.
 
-use bytemuck::{Pod, Zeroable};
 use spillway_ops::{Factor, Norm, Rows};
 
+use super::bindings::elementwise::Arguments;
 use super::{NONE, THREADS};
 use crate::machine::Launcher;
 use crate::shaders::Shader;
 use crate::work;
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Arguments {
-    out: u32,
-    other: u32,
-    width: u32,
-    extra: u32,
-    factor: f32,
-}
 
 impl Launcher<'_> {
     pub fn rms_norm(&mut self, out: Rows, x: Rows, norm: Norm) {
@@ -47,13 +37,8 @@ impl Launcher<'_> {
 
     fn elementwise(&self, out: Rows, other: Rows, extra: u32, factor: f32) -> Arguments {
         let address = |rows| self.arena.address(rows, out.count, out.width);
-        Arguments {
-            out: address(out),
-            other: address(other),
-            width: out.width as u32,
-            extra,
-            factor,
-        }
+        let width = out.width as u32;
+        Arguments { out: address(out), other: address(other), width, extra, factor }
     }
 }
 

@@ -10,7 +10,6 @@ struct Arguments {
     // A scale, or a norm's epsilon.
     factor: f32,
 }
-var<immediate> arguments: Arguments;
 
 // A workgroup for each row.
 @compute @workgroup_size(THREADS)

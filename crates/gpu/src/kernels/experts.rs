@@ -4,11 +4,14 @@ use std::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
 use spillway_formats::Matrix;
-use spillway_ops::{Expert, Gating, MOST_EXPERTS, MOST_PICKS, Mixture, Products, Rows};
+use spillway_ops::{
+    Expert, Gating, MOST_EXPERTS, MOST_GROUPS, MOST_PICKS, Mixture, Products, Router, Rows, Score,
+};
 use spillway_scheduler::{Mailbox, Prediction};
 use spillway_store::PARTS;
 
-use super::{NONE, THREADS, router};
+use super::bindings::experts::Arguments;
+use super::{NONE, THREADS};
 use crate::decoders::{Decoder, Product, Weights};
 use crate::dense::PLANE_ALIGNMENT;
 use crate::footprint::Footprint;
@@ -31,18 +34,19 @@ pub struct Job {
 
 pub const JOB_WORDS: usize = size_of::<Job>() / 4;
 
-pub const GATING_SILU: usize = 0;
-pub const GATING_GELU: usize = 1;
-pub const GATING_CLAMPED: usize = 2;
-
-pub const CONSTANTS: [(&str, usize); 7] = [
+/// What the shaders of a mixture need to know of [`Job`] and of `spillway_ops`.
+pub const CONSTANTS: [(&str, usize); 11] = [
     ("JOB_WORDS", JOB_WORDS),
     ("JOB_BANK", offset_of!(Job, bank) / 4),
     ("JOB_EXPERT", offset_of!(Job, expert) / 4),
     ("JOB_FIRST", offset_of!(Job, first) / 4),
     ("JOB_COUNT", offset_of!(Job, count) / 4),
-    ("GATING_SILU", GATING_SILU),
-    ("GATING_GELU", GATING_GELU),
+    ("MOST_EXPERTS", MOST_EXPERTS),
+    ("MOST_GROUPS", MOST_GROUPS),
+    ("MOST_PICKS", MOST_PICKS),
+    ("SCORE_SOFTMAX", Score::Softmax as usize),
+    ("SCORE_SIGMOID", Score::Sigmoid as usize),
+    ("SCORE_SQRT_SOFTPLUS", Score::SqrtSoftplus as usize),
 ];
 
 /// A run of jobs in the control buffer, of which those in `bank` are to be done.
@@ -59,7 +63,7 @@ pub struct Shape {
     pub expert: Expert,
     pub experts: usize,
     pub per_token: usize,
-    router: router::Arguments,
+    router: Router,
     pub gating: Gating,
     pub interleaved: bool,
     /// Among the vectors: for gate, up and down.
@@ -97,31 +101,13 @@ impl Shape {
             expert,
             experts,
             per_token: mixture.experts_per_token,
-            router: router::Arguments::new(&mixture.router, |id| vector(id, 1)),
+            router: mixture.router,
             gating: mixture.gating,
             interleaved: mixture.interleaved,
             biases: biases.map_or([None; 3], |biases| biases.map(Some)),
             products: projections(&expert).map(product),
         }
     }
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Arguments {
-    rows: u32,
-    width: u32,
-    per_token: u32,
-    weights: u32,
-    experts: u32,
-    router: router::Arguments,
-    table: u32,
-    jobs: u32,
-    gate: u32,
-    up: u32,
-    gate_width: u32,
-    outputs: u32,
-    scale: f32,
 }
 
 impl Launcher<'_> {
@@ -135,11 +121,22 @@ impl Launcher<'_> {
         table: Option<usize>,
         swiglu: Option<[Rows; 2]>,
     ) {
-        let layout = self.arena.layout;
+        let (layout, router) = (self.arena.layout, shape.router);
         assert!(shape.experts <= MOST_EXPERTS && shape.per_token <= shape.experts.min(MOST_PICKS));
+        let vector = |vector| self.footprint.dense.vector(vector, shape.experts);
+        let groups = router.groups.map_or([0; 3], |it| [it.count, it.kept, it.summed]);
+        let [groups, kept_groups, summed] = groups.map(|count| count as u32);
         let mut arguments = Arguments {
             experts: mailbox.start as u32,
-            router: shape.router,
+            ranks_logits: router.ranks_logits().into(),
+            score: router.score as u32,
+            selection_bias: router.selection_bias.map_or(NONE, vector),
+            groups,
+            kept_groups,
+            summed,
+            normalize: router.normalize.into(),
+            router_scale: router.scale,
+            expert_scales: router.expert_scales.map_or(NONE, vector),
             table: table.map_or(NONE, |table| table as u32),
             jobs: layout.jobs as u32,
             ..self.mixture_arguments(shape, logits, shape.experts)
@@ -194,7 +191,7 @@ impl Launcher<'_> {
             width: width as u32,
             per_token: shape.per_token as u32,
             weights: self.arena.layout.weights as u32,
-            ..Arguments::zeroed()
+            ..Arguments::default()
         }
     }
 }

@@ -10,7 +10,7 @@ struct Arguments {
     weights: u32,
     // `route`: where each pick's expert goes in the mail.
     experts: u32,
-    // The fields of `router.rs`. A vector may be NONE, and `groups` zero.
+    // `spillway_ops::Router`. A vector may be NONE, and `groups` zero.
     ranks_logits: u32,
     score: u32,
     selection_bias: u32,
@@ -31,7 +31,6 @@ struct Arguments {
     outputs: u32,
     scale: f32,
 }
-var<immediate> arguments: Arguments;
 
 @group(1) @binding(0) var<storage, read_write> mail: array<u32>;
 

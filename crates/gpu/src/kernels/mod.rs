@@ -1,5 +1,5 @@
-//! The kernels. Each `.wgsl` file has the arithmetic, and the `.rs` file beside it the launch.
-//! An `Arguments` struct has the same fields in both, and is described in the shader.
+//! The kernels. A `.wgsl` file has the arithmetic and declares the arguments, and the `.rs` file
+//! beside it has the launch.
 
 pub mod attention;
 mod convolution;
@@ -9,9 +9,18 @@ mod elementwise;
 pub mod experts;
 pub mod product;
 mod routed;
-pub mod router;
-pub mod rowwise;
+mod rowwise;
 mod selection;
+
+/// The shaders' arguments and constants, which `build.rs` reads from their source.
+#[allow(unused_imports)]
+pub mod bindings {
+    use bytemuck::{Pod, Zeroable};
+
+    use super::THREADS;
+
+    include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
+}
 
 /// The longest side of a grid that every device allows.
 pub const MOST_WORKGROUPS: usize = 65_535;

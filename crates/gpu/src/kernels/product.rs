@@ -1,8 +1,12 @@
 //! The launch geometry of the matrix products. It does not affect the result.
 
-use spillway_formats::{Encoding, Float};
+use spillway_formats::Encoding;
 
 use super::THREADS;
+pub use super::bindings::product::TILE;
+use super::bindings::product::{
+    CODE_FLOAT_TYPE, CODE_FLOATS, CODE_GROUP, FEWEST_LANES, MOST_DEPTH, MOST_LANES, ROWS,
+};
 use crate::decoders::Product;
 use crate::shaders::Shader;
 
@@ -16,56 +20,28 @@ pub const QUAD_BYTES: usize = 16;
 /// that all but one find them in the device's cache.
 pub const FEW_TOKENS: usize = 8;
 
-/// The matrices of one launch, and the rows of each. Deep threads keep them within a grid.
-pub const MOST_PARTS: usize = spillway_ops::MOST_PRODUCTS;
+/// The rows of one matrix in a launch. Deep threads keep them within a grid.
 pub const MOST_ROWS: usize = 1 << 18;
 
-/// Rows and members in a tile. An expert gets about a hundred tokens of a long prompt.
-const TILE_ROWS: usize = THREADS / 2;
-pub const TILE: usize = THREADS / 4;
 /// Fewer rows than this would leave too much of a tile idle.
-pub const FEWEST_TILE_ROWS: usize = TILE_ROWS / 2;
+pub const FEWEST_TILE_ROWS: usize = ROWS / 2;
 
-/// `matvec`: the threads that share a row, and the rows that each thread visits.
-const FEWEST_LANES: usize = 16;
-const MOST_LANES: usize = THREADS / 4;
-const MOST_DEPTH: usize = 8;
 /// The rows that a thread takes at once in integers.
 const INTEGER_DEPTH: usize = 4;
 /// A thread takes more rows only while the launch keeps this many workgroups. On an H100 a token
 /// takes 2% longer at 384 or 1,024.
 const BUSY_WORKGROUPS: usize = 128;
 
-/// A matrix's code is a byte. Its low bits are the logarithm of the rows of a workgroup. For affine
-/// encodings, that of the runs in a group follows, and the type of the factors. The last says floats.
-const CODE_GROUP: usize = 3;
-const CODE_FLOAT_TYPE: usize = 5;
-const CODE_FLOATS: usize = 7;
-
-pub const CONSTANTS: [(&str, usize); 11] = [
-    ("FLOAT_F32", Float::F32 as usize),
-    ("FLOAT_BF16", Float::Bf16 as usize),
-    ("CODE_ROWS_MASK", (1 << CODE_GROUP) - 1),
-    ("CODE_GROUP", CODE_GROUP),
-    ("CODE_FLOAT_TYPE", CODE_FLOAT_TYPE),
-    ("CODE_FLOATS", CODE_FLOATS),
-    ("ROWS", TILE_ROWS),
-    ("TILE", TILE),
-    ("FEWEST_LANES", FEWEST_LANES),
-    ("MOST_LANES", MOST_LANES),
-    ("MOST_DEPTH", MOST_DEPTH),
-];
-
 /// How a matrix's rows are divided among workgroups.
 #[derive(Clone, Copy)]
 pub struct Geometry {
-    pub code: u8,
+    pub code: u32,
     pub groups: usize,
 }
 
 impl Geometry {
     pub fn tiled(encoding: Encoding, rows: usize) -> Self {
-        Self::new(encoding, rows, TILE_ROWS)
+        Self::new(encoding, rows, ROWS)
     }
 
     /// For `matvec` on so many `members`.
@@ -85,7 +61,7 @@ impl Geometry {
             }
             _ => 0,
         };
-        Self { code: (code | group_rows.ilog2()) as u8, groups: rows.div_ceil(group_rows) }
+        Self { code: code | group_rows.ilog2(), groups: rows.div_ceil(group_rows) }
     }
 }
 

@@ -12,6 +12,22 @@
 // `dense.wgsl` or `routed.wgsl` says where the weights, the inputs and the outputs are. Each member
 // of a product has an output of its own: it is a token, or a token's pick of an expert.
 
+// Rows and members in a tile. An expert gets about a hundred tokens of a long prompt.
+const ROWS: u32 = THREADS / 2u;
+const TILE: u32 = THREADS / 4u;
+
+// `matvec`: the threads that share a row, and the rows that each thread visits.
+const FEWEST_LANES: u32 = 16u;
+const MOST_LANES: u32 = THREADS / 4u;
+const MOST_DEPTH: u32 = 8u;
+
+// A matrix's code is a byte. Its low bits are the logarithm of the rows of a workgroup. For affine
+// encodings, that of the runs in a group follows, and the type of the factors. The last says floats.
+const CODE_GROUP: u32 = 3u;
+const CODE_FLOAT_TYPE: u32 = 5u;
+const CODE_FLOATS: u32 = 7u;
+const CODE_ROWS_MASK = (1u << CODE_GROUP) - 1u;
+
 struct Run {
     low: mat4x4<f32>,
     high: mat4x4<f32>,

@@ -3,7 +3,6 @@
 struct Arguments {
     turns: u32,
 }
-var<immediate> arguments: Arguments;
 
 @compute @workgroup_size(1)
 fn pulse() {

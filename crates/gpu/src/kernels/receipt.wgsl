@@ -4,7 +4,6 @@ struct Arguments {
     word: u32,
     stamp: u32,
 }
-var<immediate> arguments: Arguments;
 
 @group(1) @binding(0) var<storage, read_write> ring: array<u32>;
 

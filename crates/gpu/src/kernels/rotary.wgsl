@@ -22,7 +22,6 @@ struct Arguments {
     key_epsilon: f32,
     adjacent: u32,
 }
-var<immediate> arguments: Arguments;
 
 // For each position, every head's key and then every head's value.
 @group(1) @binding(0) var<storage, read_write> state: array<u32>;

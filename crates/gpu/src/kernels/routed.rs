@@ -3,44 +3,18 @@
 //! The working floats hold each pick's output, and after those each pick's gate and up. For tiles
 //! in integers, the rounded inputs hold the tokens, and after those each pick's hidden floats.
 
-use bytemuck::{Pod, Zeroable};
 use spillway_formats::Matrix;
-use spillway_ops::{Expert, Gating, Rows};
+use spillway_ops::{Expert, Gating, Rows, batches};
 use wgpu::BindGroup;
 
 use super::NONE;
-use super::experts::{GATING_CLAMPED, GATING_GELU, GATING_SILU, JOB_WORDS, Jobs, Shape};
+use super::bindings::routed::{Arguments, GATING_CLAMPED, GATING_GELU, GATING_SILU};
+use super::experts::{JOB_WORDS, Jobs, Shape};
 use super::product::{self, FEW_TOKENS, Geometry, RUN, RUN_QUADS, TILE};
 use crate::decoders::{Product, Weights};
 use crate::machine::Launcher;
 use crate::shaders::Shader;
 use crate::work;
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Arguments {
-    runs: u32,
-    rows: u32,
-    code: u32,
-    jobs: u32,
-    bank: u32,
-    sorted_picks: u32,
-    projection: u32,
-    input: u32,
-    input_stride: u32,
-    picks_per_input: u32,
-    rounded: u32,
-    gating: u32,
-    slope: f32,
-    limit: f32,
-    keep: u32,
-    output: u32,
-    output_stride: u32,
-    interleaved: u32,
-    biases: [u32; 2],
-    bias_stride: u32,
-    one: f32,
-}
 
 impl Launcher<'_> {
     /// Comes before a mixture's first [`Self::run_experts`].
@@ -54,8 +28,8 @@ impl Launcher<'_> {
         // The gate and the up may share a dispatch.
         let work = 2 * job_work(&shape.expert.gate, x.count > FEW_TOKENS);
         let at_once = self.stream.at_once(work, 1);
-        for done in (0..jobs.count).step_by(at_once) {
-            let (first, count) = (jobs.first + done, at_once.min(jobs.count - done));
+        for some in batches(jobs.count, at_once) {
+            let (first, count) = (jobs.first + some.start, some.len());
             self.run_experts_at_once(shape, x, Jobs { first, count, ..jobs }, bank);
         }
     }
@@ -71,7 +45,7 @@ impl Launcher<'_> {
             sorted_picks: layout.sorted_picks as u32,
             gating: NONE,
             one: 1.0,
-            ..Arguments::zeroed()
+            ..Arguments::default()
         };
         let [gate_biases, up_biases, down_biases] = shape.biases.map(|at| at.unwrap_or(NONE));
         let inward = Arguments {
@@ -82,7 +56,8 @@ impl Launcher<'_> {
             output: hidden,
             output_stride: 2 * gate.rows as u32,
             interleaved: u32::from(shape.interleaved),
-            biases: [gate_biases, up_biases],
+            first_biases: gate_biases,
+            second_biases: up_biases,
             bias_stride: (gate.rows as u32) << u32::from(shape.interleaved),
             ..common
         };
@@ -103,7 +78,7 @@ impl Launcher<'_> {
             limit,
             output: outputs as u32,
             output_stride: down.rows as u32,
-            biases: [down_biases; 2],
+            first_biases: down_biases,
             bias_stride: down.rows as u32,
             ..common
         };
@@ -116,22 +91,17 @@ impl Launcher<'_> {
             } else {
                 Geometry::single(encoding, [rows, columns], jobs.count * layers, product.integers)
             };
-            let arguments = Arguments { rows: rows as u32, code: code.into(), ..arguments };
+            let arguments = Arguments { rows: rows as u32, code, ..arguments };
             let grid = [jobs.count, groups, layers];
-            let (shader, work) = (product::shader(product, tiled), job_work(matrix, tiled));
-            launcher.stream.dispatch(
-                shader,
-                Some(bank),
-                &arguments,
-                grid,
-                jobs.count * layers * work,
-            );
+            let work = jobs.count * layers * job_work(matrix, tiled);
+            let shader = product::shader(product, tiled);
+            launcher.stream.dispatch(shader, Some(bank), &arguments, grid, work);
         };
         if gate.encoding == up.encoding {
             launch(self, gate, inward, 2);
         } else {
             launch(self, gate, inward, 1);
-            launch(self, up, Arguments { projection: 1, biases: [up_biases; 2], ..inward }, 1);
+            launch(self, up, Arguments { projection: 1, first_biases: up_biases, ..inward }, 1);
         }
         if tiled {
             let integers = shape.products[2].integers;

@@ -35,7 +35,10 @@ struct Arguments {
     // 1.0, which the compiler cannot know: it may reorder a sum, but not a fused multiply-add.
     one: f32,
 }
-var<immediate> arguments: Arguments;
+
+const GATING_SILU: u32 = 0u;
+const GATING_GELU: u32 = 1u;
+const GATING_CLAMPED: u32 = 2u;
 
 fn find_task(group: vec3<u32>, tile: u32) -> Task {
     let job = arguments.jobs + group.x * JOB_WORDS;

@@ -1,59 +1,12 @@
 //! Launches `rowwise.wgsl`.
 
-use bytemuck::{Pod, Zeroable};
 use spillway_ops::{Activation, Rows, Rowwise, VectorId};
 
+use super::bindings::rowwise::{self as kind, Arguments, GRID_WIDTH};
 use super::{NONE, THREADS};
 use crate::machine::Launcher;
 use crate::shaders::Shader;
 use crate::work;
-
-/// Workgroups in a row of the grid. Some operations need more than one row can have.
-const GRID_WIDTH: usize = 1 << 15;
-
-/// What `change` does to a float.
-#[derive(Clone, Copy)]
-enum Kind {
-    Replace,
-    Add,
-    Multiply,
-    Sigmoid,
-    Silu,
-    Gelu,
-    MergeStreams,
-    AddToStreams,
-}
-
-pub const CONSTANTS: [(&str, usize); 9] = [
-    ("GRID_WIDTH", GRID_WIDTH),
-    ("REPLACE", Kind::Replace as usize),
-    ("ADD", Kind::Add as usize),
-    ("MULTIPLY", Kind::Multiply as usize),
-    ("SIGMOID", Kind::Sigmoid as usize),
-    ("SILU", Kind::Silu as usize),
-    ("GELU", Kind::Gelu as usize),
-    ("MERGE_STREAMS", Kind::MergeStreams as usize),
-    ("ADD_TO_STREAMS", Kind::AddToStreams as usize),
-];
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Arguments {
-    kind: u32,
-    rows: u32,
-    width: u32,
-    x: u32,
-    x_stride: u32,
-    first: u32,
-    first_stride: u32,
-    second: u32,
-    vector: u32,
-    period: u32,
-    streams: u32,
-    centered: u32,
-    scalar: f32,
-    gate_scale: f32,
-}
 
 impl Launcher<'_> {
     pub fn rowwise(&mut self, x: Rows, operation: Rowwise) {
@@ -62,18 +15,10 @@ impl Launcher<'_> {
         }
         let (shader, arguments) = self.rowwise_arguments(x, operation);
         let rows = arguments.rows as usize;
-        let groups = match shader {
-            Shader::Change => (rows * arguments.width as usize).div_ceil(THREADS),
-            _ => rows,
-        };
+        let floats = rows * arguments.width as usize;
+        let groups = if shader == Shader::Change { floats.div_ceil(THREADS) } else { rows };
         let grid = [groups.min(GRID_WIDTH), groups.div_ceil(GRID_WIDTH), 1];
-        self.stream.dispatch(
-            shader,
-            None,
-            &arguments,
-            grid,
-            work::FLOAT * rows * arguments.width as usize,
-        );
+        self.stream.dispatch(shader, None, &arguments, grid, work::FLOAT * floats);
     }
 
     fn rowwise_arguments(&self, x: Rows, operation: Rowwise) -> (Shader, Arguments) {
@@ -87,7 +32,7 @@ impl Launcher<'_> {
             first,
             second,
             vector: NONE,
-            ..Arguments::zeroed()
+            ..Arguments::default()
         };
         let has_width = |rows: Rows, width| assert_eq!((rows.count, rows.width), (x.count, width));
         let change =
@@ -112,17 +57,17 @@ impl Launcher<'_> {
             ..arguments
         };
         match operation {
-            Rowwise::Fill(value) => change(Kind::Replace, with_scalar(value)),
-            Rowwise::Scale(factor) => change(Kind::Multiply, with_scalar(factor)),
-            Rowwise::AddVector(vector) => change(Kind::Add, with_vector(vector)),
-            Rowwise::MultiplyVector(vector) => change(Kind::Multiply, with_vector(vector)),
-            Rowwise::Add(rows) => change(Kind::Add, with_rows(rows)),
-            Rowwise::Multiply(rows) => change(Kind::Multiply, with_rows(rows)),
-            Rowwise::Repeat(rows) => change(Kind::Replace, with_rows(rows)),
+            Rowwise::Fill(value) => change(kind::REPLACE, with_scalar(value)),
+            Rowwise::Scale(factor) => change(kind::MULTIPLY, with_scalar(factor)),
+            Rowwise::AddVector(vector) => change(kind::ADD, with_vector(vector)),
+            Rowwise::MultiplyVector(vector) => change(kind::MULTIPLY, with_vector(vector)),
+            Rowwise::Add(rows) => change(kind::ADD, with_rows(rows)),
+            Rowwise::Multiply(rows) => change(kind::MULTIPLY, with_rows(rows)),
+            Rowwise::Repeat(rows) => change(kind::REPLACE, with_rows(rows)),
             Rowwise::Activate { activation, scale } => match activation {
-                Activation::Sigmoid => change(Kind::Sigmoid, with_scalar(scale)),
-                Activation::Silu => change(Kind::Silu, with_scalar(scale)),
-                Activation::Gelu => change(Kind::Gelu, with_scalar(scale)),
+                Activation::Sigmoid => change(kind::SIGMOID, with_scalar(scale)),
+                Activation::Silu => change(kind::SILU, with_scalar(scale)),
+                Activation::Gelu => change(kind::GELU, with_scalar(scale)),
             },
             Rowwise::Copy { from, parts, from_column, to_column, columns } => {
                 has_width(from, from.width);
@@ -137,18 +82,18 @@ impl Launcher<'_> {
                     period: first_stride,
                     ..cut(parts as u32, plain)
                 };
-                change(Kind::Replace, arguments)
+                change(kind::REPLACE, arguments)
             }
             Rowwise::MergeStreams { streams, gates } => {
                 has_width(streams, gates.width);
                 has_width(gates, streams.width);
                 let streams = quotient(streams.width, x.width);
-                change(Kind::MergeStreams, Arguments { streams, ..plain })
+                change(kind::MERGE_STREAMS, Arguments { streams, ..plain })
             }
             Rowwise::AddToStreams { from, gates, gate_scale, scale } => {
                 let arguments = Arguments { scalar: scale, gate_scale, ..with_rows(from) };
                 has_width(gates, arguments.streams as usize);
-                change(Kind::AddToStreams, arguments)
+                change(kind::ADD_TO_STREAMS, arguments)
             }
             Rowwise::Softmax { columns } => {
                 assert!(columns <= x.width);
@@ -159,7 +104,7 @@ impl Launcher<'_> {
                 let (streams, centered) = (quotient(x.width, group), u32::from(centered));
                 let weighted = weight.map_or(plain, with_vector);
                 let arguments = Arguments { streams, centered, scalar: epsilon, ..weighted };
-                (Shader::Normalize, cut(streams, arguments))
+                (Shader::NormalizeGroups, cut(streams, arguments))
             }
             Rowwise::MatchStreams { keys, queries } => {
                 has_width(keys, queries.width);

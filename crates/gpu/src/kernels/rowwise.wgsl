@@ -21,7 +21,19 @@ struct Arguments {
     scalar: f32,
     gate_scale: f32,
 }
-var<immediate> arguments: Arguments;
+
+// What `change` does to a float.
+const REPLACE: u32 = 0u;
+const ADD: u32 = 1u;
+const MULTIPLY: u32 = 2u;
+const SIGMOID: u32 = 3u;
+const SILU: u32 = 4u;
+const GELU: u32 = 5u;
+const MERGE_STREAMS: u32 = 6u;
+const ADD_TO_STREAMS: u32 = 7u;
+
+// Workgroups in a row of the grid. Some operations need more than one row can have.
+const GRID_WIDTH: u32 = 1u << 15u;
 
 fn group_index(group: vec3<u32>) -> u32 {
     return group.y * GRID_WIDTH + group.x;

@@ -1,33 +1,12 @@
 //! Launches `selection.wgsl`. The working floats hold the scores of as many tokens as fit.
 
-use bytemuck::{Pod, Zeroable};
-use spillway_ops::{Rows, Selection, State};
+use spillway_ops::{Rows, Selection, State, batches};
 
 use super::THREADS;
+use super::bindings::selection::Arguments;
 use crate::machine::Launcher;
 use crate::shaders::Shader;
 use crate::work;
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Arguments {
-    out: u32,
-    picks: u32,
-    queries: u32,
-    heads: u32,
-    keys: u32,
-    width: u32,
-    angles: u32,
-    group_angles: u32,
-    angle_count: u32,
-    position: u32,
-    group_positions: u32,
-    norms: [u32; 2],
-    epsilons: [f32; 2],
-    first_token: u32,
-    scores: u32,
-    score_stride: u32,
-}
 
 impl Launcher<'_> {
     pub fn select(&mut self, out: Rows, selection: &Selection) {
@@ -39,7 +18,6 @@ impl Launcher<'_> {
         assert!(heads <= 16 && width <= 256 && angle_floats <= width && out.width > 0);
         let state = Some(&self.states.home(selection.sequence, selection.state, end).group);
         let groups = end / selection.group_positions;
-        let norms = [selection.query_norm, selection.key_norm];
         let mut arguments = Arguments {
             out: self.arena.address(out, tokens, out.width),
             picks: out.width as u32,
@@ -52,21 +30,23 @@ impl Launcher<'_> {
             angle_count: (angle_floats / 2) as u32,
             position: selection.position as u32,
             group_positions: selection.group_positions as u32,
-            norms: norms.map(|norm| self.footprint.dense.vector(norm.weight, width)),
-            epsilons: norms.map(|norm| norm.epsilon),
+            query_norm: self.footprint.dense.vector(selection.query_norm.weight, width),
+            key_norm: self.footprint.dense.vector(selection.key_norm.weight, width),
+            query_epsilon: selection.query_norm.epsilon,
+            key_epsilon: selection.key_norm.epsilon,
             first_token: 0,
             scores: self.arena.work.start as u32,
             score_stride: groups as u32,
         };
         let work = work::FLOAT * tokens * (heads + 1) * width;
-        self.stream.dispatch(Shader::Index, state, &arguments, [heads + 1, tokens, 1], work);
+        self.stream.dispatch(Shader::IndexHeads, state, &arguments, [heads + 1, tokens, 1], work);
         let [score_work, pick_work] =
             [work::ATTENTION * heads * width, work::FLOAT].map(|each| each * groups);
         let batch = self.stream.at_once(score_work.max(pick_work), 1);
         let batch = batch.min(self.arena.work.len() / groups.max(1));
-        for first in (0..tokens).step_by(batch) {
-            let count = batch.min(tokens - first);
-            arguments.first_token = first as u32;
+        for some in batches(tokens, batch) {
+            let count = some.len();
+            arguments.first_token = some.start as u32;
             if groups > out.width {
                 let grid = [groups.div_ceil(THREADS), count, 1];
                 self.stream.dispatch(Shader::Score, state, &arguments, grid, count * score_work);

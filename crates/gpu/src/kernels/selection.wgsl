@@ -21,7 +21,6 @@ struct Arguments {
     scores: u32,
     score_stride: u32,
 }
-var<immediate> arguments: Arguments;
 
 // Two f16 an element. A group's last position has its key, and each other its token's own.
 @group(1) @binding(0) var<storage, read_write> state: array<u32>;
