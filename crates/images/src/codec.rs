@@ -8,7 +8,7 @@ use image_webp::WebPDecoder;
 use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::bytestream::ZCursor;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
-use zune_jpeg::zune_core::options::DecoderOptions;
+use zune_jpeg::zune_core::options::{DecoderOptions, JpegScale};
 
 use crate::orientation::Orientation;
 use crate::{Error, Size};
@@ -17,6 +17,9 @@ use crate::{Error, Size};
 const METADATA_BYTES: usize = 4 << 20;
 /// A decoder's tables, and its buffers for a few of the widest rows.
 const DECODER_BYTES: usize = 8 << 20;
+/// A JPEG with more pixels is decoded at a quarter of its width and height. That leaves at least
+/// the four million that a model sees at most.
+const MOST_UNREDUCED_PIXELS: usize = 1 << 26;
 const END_OF_JPEG: [u8; 2] = [0xff, 0xd9];
 
 #[derive(Clone, Copy, Debug)]
@@ -27,14 +30,26 @@ pub enum Format {
 }
 
 impl Format {
-    pub fn of(file: &[u8]) -> Option<Self> {
+    pub fn of(file: &[u8]) -> Result<Self, Error> {
         match file {
-            [0x89, b'P', b'N', b'G', ..] => Some(Self::Png),
-            [0xff, 0xd8, 0xff, ..] => Some(Self::Jpeg),
-            [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Some(Self::WebP),
-            _ => None,
+            [0x89, b'P', b'N', b'G', ..] => Ok(Self::Png),
+            [0xff, 0xd8, 0xff, ..] => Ok(Self::Jpeg),
+            [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Ok(Self::WebP),
+            [_, _, _, _, b'f', b't', b'y', b'p', brands @ ..] => {
+                Err(heif_name(brands).map_or(Error::Format, Error::Unsupported))
+            }
+            _ => Err(Error::Format),
         }
     }
+}
+
+/// What phones save starts with a list of brands, of four bytes each. The first may be a generic one.
+fn heif_name(brands: &[u8]) -> Option<&'static str> {
+    brands.as_chunks().0.iter().take(8).find_map(|brand| match brand {
+        b"heic" | b"heix" | b"heim" | b"heis" | b"hevc" | b"hevx" => Some("HEIC"),
+        b"avif" | b"avis" => Some("AVIF"),
+        _ => None,
+    })
 }
 
 #[derive(Clone, Copy)]
@@ -51,7 +66,7 @@ pub struct Header {
 
 impl Header {
     pub fn read(file: &[u8]) -> Result<Self, Error> {
-        let format = Format::of(file).ok_or(Error::Format)?;
+        let format = Format::of(file)?;
         let header = |(width, height): (u32, u32), exif: Option<&[u8]>, channels, working_bytes| {
             let size = Size { width: width as usize, height: height as usize };
             Self {
@@ -69,17 +84,17 @@ impl Header {
                 Ok(header(info.size(), info.exif_metadata.as_deref(), channels, 0))
             }
             Format::Jpeg => {
-                let mut decoder = jpeg(file)?;
+                let mut decoder = jpeg(file, None)?;
                 // The decoder would fill the rest with grey, and its strict mode refuses more than this.
                 let scans = decoder.inner_reader().position().map_or(0, |at| at as usize);
                 if !file[scans.min(file.len())..].windows(2).any(|pair| pair == END_OF_JPEG) {
                     return Err(damaged("it has no end marker"));
                 }
                 let (width, height) = decoder.dimensions().unwrap_or_default();
-                // A 16-bit coefficient for each of up to four components, and a bit to mark it.
+                // A 16-bit coefficient for each component, and a bit to mark it.
                 let working_bytes = match decoder.buffers_all_coefficients() {
                     Some(false) => 0,
-                    _ => 9,
+                    _ => 2 * decoder.info().map_or(4, |info| usize::from(info.components)) + 1,
                 };
                 let exif = decoder.exif().map(Vec::as_slice);
                 Ok(header((width as u32, height as u32), exif, 3, working_bytes))
@@ -99,18 +114,33 @@ impl Header {
         })
     }
 
+    fn is_reduced(&self) -> bool {
+        matches!(self.format, Format::Jpeg) && self.size.pixels() > MOST_UNREDUCED_PIXELS
+    }
+
+    /// The size of the [`Raster`].
+    pub fn decoded_size(&self) -> Size {
+        let side = |pixels: usize| if self.is_reduced() { pixels.div_ceil(4) } else { pixels };
+        Size { width: side(self.size.width), height: side(self.size.height) }
+    }
+
     pub fn decoding_bytes(&self, file_bytes: usize) -> usize {
         // Decoders work in whole blocks, of up to 32 pixels each way.
-        let pixels = self.size.width.next_multiple_of(32) * self.size.height.next_multiple_of(32);
-        pixels * (self.channels + self.working_bytes) + 2 * file_bytes + DECODER_BYTES
+        let pixels =
+            |size: Size| size.width.next_multiple_of(32) * size.height.next_multiple_of(32);
+        // A reduced JPEG is first made as up to four planes, and then as a copy of the raster.
+        let staged = if self.is_reduced() { 7 } else { 0 };
+        let raster_bytes = pixels(self.decoded_size()) * (self.channels + staged);
+        raster_bytes + pixels(self.size) * self.working_bytes + 2 * file_bytes + DECODER_BYTES
     }
 
     pub fn decode(&self, file: &[u8]) -> Result<Raster, Error> {
         without_panics(|| {
-            let mut samples = vec![0; self.size.pixels() * self.channels];
+            let mut samples = vec![0; self.decoded_size().pixels() * self.channels];
+            let scale = self.is_reduced().then_some(JpegScale::Quarter);
             match self.format {
                 Format::Png => png(file)?.next_frame(&mut samples).map(drop).map_err(damaged),
-                Format::Jpeg => jpeg(file)?.decode_into(&mut samples).map_err(damaged),
+                Format::Jpeg => jpeg(file, scale)?.decode_into(&mut samples).map_err(damaged),
                 Format::WebP => webp(file)?.read_image(&mut samples).map_err(damaged),
             }?;
             Ok(Raster { samples, channels: self.channels })
@@ -145,9 +175,10 @@ fn png(file: &[u8]) -> Result<png::Reader<Cursor<&[u8]>>, Error> {
     decoder.read_info().map_err(damaged)
 }
 
-fn jpeg(file: &[u8]) -> Result<JpegDecoder<ZCursor<&[u8]>>, Error> {
+fn jpeg(file: &[u8], scale: Option<JpegScale>) -> Result<JpegDecoder<ZCursor<&[u8]>>, Error> {
     let options = DecoderOptions::default()
         .jpeg_set_out_colorspace(ColorSpace::RGB)
+        .jpeg_set_scale(scale)
         .set_max_width(u16::MAX.into())
         .set_max_height(u16::MAX.into());
     let mut decoder = JpegDecoder::new_with_options(ZCursor::new(file), options);

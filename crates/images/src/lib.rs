@@ -15,11 +15,11 @@ use std::sync::Arc;
 
 use crate::codec::{Format, Header};
 
-pub use error::{Error, MAXIMUM_PIXELS, MAXIMUM_RATIO};
+pub use error::{Error, MAXIMUM_DECODING_BYTES, MAXIMUM_PIXELS, MAXIMUM_RATIO};
 pub use size::Size;
 
-/// Above [`Image::decoding_bytes`] for the largest progressive JPEG, or still image of any kind.
-pub const MAXIMUM_DECODING_BYTES: usize = 16 * MAXIMUM_PIXELS;
+/// Resizing takes less than this, for as many pixels as a model sees.
+const RESIZING_BYTES: usize = 128 << 20;
 
 /// A PNG, JPEG or WebP file whose header is sound. It is cheap to clone.
 #[derive(Clone)]
@@ -44,13 +44,16 @@ impl Image {
         if short == 0 || long > short * MAXIMUM_RATIO {
             return Err(Error::TooNarrow(size));
         }
+        if header.decoding_bytes(file.as_ref().len()) > MAXIMUM_DECODING_BYTES - RESIZING_BYTES {
+            return Err(Error::TooCostly(size));
+        }
         let digest = blake3::hash(file.as_ref()).into();
         Ok(Self(Arc::new(Parts { file: Box::new(file), header, digest })))
     }
 
     /// Whether a file that starts with these bytes, twelve or more, is in one of the formats.
     pub fn is_format(start: &[u8]) -> bool {
-        Format::of(start).is_some()
+        Format::of(start).is_ok()
     }
 
     /// Its size when it is turned upright.
@@ -70,15 +73,17 @@ impl Image {
 
     /// The most memory that [`Self::pixels`] takes, with its result.
     pub fn decoding_bytes(&self, size: Size) -> usize {
-        self.0.header.decoding_bytes(self.file_bytes()) + resize::bytes(self.size(), size)
+        let header = self.0.header;
+        let decoded = header.orientation.upright(header.decoded_size());
+        header.decoding_bytes(self.file_bytes()) + resize::bytes(decoded, size)
     }
 
     /// Red, green and blue, row after row: upright, on white where it is transparent, and resized.
     /// Of an animation, it is the first frame.
     pub fn pixels(&self, size: Size) -> Result<Vec<u8>, Error> {
-        let Header { size: stored, orientation, .. } = self.0.header;
+        let (stored, orientation) = (self.0.header.decoded_size(), self.0.header.orientation);
         let raster = self.0.header.decode(self.file())?;
-        Ok(resize::bicubic(self.size(), size, |y, line| {
+        Ok(resize::bicubic(orientation.upright(stored), size, |y, line| {
             for (x, pixel) in line.as_chunks_mut().0.iter_mut().enumerate() {
                 *pixel = raster.on_white(orientation.stored_index(stored, x, y));
             }

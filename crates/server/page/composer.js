@@ -95,7 +95,8 @@ export class Composer {
           const image = await readPicture(file);
           this.#change(conversation, { images: [...draftOf(conversation).images, image] });
         } catch {
-          notify("images", `${file.name} is not an image that this browser can read.`);
+          const fix = /\.hei[cf]$/i.test(file.name) ? " It is HEIC: export it as JPEG." : "";
+          notify("images", `${file.name} is not an image that this browser can read.${fix}`);
         }
       }
       if (this.#reading === reading) this.#reading = null;

@@ -15,6 +15,13 @@ fn an_image_gets_the_answer_of_transformers() {
 }
 
 #[test]
+fn a_photograph_of_108_megapixels_is_read_inside_the_budget() {
+    let flags = "images/large/phone.jpg --image-tokens 64 --max-tokens 1 --backend cpu --memory 200MB --json";
+    let answer = json(&[&ASK[..], &Vec::from_iter(flags.split(' '))].concat(), "");
+    assert!(answer["stats"]["peak_memory_bytes"].as_u64().unwrap() <= 200_000_000, "{answer}");
+}
+
+#[test]
 fn an_image_that_cannot_be_read_is_refused_with_its_cause() {
     for (flags, words) in [
         ("absent.png", "cannot read \"absent.png\""),

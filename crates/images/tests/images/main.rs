@@ -65,11 +65,36 @@ fn decoding_stays_within_the_memory_that_it_announces() {
 #[test]
 fn an_image_beyond_the_limits_is_refused_from_its_header() {
     let open = |width, height| Image::new(blank_png(width, height, false)).map(drop);
-    assert_eq!((open(8192, 8192), open(1, 200)), (Ok(()), Ok(())));
-    assert_eq!(open(8193, 8192), Err(Error::TooLarge(Size { width: 8193, height: 8192 })));
+    assert_eq!((open(12_000, 9000), open(1, 200)), (Ok(()), Ok(())));
+    assert_eq!(open(16_384, 16_384), Err(Error::TooCostly(Size { width: 16_384, height: 16_384 })));
+    assert_eq!(open(16_385, 16_384), Err(Error::TooLarge(Size { width: 16_385, height: 16_384 })));
     assert_eq!(open(1, 201), Err(Error::TooNarrow(Size { width: 1, height: 201 })));
     assert_eq!(Image::new(b"GIF89a").map(drop), Err(Error::Format));
     assert_eq!(Image::new([]).map(drop), Err(Error::Format));
+}
+
+#[test]
+fn a_photograph_of_108_megapixels_is_read_upright_in_a_fraction_of_its_size() {
+    let image = Image::new(fs::read(fixture("large/phone.jpg")).unwrap()).unwrap();
+    assert_eq!(image.size(), Size { width: 9000, height: 12_000 });
+    let (size, mut pixels) = (Size { width: 48, height: 64 }, Vec::new());
+    let peak = allocation_counter::measure(|| pixels = image.pixels(size).unwrap()).bytes_max;
+    assert!((peak as usize..90 << 20).contains(&image.decoding_bytes(size)), "{peak}");
+    let rows = Vec::from_iter(pixels.chunks(3 * size.width));
+    assert!(rows[..30].concat().iter().all(|&value| value > 252));
+    assert!(rows[34..].concat().iter().all(|&value| value < 3));
+}
+
+#[test]
+fn the_formats_of_phones_are_named() {
+    for (start, error) in [
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", Error::Unsupported("HEIC")),
+        (b"\0\0\0\x18ftypmif1\0\0\0\0mif1heix", Error::Unsupported("HEIC")),
+        (b"\0\0\0\x18ftypavif\0\0\0\0mif1miaf", Error::Unsupported("AVIF")),
+        (b"\0\0\0\x18ftypisom\0\0\0\0isommp41", Error::Format),
+    ] {
+        assert_eq!(Image::new(start).map(drop), Err(error));
+    }
 }
 
 #[test]
