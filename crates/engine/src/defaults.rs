@@ -23,13 +23,16 @@ pub fn recommended(catalog: &Catalog) -> Result<Recommended> {
         apply_ollamas(path, &mut sampling)?;
     }
     sampling.check().map_err(|cause| {
-        Error::new(ErrorKind::Model, format!("the model's sampling defaults are damaged: {cause}"))
+        Error::new(
+            ErrorKind::Model,
+            format!("the model's sampling defaults are not valid: {cause}"),
+        )
     })?;
     Ok((sampling, suppressed))
 }
 
 fn wrong_type(path: &Path, key: &str) -> Error {
-    spillway_formats::Error::damaged(path, format!("`{key}` has the wrong type")).into()
+    spillway_formats::Error::unexpected(path, format!("`{key}` has the wrong type")).into()
 }
 
 fn of_gguf(metadata: &Metadata) -> Result<Recommended> {
@@ -60,7 +63,7 @@ fn of_folder(path: &Path) -> Result<Recommended> {
     let keys = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"];
     if let Some(key) = keys.iter().find(|&key| !config[key].is_number() && !config[key].is_null()) {
         let cause = format!("`{key}` is not a number");
-        return Err(spillway_formats::Error::damaged(path, cause).into());
+        return Err(spillway_formats::Error::unexpected(path, cause).into());
     }
     let mut sampling = stated(keys.map(|key| config[key].as_f64()));
     let samples =

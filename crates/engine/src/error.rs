@@ -72,6 +72,12 @@ impl Error {
         Self { kind, ..self }
     }
 
+    /// The line without its last sentence, the fix, for a caller that knows a better one.
+    pub fn cause(&self) -> String {
+        let line = self.to_string();
+        line.rsplit_once(". ").map_or(line.trim_end_matches('.'), |(cause, _)| cause).into()
+    }
+
     /// The ways round it that involve a setting, with their alternatives. The best comes first.
     pub fn fixes(&self) -> &[Fix] {
         &self.fixes

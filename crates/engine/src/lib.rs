@@ -37,6 +37,7 @@ mod defaults;
 mod device;
 #[doc(hidden)]
 pub mod doctor;
+mod draft_head;
 mod drafts;
 mod error;
 mod estimate;

@@ -12,7 +12,7 @@ use spillway_tokenizer::Tokenizer;
 use crate::vision::{Load, Vision, VisionOptions};
 use crate::{
     ChatOptions, Drafts, Error, ErrorKind, Fix, Message, Prompt, Result, Sampling, Setting,
-    TokenId, defaults,
+    TokenId, defaults, draft_head,
 };
 
 /// What is longer cannot fit and is not worth encoding.
@@ -32,6 +32,7 @@ struct Parts {
     tokenizer: Result<Tokenizer>,
     template: Result<Template>,
     vision: Result<Vision>,
+    unused_draft_head: Option<Error>,
     sampling: Sampling,
     suppressed: Vec<TokenId>,
     grammars: Arc<Grammars>,
@@ -47,7 +48,8 @@ impl Model {
 
     /// The same, with a say in how it reads images.
     pub fn open_with(path: impl AsRef<Path>, vision: &VisionOptions) -> Result<Self> {
-        let catalog = Catalog::open(path.as_ref())?;
+        let mut catalog = Catalog::open(path.as_ref())?;
+        let unused_draft_head = draft_head::take_up(&mut catalog)?;
         let tokenizer = Tokenizer::new(&catalog).map_err(Error::from);
         let template = tokenizer.as_ref().map_err(Error::clone).and_then(|tokenizer| {
             Template::new(&catalog, tokenizer)
@@ -69,6 +71,7 @@ impl Model {
             tokenizer,
             template,
             vision,
+            unused_draft_head,
             sampling,
             suppressed,
             grammars: Arc::default(),
@@ -206,6 +209,11 @@ impl Model {
     /// Whether the files have a draft head.
     pub fn has_drafts(&self) -> bool {
         self.network().has_drafts()
+    }
+
+    /// Why a draft head that lies near the model is passed over, if no other was taken up.
+    pub fn unused_draft_head(&self) -> Option<&Error> {
+        self.0.unused_draft_head.as_ref()
     }
 
     pub(crate) fn with_drafts(&self, drafts: Drafts) -> Result<Self> {

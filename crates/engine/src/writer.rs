@@ -79,8 +79,7 @@ impl Writer {
             return Ok(Some(self.stop(on_event)));
         };
         if token as usize >= logits.len() {
-            let message =
-                "the model's tokenizer has more tokens than its weights. Download the model again.";
+            let message = "the model's tokenizer has more tokens than its weights. Use another conversion of the model.";
             return Err(Error::new(ErrorKind::Model, message));
         }
         self.tokens.push(token);

@@ -9,7 +9,7 @@ use crate::input::read_extent;
 use crate::tensor::{Element, Tensor, Tensors};
 use crate::{
     Encoding, Error, Extent, Float, Folder, Matrix, Metadata, OllamaFiles, Result, Stamp,
-    dequantize, folder, gguf,
+    dequantize, draft_heads, folder, gguf,
 };
 
 /// Only a few constants and norms are read here.
@@ -54,6 +54,29 @@ impl Catalog {
             (tensors, Source::Gguf(metadata))
         };
         Ok(Self { tensors, source, ollama })
+    }
+
+    /// The files near a GGUF that are named as draft heads.
+    pub fn draft_heads(&self) -> Vec<PathBuf> {
+        match &self.source {
+            Source::Gguf(metadata) => draft_heads::near(metadata.path()),
+            Source::Folder(_) => Vec::new(),
+        }
+    }
+
+    /// Adds the tensors of one of those, and takes them out again unless `check` accepts the whole.
+    pub fn add_draft_head<E: From<Error>>(
+        &mut self,
+        path: &Path,
+        check: impl FnOnce(&Self) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let Source::Gguf(metadata) = &self.source else { return check(self) };
+        let files = self.tensors.files.len();
+        let added = draft_heads::add(path, metadata, &mut self.tensors);
+        added
+            .map_err(E::from)
+            .and_then(|()| check(self))
+            .inspect_err(|_| self.tensors.truncate(files))
     }
 
     /// The folder, or the first GGUF file.
@@ -130,7 +153,8 @@ impl Catalog {
             Element::Integer(scalar) => scalar.integers(&self.read(tensor.extent)?),
             _ => None,
         };
-        integers.ok_or_else(|| Error::damaged(file, format!("tensor `{name}` must hold integers")))
+        integers
+            .ok_or_else(|| Error::unexpected(file, format!("tensor `{name}` must hold integers")))
     }
 
     /// Reads the tensor `name`, which must be a vector.
@@ -210,7 +234,7 @@ impl Catalog {
     }
 
     fn tensor(&self, name: &str) -> Result<&Tensor> {
-        let missing = || Error::damaged(self.path(), format_args!("has no tensor `{name}`"));
+        let missing = || Error::unexpected(self.path(), format_args!("has no tensor `{name}`"));
         self.tensors.by_name.get(name).ok_or_else(missing)
     }
 
@@ -222,14 +246,14 @@ impl Catalog {
         let found = &tensor.shape;
         let cause =
             format!("tensor `{name}` has shape {found:?}, but the model needs {expected:?}");
-        Error::damaged(self.file_of(tensor), cause)
+        Error::unexpected(self.file_of(tensor), cause)
     }
 
     fn unsupported(&self, name: &str, tensor: &Tensor, kind: impl Display) -> Error {
         let fix = match self.source {
             Source::Gguf(_) => {
                 let encodings = listed(Encoding::in_gguf());
-                format!("Use a file made only of {encodings}; for example, a Q4_K_M")
+                format!("Use a quantization made only of {encodings}")
             }
             Source::Folder(_) => {
                 let floats = listed(Float::ALL.map(Encoding::Float));

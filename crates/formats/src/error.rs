@@ -34,8 +34,14 @@ impl Error {
         Self { kind, path: path.to_owned(), message: format!("{cause}. {fix}.") }
     }
 
+    /// For a file whose bytes break its format, as those of a failed download do.
     pub fn damaged(path: &Path, cause: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Damaged, path, cause, "Download or convert the model again")
+    }
+
+    /// For a file that is whole, so that another download would give the same.
+    pub fn unexpected(path: &Path, cause: impl fmt::Display) -> Self {
+        Self::unsupported(path, cause, "Use another conversion of the model")
     }
 
     pub fn unsupported(path: &Path, cause: impl fmt::Display, fix: &str) -> Self {

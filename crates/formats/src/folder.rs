@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::shards::{self, ShardName};
 use crate::tensor::Tensors;
-use crate::{Error, ErrorKind, Result, Source, gguf, index, read_text, safetensors};
+use crate::{Error, ErrorKind, Result, Source, gguf, index, is_draft_head, read_text, safetensors};
 
 const CONFIG: &str = "config.json";
 const INDEX: &str = "model.safetensors.index.json";
@@ -100,7 +100,7 @@ fn safetensors_names(path: &Path, names: &BTreeSet<String>) -> Result<Option<Vec
 /// A file of the folder's one GGUF set. Vision projectors and draft heads beside it do not count.
 fn only_gguf(path: &Path, names: &BTreeSet<String>) -> Result<PathBuf> {
     let set_of = |name: &str| ShardName::parse(name).map_or(name.into(), |shard| shard.sibling(1));
-    let is_companion = |name: &str| name.contains("mmproj") || name.starts_with(gguf::DRAFT_PREFIX);
+    let is_companion = |name: &str| name.contains("mmproj") || is_draft_head(name);
     let mut files = names.iter().filter(|name| name.ends_with(".gguf") && !is_companion(name));
     let Some(first) = files.next() else { return Err(no_weights(path, names)) };
     match files.find(|name| set_of(name) != set_of(first)) {

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{BufReader, Read};
+use std::ops::Range;
 use std::path::Path;
 
 use crate::encoding::OTHER_GGUF_TYPES;
@@ -16,7 +17,7 @@ use crate::tensor::{
     Element, MAXIMUM_DIMENSIONS, MAXIMUM_HEADER_BYTES, MAXIMUM_NAME_BYTES, MAXIMUM_TENSORS, Tensor,
     Tensors,
 };
-use crate::{Encoding, Error, Extent, Metadata, Result, Stamp, Strings};
+use crate::{Encoding, Error, Extent, Metadata, Reach, Result, Stamp, Strings};
 
 /// Real files have under a hundred keys.
 const MAXIMUM_KEYS: usize = 10_000;
@@ -27,39 +28,10 @@ const MAXIMUM_STRING_BYTES: usize = 1 << 26;
 const DEFAULT_ALIGNMENT: u64 = 32;
 const STRING_TYPE: u32 = 8;
 const ARRAY_TYPE: u32 = 9;
+const VOCABULARY_KEYS: [&str; 2] = ["tokenizer.ggml.tokens", "tokenizer.ggml.merges"];
 
-/// How llama.cpp's converter starts the name of a file that holds only a draft head.
-pub(crate) const DRAFT_PREFIX: &str = "mtp-";
-
-/// Opens a file or the split set that it belongs to, with any draft head that lies beside it.
+/// Opens a file, or the split set that it belongs to.
 pub(crate) fn open(path: &Path) -> Result<(Tensors, Metadata)> {
-    let (mut tensors, metadata) = open_set(path)?;
-    if let Some(head) = draft_head_beside(path, &metadata) {
-        head.add_to(&mut tensors)?;
-    }
-    Ok((tensors, metadata))
-}
-
-/// The first such file that has one more layer of the same model, with only that layer's tensors.
-fn draft_head_beside(path: &Path, model: &Metadata) -> Option<Header> {
-    let architecture = model.string("general.architecture")?;
-    let counts = |metadata: &Metadata| {
-        ["embedding_length", "expert_count", "block_count", "nextn_predict_layers"]
-            .map(|key| metadata.integer(&format!("{architecture}.{key}")).unwrap_or(0))
-    };
-    let [width, experts, layers, 0] = counts(model) else { return None };
-    let folder =
-        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let names = crate::folder::list(folder).ok()?.into_iter();
-    let mut head = names
-        .filter(|name| name.starts_with(DRAFT_PREFIX) && name.ends_with(".gguf"))
-        .filter_map(|name| Header::read(&folder.join(name)).ok())
-        .find(|head| counts(&head.metadata) == [width, experts, layers.saturating_add(1), 1])?;
-    head.tensors.retain(|(name, _)| name.starts_with(&format!("blk.{layers}.")));
-    Some(head)
-}
-
-fn open_set(path: &Path) -> Result<(Tensors, Metadata)> {
     let mut tensors = Tensors::default();
     let given = Header::read(path)?;
     let count = given.metadata.integer("split.count").unwrap_or(1);
@@ -100,23 +72,26 @@ fn open_set(path: &Path) -> Result<(Tensors, Metadata)> {
     }
 }
 
-struct Header {
-    metadata: Metadata,
-    tensors: Vec<(Box<str>, Tensor)>,
+pub(crate) fn reach(path: &Path) -> Result<Reach> {
+    let mut reader = Reader::open(path)?;
+    let _ = Header::parse(&mut reader);
+    Ok(Reach { bytes: reader.position, vocabulary: reader.vocabulary })
+}
+
+pub(crate) struct Header {
+    pub metadata: Metadata,
+    pub tensors: Vec<(Box<str>, Tensor)>,
     data_start: u64,
     stamp: Stamp,
 }
 
 impl Header {
-    fn read(path: &Path) -> Result<Self> {
-        let (input, start) = Input::open_weights(path)?;
-        if !start.starts_with(b"GGUF") {
-            let fix = "Give a .gguf file, or a folder with config.json and safetensors files";
-            return Err(Error::new(crate::ErrorKind::Damaged, path, "is not a GGUF file", fix));
-        }
-        let stamp = input.stamp;
-        let input = BufReader::with_capacity(1 << 18, input);
-        let mut reader = Reader { path, input, position: 0, file_bytes: stamp.bytes };
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(&mut Reader::open(path)?)
+    }
+
+    fn parse(reader: &mut Reader) -> Result<Self> {
+        let (path, stamp) = (reader.path, reader.input.get_ref().stamp);
         let _magic = reader.u32()?;
         let version = reader.u32()?;
         if !(2..=3).contains(&version) {
@@ -132,11 +107,15 @@ impl Header {
 
         let mut metadata = Metadata { path: path.to_owned(), values: BTreeMap::new() };
         for _ in 0..key_count {
-            let key = reader.name()?;
+            let (start, key) = (reader.position, reader.name()?);
             if metadata.contains(&key) {
                 return Err(reader.damaged(format_args!("key `{key}` appears twice")));
             }
             let value = reader.value(&key)?;
+            if VOCABULARY_KEYS.contains(&&*key) {
+                let first = reader.vocabulary.as_ref().map_or(start, |earlier| earlier.start);
+                reader.vocabulary = Some(first..reader.position);
+            }
             metadata.values.insert(key, value);
         }
         let alignment = match metadata.integer("general.alignment") {
@@ -149,7 +128,7 @@ impl Header {
         Ok(Self { metadata, tensors, data_start, stamp })
     }
 
-    fn add_to(self, tensors: &mut Tensors) -> Result<Metadata> {
+    pub fn add_to(self, tensors: &mut Tensors) -> Result<Metadata> {
         tensors.add_file(&self.metadata.path, self.stamp, self.data_start, self.tensors)?;
         Ok(self.metadata)
     }
@@ -160,9 +139,20 @@ struct Reader<'a> {
     input: BufReader<Input>,
     position: u64,
     file_bytes: u64,
+    vocabulary: Option<Range<u64>>,
 }
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
+    fn open(path: &'a Path) -> Result<Self> {
+        let (input, start) = Input::open_weights(path)?;
+        if !start.starts_with(b"GGUF") {
+            let fix = "Give a .gguf file, or a folder with config.json and safetensors files";
+            return Err(Error::new(crate::ErrorKind::Damaged, path, "is not a GGUF file", fix));
+        }
+        let (file_bytes, input) = (input.stamp.bytes, BufReader::with_capacity(1 << 18, input));
+        Ok(Self { path, input, position: 0, file_bytes, vocabulary: None })
+    }
+
     fn damaged(&self, cause: impl Display) -> Error {
         Error::damaged(self.path, cause)
     }
@@ -242,7 +232,9 @@ impl Reader<'_> {
                 Ok(Value::Strings(strings))
             }
             // llama.cpp refuses these too, so no model has them.
-            ARRAY_TYPE => Err(self.damaged(format_args!("key `{key}` holds nested arrays"))),
+            ARRAY_TYPE => {
+                Err(Error::unexpected(self.path, format!("key `{key}` holds nested arrays")))
+            }
             code => {
                 let scalar = self.scalar(key, code)?;
                 let count =

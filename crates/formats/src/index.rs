@@ -19,7 +19,7 @@ pub(crate) fn shard_names(path: &Path) -> Result<Vec<String>> {
         .map_err(|error| Error::damaged(path, format_args!("is not a valid index: {error}")))?;
     let names = index.weight_map.0;
     if names.is_empty() {
-        return Err(Error::damaged(path, "names no shards"));
+        return Err(Error::unexpected(path, "names no shards"));
     }
     // Only the name is judged: a shard may be a link to elsewhere, as in the Hugging Face cache.
     let stays_inside = |name: &str| {
@@ -28,7 +28,7 @@ pub(crate) fn shard_names(path: &Path) -> Result<Vec<String>> {
     };
     match names.iter().find(|name| !stays_inside(name)) {
         Some(name) => {
-            Err(Error::damaged(path, format_args!("names a shard outside its folder, `{name}`")))
+            Err(Error::unexpected(path, format_args!("names a shard outside its folder, `{name}`")))
         }
         None => Ok(names.into_iter().collect()),
     }

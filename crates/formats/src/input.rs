@@ -12,7 +12,7 @@ pub fn read_text(path: &Path, limit_bytes: usize) -> Result<String> {
     let length = input.stamp.bytes;
     if length > limit_bytes as u64 {
         let cause = format!("has {length} bytes, over the limit of {limit_bytes}");
-        return Err(Error::damaged(path, cause));
+        return Err(Error::unexpected(path, cause));
     }
     let mut bytes = Vec::with_capacity(length as usize);
     (&mut input).take(length).read_to_end(&mut bytes).map_err(|error| Error::io(path, &error))?;

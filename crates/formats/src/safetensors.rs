@@ -13,9 +13,16 @@ use crate::tensor::{
     Element, MAXIMUM_DIMENSIONS, MAXIMUM_HEADER_BYTES, MAXIMUM_NAME_BYTES, MAXIMUM_TENSORS, Tensor,
     Tensors,
 };
-use crate::{Encoding, Error, Extent, Result};
+use crate::{Encoding, Error, Extent, Reach, Result};
 
 const LENGTH_BYTES: u64 = 8;
+
+pub(crate) fn reach(path: &Path) -> Result<Reach> {
+    let (_, start) = Input::open_weights(path)?;
+    let length = start.first_chunk().map(|bytes| u64::from_le_bytes(*bytes));
+    let length = length.filter(|&length| length <= MAXIMUM_HEADER_BYTES).unwrap_or(0);
+    Ok(Reach { bytes: LENGTH_BYTES + length, vocabulary: None })
+}
 
 /// Adds a file to `tensors`, and says whether MLX wrote it.
 pub(crate) fn add_file(path: &Path, tensors: &mut Tensors) -> Result<bool> {

@@ -84,7 +84,8 @@ impl Tensors {
         let file_bytes = stamp.bytes;
         let damaged = |cause: String| Err(Error::damaged(path, cause));
         if self.by_name.len() + tensors.len() > MAXIMUM_TENSORS {
-            return damaged(format!("takes the model over the limit of {MAXIMUM_TENSORS} tensors"));
+            let cause = format!("takes the model over the limit of {MAXIMUM_TENSORS} tensors");
+            return Err(Error::unexpected(path, cause));
         }
         tensors.sort_unstable_by_key(|(_, tensor)| (tensor.extent.offset, tensor.extent.bytes));
         let mut previous_end = 0;
@@ -114,6 +115,13 @@ impl Tensors {
         Ok(())
     }
 
+    /// Keeps only the first so many files.
+    pub fn truncate(&mut self, files: usize) {
+        self.by_name.retain(|_, tensor| (tensor.extent.file.0 as usize) < files);
+        self.files.truncate(files);
+        self.stamps.truncate(files);
+    }
+
     /// Makes one tensor `NAME` of each `NAME_blocks` and `NAME_scales`, which is how transformers
     /// stores MXFP4. Their shapes are `[.., blocks, 16]` and `[.., blocks]`.
     pub fn join_mxfp4(&mut self) -> Result<()> {
@@ -140,7 +148,7 @@ impl Tensors {
                 }
                 None => format!("tensor `{stem}_blocks` has no `{stem}_scales` that fits it"),
             };
-            return Err(Error::damaged(&self.files[quants.extent.file.0 as usize], cause));
+            return Err(Error::unexpected(&self.files[quants.extent.file.0 as usize], cause));
         }
         Ok(())
     }

@@ -37,6 +37,7 @@ impl Model {
     pub fn for_images(catalog: &Catalog, image_tokens: usize) -> Result<Self, Error> {
         let asked = Asked::default();
         let settings = Settings::new(catalog.source())?.noting(&asked);
+        unread::refuse_companions(catalog, &settings)?;
         let family = families::find(&settings)?;
         unread::refuse_transforms(catalog.source(), &settings)?;
         let mut loader = Loader::new(catalog, settings)?;

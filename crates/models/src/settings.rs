@@ -61,7 +61,7 @@ impl<'a> Settings<'a> {
         let settings = Self { source, architecture: architecture.unwrap_or_default(), asked: None };
         match architecture {
             Some(_) => Ok(settings),
-            None => Err(Error::damaged(&settings.path(), format!("has no `{key}`"))),
+            None => Err(Error::unexpected(&settings.path(), format!("has no `{key}`"))),
         }
     }
 
@@ -149,7 +149,7 @@ impl<'a> Settings<'a> {
     pub fn require(&self, name: Name) -> Result<()> {
         let is_of_format = !(if self.gguf().is_some() { name.1 } else { name.0 }).is_empty();
         if is_of_format && !self.is_set(name) {
-            return Err(Error::damaged(&self.path(), format!("has no `{}`", self.key(name))));
+            return Err(Error::unexpected(&self.path(), format!("has no `{}`", self.key(name))));
         }
         Ok(())
     }
@@ -239,9 +239,7 @@ impl<'a> Settings<'a> {
     }
 
     pub fn beyond_limits(&self, cause: impl Display) -> Error {
-        let fix =
-            "If the file was edited or damaged, download it again; otherwise use another model";
-        Error::unsupported(&self.path(), cause, fix)
+        Error::unexpected(&self.path(), cause)
     }
 
     fn quote(&self, name: Name) -> String {

@@ -1,7 +1,7 @@
 //! Settings that no family reads. Those that could change the arithmetic are refused.
 
 use serde_json::Value;
-use spillway_formats::{Error, Metadata, Result, Source};
+use spillway_formats::{Catalog, Error, Metadata, Result, Source};
 
 use crate::settings::Setting::{Flag, Null, Number, Text};
 use crate::settings::{Asked, Name, Settings};
@@ -39,6 +39,21 @@ const DESCRIPTIVE: [&str; 26] = [
 
 /// What llama.cpp applies to a model of any architecture: rotated weights, and LoRA adapters.
 const TRANSFORMS: [&str; 2] = ["prism.", "adapter."];
+
+/// Refuses the GGUF files that are published beside a model, and are none themselves.
+pub fn refuse_companions(catalog: &Catalog, settings: &Settings) -> Result<()> {
+    let has = |part: &str| catalog.names().any(|name| name.contains(part));
+    let cause = match settings.architecture {
+        "clip" => "is a vision projector, not a model",
+        _ if has(".nextn.") && !has("blk.0.") => "is a draft head, not a model",
+        _ => return Ok(()),
+    };
+    Err(Error::unsupported(
+        catalog.path(),
+        cause,
+        "Give the model's own file, and keep this one beside it",
+    ))
+}
 
 /// Refuses weights that are meant to be used through a transform.
 pub fn refuse_transforms(source: &Source, settings: &Settings) -> Result<()> {

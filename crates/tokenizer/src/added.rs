@@ -57,13 +57,13 @@ impl AddedTokens {
             return Err(Error::Unsupported("it has added tokens marked `single_word`".into()));
         }
         if tokens.iter().map(|token| token.content.len()).sum::<usize>() > MAX_TOTAL_BYTES {
-            return Err(Error::Damaged(format!("its added tokens exceed {MAX_TOTAL_BYTES} bytes")));
+            return Err(Error::Invalid(format!("its added tokens exceed {MAX_TOTAL_BYTES} bytes")));
         }
         let finder = AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostLongest)
             .kind(Some(AhoCorasickKind::ContiguousNFA))
             .build(tokens.iter().map(|token| &token.content))
-            .map_err(|error| Error::Damaged(format!("its added tokens: {error}")))?;
+            .map_err(|error| Error::Invalid(format!("its added tokens: {error}")))?;
         Ok(Self { tokens, finder })
     }
 

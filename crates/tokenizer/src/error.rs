@@ -13,7 +13,10 @@ pub enum Error {
          Gemma-style BPE tokenizer."
     )]
     Unsupported(String),
-    /// The tokenizer contradicts itself or its format.
+    /// The tokenizer is whole, but contradicts itself or is beyond a limit.
+    #[error("the model's tokenizer is not valid: {0}. Use another conversion of the model.")]
+    Invalid(String),
+    /// One of its files is not JSON, or is cut short.
     #[error("the model's tokenizer is damaged: {0}. Download the model again.")]
     Damaged(String),
     /// One of the files could not be read.

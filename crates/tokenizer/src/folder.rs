@@ -128,11 +128,12 @@ fn read_config<T: DeserializeOwned + Default>(folder: &Path, name: &str) -> Resu
     if path.symlink_metadata().is_err() {
         return Ok(T::default());
     }
-    serde_json::from_str(&read_text(&path, MAX_CONFIG_BYTES)?).map_err(|error| damaged(name, error))
+    serde_json::from_str(&read_text(&path, MAX_CONFIG_BYTES)?).map_err(|error| of_json(name, error))
 }
 
-fn damaged(name: &str, error: serde_json::Error) -> Error {
-    Error::Damaged(format!("{name}: {}", excerpt(&error.to_string())))
+fn of_json(name: &str, error: serde_json::Error) -> Error {
+    let cause = format!("{name}: {}", excerpt(&error.to_string()));
+    if error.is_data() { Error::Invalid(cause) } else { Error::Damaged(cause) }
 }
 
 /// `listed` are the configuration's added tokens, of which transformers adds those that the file
@@ -141,11 +142,8 @@ fn parse(
     text: &str,
     listed: BTreeMap<TokenId, AddedToken>,
 ) -> Result<(Tokenizer, [Vec<TokenId>; 2]), Error> {
-    if text.starts_with("version https://git-lfs") {
-        return Err(Error::Damaged("tokenizer.json is only a Git LFS pointer".into()));
-    }
     let file: File =
-        serde_json::from_str(text).map_err(|error| damaged("tokenizer.json", error))?;
+        serde_json::from_str(text).map_err(|error| of_json("tokenizer.json", error))?;
     let model = file.model;
     let kind = model.kind.as_deref().unwrap_or("BPE");
     let (Some(merge_section), "BPE") = (model.merges, kind) else {
@@ -163,17 +161,17 @@ fn parse(
     let mut vocabulary = Vocabulary::new(pipeline.alphabet(model.byte_fallback)?);
     stream("vocab", model.vocab, Entries(&mut vocabulary))?;
     if vocabulary.len() == 0 {
-        return Err(Error::Damaged("its vocabulary is empty".into()));
+        return Err(Error::Invalid("its vocabulary is empty".into()));
     }
     if (model.unk_token.is_some() || model.byte_fallback) && !vocabulary.covers_all_text() {
         return Err(Error::Unsupported("some bytes have no token".into()));
     }
     let added = file.added_tokens.map_or("[]", RawValue::get);
     if added.len() > MAX_ADDED_TOKENS_BYTES {
-        return Err(Error::Damaged(format!("added_tokens exceeds {MAX_ADDED_TOKENS_BYTES} bytes")));
+        return Err(Error::Invalid(format!("added_tokens exceeds {MAX_ADDED_TOKENS_BYTES} bytes")));
     }
     let mut added: Vec<AddedToken> =
-        serde_json::from_str(added).map_err(|error| damaged("added_tokens", error))?;
+        serde_json::from_str(added).map_err(|error| of_json("added_tokens", error))?;
     let ids: HashSet<_> = added.iter().map(|token| token.id).collect();
     let is_new = |(id, token): &(TokenId, AddedToken)| {
         let bytes = vocabulary.bytes(*id);
@@ -193,13 +191,13 @@ fn stream<'a, V: Visitor<'a>>(
     section: &'a RawValue,
     visitor: V,
 ) -> Result<V::Value, Error> {
-    section.deserialize_any(visitor).map_err(|error| damaged(name, error))
+    section.deserialize_any(visitor).map_err(|error| of_json(name, error))
 }
 
 /// Carries our error through serde's, without the advice that `stream` adds again.
 fn cause<E: de::Error>(error: Error) -> E {
     match error {
-        Error::Damaged(cause) => E::custom(cause),
+        Error::Invalid(cause) => E::custom(cause),
         other => E::custom(other),
     }
 }

@@ -70,12 +70,12 @@ pub(crate) fn load(metadata: &Metadata) -> Result<Tokenizer, Error> {
     };
     refuse_rewriting(metadata)?;
     rules.nfc = typed(metadata, "normalizer.nfc", Metadata::boolean)? == Some(true);
-    let absent = |key: &str| Error::Damaged(format!("tokenizer.ggml.{key} is missing"));
+    let absent = |key: &str| Error::Invalid(format!("tokenizer.ggml.{key} is missing"));
     let spellings = metadata.strings("tokenizer.ggml.tokens").filter(|all| !all.is_empty());
     let spellings = spellings.ok_or_else(|| absent("tokens"))?;
     let types = typed(metadata, "token_type", Metadata::integers)?;
     if types.as_ref().is_some_and(|types| types.len() != spellings.len()) {
-        return Err(Error::Damaged("its tokens and their types differ in number".into()));
+        return Err(Error::Invalid("its tokens and their types differ in number".into()));
     }
 
     let mut vocabulary = Vocabulary::new(alphabet);
@@ -151,7 +151,7 @@ fn typed<'a, T>(
 ) -> Result<Option<T>, Error> {
     let key = format!("tokenizer.ggml.{name}");
     match get(metadata, &key) {
-        None if metadata.contains(&key) => Err(Error::Damaged(format!("{key} has the wrong type"))),
+        None if metadata.contains(&key) => Err(Error::Invalid(format!("{key} has the wrong type"))),
         value => Ok(value),
     }
 }

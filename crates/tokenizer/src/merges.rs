@@ -30,14 +30,14 @@ impl MergeList {
     pub fn push_line(&mut self, vocabulary: &Vocabulary, line: &str) -> Result<(), Error> {
         // The left half may itself be a space.
         let Some((space, _)) = line.char_indices().skip(1).find(|&(_, c)| c == ' ') else {
-            return Err(Error::Damaged(format!("the merge `{}` is not a pair", excerpt(line))));
+            return Err(Error::Invalid(format!("the merge `{}` is not a pair", excerpt(line))));
         };
         self.push(vocabulary, &line[..space], &line[space + 1..])
     }
 
     pub fn push(&mut self, vocabulary: &Vocabulary, left: &str, right: &str) -> Result<(), Error> {
         if self.merges.len() == MAX_MERGES {
-            return Err(Error::Damaged(format!("it has more than {MAX_MERGES} merges")));
+            return Err(Error::Invalid(format!("it has more than {MAX_MERGES} merges")));
         }
         let (alphabet, joined) = (vocabulary.alphabet, &mut self.joined);
         joined.clear();
@@ -49,7 +49,7 @@ impl MergeList {
         }
         let ids = [&joined[..middle], &joined[middle..], joined].map(|part| vocabulary.find(part));
         let [Some(left), Some(right), Some(merged)] = ids else {
-            return Err(Error::Damaged(format!(
+            return Err(Error::Invalid(format!(
                 "the merge of `{}` and `{}` needs a token that is not in the vocabulary",
                 excerpt(left),
                 excerpt(right)

@@ -92,7 +92,7 @@ impl Tokenizer {
         if let Some(id) =
             roles.prefix.iter().chain(&roles.suffix).find(|&&id| id as usize >= self.len())
         {
-            return Err(Error::Damaged(format!(
+            return Err(Error::Invalid(format!(
                 "its first or last token {id} is not in the vocabulary"
             )));
         }

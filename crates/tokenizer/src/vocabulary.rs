@@ -47,7 +47,7 @@ impl Vocabulary {
     pub fn insert(&mut self, id: TokenId, spelling: &str) -> Result<(), Error> {
         self.make_room(id, spelling)?;
         if !self.bytes(id).is_empty() {
-            return Err(Error::Damaged(format!("two tokens have the id {id}")));
+            return Err(Error::Invalid(format!("two tokens have the id {id}")));
         }
         let start = self.text.len();
         let mut mergeable = false;
@@ -88,10 +88,10 @@ impl Vocabulary {
     fn make_room(&mut self, id: TokenId, spelling: &str) -> Result<(), Error> {
         let id = id as usize;
         if id >= MAX_TOKENS {
-            return Err(Error::Damaged(format!("id {id} is past the limit of {MAX_TOKENS}")));
+            return Err(Error::Invalid(format!("id {id} is past the limit of {MAX_TOKENS}")));
         }
         if spelling.len() > MAX_SPELLING_BYTES {
-            return Err(Error::Damaged(format!(
+            return Err(Error::Invalid(format!(
                 "the token `{}` is longer than {MAX_SPELLING_BYTES} bytes",
                 excerpt(spelling)
             )));

@@ -38,6 +38,21 @@ fn a_damaged_or_unsupported_model_is_named_for_what_it_is() {
 }
 
 #[test]
+fn only_a_damaged_file_is_to_be_downloaded_again() {
+    for (path, cause) in [
+        ("models/qwen35/head/mtp-f16.gguf", "is a draft head"),
+        ("images/qwen35/mmproj.gguf", "is a vision projector"),
+    ] {
+        assert_fails(&["run", path, "Hi"], b"", &[cause, "Give the model's own file"]);
+    }
+    let rename = |bytes: &mut Vec<u8>| {
+        let start = bytes.windows(8).position(|name| name == b"ssm_norm").unwrap();
+        bytes[start] = b'x';
+    };
+    assert_refused(rename, &["has no tensor", "Use another conversion"]);
+}
+
+#[test]
 fn a_sampling_default_that_is_no_number_is_not_passed_over() {
     let folder = tempfile::tempdir().unwrap();
     for entry in fs::read_dir(fixtures().join("models/granite/hf")).unwrap().map(Result::unwrap) {

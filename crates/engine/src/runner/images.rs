@@ -92,7 +92,7 @@ fn rows_of(
     }
     files.check()?;
     if !floats.iter().all(|value| value.is_finite()) {
-        let message = "the vision tower gave values that are not finite, so its weights are damaged. Download it again.";
+        let message = "the vision tower gave values that are not finite, so its weights are damaged or the back end is at fault. Download it again if its checksum is not the publisher's, or else use another back end.";
         return Err(Error::new(ErrorKind::Model, message));
     }
     // The decoder scales its input, which an image's rows are not to be.

@@ -247,7 +247,7 @@ impl Runner {
             // Every read of the pass has ended, and nothing of it has been handed out or kept.
             self.memory.files().check()?;
             if !are_finite(logits) {
-                let message = "the model gave logits that are not finite, so its weights are damaged. Download it again.";
+                let message = "the model gave logits that are not finite, so its weights are damaged or the back end is at fault. Download it again if its checksum is not the publisher's, or else use another back end.";
                 return Err(Error::new(ErrorKind::Model, message));
             }
             rows.zip(logits.chunks_exact_mut(vocabulary))

@@ -67,7 +67,7 @@ impl Placer {
     ) -> Result<Vec<Shown>> {
         let written = std::mem::take(tokens);
         if written.iter().filter(|&&token| token == self.placeholder).count() != images.len() {
-            let message = "the model's chat template does not show each of these images. Put them in a user's message, or download the model again.";
+            let message = "the model's chat template does not show each of these images. Put them in a user's message, or use another publisher's files.";
             return Err(Error::new(ErrorKind::Request, message));
         }
         let mut shown = Vec::new();

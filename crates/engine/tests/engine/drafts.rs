@@ -110,12 +110,31 @@ fn a_head_in_a_file_of_its_own_is_taken_up_by_its_model_only() {
     std::fs::write(folder.path().join("mtp-damaged.gguf"), "GGUF").unwrap();
     let [own, other] =
         ["own.gguf", "other.gguf"].map(|name| Model::open(folder.path().join(name)).unwrap());
-    assert!(own.has_drafts() && !other.has_drafts());
+    assert!(own.has_drafts() && own.unused_draft_head().is_none());
+    assert!(!other.has_drafts() && other.unused_draft_head().is_some());
     let [drafted, plain] = [3, 0].map(|drafts| {
         let mut session = load(&own, &with_drafts(Backend::Cpu, Drafts::Fixed(drafts)));
         session.generate(&Prompt::from_tokens(random_tokens(20)), &narrow(&own, 20), go_on).unwrap()
     });
     assert!(drafted.stats.accepted_drafts > 0 && fingerprint(&drafted) == fingerprint(&plain));
+}
+
+#[test]
+fn a_head_whose_tensors_do_not_fit_is_passed_over() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::copy(path(HYBRID), folder.path().join("m.gguf")).unwrap();
+    for (name, cause) in [("nextn.enorm", "name its tensors"), ("nextn.hnorm", "has no tensor `")] {
+        let mut head = std::fs::read(path("qwen35/head/mtp-f16.gguf")).unwrap();
+        let start = head.windows(name.len()).position(|found| found == name.as_bytes()).unwrap();
+        head[start] = b'x';
+        std::fs::write(folder.path().join("mtp-m.gguf"), head).unwrap();
+        let model = Model::open(folder.path().join("m.gguf")).unwrap();
+        let note = model.unused_draft_head().unwrap().cause();
+        assert!(
+            !model.has_drafts() && note.contains("mtp-m.gguf") && note.contains(cause),
+            "{note}"
+        );
+    }
 }
 
 #[test]

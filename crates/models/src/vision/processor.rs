@@ -80,10 +80,11 @@ impl Processor {
                 Err(error) if error.kind() == ErrorKind::Missing => continue,
                 text => text?,
             };
-            let damaged = |cause| Error::damaged(&path, cause);
-            let file: Value = serde_json::from_str(&text).map_err(damaged)?;
+            let file: Value =
+                serde_json::from_str(&text).map_err(|cause| Error::damaged(&path, cause))?;
             if let Some(section) = file.pointer(pointer) {
-                let processor = Self::deserialize(section).map_err(damaged)?;
+                let processor =
+                    Self::deserialize(section).map_err(|cause| Error::unexpected(&path, cause))?;
                 return Ok(Self { path: Some(path), ..processor });
             }
         }
@@ -91,7 +92,8 @@ impl Processor {
     }
 
     fn from_gguf(gguf: &Metadata) -> Result<Self> {
-        let wrong = |key: &str| Error::damaged(gguf.path(), format!("`{key}` has the wrong type"));
+        let wrong =
+            |key: &str| Error::unexpected(gguf.path(), format!("`{key}` has the wrong type"));
         let channels = |key: &str| match gguf.floats(key).as_deref() {
             Some(&[red, green, blue]) => {
                 Ok(Some(Channels::Each([red, green, blue].map(f64::from))))
