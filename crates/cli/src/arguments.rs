@@ -9,7 +9,7 @@ use spillway_engine::{
     Backend, Drafts, Effort, KeyValueBits, Options, Sampling, Size, StateOptions, VisionOptions,
 };
 
-pub const MODEL_HELP: &str = "A GGUF file, a Hugging Face or MLX folder, owner/name[:quant] on Hugging Face, or a short name";
+pub const MODEL_HELP: &str = "A GGUF file, a Hugging Face or MLX folder, owner/name[:quant] or its address on Hugging Face, or a short name";
 
 /// A mistake in the arguments that only shows after parsing them.
 #[derive(Debug)]

@@ -1,12 +1,13 @@
 //! `spillway pull`, `list` and `remove`.
 
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
 use serde_json::json;
 use spillway_engine::{Bytes, Model};
-use spillway_hub::{Hub, Installed, Progress, SHORT_NAMES, Source};
+use spillway_hub::{Hub, Installed, Progress, Removed, SHORT_NAMES, Source};
 
 use crate::output::{self, Bar, line, note, one_line, warn};
 
@@ -15,7 +16,7 @@ const NOTED_PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub struct Pull {
-    #[arg(help = format!("owner/name[:quant] on Hugging Face, or one of {}", short_names()))]
+    #[arg(help = format!("owner/name[@revision][:quant] or its address on Hugging Face, or one of {}", short_names()))]
     model: String,
     /// Read the files that are already here too, and fetch again any that is damaged
     #[arg(long)]
@@ -43,10 +44,11 @@ fn short_names() -> String {
     SHORT_NAMES.iter().map(|(short, _)| *short).collect::<Vec<_>>().join(", ")
 }
 
-/// Shows a download, saying `opening` once it is known that there is one.
-pub fn show(opening: String) -> impl FnMut(Progress) {
+/// Shows the download of `model`, and nothing until it is known that there is one.
+pub fn show(model: &str) -> impl FnMut(Progress) + use<> {
     let (mut fetching, mut checking) = (Bar::of_transfer(), Bar::of_bytes("Checking"));
-    let mut opening = Some(opening);
+    let mut previewing = Some(format!("Reading the headers of {model}."));
+    let mut opening = Some(format!("Downloading {model}."));
     move |progress| {
         if !matches!(progress, Progress::Downloading { .. }) {
             fetching.clear();
@@ -55,6 +57,8 @@ pub fn show(opening: String) -> impl FnMut(Progress) {
             checking.clear();
         }
         match progress {
+            Progress::Previewing => previewing.take().into_iter().for_each(note),
+            Progress::PassingOver { note } => warn(&format!("{note}.")),
             Progress::Waiting => note("Waiting for another download of this model to end."),
             Progress::Verifying { done_bytes, total_bytes, .. } => {
                 checking.set(done_bytes, total_bytes);
@@ -74,9 +78,28 @@ pub fn show(opening: String) -> impl FnMut(Progress) {
     }
 }
 
+/// The path of `model`, which is downloaded first if it is named and not yet here.
+pub fn resolve(model: &Path) -> Result<PathBuf> {
+    let (hub, name) = (Hub::from_environment(), model.to_string_lossy());
+    Ok(hub.resolve(model, show(&name)).inspect_err(|_| note_remains(&hub, &name))?)
+}
+
+fn note_remains(hub: &Hub, model: &str) {
+    match hub.remains(model) {
+        Some(Installed { name, is_whole: true, .. }) => {
+            note(format_args!("{name} stays as it was."))
+        }
+        Some(Installed { name, size_bytes, .. }) => note(format_args!(
+            "{name} is unfinished, and {} of it is kept. `spillway pull` resumes it, and `spillway remove` deletes it.",
+            Bytes(size_bytes)
+        )),
+        None => {}
+    }
+}
+
 pub fn pull(Pull { model, verify }: &Pull) -> Result<()> {
-    let progress = show(format!("Downloading {model}."));
-    let model = Hub::from_environment().pull(model, *verify, progress)?;
+    let hub = Hub::from_environment();
+    let model = hub.pull(model, *verify, show(model)).inspect_err(|_| note_remains(&hub, model))?;
     let state = if *verify { "has the hub's checksums" } else { "is up to date" };
     note(format_args!(
         "{} ({}) {state}, in {}'s folder.",
@@ -84,6 +107,7 @@ pub fn pull(Pull { model, verify }: &Pull) -> Result<()> {
         Bytes(model.size_bytes),
         model.source
     ));
+    // Some faults are in the weights, which the headers cannot show.
     if let Err(error) = Model::family_at(&model.path) {
         warn(&format!("Spillway cannot run it: {error}"));
     }
@@ -128,8 +152,11 @@ pub fn list(arguments: &List) -> Result<()> {
 pub fn remove(arguments: &Remove) -> Result<()> {
     let hub = Hub::from_environment();
     for model in &arguments.models {
-        let model = hub.remove(model)?;
-        note(format_args!("Removed {} ({}).", model.name, Bytes(model.size_bytes)));
+        let Removed { name, freed_bytes, left } = hub.remove(model)?;
+        note(format_args!("Removed {name} ({}).", Bytes(freed_bytes)));
+        for path in left {
+            note(format_args!("{path:?} is left, since it is not that model's alone."));
+        }
     }
     Ok(())
 }

@@ -62,7 +62,7 @@ impl Installed {
         note(format_args!("Loading {}.", one_line(&entry.names[0])));
         let mut vision = self.vision.clone();
         vision.mmproj.take_if(|_| position > 0);
-        let model = Model::open_with(&entry.path, &vision)?;
+        let model = load::open_path(&entry.path, &vision)?;
         options.context = options.context.map(|context| context.min(model.maximum_context()));
         options.copies.retain(|_| position == 0);
         Ok(Service::start(load::load(model.plan(&options)?)?, QUEUE_LIMIT)?)

@@ -4,7 +4,6 @@ use std::path::Path;
 
 use anyhow::Result;
 use spillway_engine::{Model, Options, Plan, Prompt, Session, VisionOptions};
-use spillway_hub::Hub;
 use spillway_server::with_flags;
 
 use crate::arguments::Load;
@@ -17,8 +16,13 @@ pub fn open(arguments: &Load) -> Result<Model> {
 
 /// Opens a model, downloading it first if it is named and not yet here.
 pub fn open_with(model: &Path, vision: &VisionOptions) -> Result<Model> {
-    let progress = downloads::show(format!("Downloading {}.", model.display()));
-    Ok(Model::open_with(Hub::from_environment().resolve(model, progress)?, vision)?)
+    open_path(&downloads::resolve(model)?, vision)
+}
+
+pub fn open_path(path: &Path, vision: &VisionOptions) -> Result<Model> {
+    let model = Model::open_with(path, vision)?;
+    model.unused_draft_head().into_iter().for_each(|error| warn(&format!("{}.", error.cause())));
+    Ok(model)
 }
 
 /// Loads a model, unless a first prompt of `tokens` would not fit.

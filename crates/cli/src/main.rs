@@ -18,6 +18,7 @@ mod output;
 mod plan;
 #[allow(unsafe_code)]
 mod platform;
+mod quantizations;
 mod question;
 mod replay;
 mod run;

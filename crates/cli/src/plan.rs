@@ -1,43 +1,65 @@
 //! `spillway plan`: where every byte would go.
 
+use std::path::{Path, PathBuf};
+
 use anyhow::Result;
-use serde_json::json;
-use spillway_engine::{Bytes, Model};
+use serde_json::{Value, json};
+use spillway_engine::Bytes;
 use spillway_hub::Hub;
 use spillway_store::pages;
 
 use crate::output::{self, line, warn};
-use crate::{arguments, doctor, downloads};
+use crate::{arguments, doctor, downloads, load, quantizations};
 
 pub fn plan(arguments: &arguments::Plan) -> Result<()> {
     let (hub, name) = (Hub::from_environment(), arguments.load.model.to_string_lossy());
-    let (path, preview) = match hub.find(&arguments.load.model)? {
-        Some(path) => (path, None),
-        None => {
-            let preview =
-                hub.preview(&name, downloads::show(format!("Reading the headers of {name}.")))?;
-            (preview.path.clone(), Some(preview))
-        }
-    };
-    let model = Model::open_with(&path, &arguments.load.vision.options())?;
+    if let Some(path) = hub.find(&arguments.load.model)? {
+        return show(arguments, &path, None);
+    }
+    let mut progress = downloads::show(&name);
+    let repository = hub.repository(&name, &mut progress)?;
+    let preview = repository.preview(&mut progress)?;
+    let folder = doctor::download_folder()?;
+    let bytes = preview.download_bytes;
+    if let Some(space) = pages::space(&folder).filter(|space| space.free_bytes < bytes) {
+        warn(&format!(
+            "{folder:?} has only {} free, which is too little.",
+            Bytes(space.free_bytes)
+        ));
+    }
+    let disk_bytes_per_second = spillway_engine::doctor::folder_disk(&folder)?;
+    // They come first, since another may fit in a budget that is too small for the default.
+    let compare =
+        || quantizations::compare(repository.previews(progress), arguments, disk_bytes_per_second);
+    let quantizations = repository.has_choice().then(compare).transpose()?;
+    show(
+        arguments,
+        &preview.path,
+        Some(Download { bytes, folder, disk_bytes_per_second, quantizations }),
+    )
+}
+
+/// What is known of a model that is not here yet.
+struct Download {
+    bytes: u64,
+    folder: PathBuf,
+    disk_bytes_per_second: f64,
+    quantizations: Option<Vec<Value>>,
+}
+
+fn show(arguments: &arguments::Plan, path: &Path, download: Option<Download>) -> Result<()> {
+    let model = load::open_path(path, &arguments.load.vision.options())?;
     let plan = model.plan(&arguments.load.options())?;
-    let download_bytes = preview.map(|preview| preview.download_bytes);
-    let (estimate, disk) = match download_bytes {
+    let download_bytes = download.as_ref().map(|download| download.bytes);
+    let (estimate, disk) = match &download {
         None => (plan.estimate()?, path),
-        Some(bytes) => {
-            let folder = doctor::download_folder()?;
-            if let Some(space) = pages::space(&folder).filter(|space| space.free_bytes < bytes) {
-                warn(&format!(
-                    "{folder:?} has only {} free, which is too little.",
-                    Bytes(space.free_bytes)
-                ));
-            }
-            (plan.estimate_with_disk(spillway_engine::doctor::folder_disk(&folder)?)?, folder)
+        Some(download) => {
+            (plan.estimate_with_disk(download.disk_bytes_per_second)?, &*download.folder)
         }
     };
     // With every expert cached, the disk does not matter.
     if plan.expert_slots().max(plan.host_expert_slots()) < plan.experts() {
-        doctor::warn_of_disk(&disk, estimate.disk_bytes_per_second);
+        doctor::warn_of_disk(disk, estimate.disk_bytes_per_second);
     }
     let items = plan.items();
     if arguments.json {
@@ -57,13 +79,15 @@ pub fn plan(arguments: &arguments::Plan) -> Result<()> {
             "estimated_decode_tokens_per_second": estimate.decode_tokens_per_second,
             "estimated_first_token_seconds": estimate.first_token_seconds,
             "download_bytes": download_bytes,
+            "quantizations": download.and_then(|download| download.quantizations),
             "has_draft_head": model.has_drafts(),
         }));
     }
     line(format_args!("{} on {} ({})", model.family(), plan.backend(), plan.device()))?;
     if let Some(bytes) = download_bytes {
         line(format_args!(
-            "It is not here yet: `spillway pull {name}` downloads {}.",
+            "It is not here yet: `spillway pull {}` downloads {}.",
+            arguments.load.model.display(),
             Bytes(bytes)
         ))?;
     }

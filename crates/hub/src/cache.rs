@@ -1,44 +1,33 @@
 //! A repository's folder among our own downloads.
 //!
 //! ```text
-//! HOME/models/v1/OWNER/NAME/           the files, under their names on the hub
+//! HOME/models/v1/OWNER/NAME/           the files, under their names on the hub; NAME@REVISION for a revision
 //!     .spillway/lock                   held by the process that is downloading or removing
 //!     .spillway/FILE-CONTENT.part      an unfinished file, and in .part.done the bytes that it has
 //!     .spillway/model.json             the record of a finished download; quant-QUANT.json for a quant
 //!     .spillway/model.pending          the same, of one that has begun
 //! ```
 
-use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::checksum::hex;
 use crate::error::excerpt;
 use crate::folders::{entries, repositories, size_of_file};
-use crate::listing::{RemoteFile, is_projector};
+use crate::listing::{Listing, RemoteFile, is_companion};
 use crate::name::ModelName;
 use crate::part::Part;
+use crate::record::Record;
 use crate::select::{Selection, set_stem};
-use crate::{Error, Installed, Progress, Source};
+use crate::{Error, Installed, Progress, Removed, Source};
 
 const LAYOUT: &str = "models/v1";
 const STATE: &str = ".spillway";
 const FINISHED: &str = "json";
 const PENDING: &str = "pending";
-
-#[derive(Serialize, Deserialize)]
-struct Record {
-    commit: String,
-    entry: Option<String>,
-    /// Each file's name and size in bytes.
-    files: Vec<(String, u64)>,
-    #[serde(default)]
-    checksums: BTreeMap<String, String>,
-}
 
 /// A record, as it was found.
 struct Kept {
@@ -50,6 +39,7 @@ struct Kept {
 
 pub(crate) struct Cache {
     pub folder: PathBuf,
+    /// `owner/name[@revision]`.
     repository: String,
     state: PathBuf,
 }
@@ -96,8 +86,7 @@ impl Cache {
     fn describe(&self, kept: &Kept) -> Result<Installed, Error> {
         let Record { entry, files, .. } = &kept.record;
         let mut model = Installed {
-            name: ModelName { repository: &self.repository, quant: kept.quant.as_deref() }
-                .to_string(),
+            name: kept.quant.iter().fold(self.repository.clone(), |name, quant| name + ":" + quant),
             source: Source::Spillway,
             path: entry.as_ref().map_or_else(|| Ok(self.folder.clone()), |name| self.path(name))?,
             size_bytes: 0,
@@ -118,16 +107,18 @@ impl Cache {
 
     /// Whether a finished download left this very content under this name.
     pub fn has_recorded(&self, file: &RemoteFile, commit: &str) -> bool {
-        self.records().iter().filter(|kept| kept.is_finished).any(|Kept { record, .. }| {
-            let recorded = record.checksums.get(&file.path);
-            let is_same = recorded.is_some_and(|recorded| Some(&**recorded) == file.checksum());
-            record.files.iter().any(|(name, _)| *name == file.path)
-                && (is_same || record.commit == commit)
-        })
+        self.records().iter().any(|kept| kept.is_finished && kept.record.has(file, commit))
+    }
+
+    /// What an earlier pull of `name` chose among the same files, having read their headers.
+    pub fn checked<'a>(&self, name: &ModelName, listing: &'a Listing) -> Option<Selection<'a>> {
+        let paths = [PENDING, FINISHED].map(|ending| self.record_path(name, ending));
+        let mut own = self.records().into_iter().filter(|kept| paths.contains(&kept.path));
+        own.find_map(|kept| kept.record.checked(listing))
     }
 
     fn record_path(&self, name: &ModelName, ending: &str) -> PathBuf {
-        self.state.join(match name.quant {
+        self.state.join(match &name.quant {
             Some(quant) => format!("quant-{}.{ending}", quant.to_ascii_lowercase()),
             None => format!("model.{ending}"),
         })
@@ -135,17 +126,11 @@ impl Cache {
 
     /// Notes what is about to be downloaded, so that it can be listed and removed.
     pub fn begin(&self, name: &ModelName, commit: &str, chosen: &Selection) -> Result<(), Error> {
-        let checksum = |file: &&RemoteFile| Some((file.path.clone(), file.checksum()?.into()));
-        let record = Record {
-            commit: commit.into(),
-            entry: chosen.entry.clone(),
-            files: chosen.files.iter().map(|file| (file.path.clone(), file.size_bytes)).collect(),
-            checksums: chosen.files.iter().filter_map(checksum).collect(),
-        };
-        let (path, text) = (self.record_path(name, PENDING), serde_json::to_vec_pretty(&record));
-        text.map_err(io::Error::from)
-            .and_then(|text| fs::write(&path, text))
-            .map_err(Error::at(&path))
+        let record = Record::new(commit, chosen);
+        let path = self.record_path(name, PENDING);
+        // An unfinished download of other files would be left with no record to remove it by.
+        self.forget(|kept| kept.path == path, &record.files)?;
+        record.save(&path)
     }
 
     /// Puts the finished parts in their places. No record is left over a mixture of two versions,
@@ -155,12 +140,15 @@ impl Cache {
             (self.record_path(name, PENDING), self.record_path(name, FINISHED));
         let is_replaced = |name: &str| {
             let is_moved_to = |(_, path): &(Part, PathBuf)| *path == self.folder.join(name);
-            !is_projector(name) && parts.iter().any(is_moved_to)
+            !is_companion(name) && parts.iter().any(is_moved_to)
         };
-        self.forget(|kept| {
-            let is_outdated = kept.record.files.iter().any(|(name, _)| is_replaced(name));
-            kept.is_finished && (kept.path == finished || is_outdated)
-        })?;
+        self.forget(
+            |kept| {
+                let is_outdated = kept.record.files.iter().any(|(name, _)| is_replaced(name));
+                kept.is_finished && (kept.path == finished || is_outdated)
+            },
+            &[],
+        )?;
         for (part, path) in parts {
             fs::create_dir_all(path.parent().unwrap_or(&self.folder))
                 .and_then(|()| fs::rename(&part.path, path))
@@ -169,33 +157,51 @@ impl Cache {
         }
         fs::rename(&pending, &finished).map_err(Error::at(&finished))?;
         let kept = self.records().into_iter().find(|kept| kept.path == finished);
-        self.describe(&kept.ok_or_else(|| Error::at(&finished)(io::ErrorKind::NotFound.into()))?)
+        let kept = kept.ok_or_else(|| Error::at(&finished)(io::ErrorKind::NotFound.into()))?;
+        for Kept { path, mut record, .. } in self.records() {
+            if record.adopt_companions(&kept.record) {
+                record.save(&path)?;
+            }
+        }
+        self.describe(&kept)
     }
 
     /// Removes a model under all its names, and with the last one the folder.
-    pub fn remove(&self, model: &Installed) -> Result<(), Error> {
+    pub fn remove(&self, model: &Installed) -> Result<Removed, Error> {
         let lock = self.lock_now()?.ok_or_else(|| Error::InUse(self.repository.clone()))?;
-        self.forget(|kept| self.describe(kept).is_ok_and(|other| other.path == model.path))?;
+        let is_same = |other: Installed| other.path == model.path || other.name == model.name;
+        self.forget(|kept| self.describe(kept).is_ok_and(is_same), &[])?;
         drop(lock);
+        let mut left = Vec::from_iter(model.files.iter().filter(|path| path.exists()).cloned());
+        let freed_bytes = model
+            .size_bytes
+            .saturating_sub(left.iter().filter_map(|path| size_of_file(path)).sum());
         if self.records().is_empty() {
             fs::remove_dir_all(&self.state).map_err(Error::at(&self.state))?;
             // A folder that somebody has put other files in stays.
             let _ = self.folder.ancestors().take(2).try_for_each(fs::remove_dir);
+            left.extend(entries(&self.folder).into_iter().map(|(_, path)| path));
         }
-        Ok(())
+        Ok(Removed { name: model.name.clone(), freed_bytes, left })
     }
 
-    /// Removes some records, and the files and parts that no other record names.
-    fn forget(&self, goes: impl Fn(&Kept) -> bool) -> Result<(), Error> {
+    /// Removes some records, and the files and parts that neither another record nor `wanted` names.
+    fn forget(&self, goes: impl Fn(&Kept) -> bool, wanted: &[(String, u64)]) -> Result<(), Error> {
         let (going, staying): (Vec<_>, Vec<_>) = self.records().into_iter().partition(goes);
         let is_needed = |name: &str| {
-            staying.iter().flat_map(|kept| &kept.record.files).any(|(other, _)| other == name)
+            staying
+                .iter()
+                .flat_map(|kept| &kept.record.files)
+                .chain(wanted)
+                .any(|(other, _)| other == name)
         };
         for kept in going {
             for (name, _) in kept.record.files.iter().filter(|(name, _)| !is_needed(name)) {
                 let path = self.path(name)?;
                 self.parts_of(name).chain([path.clone()]).try_for_each(|path| delete(&path))?;
-                let _ = path.parent().filter(|&parent| parent != self.folder).map(fs::remove_dir);
+                let mut folders =
+                    path.ancestors().skip(1).take_while(|&folder| folder != self.folder);
+                let _ = folders.try_for_each(fs::remove_dir);
             }
             delete(&kept.path)?;
         }
@@ -260,7 +266,9 @@ pub(crate) fn safe_path(folder: &Path, name: &str) -> Result<PathBuf, Error> {
 
 pub(crate) fn delete(path: &Path) -> Result<(), Error> {
     match fs::remove_file(path) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(Error::at(path)(error)),
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+            Err(Error::Undeletable { path: path.into(), cause })
+        }
         _ => Ok(()),
     }
 }

@@ -86,11 +86,54 @@ impl<'a> Client<'a> {
         range: Option<Range<u64>>,
         what: &str,
     ) -> Result<Response<Body>, Error> {
+        let response = self.get_with(self.token, url, range.clone(), what)?;
+        // A token that has expired must not keep the user from what needs none.
+        if response.status() == 401 && self.token.is_some() {
+            let anonymous = self.get_with(None, url, range, what)?;
+            return Ok(if anonymous.status().is_success() { anonymous } else { response });
+        }
+        Ok(response)
+    }
+
+    /// The error for an answer that is no success.
+    pub fn refusal(&self, response: &Response<Body>, what: &str) -> Error {
+        let status = response.status().as_u16();
+        let advice = match (status, header(response, "x-error-code"), self.token) {
+            (404, Some("RevisionNotFound"), _) => {
+                "Check the revision: it has no such branch, tag or commit"
+            }
+            (401 | 403, Some("GatedRepo"), None) => {
+                "It is gated: accept its terms on its page, then run `hf auth login` or set HF_TOKEN"
+            }
+            (403, _, Some(_)) => {
+                "Accept its terms on its page, and check that your token may read it"
+            }
+            (401, _, Some(_)) => {
+                "Check the spelling; for a private or gated model, renew your token with `hf auth login` or in HF_TOKEN"
+            }
+            (404, _, Some(_)) => {
+                "Check the spelling; for a private model, check that your token may read it"
+            }
+            (401 | 403 | 404, _, None) => {
+                "Check the spelling; for a private or gated model, run `hf auth login` or set HF_TOKEN"
+            }
+            _ => return Error::BadAnswer(format!("it has status {status}")),
+        };
+        Error::Unavailable { model: excerpt(what), status, advice }
+    }
+
+    fn get_with(
+        &self,
+        token: Option<&str>,
+        url: &str,
+        range: Option<Range<u64>>,
+        what: &str,
+    ) -> Result<Response<Body>, Error> {
         let mut url = url.to_owned();
         for _ in 0..MAX_REDIRECTS {
             let mut request = self.agent.get(&url).header("Accept-Encoding", "identity");
             let is_hub = origin(&url) == origin(self.endpoint);
-            if let Some(token) = self.token.filter(|_| is_hub) {
+            if let Some(token) = token.filter(|_| is_hub) {
                 request = request.header("Authorization", format!("Bearer {token}"));
             }
             if let Some(Range { start, end }) = range {

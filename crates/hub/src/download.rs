@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use crate::client::{Client, header};
 use crate::error::excerpt;
-use crate::listing::{RemoteFile, refusal};
+use crate::listing::RemoteFile;
 use crate::part::Part;
 use crate::{Error, Progress, checksum};
 
@@ -163,7 +163,7 @@ impl Download<'_> {
             }
             200 if range.is_none() => {}
             200 | 206 | 416 => return Err(Fault::NoRanges),
-            status => return Err(refusal(status, name).into()),
+            _ => return Err(self.client.refusal(&response, name).into()),
         }
         let mut body = response.into_body().into_reader();
         for gap in gaps {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use spillway_formats::OllamaFiles;
 
 use crate::folders::{entries, repositories, size_of_file};
-use crate::listing::{RemoteFile, base_name};
+use crate::listing::{RemoteFile, base_name, is_hex};
 use crate::name::ModelName;
 use crate::select::{folder_files, gguf_sets, label, whole_set};
 use crate::{Installed, Source};
@@ -47,6 +47,21 @@ fn snapshots(source: Source, root: &Path, wanted: Wanted) -> Vec<Installed> {
         found.extend(commits.iter().flat_map(|(_, path)| in_folder(source, &repository, path)));
     }
     found
+}
+
+/// The models of the name's revision, if Hugging Face's cache at `root` has it.
+pub(crate) fn of_revision(
+    source: Source,
+    root: &Path,
+    name: &ModelName,
+    revision: &str,
+) -> Vec<Installed> {
+    let folder = root.join(format!("models--{}", name.repository.replace('/', "--")));
+    let named = fs::read_to_string(folder.join("refs").join(revision.replace("%2F", "/")));
+    let snapshot = folder
+        .join("snapshots")
+        .join(named.as_deref().ok().map(str::trim).filter(|text| is_hex(text)).unwrap_or(revision));
+    in_folder(source, &name.with_quant(None).to_string(), &snapshot)
 }
 
 /// llama.cpp's older layout: `OWNER_NAME_FILE`, beside a `manifest=OWNER=NAME=TAG.json`.

@@ -2,20 +2,22 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::Source;
+use spillway_engine::Bytes;
+
 use crate::name::short_names;
+use crate::{Quantization, Source};
 
 /// Why a model could not be found or downloaded.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "{0:?} does not exist. Give a GGUF file, a model folder, owner/name[:quant] on Hugging \
-         Face, or one of {names}.",
+        "{0:?} does not exist. Give a GGUF file, a model folder, owner/name[:quant] or its address \
+         on Hugging Face, or one of {names}.",
         names = short_names()
     )]
     NoSuchPath(PathBuf),
     #[error(
-        "{0:?} is not a model's name. Give owner/name[:quant], or one of {names}.",
+        "{0:?} is not a model's name. Give owner/name[:quant] or its address on Hugging Face, or one of {names}.",
         names = short_names()
     )]
     NotAName(String),
@@ -32,15 +34,16 @@ pub enum Error {
     #[error("this process may write files of only {0} bytes. Raise that with `ulimit -f`.")]
     FileLimit(u64),
     #[error(
-        "{model} is not a path here, and Hugging Face does not offer it (status {status}). Check \
-         the spelling; for a private or gated model, accept its terms and set HF_TOKEN."
+        "{model} is not a path here, and Hugging Face does not offer it (status {status}). {advice}."
     )]
-    Unavailable { model: String, status: u16 },
+    Unavailable { model: String, status: u16, advice: &'static str },
     #[error("{0} has no GGUF file and no safetensors with a config.json. Choose another model.")]
     NoWeights(String),
-    #[error("{model} has no {wanted}. Add one of these after a colon: {offered}.")]
-    NoSuchQuant { model: String, wanted: String, offered: String },
-    #[error("{0} has no GGUF files to choose from. Leave out the colon and what follows it.")]
+    #[error("{model} has no {wanted}. {}", offer(runnable))]
+    NoSuchQuant { model: String, wanted: String, runnable: Vec<Quantization> },
+    #[error("{model} cannot run, so it is not downloaded: {cause}. {}", offer(runnable))]
+    Refused { model: String, cause: String, runnable: Vec<Quantization> },
+    #[error("{0} has no GGUF files to choose from. Give that name alone.")]
     NoQuants(String),
     #[error(
         "cannot download {what}: {cause}. Check the connection and run the command again; a \
@@ -67,6 +70,14 @@ pub enum Error {
     DiskFull(PathBuf),
     #[error("cannot use {path:?}: {cause}. Fix that, or set SPILLWAY_HOME to another folder.")]
     Cache { path: PathBuf, cause: io::Error },
+    #[error(
+        "cannot keep the model's headers in {0:?}: {1}. Fix that, or set TMPDIR to another folder."
+    )]
+    Temporary(PathBuf, io::Error),
+    #[error(
+        "cannot delete {path:?}: {cause}. It is left, with what else `spillway list` shows. Fix that, and run the command again."
+    )]
+    Undeletable { path: PathBuf, cause: io::Error },
     #[error("cannot open {path:?}: {cause}. Check the path and its permissions.")]
     Unreadable { path: PathBuf, cause: io::Error },
     #[error("there is no home folder to download into. Set SPILLWAY_HOME.")]
@@ -85,6 +96,16 @@ impl Error {
 
     pub(crate) fn network(what: &str, cause: impl ToString) -> Self {
         Self::Network { what: excerpt(what), cause: excerpt(cause), wait: None }
+    }
+}
+
+fn offer(runnable: &[Quantization]) -> String {
+    let sized = |each: &Quantization| format!("{} ({})", each.name, Bytes(each.size_bytes));
+    match Vec::from_iter(runnable.iter().map(sized)).join(", ") {
+        names if names.is_empty() => {
+            "Nothing else in that repository would run: choose another.".into()
+        }
+        names => format!("Use one of these, which would run: {names}."),
     }
 }
 

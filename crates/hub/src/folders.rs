@@ -11,11 +11,7 @@ pub(crate) fn home() -> Option<PathBuf> {
 
 pub(crate) fn of_other_tools() -> Vec<(Source, PathBuf)> {
     let at_home = |path: &str| Some(env::home_dir()?.join(path));
-    // Hugging Face uses this folder on every system.
-    let cache = variable("XDG_CACHE_HOME").or_else(|| at_home(".cache"));
-    let hugging_face = variable("HF_HUB_CACHE")
-        .or_else(|| Some(variable("HF_HOME")?.join("hub")))
-        .or_else(|| Some(cache?.join("huggingface/hub")));
+    let hugging_face = variable("HF_HUB_CACHE").or_else(|| Some(hugging_face_home()?.join("hub")));
     let llama_cpp = variable("LLAMA_CACHE").or_else(|| Some(user_cache()?.join("llama.cpp")));
     let chosen = at_home(".lmstudio/settings.json").and_then(|path| lm_studio_choice(&path));
     let ollama = variable("OLLAMA_MODELS");
@@ -31,13 +27,26 @@ pub(crate) fn of_other_tools() -> Vec<(Source, PathBuf)> {
     folders.into_iter().filter_map(|(source, folder)| Some((source, folder?))).collect()
 }
 
+pub(crate) fn saved_token() -> Option<PathBuf> {
+    variable("HF_TOKEN_PATH").or_else(|| Some(hugging_face_home()?.join("token")))
+}
+
+/// Hugging Face uses this folder on every system.
+fn hugging_face_home() -> Option<PathBuf> {
+    let cache = variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+    variable("HF_HOME").or_else(|| Some(cache?.join("huggingface")))
+}
+
 fn lm_studio_choice(settings: &Path) -> Option<PathBuf> {
     let settings: serde_json::Value = serde_json::from_slice(&fs::read(settings).ok()?).ok()?;
     settings["downloadsFolder"].as_str().map(PathBuf::from)
 }
 
+/// A leading `~` is the user's home, as it is for Hugging Face's tools.
 fn variable(name: &str) -> Option<PathBuf> {
-    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+    let path = PathBuf::from(env::var_os(name).filter(|value| !value.is_empty())?);
+    let at_home = path.strip_prefix("~").ok().and_then(|rest| Some(env::home_dir()?.join(rest)));
+    at_home.or(Some(path))
 }
 
 fn user_cache() -> Option<PathBuf> {

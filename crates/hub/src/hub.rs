@@ -9,8 +9,11 @@ use crate::installed::{choose, several};
 use crate::listing::Listing;
 use crate::name::ModelName;
 use crate::pull::Pull;
-use crate::select::select;
-use crate::{Error, Installed, Pace, Preview, Progress, Source, folders};
+use crate::remote::Remote;
+use crate::select::{Selection, select};
+use crate::{
+    Error, Installed, Pace, Progress, Removed, Repository, Source, address, folders, preview, token,
+};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 
@@ -25,6 +28,8 @@ pub struct Hub {
     pub token: Option<String>,
     /// Forbids every request.
     pub is_offline: bool,
+    /// Whether a model's headers must run before its weights are fetched. Tests of transfers turn it off.
+    pub checks_headers: bool,
     pub pace: Pace,
 }
 
@@ -39,8 +44,9 @@ impl Hub {
             home: folders::home(),
             elsewhere: folders::of_other_tools(),
             endpoint: text("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into()),
-            token: text("HF_TOKEN"),
+            token: token::find(!text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_on)),
             is_offline: text("HF_HUB_OFFLINE").is_some_and(is_on),
+            checks_headers: true,
             pace: Pace::default(),
         }
     }
@@ -50,7 +56,7 @@ impl Hub {
     pub fn find(&self, model: impl AsRef<Path>) -> Result<Option<PathBuf>, Error> {
         let path = model.as_ref();
         let Err(cause) = fs::metadata(path) else { return Ok(Some(path.into())) };
-        let Some(name) = path.to_str().and_then(ModelName::parse) else {
+        let Ok(name) = self.parse(&path.to_string_lossy()) else {
             return Err(match cause.kind() {
                 ErrorKind::NotFound => Error::NoSuchPath(path.into()),
                 _ => Error::Unreadable { path: path.into(), cause },
@@ -76,22 +82,49 @@ impl Hub {
         verifies: bool,
         mut progress: impl FnMut(Progress),
     ) -> Result<Installed, Error> {
-        self.with_listing(model, verifies, &mut progress, |pull, progress| {
-            let copy = self.others(&pull.name).filter(|_| self.own(&pull.name).is_none());
-            match copy {
-                Some(copy) if pull.is_met_by(&copy, progress)? => Ok(copy),
-                _ => pull.fill(&self.cache(&pull.name)?, progress),
-            }
-        })
+        let repository @ Repository { remote } = &self.repository(model, &mut progress)?;
+        let (name, listing) = (&remote.name, &remote.listing);
+        let named = select(&listing.files, name)?;
+        if let (Some(selection), None, Some(copy)) = (&named, self.own(name), self.others(name))
+            && self.runs(&copy)
+            && (Pull { remote, selection, verifies }).is_met_by(&copy, &mut progress)?
+        {
+            return Ok(copy);
+        }
+        let cache = &self.cache(name)?;
+        let is_settled = |selection: &Selection| {
+            let is_here = |file: &&_| cache.has_recorded(file, &listing.commit);
+            selection.draft_heads.is_empty()
+                && selection.files.iter().all(is_here)
+                && self.own(name).is_some_and(|own| self.runs(&own))
+        };
+        let named = named.filter(|selection| !self.checks_headers || is_settled(selection));
+        let selection = &match named.or_else(|| cache.checked(name, listing)) {
+            Some(selection) => selection,
+            None => repository.choose(&mut progress)?.0,
+        };
+        Pull { remote, selection, verifies }.fill(cache, &mut progress)
     }
 
-    /// Fetches only what is needed to plan `model`, and keeps nothing.
-    pub fn preview(
+    /// Asks the hub what the repository of `model` holds.
+    pub fn repository(
         &self,
         model: &str,
         mut progress: impl FnMut(Progress),
-    ) -> Result<Preview, Error> {
-        self.with_listing(model, false, &mut progress, Preview::fetch)
+    ) -> Result<Repository<'_>, Error> {
+        let name = self.parse(model)?;
+        if self.is_offline {
+            return Err(Error::Offline(name.to_string()));
+        }
+        let client = Client::new(&self.endpoint, self.token.as_deref(), self.pace);
+        let listing = Listing::fetch(&client, &name, &mut progress)?;
+        Ok(Repository { remote: Remote { client, name, listing, vocabulary: Default::default() } })
+    }
+
+    /// What a pull that failed has left of `model`, whole or not.
+    pub fn remains(&self, model: &str) -> Option<Installed> {
+        let name = self.parse(model).ok()?;
+        choose(&self.cache(&name).ok()?.models(), &name).cloned()
     }
 
     /// Our own downloads, finished or not, and then what other tools have.
@@ -105,8 +138,8 @@ impl Hub {
     }
 
     /// Deletes one of our own downloads, finished or not, and says what it was.
-    pub fn remove(&self, model: &str) -> Result<Installed, Error> {
-        let name = parse(model)?;
+    pub fn remove(&self, model: &str) -> Result<Removed, Error> {
+        let name = self.parse(model)?;
         let cache = self.cache(&name)?;
         let models = cache.models();
         let Some(chosen) = choose(&models, &name) else {
@@ -121,11 +154,14 @@ impl Hub {
         if is_guess && models.iter().any(|other| other.path != chosen.path) {
             return Err(several(&models));
         }
-        cache.remove(chosen).map(|()| chosen.clone())
+        cache.remove(chosen)
     }
 
     fn cache(&self, name: &ModelName) -> Result<Cache, Error> {
-        Ok(Cache::new(self.home.as_deref().ok_or(Error::NoHome)?, name.repository))
+        Ok(Cache::new(
+            self.home.as_deref().ok_or(Error::NoHome)?,
+            &name.with_quant(None).to_string(),
+        ))
     }
 
     fn own(&self, name: &ModelName) -> Option<Installed> {
@@ -135,7 +171,14 @@ impl Hub {
     }
 
     fn others(&self, name: &ModelName) -> Option<Installed> {
-        let models = self.in_other_folders(&|other| other.eq_ignore_ascii_case(name.repository));
+        let models = match &name.revision {
+            None => self.in_other_folders(&|other| other.eq_ignore_ascii_case(&name.repository)),
+            Some(revision) => {
+                Vec::from_iter(self.elsewhere.iter().flat_map(|(source, root)| {
+                    elsewhere::of_revision(*source, root, name, revision)
+                }))
+            }
+        };
         choose(&models, name).cloned()
     }
 
@@ -144,25 +187,12 @@ impl Hub {
         self.elsewhere.iter().flat_map(models).collect()
     }
 
-    /// The hub is asked first, so that a mistyped name leaves no folder behind.
-    fn with_listing<T>(
-        &self,
-        model: &str,
-        verifies: bool,
-        progress: &mut dyn FnMut(Progress),
-        work: impl FnOnce(&Pull, &mut dyn FnMut(Progress)) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let name = parse(model)?;
-        if self.is_offline {
-            return Err(Error::Offline(name.to_string()));
-        }
-        let client = &Client::new(&self.endpoint, self.token.as_deref(), self.pace);
-        let listing = &Listing::fetch(client, name.repository, progress)?;
-        let selection = select(&listing.files, &name)?;
-        work(&Pull { client, name, listing, selection, verifies }, progress)
+    fn runs(&self, model: &Installed) -> bool {
+        !self.checks_headers || preview::open(&model.path).is_ok()
     }
-}
 
-fn parse(model: &str) -> Result<ModelName<'_>, Error> {
-    ModelName::parse(model).ok_or_else(|| Error::NotAName(model.into()))
+    fn parse(&self, model: &str) -> Result<ModelName, Error> {
+        let name = address::parse(model, &self.endpoint).or_else(|| ModelName::parse(model));
+        name.ok_or_else(|| Error::NotAName(model.into()))
+    }
 }

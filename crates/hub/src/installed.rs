@@ -29,11 +29,22 @@ impl Installed {
     }
 }
 
+/// What became of a model that was removed.
+#[derive(Debug)]
+pub struct Removed {
+    pub name: String,
+    pub freed_bytes: u64,
+    /// Its files that another quantization needs, and what else was in the last one's folder.
+    pub left: Vec<PathBuf>,
+}
+
 /// The one of a repository's `models` that `name` means.
 pub(crate) fn choose<'a>(models: &'a [Installed], name: &ModelName) -> Option<&'a Installed> {
-    let exact = models.iter().find(|model| model.name.eq_ignore_ascii_case(&name.to_string()));
+    let exact = models
+        .iter()
+        .find(|model| !name.is_file && model.name.eq_ignore_ascii_case(&name.to_string()));
     let stems = models.iter().filter_map(|model| Some((model.stem.as_deref()?, model)));
-    exact.or_else(|| pick(&stems.collect::<Vec<_>>(), name.quant).map(|&(_, model)| model))
+    exact.or_else(|| pick(&stems.collect::<Vec<_>>(), name).map(|&(_, model)| model))
 }
 
 /// The error for a name that could mean any of `models`.

@@ -1,10 +1,12 @@
-//! What a repository holds at its newest commit.
+//! What a repository holds at one commit.
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use spillway_formats::is_draft_head;
 
 use crate::client::{Client, follow, header};
 use crate::error::excerpt;
+use crate::name::{MAIN, ModelName};
 use crate::{Error, Progress};
 
 /// A page lists a thousand files in about 300 KB.
@@ -55,7 +57,7 @@ impl RemoteFile {
 
     pub fn is_weights(&self) -> bool {
         [".gguf", ".safetensors"].iter().any(|end| self.path.ends_with(end))
-            && !is_projector(&self.path)
+            && !is_companion(&self.path)
     }
 }
 
@@ -66,12 +68,14 @@ pub(crate) fn is_hex(text: &str) -> bool {
 impl Listing {
     pub fn fetch(
         client: &Client,
-        repository: &str,
+        name: &ModelName,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Self, Error> {
-        let base = format!("{}/api/models/{repository}", client.endpoint);
+        let base = format!("{}/api/models/{}", client.endpoint, name.repository);
+        let revision = name.revision.as_deref().unwrap_or(MAIN);
+        let repository = &name.with_quant(None).to_string();
         let (Revision { sha: commit }, _) =
-            page(client, &format!("{base}/revision/main"), repository, progress)?;
+            page(client, &format!("{base}/revision/{revision}"), repository, progress)?;
         if !is_hex(&commit) {
             return Err(Error::BadAnswer(format!("`{}` is not a commit", excerpt(commit))));
         }
@@ -115,7 +119,7 @@ fn page<T: DeserializeOwned>(
         }
     };
     if response.status() != 200 {
-        return Err(refusal(response.status().as_u16(), repository));
+        return Err(client.refusal(&response, repository));
     }
     let next = header(&response, "link").and_then(|links| {
         let link = links.split('<').find(|link| link.contains("rel=\"next\""))?;
@@ -128,17 +132,15 @@ fn page<T: DeserializeOwned>(
     Ok((value, next))
 }
 
-pub(crate) fn refusal(status: u16, what: &str) -> Error {
-    match status {
-        401 | 403 | 404 => Error::Unavailable { model: excerpt(what), status },
-        _ => Error::network(what, format!("the server answered with status {status}")),
-    }
-}
-
 pub(crate) fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
 pub(crate) fn is_projector(path: &str) -> bool {
     path.ends_with(".gguf") && base_name(path).to_ascii_lowercase().contains("mmproj")
+}
+
+/// A file that a repository's quantizations share.
+pub(crate) fn is_companion(path: &str) -> bool {
+    is_projector(path) || is_draft_head(base_name(path))
 }

@@ -1,7 +1,10 @@
-//! `owner/name[:quant]`, and the short names that stand for some.
+//! `owner/name[@revision][:quant]`, and the short names that stand for some.
 
 use std::fmt;
 
+use percent_encoding::percent_decode_str;
+
+pub(crate) const MAIN: &str = "main";
 /// The hub's own limit on each half of a name.
 const MAX_PART_BYTES: usize = 96;
 
@@ -18,35 +21,63 @@ pub const SHORT_NAMES: &[(&str, &str)] = &[
     ("granite", "ibm-granite/granite-3.1-1b-a400m-instruct"),
 ];
 
-#[derive(Clone, Copy)]
-pub(crate) struct ModelName<'a> {
+#[derive(Clone)]
+pub(crate) struct ModelName {
     /// `owner/name`, safe as a relative path and within a URL.
-    pub repository: &'a str,
-    pub quant: Option<&'a str>,
+    pub repository: String,
+    /// A branch, a tag or a commit, with `%2F` for a slash. None is the main branch.
+    pub revision: Option<String>,
+    pub quant: Option<String>,
+    /// Whether `quant` stands for one file's whole path, and not for a word of it.
+    pub is_file: bool,
 }
 
-impl<'a> ModelName<'a> {
+impl ModelName {
     /// None for anything that was more likely meant as a path.
-    pub fn parse(text: &'a str) -> Option<Self> {
-        let (repository, quant) = match text.split_once(':') {
-            Some((repository, quant)) => (repository, Some(quant)),
-            None => (text, None),
-        };
+    pub fn parse(text: &str) -> Option<Self> {
+        let is_path =
+            [".gguf", ".safetensors", ".json", ".bin"].iter().any(|end| text.ends_with(end));
+        Self::of_repository(text).filter(|name| name.quant.is_some() || !is_path)
+    }
+
+    /// The quant may come before or after the revision.
+    pub fn of_repository(text: &str) -> Option<Self> {
+        let after = |mark: char| text.split_once(mark)?.1.split([':', '@']).next();
+        let repository = text.split([':', '@']).next()?;
         let known = SHORT_NAMES.iter().find(|(short, _)| short.eq_ignore_ascii_case(repository));
         let repository = known.map_or(repository, |(_, repository)| repository);
         let (owner, name) = repository.split_once('/')?;
-        let is_file = quant.is_none()
-            && [".gguf", ".safetensors", ".json", ".bin"].iter().any(|end| name.ends_with(end));
-        let is_valid = [owner, name].into_iter().chain(quant).all(is_valid_part);
-        (is_valid && !is_file).then_some(Self { repository, quant })
+        let is_valid = [owner, name].into_iter().chain(after(':')).all(is_valid_part)
+            && [':', '@'].iter().all(|&mark| text.matches(mark).count() < 2);
+        // Ollama's tag for the default.
+        let quant = after(':').filter(|&quant| quant != "latest").map(String::from);
+        let name = Self { repository: repository.into(), revision: None, quant, is_file: false };
+        name.at(after('@').unwrap_or(MAIN)).filter(|_| is_valid)
+    }
+
+    /// None if `revision` is not safe as part of a folder's name.
+    pub fn at(self, revision: &str) -> Option<Self> {
+        let revision = percent_decode_str(revision).decode_utf8().ok()?;
+        let encoded = Some(revision.replace('/', "%2F")).filter(|revision| revision != MAIN);
+        revision.split('/').all(is_valid_part).then_some(Self { revision: encoded, ..self })
+    }
+
+    pub fn with_quant(&self, quant: Option<&str>) -> Self {
+        Self { quant: quant.map(String::from), is_file: false, ..self.clone() }
     }
 }
 
-impl fmt::Display for ModelName<'_> {
+impl fmt::Display for ModelName {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(self.repository)?;
-        self.quant.map_or(Ok(()), |quant| write!(formatter, ":{quant}"))
+        formatter.write_str(&self.repository)?;
+        self.revision.iter().try_for_each(|revision| write!(formatter, "@{revision}"))?;
+        self.quant.iter().try_for_each(|quant| write!(formatter, ":{quant}"))
     }
+}
+
+/// A path in a repository, spelled so that it can stand after the colon.
+pub(crate) fn as_quant(path: &str) -> String {
+    path.replace(|character| !is_valid_character(character), "-")
 }
 
 pub(crate) fn short_names() -> String {
@@ -56,5 +87,9 @@ pub(crate) fn short_names() -> String {
 fn is_valid_part(part: &str) -> bool {
     (1..=MAX_PART_BYTES).contains(&part.len())
         && !part.starts_with(['.', '-'])
-        && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        && part.chars().all(is_valid_character)
+}
+
+fn is_valid_character(character: char) -> bool {
+    character.is_ascii_alphanumeric() || "-_.".contains(character)
 }

@@ -1,82 +1,159 @@
-//! A model's headers without its weights, which is enough to plan it.
+//! A model's headers without its weights, which is enough to open and to plan it.
 
-use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{MAIN_SEPARATOR, Path, PathBuf};
+use std::{env, io, thread};
 
-use spillway_formats::{Catalog, ErrorKind};
-use spillway_store::pages;
+use spillway_engine::Model;
 use tempfile::TempDir;
 
-use crate::cache::safe_path;
-use crate::listing::RemoteFile;
+use crate::cache::{delete, safe_path};
+use crate::listing::{RemoteFile, is_projector};
 use crate::part::Part;
-use crate::pull::{Pull, check_file_limit};
-use crate::{Error, Progress};
+use crate::pull::check_file_limit;
+use crate::remote::Remote;
+use crate::select::Selection;
+use crate::{Error, Progress, hollow};
 
-/// A GGUF does not say how long its header is, so more is fetched until the model opens. The last
-/// step is past the limit on headers.
-const HEADER_BYTES: [u64; 5] = [1 << 20, 4 << 20, 16 << 20, 48 << 20, 100 << 20];
-/// Only the first file of a set has the vocabulary. Of the others, one part in so many is fetched.
-const LATER_SHARE: u64 = 4;
 /// A tokenizer is the largest of the files that are fetched whole.
 const MAX_WHOLE_BYTES: u64 = 128 << 20;
+/// A larger vision projector is fetched only if its header is known to fit the model.
+const MAX_UNCHECKED_BYTES: u64 = 50_000_000;
 
 /// Temporary files of the right sizes, with holes for the weights. They go with this value.
 pub struct Preview {
     /// The file or folder to open.
     pub path: PathBuf,
     pub download_bytes: u64,
-    _folder: TempDir,
+    /// Why a vision projector or a draft head is left out.
+    pub(crate) notes: Vec<String>,
+    folder: TempDir,
+}
+
+/// A model that runs, or the reason why it does not.
+pub(crate) type Verdict = Result<Preview, String>;
+
+/// Opens a model as far as any use of it does.
+pub(crate) fn open(path: &Path) -> spillway_engine::Result<Model> {
+    Model::open(path).and_then(|model| model.tokenize("").map(|_| model))
 }
 
 impl Preview {
-    pub(crate) fn fetch(pull: &Pull, progress: &mut dyn FnMut(Progress)) -> Result<Self, Error> {
-        let files = &pull.selection.files;
-        check_file_limit(files)?;
-        let folder = tempfile::Builder::new().prefix("spillway-").tempdir();
-        let folder = folder.map_err(Error::at(&std::env::temp_dir()))?;
-        let mut hollow = Vec::new();
-        for &file in files {
-            let part = Part::new(safe_path(folder.path(), &file.path)?);
-            fs::create_dir_all(part.path.parent().unwrap_or(folder.path()))
-                .and_then(|()| {
-                    pages::set_hollow_length(&File::create(&part.path)?, file.size_bytes)
-                })
-                .map_err(Error::at(&part.path))?;
-            if file.is_weights() || file.path.ends_with(".gguf") {
-                hollow.push((file, part));
-            } else {
-                fetch_start(pull, file, &part, MAX_WHOLE_BYTES, progress)?;
+    /// Leaves in `selection` the vision projector and the draft head that are worth fetching.
+    pub(crate) fn fetch(
+        remote: &Remote,
+        selection: &mut Selection,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Verdict, Error> {
+        check_file_limit(&selection.files)?;
+        let unusable = |cause| Error::Temporary(env::temp_dir(), cause);
+        let folder = tempfile::Builder::new().prefix("spillway-").tempdir().map_err(unusable)?;
+        let path = folder.path().join(selection.entry.as_deref().unwrap_or_default());
+        let preview = Self { path, download_bytes: 0, notes: Vec::new(), folder };
+        progress(Progress::Previewing);
+        let mut pauses = |step: Progress| {
+            if matches!(step, Progress::Pausing { .. }) {
+                progress(step);
             }
-        }
-        let path = folder.path().join(pull.selection.entry.as_deref().unwrap_or_default());
-        for bytes in HEADER_BYTES {
-            for (index, (file, part)) in hollow.iter().enumerate() {
-                let share = if index == 0 { 1 } else { LATER_SHARE };
-                fetch_start(pull, file, part, bytes / share, progress)?;
-            }
-            // Whatever else is wrong, opening the model will say.
-            if !Catalog::open(&path).is_err_and(|error| error.kind() == ErrorKind::Damaged) {
-                break;
-            }
-        }
-        let download_bytes = files.iter().map(|file| file.size_bytes).fold(0, u64::saturating_add);
-        Ok(Self { path, download_bytes, _folder: folder })
+        };
+        preview.fill(remote, selection, &mut pauses).map_err(|error| match error {
+            Error::Cache { cause, .. } => unusable(cause),
+            Error::DiskFull(_) => unusable(io::ErrorKind::StorageFull.into()),
+            error => error,
+        })
     }
-}
 
-fn fetch_start(
-    pull: &Pull,
-    file: &RemoteFile,
-    part: &Part,
-    bytes: u64,
-    progress: &mut dyn FnMut(Progress),
-) -> Result<(), Error> {
-    let total_bytes = bytes.min(file.size_bytes);
-    pull.download(file, part).fetch(total_bytes, &mut |step| match step {
-        Progress::Downloading { file, done_bytes, .. } => {
-            progress(Progress::Downloading { file, done_bytes, total_bytes });
+    fn fill(
+        mut self,
+        remote: &Remote,
+        selection: &mut Selection,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Verdict, Error> {
+        let (tokenizer, others): (Vec<_>, Vec<_>) =
+            selection.files.iter().copied().partition(|file| file.path == "tokenizer.json");
+        self.add(remote, &others, progress)?;
+        // A tokenizer can be larger than all the rest, so it waits until it matters.
+        if !tokenizer.is_empty() && Model::family_at(&self.path).is_ok() {
+            self.add(remote, &tokenizer, progress)?;
         }
-        other => progress(other),
-    })
+        let model = match open(&self.path) {
+            Ok(model) => model,
+            Err(error) => return Ok(Err(self.cause(&error))),
+        };
+        let is_large =
+            |file: &&RemoteFile| is_projector(&file.path) && file.size_bytes > MAX_UNCHECKED_BYTES;
+        if let (Some(at), Err(error)) =
+            (selection.files.iter().position(is_large), model.check_vision())
+        {
+            selection.files.remove(at);
+            self.notes.push(format!("the vision projector is passed over: {}", self.cause(&error)));
+        }
+        if !model.has_drafts() {
+            let head = self.add_draft_head(remote, &selection.draft_heads, progress)?;
+            selection.files.extend(head);
+        }
+        self.download_bytes =
+            selection.files.iter().map(|file| file.size_bytes).fold(0, u64::saturating_add);
+        Ok(Ok(self))
+    }
+
+    /// The first of `heads` that the model takes up.
+    fn add_draft_head<'a>(
+        &mut self,
+        remote: &Remote,
+        heads: &[&'a RemoteFile],
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Option<&'a RemoteFile>, Error> {
+        let mut note = None;
+        for &head in heads {
+            self.add(remote, &[head], progress)?;
+            match Model::open(&self.path) {
+                Ok(model) if model.has_drafts() => return Ok(Some(head)),
+                Ok(model) => {
+                    note = note.or(model.unused_draft_head().map(|error| self.cause(error)))
+                }
+                Err(error) => note = note.or(Some(self.cause(&error))),
+            }
+            delete(&safe_path(self.folder.path(), &head.path)?)?;
+        }
+        self.notes.extend(note);
+        Ok(None)
+    }
+
+    /// A model can have hundreds of shards, so those after the first come several at a time.
+    fn add(
+        &self,
+        remote: &Remote,
+        files: &[&RemoteFile],
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<(), Error> {
+        let add = |file: &RemoteFile, progress: &mut dyn FnMut(Progress)| {
+            let part = Part::new(safe_path(self.folder.path(), &file.path)?);
+            let download = remote.download(file, &part);
+            hollow::create(&part.path, file.size_bytes)?;
+            if file.is_weights() || file.path.ends_with(".gguf") {
+                hollow::fetch_header(&download, &remote.vocabulary, progress)
+            } else if file.size_bytes <= MAX_WHOLE_BYTES {
+                download.complete(progress)
+            } else {
+                Ok(())
+            }
+        };
+        let Some((first, others)) = files.split_first() else { return Ok(()) };
+        add(first, progress)?;
+        others.chunks(remote.client.pace.connections).try_for_each(|files| {
+            thread::scope(|scope| {
+                let threads = Vec::from_iter(
+                    files.iter().map(|file| scope.spawn(move || add(file, &mut |_| {}))),
+                );
+                threads.into_iter().try_for_each(|thread| thread.join().expect("it does not panic"))
+            })
+        })
+    }
+
+    /// The loader's own fixes are for files on disk, and its paths lead into the temporary folder.
+    fn cause(&self, error: &spillway_engine::Error) -> String {
+        let folder = self.folder.path().display();
+        let cause = error.cause().replace(&format!("{folder}{MAIN_SEPARATOR}"), "");
+        cause.replace(&folder.to_string(), "").trim_start_matches(": ").into()
+    }
 }

@@ -3,6 +3,10 @@ use std::time::Duration;
 /// What a download is doing. Nothing is reported for a model that is already on disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Progress<'a> {
+    /// Reading headers, to learn whether a model runs.
+    Previewing,
+    /// Something that the repository has is left out. `note` says what and why.
+    PassingOver { note: &'a str },
     /// Another process is downloading into the same folder.
     Waiting,
     /// Reading `file`, for its checksum.

@@ -5,20 +5,15 @@ use std::path::PathBuf;
 use spillway_store::pages;
 
 use crate::cache::{Cache, delete};
-use crate::client::Client;
-use crate::download::Download;
 use crate::folders::size_of_file;
-use crate::listing::{Listing, RemoteFile, base_name};
-use crate::name::ModelName;
-use crate::part::Part;
+use crate::listing::{RemoteFile, base_name};
+use crate::remote::Remote;
 use crate::select::Selection;
 use crate::{Error, Installed, Progress, checksum};
 
 pub(crate) struct Pull<'a> {
-    pub client: &'a Client<'a>,
-    pub name: ModelName<'a>,
-    pub listing: &'a Listing,
-    pub selection: Selection<'a>,
+    pub remote: &'a Remote<'a>,
+    pub selection: &'a Selection<'a>,
     /// Whether files that were checked before are read again.
     pub verifies: bool,
 }
@@ -75,19 +70,22 @@ impl Pull<'_> {
         let total_bytes = missing.iter().map(|file| file.size_bytes).fold(0, u64::saturating_add);
         let done_bytes: u64 = parts.iter().map(|(part, _)| part.done_bytes()).sum();
         check_room(cache, &missing, total_bytes.saturating_sub(done_bytes))?;
-        cache.begin(&self.name, &self.listing.commit, &self.selection)?;
+        let Remote { name, listing, .. } = self.remote;
+        let quant = if name.is_file { &self.selection.quant } else { &name.quant };
+        let name = &name.with_quant(quant.as_deref());
+        cache.begin(name, &listing.commit, self.selection)?;
         let mut earlier_bytes = 0;
-        for (remote, (part, _)) in missing.into_iter().zip(&parts) {
-            self.download(remote, part).complete(&mut |step| match step {
+        for (listed, (part, _)) in missing.into_iter().zip(&parts) {
+            self.remote.download(listed, part).complete(&mut |step| match step {
                 Progress::Downloading { file, done_bytes, .. } => {
                     let done_bytes = earlier_bytes + done_bytes;
                     progress(Progress::Downloading { file, done_bytes, total_bytes });
                 }
                 other => progress(other),
             })?;
-            earlier_bytes += remote.size_bytes;
+            earlier_bytes += listed.size_bytes;
         }
-        cache.finish(&self.name, &parts)
+        cache.finish(name, &parts)
     }
 
     fn is_present(
@@ -97,7 +95,7 @@ impl Pull<'_> {
         progress: &mut dyn FnMut(Progress),
     ) -> Result<bool, Error> {
         let (path, is_recorded) =
-            (cache.path(&file.path)?, cache.has_recorded(file, &self.listing.commit));
+            (cache.path(&file.path)?, cache.has_recorded(file, &self.remote.listing.commit));
         if is_recorded && !self.verifies {
             return Ok(size_of_file(&path) == Some(file.size_bytes));
         }
@@ -108,13 +106,6 @@ impl Pull<'_> {
             delete(&path)?;
         }
         Ok(is_same)
-    }
-
-    pub fn download<'a>(&'a self, remote: &'a RemoteFile, part: &'a Part) -> Download<'a> {
-        let (endpoint, commit) = (self.client.endpoint, &self.listing.commit);
-        let (repository, file) = (self.name.repository, percent_encode(&remote.path));
-        let url = format!("{endpoint}/{repository}/resolve/{commit}/{file}");
-        Download { client: self.client, url, remote, part }
     }
 }
 
@@ -130,13 +121,4 @@ pub(crate) fn check_file_limit(files: &[&RemoteFile]) -> Result<(), Error> {
     let limit_bytes = pages::file_limit_bytes();
     let fits = files.iter().all(|file| file.size_bytes <= limit_bytes);
     fits.then_some(()).ok_or(Error::FileLimit(limit_bytes))
-}
-
-fn percent_encode(path: &str) -> String {
-    let encode = |byte: u8| match byte {
-        b'-' | b'.' | b'_' | b'/' => char::from(byte).to_string(),
-        _ if byte.is_ascii_alphanumeric() => char::from(byte).to_string(),
-        _ => format!("%{byte:02X}"),
-    };
-    path.bytes().map(encode).collect()
 }

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use spillway_formats::is_draft_head;
+
 use crate::Error;
 use crate::error::excerpt;
-use crate::listing::{RemoteFile, base_name, is_projector};
-use crate::name::ModelName;
+use crate::listing::{RemoteFile, base_name, is_companion, is_projector};
+use crate::name::{ModelName, as_quant};
 
 const FOLDER_FILES: &[&str] = &[
     "config.json",
@@ -21,29 +23,69 @@ const FOLDER_FILES: &[&str] = &[
     "model.safetensors.index.json",
 ];
 
-/// The quantizations that the engine reads, about four bits first: fewer bytes stream faster.
-const DEFAULT_QUANTS: &[&str] = &[
-    "Q4_K_M", "Q4_K_S", "Q4_K_XL", "MXFP4", "Q4_0", "IQ4_XS", "IQ4_NL", "Q4_1", "Q5_K_M", "Q5_K_S",
-    "Q5_0", "Q5_1", "Q6_K", "Q8_0", "BF16", "F16", "F32",
+/// The order in which the usual quantizations are tried: fewer bytes stream faster, but under four
+/// bits the answers suffer. Whether one runs is for the loader to say.
+const PREFERRED: &[&str] = &[
+    "Q4_K_M",
+    "Q4_K_S",
+    "Q4_K_XL",
+    "MXFP4",
+    "MXFP4_MOE",
+    "Q4_0",
+    "IQ4_XS",
+    "IQ4_NL",
+    "Q4_1",
+    "Q5_K_M",
+    "Q5_K_S",
+    "Q5_0",
+    "Q5_1",
+    "Q6_K",
+    "Q8_0",
 ];
+const FLOATS: &[&str] = &["BF16", "F16", "F32"];
+/// The most of a repository's quantizations, and of its draft heads, whose headers are read.
+const MAX_SETS: usize = 64;
+const MAX_DRAFT_HEADS: usize = 8;
 
 /// The encodings of a vision projector, the most wanted first.
 const PROJECTORS: [&str; 4] = ["F16", "BF16", "F32", "Q8_0"];
 
+#[derive(Default)]
 pub(crate) struct Selection<'a> {
+    /// The shortest quant that leads to it, or None for the folder.
+    pub quant: Option<String>,
     pub files: Vec<&'a RemoteFile>,
     /// The file to open, or None for the folder.
     pub entry: Option<String>,
+    /// The published ones, the smallest first. One joins `files` once it is known to fit.
+    pub draft_heads: Vec<&'a RemoteFile>,
 }
 
-pub(crate) fn select<'a>(all: &'a [RemoteFile], name: &ModelName) -> Result<Selection<'a>, Error> {
-    let sets = gguf_sets(all);
-    match (name.quant, folder_files(all), sets.is_empty()) {
-        (None, Some(files), _) => Ok(Selection { files, entry: None }),
-        (_, _, false) => select_gguf(all, sets, name),
-        (Some(_), Some(_), true) => Err(Error::NoQuants(name.repository.into())),
-        (_, None, true) => Err(Error::NoWeights(name.repository.into())),
+type Set<'a> = (&'a str, Vec<&'a RemoteFile>);
+
+/// What `name` means, or None if no quantization has that name.
+pub(crate) fn select<'a>(
+    all: &'a [RemoteFile],
+    name: &ModelName,
+) -> Result<Option<Selection<'a>>, Error> {
+    let sets = Vec::from_iter(gguf_sets(all));
+    match (&name.quant, folder_files(all), sets.is_empty()) {
+        (None, Some(files), _) => Ok(Some(Selection { files, ..Selection::default() })),
+        (_, _, false) => pick(&sets, name).map(|set| select_set(all, &sets, set, name)).transpose(),
+        (Some(_), Some(_), true) => Err(Error::NoQuants(name.with_quant(None).to_string())),
+        (_, None, true) => Err(Error::NoWeights(name.with_quant(None).to_string())),
     }
+}
+
+/// Every whole model in the repository of `name`, the most wanted first.
+pub(crate) fn select_all<'a>(all: &'a [RemoteFile], name: &ModelName) -> Vec<Selection<'a>> {
+    let sets = Vec::from_iter(gguf_sets(all));
+    let mut ordered = Vec::from_iter(&sets);
+    ordered.sort_by_cached_key(|(stem, _)| (rank(stem).is_none(), rank(stem)));
+    let ggufs =
+        ordered.into_iter().take(MAX_SETS).flat_map(|set| select_set(all, &sets, set, name));
+    let folder = folder_files(all).map(|files| Selection { files, ..Selection::default() });
+    folder.into_iter().chain(ggufs).collect()
 }
 
 /// What a Hugging Face or MLX folder needs, if `all` is one.
@@ -68,12 +110,12 @@ pub(crate) fn gguf_sets(all: &[RemoteFile]) -> BTreeMap<&str, Vec<&RemoteFile>> 
     for file in all {
         let Some(stem) = file.path.strip_suffix(".gguf") else { continue };
         let name = base_name(stem).to_ascii_lowercase();
-        let is_companion = is_projector(&file.path)
+        let is_other = is_companion(&file.path)
             || name.ends_with("imatrix")
-            || ["imatrix", "mtp-", "eagle3-", "dflash-", "dspark-"]
+            || ["imatrix", "eagle3-", "dflash-", "dspark-"]
                 .iter()
                 .any(|start| name.starts_with(start));
-        if !is_companion {
+        if !is_other {
             sets.entry(set_stem(&file.path)).or_default().push(file);
         }
     }
@@ -88,15 +130,32 @@ pub(crate) fn set_stem(path: &str) -> &str {
 /// The quant in a set's name: from the first word that has a digit after a known start.
 pub(crate) fn label(stem: &str) -> &str {
     let name = base_name(stem);
-    let is_quant = |start: &usize| {
-        let rest = name[*start..].to_ascii_uppercase();
-        let rest = rest.trim_start_matches("UD-");
-        let after = ["Q", "IQ", "TQ", "F", "BF", "MXFP"].map(|start| rest.strip_prefix(start));
-        after.into_iter().flatten().any(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
-    };
     let starts: Vec<_> = name.match_indices(['-', '.']).map(|(at, _)| at + 1).collect();
-    let start = starts.iter().copied().find(is_quant).or(starts.last().copied());
-    &name[start.unwrap_or(0)..]
+    let start = starts.iter().find(|&&start| bits(&name[start..]).is_some()).or(starts.last());
+    &name[start.copied().unwrap_or(0)..]
+}
+
+/// The number in a quant such as `UD-IQ2_M`.
+fn bits(quant: &str) -> Option<usize> {
+    let quant = quant.to_ascii_uppercase();
+    let quant = quant.trim_start_matches("UD-");
+    let after = ["Q", "IQ", "TQ", "F", "BF", "MXFP", "NVFP"].map(|start| quant.strip_prefix(start));
+    after
+        .into_iter()
+        .flatten()
+        .find_map(|rest| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok())
+}
+
+/// The least is the default: the usual quants, then the others by their distance from four bits,
+/// then floats. The shortest name is the plain form, where there are variants such as `UD-Q4_K_M`.
+fn rank(stem: &str) -> Option<[usize; 3]> {
+    let place = |quants: &[&str]| quants.iter().position(|quant| has_quant(stem, quant));
+    let (group, place) = match (place(PREFERRED), place(FLOATS)) {
+        (Some(place), _) => (0, place),
+        (None, None) => (1, bits(label(stem))?.abs_diff(4)),
+        (None, Some(place)) => (2, place),
+    };
+    Some([group, place, base_name(stem).len()])
 }
 
 /// `NAME-00001-of-00003` gives the name and the count.
@@ -117,21 +176,18 @@ fn has_quant(stem: &str, quant: &str) -> bool {
     })
 }
 
-/// The set that has `quant` in its name, or else the default one.
+/// The set that has the name's quant in its own, or else the default one.
 pub(crate) fn pick<'a, 'b, T>(
     sets: &'a [(&'b str, T)],
-    quant: Option<&str>,
+    name: &ModelName,
 ) -> Option<&'a (&'b str, T)> {
-    // The shortest name is the plain form, where there are variants such as `UD-Q4_K_M`.
-    let matching = |quant: &str| {
-        let found = sets.iter().filter(|(stem, _)| has_quant(stem, quant));
-        found.min_by_key(|(stem, _)| base_name(stem).len())
+    let Some(quant) = name.quant.as_deref().map(set_stem) else {
+        let ranked = sets.iter().filter(|(stem, _)| sets.len() == 1 || rank(stem).is_some());
+        return ranked.min_by_key(|(stem, _)| rank(stem));
     };
-    match quant {
-        Some(quant) => matching(quant.trim_end_matches(".gguf")),
-        None if sets.len() == 1 => sets.first(),
-        None => DEFAULT_QUANTS.iter().copied().find_map(matching),
-    }
+    let exact = sets.iter().find(|(stem, _)| as_quant(stem).eq_ignore_ascii_case(quant));
+    let partial = sets.iter().filter(|(stem, _)| !name.is_file && has_quant(stem, quant));
+    exact.or_else(|| partial.min_by_key(|(stem, _)| base_name(stem).len()))
 }
 
 /// A set's files in order, if none is missing.
@@ -153,25 +209,24 @@ pub(crate) fn whole_set<'a>(
     Ok(files)
 }
 
-fn select_gguf<'a>(
+fn select_set<'a>(
     all: &'a [RemoteFile],
-    sets: BTreeMap<&str, Vec<&'a RemoteFile>>,
+    sets: &[Set<'a>],
+    (stem, files): &Set<'a>,
     name: &ModelName,
 ) -> Result<Selection<'a>, Error> {
-    let sets: Vec<_> = sets.into_iter().collect();
-    let Some((stem, files)) = pick(&sets, name.quant) else {
-        return Err(Error::NoSuchQuant {
-            model: name.repository.into(),
-            wanted: name.quant.unwrap_or("quantization that is chosen by default").into(),
-            offered: excerpt(
-                sets.iter().map(|(stem, _)| label(stem)).collect::<Vec<_>>().join(", "),
-            ),
-        });
+    let leads_here = |quant: &String| {
+        pick(sets, &name.with_quant(Some(quant))).is_some_and(|set| set.0 == *stem)
     };
+    let quant = [label(stem), base_name(stem)].map(as_quant).into_iter().find(leads_here);
     let mut files = whole_set(stem, files)?;
     let entry = files.first().map(|file| file.path.clone());
     files.extend(projector(all, stem));
-    Ok(Selection { entry, files })
+    let mut draft_heads =
+        Vec::from_iter(all.iter().filter(|file| is_draft_head(base_name(&file.path))));
+    draft_heads.sort_by_key(|file| file.size_bytes);
+    draft_heads.truncate(MAX_DRAFT_HEADS);
+    Ok(Selection { quant: quant.or_else(|| Some(as_quant(stem))), files, entry, draft_heads })
 }
 
 /// The vision projector in the set's folder, or else in the nearest one above it.

@@ -87,3 +87,49 @@ fn a_proxy_carries_every_request_unless_the_host_is_exempt() {
     printed(pull.env("NO_PROXY", "127.0.0.1"));
     assert_eq!(tunnels.try_iter().count(), 0);
 }
+
+#[test]
+fn the_token_is_taken_from_where_hugging_faces_tools_look_first() {
+    let mock = Mock::new(&[]);
+    for (path, token) in [(".cache/huggingface/token", "secret\n"), ("other/token", "wrong")] {
+        let path = mock.home.path().join(path);
+        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, token)).unwrap();
+    }
+    for (variables, is_sent) in [
+        (&[][..], true),
+        (&[("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")], false),
+        (&[("XDG_CACHE_HOME", "~/other")], false),
+        (&[("HF_HOME", "~/other")], false),
+        (&[("HF_HOME", "~/other"), ("HF_TOKEN_PATH", "~/.cache/huggingface/token")], true),
+        (&[("HUGGING_FACE_HUB_TOKEN", "wrong")], false),
+        (&[("HUGGING_FACE_HUB_TOKEN", "wrong"), ("HF_TOKEN", "secret")], true),
+    ] {
+        let mut pull = against(&mock, &["pull", "owner/absent"]);
+        let output = pull.env_remove("HF_TOKEN").envs(variables.iter().copied()).output().unwrap();
+        assert_eq!(mock.state().requests.pop().unwrap().has_token, is_sent, "{variables:?}");
+        assert!(!String::from_utf8(output.stderr).unwrap().contains("secret"));
+    }
+}
+
+#[test]
+fn a_pull_that_fails_says_what_is_left() {
+    let mock = hub_with_padding(0);
+    mock.state().files.push(("mmproj.gguf".into(), vec![1; 1 << 20]));
+    let mut pull = against(&mock, &["pull", "owner/name"]);
+    // The two headers come, and then the model but not its projector.
+    mock.state().fault = Fault::RefusesWhole("mmproj.gguf");
+    let notes = String::from_utf8(pull.output().unwrap().stderr).unwrap();
+    assert!(notes.contains("owner/name is unfinished, and 3"), "{notes}");
+}
+
+#[test]
+fn a_download_folder_of_the_release_opens_and_is_not_fetched_again() {
+    let mock = hub_with_padding(0);
+    let state = mock.folder().join(".spillway");
+    fs::create_dir_all(&state).unwrap();
+    fs::copy(fixtures().join("downloads/model.json"), state.join("model.json")).unwrap();
+    fs::copy(fixtures().join(MODEL), mock.folder().join("m-Q8_0.gguf")).unwrap();
+    assert!(listed(&mock)["family"].is_string());
+    printed(&mut against(&mock, &["pull", "owner/name"]));
+    assert!(mock.downloads().is_empty());
+}

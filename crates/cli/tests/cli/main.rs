@@ -10,6 +10,7 @@ mod machine;
 #[allow(dead_code, reason = "the hub's own tests use the rest")]
 #[path = "../../../hub/tests/hub/mock.rs"]
 mod mock;
+mod previews;
 mod questions;
 mod serving;
 mod state;

@@ -71,7 +71,7 @@ fn a_quant_picks_its_whole_set_and_one_projector() {
         fs::read(mock.folder().join("mmproj-F16.gguf")).unwrap(),
         content("mmproj-F16.gguf")
     );
-    for (model, cause) in [("owner/name:Q4_K", "IQ4_XS, "), ("owner/name:Q6_K", "1 of the 2")] {
+    for (model, cause) in [("owner/name:Q4_K", "no Q4_K"), ("owner/name:Q6_K", "1 of the 2")] {
         let message = mock.resolve(model).unwrap_err().to_string();
         assert!(message.contains(cause), "{message}");
     }
@@ -81,6 +81,7 @@ fn a_quant_picks_its_whole_set_and_one_projector() {
 fn the_default_is_the_nearest_to_four_bits_and_never_a_draft_model() {
     for (wanted, others) in [
         ("UD-Q4_K_XL/m-UD-Q4_K_XL.gguf", ["m-UD-IQ4_XS.gguf", "MTP/mtp-m-Q4_K_M.gguf"]),
+        ("m-UD-Q3_K_XL.gguf", ["m-BF16.gguf", "m-IQ2_M.gguf"]),
         ("m-mxfp4.gguf", ["m-Q8_0.gguf", "eagle3-m-Q4_K_M.gguf"]),
     ] {
         let mock = Mock::new(&[wanted, others[0], others[1]]);
@@ -95,10 +96,8 @@ fn no_file_name_leads_out_of_the_folder() {
     for name in ["../m.gguf", "a/../../m.gguf", &absolute, "..\\m.gguf", ".spillway/m.gguf"] {
         let mock = Mock::new(&[name]);
         assert!(matches!(mock.resolve("owner/name"), Err(Error::BadAnswer(_))), "{name}");
-        assert!(
-            matches!(mock.hub.preview("owner/name", |_| {}), Err(Error::BadAnswer(_))),
-            "{name}"
-        );
+        let preview = mock.hub.repository("owner/name", |_| {}).unwrap().preview(|_| {});
+        assert!(matches!(preview, Err(Error::BadAnswer(_))), "{name}");
         assert!(mock.downloads().is_empty());
     }
 }
@@ -110,4 +109,61 @@ fn a_short_name_stands_for_its_repository() {
         let error = mock.resolve(&format!("{}:Q8_0", short.to_uppercase())).unwrap_err();
         assert!(matches!(error, Error::Unavailable { model, .. } if model == *repository));
     }
+}
+
+#[test]
+fn a_pasted_address_leads_to_its_files_and_then_needs_no_network() {
+    const PLAIN: &str = "m-Q4_0.gguf";
+    const SHARDS: [&str; 2] = ["Q8_0/m-00001-of-00002.gguf", "Q8_0/m-00002-of-00002.gguf"];
+    for (address, folder, file) in [
+        ("hf.co/owner/name", "name", PLAIN),
+        ("hf.co/owner/name:latest", "name", PLAIN),
+        ("hf.co/owner/name:q8_0", "name", SHARDS[0]),
+        ("https://huggingface.co/owner/name/?library=gguf#usage", "name", PLAIN),
+        ("https://huggingface.co/owner/name/tree/main/Q8_0", "name", SHARDS[0]),
+        ("https://huggingface.co/owner/name/blob/main/README.md", "name", PLAIN),
+        ("https://hf.co/owner/name/blob/main/Q8_0/m-00002-of-00002.gguf", "name", SHARDS[0]),
+        (
+            "https://hf.co/owner/name/resolve/main/old/m-Q4_0.gguf?download=true",
+            "name",
+            "old/m-Q4_0.gguf",
+        ),
+        ("https://hf.co/owner/name?show_file_info=my%20m.gguf", "name", "my m.gguf"),
+        ("hf://owner/name@v1/my m.gguf", "name@v1", "my m.gguf"),
+        ("https://huggingface.co/owner/name/tree/v1", "name@v1", PLAIN),
+        ("https://hf.co/owner/name/blob/refs%2Fpr%2F3/m-Q4_0.gguf", "name@refs%2Fpr%2F3", PLAIN),
+        ("owner/name@refs/pr/3:Q8_0", "name@refs%2Fpr%2F3", SHARDS[0]),
+        ("owner/name:Q8_0@main", "name", SHARDS[0]),
+    ] {
+        let mut mock = Mock::new(&[PLAIN, "old/m-Q4_0.gguf", "my m.gguf", SHARDS[0], SHARDS[1]]);
+        let path = mock.resolve(address).unwrap();
+        assert_eq!(path, mock.folder().with_file_name(folder).join(file), "{address}");
+        mock.hub.is_offline = true;
+        for name in [address, &mock.hub.list()[0].name] {
+            assert_eq!(mock.resolve(name).unwrap(), path);
+        }
+        assert_eq!(
+            mock.hub.find("owner/name:Q8_0").unwrap().is_some(),
+            (folder, file) == ("name", SHARDS[0])
+        );
+        mock.hub.remove(address).unwrap();
+        assert!(!path.exists() && mock.hub.list().is_empty());
+    }
+}
+
+#[test]
+fn an_address_of_something_else_is_refused() {
+    let mock = Mock::new(&["m-Q4_0-v2.gguf"]);
+    for other in [
+        "https://hf.co.example/owner/name",
+        "hf.co/datasets/owner/name",
+        "owner/name@../x",
+        "owner/name@",
+    ] {
+        assert!(matches!(mock.hub.pull(other, false, |_| {}), Err(Error::NotAName(_))), "{other}");
+    }
+    assert!(mock.state().requests.is_empty());
+    let absent = format!("{}/owner/name/blob/main/m-Q4_0.gguf", mock.hub.endpoint);
+    assert!(matches!(mock.resolve(&absent), Err(Error::NoSuchQuant { .. })));
+    assert!(mock.resolve("owner/name@v2").unwrap_err().to_string().contains("Check the revision"));
 }

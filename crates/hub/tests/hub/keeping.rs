@@ -62,6 +62,26 @@ fn an_update_never_mixes_two_versions() {
 }
 
 #[test]
+fn a_new_projector_leaves_the_other_quantizations_whole() {
+    let mock = Mock::new(&QUANTS);
+    mock.resolve("owner/name:Q4_0").unwrap();
+    mock.state().files[2].1.insert(0, b'2');
+    mock.resolve("owner/name:Q8_0").unwrap();
+    assert_eq!(Vec::from_iter(mock.hub.list().iter().map(|model| model.is_whole)), [true; 2]);
+}
+
+#[test]
+fn a_revision_is_found_in_hugging_faces_cache() {
+    let (mut mock, root) = (Mock::new(&[]), tempfile::tempdir().unwrap());
+    let newest = shelve(Source::HuggingFace, root.path());
+    mock.hub.elsewhere.push((Source::HuggingFace, root.path().into()));
+    put(root.path().join("models--owner--name/refs/v1"), "abc");
+    assert_eq!(mock.resolve("owner/name@v1").unwrap(), newest);
+    assert_eq!(fs::read(mock.resolve("owner/name@0old:Q8_0").unwrap()).unwrap(), b"older");
+    assert!(mock.hub.find("owner/name@v2").unwrap().is_none());
+}
+
+#[test]
 fn offline_a_model_is_found_under_any_of_its_names_and_nothing_is_requested() {
     let mut mock = Mock::new(&QUANTS);
     let path = mock.resolve("owner/name").unwrap();
@@ -85,13 +105,15 @@ fn removing_takes_one_model_and_leaves_what_others_need() {
     assert!(matches!(mock.hub.remove("owner/name:F16"), Err(Error::NotInstalled(_))));
     assert!(matches!(mock.hub.remove("../.."), Err(Error::NotAName(_))));
 
-    mock.hub.remove("owner/name:q4_0").unwrap();
+    let removed = mock.hub.remove("owner/name:q4_0").unwrap();
+    assert_eq!(removed.left, [mock.folder().join(QUANTS[2])]);
+    assert_eq!(removed.freed_bytes as usize, content(QUANTS[0]).len());
     assert_eq!(QUANTS.map(|name| mock.folder().join(name).exists()), [false, false, true]);
     let left = mock.hub.list().remove(0);
     assert!(!left.is_whole && left.size_bytes as usize == 500 + content(QUANTS[2]).len());
 
     let notes = put(mock.folder().join("notes.txt"), "mine");
-    mock.hub.remove("owner/name").unwrap();
+    assert_eq!(mock.hub.remove("owner/name").unwrap().left, [&*notes]);
     assert!(names(&mock).is_empty() && fs::read_dir(mock.folder()).unwrap().count() == 1);
     fs::remove_file(notes).unwrap();
     mock.resolve("owner/name").unwrap_err();

@@ -28,6 +28,9 @@ pub enum Fault {
     DropsAfter(usize),
     /// Answers only when enough requests are open at once.
     Gathers(Arc<Barrier>),
+    /// Gives only ranges of the file with this name.
+    #[allow(dead_code, reason = "it is for the tests of the command, which reads headers first")]
+    RefusesWhole(&'static str),
     Corrupts,
     ErrorPage,
     RedirectsTo(String),
@@ -47,6 +50,7 @@ pub struct State {
     pub fault: Fault,
     /// The next requests whose paths start so get this status and header instead.
     pub refusals: Vec<(&'static str, u16, &'static str)>,
+    pub refuses_token: bool,
     pub requests: Vec<Request>,
 }
 
@@ -83,6 +87,7 @@ impl Mock {
             endpoint,
             token: Some("secret".into()),
             is_offline: false,
+            checks_headers: false,
             pace: Pace { first_pause: Duration::from_micros(100), ..Pace::default() },
         };
         Self { hub, home, state }
@@ -147,11 +152,18 @@ fn answer(state: &mut State, request: &Request) -> (u16, String, Vec<u8>) {
         let (_, status, header) = state.refusals.remove(at);
         return (status, format!("{header}\r\n"), Vec::new());
     }
+    if state.refuses_token && request.has_token {
+        return (401, String::new(), Vec::new());
+    }
     // A test makes a new version of a file by changing its first byte.
     let firsts: Vec<u8> = state.files.iter().map(|(_, bytes)| bytes[0]).collect();
     let commit = hex(&Sha1::digest(firsts));
-    if path == "/api/models/owner/name/revision/main" {
-        return (200, String::new(), json!({ "sha": commit }).to_string().into());
+    match path.strip_prefix("/api/models/owner/name/revision/") {
+        Some("main" | "v1" | "refs%2Fpr%2F3") => {
+            return (200, String::new(), json!({ "sha": commit }).to_string().into());
+        }
+        Some(_) => return (404, "x-error-code: RevisionNotFound\r\n".into(), Vec::new()),
+        None => {}
     }
     let tree = format!("/api/models/owner/name/tree/{commit}?");
     if let Some(query) = path.strip_prefix(&tree) {
@@ -168,6 +180,9 @@ fn answer(state: &mut State, request: &Request) -> (u16, String, Vec<u8>) {
     };
     match (&state.fault, request.range.clone()) {
         (Fault::RedirectsTo(other), _) => (302, format!("location: {other}{path}\r\n"), Vec::new()),
+        (Fault::RefusesWhole(file), None) if path.ends_with(file) => {
+            (403, String::new(), Vec::new())
+        }
         (Fault::ErrorPage, _) => (200, String::new(), b"<html>".into()),
         (Fault::IgnoresRange, _) | (_, None) => (200, String::new(), bytes.clone()),
         (Fault::RefusesRange, _) => (416, String::new(), Vec::new()),

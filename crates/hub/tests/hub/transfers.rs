@@ -210,3 +210,10 @@ fn a_second_download_waits_for_the_first_and_uses_its_files() {
     });
     assert_eq!(mock.downloads().len(), 1);
 }
+
+#[test]
+fn a_token_that_has_expired_does_not_block_a_public_model() {
+    let mock = Mock::new(&[FILE]);
+    mock.state().refuses_token = true;
+    assert_eq!(fs::read(mock.resolve("owner/name").unwrap()).unwrap(), content(FILE));
+}
