@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde_json::{Value, json};
 use spillway_engine::Bytes;
+use spillway_engine::doctor::{Timings, folder_disk};
 use spillway_hub::Hub;
 use spillway_store::pages;
 
@@ -27,35 +28,28 @@ pub fn plan(arguments: &arguments::Plan) -> Result<()> {
             Bytes(space.free_bytes)
         ));
     }
-    let disk_bytes_per_second = spillway_engine::doctor::folder_disk(&folder)?;
+    let mut timings = Timings::new(folder_disk(&folder)?);
     // They come first, since another may fit in a budget that is too small for the default.
-    let compare =
-        || quantizations::compare(repository.previews(progress), arguments, disk_bytes_per_second);
+    let compare = || quantizations::compare(repository.previews(progress), arguments, &mut timings);
     let quantizations = repository.has_choice().then(compare).transpose()?;
-    show(
-        arguments,
-        &preview.path,
-        Some(Download { bytes, folder, disk_bytes_per_second, quantizations }),
-    )
+    show(arguments, &preview.path, Some(Download { bytes, folder, timings, quantizations }))
 }
 
 /// What is known of a model that is not here yet.
 struct Download {
     bytes: u64,
     folder: PathBuf,
-    disk_bytes_per_second: f64,
+    timings: Timings,
     quantizations: Option<Vec<Value>>,
 }
 
-fn show(arguments: &arguments::Plan, path: &Path, download: Option<Download>) -> Result<()> {
+fn show(arguments: &arguments::Plan, path: &Path, mut download: Option<Download>) -> Result<()> {
     let model = load::open_path(path, &arguments.load.vision.options())?;
     let plan = model.plan(&arguments.load.options())?;
     let download_bytes = download.as_ref().map(|download| download.bytes);
-    let (estimate, disk) = match &download {
+    let (estimate, disk) = match &mut download {
         None => (plan.estimate()?, path),
-        Some(download) => {
-            (plan.estimate_with_disk(download.disk_bytes_per_second)?, &*download.folder)
-        }
+        Some(download) => (plan.estimate_from(&mut download.timings)?, &*download.folder),
     };
     // With every expert cached, the disk does not matter.
     if plan.expert_slots().max(plan.host_expert_slots()) < plan.experts() {

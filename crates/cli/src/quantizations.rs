@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use serde_json::{Value, json};
+use spillway_engine::doctor::Timings;
 use spillway_engine::{Bytes, ErrorKind, Model, Size};
 use spillway_hub::{Error, Preview, Quantization};
 
@@ -23,7 +24,7 @@ struct Forecast {
 pub fn compare(
     previews: impl Iterator<Item = Result<(Quantization, Result<Preview, String>), Error>>,
     arguments: &Plan,
-    disk_bytes_per_second: f64,
+    timings: &mut Timings,
 ) -> Result<Vec<Value>> {
     let print = |text: String| if arguments.json { Ok(()) } else { line(one_line(&text)) };
     print(format!(
@@ -34,7 +35,7 @@ pub fn compare(
     for each in previews {
         let (Quantization { name, size_bytes }, preview) = each?;
         let forecast = preview.and_then(|preview| {
-            forecast(&preview, arguments, disk_bytes_per_second).map_err(|error| error.cause())
+            forecast(&preview, arguments, timings).map_err(|error| error.cause())
         });
         let cells = match &forecast {
             Ok(Forecast { minimum_memory_bytes, tokens_per_second }) => {
@@ -62,7 +63,7 @@ pub fn compare(
 fn forecast(
     preview: &Preview,
     Plan { load, .. }: &Plan,
-    disk_bytes_per_second: f64,
+    timings: &mut Timings,
 ) -> spillway_engine::Result<Forecast> {
     let model = Model::open_with(&preview.path, &load.vision.options())?;
     let mut ample = load.options();
@@ -71,7 +72,7 @@ fn forecast(
     let minimum_memory_bytes = model.plan(&ample)?.minimum_memory_bytes();
     let tokens_per_second = match model.plan(&load.options()) {
         Err(error) if error.kind() == ErrorKind::Budget => None,
-        plan => Some(plan?.estimate_with_disk(disk_bytes_per_second)?.decode_tokens_per_second),
+        plan => Some(plan?.estimate_from(timings)?.decode_tokens_per_second),
     };
     Ok(Forecast { minimum_memory_bytes, tokens_per_second })
 }

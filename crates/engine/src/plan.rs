@@ -8,7 +8,7 @@ use crate::device::{self, FindDevice};
 use crate::estimate::{Cached, Supply, Workload};
 use crate::machine::Machine;
 use crate::planner::Planner;
-use crate::probe::{self, Speeds, WEIGHT_BYTES};
+use crate::probe::{self, Speeds, Timings, WEIGHT_BYTES};
 use crate::recovery::Recovery;
 use crate::{
     Bytes, Error, ErrorKind, Estimate, Fix, Item, Model, Options, Prompt, Result, Session, Setting,
@@ -157,17 +157,30 @@ impl Plan {
 
     /// The same for a model whose weights are not here yet, with the disk that they will be on.
     pub fn estimate_with_disk(&self, bytes_per_second: f64) -> Result<Estimate> {
+        self.estimate_from(&mut Timings::new(bytes_per_second))
+    }
+
+    /// The same, measuring only what `timings` lacks.
+    #[doc(hidden)]
+    pub fn estimate_from(&self, timings: &mut Timings) -> Result<Estimate> {
         let arena = &self.capacity.arena;
         let encoding = arena.model.network().manifest().mixtures[0].experts[0].gate.encoding;
-        let (device, bytes) = ((self.find_again)()?, WEIGHT_BYTES.min(arena.costs.dense_bytes));
+        let bytes = WEIGHT_BYTES.min(arena.costs.dense_bytes);
         let share = |slots: usize| slots as f64 / self.experts() as f64;
         let cached = Cached {
             near: share(self.expert_slots()),
             behind_card: self.gpu_memory_bytes().map(|_| share(self.host_expert_slots())),
         };
-        let fresh_bytes_per_second = probe::fresh_memory(&self.options, bytes)?;
-        let supply = Supply { disk_bytes_per_second: bytes_per_second, fresh_bytes_per_second };
-        let speeds = Speeds::measure(device, encoding, bytes)?;
+        let (fresh_bytes_per_second, speeds) =
+            timings.get_or_measure((self.backend(), encoding), || {
+                let device = (self.find_again)()?;
+                Ok((
+                    probe::fresh_memory(&self.options, bytes)?,
+                    Speeds::measure(device, encoding, bytes)?,
+                ))
+            })?;
+        let supply =
+            Supply { disk_bytes_per_second: timings.disk_bytes_per_second, fresh_bytes_per_second };
         Ok(Workload::of(arena).estimate(speeds, supply, cached, self.prefill_chunk_tokens()))
     }
 

@@ -36,6 +36,34 @@ pub struct Speeds {
     pub card_bytes: Option<u64>,
 }
 
+/// What has been measured so far. Models that are compared share it, so that noise does not rank them.
+pub struct Timings {
+    pub(crate) disk_bytes_per_second: f64,
+    /// By back end and encoding.
+    known: Vec<((&'static str, Encoding), Timing)>,
+}
+
+/// The bytes a second of fresh memory, and the speeds of products.
+type Timing = (f64, Speeds);
+
+impl Timings {
+    /// With only the disk known.
+    pub fn new(disk_bytes_per_second: f64) -> Self {
+        Self { disk_bytes_per_second, known: Vec::new() }
+    }
+
+    pub(crate) fn get_or_measure(
+        &mut self,
+        key: (&'static str, Encoding),
+        measure: impl FnOnce() -> Result<Timing>,
+    ) -> Result<Timing> {
+        match self.known.iter().find(|(known, _)| *known == key) {
+            Some(&(_, timing)) => Ok(timing),
+            None => measure().inspect(|&timing| self.known.push((key, timing))),
+        }
+    }
+}
+
 fn unwritable(folder: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| {
         let message = format!("cannot write a trial file in {folder:?}: {cause}. Make room there.");

@@ -132,14 +132,17 @@ fn a_plan_shows_the_quantizations_side_by_side() {
         command.args(more).output().unwrap()
     };
     let found: Value =
-        serde_json::from_slice(&plan(&["--json", "--context", "256"]).stdout).unwrap();
+        serde_json::from_slice(&plan(&["--json", "--context", "256", "--memory", "300MB"]).stdout)
+            .unwrap();
     let [refused, small, chosen] = &found["quantizations"].as_array().unwrap()[..] else {
         panic!("{found}")
     };
     assert!(refused["problem"].as_str().unwrap().contains("GGML type 200"));
     assert!(small["name"] == "owner/name:Q8_0" && small["size_bytes"] == read(MODEL).len());
     assert!(small["estimated_decode_tokens_per_second"].as_f64() > Some(0.0));
-    assert_eq!(chosen["minimum_memory_bytes"], found["minimum_memory_bytes"]);
+    for field in ["minimum_memory_bytes", "estimated_decode_tokens_per_second"] {
+        assert_eq!(chosen[field], found[field]);
+    }
 
     let table = String::from_utf8(plan(&["--memory", "1MB"]).stdout).unwrap();
     assert!(table.matches("needs more").count() == 2 && table.contains("cannot run"), "{table}");
