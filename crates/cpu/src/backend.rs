@@ -6,16 +6,15 @@ use std::time::Duration;
 
 use spillway_formats::{Encoding, Float, Matrix};
 use spillway_ops::{
-    Attention, Backend, Convolution, Factor, GatedDelta, MOST_PICKS, Manifest, MatrixId, MixtureId,
-    Norm, Operation, Operations, PrefetchTrial, Result, Rows, Selection, SequenceId, Shares, State,
-    StateId,
+    Attention, Backend, Convolution, Factor, GatedDelta, MOST_PICKS, Manifest, MatrixId, Mixture,
+    MixtureId, MixtureShape, Norm, Operation, Operations, PrefetchTrial, Result, Rows, Selection,
+    SequenceId, Shares, State, StateId,
 };
 use spillway_store::{ExpertId, Files, Index, Region, Store};
 
 use crate::attention::Attend;
 use crate::convolution::convolve;
 use crate::delta::Delta;
-use crate::experts::Experts;
 use crate::grid::{Grid, run};
 use crate::kernels::elementwise::{add_scaled, sigmoid, swiglu};
 use crate::kernels::product::Weights;
@@ -27,7 +26,7 @@ use crate::router::pick;
 use crate::routing::Routing;
 use crate::sizes::{Place, Sizes};
 use crate::weights::Dense;
-use crate::{Cpu, rowwise};
+use crate::{Cpu, experts, rowwise};
 
 pub struct CpuBackend<S> {
     isa: S,
@@ -40,7 +39,7 @@ pub struct CpuBackend<S> {
     scratch: Share,
     /// What one operation needs while it runs.
     workspace: Share,
-    layers: Vec<Experts>,
+    layers: Vec<MixtureShape>,
     routed: MixtureId,
     routing: Routing,
     trial: PrefetchTrial,
@@ -69,7 +68,7 @@ impl<S: Isa> CpuBackend<S> {
             scratch: scratch?,
             workspace: workspace?,
             sizes,
-            layers: manifest.mixtures.iter().map(Experts::of).collect(),
+            layers: manifest.mixtures.iter().map(Mixture::shape).collect(),
             routed: MixtureId(0),
             trial: PrefetchTrial::default(),
         }))
@@ -187,7 +186,7 @@ impl<S: Isa> CpuBackend<S> {
     /// A token mixer changes the residual stream only a little, so for a decoded token the router,
     /// run before it, names most of the picks.
     fn prefetch(&mut self, mixture: MixtureId, x: Rows, norm: Option<Norm>, matrix: MatrixId) {
-        let Experts { count, per_token, router, .. } = self.layers[mixture.0];
+        let MixtureShape { experts: count, per_token, router, .. } = self.layers[mixture.0];
         self.trial.add_layer();
         self.commit_slots(mixture, count.min(x.count * per_token));
         if !self.store.prefetch_all_for(mixture.0, x.count * per_token) && self.trial.is_on() {
@@ -204,7 +203,7 @@ impl<S: Isa> CpuBackend<S> {
     }
 
     fn route(&mut self, mixture: MixtureId, logits: Rows) {
-        let Experts { count, per_token, router, .. } = self.layers[mixture.0];
+        let MixtureShape { experts: count, per_token, router, .. } = self.layers[mixture.0];
         let logits = &self.scratch.as_mut()[logits.floats()];
         self.routing.route(&router, &self.dense, logits, count, per_token);
         self.store.request(mixture.0, &self.routing.picks, per_token);
@@ -214,8 +213,8 @@ impl<S: Isa> CpuBackend<S> {
     fn mix(&mut self, residual: Rows, x: Rows, scale: f32) -> Result<()> {
         let [residual, x] = self.scratch.split([residual, x]);
         let machine = (self.isa, &mut self.pool, &mut self.store, &self.dense);
-        let experts = &self.layers[self.routed.0];
-        experts.mix(machine, self.workspace.as_mut(), &self.routing, (residual, x), scale)
+        let shape = &self.layers[self.routed.0];
+        experts::mix(shape, machine, self.workspace.as_mut(), &self.routing, (residual, x), scale)
     }
 }
 

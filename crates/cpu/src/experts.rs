@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use spillway_ops::{Expert, ExpertBiases, Gating, Mixture, Result, Router, VectorId};
+use spillway_ops::{Expert, ExpertBiases, Gating, MixtureShape, Result, VectorId};
 use spillway_store::{Lease, Store};
 
 use crate::grid::{Grid, run};
@@ -23,85 +23,57 @@ use crate::weights::Dense;
 const WAVE_EXPERTS: usize = 16;
 const WAVE_ROWS: usize = IN_ORDER.len();
 
-/// One layer's experts, which all have the shape of the first.
-#[derive(Clone, Copy)]
-pub struct Experts {
-    shape: Expert,
-    pub count: usize,
-    pub per_token: usize,
-    pub router: Router,
-    gating: Gating,
-    interleaved: bool,
-    biases: Option<ExpertBiases>,
+/// The workspace that `mix` or a prediction needs for any number of tokens, and for each token.
+pub fn workspace_bytes(shape: &MixtureShape) -> (usize, usize) {
+    let (width, hidden) = (shape.expert.gate.rows, shape.expert.gate.columns);
+    let wave = 2 * room::<f32>(WAVE_ROWS * width) + quantized_bytes(WAVE_ROWS, width);
+    let prediction = room::<f32>(hidden) + room::<f32>(shape.experts) + quantized_bytes(1, hidden);
+    (wave.max(prediction), room::<f32>(shape.per_token * hidden) + 2 * quantized_bytes(1, hidden))
 }
 
-impl Experts {
-    pub fn of(mixture: &Mixture) -> Self {
-        let Mixture { experts_per_token: per_token, router, gating, interleaved, biases, .. } =
-            *mixture;
-        let (shape, count) = (mixture.experts[0], mixture.experts.len());
-        Self { shape, count, per_token, router, gating, interleaved, biases }
-    }
-
-    /// The workspace that `mix` or a prediction needs for any number of tokens, and for each token.
-    pub fn workspace_bytes(&self) -> (usize, usize) {
-        let (width, hidden) = (self.shape.gate.rows, self.shape.gate.columns);
-        let wave = 2 * room::<f32>(WAVE_ROWS * width) + quantized_bytes(WAVE_ROWS, width);
-        let prediction = room::<f32>(hidden) + room::<f32>(self.count) + quantized_bytes(1, hidden);
-        (
-            wave.max(prediction),
-            room::<f32>(self.per_token * hidden) + 2 * quantized_bytes(1, hidden),
-        )
-    }
-
-    /// `residual += scale * Σ weight * expert(x)`, once the store has been asked for the experts.
-    pub fn mix<'a, S: Isa>(
-        &self,
-        (isa, pool, store, dense): (S, &mut Pool, &mut Store, &Dense),
-        mut workspace: &'a mut [u8],
-        routing: &Routing,
-        (residual, x): (&mut [f32], &'a [f32]),
-        scale: f32,
-    ) -> Result<()> {
-        let Expert { gate, up, .. } = self.shape;
-        let hidden = gate.columns;
-        let outputs = carve::<f32>(&mut workspace, routing.picks.len() * hidden);
-        let grains = [gate, up].map(|matrix| Grain::of(matrix.encoding));
-        let for_gate = prepare(isa, pool, &mut workspace, (x, hidden), grains[0]);
-        let for_up = match grains[1] {
-            same if same == grains[0] => for_gate,
-            other => prepare(isa, pool, &mut workspace, (x, hidden), other),
-        };
-        let (inputs, experts) = ([for_gate, for_up], *self);
-        let mut layer = Layer { isa, pool, experts, dense, routing, inputs, outputs, workspace };
-        // Half of a small cache stays free for the reads that come next.
-        let wave_experts = WAVE_EXPERTS.min(store.index().capacity().div_ceil(2));
-        while let Some(first) = store.wait()? {
-            let mut leases = [const { None }; WAVE_EXPERTS];
-            leases[0] = Some(first);
-            store.poll();
-            for lease in &mut leases[1..wave_experts] {
-                *lease = store.take()?;
-            }
-            layer.run_experts(store, leases.iter().flatten());
+/// `residual += scale * Σ weight * expert(x)`, once the store has been asked for the experts.
+pub fn mix<'a, S: Isa>(
+    shape: &MixtureShape,
+    (isa, pool, store, dense): (S, &mut Pool, &mut Store, &Dense),
+    mut workspace: &'a mut [u8],
+    routing: &Routing,
+    (residual, x): (&mut [f32], &'a [f32]),
+    scale: f32,
+) -> Result<()> {
+    let Expert { gate, up, .. } = shape.expert;
+    let hidden = gate.columns;
+    let outputs = carve::<f32>(&mut workspace, routing.picks.len() * hidden);
+    let grains = [gate, up].map(|matrix| Grain::of(matrix.encoding));
+    let for_gate = prepare(isa, pool, &mut workspace, (x, hidden), grains[0]);
+    let for_up = match grains[1] {
+        same if same == grains[0] => for_gate,
+        other => prepare(isa, pool, &mut workspace, (x, hidden), other),
+    };
+    let inputs = [for_gate, for_up];
+    let mut layer = Layer { isa, pool, shape, dense, routing, inputs, outputs, workspace };
+    // Half of a small cache stays free for the reads that come next.
+    let wave_experts = WAVE_EXPERTS.min(store.index().capacity().div_ceil(2));
+    while let Some(first) = store.wait()? {
+        let mut leases = [const { None }; WAVE_EXPERTS];
+        leases[0] = Some(first);
+        store.poll();
+        for lease in &mut leases[1..wave_experts] {
+            *lease = store.take()?;
         }
-        assert_eq!(store.remaining(), 0, "a cache with a slot can always make progress");
-
-        let (outputs, per_token) = (&*layer.outputs, routing.per_token);
-        let scales = self.router.expert_scales.map(|scales| dense.vector(scales));
-        layer.pool.for_each_row(
-            Grid::new(residual, hidden),
-            per_token * hidden,
-            |token, residual| {
-                for pick in token * per_token..(token + 1) * per_token {
-                    let output = &outputs[routing.assignments[pick] as usize * hidden..][..hidden];
-                    let own = scales.map_or(1.0, |scales| scales[usize::from(routing.picks[pick])]);
-                    add_scaled(isa, residual, output, scale * routing.weights[pick] * own);
-                }
-            },
-        );
-        Ok(())
+        layer.run_experts(store, leases.iter().flatten());
     }
+    assert_eq!(store.remaining(), 0, "a cache with a slot can always make progress");
+
+    let (outputs, per_token) = (&*layer.outputs, routing.per_token);
+    let scales = shape.router.expert_scales.map(|scales| dense.vector(scales));
+    layer.pool.for_each_row(Grid::new(residual, hidden), per_token * hidden, |token, residual| {
+        for pick in token * per_token..(token + 1) * per_token {
+            let output = &outputs[routing.assignments[pick] as usize * hidden..][..hidden];
+            let own = scales.map_or(1.0, |scales| scales[usize::from(routing.picks[pick])]);
+            add_scaled(isa, residual, output, scale * routing.weights[pick] * own);
+        }
+    });
+    Ok(())
 }
 
 /// One expert and some of its assignments, which have a wave's rows from `row` on.
@@ -122,7 +94,7 @@ impl Job<'_> {
 struct Layer<'a, S> {
     isa: S,
     pool: &'a mut Pool,
-    experts: Experts,
+    shape: &'a MixtureShape,
     dense: &'a Dense,
     routing: &'a Routing,
     /// For the gate and for the up projection.
@@ -138,7 +110,7 @@ impl<S: Isa> Layer<'_, S> {
         let (mut count, mut row) = (0, 0);
         for lease in leases {
             let parts = lease.parts();
-            let (Expert { gate, up, down }, expert) = (self.experts.shape, lease.expert().into());
+            let (Expert { gate, up, down }, expert) = (self.shape.expert, lease.expert().into());
             let matrices = [gate, up, down];
             let weights = [0, 1, 2].map(|at| Weights::new(&matrices[at], parts.as_chunks().0[at]));
             let all = self.routing.assignments_of(lease.expert());
@@ -160,7 +132,7 @@ impl<S: Isa> Layer<'_, S> {
 
     fn run_wave(&mut self, store: &mut Store, jobs: &[Option<Job>], rows: usize) {
         let Self { isa, inputs, routing, dense, .. } = *self;
-        let Experts { shape, gating, interleaved, biases, .. } = self.experts;
+        let MixtureShape { expert: shape, gating, interleaved, biases, .. } = *self.shape;
         let (width, hidden) = (shape.gate.rows, shape.gate.columns);
         let add_bias = |rows: &mut Grid, bias: fn(ExpertBiases) -> VectorId, start: usize| {
             let Some(biases) = biases else { return };

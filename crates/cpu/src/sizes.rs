@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use spillway_ops::{KeyValueBits, Manifest, Shares, State, Window};
+use spillway_ops::{KeyValueBits, Manifest, Mixture, Shares, State, Window};
 
 use crate::attention;
-use crate::experts::Experts;
+use crate::experts;
 use crate::kernels::attention::SPAN;
 use crate::key_values::KeyValues;
 use crate::memory::room;
@@ -67,10 +67,10 @@ impl Sizes {
                 (*offset, *stride) = (*offset + recurrent_bytes / 2, span_words);
             }
         }
-        let layers = || manifest.mixtures.iter().map(Experts::of);
+        let layers = || manifest.mixtures.iter().map(Mixture::shape);
         let projections =
             manifest.matrices.iter().map(|m| quantized_bytes(BLOCK_TOKENS, m.columns));
-        let waves = layers().map(|experts| experts.workspace_bytes().0);
+        let waves = layers().map(|shape| experts::workspace_bytes(&shape).0);
         let convolved = manifest.states.iter().map(|state| match state {
             State::Delta(heads) => room::<f32>(heads.channels()),
             _ => 0,
@@ -83,10 +83,10 @@ impl Sizes {
                 .chain(waves)
                 .fold(attention::workspace_bytes(), usize::max),
             workspace_bytes_per_token: layers()
-                .map(|e| e.workspace_bytes().1)
+                .map(|shape| experts::workspace_bytes(&shape).1)
                 .chain(convolved)
                 .fold(0, usize::max),
-            picks_per_token: layers().map(|experts| experts.per_token).fold(0, usize::max),
+            picks_per_token: layers().map(|shape| shape.per_token).fold(0, usize::max),
         }
     }
 

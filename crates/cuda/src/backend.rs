@@ -47,10 +47,9 @@ impl Machine for Launcher {
             }
             Operation::Mix { residual, x, scale } => {
                 let (layer, shared) = (scheduler.routed().mailbox.layer, fused.shared_expert());
-                let shape = self.experts.shapes[layer];
-                self.start_experts(&shape, x, self.experts.table(layer), shared.down);
+                self.start_experts(layer, x, shared.down);
                 scheduler.mix(self, x)?;
-                self.combine(&shape, residual, scale, shared.gated);
+                self.combine(layer, residual, scale, shared.gated);
                 if x.count > FEW_TOKENS || self.queue.pending() >= RUN_LAUNCHES {
                     self.submit(x.count);
                 }

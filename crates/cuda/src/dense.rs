@@ -45,11 +45,8 @@ impl Dense {
             matrices.push(Weights::new(matrix, planes));
             progress(matrix.bytes());
         }
-        let (mut staging, mut floats) = (Vec::new(), Vec::new());
         for vector in &manifest.vectors {
-            floats.resize(vector.floats(), 0.0);
-            files.read_floats(&vector.source, &mut staging, &mut floats)?;
-            floats.iter_mut().for_each(|float| *float = vector.transform.apply(*float));
+            let floats = vector.read(files)?;
             let address = memory.at(packer.take(4 * floats.len()));
             stream.copy(address, bytemuck::cast_slice(&floats))?;
             vectors.push((address, floats.len()));

@@ -8,14 +8,14 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use spillway_ops::{Manifest, Result, Shares};
-use spillway_scheduler::{ExpertDevice, Fence, Mailbox, Prediction, Queue, Wave};
+use spillway_ops::{Result, Shares};
+use spillway_scheduler::{Caches, ExpertDevice, Fence, Mailbox, Prediction, Queue, Wave};
 use spillway_store::{Index, SlotId, Slots};
 
 use crate::driver::{Address, Card, Marks, Pinned, Pinning, Span, Stream};
-use crate::footprint::{Footprint, SLOT_GRAIN_BYTES};
+use crate::footprint::SLOT_GRAIN_BYTES;
 use crate::kernels::bindings::{Job, MANY_TOKENS};
-use crate::kernels::experts::{FEW_JOB_ROWS, MOST_JOBS, Shape};
+use crate::kernels::experts::{FEW_JOB_ROWS, MOST_JOBS};
 use crate::kernels::{FEW_TOKENS, Launcher};
 
 pub struct Experts {
@@ -26,22 +26,14 @@ pub struct Experts {
     marks: [Marks; 2],
     pub memory: Span,
     slots: Slots,
-    pub shapes: Vec<Shape>,
     /// For each layer and expert, the two halves of its slot's address, or zeros.
     tables: Pinned,
     table_words: usize,
     pub mail: Pinned,
-    jobs: Vec<Job>,
 }
 
 impl Experts {
-    pub fn new(
-        card: &Arc<Card>,
-        manifest: &Manifest,
-        Footprint { caches, .. }: &Footprint,
-        ceiling: Shares,
-    ) -> Result<Self> {
-        let shape = |(layer, mixture)| Shape::new(mixture, caches.offsets(layer, 0));
+    pub fn new(card: &Arc<Card>, caches: &Caches, ceiling: Shares) -> Result<Self> {
         let table_words = 2 * caches.layout.layer_experts();
         Ok(Self {
             copies: Stream::new(card)?,
@@ -49,11 +41,9 @@ impl Experts {
             marks: [Marks::new(card)?, Marks::new(card)?],
             memory: Span::new(card, caches.slots.bytes(ceiling.slots), SLOT_GRAIN_BYTES)?,
             slots: caches.slots.clone(),
-            shapes: manifest.mixtures.iter().enumerate().map(shape).collect(),
             tables: Pinned::new(card, caches.layout.layers() * table_words)?,
             table_words,
             mail: Pinned::new(card, caches.mail_words(ceiling.tokens))?,
-            jobs: Vec::with_capacity(MOST_JOBS),
         })
     }
 
@@ -111,31 +101,24 @@ impl ExpertDevice for Launcher {
     }
 
     fn run(&mut self, wave @ &Wave { layer, x, .. }: &Wave) -> Result<()> {
-        let (shape, is_few) = (self.experts.shapes[layer], x.count <= FEW_TOKENS);
+        let (is_sorted, is_few) = (x.count > 1, x.count <= FEW_TOKENS);
         // For a few tokens, the card has sorted them itself, in the same way.
         if wave.is_first && !is_few {
             self.set_order(wave.order());
         }
-        let is_sorted = x.count > 1;
         let mut jobs = wave.jobs(if is_few { FEW_JOB_ROWS } else { MANY_TOKENS }).peekable();
         while jobs.peek().is_some() {
-            let mut some = std::mem::take(&mut self.experts.jobs);
-            some.clear();
-            some.extend(jobs.by_ref().take(MOST_JOBS).map(|job| Job {
+            let first = |place: usize| if is_sorted { place as u32 } else { wave.order()[place] };
+            let some = Vec::from_iter(jobs.by_ref().take(MOST_JOBS).map(|job| Job {
                 slot: self.experts.address(job.slot),
-                first: if is_sorted {
-                    job.places.start as u32
-                } else {
-                    wave.order()[job.places.start]
-                },
+                first: first(job.places.start),
                 count: job.places.len() as u32,
             }));
             // They go up while the experts are still on their way.
             let uploaded = self.upload_jobs(&some, is_sorted);
-            self.experts.jobs = some;
             self.queue.submit();
             self.experts.marks[Queue::Copies as usize].hold(&self.queue.stream, wave.after.0)?;
-            self.run_experts(&shape, x, uploaded, None);
+            self.run_experts(layer, x, uploaded, None);
             self.queue.submit();
         }
         Ok(())

@@ -1,14 +1,13 @@
 //! Where everything lies on the card, worked out once for both the plan and the load.
 
 use spillway_formats::codebooks::IQ3_GRID;
-use spillway_ops::{Costs, Error, Manifest, Remedy, Result, Shares, State};
+use spillway_ops::{Costs, Error, Manifest, Mixture, MixtureShape, Remedy, Result, Shares, State};
 use spillway_scheduler::Caches;
-use spillway_store::PARTS;
 
 use crate::driver::{Address, PAGE_BYTES};
 use crate::kernels::FEW_TOKENS;
 use crate::kernels::bindings::{Cursor, Job, SPAN};
-use crate::kernels::experts::{MOST_JOBS, Shape};
+use crate::kernels::experts::{MOST_JOBS, is_plain};
 use crate::kernels::product::{MOST_COLUMNS, quantized_bytes};
 use crate::kernels::selection::SCORE_BYTES_PER_POSITION;
 use crate::queue::TRANSFER_BYTES;
@@ -53,12 +52,12 @@ impl Packer {
 }
 
 /// The offsets of the buffers in which a layer's experts work, and their end.
-pub fn expert_buffers(shape: &Shape, tokens: usize) -> ([usize; 6], usize) {
+pub fn expert_buffers(shape: &MixtureShape, tokens: usize) -> ([usize; 6], usize) {
     let (mut buffers, picks, gate) =
         (Packer::default(), tokens * shape.per_token, shape.expert.gate);
     let (hidden_bytes, output_bytes) = (picks * gate.rows * 4, picks * gate.columns * 4);
     let quantized = [tokens * quantized_bytes(gate.columns), picks * quantized_bytes(gate.rows)];
-    let joined_bytes = if shape.is_plain() { 0 } else { hidden_bytes };
+    let joined_bytes = if is_plain(shape) { 0 } else { hidden_bytes };
     let sizes =
         [hidden_bytes, hidden_bytes, output_bytes, joined_bytes, quantized[0], quantized[1]];
     (sizes.map(|bytes| buffers.take(bytes)), buffers.bytes)
@@ -150,7 +149,7 @@ impl Footprint {
         // One layer's picks can all be on the card at once.
         let fewest_slots = mixtures.clone().map(|it| it.experts_per_token).fold(1, usize::max);
         let caches = Caches::on_card(manifest, fewest_slots, FEW_TOKENS);
-        let buffers = |mixture| expert_buffers(&Shape::new(mixture, [0; PARTS]), 1).1;
+        let buffers = |mixture: &Mixture| expert_buffers(&mixture.shape(), 1).1;
         let weights = manifest.matrices.len() + manifest.vectors.len();
         Ok(Self {
             state_offsets,
@@ -220,7 +219,7 @@ impl Footprint {
 #[cfg(test)]
 mod tests {
     use spillway_formats::Encoding;
-    use spillway_ops::{DeltaHeads, Mixture};
+    use spillway_ops::DeltaHeads;
     use spillway_reference::conformance::Weights;
 
     use super::*;
@@ -230,7 +229,7 @@ mod tests {
         let mut weights = Weights::new(0);
         let expert = weights.expert(96, 32, [Encoding::Q8_0; 3]);
         let mixture = Mixture { interleaved: true, ..Mixture::plain(vec![expert; 5], 3, true) };
-        let shape = Shape::new(&mixture, [0; PARTS]);
+        let shape = mixture.shape();
         weights.mixture(mixture);
         weights.state(State::History { rows: 3, width: 7 });
         weights.state(State::KeyValues { heads: 3, head_width: 48 });

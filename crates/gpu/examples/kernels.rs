@@ -31,7 +31,7 @@ type Work = Box<dyn Fn(&mut dyn Backend, usize) -> Result<()>>;
 fn main() -> Result<()> {
     let mut gpu = Gpu::find(false)?;
     if std::env::args().any(|argument| argument == "floats") {
-        gpu = gpu.with_integer_products(false);
+        gpu = gpu.like(|it| it.integers = false);
     }
     println!("{}", gpu.numerics());
     let mut weights = Weights::new(1);

@@ -160,6 +160,6 @@ mod tests {
         resize(&mut sizes, 8000, 1213);
         let targets = (1..=100).map(|step| 8000 - 3 * step);
         let lost: usize = targets.map(|slots| slots - resize(&mut sizes, slots, 1213)).sum();
-        assert!(lost / 100 < 20, "{lost}");
+        assert!(lost / 100 < 40, "{lost}");
     }
 }

@@ -101,6 +101,23 @@ impl Context {
         self.fault.check().map(|()| buffer)
     }
 
+    /// A buffer that the host writes, and which comes mapped, or one that it reads.
+    pub fn transfer_buffer(&self, bytes: usize, is_upload: bool) -> Buffer {
+        use wgpu::BufferUsages as Usages;
+        let usage = if is_upload {
+            Usages::MAP_WRITE | Usages::COPY_SRC
+        } else {
+            Usages::MAP_READ | Usages::COPY_DST
+        };
+        let (size, mapped_at_creation) = (bytes as u64, is_upload);
+        self.device.create_buffer(&wgpu::BufferDescriptor {
+            label: None,
+            size,
+            usage,
+            mapped_at_creation,
+        })
+    }
+
     /// The arena, the control words, the rounded inputs and the vectors, which every kernel sees.
     pub fn bind_common(&self, buffers: [&Buffer; 4]) -> BindGroup {
         self.bind(&self.common_layout, buffers.map(Buffer::as_entire_binding))

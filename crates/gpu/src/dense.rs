@@ -114,10 +114,7 @@ impl Dense {
             progress(matrix.bytes());
         }
         for (vector, place) in manifest.vectors.iter().zip(&plan.vectors) {
-            let mut floats = vec![0.0; vector.floats()];
-            files.read_floats(&vector.source, &mut bytes, &mut floats)?;
-            floats.iter_mut().for_each(|float| *float = vector.transform.apply(*float));
-            stream.upload(&vectors, 4 * place.start, bytemuck::cast_slice(&floats));
+            stream.upload(&vectors, 4 * place.start, bytemuck::cast_slice(&vector.read(files)?));
             progress(vector.source.bytes());
         }
         stream.finish()?;

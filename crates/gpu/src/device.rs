@@ -62,39 +62,14 @@ impl Gpu {
         }))
     }
 
-    /// Whether expert reads land in memory that the GPU uses directly, with no copy.
-    pub fn reads_in_place(&self) -> bool {
-        self.hardware.imports
+    pub fn hardware(&self) -> Hardware {
+        self.hardware
     }
 
-    /// Copies experts to the GPU even if it could use them in place, as a discrete card does.
-    pub fn with_staged_reads(mut self) -> Self {
-        self.hardware.imports = false;
-        self
-    }
-
-    /// Shares no memory with the host at all, as on DirectX.
-    pub fn without_imports(mut self) -> Self {
-        self.hardware.pins = false;
-        self.with_staged_reads()
-    }
-
-    /// Whether quantized weights meet inputs that are rounded to bytes. By default they do where the
-    /// hardware has dot products of bytes.
-    pub fn with_integer_products(mut self, integers: bool) -> Self {
-        self.hardware.integers = integers;
-        self
-    }
-
-    /// Splits weights into buffers of at most `bytes`, as a device with a lower limit would.
-    pub fn with_bank_limit(mut self, bytes: usize) -> Self {
-        self.hardware.bank_bytes = self.hardware.bank_bytes.min(bytes);
-        self
-    }
-
-    /// Cuts the work into submissions of at most so many multiply-adds, as for a slower device.
-    pub fn with_work_limit(mut self, limit: usize) -> Self {
-        self.hardware.work_limit = limit;
+    /// For tests: behaves as other hardware would. It may only lose abilities and lower limits,
+    /// except that any adapter can take quantized weights in integers.
+    pub fn like(mut self, change: impl FnOnce(&mut Hardware)) -> Self {
+        change(&mut self.hardware);
         self
     }
 
@@ -264,7 +239,7 @@ mod tests {
         let mixture = weights.mixture(mixture);
         let shares = Shares { tokens: 1, scratch_floats: 66, slots: 2, ..Shares::default() };
         let rows = |start, width| Rows { start, count: 1, width };
-        for variant in [|gpu| gpu, Gpu::with_staged_reads] {
+        for variant in [|gpu| gpu, |gpu: Gpu| gpu.like(|it| it.imports = false)] {
             let gpu = variant(gpu());
             let device = gpu.context.device.clone();
             let loaded = Box::new(gpu).load(&weights.manifest, weights.open(), shares, &mut |_| ());

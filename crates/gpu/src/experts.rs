@@ -4,13 +4,13 @@
 //! and can pin host memory. Otherwise they go through the stream, which is done with their bytes at once.
 #![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use bytemuck::{Zeroable, cast_slice};
-use spillway_ops::{Manifest, Result, Rows};
+use spillway_ops::{Result, Rows};
 use spillway_scheduler::{ExpertDevice, Fence, Mailbox, Prediction, Queue, Routed, Wave};
 use spillway_store::{ExpertId, Index, SlotId};
 use wgpu::Buffer;
@@ -18,9 +18,9 @@ use wgpu::Buffer;
 use crate::banks::{self, Banks};
 use crate::clock::Clock;
 use crate::context::Context;
-use crate::decoders::{CODEBOOK_WORDS, Product};
+use crate::decoders::CODEBOOK_WORDS;
 use crate::footprint::Footprint;
-use crate::kernels::experts::{JOB_WORDS, Job, Jobs, Shape};
+use crate::kernels::experts::{JOB_WORDS, Job, Jobs};
 use crate::kernels::product::{FEW_TOKENS, TILE};
 use crate::machine::Machine;
 use crate::platform::{self, CopyQueue};
@@ -29,12 +29,10 @@ use crate::stream::Serial;
 /// How often a prefetch is kept going while the host waits for the device.
 const PREFETCH_INTERVAL: Duration = Duration::from_micros(250);
 
-struct Layer {
-    shape: Shape,
-    /// Where a job for each of its experts starts in the control buffer, in words.
-    table: usize,
-    /// The slots that those jobs name, and their banks.
-    published: Vec<Option<SlotId>>,
+/// A job for each of a resident layer's experts, in the control buffer.
+#[derive(Clone, Default)]
+struct Table {
+    slots: Vec<Option<SlotId>>,
     banks: Vec<u32>,
 }
 
@@ -45,34 +43,27 @@ pub struct Experts {
     /// Host memory that the device can copy from, by its address.
     pinned: BTreeMap<usize, Buffer>,
     clock: Clock,
-    layers: Vec<Layer>,
-    jobs: Vec<Job>,
+    tables: Vec<Table>,
     /// The submission with the last router.
     started: Serial,
 }
 
 impl Experts {
-    pub fn new(context: &Context, manifest: &Manifest, footprint: &Footprint) -> Self {
-        let (mut layers, mut table) = (Vec::new(), CODEBOOK_WORDS);
-        for mixture in &manifest.mixtures {
-            let shape = Shape::new(mixture, footprint);
-            layers.push(Layer { shape, table, published: Vec::new(), banks: Vec::new() });
-            table += mixture.experts.len() * JOB_WORDS;
+    pub fn new(context: &Context, footprint: &Footprint) -> Self {
+        let has_copies = footprint.hardware.pins && footprint.caches.is_on_card();
+        Self {
+            copies: has_copies.then(|| platform::copy_queue(context)).flatten(),
+            banks: Banks::new(footprint),
+            pinned: BTreeMap::new(),
+            clock: Clock::default(),
+            tables: vec![Table::default(); footprint.mixtures.len()],
+            started: 0,
         }
-        let copies = (footprint.hardware.pins && footprint.caches.is_on_card())
-            .then(|| platform::copy_queue(context))
-            .flatten();
-        let (banks, pinned, clock) = (Banks::new(footprint), BTreeMap::new(), Clock::default());
-        Self { banks, pinned, clock, layers, jobs: Vec::new(), started: 0, copies }
-    }
-
-    pub fn products(&self) -> impl Iterator<Item = Product> {
-        self.layers.iter().flat_map(|layer| layer.shape.products)
     }
 
     /// The control buffer has gone, and its tables with it.
     pub fn forget_tables(&mut self) {
-        self.layers.iter_mut().for_each(|layer| layer.published.clear());
+        self.tables.fill(Table::default());
     }
 
     fn job(&self, footprint: &Footprint, layer: usize, expert: ExpertId, slot: SlotId) -> Job {
@@ -90,40 +81,34 @@ impl Machine {
         logits: Rows,
         swiglu: Option<[Rows; 2]>,
     ) {
-        let Routed { mailbox, is_resident } = routed;
-        if is_resident {
-            self.publish(index, mailbox.layer);
-        }
-        let (mut launcher, experts) = self.launcher();
-        let Layer { shape, table, .. } = &experts.layers[mailbox.layer];
-        launcher.pick(shape, mailbox, logits, is_resident.then_some(*table), swiglu);
+        let table = routed.is_resident.then(|| self.publish(index, routed.mailbox.layer));
+        self.launcher().0.pick(routed.mailbox, logits, table, swiglu);
     }
 
     /// Runs a resident layer's experts, and sums any layer's outputs.
     pub fn combine(&mut self, routed: Routed, residual: Rows, x: Rows, scale: f32) {
-        let (mut launcher, experts) = self.launcher();
-        let Layer { shape, banks, .. } = &experts.layers[routed.mailbox.layer];
-        for &bank in banks.iter().filter(|_| routed.is_resident) {
-            let jobs = Jobs { first: 0, count: routed.mailbox.picks, bank };
-            launcher.run_experts(shape, x, jobs, &experts.banks.list[bank as usize].group);
+        let ((mut launcher, experts), Mailbox { layer, picks, .. }) =
+            (self.launcher(), routed.mailbox);
+        for &bank in experts.tables[layer].banks.iter().filter(|_| routed.is_resident) {
+            let jobs = Jobs { first: 0, count: picks, bank };
+            launcher.run_experts(layer, x, jobs, &experts.banks.list[bank as usize].group);
         }
-        launcher.combine(shape, residual, scale);
+        launcher.combine(layer, residual, scale);
     }
 
-    /// Brings a resident layer's table up to date.
-    fn publish(&mut self, index: &Index, layer: usize) {
+    /// Brings a resident layer's table up to date, and gives its first word.
+    fn publish(&mut self, index: &Index, layer: usize) -> usize {
         let (launcher, experts) = self.launcher();
-        if index.slots_of(layer).eq(experts.layers[layer].published.iter().copied()) {
-            return;
+        let before = (0..layer).map(|layer| index.layout().experts_in(layer));
+        let start = CODEBOOK_WORDS + JOB_WORDS * before.sum::<usize>();
+        if index.slots_of(layer).ne(experts.tables[layer].slots.iter().copied()) {
+            let job = |(slot, expert)| experts.job(launcher.footprint, layer, expert, slot);
+            let jobs: Vec<_> = index.slots_of(layer).flatten().zip(0..).map(job).collect();
+            launcher.stream.upload(&launcher.arena.control, 4 * start, cast_slice(&jobs));
+            let banks = Vec::from_iter(BTreeSet::from_iter(jobs.iter().map(|job| job.bank)));
+            experts.tables[layer] = Table { slots: index.slots_of(layer).collect(), banks };
         }
-        let job = |(slot, expert)| experts.job(launcher.footprint, layer, expert, slot);
-        let jobs: Vec<_> = index.slots_of(layer).flatten().zip(0..).map(job).collect();
-        let Layer { table, published, banks, .. } = &mut experts.layers[layer];
-        launcher.stream.upload(&launcher.arena.control, 4 * *table, cast_slice(&jobs));
-        *published = index.slots_of(layer).collect();
-        *banks = jobs.iter().map(|job| job.bank).collect();
-        banks.sort_unstable();
-        banks.dedup();
+        start
     }
 }
 
@@ -134,8 +119,7 @@ impl ExpertDevice for Machine {
     const WAVE_EXPERTS: usize = 64;
 
     fn predict(&mut self, prediction: Prediction) -> bool {
-        let (mut launcher, experts) = self.launcher();
-        launcher.pick_early(&experts.layers[prediction.mailbox.layer].shape, prediction)
+        self.launcher().0.pick_early(prediction)
     }
 
     fn mail(&self) -> &[AtomicU32] {
@@ -199,24 +183,21 @@ impl ExpertDevice for Machine {
         let (control, layout) = (&launcher.arena.control, launcher.arena.layout);
         experts.clock.note_wave(layer, wave.is_first);
         experts.copies.iter().for_each(|copies| copies.hold_work(wave.after.0));
-        experts.jobs.clear();
-        for job in wave.jobs(if is_tiled { TILE } else { 1 }) {
-            let start = job.places.start;
-            let first = if is_tiled { start as u32 } else { wave.order()[start] };
-            let place = experts.job(launcher.footprint, layer, job.expert, job.slot);
-            experts.jobs.push(Job { first, count: job.places.len() as u32, ..place });
-        }
-        launcher.stream.upload(control, 4 * layout.jobs, cast_slice(&experts.jobs));
-        let shape = &experts.layers[layer].shape;
+        let jobs = Vec::from_iter(wave.jobs(if is_tiled { TILE } else { 1 }).map(|job| Job {
+            first: if is_tiled { job.places.start as u32 } else { wave.order()[job.places.start] },
+            count: job.places.len() as u32,
+            ..experts.job(launcher.footprint, layer, job.expert, job.slot)
+        }));
+        launcher.stream.upload(control, 4 * layout.jobs, cast_slice(&jobs));
         if wave.is_first && is_tiled {
             launcher.stream.upload(control, 4 * layout.sorted_picks, cast_slice(wave.order()));
-            launcher.ready_for_experts(shape, x);
+            launcher.ready_for_experts(layer, x);
         }
         let mut first = 0;
-        for same_bank in experts.jobs.chunk_by(|a, b| a.bank == b.bank) {
+        for same_bank in jobs.chunk_by(|a, b| a.bank == b.bank) {
             let (count, bank) = (same_bank.len(), same_bank[0].bank);
             let group = &experts.banks.list[bank as usize].group;
-            launcher.run_experts(shape, x, Jobs { first, count, bank }, group);
+            launcher.run_experts(layer, x, Jobs { first, count, bank }, group);
             first += count;
         }
         if is_tiled || !wave.is_last {
@@ -261,7 +242,7 @@ impl ExpertDevice for Machine {
     }
 
     fn overtake(&mut self, waves: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let held = self.stream.take_held();
+        let held = self.stream.take_held().expect("work is held");
         let outcome = waves(self);
         self.stream.resume(held);
         outcome

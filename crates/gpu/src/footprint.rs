@@ -1,7 +1,7 @@
 //! Where a model's bytes go on a device. `costs` and `load` both start from this, so they agree.
 
 use spillway_formats::Matrix;
-use spillway_ops::{Costs, Error, Manifest, Remedy, Result, Shares, State, Window};
+use spillway_ops::{Costs, Error, Manifest, MixtureShape, Remedy, Result, Shares, State, Window};
 use spillway_scheduler::Caches;
 use spillway_store::Region;
 
@@ -10,7 +10,7 @@ use crate::context::ALLOCATOR_BLOCK_BYTES;
 use crate::decoders::{CODEBOOK_WORDS, Decoder, Product, Weights};
 use crate::dense::DensePlan;
 use crate::kernels::bindings::attention::SPAN;
-use crate::kernels::experts::JOB_WORDS;
+use crate::kernels::experts::{JOB_WORDS, products};
 use crate::kernels::product::{FEW_TOKENS, MOST_ROWS, QUAD_BYTES, RUN, RUN_QUADS};
 use crate::kernels::{MOST_WORKGROUPS, attention, delta};
 use crate::platform::IMPORT_ALIGNMENT;
@@ -73,6 +73,8 @@ pub struct Footprint {
     pub dense: DensePlan,
     pub recurrent: RecurrentPlan,
     pub caches: Caches,
+    /// With the products of each one's gate, up and down.
+    pub mixtures: Vec<(MixtureShape, [Product; 3])>,
     /// Slots in a full bank.
     pub bank_slots: usize,
     /// Rounded inputs for each token.
@@ -123,11 +125,14 @@ impl Footprint {
             bank_slots: hardware.bank_bytes.saturating_sub(spare_bytes)
                 / caches.slots.largest_bytes().max(1),
             caches,
+            mixtures: Vec::new(),
             rounded_bytes: rounded_runs * RUN_QUADS * QUAD_BYTES,
             token_floats,
             position_floats,
             layer_position_bytes,
         };
+        let mixtures = manifest.mixtures.iter().map(|it| (it.shape(), products(it, &footprint)));
+        footprint.mixtures = mixtures.collect();
         footprint.costs = footprint.count(manifest)?;
         Ok(footprint)
     }

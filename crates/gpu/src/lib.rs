@@ -21,5 +21,6 @@ mod watcher;
 mod work;
 
 pub use device::Gpu;
+pub use footprint::Hardware;
 pub use platform::quiet_drivers;
 pub use watcher::{Fate, Submission};

@@ -80,8 +80,8 @@ impl Machine {
         ceiling: Shares,
         progress: &mut dyn FnMut(usize),
     ) -> Result<Self> {
-        let experts = Experts::new(&stream.context, manifest, &footprint);
-        compile_early(&mut stream.context, manifest, &footprint, &experts);
+        let experts = Experts::new(&stream.context, &footprint);
+        compile_early(&mut stream.context, manifest, &footprint);
         let dense = Dense::load(&mut stream, &footprint.dense, manifest, files, progress)?;
         let states = States::new(&manifest.states, footprint.recurrent.clone());
         let words = footprint.caches.mail_words(ceiling.tokens);
@@ -135,15 +135,10 @@ impl Drop for Machine {
 
 /// Compiled now, kernels fail before the long read and do not delay the first token. Attention's
 /// depend on the number of query heads, which only its first call tells.
-fn compile_early(
-    context: &mut Context,
-    manifest: &Manifest,
-    footprint: &Footprint,
-    experts: &Experts,
-) {
+fn compile_early(context: &mut Context, manifest: &Manifest, footprint: &Footprint) {
     context.pipeline(Shader::Receipt);
     let dense = || manifest.matrices.iter().map(|matrix| footprint.dense_product(matrix));
-    for product in dense().chain(experts.products()) {
+    for product in dense().chain(footprint.mixtures.iter().flat_map(|mixture| mixture.1)) {
         context.pipeline(Shader::Matvec(product));
         context.pipeline(Shader::Matmul(product));
     }

@@ -7,7 +7,7 @@
 use std::hash::{BuildHasher, RandomState};
 
 use spillway_ops::Result;
-use wgpu::{BindGroup, Buffer, BufferUsages, CommandEncoder};
+use wgpu::{BindGroup, Buffer, CommandEncoder};
 
 use crate::context::Context;
 use crate::kernels::bindings::receipt;
@@ -23,21 +23,15 @@ pub struct Receipts {
     stamps: [u32; 2],
     stamp_buffer: Buffer,
     issued: usize,
-    /// The numbers of those that have not been checked, of which so many have been submitted.
-    due: Vec<usize>,
-    sent: usize,
+    /// The numbers of those that have not been checked.
+    pub due: Vec<usize>,
 }
 
 impl Receipts {
     pub fn new(context: &Context) -> Result<Self> {
         let stamp = RandomState::new().hash_one(()) as u32;
         let (stamps, ring) = ([stamp, !stamp], context.allocate(RECEIPT_BYTES)?);
-        let stamp_buffer = context.device.create_buffer(&wgpu::BufferDescriptor {
-            label: None,
-            size: size_of_val(&stamps) as u64,
-            usage: BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC,
-            mapped_at_creation: true,
-        });
+        let stamp_buffer = context.transfer_buffer(size_of_val(&stamps), true);
         match stamp_buffer.get_mapped_range_mut(..) {
             Ok(mut view) => view.copy_from_slice(bytemuck::cast_slice(&stamps)),
             Err(cause) => context.fault.set(cause),
@@ -45,7 +39,7 @@ impl Receipts {
         stamp_buffer.unmap();
         let group = context.bind_state(&ring, 0, RECEIPT_BYTES);
         context.fault.check()?;
-        Ok(Self { ring, group, stamps, stamp_buffer, issued: 0, due: Vec::new(), sent: 0 })
+        Ok(Self { ring, group, stamps, stamp_buffer, issued: 0, due: Vec::new() })
     }
 
     /// The arguments of the kernel that ends a compute pass.
@@ -70,29 +64,10 @@ impl Receipts {
     /// itself abandoned, the last is missing.
     pub fn check(&mut self, collected: &[u8]) -> bool {
         let words = collected.as_chunks::<4>().0;
-        self.sent = 0;
         self.due.drain(..).all(|number| {
             let (word, lap) = place(number);
             u32::from_le_bytes(words[word]) == self.stamps[lap]
         })
-    }
-
-    /// Says that all so far have been submitted.
-    pub fn send(&mut self) {
-        self.sent = self.due.len();
-    }
-
-    /// Takes out those of work that is held, which no check expects until they are put back.
-    pub fn take_unsent(&mut self) -> Vec<usize> {
-        self.due.split_off(self.sent)
-    }
-
-    pub fn put_back(&mut self, receipts: Vec<usize>) {
-        self.due.extend(receipts);
-    }
-
-    pub fn are_all_checked(&self) -> bool {
-        self.due.is_empty()
     }
 
     /// The other half of the ring is more than one submission can take.

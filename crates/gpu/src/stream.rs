@@ -9,7 +9,7 @@ use spillway_ops::Result;
 use wgpu::wgc::command::CommandBuffer;
 use wgpu::wgc::device::WaitIdleError;
 use wgpu::wgt::PollType;
-use wgpu::{BindGroup, Buffer, BufferUsages, CommandEncoder, ComputePass, MapMode};
+use wgpu::{BindGroup, Buffer, CommandEncoder, ComputePass, MapMode};
 
 use crate::context::{ARGUMENT_BYTES, Context};
 use crate::receipts::{RECEIPT_BYTES, Receipts};
@@ -47,10 +47,11 @@ enum Run {
     Download,
 }
 
-/// A submission that has been encoded, and waits for others to go first.
+/// Work that has been encoded, and waits for other work to go first.
+#[derive(Default)]
 pub struct Held {
-    encoded: Vec<Arc<CommandBuffer>>,
-    work: usize,
+    /// The command buffers and the work of each submission.
+    submissions: Vec<(Vec<Arc<CommandBuffer>>, usize)>,
     receipts: Vec<usize>,
 }
 
@@ -61,8 +62,8 @@ pub struct Stream {
     encoder: Option<CommandEncoder>,
     /// Encoders that have ended and are not submitted yet.
     encoded: Vec<Arc<CommandBuffer>>,
-    /// While work is held, what would have been submitted.
-    held: Option<Vec<Held>>,
+    /// While work is held: what would have been submitted, and the receipts from before.
+    held: Option<Held>,
     /// Dispatches that are queued, and the number at which they are submitted.
     dispatches: usize,
     dispatch_limit: usize,
@@ -84,19 +85,10 @@ pub struct Stream {
 
 impl Stream {
     pub fn new(context: Context, work_limit: usize, watcher: Option<Watcher>) -> Result<Self> {
-        let buffer = |usage: BufferUsages| {
-            context.device.create_buffer(&wgpu::BufferDescriptor {
-                label: None,
-                size: CHUNK_BYTES as u64,
-                usage,
-                mapped_at_creation: usage.contains(BufferUsages::MAP_WRITE),
-            })
-        };
-        let upload = BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC;
-        let uploads = (0..UPLOAD_CHUNKS)
-            .map(|_| Chunk { buffer: buffer(upload), busy_until: None })
-            .collect();
-        let downloads = buffer(BufferUsages::MAP_READ | BufferUsages::COPY_DST);
+        let chunk =
+            |_| Chunk { buffer: context.transfer_buffer(CHUNK_BYTES, true), busy_until: None };
+        let uploads = (0..UPLOAD_CHUNKS).map(chunk).collect();
+        let downloads = context.transfer_buffer(CHUNK_BYTES, false);
         context.fault.check()?;
         Ok(Self {
             common: None,
@@ -232,24 +224,26 @@ impl Stream {
     /// Starts what is queued, and holds the dispatches that follow. Nothing else may be queued then.
     pub fn hold(&mut self) {
         self.submit();
-        self.held = Some(Vec::new());
+        self.held =
+            Some(Held { receipts: std::mem::take(&mut self.receipts.due), ..Held::default() });
     }
 
-    /// Encodes what is held, and takes it out of the stream.
-    pub fn take_held(&mut self) -> Vec<Held> {
+    /// Encodes what is held, and takes it out of the stream. No check expects its receipts meanwhile.
+    pub fn take_held(&mut self) -> Option<Held> {
         self.send();
-        self.held.take().unwrap_or_default()
+        let mut held = self.held.take()?;
+        std::mem::swap(&mut held.receipts, &mut self.receipts.due);
+        Some(held)
     }
 
     /// Queues it again.
-    pub fn resume(&mut self, held: Vec<Held>) {
-        for Held { encoded, work, receipts } in held {
+    pub fn resume(&mut self, held: Held) {
+        for (encoded, work) in held.submissions {
             self.add_work(work);
-            self.end_run();
             self.end_encoder();
             self.encoded.extend(encoded);
-            self.receipts.put_back(receipts);
         }
+        self.receipts.due.extend(held.receipts);
     }
 
     /// The same submission, or a number just below it, without starting anything.
@@ -258,19 +252,15 @@ impl Stream {
     }
 
     fn send(&mut self) -> Serial {
-        self.end_run();
         self.end_encoder();
         let work = std::mem::take(&mut self.work);
         self.dispatches = 0;
         if let Some(held) = &mut self.held {
-            let (encoded, receipts) =
-                (std::mem::take(&mut self.encoded), self.receipts.take_unsent());
-            held.push(Held { encoded, work, receipts });
+            held.submissions.push((std::mem::take(&mut self.encoded), work));
         }
         if self.encoded.is_empty() {
             return self.last_serial;
         }
-        self.receipts.send();
         let uploading = std::mem::take(&mut self.filled_bytes) > 0;
         if uploading {
             self.uploads[0].buffer.unmap();
@@ -307,7 +297,7 @@ impl Stream {
     /// Runs everything that is queued, and checks that it ran. Buffers that are dropped after this
     /// are freed at once.
     pub fn finish(&mut self) -> Result<()> {
-        if self.place() > self.last_serial || !self.receipts.are_all_checked() {
+        if self.place() > self.last_serial || !self.receipts.due.is_empty() {
             self.receive(&mut []);
         }
         self.poll(None, None);
@@ -392,6 +382,7 @@ impl Stream {
     }
 
     fn end_encoder(&mut self) {
+        self.end_run();
         let finish = |encoder: CommandEncoder| encoder.finish().as_core().expect("a native device");
         self.encoded.extend(self.encoder.take().map(finish));
     }

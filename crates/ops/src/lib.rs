@@ -29,7 +29,7 @@ pub use layers::{
 };
 pub use manifest::{
     Expert, ExpertBiases, Gating, MOST_EXPERTS, MOST_PICKS, Manifest, MatrixId, Mixture, MixtureId,
-    StateId, Transform, Vector, VectorId,
+    MixtureShape, StateId, Transform, Vector, VectorId,
 };
 pub use operation::{Factor, Operation};
 pub use prefetch::PrefetchTrial;

@@ -1,9 +1,9 @@
 //! Everything that a model keeps in memory or streams, as plain data.
 
 use spillway_formats::{Encoding, Extent, Matrix};
-use spillway_store::Layout;
+use spillway_store::{Files, Layout};
 
-use crate::{Router, State};
+use crate::{Result, Router, State};
 
 /// The most experts in a mixture, and the most that a token picks.
 pub const MOST_EXPERTS: usize = 1024;
@@ -66,6 +66,13 @@ impl Vector {
     pub fn floats(&self) -> usize {
         self.source.rows * self.source.columns
     }
+
+    pub fn read(&self, files: &Files) -> Result<Vec<f32>> {
+        let mut floats = vec![0.0; self.floats()];
+        files.read_floats(&self.source, &mut Vec::new(), &mut floats)?;
+        floats.iter_mut().for_each(|float| *float = self.transform.apply(*float));
+        Ok(floats)
+    }
 }
 
 /// Brings a parameter from one file format's convention to the one that the operations use.
@@ -111,6 +118,25 @@ impl Mixture {
             biases: None,
         }
     }
+
+    pub fn shape(&self) -> MixtureShape {
+        let Self { experts_per_token: per_token, router, gating, interleaved, biases, .. } = *self;
+        let (expert, experts) = (self.experts[0], self.experts.len());
+        MixtureShape { expert, experts, per_token, router, gating, interleaved, biases }
+    }
+}
+
+/// What a layer's experts have in common, which is all that a back end keeps of a [`Mixture`].
+#[derive(Clone, Copy, Debug)]
+pub struct MixtureShape {
+    /// The first, for its sizes and encodings.
+    pub expert: Expert,
+    pub experts: usize,
+    pub per_token: usize,
+    pub router: Router,
+    pub gating: Gating,
+    pub interleaved: bool,
+    pub biases: Option<ExpertBiases>,
 }
 
 /// How an expert joins the results of its first two matrices.

@@ -59,13 +59,13 @@ impl Device for Reference {
         ceiling: Shares,
         progress: &mut dyn FnMut(usize),
     ) -> Result<Box<dyn Backend>> {
-        let mut read =
+        let read =
             |matrix: &Matrix| read_floats(&files, matrix).inspect(|_| progress(matrix.bytes()));
-        let matrices = manifest.matrices.iter().map(&mut read).collect::<Result<_>>()?;
+        let matrices = manifest.matrices.iter().map(read).collect::<Result<_>>()?;
         let mut vectors = Vec::new();
         for vector in &manifest.vectors {
-            let transform = |float| vector.transform.apply(float);
-            vectors.push(read(&vector.source)?.into_iter().map(transform).collect());
+            vectors.push(vector.read(&files)?);
+            progress(vector.source.bytes());
         }
         Ok(Box::new(Scalar {
             index: Index::without_slots(manifest.layout()),

@@ -106,9 +106,8 @@ impl Scheduler {
     /// Says that `layer` is routed next, by `router` after any `norm`, from rows much like `x`.
     pub fn expect(&mut self, layer: usize, x: Rows, norm: Option<Norm>, router: MatrixId) {
         self.prefetcher.expect(layer, x, norm, router);
+        // Only a long chunk needs all, and so no layer before it is resident or overdue.
         self.fetches_all = self.tiers.card.is_none()
-            && self.unrecorded.is_empty()
-            && self.overdue.is_none()
             && self.tiers.host.prefetch_all_for(layer, x.count * self.caches.per_token[layer]);
     }
 
@@ -146,7 +145,7 @@ impl Scheduler {
         device.start(x.count)?;
         self.prefetch(device, layer, prediction)?;
         // With room for all, the next layer may be resident, and that is better still.
-        let may_hold = layer.is_few && !self.fetches_all && !self.index().has_room_for_all();
+        let may_hold = layer.is_few && !self.index().has_room_for_all();
         if may_hold && device.hold_work() {
             self.overdue = Some(layer);
             return Ok(());

@@ -1,9 +1,8 @@
 //! Launches routing, and the work of the picked experts.
 
 use bytemuck::cast_slice;
-use spillway_ops::{Expert, ExpertBiases, Gating, Mixture, Products, Router, Rows, Score};
+use spillway_ops::{Expert, Gating, MixtureShape, Products, Rows, Score};
 use spillway_scheduler::{Mailbox, Prediction};
-use spillway_store::PARTS;
 
 use super::bindings::{
     self, Change, Combine, Group, Input, Job, Join, Quantize, Route, Selection, THREADS,
@@ -20,51 +19,15 @@ pub const MOST_JOBS: usize = 1024;
 /// The most picks in a job of a few tokens: those of a token and its drafts.
 pub const FEW_JOB_ROWS: usize = 5;
 
-/// What a layer's experts have in common.
-#[derive(Clone, Copy)]
-pub struct Shape {
-    pub experts: usize,
-    pub per_token: usize,
-    pub router: Router,
-    /// Of each part in a slot.
-    pub offsets: [usize; PARTS],
-    pub expert: Expert,
-    gating: Gating,
-    interleaved: bool,
-    biases: Option<ExpertBiases>,
-}
-
-impl Shape {
-    pub fn new(mixture: &Mixture, offsets: [usize; PARTS]) -> Self {
-        Self {
-            experts: mixture.experts.len(),
-            per_token: mixture.experts_per_token,
-            router: mixture.router,
-            offsets,
-            expert: mixture.experts[0],
-            gating: mixture.gating,
-            interleaved: mixture.interleaved,
-            biases: mixture.biases,
-        }
-    }
-
-    /// Whether the last product can make its input on the way.
-    pub fn is_plain(&self) -> bool {
-        self.gating == Gating::Silu && !self.interleaved && self.biases.is_none()
-    }
-
-    fn weights(&self) -> [Weights; 3] {
-        let Expert { gate, up, down } = &self.expert;
-        let planes =
-            |first: usize| std::array::from_fn(|plane| self.offsets[first + plane] as Address);
-        [Weights::new(gate, planes(0)), Weights::new(up, planes(3)), Weights::new(down, planes(6))]
-    }
+/// Whether the last product can make its input on the way.
+pub fn is_plain(shape: &MixtureShape) -> bool {
+    shape.gating == Gating::Silu && !shape.interleaved && shape.biases.is_none()
 }
 
 impl Launcher {
     /// For a lone token, it also makes a job of each pick that is in the layer's table.
     pub fn pick(&mut self, mailbox: Mailbox, logits: Rows, swiglu: Option<[Rows; 2]>) {
-        let shape = &self.experts.shapes[mailbox.layer];
+        let shape = &self.shapes[mailbox.layer];
         assert_eq!(logits.width, shape.experts);
         let arguments = Route {
             weights: self.memory.at(self.work.weights),
@@ -96,7 +59,7 @@ impl Launcher {
 
     /// For picks that go only to the host.
     fn route_arguments(&self, mailbox: Mailbox, logits: Address, tokens: usize) -> Route {
-        let Shape { experts, router, .. } = self.experts.shapes[mailbox.layer];
+        let MixtureShape { experts, router, .. } = self.shapes[mailbox.layer];
         let groups = router.groups.map_or([0; 3], |it| [it.count, it.kept, it.summed]);
         let [groups, kept_groups, summed] = groups.map(|count| count as u32);
         let router = bindings::Router {
@@ -119,21 +82,16 @@ impl Launcher {
         Route { logits, router, mailbox, tokens, experts, per_token, ..Default::default() }
     }
 
-    /// What needs no word from the host: for a few tokens, the experts in the table of `slots`.
-    pub fn start_experts(
-        &mut self,
-        shape: &Shape,
-        x: Rows,
-        slots: Address,
-        shared_down: Option<Products>,
-    ) {
+    /// What needs no word from the host: for a few tokens, the experts in the layer's table.
+    pub fn start_experts(&mut self, layer: usize, x: Rows, shared_down: Option<Products>) {
+        let shape = self.shapes[layer];
         assert_eq!(x.width, shape.expert.gate.columns);
         let shared_down = shared_down.and_then(|down| self.batch(&down)[0]);
-        let [.., quantized_x, _] = self.expert_buffers(shape, x.count);
+        let [.., quantized_x, _] = self.expert_buffers(&shape, x.count);
         let (tokens, input) = (Jobs::dense(x.count), Input::new(self.rows(x), x.width));
         if x.count > FEW_TOKENS {
             self.matvec([shared_down, None, None, None]);
-            if shape.weights()[..2].iter().any(|weights| weights.decoder().is_some()) {
+            if self.expert_weights(layer)[..2].iter().any(|weights| weights.decoder().is_some()) {
                 self.quantize(tokens, input, quantized_x);
             }
             return;
@@ -142,7 +100,7 @@ impl Launcher {
         if x.count > 1 {
             let group = Group {
                 picks: self.memory.at(self.work.picks),
-                slots,
+                slots: self.experts.table(layer),
                 order: jobs.selection.order,
                 jobs: jobs.selection.jobs,
                 count: jobs.count as u32,
@@ -152,7 +110,7 @@ impl Launcher {
             };
             self.launch(Kernel::GROUP, [1 + group.rider.job_blocks(), 1, 1], &group);
         }
-        self.run_experts(shape, x, jobs, shared_down);
+        self.run_experts(layer, x, jobs, shared_down);
     }
 
     /// The sorted picks, which later jobs refer to.
@@ -176,16 +134,11 @@ impl Launcher {
         Jobs { selection, count }
     }
 
-    pub fn run_experts(
-        &mut self,
-        shape: &Shape,
-        x: Rows,
-        jobs: Jobs,
-        shared_down: Option<Product>,
-    ) {
+    pub fn run_experts(&mut self, layer: usize, x: Rows, jobs: Jobs, shared_down: Option<Product>) {
+        let shape = self.shapes[layer];
         let [gates, ups, outputs, joined, quantized_x, quantized_hidden] =
-            self.expert_buffers(shape, x.count);
-        let [gate, up, down] = shape.weights();
+            self.expert_buffers(&shape, x.count);
+        let [gate, up, down] = self.expert_weights(layer);
         let mut by_token = jobs;
         by_token.selection.divisor = shape.per_token as u32;
         let input = Input::new(self.rows(x), x.width);
@@ -200,10 +153,10 @@ impl Launcher {
             self.matmul(inward);
         }
         let mut hidden = Input::new(gates, down.columns);
-        if shape.is_plain() {
+        if is_plain(&shape) {
             hidden.up = ups;
         } else {
-            self.join(shape, jobs, [gates, ups], joined);
+            self.join(&shape, jobs, [gates, ups], joined);
             hidden.x = joined;
         }
         let outward = Product::new(down, jobs, hidden, outputs);
@@ -216,7 +169,7 @@ impl Launcher {
         self.matmul([Some(Product { quantized: quantized_hidden, ..outward }), None, None, None]);
     }
 
-    fn join(&mut self, shape: &Shape, jobs: Jobs, [gates, ups]: [Address; 2], out: Address) {
+    fn join(&mut self, shape: &MixtureShape, jobs: Jobs, [gates, ups]: [Address; 2], out: Address) {
         let (gating, slope, limit) = match shape.gating {
             Gating::Silu => (bindings::Gating::GATED_BY_SILU, 1.0, 0.0),
             Gating::Gelu => (bindings::Gating::GATED_BY_GELU, 0.0, 0.0),
@@ -244,11 +197,12 @@ impl Launcher {
 
     pub fn combine(
         &mut self,
-        shape: &Shape,
+        layer: usize,
         residual: Rows,
         scale: f32,
         gated: Option<(Rows, Rows)>,
     ) {
+        let shape = &self.shapes[layer];
         assert_eq!(residual.width, shape.expert.down.rows);
         let (shared, gate) =
             gated.map_or((0, 0), |(shared, gate)| (self.rows(shared), self.rows(gate)));
@@ -268,8 +222,15 @@ impl Launcher {
         self.launch(Kernel::COMBINE, [residual.floats().len().div_ceil(THREADS), 1, 1], &arguments);
     }
 
+    /// Gate, up and down, as they lie in a slot.
+    fn expert_weights(&self, layer: usize) -> [Weights; 3] {
+        let Expert { gate, up, down } = self.shapes[layer].expert;
+        let offsets = self.footprint.caches.offsets(layer, 0).map(|offset| offset as Address);
+        [0, 1, 2].map(|at| Weights::new(&[gate, up, down][at], offsets.as_chunks().0[at]))
+    }
+
     /// The picks' gates, ups, outputs and joined rows, then the tokens' and the picks' quantized inputs.
-    fn expert_buffers(&self, shape: &Shape, tokens: usize) -> [Address; 6] {
+    fn expert_buffers(&self, shape: &MixtureShape, tokens: usize) -> [Address; 6] {
         let (offsets, _) = expert_buffers(shape, tokens);
         offsets.map(|offset| self.memory.at(self.work.buffers + offset))
     }

@@ -16,7 +16,7 @@ pub mod selection;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use spillway_ops::{Manifest, Result, Rows, SequenceId, Shares};
+use spillway_ops::{Manifest, Mixture, MixtureShape, Result, Rows, SequenceId, Shares};
 use spillway_store::Files;
 
 use self::bindings::{Cursor, SPAN};
@@ -38,6 +38,7 @@ pub struct Launcher {
     pub experts: Experts,
     pub states: States,
     pub footprint: Footprint,
+    shapes: Vec<MixtureShape>,
     code: Code,
     dense: Dense,
     memory: Span,
@@ -61,7 +62,8 @@ impl Launcher {
         Ok(Self {
             dense: Dense::load(&queue.stream, manifest, files, footprint.dense_bytes, progress)?,
             queue,
-            experts: Experts::new(card, manifest, &footprint, ceiling)?,
+            experts: Experts::new(card, &footprint.caches, ceiling)?,
+            shapes: manifest.mixtures.iter().map(Mixture::shape).collect(),
             states: States::new(card, manifest, &footprint, ceiling)?,
             code,
             memory: Span::new(card, footprint.work(ceiling).end, WORK_GRAIN_BYTES)?,

@@ -13,10 +13,12 @@ fn read(model: &Model, prompt: &Prompt, limit: usize) -> (Vec<u32>, Vec<usize>) 
     let shared = works.clone();
     let plan = model.plan(&options(Backend::Gpu)).unwrap().with_devices(Box::new(move || {
         let works = shared.clone();
-        Ok(Box::new(Gpu::find(true)?.with_work_limit(limit).with_watcher(move |submission| {
-            works.lock().unwrap().push(submission.work);
-            Fate::Run
-        })))
+        Ok(Box::new(Gpu::find(true)?.like(|it| it.work_limit = limit).with_watcher(
+            move |submission| {
+                works.lock().unwrap().push(submission.work);
+                Fate::Run
+            },
+        )))
     }));
     let mut session = plan.unwrap().load(|_, _| {}).unwrap();
     works.lock().unwrap().clear();

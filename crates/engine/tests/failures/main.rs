@@ -48,7 +48,11 @@ mod gpu {
     #[test]
     #[ignore = "needs a GPU adapter"]
     fn a_failure_fails_its_request_saves_nothing_and_leaves_the_next_right() {
-        rounds::fail_at_every_stage(rig(rounds::DRAFTING, Gpu::with_staged_reads), 1, 1);
+        rounds::fail_at_every_stage(
+            rig(rounds::DRAFTING, |gpu: Gpu| gpu.like(|it| it.imports = false)),
+            1,
+            1,
+        );
         rounds::fail_at_every_stage(rig(crate::fixtures::PLAIN, |gpu| gpu), 2, 2);
     }
 

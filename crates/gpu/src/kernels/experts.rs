@@ -3,9 +3,9 @@
 use std::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
-use spillway_formats::Matrix;
+use spillway_formats::Extent;
 use spillway_ops::{
-    Expert, Gating, MOST_EXPERTS, MOST_GROUPS, MOST_PICKS, Mixture, Products, Router, Rows, Score,
+    Expert, MOST_EXPERTS, MOST_GROUPS, MOST_PICKS, Mixture, MixtureShape, Products, Rows, Score,
 };
 use spillway_scheduler::{Mailbox, Prediction};
 use spillway_store::PARTS;
@@ -57,57 +57,16 @@ pub struct Jobs {
     pub bank: u32,
 }
 
-/// What a layer's experts have in common.
-pub struct Shape {
-    /// The first, for its sizes and encodings.
-    pub expert: Expert,
-    pub experts: usize,
-    pub per_token: usize,
-    router: Router,
-    pub gating: Gating,
-    pub interleaved: bool,
-    /// Among the vectors: for gate, up and down.
-    pub biases: [Option<u32>; 3],
-    pub products: [Product; 3],
-}
-
-impl Shape {
-    pub fn new(mixture: &Mixture, footprint: &Footprint) -> Self {
-        let projections = |expert: &Expert| [expert.gate, expert.up, expert.down];
-        let is_aligned = |matrix: Matrix| {
-            let offsets = matrix.planes.map(|plane| if plane.bytes > 0 { plane.offset } else { 0 });
-            offsets.iter().all(|offset| offset.is_multiple_of(PLANE_ALIGNMENT as u64))
-        };
-        // Experts that are used in place are aligned only as their files align them.
-        let aligned = footprint.caches.is_on_card()
-            || mixture.experts.iter().flat_map(projections).all(is_aligned);
-        let product = |matrix: Matrix| {
-            let decoder = Decoder::new(matrix.encoding, aligned);
-            Product::new(Weights::Routed, decoder, footprint.hardware.integers)
-        };
-
-        let (expert, experts) = (mixture.experts[0], mixture.experts.len());
-        let vector = |vector, rows| footprint.dense.vector(vector, experts * rows);
-        let biases = mixture.biases.map(|biases| {
-            let (hidden, down) = (expert.gate.rows, vector(biases.down, expert.down.rows));
-            if mixture.interleaved {
-                let both = vector(biases.gate, 2 * hidden);
-                [both, both + hidden as u32, down]
-            } else {
-                [vector(biases.gate, hidden), vector(biases.up, hidden), down]
-            }
-        });
-        Self {
-            expert,
-            experts,
-            per_token: mixture.experts_per_token,
-            router: mixture.router,
-            gating: mixture.gating,
-            interleaved: mixture.interleaved,
-            biases: biases.map_or([None; 3], |biases| biases.map(Some)),
-            products: projections(&expert).map(product),
-        }
-    }
+/// The products of a layer's gate, up and down.
+pub fn products(mixture: &Mixture, footprint: &Footprint) -> [Product; 3] {
+    let is_aligned =
+        |part: Extent| part.bytes == 0 || part.offset.is_multiple_of(PLANE_ALIGNMENT as u64);
+    // Experts that are used in place are aligned only as their files align them.
+    let aligned = footprint.caches.is_on_card()
+        || mixture.experts.iter().flat_map(Expert::parts).all(is_aligned);
+    let Expert { gate, up, down } = mixture.experts[0];
+    let decoders = [gate, up, down].map(|matrix| Decoder::new(matrix.encoding, aligned));
+    decoders.map(|decoder| Product::new(Weights::Routed, decoder, footprint.hardware.integers))
 }
 
 impl Launcher<'_> {
@@ -115,13 +74,12 @@ impl Launcher<'_> {
     /// from the logits, may share the launch.
     pub fn pick(
         &mut self,
-        shape: &Shape,
         mailbox: Mailbox,
         logits: Rows,
         table: Option<usize>,
         swiglu: Option<[Rows; 2]>,
     ) {
-        let (layout, router) = (self.arena.layout, shape.router);
+        let shape @ MixtureShape { router, .. } = &self.footprint.mixtures[mailbox.layer].0;
         assert!(shape.experts <= MOST_EXPERTS && shape.per_token <= shape.experts.min(MOST_PICKS));
         let vector = |vector| self.footprint.dense.vector(vector, shape.experts);
         let groups = router.groups.map_or([0; 3], |it| [it.count, it.kept, it.summed]);
@@ -138,7 +96,7 @@ impl Launcher<'_> {
             router_scale: router.scale,
             expert_scales: router.expert_scales.map_or(NONE, vector),
             table: table.map_or(NONE, |table| table as u32),
-            jobs: layout.jobs as u32,
+            jobs: self.arena.layout.jobs as u32,
             ..self.mixture_arguments(shape, logits, shape.experts)
         };
         if let Some(both @ [gate, _]) = swiglu {
@@ -153,15 +111,15 @@ impl Launcher<'_> {
     }
 
     /// False if the router does not take `x`. Its rows lie in the working floats.
-    pub fn pick_early(&mut self, shape: &Shape, prediction: Prediction) -> bool {
-        let Prediction { x, norm, router, mailbox } = prediction;
-        if self.footprint.dense.matrices[router.0].0.columns != x.width {
+    pub fn pick_early(&mut self, Prediction { x, norm, router, mailbox }: Prediction) -> bool {
+        let matrix = self.footprint.dense.matrices[router.0].0;
+        if matrix.columns != x.width {
             return false;
         }
         let mut arena = self.arena.clone();
         arena.layout.weights = arena.layout.predicted;
         let normed = Rows { start: arena.work.start, ..x };
-        let logits = Rows { start: normed.floats().end, count: 1, width: shape.experts };
+        let logits = Rows { start: normed.floats().end, count: 1, width: matrix.rows };
         arena.shares.scratch_floats = arena.work.end;
         let mut launcher = Launcher { stream: self.stream, arena: &arena, ..*self };
         launcher.products(&Products {
@@ -170,11 +128,12 @@ impl Launcher<'_> {
             outputs: std::array::from_fn(|index| (index == 0).then_some((logits, router))),
             sum: None,
         });
-        launcher.pick(shape, mailbox, logits, None, None);
+        launcher.pick(mailbox, logits, None, None);
         true
     }
 
-    pub fn combine(&mut self, shape: &Shape, residual: Rows, scale: f32) {
+    pub fn combine(&mut self, layer: usize, residual: Rows, scale: f32) {
+        let (shape, _) = &self.footprint.mixtures[layer];
         let arguments = Arguments {
             outputs: self.arena.work.start as u32,
             scale,
@@ -185,7 +144,7 @@ impl Launcher<'_> {
         self.stream.dispatch(Shader::Combine, None, &arguments, grid, work);
     }
 
-    fn mixture_arguments(&self, shape: &Shape, rows: Rows, width: usize) -> Arguments {
+    fn mixture_arguments(&self, shape: &MixtureShape, rows: Rows, width: usize) -> Arguments {
         Arguments {
             rows: self.arena.address(rows, rows.count, width),
             width: width as u32,

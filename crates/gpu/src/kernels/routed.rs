@@ -4,12 +4,12 @@
 //! in integers, the rounded inputs hold the tokens, and after those each pick's hidden floats.
 
 use spillway_formats::Matrix;
-use spillway_ops::{Expert, Gating, Rows, batches};
+use spillway_ops::{Expert, Gating, MixtureShape, Rows, batches};
 use wgpu::BindGroup;
 
 use super::NONE;
 use super::bindings::routed::{Arguments, GATING_CLAMPED, GATING_GELU, GATING_SILU};
-use super::experts::{JOB_WORDS, Jobs, Shape};
+use super::experts::{JOB_WORDS, Jobs};
 use super::product::{self, FEW_TOKENS, Geometry, RUN, RUN_QUADS, TILE};
 use crate::decoders::{Product, Weights};
 use crate::machine::Launcher;
@@ -18,23 +18,27 @@ use crate::work;
 
 impl Launcher<'_> {
     /// Comes before a mixture's first [`Self::run_experts`].
-    pub fn ready_for_experts(&mut self, shape: &Shape, x: Rows) {
-        if x.count > FEW_TOKENS && shape.products[..2].iter().any(|product| product.integers) {
+    pub fn ready_for_experts(&mut self, layer: usize, x: Rows) {
+        if x.count > FEW_TOKENS
+            && self.footprint.mixtures[layer].1[..2].iter().any(|product| product.integers)
+        {
             self.ready(x, None, true);
         }
     }
 
-    pub fn run_experts(&mut self, shape: &Shape, x: Rows, jobs: Jobs, bank: &BindGroup) {
+    pub fn run_experts(&mut self, layer: usize, x: Rows, jobs: Jobs, bank: &BindGroup) {
         // The gate and the up may share a dispatch.
-        let work = 2 * job_work(&shape.expert.gate, x.count > FEW_TOKENS);
+        let work =
+            2 * job_work(&self.footprint.mixtures[layer].0.expert.gate, x.count > FEW_TOKENS);
         let at_once = self.stream.at_once(work, 1);
         for some in batches(jobs.count, at_once) {
             let (first, count) = (jobs.first + some.start, some.len());
-            self.run_experts_at_once(shape, x, Jobs { first, count, ..jobs }, bank);
+            self.run_experts_at_once(layer, x, Jobs { first, count, ..jobs }, bank);
         }
     }
 
-    fn run_experts_at_once(&mut self, shape: &Shape, x: Rows, jobs: Jobs, bank: &BindGroup) {
+    fn run_experts_at_once(&mut self, layer: usize, x: Rows, jobs: Jobs, bank: &BindGroup) {
+        let (shape, products) = &self.footprint.mixtures[layer];
         let Expert { gate, up, down } = &shape.expert;
         let tiled = x.count > FEW_TOKENS;
         let (outputs, layout) = (self.arena.work.start, self.arena.layout);
@@ -47,7 +51,7 @@ impl Launcher<'_> {
             one: 1.0,
             ..Arguments::default()
         };
-        let [gate_biases, up_biases, down_biases] = shape.biases.map(|at| at.unwrap_or(NONE));
+        let [gate_biases, up_biases, down_biases] = self.biases(shape);
         let inward = Arguments {
             runs: (gate.columns / RUN) as u32,
             input: self.arena.address(x, x.count, gate.columns),
@@ -85,7 +89,7 @@ impl Launcher<'_> {
 
         let launch = |launcher: &mut Self, matrix: &Matrix, arguments: Arguments, layers: usize| {
             let Matrix { encoding, rows, columns, .. } = *matrix;
-            let product = shape.products[arguments.projection as usize];
+            let product = products[arguments.projection as usize];
             let Geometry { code, groups } = if tiled {
                 Geometry::tiled(encoding, rows)
             } else {
@@ -104,13 +108,26 @@ impl Launcher<'_> {
             launch(self, up, Arguments { projection: 1, first_biases: up_biases, ..inward }, 1);
         }
         if tiled {
-            let integers = shape.products[2].integers;
+            let integers = products[2].integers;
             let shader = Shader::Ready(Product::bare(Weights::Routed, integers));
             let arguments = Arguments { keep: u32::from(!integers), ..outward };
             let work = work::FLOAT * jobs.count * TILE * down.columns;
             self.stream.dispatch(shader, None, &arguments, [jobs.count, TILE, 1], work);
         }
         launch(self, down, outward, 1);
+    }
+
+    /// Where those of the gate, up and down are among the vectors.
+    fn biases(&self, shape: &MixtureShape) -> [u32; 3] {
+        let Some(biases) = shape.biases else { return [NONE; 3] };
+        let vector = |vector, rows| self.footprint.dense.vector(vector, shape.experts * rows);
+        let (hidden, down) = (shape.expert.gate.rows, vector(biases.down, shape.expert.down.rows));
+        let gate = vector(biases.gate, hidden << usize::from(shape.interleaved));
+        [
+            gate,
+            if shape.interleaved { gate + hidden as u32 } else { vector(biases.up, hidden) },
+            down,
+        ]
     }
 }
 

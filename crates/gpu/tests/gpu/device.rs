@@ -32,8 +32,8 @@ fn a_software_adapter_is_taken_only_when_allowed() {
 fn unified_memory_is_read_into_directly_and_has_no_budget_of_its_own() {
     let gpu = gpu();
     let card_bytes = gpu.costs(&Weights::new(0).manifest).unwrap().card_bytes;
-    assert!(!(card_bytes.is_some() && gpu.reads_in_place()));
-    assert!(!is_lavapipe(&gpu) || gpu.reads_in_place());
+    assert!(!(card_bytes.is_some() && gpu.hardware().imports));
+    assert!(!is_lavapipe(&gpu) || gpu.hardware().imports);
 }
 
 #[test]
@@ -58,7 +58,7 @@ fn a_matrix_split_over_banks_gives_the_same_bits() {
     let floats = weights.floats(x.floats().len(), 1.0);
     let shares = Shares { tokens: 11, scratch_floats: out.floats().end, ..Shares::default() };
     let results = [usize::MAX, 9000].map(|limit| {
-        let gpu = Box::new(gpu().with_bank_limit(limit));
+        let gpu = Box::new(gpu().like(|it| it.bank_bytes = it.bank_bytes.min(limit)));
         let mut backend = gpu.load(&weights.manifest, weights.open(), shares, &mut |_| ()).unwrap();
         backend.reserve(shares).unwrap();
         backend.write(x, &floats);
@@ -73,7 +73,7 @@ fn a_matrix_split_over_banks_gives_the_same_bits() {
 #[test]
 #[ignore = "needs a GPU adapter"]
 fn the_two_kinds_of_products_have_different_numerics() {
-    let numerics = |integers| gpu().with_integer_products(integers).numerics();
+    let numerics = |integers| gpu().like(|it| it.integers = integers).numerics();
     assert_ne!(numerics(true), numerics(false));
 }
 
@@ -89,7 +89,7 @@ fn products_in_integers_are_near_the_reference_and_the_same_for_one_token() {
     let floats = weights.floats(x.floats().len(), 1.0);
     let shares = Shares { tokens: x.count, scratch_floats: out.floats().end, ..Shares::default() };
     let devices =
-        [Box::new(gpu.with_integer_products(true)) as Box<dyn Device>, Box::new(Reference)];
+        [Box::new(gpu.like(|it| it.integers = true)) as Box<dyn Device>, Box::new(Reference)];
     let [mut gpu, mut reference] = devices
         .map(|device| device.load(&weights.manifest, weights.open(), shares, &mut |_| ()).unwrap());
     for matrix in matrices {
@@ -174,8 +174,8 @@ fn a_layer_that_is_mostly_cached_becomes_resident_and_is_still_counted() {
     let experts = (0..8).map(|_| weights.expert(32, 32, [F32; 3])).collect();
     let mixture = weights.mixture(Mixture::plain(experts, 1, true));
     let shares = Shares { tokens: 1, scratch_floats: 72, slots: 8, ..Shares::default() };
-    for variant in [|gpu| gpu, Gpu::with_staged_reads] {
-        let gpu = Box::new(variant(gpu()).with_bank_limit(100_000));
+    for variant in [|gpu| gpu, |gpu: Gpu| gpu.like(|it| it.imports = false)] {
+        let gpu = Box::new(variant(gpu()).like(|it| it.bank_bytes = it.bank_bytes.min(100_000)));
         let mut backend = gpu.load(&weights.manifest, weights.open(), shares, &mut |_| ()).unwrap();
         // With too few slots first, so that what the back end knew of its experts goes stale.
         backend.reserve(Shares { slots: 2, ..shares }).unwrap();

@@ -63,7 +63,7 @@ fn a_layer_writes_the_same_bits_whether_or_not_its_operations_are_joined() {
     let shares =
         Shares { tokens: MOST_TOKENS, scratch_floats: all.width, slots: 2, ..Shares::default() };
     for integers in [false, true] {
-        let gpu = Box::new(gpu().with_integer_products(integers));
+        let gpu = Box::new(gpu().like(|it| it.integers = integers));
         let mut backend = gpu.load(&weights.manifest, weights.open(), shares, &mut |_| ()).unwrap();
         backend.reserve(shares).unwrap();
         // After the first pass the experts are resident.

@@ -17,7 +17,7 @@ fn is_lavapipe(gpu: &Gpu) -> bool {
 
 mod conformance {
     spillway_reference::conformance_tests!(
-        [#[ignore = "needs a GPU adapter"]] || super::gpu().with_integer_products(false),
+        [#[ignore = "needs a GPU adapter"]] || super::gpu().like(|it| it.integers = false),
         quantized_tolerance = 0.0
     );
 }
@@ -32,7 +32,7 @@ mod prefetch {
 
 mod without_imports {
     spillway_reference::conformance_tests!(
-        [#[ignore = "needs a GPU adapter"]] || super::gpu().without_imports(),
+        [#[ignore = "needs a GPU adapter"]] || super::gpu().like(|it| (it.imports, it.pins) = (false, false)),
         quantized_tolerance = 0.0,
         only = [
             mixtures_do_not_depend_on_the_slots_or_on_what_is_cached,
@@ -45,7 +45,7 @@ mod without_imports {
 mod in_integers_on_a_real_card {
     spillway_reference::conformance_tests!(
         [#[ignore = "needs a GPU adapter that is not in software"]]
-        || super::Gpu::find(false).expect("this test needs a GPU").with_integer_products(true),
+        || super::Gpu::find(false).expect("this test needs a GPU").like(|it| it.integers = true),
         quantized_tolerance = 0.01,
         only = [
             block_products_match_the_reference_in_any_pieces,
@@ -60,7 +60,7 @@ mod in_integers_on_a_real_card {
 mod in_short_submissions {
     spillway_reference::conformance_tests!(
         [#[ignore = "needs a GPU adapter"]]
-        || super::gpu().with_integer_products(false).with_work_limit(1 << 18),
+        || super::gpu().like(|it| it.integers = false).like(|it| it.work_limit = 1 << 18),
         quantized_tolerance = 0.0,
         only = [
             float_products_match_the_reference_in_any_pieces,
@@ -79,7 +79,7 @@ mod staged_in_small_banks {
     spillway_reference::conformance_tests!(
         [#[ignore = "needs a GPU adapter"]]
         || {
-            let mut gpu = super::gpu().with_staged_reads().with_bank_limit(BANK_BYTES);
+            let mut gpu = super::gpu().like(|it| it.imports = false).like(|it| it.bank_bytes = it.bank_bytes.min(BANK_BYTES));
             gpu.set_host_slots(11);
             gpu
         },

@@ -42,7 +42,7 @@ fn no_result_reaches_the_host_after_any_command_buffer_is_abandoned() {
     // Dense weights, an expert, state that is restored and moved, and both ways back to the host.
     let run = |gpu: Gpu, seen: &Mutex<usize>, victim: usize| -> Result<()> {
         let is_sound = || assert!(*seen.lock().unwrap() <= victim, "{victim} went unnoticed");
-        let gpu = Box::new(gpu.without_imports());
+        let gpu = Box::new(gpu.like(|it| (it.imports, it.pins) = (false, false)));
         let mut backend = gpu.load(&weights.manifest, weights.open(), shares, &mut |_| ())?;
         let mut steps = || {
             backend.reserve(Shares { positions: positions(256), ..shares })?;
