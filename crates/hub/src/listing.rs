@@ -61,6 +61,11 @@ impl RemoteFile {
     }
 }
 
+/// The sizes are the hub's word, so their sum may not fit.
+pub(crate) fn total_bytes<'a>(files: impl IntoIterator<Item = &'a &'a RemoteFile>) -> u64 {
+    files.into_iter().map(|file| file.size_bytes).fold(0, u64::saturating_add)
+}
+
 pub(crate) fn is_hex(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }

@@ -7,7 +7,7 @@ use spillway_engine::Model;
 use tempfile::TempDir;
 
 use crate::cache::{delete, safe_path};
-use crate::listing::{RemoteFile, is_projector};
+use crate::listing::{RemoteFile, is_projector, total_bytes};
 use crate::part::Part;
 use crate::pull::check_file_limit;
 use crate::remote::Remote;
@@ -91,8 +91,7 @@ impl Preview {
             let head = self.add_draft_head(remote, &selection.draft_heads, progress)?;
             selection.files.extend(head);
         }
-        self.download_bytes =
-            selection.files.iter().map(|file| file.size_bytes).fold(0, u64::saturating_add);
+        self.download_bytes = total_bytes(&selection.files);
         Ok(Ok(self))
     }
 

@@ -6,7 +6,7 @@ use spillway_store::pages;
 
 use crate::cache::{Cache, delete};
 use crate::folders::size_of_file;
-use crate::listing::{RemoteFile, base_name};
+use crate::listing::{RemoteFile, base_name, total_bytes};
 use crate::remote::Remote;
 use crate::select::Selection;
 use crate::{Error, Installed, Progress, checksum};
@@ -67,7 +67,7 @@ impl Pull<'_> {
                 parts.push((cache.claim_part(file)?, cache.path(&file.path)?));
             }
         }
-        let total_bytes = missing.iter().map(|file| file.size_bytes).fold(0, u64::saturating_add);
+        let total_bytes = total_bytes(&missing);
         let done_bytes: u64 = parts.iter().map(|(part, _)| part.done_bytes()).sum();
         check_room(cache, &missing, total_bytes.saturating_sub(done_bytes))?;
         let Remote { name, listing, .. } = self.remote;

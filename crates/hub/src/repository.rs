@@ -1,5 +1,6 @@
 //! Which of a repository's quantizations run.
 
+use crate::listing::total_bytes;
 use crate::remote::Remote;
 use crate::select::{Selection, select, select_all};
 use crate::{Error, Preview, Progress, Quantization};
@@ -93,7 +94,7 @@ impl Repository<'_> {
         let weights = selection.files.iter().filter(|file| file.is_weights());
         Quantization {
             name: self.remote.name.with_quant(selection.quant.as_deref()).to_string(),
-            size_bytes: weights.map(|file| file.size_bytes).fold(0, u64::saturating_add),
+            size_bytes: total_bytes(weights),
         }
     }
 }
