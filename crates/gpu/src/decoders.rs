@@ -58,9 +58,12 @@ impl Decoder {
     }
 
     fn source(self) -> String {
-        let is_coded = matches!(self.encoding.format().codebook, Some(Codebook::Nibbles(_)));
-        let decoder = source_of(self.encoding).expect("the device checked the encodings");
-        [if is_coded { files!("blocks/coded") } else { "" }, decoder].concat()
+        let shared = match (self.encoding, self.encoding.format().codebook) {
+            (_, Some(Codebook::Nibbles(_))) => files!("blocks/coded"),
+            (Encoding::Float(float), _) if float.bytes() == 2 => files!("blocks/float16"),
+            _ => "",
+        };
+        [shared, source_of(self.encoding).expect("the device checked the encodings")].concat()
     }
 
     /// Where its codebook starts in the control buffer, and its words.

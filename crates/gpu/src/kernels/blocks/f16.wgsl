@@ -1,10 +1,3 @@
-fn sixteen_floats(at: u32) -> mat4x4<f32> {
-    let low = load_quad(at, FLOATS_ALIGNED);
-    let high = load_quad(at + 16u, FLOATS_ALIGNED);
-    return mat4x4(unpack4(low.xy), unpack4(low.zw), unpack4(high.xy), unpack4(high.zw));
-}
-
-fn decode_floats(planes: vec4<u32>, run: u32) -> Run {
-    let at = planes.x + run * 64u;
-    return Run(sixteen_floats(at), sixteen_floats(at + 32u));
+fn four_floats(pairs: vec2<u32>) -> vec4<f32> {
+    return unpack4(pairs);
 }
