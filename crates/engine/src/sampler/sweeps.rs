@@ -38,10 +38,11 @@ pub fn weigh(logits: &mut [f32], temperature: f32) -> f64 {
 pub fn first_reaching(weights: &[f32], mut left: f64) -> TokenId {
     let mut first = 0;
     for block in weights.chunks(SUMMED) {
-        if sum(block) >= left {
+        let weight = sum(block);
+        if weight >= left {
             break;
         }
-        (left, first) = (left - sum(block), first + block.len());
+        (left, first) = (left - weight, first + block.len());
     }
     let reached = (first..weights.len()).find(|&token| {
         left -= f64::from(weights[token]);
