@@ -1,6 +1,6 @@
 //! The weights that stay on the card, in their file encoding.
 
-use spillway_formats::codebooks::IQ3_GRID;
+use spillway_formats::codebooks::IQ3_S_GRID;
 use spillway_ops::{Manifest, Result, VectorId};
 use spillway_store::Files;
 
@@ -28,8 +28,8 @@ impl Dense {
         let mut memory = Span::new(&stream.card, bytes, bytes)?;
         memory.grow(bytes)?;
         let (mut packer, mut matrices, mut vectors) = (Packer::default(), Vec::new(), Vec::new());
-        let grid = memory.at(packer.take(size_of_val(&IQ3_GRID)));
-        stream.copy(grid, bytemuck::cast_slice(&IQ3_GRID))?;
+        let grid = memory.at(packer.take(size_of_val(&IQ3_S_GRID)));
+        stream.copy(grid, bytemuck::cast_slice(&IQ3_S_GRID))?;
         for matrix in &manifest.matrices {
             let planes = matrix.planes.map(|plane| memory.at(packer.take(plane.bytes)));
             for (mut to, extent) in planes.into_iter().zip(matrix.planes) {

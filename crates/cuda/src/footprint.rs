@@ -1,6 +1,6 @@
 //! Where everything lies on the card, worked out once for both the plan and the load.
 
-use spillway_formats::codebooks::IQ3_GRID;
+use spillway_formats::codebooks::IQ3_S_GRID;
 use spillway_ops::{Costs, Error, Manifest, Mixture, MixtureShape, Remedy, Result, Shares, State};
 use spillway_scheduler::Caches;
 
@@ -119,7 +119,7 @@ impl Footprint {
             ));
         }
         let mut dense = Packer::default();
-        dense.take(size_of_val(&IQ3_GRID));
+        dense.take(size_of_val(&IQ3_S_GRID));
         let planes =
             manifest.matrices.iter().flat_map(|matrix| matrix.planes.map(|plane| plane.bytes));
         planes

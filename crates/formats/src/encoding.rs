@@ -4,7 +4,10 @@
 
 use std::fmt;
 
-use crate::codebooks::{Codebook, IQ3_GRID, IQ4_VALUES, MXFP4_VALUES};
+use crate::codebooks::{
+    Codebook, IQ1_GRID, IQ2_S_GRID, IQ2_XS_GRID, IQ2_XXS_GRID, IQ3_S_GRID, IQ3_XXS_GRID,
+    IQ4_VALUES, MXFP4_VALUES,
+};
 
 /// Makes a variant of [`Encoding`] and a [`Format`] of each row.
 macro_rules! encodings {
@@ -46,6 +49,7 @@ macro_rules! encodings {
 encodings! {
     //           name            GGUF id   weights  bytes        factors              codebook
     Q8_0:        "Q8_0",         Some(8),  32,      [34, 0, 0],  scale(0),            None;
+    Q2_0:        "Q2_0",         Some(42), 64,      [18, 0, 0],  scale(0),            None;
     Q4_0:        "Q4_0",         Some(2),  32,      [18, 0, 0],  scale(0),            None;
     Q4_1:        "Q4_1",         Some(3),  32,      [20, 0, 0],  scale_and_bias(0),   None;
     Q5_0:        "Q5_0",         Some(6),  32,      [22, 0, 0],  scale(0),            None;
@@ -55,33 +59,30 @@ encodings! {
     Q4K:         "Q4_K",         Some(12), 256,     [144, 0, 0], scale_and_bias(0),   None;
     Q5K:         "Q5_K",         Some(13), 256,     [176, 0, 0], scale_and_bias(0),   None;
     Q6K:         "Q6_K",         Some(14), 256,     [210, 0, 0], scale(208),          None;
-    Iq3S:        "IQ3_S",        Some(21), 256,     [110, 0, 0], scale(0),            grid(&IQ3_GRID);
+    Iq1S:        "IQ1_S",        Some(19), 256,     [50, 0, 0],  scale(0),            grid(&IQ1_GRID);
+    Iq1M:        "IQ1_M",        Some(29), 256,     [56, 0, 0],  scattered(48),       grid(&IQ1_GRID);
+    Iq2Xxs:      "IQ2_XXS",      Some(16), 256,     [66, 0, 0],  scale(0),            grid(&IQ2_XXS_GRID);
+    Iq2Xs:       "IQ2_XS",       Some(17), 256,     [74, 0, 0],  scale(0),            grid(&IQ2_XS_GRID);
+    Iq2S:        "IQ2_S",        Some(22), 256,     [82, 0, 0],  scale(0),            grid(&IQ2_S_GRID);
+    Iq3Xxs:      "IQ3_XXS",      Some(18), 256,     [98, 0, 0],  scale(0),            grid(&IQ3_XXS_GRID);
+    Iq3S:        "IQ3_S",        Some(21), 256,     [110, 0, 0], scale(0),            grid(&IQ3_S_GRID);
     Iq4Nl:       "IQ4_NL",       Some(20), 32,      [18, 0, 0],  scale(0),            nibbles(&IQ4_VALUES);
     Iq4Xs:       "IQ4_XS",       Some(23), 256,     [136, 0, 0], scale(0),            nibbles(&IQ4_VALUES);
     Mxfp4:       "MXFP4",        Some(39), 32,      [17, 0, 0],  exponent_in(0),      nibbles(&MXFP4_VALUES);
     /// MXFP4 as safetensors files have it.
     Mxfp4Planar: "MXFP4_PLANAR", None,     32,      [16, 1, 0],  exponent_in(1),      nibbles(&MXFP4_VALUES);
+    Nvfp4:       "NVFP4",        Some(40), 64,      [36, 0, 0],  small_floats(0, 4),  nibbles(&MXFP4_VALUES);
+    /// NVFP4 as safetensors files have it.
+    Nvfp4Planar: "NVFP4_PLANAR", None,     32,      [16, 2, 0],  small_floats(1, 2),  nibbles(&MXFP4_VALUES);
 }
 
 /// The widths and the group sizes of [`Encoding::Affine`] that are read.
-pub(crate) const AFFINE_BITS: [u8; 2] = [4, 8];
+pub(crate) const AFFINE_BITS: [u8; 6] = [2, 3, 4, 5, 6, 8];
 pub(crate) const AFFINE_GROUPS: [u16; 3] = [32, 64, 128];
 
 /// GGUF's types that have no row, so that a refusal can name them.
-pub(crate) const OTHER_GGUF_TYPES: &[(u32, &str)] = &[
-    (16, "IQ2_XXS"),
-    (17, "IQ2_XS"),
-    (18, "IQ3_XXS"),
-    (19, "IQ1_S"),
-    (22, "IQ2_S"),
-    (29, "IQ1_M"),
-    (34, "TQ1_0"),
-    (35, "TQ2_0"),
-    (40, "NVFP4"),
-    (41, "Q1_0"),
-    (42, "Q2_0"),
-    (43, "F8_E4M3"),
-];
+pub(crate) const OTHER_GGUF_TYPES: &[(u32, &str)] =
+    &[(34, "TQ1_0"), (35, "TQ2_0"), (41, "Q1_0"), (43, "F8_E4M3")];
 
 /// A floating-point element type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -162,6 +163,15 @@ pub enum BlockFactor {
     Exponent {
         plane: usize,
     },
+    /// An `f16` in the top nibbles of four 16-bit words from byte `start` on, its lowest bits first.
+    Scattered {
+        start: usize,
+    },
+    /// The block's first `count` bytes in this plane: an E4M3 scale for every 16 weights.
+    SmallFloats {
+        plane: usize,
+        count: usize,
+    },
 }
 
 /// An `f16` at byte `start`.
@@ -175,6 +185,14 @@ const fn scale_and_bias(start: usize) -> [Option<BlockFactor>; 2] {
 
 const fn exponent_in(plane: usize) -> [Option<BlockFactor>; 2] {
     [Some(BlockFactor::Exponent { plane }), None]
+}
+
+const fn scattered(start: usize) -> [Option<BlockFactor>; 2] {
+    [Some(BlockFactor::Scattered { start }), None]
+}
+
+const fn small_floats(plane: usize, count: usize) -> [Option<BlockFactor>; 2] {
+    [Some(BlockFactor::SmallFloats { plane, count }), None]
 }
 
 const fn nibbles(values: &'static [i8; 16]) -> Option<Codebook> {

@@ -54,7 +54,7 @@ fn an_mlx_matrix_has_its_own_bits_and_group_and_may_span_shards() {
 
 #[test]
 fn other_mlx_bits_and_groups_are_named() {
-    let cases = [(24, 4, "MLX 3-bit"), (32, 16, "groups of 16"), (32, 0, "shape"), (0, 4, "shape")];
+    let cases = [(56, 4, "MLX 7-bit"), (32, 16, "groups of 16"), (32, 0, "shape"), (0, 4, "shape")];
     for (words, groups, cause) in cases {
         let catalog = Catalog::open(mlx_folder(words, groups).path()).unwrap();
         assert_error(catalog.matrix("m.weight", &[2, 256]), &[SHARDS[0], cause]);

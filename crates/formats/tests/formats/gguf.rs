@@ -9,7 +9,7 @@ use crate::{assert_error, assert_refused};
 
 const F32: u32 = 0;
 const Q4_K: u32 = 12;
-const IQ2_XS: u32 = 17;
+const TQ2_0: u32 = 35;
 
 fn saved(gguf: &Gguf) -> (TempDir, PathBuf) {
     let folder = tempdir().unwrap();
@@ -75,14 +75,14 @@ fn a_large_vocabulary_costs_little_more_than_its_text() {
 
 #[test]
 fn tensors_are_checked_only_when_asked_for() {
-    let gguf = Gguf::default().tensor("odd", IQ2_XS, &[256], 74);
+    let gguf = Gguf::default().tensor("odd", TQ2_0, &[256], 66);
     let (_folder, path) = saved(&gguf.tensor("stack", Q4_K, &[512, 3, 2], 6 * 288));
     let catalog = Catalog::open(&path).unwrap();
     let stack = catalog.matrix("stack", &[2, 3, 512]).unwrap();
     assert_eq!((stack.rows, stack.columns, stack.encoding), (6, 512, Encoding::Q4K));
     assert_eq!(stack.planes[0].offset + 6 * 288, fs::metadata(&path).unwrap().len());
     assert_error(catalog.matrix("stack", &[3, 2, 512]), &["`stack`", "[2, 3, 512]", "[3, 2, 512]"]);
-    assert_error(catalog.matrix("odd", &[256]), &["modèle 1.gguf", "`odd`", "IQ2_XS", "Q6_K"]);
+    assert_error(catalog.matrix("odd", &[256]), &["modèle 1.gguf", "`odd`", "TQ2_0", "Q6_K"]);
     assert_error(catalog.matrix("absent", &[1]), &["no tensor `absent`"]);
 }
 

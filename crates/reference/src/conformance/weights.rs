@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use half::{bf16, f16};
+use spillway_formats::codebooks::e4m3;
 use spillway_formats::{BlockFactor, Encoding, Extent, FileId, Float, Matrix, dequantize};
 use spillway_ops::{
     Expert, Manifest, MatrixId, Mixture, MixtureId, Norm, State, StateId, Transform, Vector,
@@ -143,24 +144,42 @@ fn random_blocks(
     let mut planes = encoding.row_bytes(weights).map(|bytes| vec![0; bytes]);
     planes.iter_mut().for_each(|plane| random.fill(plane));
     for block in 0..weights / format.block_weights {
-        let mut put = |plane: usize, start: usize, bytes: &[u8]| {
-            let start = block * format.block_bytes[plane] + start;
-            planes[plane][start..][..bytes.len()].copy_from_slice(bytes);
-        };
         for (factor, value) in format.factors.into_iter().flatten().zip(factors(random)) {
-            match factor {
-                BlockFactor::Float { plane, start, float } => match float {
-                    Float::F32 => put(plane, start, &value.to_le_bytes()),
-                    Float::F16 => put(plane, start, &f16::from_f32(value).to_le_bytes()),
-                    Float::Bf16 => put(plane, start, &bf16::from_f32(value).to_le_bytes()),
-                },
-                BlockFactor::Exponent { plane } => {
-                    put(plane, 0, &[(127.0 + value.abs().log2()).round() as u8]);
-                }
-            }
+            let plane = match factor {
+                BlockFactor::Float { plane, .. }
+                | BlockFactor::Exponent { plane }
+                | BlockFactor::SmallFloats { plane, .. } => plane,
+                BlockFactor::Scattered { .. } => 0,
+            };
+            put_factor(&mut planes[plane][block * format.block_bytes[plane]..], factor, value);
         }
     }
     planes
+}
+
+/// Writes `value`, or something near it, into a block's bytes in the factor's plane.
+fn put_factor(block: &mut [u8], factor: BlockFactor, value: f32) {
+    let mut put = |start: usize, bytes: &[u8]| block[start..][..bytes.len()].copy_from_slice(bytes);
+    match factor {
+        BlockFactor::Float { start, float, .. } => match float {
+            Float::F32 => put(start, &value.to_le_bytes()),
+            Float::F16 => put(start, &f16::from_f32(value).to_le_bytes()),
+            Float::Bf16 => put(start, &bf16::from_f32(value).to_le_bytes()),
+        },
+        BlockFactor::Exponent { .. } => block[0] = (127.0 + value.abs().log2()).round() as u8,
+        BlockFactor::Scattered { start } => {
+            let bits = f16::from_f32(value).to_bits();
+            for nibble in 0..4 {
+                let byte = &mut block[start + 2 * nibble + 1];
+                *byte = *byte & 15 | ((bits >> (4 * nibble)) as u8) << 4;
+            }
+        }
+        BlockFactor::SmallFloats { count, .. } => {
+            let code = (1..0x7b).find(|&code| e4m3(code) >= value.abs()).unwrap_or(0x7b);
+            // A block's scales differ, by the random bits that were there.
+            block[..count].iter_mut().for_each(|byte| *byte = code - 1 + *byte % 4);
+        }
+    }
 }
 
 /// The scale and the bias under which random quants have a spread of one, around zero.

@@ -1,6 +1,6 @@
 //! Encodings whose quants are indices into a table of values.
 
-use spillway_formats::codebooks::{IQ3_GRID, IQ4_VALUES, MXFP4_VALUES};
+use spillway_formats::codebooks::{IQ3_S_GRID, IQ4_VALUES, MXFP4_VALUES};
 use spillway_formats::{Encoding, Float};
 
 use super::simple::centred;
@@ -115,7 +115,7 @@ struct Iq3S;
 
 /// The grid as such quants.
 static IQ3_QUANTS: [u32; 512] = {
-    let mut quants = IQ3_GRID;
+    let mut quants = IQ3_S_GRID;
     let mut index = 0;
     while index < quants.len() {
         quants[index] = (quants[index] + 0x0f0f_0f0f) / 2;

@@ -1,8 +1,10 @@
 //! Plain scalar decoding of every encoding: the definition that the kernels are tested against.
 
+mod grids;
+
 use half::{bf16, f16};
 
-use crate::codebooks::{IQ3_GRID, IQ4_VALUES, MXFP4_VALUES, mxfp4_scale};
+use crate::codebooks::{IQ4_VALUES, MXFP4_VALUES, e4m3, mxfp4_scale};
 use crate::{Encoding, Float};
 
 /// Decodes `out.len()` weights, a whole number of blocks, from the start of `planes`.
@@ -20,6 +22,7 @@ pub fn dequantize(encoding: Encoding, planes: [&[u8]; 3], out: &mut [f32]) {
         match encoding {
             Encoding::Float(kind) => out[0] = float(kind, block),
             Encoding::Q8_0 => q8_0(block, out),
+            Encoding::Q2_0 => each(q2_0, block, out),
             Encoding::Q4_0 => q4_0(block, out),
             Encoding::Q4_1 => q4_1(block, out),
             Encoding::Q5_0 => q5_0(block, out),
@@ -29,15 +32,29 @@ pub fn dequantize(encoding: Encoding, planes: [&[u8]; 3], out: &mut [f32]) {
             Encoding::Q4K => q4_or_q5_k(&block[..16], &[0; 32], &block[16..], out),
             Encoding::Q5K => q4_or_q5_k(&block[..16], &block[16..48], &block[48..], out),
             Encoding::Q6K => q6_k(block, out),
-            Encoding::Iq3S => iq3_s(block, out),
+            Encoding::Iq1S => each(grids::iq1_s, block, out),
+            Encoding::Iq1M => each(grids::iq1_m, block, out),
+            Encoding::Iq2Xxs => each(grids::iq2_xxs, block, out),
+            Encoding::Iq2Xs => each(grids::iq2_xs, block, out),
+            Encoding::Iq2S => each(grids::iq2_s, block, out),
+            Encoding::Iq3Xxs => each(grids::iq3_xxs, block, out),
+            Encoding::Iq3S => each(grids::iq3_s, block, out),
             Encoding::Iq4Nl => coded(&IQ4_VALUES, half(block), &block[2..], out),
             Encoding::Iq4Xs => iq4_xs(block, out),
             Encoding::Mxfp4 => coded(&MXFP4_VALUES, mxfp4_scale(block[0]), &block[1..], out),
             Encoding::Mxfp4Planar => mxfp4_planar(block, plane(1)[0], out),
+            Encoding::Nvfp4 => each(nvfp4, block, out),
+            Encoding::Nvfp4Planar => nvfp4_planar(block, plane(1), out),
             Encoding::Affine { bits, float: kind, .. } => {
                 affine(bits.into(), block, float(kind, plane(1)), float(kind, plane(2)), out);
             }
         }
+    }
+}
+
+fn each(weight: impl Fn(&[u8], usize) -> f32, block: &[u8], out: &mut [f32]) {
+    for (index, out) in out.iter_mut().enumerate() {
+        *out = weight(block, index);
     }
 }
 
@@ -68,6 +85,11 @@ fn q8_0(block: &[u8], out: &mut [f32]) {
     for (weight, &quant) in out.iter_mut().zip(&block[2..]) {
         *weight = scale * f32::from(quant as i8);
     }
+}
+
+/// The scale, then 64 pairs of bits in order.
+fn q2_0(block: &[u8], index: usize) -> f32 {
+    half(block) * (bits(&block[2..], 2 * index, 2) as f32 - 1.0)
 }
 
 fn q4_0(block: &[u8], out: &mut [f32]) {
@@ -162,18 +184,6 @@ fn q6_k(block: &[u8], out: &mut [f32]) {
     }
 }
 
-/// An `f16` factor; for every four weights, the low byte of an index into the grid; those indices'
-/// ninth bits; a sign bit for each weight; a nibble of scale for every 32 weights.
-fn iq3_s(block: &[u8], out: &mut [f32]) {
-    let bit = |start: usize, index: usize| block[start + index / 8] >> (index % 8) & 1;
-    for (index, weight) in out.iter_mut().enumerate() {
-        let point = usize::from(bit(66, index / 4)) << 8 | usize::from(block[2 + index / 4]);
-        let magnitude = f32::from(IQ3_GRID[point].to_le_bytes()[index % 4]);
-        let scale = half(block) * f32::from(2 * nibble_in_order(&block[106..], index / 32) + 1);
-        *weight = scale * if bit(74, index) == 1 { -magnitude } else { magnitude };
-    }
-}
-
 /// An `f16` factor; a six-bit scale for every 32 weights, as 2 bytes of upper bit pairs and 4 of
 /// nibbles; then each run's nibbles.
 fn iq4_xs(block: &[u8], out: &mut [f32]) {
@@ -198,14 +208,38 @@ fn mxfp4_planar(nibbles: &[u8], exponent: u8, out: &mut [f32]) {
     }
 }
 
+/// Four E4M3 scales without a sign, each for 16 weights: eight low nibbles, then the high ones.
+/// The code that is NaN elsewhere is a scale of zero.
+fn nvfp4(block: &[u8], index: usize) -> f32 {
+    let scale = match block[index / 16] {
+        0x7f => 0.0,
+        0xff => 480.0,
+        byte => e4m3(byte & 0x7f),
+    };
+    let nibble = block[4 + index / 16 * 8 + index % 8] >> (index / 8 % 2 * 4) & 15;
+    scale / 2.0 * f32::from(MXFP4_VALUES[usize::from(nibble)])
+}
+
+fn nvfp4_planar(nibbles: &[u8], scales: &[u8], out: &mut [f32]) {
+    for (index, weight) in out.iter_mut().enumerate() {
+        let value = MXFP4_VALUES[usize::from(nibble_in_order(nibbles, index))];
+        *weight = e4m3(scales[index / 16]) / 2.0 * f32::from(value);
+    }
+}
+
+/// `count` bits, at most nine, from bit `start` on. Bits count from the lowest of the first byte.
+fn bits(bytes: &[u8], start: usize, count: usize) -> usize {
+    let pair = [bytes[start / 8], bytes[(start + count - 1) / 8]];
+    usize::from(u16::from_le_bytes(pair)) >> (start % 8) & ((1 << count) - 1)
+}
+
 fn nibble_in_order(nibbles: &[u8], index: usize) -> u8 {
     nibbles[index / 2] >> (index % 2 * 4) & 15
 }
 
 /// Quants lie in order, from the lowest bits of each byte up.
-fn affine(bits: usize, quants: &[u8], scale: f32, bias: f32, out: &mut [f32]) {
+fn affine(width: usize, quants: &[u8], scale: f32, bias: f32, out: &mut [f32]) {
     for (index, weight) in out.iter_mut().enumerate() {
-        let quant = quants[index * bits / 8] >> (index * bits % 8) & u8::MAX >> (8 - bits);
-        *weight = scale * f32::from(quant) + bias;
+        *weight = scale * bits(quants, index * width, width) as f32 + bias;
     }
 }
