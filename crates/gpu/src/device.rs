@@ -38,7 +38,8 @@ impl Gpu {
         platform::quiet_drivers();
         let instance = USED.get().cloned().unwrap_or_else(|| {
             wgpu::Instance::new(wgpu::InstanceDescriptor {
-                flags: wgpu::InstanceFlags::empty(),
+                // With `WGPU_DEBUG=1` the driver gets each shader's source, as `cargo xtask metal` needs.
+                flags: wgpu::InstanceFlags::empty().with_env(),
                 ..wgpu::InstanceDescriptor::new_without_display_handle()
             })
         });
