@@ -59,7 +59,8 @@ impl<S: Isa> CpuBackend<S> {
         let [scratch, workspace] = sizes.bytes(ceiling).map(Share::new);
         let picks = ceiling.tokens * sizes.picks_per_token;
         Ok(Box::new(Self {
-            isa: S::detect().expect("the device checked the instruction set"),
+            isa: S::detect(cpu.instruction_set.is_extension())
+                .expect("the device checked the instruction set"),
             pool: Pool::new(cpu.threads).map_err(spillway_store::Error::Thread)?,
             dense: Dense::load(manifest, &files, progress)?,
             routing: Routing::with_capacity(picks, layout.layer_experts()),

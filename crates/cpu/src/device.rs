@@ -31,15 +31,38 @@ const NUMERICS_VERSION: u32 = 1;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InstructionSet {
     Avx512Vnni,
+    AvxVnni,
     Avx2,
+    NeonI8mm,
     Neon,
+}
+
+impl InstructionSet {
+    /// The fastest first.
+    pub const ALL: [Self; 5] =
+        [Self::Avx512Vnni, Self::AvxVnni, Self::Avx2, Self::NeonI8mm, Self::Neon];
+
+    /// The set that this one extends, or itself. Both give the same bits.
+    fn base(self) -> Self {
+        match self {
+            Self::AvxVnni => Self::Avx2,
+            Self::NeonI8mm => Self::Neon,
+            other => other,
+        }
+    }
+
+    pub(crate) fn is_extension(self) -> bool {
+        self != self.base()
+    }
 }
 
 impl fmt::Display for InstructionSet {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(match self {
             Self::Avx512Vnni => "AVX-512 VNNI",
+            Self::AvxVnni => "AVX-VNNI",
             Self::Avx2 => "AVX2",
+            Self::NeonI8mm => "NEON with i8mm",
             Self::Neon => "NEON",
         })
     }
@@ -51,12 +74,12 @@ type Load =
 /// The entries to the code for one instruction set.
 pub(crate) struct Kernels {
     load: Load,
-    pub multiply: fn(usize) -> usize,
+    pub multiply: fn(InstructionSet, usize) -> usize,
 }
 
 /// The processor, with a number of threads.
 pub struct Cpu {
-    instruction_set: InstructionSet,
+    pub(crate) instruction_set: InstructionSet,
     pub(crate) kernels: Kernels,
     pub(crate) threads: usize,
     pub(crate) bits: KeyValueBits,
@@ -65,8 +88,7 @@ pub struct Cpu {
 impl Cpu {
     /// With the fastest kernels that this processor can run.
     pub fn new(threads: usize) -> Result<Self> {
-        let best_first = [InstructionSet::Avx512Vnni, InstructionSet::Avx2, InstructionSet::Neon];
-        best_first.into_iter().find_map(|set| Self::with(set, threads)).ok_or_else(|| {
+        InstructionSet::ALL.into_iter().find_map(|set| Self::with(set, threads)).ok_or_else(|| {
             let text = "this processor has neither AVX2 nor NEON dot products.";
             Error::device(text, [Remedy::Backend("gpu")])
         })
@@ -74,17 +96,19 @@ impl Cpu {
 
     /// `None` if this processor lacks the instructions.
     pub fn with(instruction_set: InstructionSet, threads: usize) -> Option<Self> {
-        fn kernels<S: Isa>() -> Option<Kernels> {
-            let multiply = |rounds| S::detect().map_or(0, |isa| probe::multiply(isa, rounds));
-            S::detect().map(|_| Kernels { load: CpuBackend::<S>::load, multiply })
+        fn kernels<S: Isa>(set: InstructionSet) -> Option<Kernels> {
+            let multiply = |set: InstructionSet, rounds| {
+                S::detect(set.is_extension()).map_or(0, |isa| probe::multiply(isa, rounds))
+            };
+            S::detect(set.is_extension()).map(|_| Kernels { load: CpuBackend::<S>::load, multiply })
         }
-        let kernels = match instruction_set {
+        let kernels = match instruction_set.base() {
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx512Vnni => kernels::<simd::Avx512>(),
+            InstructionSet::Avx512Vnni => kernels::<simd::Avx512>(instruction_set),
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx2 => kernels::<simd::Avx2>(),
+            InstructionSet::Avx2 => kernels::<simd::Avx2>(instruction_set),
             #[cfg(target_arch = "aarch64")]
-            InstructionSet::Neon => kernels::<simd::Neon>(),
+            InstructionSet::Neon => kernels::<simd::Neon>(instruction_set),
             _ => None,
         }?;
         Some(Self {
@@ -108,7 +132,7 @@ impl Device for Cpu {
 
     fn numerics(&self) -> String {
         // The system's own library computes some exponentials and sines.
-        let (set, system) = (self.instruction_set, std::env::consts::OS);
+        let (set, system) = (self.instruction_set.base(), std::env::consts::OS);
         format!("cpu {NUMERICS_VERSION}, {set}, {system}, {:?}", self.bits)
     }
 

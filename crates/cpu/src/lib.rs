@@ -1,4 +1,4 @@
-//! The CPU back end: threads, and kernels for AVX-512 VNNI, AVX2 and NEON chosen at run time.
+//! The CPU back end: threads, and kernels for AVX-512, AVX2 and NEON, chosen at run time.
 //!
 //! `kernels` does the arithmetic on one thread. The modules beside it cut each operation into
 //! tasks, and no cut ever divides a sum. Decode and prefill round alike.

@@ -22,7 +22,8 @@ pub fn memory_bytes_per_second(threads: usize, bytes: &[u8]) -> f64 {
 impl Cpu {
     /// How fast the threads multiply bytes when they do nothing else.
     pub fn multiply_adds_per_second(&self) -> f64 {
-        let (start, multiply) = (Instant::now(), self.kernels.multiply);
+        let (start, multiply) =
+            (Instant::now(), |rounds| (self.kernels.multiply)(self.instruction_set, rounds));
         let done = std::thread::scope(|scope| {
             for _ in 1..self.threads {
                 scope.spawn(|| multiply(ROUNDS));

@@ -28,9 +28,13 @@ macro_rules! instruction_set {
 #[cfg(target_arch = "x86_64")]
 instruction_set!(avx2, "avx2", Avx2);
 #[cfg(target_arch = "x86_64")]
+instruction_set!(avx_vnni, "avxvnni", AvxVnni);
+#[cfg(target_arch = "x86_64")]
 instruction_set!(avx512, "avx512", Avx512Vnni);
 #[cfg(target_arch = "aarch64")]
 instruction_set!(neon, "neon", Neon);
+#[cfg(target_arch = "aarch64")]
+instruction_set!(i8mm, "i8mm", NeonI8mm);
 
 /// Otherwise the kernels that are in use could go untested.
 #[test]
@@ -39,6 +43,8 @@ fn no_instruction_set_that_this_processor_has_is_ignored() {
     for (set, is_ignored) in [
         (InstructionSet::Avx2, cfg!(lacks = "avx2")),
         (InstructionSet::Avx512Vnni, cfg!(lacks = "avx512")),
+        (InstructionSet::AvxVnni, cfg!(lacks = "avxvnni")),
+        (InstructionSet::NeonI8mm, cfg!(lacks = "i8mm")),
         (InstructionSet::Neon, cfg!(lacks = "neon")),
     ] {
         let is_present = Cpu::with(set, 1).is_some();

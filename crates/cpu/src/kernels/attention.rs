@@ -306,7 +306,7 @@ mod tests {
 
     /// Whole numbers up to 127 are exact in both forms.
     fn bytes_give_what_halves_give<S: Isa>() {
-        let isa = S::detect().expect("this processor lacks the instructions");
+        let isa = S::detect(false).expect("this processor lacks the instructions");
         let (width, heads, positions) = (48, 3, 37);
         let head = |seed: usize| -> Vec<f32> {
             let element = |at| if at == seed % width { 254 } else { (seed * 31 + at * 7) % 255 };

@@ -6,7 +6,9 @@
 
 use std::mem::MaybeUninit;
 
-use super::blocks::{Blocks, Decoder, RUN, Scales, Shape, accumulate, dot_add};
+use super::blocks::{
+    Blocks, Decoder, RUN, Scales, Shape, accumulate, add_partial, dot_add, prepared,
+};
 use super::product::Weights;
 use super::quantize::{STRETCH, Stretch};
 use super::simd::{Isa, Lanes, Shuffles, dot_steps, prefetch_bytes};
@@ -24,6 +26,7 @@ pub const fn panel_rows<S: Isa>() -> usize {
 }
 
 /// One stretch of the rows.
+#[repr(C)]
 struct Panel<L: Lanes> {
     quants: [[L::I; VECTORS]; STRETCH / 4],
     multipliers: [[L::I; VECTORS]; 16],
@@ -67,8 +70,8 @@ pub fn matmul<S: Isa, B: Decoder>(
             let next_rows = weights.blocks(row + panel_rows::<S>());
             let upcoming_bytes = panel_rows::<S>() * next_rows.strides[0];
             let steps = count * tokens.len().div_ceil(TOKENS);
-            let mut job = Job {
-                panels,
+            let job = Job {
+                panels: panels.cast(),
                 count,
                 input: input[first..].as_ptr(),
                 stretches,
@@ -78,17 +81,14 @@ pub fn matmul<S: Isa, B: Decoder>(
                 upcoming_bytes,
                 prefetch_step_bytes: upcoming_bytes.div_ceil(steps).next_multiple_of(64),
             };
-            let mut done = 0;
-            while done < tokens.len() {
-                // SAFETY: the panels hold `count` blocks of these rows, and the assertions above
-                // cover the inputs and the outputs.
-                done += unsafe {
-                    match tokens.len() - done {
-                        1 => job.tile::<S, B::Shape, 1>(isa, out, tokens, done),
-                        2 | 3 => job.tile::<S, B::Shape, 2>(isa, out, tokens, done),
-                        _ => job.tile::<S, B::Shape, TOKENS>(isa, out, tokens, done),
-                    }
-                };
+            // SAFETY: the panels hold `count` blocks of these rows, and the assertions above cover
+            // the inputs and the outputs.
+            unsafe {
+                if isa.is_extended() {
+                    job.run::<S, B::Shape, true>(isa, out, tokens);
+                } else {
+                    job.run::<S, B::Shape, false>(isa, out, tokens);
+                }
             }
         }
     }
@@ -111,7 +111,8 @@ unsafe fn decode<L: Shuffles, B: Decoder>(
         (*panel).headers[block][vector] = [header.scale, header.offset];
         if groups > 1 {
             for group in 0..groups {
-                (*panel).multipliers[group][vector] = L::multiplier(header.multiplier(group));
+                (*panel).multipliers[block * groups + group][vector] =
+                    header.multiplier::<B::Shape>(group);
             }
             for pair in 0..groups / 2 {
                 (*panel).minimums[vector][pair] = header.minimums(pair);
@@ -131,8 +132,9 @@ unsafe fn decode<L: Shuffles, B: Decoder>(
 }
 
 /// Decoded panels, and where their inputs and outputs are.
-struct Job<L: Lanes> {
-    panels: *const Panel<L>,
+struct Job {
+    /// Their layout is the same with the extension and without.
+    panels: *mut (),
     /// Blocks in the panels.
     count: usize,
     /// The first panel's stretch of the first input row, and the stretches in a row.
@@ -147,9 +149,65 @@ struct Job<L: Lanes> {
     prefetch_step_bytes: usize,
 }
 
-impl<L: Lanes> Job<L> {
+impl Job {
+    /// Multiplies the panels by all the tokens.
+    unsafe fn run<S: Isa, B: Shape, const EXTENDED: bool>(
+        mut self,
+        isa: S,
+        out: &mut Grid,
+        tokens: &[u32],
+    ) {
+        if EXTENDED {
+            isa.enter_extended(
+                #[inline(always)]
+                || self.prepare::<S::Extended, B>(),
+            );
+        } else {
+            isa.enter(
+                #[inline(always)]
+                || self.prepare::<S::Wide, B>(),
+            );
+        }
+        let mut done = 0;
+        while done < tokens.len() {
+            done += match tokens.len() - done {
+                1 => self.tile::<S, B, EXTENDED, 1>(isa, out, tokens, done),
+                2 | 3 => self.tile::<S, B, EXTENDED, 2>(isa, out, tokens, done),
+                _ => self.tile::<S, B, EXTENDED, TOKENS>(isa, out, tokens, done),
+            };
+        }
+    }
+
+    /// Brings the panels to the form that these lanes take.
+    #[inline(always)]
+    unsafe fn prepare<L: Lanes, B: Shape>(&mut self) {
+        for number in 0..self.count {
+            let (stretch, block) =
+                (number / (STRETCH / B::WEIGHTS), number % (STRETCH / B::WEIGHTS));
+            let panel = self.panels.cast::<Panel<L>>().add(stretch);
+            for vector in 0..VECTORS {
+                if L::PAIRS_TOKENS {
+                    for word in (block * B::WEIGHTS / 4..(block + 1) * B::WEIGHTS / 4).step_by(2) {
+                        let pair = L::pair_words([
+                            (*panel).quants[word][vector],
+                            (*panel).quants[word + 1][vector],
+                        ]);
+                        (*panel).quants[word][vector] = pair[0];
+                        (*panel).quants[word + 1][vector] = pair[1];
+                    }
+                }
+                if B::GROUPS > 1 {
+                    for group in block * B::GROUPS..(block + 1) * B::GROUPS {
+                        let multiplier = &mut (*panel).multipliers[group][vector];
+                        *multiplier = prepared::<B, L>(*multiplier);
+                    }
+                }
+            }
+        }
+    }
+
     /// Multiplies the panels by `T` tokens from `first` on, and returns `T`.
-    unsafe fn tile<S: Isa<Wide = L>, B: Shape, const T: usize>(
+    unsafe fn tile<S: Isa, B: Shape, const EXTENDED: bool, const T: usize>(
         &mut self,
         isa: S,
         out: &mut Grid,
@@ -160,15 +218,22 @@ impl<L: Lanes> Job<L> {
             self.input.add(tokens[first + token] as usize * self.stretches)
         });
         let outputs = std::array::from_fn(|token| out.row(first + token)[self.row..].as_mut_ptr());
-        isa.enter(
-            #[inline(always)]
-            || self.multiply::<B, T>(inputs, outputs),
-        );
+        if EXTENDED {
+            isa.enter_extended(
+                #[inline(always)]
+                || self.multiply::<S::Extended, B, T>(inputs, outputs),
+            );
+        } else {
+            isa.enter(
+                #[inline(always)]
+                || self.multiply::<S::Wide, B, T>(inputs, outputs),
+            );
+        }
         T
     }
 
     #[inline(always)]
-    unsafe fn multiply<B: Shape, const T: usize>(
+    unsafe fn multiply<L: Lanes, B: Shape, const T: usize>(
         &mut self,
         inputs: [*const Stretch; T],
         outputs: [*mut f32; T],
@@ -190,17 +255,17 @@ impl<L: Lanes> Job<L> {
                 self.upcoming = self.upcoming.wrapping_add(bytes);
                 self.upcoming_bytes = self.upcoming_bytes.saturating_sub(bytes);
             }
-            let panel = self.panels.add(stretch);
-            let mut quants = [std::ptr::null(); T];
+            let panel = self.panels.cast::<Panel<L>>().add(stretch);
+            let mut stretches = inputs;
             for token in 0..T {
-                quants[token] = (*inputs[token].add(stretch)).quants.as_ptr().cast();
+                stretches[token] = inputs[token].add(stretch);
             }
-            let products = block_products::<L, B, T>(panel, block, quants);
+            let products = block_products::<L, B, T>(panel, block, stretches);
             for vector in 0..VECTORS {
                 let header = (*panel).headers[block][vector];
                 let minimums = (&raw const (*panel).minimums[vector]).cast();
                 for token in 0..T {
-                    let (sum, input) = (&mut sums[token][vector], &*inputs[token].add(stretch));
+                    let (sum, input) = (&mut sums[token][vector], &*stretches[token]);
                     *sum = accumulate::<B, L>(
                         *sum,
                         products[token][vector],
@@ -225,35 +290,78 @@ impl<L: Lanes> Job<L> {
 unsafe fn block_products<L: Lanes, B: Shape, const T: usize>(
     panel: *const Panel<L>,
     block: usize,
-    inputs: [*const i32; T],
+    inputs: [*const Stretch; T],
 ) -> [[L::I; VECTORS]; T] {
     let run = dot_steps::<L>(B::BITS).min(B::GROUP / 4).min(8);
     let weights = (&raw const (*panel).quants).cast::<[L::I; VECTORS]>();
     let mut totals = [[L::splat_int(0); VECTORS]; T];
     for part in 0..B::WEIGHTS / 4 / run {
-        let mut partials = [[L::splat_int(0); VECTORS]; T];
-        for step in 0..run {
-            let word = block * B::WEIGHTS / 4 + part * run + step;
-            let weights = weights.add(word).read();
-            for token in 0..T {
-                let input = L::splat_int(inputs[token].add(word).read());
-                for vector in 0..VECTORS {
-                    let partial = &mut partials[token][vector];
-                    *partial = L::settled(dot_add::<B, L>(*partial, weights[vector], input));
-                }
-            }
+        let first = block * B::WEIGHTS / 4 + part * run;
+        let mut words = [std::ptr::null(); T];
+        for token in 0..T {
+            words[token] = (*inputs[token]).quants.as_ptr().cast::<i32>().add(first);
         }
+        let partials = if L::PAIRS_TOKENS {
+            paired_partials::<L, T>(weights.add(first), words, run)
+        } else {
+            partials::<L, B, T>(weights.add(first), words, run)
+        };
+        let group = block * B::GROUPS + 4 * part * run / B::GROUP;
         for vector in 0..VECTORS {
+            let multiplier =
+                if B::GROUPS > 1 { (*panel).multipliers[group][vector] } else { L::splat_int(1) };
             for token in 0..T {
-                let (total, partial) = (totals[token][vector], partials[token][vector]);
-                totals[token][vector] = if B::GROUPS == 1 {
-                    L::dot_finish(total, partial)
-                } else {
-                    let multiplier = (*panel).multipliers[4 * part * run / B::GROUP][vector];
-                    L::dot_finish_scaled(total, partial, multiplier)
-                };
+                let terms = [totals[token][vector], partials[token][vector], multiplier];
+                totals[token][vector] = add_partial::<B, L>(terms, inputs[token], group);
             }
         }
     }
     totals
+}
+
+/// The partial sums of so many `words`, for each token and row.
+#[inline(always)]
+unsafe fn partials<L: Lanes, B: Shape, const T: usize>(
+    weights: *const [L::I; VECTORS],
+    inputs: [*const i32; T],
+    words: usize,
+) -> [[L::I; VECTORS]; T] {
+    let mut partials = [[L::splat_int(0); VECTORS]; T];
+    for word in 0..words {
+        let weights = weights.add(word).read();
+        for token in 0..T {
+            let input = L::splat_int(inputs[token].add(word).read());
+            for vector in 0..VECTORS {
+                let partial = &mut partials[token][vector];
+                *partial = L::settled(dot_add::<B, L>(*partial, weights[vector], input));
+            }
+        }
+    }
+    partials
+}
+
+/// The same, two tokens at a time. One that is alone is paired with itself.
+#[inline(always)]
+unsafe fn paired_partials<L: Lanes, const T: usize>(
+    weights: *const [L::I; VECTORS],
+    inputs: [*const i32; T],
+    words: usize,
+) -> [[L::I; VECTORS]; T] {
+    let mut partials = [[L::splat_int(0); VECTORS]; T];
+    for pair in 0..T.div_ceil(2) {
+        let (first, second) = (2 * pair, (2 * pair + 1).min(T - 1));
+        let mut sums = [[L::splat_int(0); 2]; VECTORS];
+        for step in 0..words / 2 {
+            let (early, late) = (weights.add(2 * step).read(), weights.add(2 * step + 1).read());
+            let inputs = [inputs[first].add(2 * step), inputs[second].add(2 * step)];
+            for vector in 0..VECTORS {
+                sums[vector] =
+                    L::dot_add_pairs(sums[vector], [early[vector], late[vector]], inputs);
+            }
+        }
+        for vector in 0..VECTORS {
+            [partials[first][vector], partials[second][vector]] = L::unpair(sums[vector]);
+        }
+    }
+    partials
 }

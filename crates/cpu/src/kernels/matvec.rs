@@ -7,7 +7,9 @@
 
 use std::ops::Range;
 
-use super::blocks::{Blocks, Decoder, RUN, Scales, Shape, accumulate, dot_add};
+use super::blocks::{
+    Blocks, Decoder, RUN, Scales, Shape, accumulate, add_partial, dot_add, prepared,
+};
 use super::product::Weights;
 use super::quantize::{STRETCH, Stretch};
 use super::simd::{Isa, Lanes, MOST_LANES, Shuffles, dot_steps, prefetch_bytes, prefetch_far};
@@ -114,17 +116,17 @@ unsafe fn lane_rows<N: Shuffles, B: Decoder, const T: usize>(
         let header = B::header(blocks, &mut scales);
         if groups > 1 {
             for group in 0..groups {
-                multipliers[group] = N::multiplier(header.multiplier(group));
+                multipliers[group] = prepared::<B::Shape, N>(header.multiplier::<B::Shape>(group));
             }
         }
-        let mut quants = [std::ptr::null(); T];
+        let mut stretches = inputs;
         for token in 0..T {
-            quants[token] = (*inputs[token].add(stretch)).quants.as_ptr().add(block * weights);
+            stretches[token] = inputs[token].add(stretch);
         }
         let products = if const { B::BYTEWISE && T <= ROW_WISE_TOKENS } {
-            row_wise::<N, B, T>(blocks, quants, turn)
+            row_wise::<N, B, T>(blocks, (stretches, block), turn)
         } else {
-            lane_wise::<N, B, T>(blocks, quants, &multipliers, turn)
+            lane_wise::<N, B, T>(blocks, (stretches, block), &multipliers, turn)
         };
         for pair in 0..groups / 2 {
             minimums[pair] = header.minimums(pair);
@@ -135,7 +137,7 @@ unsafe fn lane_rows<N: Shuffles, B: Decoder, const T: usize>(
                 products[token],
                 [header.scale, header.offset],
                 minimums.as_ptr(),
-                &*inputs[token].add(stretch),
+                &*stretches[token],
                 block,
             );
         }
@@ -162,11 +164,16 @@ fn prefetch_turn<N: Lanes, B: Decoder>(blocks: &Blocks, turn: &mut usize) {
     *turn += 1;
 }
 
+#[inline(always)]
+unsafe fn run_of<B: Decoder>(input: *const Stretch, block: usize, run: usize) -> *const i8 {
+    (*input).quants.as_ptr().add(block * B::Shape::WEIGHTS + run * RUN)
+}
+
 /// The exact products of a block, for each token and row.
 #[inline(always)]
 unsafe fn lane_wise<N: Shuffles, B: Decoder, const T: usize>(
     blocks: &Blocks,
-    inputs: [*const i8; T],
+    (inputs, block): ([*const Stretch; T], usize),
     multipliers: &[N::I; 16],
     turn: &mut usize,
 ) -> [N::I; T] {
@@ -182,22 +189,20 @@ unsafe fn lane_wise<N: Shuffles, B: Decoder, const T: usize>(
             runs += 1;
             for token in 0..T {
                 let (mut total, input) =
-                    (totals[token], inputs[token].add(run * RUN).cast::<i32>());
+                    (totals[token], run_of::<B>(inputs[token], block, run).cast::<i32>());
                 for part in 0..4 / steps {
                     let mut partial = N::splat_int(0);
                     for word in part * steps..(part + 1) * steps {
                         let input = N::splat_int(input.add(word).read());
                         partial = dot_add::<B::Shape, N>(partial, words[word], input);
                     }
-                    total = if B::Shape::GROUPS == 1 {
-                        N::dot_finish(total, partial)
-                    } else {
-                        N::dot_finish_scaled(
-                            total,
-                            partial,
-                            multipliers[run * RUN / B::Shape::GROUP],
-                        )
-                    };
+                    let group = run * RUN / B::Shape::GROUP;
+                    let terms = [total, partial, multipliers[group]];
+                    total = add_partial::<B::Shape, N>(
+                        terms,
+                        inputs[token],
+                        block * B::Shape::GROUPS + group,
+                    );
                 }
                 totals[token] = N::settled(total);
             }
@@ -211,7 +216,7 @@ unsafe fn lane_wise<N: Shuffles, B: Decoder, const T: usize>(
 #[inline(always)]
 unsafe fn row_wise<N: Shuffles, B: Decoder, const T: usize>(
     blocks: &Blocks,
-    inputs: [*const i8; T],
+    (inputs, block): ([*const Stretch; T], usize),
     turn: &mut usize,
 ) -> [N::I; T] {
     let has_room = dot_steps::<N>(B::Shape::BITS) >= B::Shape::WEIGHTS / RUN;
@@ -225,7 +230,7 @@ unsafe fn row_wise<N: Shuffles, B: Decoder, const T: usize>(
             }
             runs += 1;
             for token in 0..T {
-                let input = N::load_repeated(inputs[token].add(run * RUN).cast());
+                let input = N::load_repeated(run_of::<B>(inputs[token], block, run).cast());
                 for row in 0..4 {
                     let sum = sums[token][row];
                     sums[token][row] = N::settled(if has_room {

@@ -19,11 +19,19 @@ pub fn multiply<S: Isa>(isa: S, rounds: usize) -> usize {
         }
         std::hint::black_box(sums);
     }
-    isa.enter(
-        #[inline(always)]
-        // SAFETY: `isa` vouches for the instructions.
-        || unsafe { chains::<S::Wide>(rounds) },
-    );
+    if isa.is_extended() {
+        isa.enter_extended(
+            #[inline(always)]
+            // SAFETY: `isa` vouches for the instructions.
+            || unsafe { chains::<S::Extended>(rounds) },
+        );
+    } else {
+        isa.enter(
+            #[inline(always)]
+            // SAFETY: the same.
+            || unsafe { chains::<S::Wide>(rounds) },
+        );
+    }
     rounds * CHAINS * 4 * S::Wide::COUNT
 }
 

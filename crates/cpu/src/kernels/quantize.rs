@@ -27,8 +27,18 @@ pub struct Stretch {
 pub struct Grain {
     block: usize,
     group: usize,
-    /// Whether each 32 quants are to be the 16 even ones and then the 16 odd ones.
-    evens_first: bool,
+    order: Order,
+}
+
+/// How quants are arranged. The input takes the order in which the weights are cheapest to decode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    Natural,
+    /// Of each 32, the even ones and then the odd ones.
+    EvensOf32,
+    EvensOf16,
+    /// Of each 16, the first of every four, then the second, and so on.
+    Quarters,
 }
 
 impl Grain {
@@ -40,7 +50,7 @@ impl Grain {
 
 impl PerDecoder for Grain {
     fn new<B: Decoder>() -> Self {
-        Self { block: B::Shape::WEIGHTS, group: B::Shape::GROUP, evens_first: B::EVENS_FIRST }
+        Self { block: B::Shape::WEIGHTS, group: B::Shape::GROUP, order: B::ORDER }
     }
 }
 
@@ -79,7 +89,16 @@ unsafe fn quantize_block<N: Octet>(out: &mut Stretch, block: usize, floats: &[f3
             quants[vector] = N::round(N::mul(N::load(floats.as_ptr().add(8 * vector)), inverse));
         }
         let bytes = N::pack_bytes(quants);
-        let bytes = if grain.evens_first { N::evens_first(bytes) } else { bytes };
+        let bytes = match grain.order {
+            Order::Natural => bytes,
+            Order::EvensOf32 => N::evens_first(bytes),
+            Order::EvensOf16 => {
+                N::reorder(bytes, &[0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15])
+            }
+            Order::Quarters => {
+                N::reorder(bytes, &[0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15])
+            }
+        };
         N::store_int(out.quants[start..start + 32].as_mut_ptr().cast(), bytes);
         for half in 0..2 {
             let sum = N::sum_int(N::add_int(quants[2 * half], quants[2 * half + 1])) as i16;

@@ -2,29 +2,42 @@
 
 use spillway_formats::{Encoding, Float};
 
-use super::{Blocks, Decoder, Header, PerDecoder, RUN, Scales, Sizes, Words, nibbles, xor};
+use super::bits::{bit_pairs, nibbles, spread, xor};
+use super::{Blocks, Decoder, Header, Order, PerDecoder, RUN, Scales, Sizes, Words};
 use crate::kernels::simd::Shuffles;
 
 pub fn find<T: PerDecoder>(encoding: Encoding) -> Option<T> {
-    Some(match encoding {
-        Encoding::Affine { bits: 4, group: 32, .. } => T::new::<Affine<4, 32>>(),
-        Encoding::Affine { bits: 4, group: 64, .. } => T::new::<Affine<4, 64>>(),
-        Encoding::Affine { bits: 4, group: 128, .. } => T::new::<Affine<4, 128>>(),
-        Encoding::Affine { bits: 8, group: 32, .. } => T::new::<Affine<8, 32>>(),
-        Encoding::Affine { bits: 8, group: 64, .. } => T::new::<Affine<8, 64>>(),
-        Encoding::Affine { bits: 8, group: 128, .. } => T::new::<Affine<8, 128>>(),
-        _ => return None,
-    })
+    fn of_width<T: PerDecoder, const BITS: usize>(group: u16) -> Option<T> {
+        match group {
+            32 => Some(T::new::<Affine<BITS, 32>>()),
+            64 => Some(T::new::<Affine<BITS, 64>>()),
+            128 => Some(T::new::<Affine<BITS, 128>>()),
+            _ => None,
+        }
+    }
+    let Encoding::Affine { bits, group, .. } = encoding else { return None };
+    match bits {
+        2 => of_width::<T, 2>(group),
+        3 => of_width::<T, 3>(group),
+        4 => of_width::<T, 4>(group),
+        5 => of_width::<T, 5>(group),
+        6 => of_width::<T, 6>(group),
+        8 => of_width::<T, 8>(group),
+        _ => None,
+    }
 }
 
-/// With four bits, the low nibbles are the even weights, and the input is arranged to match.
 struct Affine<const BITS: usize, const WEIGHTS: usize>;
 
 impl<const BITS: usize, const WEIGHTS: usize> Decoder for Affine<BITS, WEIGHTS> {
     type Shape = Sizes<WEIGHTS, WEIGHTS, BITS, true>;
     const BYTES: usize = WEIGHTS * BITS / 8;
-    const BYTEWISE: bool = true;
-    const EVENS_FIRST: bool = BITS == 4;
+    const BYTEWISE: bool = BITS == 4 || BITS == 8;
+    const ORDER: Order = match BITS {
+        2 => Order::Quarters,
+        4 => Order::EvensOf32,
+        _ => Order::Natural,
+    };
 
     #[inline(always)]
     fn steps(float: Float) -> [usize; 3] {
@@ -51,23 +64,60 @@ impl<const BITS: usize, const WEIGHTS: usize> Decoder for Affine<BITS, WEIGHTS> 
 
     #[inline(always)]
     unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+        if BITS == 2 {
+            for part in 0..WEIGHTS.div_ceil(64) {
+                let words = Self::words::<N>(blocks, RUN * part, Self::BYTES.min(RUN));
+                unrolled!(for run in [0, 1, 2, 3] {
+                    if run < WEIGHTS / RUN {
+                        put(4 * part + run, bit_pairs::<N>(words[run], 0));
+                    }
+                });
+            }
+            return;
+        }
         for piece in 0..WEIGHTS / 32 {
+            let start = 4 * BITS * piece;
             unrolled!(for side in [0, 1] {
-                let run = 2 * piece + side;
-                put(
-                    run,
-                    if BITS == 4 {
-                        nibbles::<N>(blocks.words::<N>(RUN * piece), side)
-                    } else {
-                        xor::<N>(
-                            blocks.words::<N>(RUN * run),
-                            [N::splat_int(0x8080_8080_u32 as i32); 4],
-                        )
-                    },
-                );
+                let quants = match BITS {
+                    4 => nibbles::<N>(blocks.words::<N>(start), side),
+                    8 => {
+                        let tops = [N::splat_int(0x8080_8080_u32 as i32); 4];
+                        xor::<N>(blocks.words::<N>(start + RUN * side), tops)
+                    }
+                    3 => fields::<N>(Self::words::<N>(blocks, start, 12), 48 * side, BITS),
+                    // The second run is at the end of the piece's last 16 bytes.
+                    _ => {
+                        let words = blocks.words::<N>(start + (4 * BITS - RUN) * side);
+                        fields::<N>(words, (128 - 16 * BITS) * side, BITS)
+                    }
+                };
+                put(2 * piece + side, quants);
             });
         }
     }
+}
+
+impl<const BITS: usize, const WEIGHTS: usize> Affine<BITS, WEIGHTS> {
+    /// Words that begin with `count` bytes from `start` on.
+    #[inline(always)]
+    unsafe fn words<N: Shuffles>(blocks: &Blocks, start: usize, count: usize) -> Words<N> {
+        if count < RUN { blocks.loose_words::<N>(0, start) } else { blocks.words::<N>(start) }
+    }
+}
+
+/// A byte for each of 16 fields of `width` bits, from bit `first` on.
+#[inline(always)]
+unsafe fn fields<N: Shuffles>(words: Words<N>, first: usize, width: usize) -> Words<N> {
+    let mut quants = words;
+    unrolled!(for word in [0, 1, 2, 3] {
+        let start = first + 4 * width * word;
+        let mut four = N::shift_right(words[start / 32], start % 32);
+        if start % 32 + 4 * width > 32 {
+            four = N::or(four, N::shift_left(words[start / 32 + 1], 32 - start % 32));
+        }
+        quants[word] = spread::<N>(four, width);
+    });
+    quants
 }
 
 /// Writes each float of `words` to one `part` of its own pair.

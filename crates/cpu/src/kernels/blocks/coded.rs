@@ -1,22 +1,23 @@
 //! Encodings whose quants are indices into a table of values.
 
-use spillway_formats::codebooks::{IQ3_S_GRID, IQ4_VALUES, MXFP4_VALUES};
+use spillway_formats::codebooks::{IQ4_VALUES, MXFP4_VALUES};
 use spillway_formats::{Encoding, Float};
 
+use super::bits::{blend, byte_field, looked_up, nibbles, nibbles_in_order};
 use super::simple::centred;
 use super::{
-    Blocks, CENTRED_TOPS, Decoder, Header, PerDecoder, RUN, Scales, Sizes, Words, flags, nibbles,
-    xor,
+    Blocks, CENTRED_TOPS, Decoder, Header, Order, PerDecoder, RUN, Scales, Shape, Sizes, Words,
 };
 use crate::kernels::simd::Shuffles;
 
 pub fn find<T: PerDecoder>(encoding: Encoding) -> Option<T> {
     Some(match encoding {
-        Encoding::Iq3S => T::new::<Iq3S>(),
         Encoding::Iq4Nl => T::new::<Iq4Nl>(),
         Encoding::Iq4Xs => T::new::<Iq4Xs>(),
         Encoding::Mxfp4 => T::new::<Mxfp4>(),
         Encoding::Mxfp4Planar => T::new::<Mxfp4Planar>(),
+        Encoding::Nvfp4 => T::new::<Nvfp4>(),
+        Encoding::Nvfp4Planar => T::new::<Nvfp4Planar>(),
         _ => return None,
     })
 }
@@ -30,24 +31,8 @@ unsafe fn put_values<N: Shuffles>(
     put: &mut impl FnMut(usize, Words<N>),
 ) {
     unrolled!(for run in [0, 1] {
-        let mut quants = nibbles::<N>(words, run);
-        for word in 0..4 {
-            quants[word] = N::look_up_bytes(values, quants[word]);
-        }
-        put(first + run, quants);
+        put(first + run, looked_up::<N>(values, nibbles::<N>(words, run)));
     });
-}
-
-/// The eight nibbles of each lane, in order, as bytes.
-#[inline(always)]
-unsafe fn nibbles_in_order<N: Shuffles>(packed: N::I) -> Words<N> {
-    let mut words = [N::splat_int(0); 4];
-    for word in 0..2 {
-        let first = 2 * word as u8;
-        let twice = N::pick_bytes(packed, [first, first, first + 1, first + 1]);
-        words[word] = N::or(N::and(twice, 0xf_000f), N::and(N::shift_right(twice, 4), 0xf00_0f00));
-    }
-    words
 }
 
 /// Laid out as Q4_0 is.
@@ -80,7 +65,7 @@ impl Decoder for Iq4Xs {
     #[inline(always)]
     unsafe fn header<N: Shuffles>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
         let [first, lows, ..] = blocks.words::<N>(0);
-        let mut multipliers = nibbles_in_order::<N>(lows);
+        let mut multipliers = nibbles_in_order::<N>(lows, N::splat_int(0));
         for word in 0..2 {
             // Each byte keeps its own pair, which then goes to the byte's low nibble.
             let pairs = N::pick_bytes(first, [2 + word as u8; 4]);
@@ -101,71 +86,6 @@ impl Decoder for Iq4Xs {
                     2 * group,
                     &mut put,
                 );
-            });
-        }
-    }
-}
-
-/// The scale; the low bytes of 64 indices, and their ninth bits; 256 signs; eight nibbles `n`, each
-/// for the multiplier `2n + 1`. It is bound by the loads from the grid.
-///
-/// The values are the odd numbers from -15 to 15, so they are quants of four bits centred on 7.5,
-/// and flipping a quant's bits negates it.
-struct Iq3S;
-
-/// The grid as such quants.
-static IQ3_QUANTS: [u32; 512] = {
-    let mut quants = IQ3_S_GRID;
-    let mut index = 0;
-    while index < quants.len() {
-        quants[index] = (quants[index] + 0x0f0f_0f0f) / 2;
-        index += 1;
-    }
-    quants
-};
-
-impl Decoder for Iq3S {
-    type Shape = Sizes<256, 32, 4, true>;
-    const BYTES: usize = 110;
-
-    #[inline(always)]
-    unsafe fn header<N: Shuffles>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
-        let mut multipliers = nibbles_in_order::<N>(blocks.words::<N>(94)[3]);
-        for word in 0..2 {
-            let doubled = N::shift_left(multipliers[word], 1);
-            multipliers[word] = N::or(doubled, N::splat_int(0x0101_0101));
-        }
-        Header::centred(N::mul(blocks.half::<N>(0), N::splat(2.0)), 7.5, multipliers)
-    }
-
-    #[inline(always)]
-    unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
-        // For each run, the indices of its even words and those of its odd words, 16 bits each.
-        let mut indices = [[N::splat_int(0); 2]; 16];
-        let ninth_bits = blocks.words::<N>(66);
-        unrolled!(for quarter in [0, 1, 2, 3] {
-            let lows = blocks.words::<N>(2 + RUN * quarter);
-            let highs = flags::<N>(ninth_bits[quarter / 2], quarter % 2, 1);
-            for run in 0..4 {
-                let (low, high) = (lows[run], highs[run]);
-                indices[4 * quarter + run] = [
-                    N::or(N::and(low, 0xff_00ff), N::and(N::shift_left(high, 8), 0x100_0100)),
-                    N::or(N::and(N::shift_right(low, 8), 0xff_00ff), N::and(high, 0x100_0100)),
-                ];
-            }
-        });
-        let signs = [blocks.words::<N>(74), blocks.words::<N>(90)];
-        // Taking the indices from memory costs less than taking them out of registers.
-        let indices = std::hint::black_box(&indices);
-        for group in 0..8 {
-            unrolled!(for side in [0, 1] {
-                let run = 2 * group + side;
-                let mut quants = [N::splat_int(0); 4];
-                for word in 0..4 {
-                    let lanes = (&raw const indices[run][word % 2]).cast();
-                    quants[word] = N::look_up_words(IQ3_QUANTS.as_ptr(), lanes, word / 2);
-                }
-                put(run, xor::<N>(quants, flags::<N>(signs[group / 4][group % 4], side, 15)));
             });
         }
     }
@@ -219,7 +139,7 @@ impl Decoder for Mxfp4Planar {
     type Shape = Sizes<32, 32, 5, true>;
     const BYTES: usize = 16;
     const BYTEWISE: bool = true;
-    const EVENS_FIRST: bool = true;
+    const ORDER: Order = Order::EvensOf32;
 
     #[inline(always)]
     fn steps(_: Float) -> [usize; 3] {
@@ -246,5 +166,110 @@ impl Decoder for Mxfp4Planar {
     #[inline(always)]
     unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
         put_values::<N>(&MXFP4_QUANTS, blocks.words::<N>(0), 0, &mut put);
+    }
+}
+
+/// NVFP4's: MXFP4's quants, with a float for every 16.
+struct FloatGroups<const WEIGHTS: usize>;
+
+impl<const WEIGHTS: usize> Shape for FloatGroups<WEIGHTS> {
+    const WEIGHTS: usize = WEIGHTS;
+    const GROUP: usize = RUN;
+    const BITS: usize = 5;
+    const HAS_OFFSET: bool = false;
+    const FLOAT_ZERO: Option<i16> = Some(MXFP4_ZERO as i16);
+}
+
+/// Each lane's four E4M3 bytes as floats, 256 times too small: such a byte is the top of an `f16`
+/// whose exponent lacks its highest bit.
+#[inline(always)]
+unsafe fn small_floats<N: Shuffles>(bytes: N::I) -> [N::F; 4] {
+    #[inline(always)]
+    unsafe fn of_odd_bytes<N: Shuffles>(bytes: N::I) -> [N::F; 2] {
+        let moved = blend::<N>(0x8000_8000, bytes, N::shift_right(bytes, 1));
+        N::split_f16(N::and(moved, 0xbf80_bf80))
+    }
+    let ([a, c], [b, d]) = (of_odd_bytes::<N>(N::shift_left(bytes, 8)), of_odd_bytes::<N>(bytes));
+    [a, b, c, d]
+}
+
+/// The header for [`small_floats`], and for values that are doubled.
+#[inline(always)]
+unsafe fn nvfp4_header<N: Shuffles>([a, b, c, d]: [N::F; 4]) -> Header<N> {
+    let multipliers = [N::as_int(a), N::as_int(b), N::as_int(c), N::as_int(d)];
+    Header { multipliers, ..Header::plain(N::splat(128.0), N::splat(0.0)) }
+}
+
+/// Puts the two runs from `first` on. Each has the low nibbles of eight bytes, then the high ones.
+#[inline(always)]
+unsafe fn put_nvfp4<N: Shuffles>(
+    words: Words<N>,
+    first: usize,
+    put: &mut impl FnMut(usize, Words<N>),
+) {
+    let (low, high) = (nibbles::<N>(words, 0), nibbles::<N>(words, 1));
+    unrolled!(for run in [0, 1] {
+        let nibbles = [low[2 * run], low[2 * run + 1], high[2 * run], high[2 * run + 1]];
+        put(first + run, looked_up::<N>(&MXFP4_QUANTS, nibbles));
+    });
+}
+
+/// Four scales without a sign, of which 0x7f stands for zero; then the nibbles.
+struct Nvfp4;
+
+impl Decoder for Nvfp4 {
+    type Shape = FloatGroups<64>;
+    const BYTES: usize = 36;
+
+    #[inline(always)]
+    unsafe fn header<N: Shuffles>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
+        const CLEAR: [i8; 16] = [0, 0x7f, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+        let bytes = blocks.words::<N>(0)[0];
+        let sizes = byte_field::<N>(bytes, 7, 0, 0);
+        let carries = N::add_int(sizes, N::splat_int(0x0101_0101));
+        let is_zero = N::xor(N::or(carries, bytes), bytes);
+        let is_zero = byte_field::<N>(is_zero, 1, 7, 0);
+        nvfp4_header(small_floats::<N>(N::xor(sizes, N::look_up_bytes(&CLEAR, is_zero))))
+    }
+
+    #[inline(always)]
+    unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+        unrolled!(for half in [0, 1] {
+            put_nvfp4::<N>(blocks.words::<N>(4 + RUN * half), 2 * half, &mut put);
+        });
+    }
+}
+
+/// The scales have their own plane, and the low nibbles are the even weights.
+struct Nvfp4Planar;
+
+impl Decoder for Nvfp4Planar {
+    type Shape = FloatGroups<32>;
+    const BYTES: usize = 16;
+    const ORDER: Order = Order::EvensOf16;
+
+    #[inline(always)]
+    fn steps(_: Float) -> [usize; 3] {
+        [Self::BYTES, 2, 0]
+    }
+
+    #[inline(always)]
+    unsafe fn header<N: Shuffles>(blocks: &Blocks, scales: &mut Scales<N>) -> Header<N> {
+        let Header { scale: first, offset: second, .. } = scales.next(
+            #[inline(always)]
+            |pairs| {
+                let words = blocks.scale_words::<N>(1);
+                for word in 0..4 {
+                    pairs.add(2 * word).cast::<[N::F; 4]>().write(small_floats::<N>(words[word]));
+                }
+                8
+            },
+        );
+        nvfp4_header([first, second, first, second])
+    }
+
+    #[inline(always)]
+    unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+        put_nvfp4::<N>(blocks.words::<N>(0), 0, &mut put);
     }
 }

@@ -5,10 +5,8 @@
 
 use spillway_formats::Encoding;
 
-use super::{
-    Blocks, CENTRED_TOPS, Decoder, Header, PerDecoder, RUN, Scales, Sizes, Words, field, nibbles,
-    xor,
-};
+use super::bits::{field, nibbles, xor};
+use super::{Blocks, CENTRED_TOPS, Decoder, Header, PerDecoder, RUN, Scales, Sizes, Words};
 use crate::kernels::simd::Shuffles;
 
 pub fn find<T: PerDecoder>(encoding: Encoding) -> Option<T> {

@@ -5,7 +5,8 @@
 //! ```
 //!
 //! with two floats a block and two small integers a group. A block's products are summed exactly,
-//! in integers, so the order of the work inside a block never shows in the result.
+//! in integers, so the order of the work inside a block never shows in the result. NVFP4's
+//! multipliers are floats, so there it is each group that is exact, and they are added in order.
 //!
 //! A decoder takes a vector of rows at once, a row to a lane. It transposes their bytes while they
 //! are still packed, which costs less than transposing quants.
@@ -19,7 +20,9 @@ macro_rules! unrolled {
 }
 
 mod affine;
+mod bits;
 mod coded;
+mod grids;
 mod k_quants;
 mod scales;
 mod simple;
@@ -27,8 +30,8 @@ mod simple;
 pub use scales::Scales;
 use spillway_formats::{Encoding, Float};
 
-use super::quantize::Stretch;
-use super::simd::{Lanes, Shuffles, hidden};
+use super::quantize::{Order, Stretch};
+use super::simd::{Lanes, MOST_LANES, Shuffles, hidden};
 
 /// Adjacent weights that are decoded together: the smallest group of any encoding.
 pub const RUN: usize = 16;
@@ -43,6 +46,7 @@ pub fn find<T: PerDecoder>(encoding: Encoding) -> Option<T> {
     simple::find(encoding)
         .or_else(|| k_quants::find(encoding))
         .or_else(|| coded::find(encoding))
+        .or_else(|| grids::find(encoding))
         .or_else(|| affine::find(encoding))
 }
 
@@ -82,6 +86,21 @@ impl Blocks {
         if self.is_transposed { N::transpose(rows) } else { rows }
     }
 
+    /// The same in any plane, for bytes that may run on into other rows, or past the last.
+    #[inline(always)]
+    unsafe fn loose_words<N: Shuffles>(&self, plane: usize, start: usize) -> Words<N> {
+        let (from, stride) = (self.planes[plane].add(start), self.strides[plane]);
+        let left_bytes = self.ends[plane].offset_from_unsigned(from);
+        let copy;
+        let (from, stride) = if (N::COUNT - 1) * stride + 16 <= left_bytes {
+            (from, stride)
+        } else {
+            copy = padded(std::slice::from_raw_parts(from, left_bytes), stride);
+            (copy.as_ptr().cast(), 16)
+        };
+        N::transpose(N::load_rows(from, stride))
+    }
+
     /// The `f16` that each block has at `start`, which is even.
     #[inline(always)]
     unsafe fn half<N: Shuffles>(&self, start: usize) -> N::F {
@@ -90,11 +109,20 @@ impl Blocks {
     }
 }
 
+/// 16 bytes from each of the last rows, with zeros where the plane ends.
+#[cold]
+#[inline(never)]
+fn padded(rest: &[u8], stride: usize) -> [[u8; 16]; MOST_LANES] {
+    std::array::from_fn(|row| {
+        std::array::from_fn(|byte| rest.get(row * stride + byte).copied().unwrap_or(0))
+    })
+}
+
 /// What blocks have besides their quants, a row to a lane.
 pub struct Header<N: Shuffles> {
     pub scale: N::F,
     pub offset: N::F,
-    /// A signed byte for each group.
+    /// A signed byte for each group, or with [`Shape::FLOAT_ZERO`] a float.
     multipliers: Words<N>,
     minimums: Words<N>,
 }
@@ -112,10 +140,14 @@ impl<N: Shuffles> Header<N> {
         Self { scale, offset: N::mul(scale, N::splat(-zero)), multipliers, minimums: multipliers }
     }
 
-    /// A group's multiplier, in both halves of each lane.
+    /// A group's multiplier: a float, or an integer in both halves of each lane.
     #[inline(always)]
-    pub unsafe fn multiplier(&self, group: usize) -> N::I {
-        N::high_bytes(N::pick_bytes(self.multipliers[group / 4], [group as u8 % 4; 4]))
+    pub unsafe fn multiplier<B: Shape>(&self, group: usize) -> N::I {
+        if B::FLOAT_ZERO.is_some() {
+            return self.multipliers[group];
+        }
+        let bytes = N::pick_bytes(self.multipliers[group / 4], [group as u8 % 4; 4]);
+        N::high_bytes(bytes)
     }
 
     /// The minimums of two adjacent groups, in the halves of each lane.
@@ -135,6 +167,8 @@ pub trait Shape {
     /// Quants of 8 bits are signed; the others are not.
     const BITS: usize;
     const HAS_OFFSET: bool;
+    /// Where the multipliers are floats, the quant that stands for zero. There are no minimums.
+    const FLOAT_ZERO: Option<i16> = None;
 }
 
 pub struct Sizes<const WEIGHTS: usize, const GROUP: usize, const BITS: usize, const OFFSET: bool>;
@@ -157,8 +191,8 @@ pub trait Decoder {
     /// transposed.
     const BYTEWISE: bool = false;
 
-    /// Whether each 32 quants come as the 16 even ones and then the 16 odd ones.
-    const EVENS_FIRST: bool = false;
+    /// The order in which the quants come.
+    const ORDER: Order = Order::Natural;
 
     /// Bytes of a block in each plane.
     #[inline(always)]
@@ -169,52 +203,9 @@ pub trait Decoder {
     /// The blocks of a row must be taken in order, with the same `scales`.
     unsafe fn header<N: Shuffles>(blocks: &Blocks, scales: &mut Scales<N>) -> Header<N>;
 
-    /// Gives `put` the number and the quants, a byte each, of every run, in any order.
+    /// Gives `put` the number and the quants, a byte each, of every run. Their order
+    /// matters only with float multipliers.
     unsafe fn quants<N: Shuffles>(blocks: &Blocks, put: impl FnMut(usize, Words<N>));
-}
-
-/// `count` bits of each byte, moved from bit `from` to bit `to`, with the others cleared.
-#[inline(always)]
-unsafe fn field<N: Shuffles>(
-    mut words: Words<N>,
-    count: usize,
-    from: usize,
-    to: usize,
-) -> Words<N> {
-    for word in 0..4 {
-        let moved = if from < to {
-            N::shift_left(words[word], to - from)
-        } else {
-            N::shift_right(words[word], from - to)
-        };
-        words[word] = N::and(moved, (((1 << count) - 1) << to) * 0x0101_0101);
-    }
-    words
-}
-
-/// The low nibbles of the bytes if `high` is 0, and the high ones if it is 1.
-#[inline(always)]
-unsafe fn nibbles<N: Shuffles>(words: Words<N>, high: usize) -> Words<N> {
-    field::<N>(words, 4, 4 * high, 0)
-}
-
-/// Joins fields, or flips bits.
-#[inline(always)]
-unsafe fn xor<N: Shuffles>(mut words: Words<N>, other: Words<N>) -> Words<N> {
-    for word in 0..4 {
-        words[word] = N::xor(words[word], other[word]);
-    }
-    words
-}
-
-/// A byte for each bit in one `half` of each lane: `value` where it is set, and otherwise zero.
-#[inline(always)]
-unsafe fn flags<N: Shuffles>(bits: N::I, half: usize, value: u8) -> Words<N> {
-    let mut words = [bits; 4];
-    for word in 0..4 {
-        words[word] = N::spread_nibble(bits, 4 * half + word, value);
-    }
-    words
 }
 
 /// The upper two bits of a six-bit multiplier that is centred on 32, by those bits or by four times
@@ -231,8 +222,34 @@ pub unsafe fn dot_add<B: Shape, L: Lanes>(partial: L::I, weights: L::I, inputs: 
     }
 }
 
-/// Adds block number `block` of a stretch to some rows' sums, a row to a lane. This is the only
-/// rounding in a quantized product, and decode and prefill share it.
+/// A [`Header::multiplier`] as [`add_partial`] takes it.
+#[inline(always)]
+pub unsafe fn prepared<B: Shape, L: Lanes>(multiplier: L::I) -> L::I {
+    if B::FLOAT_ZERO.is_some() { multiplier } else { L::multiplier(multiplier) }
+}
+
+/// A block's `total` with a partial sum of group number `group` of a stretch. With float
+/// multipliers the total is a float's bits, and the partial sum must be the whole group's.
+#[inline(always)]
+pub unsafe fn add_partial<B: Shape, L: Lanes>(
+    [total, partial, multiplier]: [L::I; 3],
+    input: *const Stretch,
+    group: usize,
+) -> L::I {
+    if let Some(zero) = B::FLOAT_ZERO {
+        let sums = L::splat_int((*input).sums.as_ptr().cast::<i32>().add(group / 2).read());
+        let own_half = L::splat_int(i32::from(-zero as u16) << (group % 2 * 16));
+        let exact = L::dot_finish(L::pair_dot(L::splat_int(0), sums, own_half), partial);
+        L::as_int(L::fma(L::to_float(exact), L::as_float(multiplier), L::as_float(total)))
+    } else if B::GROUPS == 1 {
+        L::dot_finish(total, partial)
+    } else {
+        L::dot_finish_scaled(total, partial, multiplier)
+    }
+}
+
+/// Adds block number `block` of a stretch to some rows' sums, a row to a lane. Decode and prefill
+/// share this, and so round alike.
 #[inline(always)]
 pub unsafe fn accumulate<B: Shape, L: Lanes>(
     sums: L::F,
@@ -252,7 +269,9 @@ pub unsafe fn accumulate<B: Shape, L: Lanes>(
         };
     }
     let input_scale = L::splat(input.scales[block]);
-    let sums = L::fma(L::mul(scale, input_scale), L::to_float(products), sums);
+    let products =
+        if B::FLOAT_ZERO.is_some() { L::as_float(products) } else { L::to_float(products) };
+    let sums = L::fma(L::mul(scale, input_scale), products, sums);
     if !B::HAS_OFFSET {
         return sums;
     }

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use super::{Blocks, Header, Words};
-use crate::kernels::simd::{MOST_LANES, Shuffles, prefetch};
+use crate::kernels::simd::{Shuffles, prefetch};
 
 /// These planes are read slowly, so two cache lines ahead is far.
 const LEAD_BYTES: usize = 128;
@@ -35,27 +35,13 @@ impl<N: Shuffles> Scales<N> {
 }
 
 impl Blocks {
-    /// The next bytes of one of those planes, which may run on into other rows.
+    /// The next bytes of one of those planes.
     #[inline(always)]
     pub(super) unsafe fn scale_words<N: Shuffles>(&self, plane: usize) -> Words<N> {
         let (from, stride) = (self.planes[plane], self.strides[plane]);
         for row in 0..N::COUNT {
             prefetch(from.wrapping_add(row * stride + LEAD_BYTES));
         }
-        let left_bytes = self.ends[plane].offset_from_unsigned(from);
-        if (N::COUNT - 1) * stride + 16 <= left_bytes {
-            return N::transpose(N::load_rows(from, stride));
-        }
-        let rest = std::slice::from_raw_parts(from, left_bytes);
-        N::transpose(N::load_rows(padded(rest, stride).as_ptr().cast(), 16))
+        self.loose_words::<N>(plane, 0)
     }
-}
-
-/// 16 bytes from each of the last rows, with zeros where the plane ends.
-#[cold]
-#[inline(never)]
-fn padded(rest: &[u8], stride: usize) -> [[u8; 16]; MOST_LANES] {
-    std::array::from_fn(|row| {
-        std::array::from_fn(|byte| rest.get(row * stride + byte).copied().unwrap_or(0))
-    })
 }

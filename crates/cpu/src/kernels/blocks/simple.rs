@@ -1,13 +1,15 @@
-//! GGUF's blocks of 32 evenly spaced weights. Each opens with its scale as an `f16`.
+//! GGUF's blocks of 32 or 64 evenly spaced weights. Each opens with its scale as an `f16`.
 
 use spillway_formats::Encoding;
 
-use super::{Blocks, Decoder, Header, PerDecoder, RUN, Scales, Sizes, Words, flags, nibbles, xor};
+use super::bits::{bit_pairs, flags, nibbles, xor};
+use super::{Blocks, Decoder, Header, Order, PerDecoder, RUN, Scales, Sizes, Words};
 use crate::kernels::simd::Shuffles;
 
 pub fn find<T: PerDecoder>(encoding: Encoding) -> Option<T> {
     Some(match encoding {
         Encoding::Q8_0 => T::new::<Q8_0>(),
+        Encoding::Q2_0 => T::new::<Q2_0>(),
         Encoding::Q4_0 => T::new::<Q4_0>(),
         Encoding::Q4_1 => T::new::<Q4_1>(),
         Encoding::Q5_0 => T::new::<Q5_0>(),
@@ -40,6 +42,28 @@ impl Decoder for Q8_0 {
     unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
         unrolled!(for run in [0, 1] {
             put(run, blocks.words::<N>(2 + RUN * run));
+        });
+    }
+}
+
+/// The scale, then 64 bit pairs in order.
+struct Q2_0;
+
+impl Decoder for Q2_0 {
+    type Shape = Sizes<64, 64, 4, true>;
+    const BYTES: usize = 18;
+    const ORDER: Order = Order::Quarters;
+
+    #[inline(always)]
+    unsafe fn header<N: Shuffles>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
+        centred(blocks, 1.0)
+    }
+
+    #[inline(always)]
+    unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
+        let words = blocks.words::<N>(2);
+        unrolled!(for run in [0, 1, 2, 3] {
+            put(run, bit_pairs::<N>(words[run], 0));
         });
     }
 }

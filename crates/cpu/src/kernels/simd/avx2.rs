@@ -1,21 +1,30 @@
-//! AVX2 with FMA and F16C: x86 processors since 2013.
+//! AVX2 with FMA and F16C: x86 processors since 2013. Its extension is AVX-VNNI, which Intel's
+//! laptops have had since 2021.
 
 use std::arch::x86_64::*;
 
 use super::{Isa, Lanes, Octet, Shuffles};
 
 #[derive(Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx2 {
+    has_vnni: bool,
+}
 
 impl Isa for Avx2 {
     type Wide = Ymm;
     type Narrow = Ymm;
+    type Extended = Ymm<true>;
 
-    fn detect() -> Option<Self> {
+    fn detect(has_vnni: bool) -> Option<Self> {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c");
-        present.then_some(Self(()))
+            && is_x86_feature_detected!("f16c")
+            && (!has_vnni || is_x86_feature_detected!("avxvnni"));
+        present.then_some(Self { has_vnni })
+    }
+
+    fn is_extended(self) -> bool {
+        self.has_vnni
     }
 
     #[inline(always)]
@@ -27,15 +36,26 @@ impl Isa for Avx2 {
         // SAFETY: `self` came from `detect`.
         unsafe { enabled(kernel) }
     }
+
+    #[inline(always)]
+    fn enter_extended<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        assert!(self.has_vnni);
+        // SAFETY: `self` came from `detect`, which found the extension.
+        unsafe { enabled(kernel) }
+    }
 }
 
 /// 256-bit vectors.
-pub struct Ymm;
+pub struct Ymm<const VNNI: bool = false>;
 
-impl Lanes for Ymm {
+impl<const VNNI: bool> Lanes for Ymm<VNNI> {
     const COUNT: usize = 8;
-    const SHORT_SUMS: bool = true;
-    const SHIFTS_SIGNED: bool = false;
+    const SHORT_SUMS: bool = !VNNI;
+    const SHIFTS_SIGNED: bool = VNNI;
 
     type F = __m256;
     type I = __m256i;
@@ -74,6 +94,8 @@ impl Lanes for Ymm {
         }
         fn round(a: __m256) -> __m256i { _mm256_cvtps_epi32(a) }
         fn to_float(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
+        fn as_float(a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
+        fn as_int(a: __m256) -> __m256i { _mm256_castps_si256(a) }
         fn power_of_two(n: __m256i) -> __m256 {
             _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_add_epi32(n, _mm256_set1_epi32(127))))
         }
@@ -83,24 +105,29 @@ impl Lanes for Ymm {
         fn store_int(to: *mut u8, value: __m256i) { _mm256_storeu_si256(to.cast(), value) }
         fn add_int(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
         fn pair_dot(total: __m256i, a: __m256i, b: __m256i) -> __m256i {
+            if VNNI { return _mm256_dpwssd_avx_epi32(total, a, b) }
             _mm256_add_epi32(total, _mm256_madd_epi16(a, b))
         }
 
         fn dot_add(partial: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
+            if VNNI { return _mm256_dpbusd_avx_epi32(partial, weights, inputs) }
             _mm256_add_epi16(partial, _mm256_maddubs_epi16(weights, inputs))
         }
         fn dot_add_signed(partial: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
+            if VNNI { return Self::dot_add(partial, _mm256_xor_si256(weights, _mm256_set1_epi8(-128)), inputs) }
             // The instruction takes one unsigned operand, so the inputs take the weights' signs.
             Self::dot_add(partial, _mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights))
         }
         fn dot_finish(total: __m256i, partial: __m256i) -> __m256i {
+            if VNNI { return Self::add_int(total, partial) }
             Self::pair_dot(total, partial, _mm256_set1_epi16(1))
         }
         fn dot_finish_scaled(total: __m256i, partial: __m256i, multiplier: __m256i) -> __m256i {
+            if VNNI { return Self::add_int(total, _mm256_mullo_epi32(partial, multiplier)) }
             Self::pair_dot(total, partial, multiplier)
         }
         fn settled(partial: __m256i) -> __m256i { opaque(partial) }
-        fn multiplier(value: __m256i) -> __m256i { value }
+        fn multiplier(value: __m256i) -> __m256i { if VNNI { _mm256_srai_epi32::<16>(value) } else { value } }
     }
 }
 
@@ -116,7 +143,6 @@ impl Shuffles for Ymm {
             _mm256_srl_epi32(a, _mm_cvtsi32_si128(bits as i32))
         }
         fn high_bytes(a: __m256i) -> __m256i { _mm256_srai_epi16::<8>(a) }
-        fn as_float(a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
         fn split_f16(a: __m256i) -> [__m256; 2] {
             let order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
             let sorted = _mm256_shuffle_epi8(a, _mm256_broadcastsi128_si256(order));
@@ -139,14 +165,6 @@ impl Shuffles for Ymm {
         }
         fn look_up_bytes(table: &[i8; 16], indices: __m256i) -> __m256i {
             _mm256_shuffle_epi8(Self::load_repeated(table.as_ptr().cast()), indices)
-        }
-        fn look_up_words(table: *const u32, indices: *const [u16; 2], half: usize) -> __m256i {
-            // Not a gather, which many processors run in microcode.
-            let mut lanes = [0; 8];
-            for lane in 0..8 {
-                lanes[lane] = *table.add((*indices.add(lane))[half].into());
-            }
-            Self::load_int(lanes.as_ptr().cast())
         }
 
         fn load_repeated(from: *const u8) -> __m256i { _mm256_broadcastsi128_si256(_mm_loadu_si128(from.cast())) }
@@ -184,6 +202,7 @@ impl Octet for Ymm {
             let order = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
             _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_shuffle_epi8(a, _mm256_broadcastsi128_si256(order)))
         }
+        fn reorder(a: __m256i, order: &[u8; 16]) -> __m256i { _mm256_shuffle_epi8(a, Self::load_repeated(order.as_ptr())) }
         fn pack_bytes(lanes: [__m256i; 4]) -> __m256i {
             let [a, b, c, d] = lanes;
             let bytes = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));

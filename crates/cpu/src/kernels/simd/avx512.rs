@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::avx2::{Avx2, Ymm};
-use super::{Isa, Lanes, Shuffles};
+use super::{Isa, Lanes, Shuffles, Table};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());
@@ -11,14 +11,21 @@ pub struct Avx512(());
 impl Isa for Avx512 {
     type Wide = Zmm;
     type Narrow = Ymm;
+    type Extended = Zmm;
 
-    fn detect() -> Option<Self> {
-        let present = is_x86_feature_detected!("avx512f")
+    fn detect(is_extended: bool) -> Option<Self> {
+        let present = !is_extended
+            && is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        Avx2::detect().and(present.then_some(Self(())))
+        Avx2::detect(false).and(present.then_some(Self(())))
+    }
+
+    #[inline(always)]
+    fn is_extended(self) -> bool {
+        false
     }
 
     #[inline(always)]
@@ -66,13 +73,15 @@ impl Lanes for Zmm {
         fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
         fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
         fn sum(a: __m512) -> f32 {
-            Ymm::sum(Ymm::add(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a)))
+            <Ymm>::sum(<Ymm>::add(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a)))
         }
         fn largest(a: __m512) -> f32 {
-            Ymm::largest(Ymm::max(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a)))
+            <Ymm>::largest(<Ymm>::max(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a)))
         }
         fn round(a: __m512) -> __m512i { _mm512_cvtps_epi32(a) }
         fn to_float(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
+        fn as_float(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
+        fn as_int(a: __m512) -> __m512i { _mm512_castps_si512(a) }
         fn power_of_two(n: __m512i) -> __m512 {
             _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_add_epi32(n, _mm512_set1_epi32(127))))
         }
@@ -111,7 +120,6 @@ impl Shuffles for Zmm {
             _mm512_srl_epi32(a, _mm_cvtsi32_si128(bits as i32))
         }
         fn high_bytes(a: __m512i) -> __m512i { _mm512_srai_epi16::<8>(a) }
-        fn as_float(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
         fn split_f16(a: __m512i) -> [__m512; 2] {
             let (low, high) = (_mm512_cvtepi32_epi16(a), _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(a)));
             [_mm512_cvtph_ps(low), _mm512_cvtph_ps(high)]
@@ -129,14 +137,28 @@ impl Shuffles for Zmm {
         fn look_up_bytes(table: &[i8; 16], indices: __m512i) -> __m512i {
             _mm512_shuffle_epi8(Self::load_repeated(table.as_ptr().cast()), indices)
         }
-        fn look_up_words(table: *const u32, indices: *const [u16; 2], half: usize) -> __m512i {
-            let low = _mm512_castsi256_si512(Ymm::look_up_words(table, indices, half));
-            _mm512_inserti64x4::<1>(low, Ymm::look_up_words(table, indices.add(8), half))
+        fn look_up_halves<const ENTRIES: usize>(table: &Table<ENTRIES>, indices: &mut [__m512i]) {
+            // Up to 512 entries at a time are in registers.
+            let (table, mut found) = (table.0.as_ptr().cast::<__m512i>(), [_mm512_setzero_si512(); 32]);
+            for part in 0..ENTRIES.div_ceil(512) {
+                let table = table.add(16 * part);
+                for (at, index) in indices.iter_mut().enumerate() {
+                    let mut entries = of_256(table, *index);
+                    if ENTRIES > 256 {
+                        entries = _mm512_mask_mov_epi16(entries, has_bit(*index, 8), of_256(table.add(8), *index));
+                    }
+                    if part > 0 {
+                        let is_later = _mm512_cmpge_epu16_mask(*index, _mm512_set1_epi16(512 * part as i16));
+                        entries = _mm512_mask_mov_epi16(found[at], is_later, entries);
+                    }
+                    *(if 512 * (part + 1) < ENTRIES { &mut found[at] } else { index }) = entries;
+                }
+            }
         }
 
         fn load_repeated(from: *const u8) -> __m512i { _mm512_broadcast_i32x4(_mm_loadu_si128(from.cast())) }
         fn load_rows(from: *const u8, stride: usize) -> [__m512i; 4] {
-            let (low, high) = (Ymm::load_rows(from, stride), Ymm::load_rows(from.add(8 * stride), stride));
+            let (low, high) = (<Ymm>::load_rows(from, stride), <Ymm>::load_rows(from.add(8 * stride), stride));
             let mut rows = [_mm512_setzero_si512(); 4];
             for row in 0..4 {
                 rows[row] = _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low[row]), high[row]);
@@ -160,5 +182,22 @@ impl Shuffles for Zmm {
             let cd = _mm512_add_epi32(_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
             _mm512_add_epi32(_mm512_unpacklo_epi64(ab, cd), _mm512_unpackhi_epi64(ab, cd))
         }
+    }
+}
+
+inlined! {
+    fn has_bit(halves: __m512i, bit: usize) -> __mmask32 {
+        _mm512_test_epi16_mask(halves, _mm512_set1_epi16(1 << bit))
+    }
+
+    // A masked permutation leaves the other indices as they were, for the next one.
+    fn of_128(table: *const __m512i, indices: __m512i) -> __m512i {
+        let is_upper = has_bit(indices, 6);
+        let half_done = _mm512_mask2_permutex2var_epi16(*table, indices, !is_upper, *table.add(1));
+        _mm512_mask2_permutex2var_epi16(*table.add(2), half_done, is_upper, *table.add(3))
+    }
+
+    fn of_256(table: *const __m512i, indices: __m512i) -> __m512i {
+        _mm512_mask_mov_epi16(of_128(table, indices), has_bit(indices, 7), of_128(table.add(4), indices))
     }
 }

@@ -26,10 +26,23 @@ pub trait Isa: Copy + Send + Sync + 'static {
     /// Vectors of 32 bytes, the unit in which activations are quantized.
     type Narrow: Octet;
 
-    fn detect() -> Option<Self>;
+    /// [`Self::Wide`] with the faster byte products that later processors add, for a prompt's
+    /// tiles. They give the same integers.
+    type Extended: Lanes<I = <Self::Wide as Lanes>::I, F = <Self::Wide as Lanes>::F>;
+
+    /// With [`Self::Extended`], or without. `None` if this processor lacks the instructions.
+    fn detect(is_extended: bool) -> Option<Self>;
+
+    fn is_extended(self) -> bool;
 
     /// Runs `kernel`, which must be `#[inline(always)]`, compiled for this instruction set.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    /// The same with the extension, which must be there.
+    #[inline(always)]
+    fn enter_extended<R>(self, kernel: impl FnOnce() -> R) -> R {
+        self.enter(kernel)
+    }
 }
 
 /// The most that [`Lanes::COUNT`] can be.
@@ -46,6 +59,8 @@ pub trait Lanes {
     const SHORT_SUMS: bool;
     /// Whether [`Self::dot_add_signed`] adds 128 to each weight.
     const SHIFTS_SIGNED: bool;
+    /// Whether tiles take two tokens at once, with [`Self::dot_add_pairs`].
+    const PAIRS_TOKENS: bool = false;
 
     type F: Copy;
     type I: Copy;
@@ -71,6 +86,9 @@ pub trait Lanes {
     /// To the nearest, ties to even.
     unsafe fn round(a: Self::F) -> Self::I;
     unsafe fn to_float(a: Self::I) -> Self::F;
+    /// The same bits.
+    unsafe fn as_float(a: Self::I) -> Self::F;
+    unsafe fn as_int(a: Self::F) -> Self::I;
     /// `2^n` for `n` in -126 to 127, and zero for -127.
     unsafe fn power_of_two(n: Self::I) -> Self::F;
 
@@ -81,7 +99,7 @@ pub trait Lanes {
     /// Adds to each lane of `total` the products of its two signed 16-bit halves in `a` and `b`.
     unsafe fn pair_dot(total: Self::I, a: Self::I, b: Self::I) -> Self::I;
 
-    /// Adds to each lane of a partial sum the products of its four `weights`, which are under 64,
+    /// Adds to each lane of a partial sum the products of its four `weights`, which are under 128,
     /// and its four signed `inputs`. A partial sum starts at zero, and only `dot_finish` reads it.
     unsafe fn dot_add(partial: Self::I, weights: Self::I, inputs: Self::I) -> Self::I;
     /// The same for signed weights of any size.
@@ -98,6 +116,22 @@ pub trait Lanes {
     }
     /// Prepares lanes that hold the same signed number in both their halves.
     unsafe fn multiplier(value: Self::I) -> Self::I;
+
+    /// Two adjacent words of each row, arranged for [`Self::dot_add_pairs`].
+    #[inline(always)]
+    unsafe fn pair_words(words: [Self::I; 2]) -> [Self::I; 2] {
+        words
+    }
+    /// Adds the products of those words and of eight inputs of each of two tokens.
+    #[inline(always)]
+    unsafe fn dot_add_pairs(_: [Self::I; 2], _: [Self::I; 2], _: [*const i32; 2]) -> [Self::I; 2] {
+        unreachable!("only where tokens are paired")
+    }
+    /// Each token's own partial sums.
+    #[inline(always)]
+    unsafe fn unpair(partials: [Self::I; 2]) -> [Self::I; 2] {
+        partials
+    }
 }
 
 /// What takes blocks apart, a row to a lane. Unsafe as [`Lanes`] is.
@@ -109,8 +143,6 @@ pub trait Shuffles: Lanes {
     unsafe fn shift_right(a: Self::I, bits: usize) -> Self::I;
     /// The high byte of each half of a lane, widened with its sign to fill that half.
     unsafe fn high_bytes(a: Self::I) -> Self::I;
-    /// The same bits.
-    unsafe fn as_float(a: Self::I) -> Self::F;
     /// The `f16` in each lane's low half, and the one in its high half.
     unsafe fn split_f16(a: Self::I) -> [Self::F; 2];
 
@@ -121,8 +153,14 @@ pub trait Shuffles: Lanes {
     unsafe fn spread_nibble(a: Self::I, nibble: usize, value: u8) -> Self::I;
     /// The table's entry for each byte, which is under 16.
     unsafe fn look_up_bytes(table: &[i8; 16], indices: Self::I) -> Self::I;
-    /// The table's entry for one `half` of each lane.
-    unsafe fn look_up_words(table: *const u32, indices: *const [u16; 2], half: usize) -> Self::I;
+    /// Replaces both halves of each lane with their entries. They must be in the table.
+    #[inline(always)]
+    unsafe fn look_up_halves<const ENTRIES: usize>(
+        table: &Table<ENTRIES>,
+        indices: &mut [Self::I],
+    ) {
+        look_up_each(table, indices);
+    }
 
     /// The same 16 bytes in every four lanes.
     unsafe fn load_repeated(from: *const u8) -> Self::I;
@@ -134,10 +172,29 @@ pub trait Shuffles: Lanes {
     unsafe fn sum_rows(rows: [Self::I; 4]) -> Self::I;
 }
 
+/// A multiple of 256 entries, aligned for vectors.
+#[repr(C, align(64))]
+pub struct Table<const ENTRIES: usize>(pub [u16; ENTRIES]);
+
+/// [`Shuffles::look_up_halves`] without vectors. Many processors run a gather in microcode.
+#[inline(always)]
+unsafe fn look_up_each<I, const ENTRIES: usize>(table: &Table<ENTRIES>, indices: &mut [I]) {
+    let halves = indices.as_mut_ptr().cast::<[u16; 16]>();
+    for some in 0..size_of_val(indices) / 32 {
+        for half in 0..16 {
+            // Volatile, or the compiler moves each index and entry through a vector register.
+            let place = halves.add(some).cast::<u16>().add(half);
+            place.write_volatile(*table.0.as_ptr().add(place.read_volatile().into()));
+        }
+    }
+}
+
 /// Eight lanes, and what packs them into bytes. Unsafe as [`Lanes`] is.
 pub trait Octet: Lanes {
     /// The 16 even bytes, then the 16 odd ones.
     unsafe fn evens_first(a: Self::I) -> Self::I;
+    /// In each 16 bytes, byte `b` becomes the one that was number `order[b]`.
+    unsafe fn reorder(a: Self::I, order: &[u8; 16]) -> Self::I;
     /// 32 lanes as 32 saturated bytes.
     unsafe fn pack_bytes(lanes: [Self::I; 4]) -> Self::I;
     unsafe fn sum_int(a: Self::I) -> i32;

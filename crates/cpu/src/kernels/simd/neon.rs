@@ -1,4 +1,5 @@
-//! NEON with dot products: Apple Silicon, and Arm cores since 2018.
+//! NEON with dot products: Apple Silicon, and Arm cores since 2018. Its extension is i8mm, which
+//! Apple has from the M2 on.
 //!
 //! Registers go in pairs, so the kernels see the same 16 vectors of 32 bytes as with AVX2.
 
@@ -8,14 +9,23 @@ use std::arch::{asm, is_aarch64_feature_detected};
 use super::{Isa, Lanes, Octet, Shuffles};
 
 #[derive(Clone, Copy)]
-pub struct Neon(());
+pub struct Neon {
+    has_i8mm: bool,
+}
 
 impl Isa for Neon {
     type Wide = Pair;
     type Narrow = Pair;
+    type Extended = Pair<true>;
 
-    fn detect() -> Option<Self> {
-        is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+    fn detect(has_i8mm: bool) -> Option<Self> {
+        let present = is_aarch64_feature_detected!("dotprod")
+            && (!has_i8mm || is_aarch64_feature_detected!("i8mm"));
+        present.then_some(Self { has_i8mm })
+    }
+
+    fn is_extended(self) -> bool {
+        self.has_i8mm
     }
 
     #[inline(always)]
@@ -27,9 +37,20 @@ impl Isa for Neon {
         // SAFETY: `self` came from `detect`.
         unsafe { enabled(kernel) }
     }
+
+    #[inline(always)]
+    fn enter_extended<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "dotprod,i8mm")]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        assert!(self.has_i8mm);
+        // SAFETY: `self` came from `detect`, which found the extension.
+        unsafe { enabled(kernel) }
+    }
 }
 
-pub struct Pair;
+pub struct Pair<const I8MM: bool = false>;
 
 type F = [float32x4_t; 2];
 type I = [int32x4_t; 2];
@@ -41,10 +62,11 @@ macro_rules! both {
     };
 }
 
-impl Lanes for Pair {
+impl<const I8MM: bool> Lanes for Pair<I8MM> {
     const COUNT: usize = 8;
     const SHORT_SUMS: bool = false;
     const SHIFTS_SIGNED: bool = false;
+    const PAIRS_TOKENS: bool = I8MM;
 
     type F = F;
     type I = I;
@@ -85,8 +107,10 @@ impl Lanes for Pair {
         fn largest(a: F) -> f32 { vmaxvq_f32(vmaxq_f32(a[0], a[1])) }
         fn round(a: F) -> I { both!(vcvtnq_s32_f32, a) }
         fn to_float(a: I) -> F { both!(vcvtq_f32_s32, a) }
+        fn as_float(a: I) -> F { both!(vreinterpretq_f32_s32, a) }
+        fn as_int(a: F) -> I { both!(vreinterpretq_s32_f32, a) }
         fn power_of_two(n: I) -> F {
-            let bits = Self::shift_left(Self::add_int(n, Self::splat_int(127)), 23);
+            let bits = <Pair>::shift_left(Self::add_int(n, Self::splat_int(127)), 23);
             both!(vreinterpretq_f32_s32, bits)
         }
 
@@ -103,6 +127,20 @@ impl Lanes for Pair {
             both!(vmlaq_s32, total, partial, multiplier)
         }
         fn multiplier(value: I) -> I { both!(vshrq_n_s32::<16>, value) }
+
+        // A register has eight weights of each of two rows, or those rows' sums for two tokens.
+        fn pair_words(words: [I; 2]) -> [I; 2] {
+            [both!(vzip1q_s32, words[0], words[1]), both!(vzip2q_s32, words[0], words[1])]
+        }
+        fn dot_add_pairs(partials: [I; 2], words: [I; 2], inputs: [*const i32; 2]) -> [I; 2] {
+            let inputs = [vcombine_s32(vld1_s32(inputs[0]), vld1_s32(inputs[1])); 2];
+            [both!(matrix_product, partials[0], inputs, words[0]), both!(matrix_product, partials[1], inputs, words[1])]
+        }
+        fn unpair(partials: [I; 2]) -> [I; 2] {
+            let (early, late) = (both!(vreinterpretq_s64_s32, partials[0]), both!(vreinterpretq_s64_s32, partials[1]));
+            let (first, second) = (both!(vzip1q_s64, early, late), both!(vzip2q_s64, early, late));
+            [both!(vreinterpretq_s32_s64, first), both!(vreinterpretq_s32_s64, second)]
+        }
     }
 }
 
@@ -122,7 +160,6 @@ impl Shuffles for Pair {
             let widened = both!(vshrq_n_s16::<8>, halves);
             both!(vreinterpretq_s32_s16, widened)
         }
-        fn as_float(a: I) -> F { both!(vreinterpretq_f32_s32, a) }
         fn split_f16(a: I) -> [F; 2] {
             let [low, high] = both!(vreinterpretq_u16_s32, a);
             [widen_f16(vuzp1q_u16(low, high)), widen_f16(vuzp2q_u16(low, high))]
@@ -142,13 +179,6 @@ impl Shuffles for Pair {
         fn look_up_bytes(table: &[i8; 16], indices: I) -> I {
             let table = Self::load_repeated(table.as_ptr().cast());
             both!(shuffle, table, indices)
-        }
-        fn look_up_words(table: *const u32, indices: *const [u16; 2], half: usize) -> I {
-            let mut lanes = [0; 8];
-            for lane in 0..8 {
-                lanes[lane] = *table.add((*indices.add(lane))[half].into());
-            }
-            Self::load_int(lanes.as_ptr().cast())
         }
 
         fn load_repeated(from: *const u8) -> I { [from.cast::<int32x4_t>().read_unaligned(); 2] }
@@ -184,6 +214,7 @@ impl Octet for Pair {
             let [low, high] = both!(vreinterpretq_u8_s32, a);
             [vreinterpretq_s32_u8(vuzp1q_u8(low, high)), vreinterpretq_s32_u8(vuzp2q_u8(low, high))]
         }
+        fn reorder(a: I, order: &[u8; 16]) -> I { both!(shuffle, a, Self::load_repeated(order.as_ptr())) }
         fn pack_bytes(lanes: [I; 4]) -> I {
             both!(narrow_to_bytes, [lanes[0], lanes[2]], [lanes[1], lanes[3]])
         }
@@ -197,6 +228,18 @@ impl Octet for Pair {
 unsafe fn signed_dot(mut total: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
     asm!(
         "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b",
+        inout(vreg) total, in(vreg) a, in(vreg) b,
+        options(pure, nomem, nostack, preserves_flags),
+    );
+    total
+}
+
+/// Adds the products of each half of `a` with each half of `b`. Its intrinsic is not stable either.
+#[inline]
+#[target_feature(enable = "i8mm")]
+unsafe fn matrix_product(mut total: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
+    asm!(
+        "smmla {0:v}.4s, {1:v}.16b, {2:v}.16b",
         inout(vreg) total, in(vreg) a, in(vreg) b,
         options(pure, nomem, nostack, preserves_flags),
     );
