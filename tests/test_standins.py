@@ -14,7 +14,7 @@ import pytest
 from standin import gemma, qwen
 from standin.family import Options
 from standin.mixed import mixed_kind
-from standin.tensors import Kind, Matrix, stored_bytes
+from standin.tensors import GRIDS, Kind, Matrix, stored_bytes
 
 ROOT = Path(__file__).resolve().parent.parent
 WHOLE = Options(layers=None, draft_head=False, ngram_rows=20_000_000)
@@ -43,7 +43,7 @@ def test_the_tensors_are_those_of_the_published_gguf(make, folder, form):
     ("name", "layers", "flags"),
     [
         ("qwen3.6", 2, ["--draft-head"]),
-        ("flash-next", 4, ["--ngram-rows", "100"]),
+        ("flash-next", 4, ["--ngram-rows", "100", "--experts", "IQ2_XS"]),
         ("gemma4", 6, ["--mixed-experts"]),
         ("gpt-oss-20b", 2, []),
     ],
@@ -73,7 +73,7 @@ def test_mixed_experts_come_in_three_sizes():
     assert Counter(layer_bytes.values()) == {1_769_472: 20, 2_039_808: 19, 2_555_904: 1}
 
 
-@pytest.mark.parametrize("kind", [Kind.Q4_K, Kind.Q5_K, Kind.Q6_K, Kind.Q8_0])
+@pytest.mark.parametrize("kind", [Kind.Q4_K, Kind.Q5_K, Kind.Q6_K, Kind.Q8_0, *GRIDS])
 def test_an_experts_weights_are_alike_in_every_encoding(kind):
     (stored,) = Matrix("", (256, 512), 0.01, kind=kind).chunks(np.random.default_rng(0))
     weights = gguf.dequantize(stored.reshape(256, -1), kind)

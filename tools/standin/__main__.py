@@ -8,7 +8,7 @@ from pathlib import Path
 from . import gemma, gpt_oss, qwen
 from .family import Model, Options
 from .mixed import mixed_kind
-from .tensors import Kind, Tensor, stored_bytes, write
+from .tensors import GRIDS, Kind, Tensor, stored_bytes, write
 
 MODELS: dict[str, Callable[[Options], Model]] = {
     "qwen3.6": partial(qwen.model, qwen.QWEN36),
@@ -38,7 +38,9 @@ def arguments() -> argparse.Namespace:
     add("--layers", type=int, help="fewer than the real model has, to fit a disk")
     add("--draft-head", action="store_true", help="add the draft layer of qwen3.6 or flash-next")
     add("--dense-8bit", action="store_true", help="Q8_0 in the layers, as popular GGUFs have")
-    add("--mixed-experts", action="store_true", help="experts of three sizes, by layer")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--mixed-experts", action="store_true", help="experts of three sizes, by layer")
+    either("--experts", choices=[kind.name for kind in GRIDS], help="experts of fewer bits")
     add("--ngram-rows", type=int, default=20_000_000, help="for each head of flash-next's table")
     add(
         "--hollow",
@@ -55,7 +57,7 @@ def arguments() -> argparse.Namespace:
         parser.error(f"--ngram-rows must be from 1 to {MAXIMUM_NGRAM_ROWS}")
     if given.draft_head and given.model not in ("qwen3.6", "flash-next"):
         parser.error(f"{given.model} has no draft head")
-    if given.mixed_experts and given.model.startswith("gpt-oss"):
+    if (given.mixed_experts or given.experts) and given.model.startswith("gpt-oss"):
         parser.error(f"{given.model}'s experts are always MXFP4")
     if given.output.exists():
         parser.error(f"{given.output} exists. Remove it, or give another path")
@@ -71,6 +73,8 @@ def main() -> None:
             tensor.kind = Kind.Q8_0
         if given.mixed_experts and part(tensor) == "experts":
             tensor.kind = mixed_kind(tensor, model.settings["block_count"])
+        if given.experts and part(tensor) == "experts" and tensor.kind == Kind.Q4_K:
+            tensor.kind = Kind[given.experts]
     metadata = {"general.name": f"{given.model} stand-in (random weights)"} | model.tokenizer
     metadata |= {f"{model.architecture}.{key}": value for key, value in model.settings.items()}
     holes = {tensor.name for tensor in model.tensors if part(tensor) in given.hollow}

@@ -25,10 +25,19 @@ class Quants:
 
     header_bytes: int
     random_spread: float
-    all_bits_set: float
+    # A grid cannot make its weights all alike, so it is only for experts.
+    all_bits_set: float = math.nan
 
 
-QUANTS = {
+GRIDS = {
+    Kind.IQ1_S: Quants(2, 7.2),
+    Kind.IQ2_XXS: Quants(2, 53.4),
+    Kind.IQ2_XS: Quants(2, 55.7),
+    Kind.IQ2_S: Quants(2, 56.4),
+    Kind.IQ3_XXS: Quants(2, 143),
+    Kind.IQ3_S: Quants(2, 140),
+}
+QUANTS = GRIDS | {
     Kind.Q4_0: Quants(2, 4.64, 7),
     Kind.Q4_K: Quants(16, 4.61, 7.5),
     Kind.Q5_K: Quants(16, 9.23, 15.5),
