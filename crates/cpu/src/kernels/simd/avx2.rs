@@ -68,6 +68,10 @@ impl<const VNNI: bool> Lanes for Ymm<VNNI> {
             let words = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words))
         }
+        fn load_e4m3(from: *const u8) -> __m256 {
+            let words = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadl_epi64(from.cast())));
+            _mm256_cvtph_ps(_mm_and_si128(words, _mm_set1_epi16(!0x4000)))
+        }
         fn load_i8(from: *const i8) -> __m256 {
             _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())))
         }

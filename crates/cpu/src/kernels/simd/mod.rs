@@ -69,6 +69,8 @@ pub trait Lanes {
     unsafe fn load(from: *const f32) -> Self::F;
     unsafe fn load_f16(from: *const u16) -> Self::F;
     unsafe fn load_bf16(from: *const u16) -> Self::F;
+    /// E4M3 values over 256, which makes them `f16`s with the same bits. NaN reads as 480.
+    unsafe fn load_e4m3(from: *const u8) -> Self::F;
     unsafe fn load_i8(from: *const i8) -> Self::F;
     unsafe fn store(to: *mut f32, value: Self::F);
     unsafe fn store_f16(to: *mut u16, value: Self::F);

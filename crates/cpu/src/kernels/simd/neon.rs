@@ -80,6 +80,10 @@ impl<const I8MM: bool> Lanes for Pair<I8MM> {
             let wide = [vshll_n_u16::<16>(vget_low_u16(words)), vshll_high_n_u16::<16>(words)];
             both!(vreinterpretq_f32_u32, wide)
         }
+        fn load_e4m3(from: *const u8) -> F {
+            let words = vreinterpretq_u16_s16(vshll_n_s8::<7>(vld1_s8(from.cast())));
+            widen_f16(vandq_u16(words, vdupq_n_u16(!0x4000)))
+        }
         fn load_i8(from: *const i8) -> F {
             let words = vmovl_s8(vld1_s8(from));
             let wide = [vmovl_s16(vget_low_s16(words)), vmovl_high_s16(words)];
