@@ -118,8 +118,7 @@ impl<S: Isa> CpuBackend<S> {
     }
 
     fn product(&mut self, out: Rows, x: Rows, weights: Rows) {
-        let (encoding, planes) = (Encoding::Float(Float::F32), Default::default());
-        let shape = Matrix { rows: weights.count, columns: weights.width, encoding, planes };
+        let shape = Matrix::new(weights.count, weights.width, Encoding::Float(Float::F32));
         let [out, x, floats] = self.scratch.split([out, x, weights]);
         let weights = Weights::new(&shape, [bytemuck::cast_slice(floats), &[], &[]]);
         project(self.isa, &mut self.pool, &mut [], (out, x), weights, || {});

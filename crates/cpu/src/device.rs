@@ -142,7 +142,7 @@ impl Device for Cpu {
     }
 
     fn decodes(&self, encoding: Encoding) -> bool {
-        matches!(encoding, Encoding::Float(_)) || Grain::of(encoding).is_some()
+        encoding.is_float() || Grain::of(encoding).is_some()
     }
 
     fn costs(&self, manifest: &Manifest) -> Result<Costs> {

@@ -107,7 +107,7 @@ mod tests {
     #[ignore = "needs an NVIDIA card or the emulated driver"]
     fn auto_goes_from_cuda_on_to_the_cpu_if_a_decoder_is_missing() {
         let encoding = Encoding::Affine { bits: 7, group: 32, float: Float::F16 };
-        let matrix = Matrix { rows: 1, columns: 32, encoding, planes: Default::default() };
+        let matrix = Matrix::new(1, 32, encoding);
         let manifest = Manifest { matrices: vec![matrix], ..Manifest::default() };
         let tried = RefCell::new(Vec::new());
         let chosen = choose(&Options::default(), |device, _| {

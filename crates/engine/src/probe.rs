@@ -74,10 +74,7 @@ fn unwritable(folder: &Path) -> impl Fn(io::Error) -> Error {
 impl Speeds {
     /// Times products with about `bytes` of matrices. They hold zeros, which take as long as any.
     pub fn measure(device: Box<dyn Device>, encoding: Encoding, bytes: u64) -> Result<Self> {
-        let planes = encoding
-            .row_bytes(WIDTH)
-            .map(|row_bytes| Extent { bytes: WIDTH * row_bytes, ..Extent::default() });
-        let matrix = Matrix { rows: WIDTH, columns: WIDTH, encoding, planes };
+        let matrix = Matrix::new(WIDTH, WIDTH, encoding);
         let count = (bytes as usize).div_ceil(matrix.bytes()).max(1);
         let manifest = Manifest { matrices: vec![matrix; count], ..Manifest::default() };
         let zeros = tempfile::NamedTempFile::new()

@@ -9,7 +9,7 @@ use crate::input::read_extent;
 use crate::tensor::{Element, Tensor, Tensors};
 use crate::{
     Encoding, Error, Extent, Float, Folder, Matrix, Metadata, OllamaFiles, Result, Stamp,
-    dequantize, draft_heads, folder, gguf,
+    draft_heads, folder, gguf,
 };
 
 /// Only a few constants and norms are read here.
@@ -139,7 +139,7 @@ impl Catalog {
         if !fits || !columns.is_multiple_of(encoding.block_weights()) {
             return Err(self.wrong_shape(name, tensor, shape));
         }
-        Ok(Matrix { rows: outer.iter().product(), columns, encoding, planes })
+        Ok(Matrix { rows: outer.iter().product(), columns, encoding, planes, scale: None })
     }
 
     /// Reads the tensor `name`, which must be `count` integers.
@@ -163,7 +163,7 @@ impl Catalog {
         let (matrix, mut floats) = (self.matrix(name, &[count])?, vec![0.0; count]);
         let read = |plane: Extent| if plane.bytes > 0 { self.read(plane) } else { Ok(Vec::new()) };
         let [quants, scales, biases] = matrix.planes.map(read);
-        dequantize(matrix.encoding, [&quants?, &scales?, &biases?], &mut floats);
+        matrix.dequantize([&quants?, &scales?, &biases?], &mut floats);
         Ok(floats)
     }
 

@@ -4,6 +4,7 @@
 
 use std::fmt;
 
+use crate::Tiles;
 use crate::codebooks::{
     Codebook, IQ1_GRID, IQ2_S_GRID, IQ2_XS_GRID, IQ2_XXS_GRID, IQ3_S_GRID, IQ3_XXS_GRID,
     IQ4_VALUES, MXFP4_VALUES,
@@ -16,6 +17,8 @@ macro_rules! encodings {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub enum Encoding {
             Float(Float),
+            /// An E4M3 byte for each weight. With tiles, the second plane has their scales.
+            Fp8(Option<Tiles>),
             /// MLX's `scale * quant + bias`, in three planes. The scales and biases are `float`s.
             Affine { bits: u8, group: u16, float: Float },
             $($(#[$doc])* $variant,)*
@@ -29,6 +32,7 @@ macro_rules! encodings {
             pub const fn format(self) -> Format {
                 match self {
                     Self::Float(float) => float.format(),
+                    Self::Fp8(tiles) => Format::fp8(tiles.is_some()),
                     Self::Affine { bits, group, float } => Format::affine(bits, group, float),
                     $(Self::$variant => const {
                         Format {
@@ -81,8 +85,7 @@ pub(crate) const AFFINE_BITS: [u8; 6] = [2, 3, 4, 5, 6, 8];
 pub(crate) const AFFINE_GROUPS: [u16; 3] = [32, 64, 128];
 
 /// GGUF's types that have no row, so that a refusal can name them.
-pub(crate) const OTHER_GGUF_TYPES: &[(u32, &str)] =
-    &[(34, "TQ1_0"), (35, "TQ2_0"), (41, "Q1_0"), (43, "F8_E4M3")];
+pub(crate) const OTHER_GGUF_TYPES: &[(u32, &str)] = &[(34, "TQ1_0"), (35, "TQ2_0"), (41, "Q1_0")];
 
 /// A floating-point element type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -135,6 +138,19 @@ pub struct Format {
 }
 
 impl Format {
+    /// Tiles are no blocks of a row, so their scales do not appear here.
+    #[inline]
+    const fn fp8(has_tiles: bool) -> Self {
+        Self {
+            name: "F8_E4M3",
+            gguf_id: if has_tiles { None } else { Some(43) },
+            block_weights: 1,
+            block_bytes: [1, 0, 0],
+            factors: [None; 2],
+            codebook: None,
+        }
+    }
+
     #[inline]
     const fn affine(bits: u8, group: u16, float: Float) -> Self {
         Self {
@@ -204,13 +220,21 @@ const fn grid(words: &'static [u32]) -> Option<Codebook> {
 }
 
 impl Encoding {
-    /// Every encoding that is read.
+    /// Every encoding that is read, but only the published kinds of [`Tiles`].
     pub fn all() -> impl Iterator<Item = Self> {
         let affine = AFFINE_BITS.into_iter().flat_map(|bits| {
             let floats = move |group| Float::ALL.map(|float| Self::Affine { bits, group, float });
             AFFINE_GROUPS.into_iter().flat_map(floats)
         });
-        Float::ALL.map(Self::Float).into_iter().chain(Self::BLOCKS.iter().copied()).chain(affine)
+        let fp8 = [None].into_iter().chain(Tiles::PUBLISHED.map(Some)).map(Self::Fp8);
+        let floats = Float::ALL.map(Self::Float).into_iter().chain(fp8);
+        floats.chain(Self::BLOCKS.iter().copied()).chain(affine)
+    }
+
+    /// Whether the weights meet `f32` activations on every back end.
+    #[inline]
+    pub const fn is_float(self) -> bool {
+        matches!(self, Self::Float(_) | Self::Fp8(_))
     }
 
     /// The encoding that GGUF, or safetensors, calls `name`.
@@ -232,16 +256,25 @@ impl Encoding {
         self.format().block_bytes
     }
 
-    /// Bytes that a row of `columns` weights takes in each plane.
+    /// Bytes that a row of `columns` weights needs in each plane.
     pub fn row_bytes(self, columns: usize) -> [usize; 3] {
-        self.block_bytes().map(|bytes| columns / self.block_weights() * bytes)
+        self.plane_bytes(1, columns)
+    }
+
+    /// The same for so many `rows`, which share the scales of their tiles.
+    pub fn plane_bytes(self, rows: usize, columns: usize) -> [usize; 3] {
+        match self {
+            Self::Fp8(Some(tiles)) => [rows * columns, tiles.scale_bytes(0..rows, columns).end, 0],
+            _ => self.block_bytes().map(|bytes| rows * (columns / self.block_weights() * bytes)),
+        }
     }
 
     /// One encoding for all that a GPU decodes with the same code. There, the size of an affine
-    /// group and the type of its factors are arguments.
+    /// group or a tile, and the type of its factors, are arguments.
     pub const fn representative(self) -> Self {
         match self {
             Self::Affine { bits, .. } => Self::Affine { bits, group: 32, float: Float::F32 },
+            Self::Fp8(_) => Self::Fp8(None),
             other => other,
         }
     }
@@ -260,6 +293,7 @@ impl fmt::Display for Encoding {
                 let float = Self::Float(float);
                 formatter.pad(&format!("MLX {bits}-bit (groups of {group}, {float} scales)"))
             }
+            Self::Fp8(Some(tiles)) => fmt::Display::fmt(&tiles, formatter),
             _ => formatter.pad(self.format().name),
         }
     }

@@ -24,6 +24,7 @@ mod safetensors;
 mod shards;
 mod stamp;
 mod tensor;
+mod tiles;
 
 pub use catalog::{Catalog, Source};
 pub use dequantize::dequantize;
@@ -32,8 +33,9 @@ pub use encoding::{BlockFactor, Encoding, Float, Format};
 pub use error::{Error, ErrorKind, Result};
 pub use folder::Folder;
 pub use input::read_text;
-pub use matrix::{Extent, FileId, Matrix};
+pub use matrix::{Extent, FileId, Matrix, TensorScale};
 pub use metadata::{Metadata, Strings};
 pub use ollama::OllamaFiles;
 pub use reach::Reach;
 pub use stamp::Stamp;
+pub use tiles::{TileScale, Tiles};

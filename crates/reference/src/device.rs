@@ -27,7 +27,7 @@ impl Device for Reference {
     }
 
     fn decodes(&self, encoding: Encoding) -> bool {
-        Encoding::all().any(|known| known == encoding)
+        encoding.is_float() || Encoding::all().any(|known| known == encoding)
     }
 
     /// Rough: enough for a planner to work with, and no promise about memory.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use spillway_formats::{Extent, FileId, Matrix, dequantize};
+use spillway_formats::{Extent, FileId, Matrix};
 
 use crate::file_set::{Handle, SPILL_BYTES};
 use crate::{Access, Error, FileSet, Region, Result, platform};
@@ -111,7 +111,7 @@ impl Files {
             self.read(extent, bytes)?;
             (*plane, rest) = (bytes, after);
         }
-        dequantize(matrix.encoding, planes, out);
+        matrix.dequantize(planes, out);
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use spillway_formats::{Matrix, dequantize};
+use spillway_formats::Matrix;
 
 use crate::layout::Read;
 use crate::queue::{self, Completion, ReadQueue, Request};
@@ -32,7 +32,7 @@ impl Table {
         Self::READS * buffer_bytes(matrix)
     }
 
-    /// The `shards` follow each other, and have one width and one encoding.
+    /// The `shards` follow each other, and have one width, one encoding and one kind of scale.
     pub fn new(files: &Arc<Files>, shards: &[Matrix]) -> Result<Self> {
         let with_start = |end: &mut usize, shard: &Matrix| {
             Some((std::mem::replace(end, *end + shard.rows), *shard))
@@ -65,14 +65,14 @@ impl Table {
 
     /// Fills `out` with the values of the batch's rows, one after another.
     pub fn finish(&mut self, out: &mut [f32]) -> Result<()> {
-        let Matrix { columns, encoding, .. } = self.shards[0].1;
-        assert_eq!(out.len(), self.rows.len() * columns);
+        let row = self.shards[0].1.slice(0..self.shards[0].1.rows.min(1));
+        assert_eq!(out.len(), self.rows.len() * row.columns);
         self.wait()?;
-        for (number, out) in out.chunks_exact_mut(columns).enumerate() {
+        for (number, out) in out.chunks_exact_mut(row.columns).enumerate() {
             let landed = |(bytes, read): (usize, Read)| {
                 &self.buffers[read.at + read.needed - bytes..][..bytes]
             };
-            dequantize(encoding, self.planes(number).map(landed), out);
+            row.dequantize(self.planes(number).map(landed), out);
         }
         Ok(())
     }

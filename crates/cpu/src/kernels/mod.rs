@@ -15,6 +15,7 @@ mod blocks;
 pub mod delta;
 pub mod elementwise;
 mod floats;
+mod fp8;
 mod matmul;
 mod matvec;
 pub mod probe;

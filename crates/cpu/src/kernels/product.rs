@@ -5,7 +5,9 @@ use std::ops::Range;
 use spillway_formats::{Encoding, Float, Matrix};
 
 use super::blocks::{self, Blocks, Decoder, PerDecoder, Shape};
+use super::elementwise::scale;
 use super::floats::float_product;
+use super::fp8::fp8_product;
 use super::matmul::{matmul, panel_rows};
 use super::matvec::matvec;
 use super::quantize::Stretch;
@@ -23,15 +25,24 @@ pub struct Weights<'a> {
     pub encoding: Encoding,
     planes: [&'a [u8]; 3],
     strides: [usize; 3],
+    /// The tensor's scale, which is taken out of the planes.
+    factor: Option<f32>,
 }
 
 impl<'a> Weights<'a> {
-    pub fn new(matrix: &Matrix, planes: [&'a [u8]; 3]) -> Self {
+    pub fn new(matrix: &Matrix, mut planes: [&'a [u8]; 3]) -> Self {
         let Matrix { rows, columns, encoding, .. } = *matrix;
-        let strides = encoding.row_bytes(columns);
+        let factor = matrix.factor(planes);
+        if factor.is_some() {
+            planes[2] = &[];
+        }
         assert!(columns.is_multiple_of(encoding.block_weights().max(32)));
-        assert!(planes.iter().zip(strides).all(|(plane, stride)| plane.len() == rows * stride));
-        Self { rows, columns, encoding, planes, strides }
+        assert!(planes.map(<[u8]>::len) == encoding.plane_bytes(rows, columns));
+        let strides = match encoding {
+            Encoding::Fp8(_) => [columns, 0, 0],
+            _ => encoding.row_bytes(columns),
+        };
+        Self { rows, columns, encoding, planes, strides, factor }
     }
 
     pub fn bytes(&self) -> usize {
@@ -39,10 +50,21 @@ impl<'a> Weights<'a> {
     }
 
     pub fn slice(&self, rows: Range<usize>) -> Self {
-        let planes = std::array::from_fn(|plane| {
+        let mut planes = std::array::from_fn(|plane| {
             &self.planes[plane][rows.start * self.strides[plane]..rows.end * self.strides[plane]]
         });
-        Self { rows: rows.len(), planes, ..*self }
+        let mut encoding = self.encoding;
+        if let Encoding::Fp8(Some(tiles)) = &mut encoding {
+            planes[1] = &self.planes[1][tiles.scale_bytes(rows.clone(), self.columns)];
+            *tiles = tiles.starting_at(rows.start);
+        }
+        Self { rows: rows.len(), encoding, planes, ..*self }
+    }
+
+    /// One row's quants and scales.
+    pub(super) fn row(&self, row: usize) -> [&'a [u8]; 2] {
+        let [quants, scales, _] = self.slice(row..row + 1).planes;
+        [quants, scales]
     }
 
     /// The first blocks of the rows from `row` on.
@@ -72,11 +94,17 @@ pub struct Input<'a> {
 /// Row `n` of `out` becomes the products of the weights with input row `tokens[n]`.
 pub fn product<S: Isa>(isa: S, out: &mut Grid, weights: Weights, input: Input, tokens: &[u32]) {
     assert!(out.rows() == tokens.len() && out.width() == weights.rows);
-    if let Encoding::Float(_) = weights.encoding {
-        return float_product(isa, out, weights, input.floats, tokens);
+    match weights.encoding {
+        Encoding::Float(_) => float_product(isa, out, weights, input.floats, tokens),
+        Encoding::Fp8(tiles) => fp8_product(isa, out, (weights, tiles), input.floats, tokens),
+        encoding => {
+            let Kernel(kernel) = blocks::find(encoding).expect("the device checked the encodings");
+            kernel(isa, out, weights, input.stretches, tokens);
+        }
     }
-    let Kernel(kernel) = blocks::find(weights.encoding).expect("the device checked the encodings");
-    kernel(isa, out, weights, input.stretches, tokens);
+    if let Some(factor) = weights.factor {
+        (0..tokens.len()).for_each(|token| scale(out.row(token), factor));
+    }
 }
 
 struct Kernel<S>(fn(S, &mut Grid, Weights, &[Stretch], &[u32]));

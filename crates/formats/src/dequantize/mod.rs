@@ -5,10 +5,10 @@ mod grids;
 use half::{bf16, f16};
 
 use crate::codebooks::{IQ4_VALUES, MXFP4_VALUES, e4m3, mxfp4_scale};
-use crate::{Encoding, Float};
+use crate::{Encoding, Float, TileScale, Tiles};
 
 /// Decodes `out.len()` weights, a whole number of blocks, from the start of `planes`.
-/// The bytes may have any alignment.
+/// The bytes may have any alignment. Under [`Tiles`] the weights are one row.
 ///
 /// # Panics
 /// If `out` ends inside a block, or a plane is too short for it.
@@ -21,6 +21,9 @@ pub fn dequantize(encoding: Encoding, planes: [&[u8]; 3], out: &mut [f32]) {
         let block = plane(0);
         match encoding {
             Encoding::Float(kind) => out[0] = float(kind, block),
+            Encoding::Fp8(tiles) => {
+                out[0] = e4m3(block[0]) * tiles.map_or(1.0, |it| tile_scale(it, planes[1], index));
+            }
             Encoding::Q8_0 => q8_0(block, out),
             Encoding::Q2_0 => each(q2_0, block, out),
             Encoding::Q4_0 => q4_0(block, out),
@@ -63,6 +66,14 @@ fn float(kind: Float, bytes: &[u8]) -> f32 {
         Float::F32 => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
         Float::F16 => half(bytes),
         Float::Bf16 => bf16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
+    }
+}
+
+fn tile_scale(tiles: Tiles, scales: &[u8], column: usize) -> f32 {
+    let bytes = &scales[(column >> tiles.column_shift) * tiles.scale.bytes()..];
+    match tiles.scale {
+        TileScale::Float(kind) => float(kind, bytes),
+        TileScale::Exponent => 2.0 * mxfp4_scale(bytes[0]),
     }
 }
 

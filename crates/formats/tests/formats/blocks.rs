@@ -1,7 +1,7 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use spillway_formats::{Encoding, dequantize};
+use spillway_formats::{Encoding, Matrix};
 
 fn is_of(case: &Value, encoding: Encoding) -> bool {
     match encoding {
@@ -29,9 +29,19 @@ fn every_encoding_decodes_exactly_as_its_makers_do_at_any_alignment() {
                     .concat()
             });
             let planes = planes.each_ref().map(|plane| &plane[padding..]);
-            assert_eq!(planes.map(<[u8]>::len), encoding.row_bytes(expected.len()), "{encoding}");
+            let [rows, columns] =
+                ["rows", "columns"].map(|key| case[key].as_u64().unwrap() as usize);
+            let matrix = Matrix::new(rows, columns, encoding);
+            assert_eq!(planes.map(<[u8]>::len), matrix.planes.map(|it| it.bytes), "{encoding}");
             let mut found = vec![f32::NAN; expected.len()];
-            dequantize(encoding, planes, &mut found);
+            // Two slices, the second of which starts inside any tile that has several rows.
+            let (first, second) = found.split_at_mut(columns);
+            for (part, out) in [(matrix.slice(0..1), first), (matrix.slice(1..rows), second)] {
+                let bytes = |at: usize| {
+                    &planes[at][part.planes[at].offset as usize..][..part.planes[at].bytes]
+                };
+                part.dequantize([0, 1, 2].map(bytes), out);
+            }
             for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
                 assert_eq!(found, expected, "{encoding}, weight {index}");
             }

@@ -16,12 +16,11 @@ fn check(opened: &Path, tensors: &[(&str, &[usize])]) -> bool {
     let stored = catalog.names().map(|name| (name, catalog.shape(name).unwrap()));
     for (name, shape) in stored.chain(tensors.iter().copied()) {
         let Ok(matrix) = catalog.matrix(name, shape) else { continue };
-        for (plane, row_bytes) in
-            matrix.planes.iter().zip(matrix.encoding.row_bytes(matrix.columns))
-        {
+        let sizes = matrix.encoding.plane_bytes(matrix.rows, matrix.columns);
+        for (plane, bytes) in matrix.planes.iter().zip(sizes) {
             let file_bytes = fs::metadata(&catalog.files()[plane.file.0 as usize]).unwrap().len();
             assert!(plane.offset + plane.bytes as u64 <= file_bytes);
-            assert_eq!(plane.bytes, matrix.rows * row_bytes);
+            assert_eq!(plane.bytes, bytes);
         }
     }
     true

@@ -5,6 +5,7 @@ mod families;
 mod prefetch;
 mod rig;
 mod rowwise;
+mod scales;
 mod scenes;
 mod token_mixers;
 mod weights;
@@ -13,6 +14,7 @@ pub use behaviours::*;
 pub use families::*;
 pub use prefetch::*;
 pub use rig::Subject;
+pub use scales::*;
 pub use weights::{Weights, usual_encodings};
 
 /// Expands to one `#[test]` for each behaviour that a back end must have.
@@ -39,6 +41,9 @@ macro_rules! conformance_tests {
             float_products_match_the_reference_in_any_pieces
             block_products_match_the_reference_in_any_pieces
             affine_products_match_the_reference_in_any_pieces
+            fp8_products_match_the_reference_in_any_pieces
+            fp8_experts_match_the_reference_in_any_pieces
+            tensor_scales_match_the_reference_in_any_pieces
             encodings_without_a_decoder_are_refused
             attention_matches_the_reference_in_any_pieces
             long_attention_matches_the_reference_in_any_pieces

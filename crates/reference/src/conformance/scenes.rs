@@ -153,6 +153,6 @@ impl Scene {
 }
 
 fn precision(encodings: &[Encoding], products: f32) -> Precision {
-    let floats = encodings.iter().all(|encoding| matches!(encoding, Encoding::Float(_)));
+    let floats = encodings.iter().all(|encoding| encoding.is_float());
     if floats { Precision::Float } else { Precision::Quantized { products } }
 }

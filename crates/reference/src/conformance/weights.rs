@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use half::{bf16, f16};
 use spillway_formats::codebooks::e4m3;
-use spillway_formats::{BlockFactor, Encoding, Extent, FileId, Float, Matrix, dequantize};
+use spillway_formats::{
+    BlockFactor, Encoding, Extent, FileId, Float, Matrix, TensorScale, TileScale, Tiles, dequantize,
+};
 use spillway_ops::{
     Expert, Manifest, MatrixId, Mixture, MixtureId, Norm, State, StateId, Transform, Vector,
     VectorId,
@@ -16,11 +18,15 @@ use tempfile::TempDir;
 
 /// The weights from which an encoding's spread is estimated.
 const SAMPLE_WEIGHTS: usize = 8192;
+/// That of E4M3 values, if every code is as likely.
+const E4M3_SPREAD: f32 = 100.0;
 
-/// Every encoding, but with only the usual group size and float type for each affine width.
+/// Every encoding, but with only the usual group size and float type for each affine width, and
+/// without FP8's scales for whole rows.
 pub fn usual_encodings() -> impl Iterator<Item = Encoding> {
     Encoding::all().filter(|encoding| match *encoding {
         Encoding::Affine { group, float, .. } => (group, float) == (64, Float::Bf16),
+        Encoding::Fp8(Some(tiles)) => tiles.column_shift != Tiles::WHOLE,
         _ => true,
     })
 }
@@ -28,6 +34,8 @@ pub fn usual_encodings() -> impl Iterator<Item = Encoding> {
 /// A manifest and the two files behind it, built up one tensor at a time.
 pub struct Weights {
     pub manifest: Manifest,
+    /// What the next dense matrices and experts get, each with a value of its own.
+    pub tensor_scale: Option<TensorScale>,
     random: fastrand::Rng,
     unit_factors: HashMap<Encoding, [f32; 2]>,
     contents: [Vec<u8>; 2],
@@ -38,6 +46,7 @@ impl Weights {
     pub fn new(seed: u64) -> Self {
         Self {
             manifest: Manifest::default(),
+            tensor_scale: None,
             random: fastrand::Rng::with_seed(seed),
             unit_factors: HashMap::new(),
             contents: Default::default(),
@@ -51,7 +60,7 @@ impl Weights {
     }
 
     pub fn dense(&mut self, rows: usize, columns: usize, encoding: Encoding) -> MatrixId {
-        let matrix = self.matrix(rows, columns, encoding);
+        let matrix = self.scaled_matrix(rows, columns, encoding);
         self.manifest.matrices.push(matrix);
         MatrixId(self.manifest.matrices.len() - 1)
     }
@@ -77,9 +86,9 @@ impl Weights {
     /// An expert whose `encodings` are those of gate, up and down.
     pub fn expert(&mut self, width: usize, hidden: usize, encodings: [Encoding; 3]) -> Expert {
         Expert {
-            gate: self.matrix(hidden, width, encodings[0]),
-            up: self.matrix(hidden, width, encodings[1]),
-            down: self.matrix(width, hidden, encodings[2]),
+            gate: self.scaled_matrix(hidden, width, encodings[0]),
+            up: self.scaled_matrix(hidden, width, encodings[1]),
+            down: self.scaled_matrix(width, hidden, encodings[2]),
         }
     }
 
@@ -105,17 +114,36 @@ impl Weights {
         vec![self.folder.path().join("first"), self.folder.path().join("second")]
     }
 
+    fn scaled_matrix(&mut self, rows: usize, columns: usize, encoding: Encoding) -> Matrix {
+        let mut matrix =
+            Matrix { scale: self.tensor_scale, ..self.matrix(rows, columns, encoding) };
+        if let Some(scale) = matrix.scale {
+            // Far enough from one that leaving it out, or turning it over, shows.
+            let value = [0.5, 1.3][self.random.usize(..2)] + 0.3 * self.random.f32();
+            matrix.planes[2] = self.place(&(value / scale.constant()).to_le_bytes());
+        }
+        matrix
+    }
+
     /// Weights with a spread of about `1 / sqrt(columns)`, so that outputs are as large as inputs.
     fn matrix(&mut self, rows: usize, columns: usize, encoding: Encoding) -> Matrix {
         assert!(columns.is_multiple_of(encoding.block_weights()));
         let spread = 1.0 / (columns as f32).sqrt();
-        let unit = *self.unit_factors.entry(encoding).or_insert_with(|| unit_factors(encoding));
-        let planes = random_blocks(&mut self.random, encoding, rows * columns, |random| {
+        let size = |random: &mut fastrand::Rng| {
             let sign = if random.bool() { 1.0 } else { -1.0 };
-            let size = sign * spread * (0.5 + random.f32());
-            unit.map(|factor| size * factor)
-        });
-        Matrix { rows, columns, encoding, planes: planes.map(|bytes| self.place(&bytes)) }
+            sign * spread * (0.5 + random.f32())
+        };
+        let matrix = Matrix::new(rows, columns, encoding);
+        let planes = if let Encoding::Fp8(tiles) = encoding {
+            random_fp8(&mut self.random, &matrix, tiles, size)
+        } else {
+            let unit = *self.unit_factors.entry(encoding).or_insert_with(|| unit_factors(encoding));
+            random_blocks(&mut self.random, encoding, rows * columns, |random| {
+                let size = size(random);
+                unit.map(|factor| size * factor)
+            })
+        };
+        Matrix { planes: planes.map(|bytes| self.place(&bytes)), ..matrix }
     }
 
     /// Appends `bytes` to either file, mostly at an unaligned offset.
@@ -131,6 +159,29 @@ impl Weights {
         contents.extend(bytes);
         Extent { file: FileId(file as u32), offset, bytes: bytes.len() }
     }
+}
+
+/// The planes of `matrix`, without NaN. `size` gives the spread of each tile, or of them all.
+fn random_fp8(
+    random: &mut fastrand::Rng,
+    matrix: &Matrix,
+    tiles: Option<Tiles>,
+    size: impl Fn(&mut fastrand::Rng) -> f32,
+) -> [Vec<u8>; 3] {
+    let mut planes = matrix.planes.map(|plane| vec![0; plane.bytes]);
+    let bound = if tiles.is_some() { f32::MAX } else { 2.0 * size(random).abs() };
+    let codes = (0..0x7f).take_while(|&code| e4m3(code) <= bound).count() as u8;
+    planes[0].fill_with(|| random.u8(..codes) | random.u8(..2) << 7);
+    if let Some(Tiles { scale, .. }) = tiles {
+        let factor = match scale {
+            TileScale::Float(float) => BlockFactor::Float { plane: 1, start: 0, float },
+            TileScale::Exponent => BlockFactor::Exponent { plane: 1 },
+        };
+        for bytes in planes[1].chunks_mut(scale.bytes()) {
+            put_factor(bytes, factor, size(random) / E4M3_SPREAD);
+        }
+    }
+    planes
 }
 
 /// So many `weights` with random quants. `factors` gives each block's scale and bias.
