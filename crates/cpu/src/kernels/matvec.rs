@@ -2,17 +2,16 @@
 //! multipliers with four.
 //!
 //! Rows go together, a row to a lane, and each run of quants is multiplied as soon as it is decoded.
-//! The tokens share the decoding. The matrix is cut into bands, and each lane works down its own: a
-//! core reads several streams from memory much faster than it reads one.
-
-use std::ops::Range;
+//! The tokens share the decoding. Which rows go together depends on how the processor reads memory
+//! best: see [`Walk`].
 
 use super::blocks::{
     Blocks, Decoder, RUN, Scales, Shape, accumulate, add_partial, dot_add, prepared,
 };
 use super::product::Weights;
 use super::quantize::{STRETCH, Stretch};
-use super::simd::{Isa, Lanes, MOST_LANES, Shuffles, dot_steps, prefetch_bytes, prefetch_far};
+use super::simd::{Isa, Lanes, MOST_LANES, Shuffles, dot_steps};
+use super::walk::{Prefetcher, Walk};
 use crate::grid::{Grid, run};
 
 /// The most tokens that share the decoding. Their sums and operands fill AVX2's registers.
@@ -21,12 +20,8 @@ const TOKENS: usize = 4;
 /// The most tokens for which each can have four vectors of sums.
 const ROW_WISE_TOKENS: usize = 2;
 
-/// Rows of each band that are done at a time, so that further tokens find them in the cache.
-const BATCH_ROWS: usize = 8;
-
-/// How far each band is prefetched beyond the current block.
-const LEAD_BYTES: usize = 256;
-const FAR_LEAD_BYTES: usize = 768;
+/// Tiles that are done at a time, so that further tokens find them in the cache.
+const BATCH_TILES: usize = 8;
 
 /// Fills the columns of `out` from `first_row` on.
 pub fn matvec<S: Isa, B: Decoder>(
@@ -38,14 +33,10 @@ pub fn matvec<S: Isa, B: Decoder>(
 ) {
     let mut row = first_row;
     while row < weights.rows {
-        // Bands of an odd height do not compete for the same sets of a cache. With bands of no
-        // rows, every lane takes the same one.
-        let most = (weights.rows - row) / S::Wide::COUNT;
-        let band_rows = most.checked_sub(1).map_or(0, |fewer| fewer | 1);
-        let rows = band_rows.max(1);
-        let batch_rows = if tokens.len() <= TOKENS { rows } else { BATCH_ROWS };
-        for batch in 0..rows.div_ceil(batch_rows) {
-            let some = run(batch, batch_rows, rows);
+        let walk = Walk::over(row..weights.rows, S::Wide::COUNT);
+        let batch_tiles = if tokens.len() <= TOKENS { walk.tiles } else { BATCH_TILES };
+        for batch in 0..walk.tiles.div_ceil(batch_tiles) {
+            let some = walk.part(run(batch, batch_tiles, walk.tiles));
             for (number, tokens) in tokens.chunks(TOKENS).enumerate() {
                 let kernel = match tokens.len() {
                     1 => tiles::<S, B, 1>,
@@ -53,27 +44,23 @@ pub fn matvec<S: Isa, B: Decoder>(
                     3 => tiles::<S, B, 3>,
                     _ => tiles::<S, B, TOKENS>,
                 };
-                let lanes = (row + some.start..row + some.end, band_rows);
-                kernel(isa, (out, number * TOKENS), lanes, &weights, input, tokens);
+                kernel(isa, (out, number * TOKENS), some, &weights, input, tokens);
             }
         }
-        row += (S::Wide::COUNT * band_rows).max(1);
+        row = walk.end(S::Wide::COUNT);
     }
 }
 
-/// Multiplies `rows` of the first band, and the same rows of the others, by `T` tokens. Their
-/// results go to the rows of `out` from `first` on.
+/// Multiplies a walk's rows by `T` tokens, whose results go to the rows of `out` from `first` on.
 fn tiles<S: Isa, B: Decoder, const T: usize>(
     isa: S,
     (out, first): (&mut Grid, usize),
-    (rows, band_rows): (Range<usize>, usize),
+    walk: Walk,
     weights: &Weights,
     input: &[Stretch],
     tokens: &[u32],
 ) {
-    assert!(
-        rows.end + (S::Wide::COUNT - 1) * band_rows <= weights.rows && weights.rows == out.width()
-    );
+    assert!(walk.end(S::Wide::COUNT) <= weights.rows && weights.rows == out.width());
     let (count, stretches) =
         (weights.columns / B::Shape::WEIGHTS, weights.columns.div_ceil(STRETCH));
     let inputs: [_; T] = std::array::from_fn(|token| {
@@ -85,27 +72,35 @@ fn tiles<S: Isa, B: Decoder, const T: usize>(
         // SAFETY: `isa` vouches for the instructions. The assertion covers the lanes' rows and
         // their outputs, and a row and each input have `count` blocks.
         || unsafe {
-            let (mut blocks, mut turn) = (weights.blocks(rows.start), 0);
-            blocks.strides = blocks.strides.map(|stride| stride * band_rows);
-            for row in rows {
-                let sums = lane_rows::<S::Wide, B, T>(&mut blocks, count, inputs, &mut turn);
+            let mut start = weights.blocks(walk.first_row);
+            let row_bytes = start.strides;
+            start.strides = row_bytes.map(|bytes| bytes * walk.lane_rows);
+            start.tile_bytes = row_bytes.map(|bytes| bytes * walk.tile_rows);
+            let mut ahead = walk.prefetcher(start.planes[0], row_bytes[0], S::Wide::COUNT);
+            for tile in 0..walk.tiles {
+                let sums = lane_rows::<S::Wide, B, T>(&mut { start }, count, inputs, &mut ahead);
+                let row = walk.first_row + tile * walk.tile_rows;
                 for token in 0..T {
                     for lane in 0..S::Wide::COUNT {
-                        outputs[token].add(row + lane * band_rows).write(sums[token][lane]);
+                        outputs[token].add(row + lane * walk.lane_rows).write(sums[token][lane]);
                     }
                 }
+                for plane in 0..3 {
+                    start.planes[plane] = start.planes[plane].wrapping_add(start.tile_bytes[plane]);
+                }
+                ahead.next_tile(start.tile_bytes[0]);
             }
         },
     );
 }
 
-/// Leaves `blocks` at the start of the next rows. The lanes take `turn`s to be prefetched.
+/// One tile's sums.
 #[inline(always)]
 unsafe fn lane_rows<N: Shuffles, B: Decoder, const T: usize>(
     blocks: &mut Blocks,
     count: usize,
     inputs: [*const Stretch; T],
-    turn: &mut usize,
+    ahead: &mut Prefetcher,
 ) -> [[f32; MOST_LANES]; T] {
     let (weights, groups) = (B::Shape::WEIGHTS, B::Shape::GROUPS);
     let mut scales = Scales::<N>::new();
@@ -124,9 +119,9 @@ unsafe fn lane_rows<N: Shuffles, B: Decoder, const T: usize>(
             stretches[token] = inputs[token].add(stretch);
         }
         let products = if const { B::BYTEWISE && T <= ROW_WISE_TOKENS } {
-            row_wise::<N, B, T>(blocks, (stretches, block), turn)
+            row_wise::<N, B, T>(blocks, (stretches, block), ahead)
         } else {
-            lane_wise::<N, B, T>(blocks, (stretches, block), &multipliers, turn)
+            lane_wise::<N, B, T>(blocks, (stretches, block), &multipliers, ahead)
         };
         for pair in 0..groups / 2 {
             minimums[pair] = header.minimums(pair);
@@ -150,18 +145,10 @@ unsafe fn lane_rows<N: Shuffles, B: Decoder, const T: usize>(
     out
 }
 
-/// Prefetches, for the lane whose turn it is, as many bytes as two runs of all lanes take.
+/// Prefetches as many bytes as two runs of all lanes take.
 #[inline(always)]
-fn prefetch_turn<N: Lanes, B: Decoder>(blocks: &Blocks, turn: &mut usize) {
-    let next = blocks.planes[0].wrapping_add(*turn % N::COUNT * blocks.strides[0] + B::BYTES);
-    let bytes = 2 * N::COUNT * RUN * B::BYTES / B::Shape::WEIGHTS;
-    // Sixteen streams would crowd the first-level cache.
-    if N::COUNT > 8 {
-        prefetch_far(next.wrapping_add(FAR_LEAD_BYTES), bytes);
-    } else {
-        prefetch_bytes(next.wrapping_add(LEAD_BYTES), bytes);
-    }
-    *turn += 1;
+fn prefetch_two_runs<N: Lanes, B: Decoder>(ahead: &mut Prefetcher) {
+    ahead.fetch(2 * N::COUNT * RUN * B::BYTES / B::Shape::WEIGHTS, N::COUNT);
 }
 
 #[inline(always)]
@@ -175,7 +162,7 @@ unsafe fn lane_wise<N: Shuffles, B: Decoder, const T: usize>(
     blocks: &Blocks,
     (inputs, block): ([*const Stretch; T], usize),
     multipliers: &[N::I; 16],
-    turn: &mut usize,
+    ahead: &mut Prefetcher,
 ) -> [N::I; T] {
     let steps = dot_steps::<N>(B::Shape::BITS).min(4);
     let (mut totals, mut runs) = ([N::splat_int(0); T], 0_usize);
@@ -184,7 +171,7 @@ unsafe fn lane_wise<N: Shuffles, B: Decoder, const T: usize>(
         #[inline(always)]
         |run, words| {
             if runs.is_multiple_of(2) {
-                prefetch_turn::<N, B>(blocks, turn);
+                prefetch_two_runs::<N, B>(ahead);
             }
             runs += 1;
             for token in 0..T {
@@ -217,7 +204,7 @@ unsafe fn lane_wise<N: Shuffles, B: Decoder, const T: usize>(
 unsafe fn row_wise<N: Shuffles, B: Decoder, const T: usize>(
     blocks: &Blocks,
     (inputs, block): ([*const Stretch; T], usize),
-    turn: &mut usize,
+    ahead: &mut Prefetcher,
 ) -> [N::I; T] {
     let has_room = dot_steps::<N>(B::Shape::BITS) >= B::Shape::WEIGHTS / RUN;
     let (mut sums, mut runs) = ([[N::splat_int(0); 4]; T], 0_usize);
@@ -226,7 +213,7 @@ unsafe fn row_wise<N: Shuffles, B: Decoder, const T: usize>(
         #[inline(always)]
         |run, rows| {
             if runs.is_multiple_of(2) {
-                prefetch_turn::<N, B>(blocks, turn);
+                prefetch_two_runs::<N, B>(ahead);
             }
             runs += 1;
             for token in 0..T {

@@ -23,3 +23,4 @@ pub mod product;
 pub mod quantize;
 pub mod selection;
 pub mod simd;
+mod walk;

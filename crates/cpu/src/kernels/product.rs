@@ -79,7 +79,14 @@ impl<'a> Weights<'a> {
             let rest = self.planes[plane][row * self.strides[plane]..].as_ptr_range();
             (planes[plane], ends[plane]) = (rest.start, rest.end);
         }
-        Blocks { planes, strides: self.strides, ends, float, is_transposed: true }
+        Blocks {
+            planes,
+            strides: self.strides,
+            tile_bytes: self.strides,
+            ends,
+            float,
+            is_transposed: true,
+        }
     }
 }
 

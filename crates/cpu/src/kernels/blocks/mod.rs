@@ -60,6 +60,8 @@ pub struct Blocks {
     pub planes: [*const u8; 3],
     /// From row to row, in each plane.
     pub strides: [usize; 3],
+    /// From these rows to those that their lanes take next.
+    pub tile_bytes: [usize; 3],
     /// Where each plane ends.
     pub ends: [*const u8; 3],
     /// The type of the scales and biases, if they have planes of their own.

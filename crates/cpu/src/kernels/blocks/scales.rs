@@ -40,7 +40,7 @@ impl Blocks {
     pub(super) unsafe fn scale_words<N: Shuffles>(&self, plane: usize) -> Words<N> {
         let (from, stride) = (self.planes[plane], self.strides[plane]);
         for row in 0..N::COUNT {
-            prefetch(from.wrapping_add(row * stride + LEAD_BYTES));
+            prefetch(from.wrapping_add(row * stride + self.tile_bytes[plane].max(LEAD_BYTES)));
         }
         self.loose_words::<N>(plane, 0)
     }

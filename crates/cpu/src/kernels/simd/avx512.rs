@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::avx2::{Avx2, Ymm};
-use super::{Isa, Lanes, Shuffles, Table};
+use super::{Isa, Lanes, Shuffles, Table, look_up_each};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());
@@ -142,6 +142,7 @@ impl Shuffles for Zmm {
             _mm512_shuffle_epi8(Self::load_repeated(table.as_ptr().cast()), indices)
         }
         fn look_up_halves<const ENTRIES: usize>(table: &Table<ENTRIES>, indices: &mut [__m512i]) {
+            if ENTRIES > 1024 { return look_up_each(table, indices) }
             // Up to 512 entries at a time are in registers.
             let (table, mut found) = (table.0.as_ptr().cast::<__m512i>(), [_mm512_setzero_si512(); 32]);
             for part in 0..ENTRIES.div_ceil(512) {

@@ -155,7 +155,8 @@ pub trait Shuffles: Lanes {
     unsafe fn spread_nibble(a: Self::I, nibble: usize, value: u8) -> Self::I;
     /// The table's entry for each byte, which is under 16.
     unsafe fn look_up_bytes(table: &[i8; 16], indices: Self::I) -> Self::I;
-    /// Replaces both halves of each lane with their entries. They must be in the table.
+    /// Replaces both halves of each lane with their entries. They must be in the table, and the
+    /// vectors come in pairs.
     #[inline(always)]
     unsafe fn look_up_halves<const ENTRIES: usize>(
         table: &Table<ENTRIES>,
@@ -178,15 +179,23 @@ pub trait Shuffles: Lanes {
 #[repr(C, align(64))]
 pub struct Table<const ENTRIES: usize>(pub [u16; ENTRIES]);
 
-/// [`Shuffles::look_up_halves`] without vectors. Many processors run a gather in microcode.
+/// [`Shuffles::look_up_halves`] with a load for each entry. A gather is slower on many processors.
 #[inline(always)]
 unsafe fn look_up_each<I, const ENTRIES: usize>(table: &Table<ENTRIES>, indices: &mut [I]) {
-    let halves = indices.as_mut_ptr().cast::<[u16; 16]>();
-    for some in 0..size_of_val(indices) / 32 {
-        for half in 0..16 {
-            // Volatile, or the compiler moves each index and entry through a vector register.
-            let place = halves.add(some).cast::<u16>().add(half);
-            place.write_volatile(*table.0.as_ptr().add(place.read_volatile().into()));
+    #[cfg(target_arch = "aarch64")]
+    use std::arch::aarch64::uint16x8_t as Eight;
+    #[cfg(target_arch = "x86_64")]
+    use std::arch::x86_64::__m128i as Eight;
+    let places = indices.as_mut_ptr().cast::<Eight>();
+    for some in 0..size_of_val(indices) / 64 {
+        for part in 0..4 {
+            let (place, mut entries) = (places.add(4 * some + part), [0_u16; 8]);
+            for half in 0..8 {
+                // Volatile, or the compiler takes each index out of a vector register.
+                let index = place.cast::<u16>().add(half).read_volatile();
+                entries[half] = *table.0.as_ptr().add(index.into());
+            }
+            place.write_volatile(std::mem::transmute::<[u16; 8], Eight>(entries));
         }
     }
 }

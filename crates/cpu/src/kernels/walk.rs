@@ -1,0 +1,146 @@
+//! The order in which a product with a few tokens reads a matrix. No result depends on it.
+//!
+//! A tile has a row for each lane. Most cores read several long streams from memory much faster than
+//! one, so the matrix is cut into bands, and each lane works down its own. A Zen 5 is a fifth slower
+//! with that many streams. There a tile's rows are adjacent, and the next tile is prefetched in a
+//! few parts side by side.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use super::simd::{prefetch_bytes, prefetch_far};
+
+/// How far each band is prefetched. Sixteen streams would crowd the first-level cache, so they go
+/// further ahead, to the second.
+const LEAD_BYTES: usize = 384;
+const FAR_LEAD_BYTES: usize = 896;
+
+/// The parts of an adjacent tile. Two and eight measure within 5% of this.
+const PARTS: usize = 4;
+
+static PREFERS_ADJACENT_ROWS: LazyLock<bool> = LazyLock::new(is_zen5_or_later);
+
+#[cfg(target_arch = "x86_64")]
+fn is_zen5_or_later() -> bool {
+    use std::arch::x86_64::__cpuid;
+    let (vendor, version) = (__cpuid(0).ebx, __cpuid(1).eax);
+    let family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+    vendor.to_le_bytes() == *b"Auth" && family >= 0x1a
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn is_zen5_or_later() -> bool {
+    false
+}
+
+/// Lane `l` of tile `t` has row `first_row + t * tile_rows + l * lane_rows`.
+#[derive(Clone, Copy, Debug)]
+pub struct Walk {
+    pub first_row: usize,
+    pub tiles: usize,
+    pub tile_rows: usize,
+    pub lane_rows: usize,
+}
+
+impl Walk {
+    /// Takes the first of `rows`, and as many more as it can.
+    pub fn over(rows: Range<usize>, lanes: usize) -> Self {
+        Self::new(rows, lanes, *PREFERS_ADJACENT_ROWS)
+    }
+
+    fn new(rows: Range<usize>, lanes: usize, is_adjacent: bool) -> Self {
+        let (tiles, tile_rows, lane_rows) = match rows.len() / lanes {
+            // Every lane takes the same row.
+            0 => (rows.len(), 1, 0),
+            tiles if is_adjacent => (tiles, lanes, 1),
+            // Bands of an odd height do not compete for the same sets of a cache.
+            most => ((most - 1) | 1, 1, (most - 1) | 1),
+        };
+        Self { first_row: rows.start, tiles, tile_rows, lane_rows }
+    }
+
+    pub fn part(self, tiles: Range<usize>) -> Self {
+        Self {
+            first_row: self.first_row + tiles.start * self.tile_rows,
+            tiles: tiles.len(),
+            ..self
+        }
+    }
+
+    /// The row after its last.
+    pub fn end(&self, lanes: usize) -> usize {
+        self.first_row + (self.tiles - 1) * self.tile_rows + (lanes - 1) * self.lane_rows + 1
+    }
+
+    #[inline(always)]
+    pub fn prefetcher(&self, first_row: *const u8, row_bytes: usize, lanes: usize) -> Prefetcher {
+        let is_adjacent = self.tile_rows > 1;
+        let (streams, pitch_bytes, lead_bytes) = if is_adjacent {
+            (PARTS, lanes * row_bytes / PARTS, lanes * row_bytes)
+        } else {
+            (lanes, self.lane_rows * row_bytes, if lanes > 8 { FAR_LEAD_BYTES } else { LEAD_BYTES })
+        };
+        let start = first_row.wrapping_add(lead_bytes);
+        Prefetcher { start, stream_bits: streams.ilog2(), pitch_bytes, is_adjacent, turn: 0 }
+    }
+}
+
+/// Streams of memory, `pitch_bytes` apart, that take turns to be prefetched.
+pub struct Prefetcher {
+    start: *const u8,
+    stream_bits: u32,
+    pitch_bytes: usize,
+    is_adjacent: bool,
+    turn: usize,
+}
+
+impl Prefetcher {
+    /// Asks for the next `bytes` of a stream, which are the same number each time.
+    #[inline(always)]
+    pub fn fetch(&mut self, bytes: usize, lanes: usize) {
+        let (round, stream) =
+            (self.turn >> self.stream_bits, self.turn & !(!0 << self.stream_bits));
+        let next = self.start.wrapping_add(stream * self.pitch_bytes + round * bytes);
+        if lanes > 8 {
+            prefetch_far(next, bytes)
+        } else {
+            prefetch_bytes(next, bytes)
+        }
+        self.turn += 1;
+    }
+
+    /// Bands run on by themselves, while adjacent tiles each have their own parts.
+    #[inline(always)]
+    pub fn next_tile(&mut self, tile_bytes: usize) {
+        if self.is_adjacent {
+            (self.start, self.turn) = (self.start.wrapping_add(tile_bytes), 0);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn either_walk_takes_every_row_and_no_other() {
+        for (lanes, is_adjacent) in [(8, false), (8, true), (16, false), (16, true)] {
+            for end in 4..200 {
+                let (mut rows, mut first) = (Vec::new(), 3);
+                while first < end {
+                    let whole = Walk::new(first..end, lanes, is_adjacent);
+                    for walk in [whole.part(0..1), whole.part(1..whole.tiles)] {
+                        for tile in 0..walk.tiles {
+                            let row = walk.first_row + tile * walk.tile_rows;
+                            rows.extend((0..lanes).map(|lane| row + lane * walk.lane_rows));
+                        }
+                    }
+                    first = whole.end(lanes);
+                }
+                rows.sort_unstable();
+                rows.dedup();
+                assert_eq!(rows, (3..end).collect::<Vec<_>>(), "{lanes} lanes, {is_adjacent}");
+            }
+        }
+    }
+}
