@@ -2,7 +2,7 @@
 
 use include_dir::{Dir, include_dir};
 use spillway_formats::Encoding;
-use spillway_formats::codebooks::Codebook;
+use spillway_formats::codebooks::{Codebook, iq1, iq2};
 
 use crate::shaders::{constants, files, flags};
 
@@ -22,23 +22,48 @@ pub fn exists(encoding: Encoding) -> bool {
 pub const CODEBOOK_WORDS: usize = codebook_words(Encoding::BLOCKS);
 
 pub fn codebooks() -> Vec<u32> {
-    let words = |codebook| match codebook {
-        Codebook::Nibbles(values) => {
-            let value = |nibble: usize| u32::from(values[nibble].cast_unsigned());
-            (0..256).map(|byte| value(byte % 16) | value(byte / 16) << 16).collect()
+    Encoding::BLOCKS.iter().flat_map(|&encoding| codebook(encoding)).collect()
+}
+
+/// In the form that `coded.wgsl` or `grids.wgsl` describes.
+fn codebook(encoding: Encoding) -> Vec<u32> {
+    match (encoding.format().codebook, points_of_eight(encoding)) {
+        (_, Some(points)) => {
+            let word = |pair: &[u16]| {
+                let digits = u32::from(pair[0]) | u32::from(pair[1]) << 16;
+                (0..16).map(|at| (digits >> (2 * at) & 3) << (at % 4 * 8 + at / 4 * 2)).sum()
+            };
+            points.chunks(2).map(word).collect()
         }
-        Codebook::Grid(words) => words.to_vec(),
-    };
-    Encoding::all().filter_map(|encoding| encoding.format().codebook).flat_map(words).collect()
+        (Some(Codebook::Nibbles(values)), _) => {
+            let value = |nibble: usize| u32::from(values[nibble].cast_unsigned());
+            let shift = if encoding.block_bytes()[1] > 0 { 8 } else { 16 };
+            (0..256).map(|byte| value(byte % 16) | value(byte / 16) << shift).collect()
+        }
+        (Some(Codebook::Grid(words)), _) => words.to_vec(),
+        (None, _) => Vec::new(),
+    }
+}
+
+/// The grids that are kept as digits. Spelled out, they would not fit in a workgroup's memory.
+const fn points_of_eight(encoding: Encoding) -> Option<&'static [u16]> {
+    match encoding {
+        Encoding::Iq1S | Encoding::Iq1M => Some(&iq1::POINTS),
+        Encoding::Iq2Xxs => Some(&iq2::XXS),
+        Encoding::Iq2Xs => Some(&iq2::XS),
+        Encoding::Iq2S => Some(&iq2::S),
+        _ => None,
+    }
 }
 
 const fn codebook_words(encodings: &[Encoding]) -> usize {
     let [first, rest @ ..] = encodings else { return 0 };
     codebook_words(rest)
-        + match first.format().codebook {
-            Some(Codebook::Nibbles(_)) => 256,
-            Some(Codebook::Grid(words)) => words.len(),
-            None => 0,
+        + match (first.format().codebook, points_of_eight(*first)) {
+            (_, Some(points)) => points.len() / 2,
+            (Some(Codebook::Nibbles(_)), _) => 256,
+            (Some(Codebook::Grid(words)), _) => words.len(),
+            (None, _) => 0,
         }
 }
 
@@ -46,20 +71,24 @@ const fn codebook_words(encodings: &[Encoding]) -> usize {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Decoder {
     encoding: Encoding,
-    aligned: bool,
+    /// Every block starts at a multiple of so many bytes.
+    alignment: usize,
 }
 
 impl Decoder {
     /// `aligned` says whether every plane starts at a multiple of sixteen bytes.
     pub fn new(encoding: Encoding, aligned: bool) -> Self {
-        let run_bytes = encoding.row_bytes(encoding.block_weights().max(32))[0];
-        let aligned = aligned && run_bytes.is_multiple_of(16);
-        Self { encoding: encoding.representative(), aligned }
+        let encoding = encoding.representative();
+        let bytes = encoding.row_bytes(encoding.block_weights().max(32))[0];
+        let fits = |alignment: &usize| aligned && bytes.is_multiple_of(*alignment);
+        Self { encoding, alignment: [16, 4, 2].into_iter().find(fits).unwrap_or(1) }
     }
 
     fn source(self) -> String {
         let shared = match (self.encoding, self.encoding.format().codebook) {
             (_, Some(Codebook::Nibbles(_))) => files!("blocks/coded"),
+            (_, Some(Codebook::Grid(_))) => files!("blocks/grids"),
+            (Encoding::Affine { .. }, _) => files!("blocks/affine"),
             (Encoding::Float(float), _) if float.bytes() == 2 => files!("blocks/float16"),
             _ => "",
         };
@@ -125,17 +154,17 @@ impl Product {
     }
 
     pub fn source(self) -> String {
-        let is_aligned = |decoder: Option<Decoder>| decoder.is_some_and(|decoder| decoder.aligned);
+        let alignment = |decoder: Option<Decoder>| decoder.map_or(1, |decoder| decoder.alignment);
         let (codebook, words) = self.quants.and_then(Decoder::codebook).unwrap_or_default();
         [
             &*flags(&[
                 ("INTEGERS", self.integers),
                 ("QUANTS", self.quants.is_some()),
                 ("FLOATS", self.floats.is_some()),
-                ("QUANTS_ALIGNED", is_aligned(self.quants)),
-                ("FLOATS_ALIGNED", is_aligned(self.floats)),
+                ("FLOATS_ALIGNED", alignment(self.floats) == 16),
             ]),
             &constants(&[("CODEBOOK", codebook), ("CODEBOOK_WORDS", words)]),
+            &constants(&[("QUANTS_ALIGNMENT", alignment(self.quants))]),
             match self.weights {
                 Weights::Dense => files!("reduce", "product", "dense", "blocks/common"),
                 Weights::Routed => files!("product", "routed", "blocks/common"),

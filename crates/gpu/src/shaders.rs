@@ -158,7 +158,7 @@ mod tests {
         shaders.insert(Matmul(floats(Weights::Scratch)));
         for weights in [Weights::Dense, Weights::Routed] {
             // With the largest codebook.
-            let quants = product(weights, Encoding::Iq3S, true, true);
+            let quants = product(weights, Encoding::Iq1S, true, true);
             let both = quants.with(floats(weights)).expect("one of each kind");
             shaders.extend([Ready(Product::bare(weights, true)), Matvec(both), Matmul(quants)]);
         }

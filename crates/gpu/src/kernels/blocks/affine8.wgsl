@@ -1,8 +1,3 @@
-// MLX's unsigned bytes.
-
-const HALVES = false;
-const BIASED = true;
-
 fn decode(planes: vec4<u32>, run: u32) -> Quants {
     let factors = affine_factors(planes, run);
     // Flipping a byte's top bit takes 128 from it.

@@ -14,21 +14,22 @@ fn joined(low: u32, high: u32, at: u32) -> u32 {
     return (low >> shift) | ((high << 1u) << (31u - shift));
 }
 
-// No load touches a word that holds no byte of its own.
+// No load touches a word that holds no byte of its own. A load's address is a multiple of its size
+// or of QUANTS_ALIGNMENT, whichever is less.
 fn load1(at: u32) -> u32 {
     return (words[at / 4u] >> (at % 4u * 8u)) & 255u;
 }
 
 // The upper half of the result is unspecified.
 fn load2(at: u32) -> u32 {
-    if QUANTS_ALIGNED {
+    if QUANTS_ALIGNMENT >= 2u {
         return words[at / 4u] >> (at % 4u * 8u);
     }
     return joined(words[at / 4u], words[(at + 1u) / 4u], at);
 }
 
 fn load4(at: u32) -> u32 {
-    if QUANTS_ALIGNED {
+    if QUANTS_ALIGNMENT >= 4u {
         return words[at / 4u];
     }
     return joined(words[at / 4u], words[(at + 3u) / 4u], at);
@@ -49,7 +50,14 @@ fn load_quad(at: u32, aligned: bool) -> vec4<u32> {
 }
 
 fn load16(at: u32) -> vec4<u32> {
-    return load_quad(at, QUANTS_ALIGNED);
+    if QUANTS_ALIGNMENT == 4u {
+        return vec4(load4(at), load4(at + 4u), load4(at + 8u), load4(at + 12u));
+    }
+    return load_quad(at, QUANTS_ALIGNMENT == 16u);
+}
+
+fn load8(at: u32) -> vec2<u32> {
+    return vec2(load4(at), load4(at + 4u));
 }
 
 fn load_half(at: u32) -> f32 {
@@ -72,18 +80,23 @@ fn centered(bytes: vec4<u32>, middle: u32) -> vec4<u32> {
     return (bytes + (128u - middle) * 0x01010101u) ^ vec4(0x80808080u);
 }
 
-// The first eight bytes of `even` and of `odd`, in turns.
-fn interleaved(even: vec2<u32>, odd: vec2<u32>) -> vec4<u32> {
-    let a = unpack4xU8(even.x);
-    let b = unpack4xU8(odd.x);
-    let c = unpack4xU8(even.y);
-    let d = unpack4xU8(odd.y);
-    return vec4(
-        pack4xU8(vec4(a.x, b.x, a.y, b.y)),
-        pack4xU8(vec4(a.z, b.z, a.w, b.w)),
-        pack4xU8(vec4(c.x, d.x, c.y, d.y)),
-        pack4xU8(vec4(c.z, d.z, c.w, d.w)),
-    );
+// Each word of `fours` starts with four quants of so many `bits`, which get a byte each.
+fn spread(fours: vec4<u32>, bits: u32) -> vec4<u32> {
+    let two = vec4((1u << (2u * bits)) - 1u);
+    let one = vec4(((1u << bits) - 1u) * 0x10001u);
+    let pairs = (fours & two) | ((fours << vec4(16u - 2u * bits)) & (two << vec4(16u)));
+    return (pairs & one) | ((pairs << vec4(8u - bits)) & (one << vec4(8u)));
+}
+
+fn two_bits(word: u32) -> vec4<u32> {
+    return spread(vec4(word) >> vec4(0u, 8u, 16u, 24u), 2u);
+}
+
+// The values of E4M3 floats without their signs. The code of NaN gives 480.
+fn e4m3_magnitudes(bytes: vec2<u32>) -> vec2<f32> {
+    let codes = bytes & vec2(127u);
+    let normal = bitcast<vec2<f32>>((codes + 960u) << vec2(20u));
+    return select(normal, vec2<f32>(codes) * (1.0 / 512.0), codes < vec2(8u));
 }
 
 // The two halves of a run of Q5_0 or Q5_1, from its 32 fifth bits and the nibbles after them.
@@ -112,9 +125,7 @@ fn load_float(plane: u32, index: u32, float_type: u32) -> f32 {
     return select(unpack2x16float(bits).x, bitcast<f32>(bits << 16u), float_type == FLOAT_BF16);
 }
 
-// The scale and the bias of a run's affine group, from the second plane and the third.
-fn affine_factors(planes: vec4<u32>, run: u32) -> vec2<f32> {
-    let group = run >> ((planes.w >> CODE_GROUP) & 3u);
-    let float_type = (planes.w >> CODE_FLOAT_TYPE) & 3u;
-    return vec2(load_float(planes.y, group, float_type), load_float(planes.z, group, float_type));
+// A run with a scale for each half, and no bias.
+fn halved_run(low: vec4<u32>, high: vec4<u32>, scales: vec2<f32>) -> Quants {
+    return Quants(low, high, vec4(scales.x, 0.0, scales.y, 0.0));
 }

@@ -1,14 +1,9 @@
-// A block of eight runs has an f16 factor; for every four weights, the low byte of an index into
-// the codebook; those indices' ninth bits; a sign for each weight; a nibble of scale for each run.
-
 const HALVES = false;
-const BIASED = false;
 
 fn sixteen(indices: u32, ninth_bits: u32, signs: u32) -> vec4<u32> {
     let at = unpack4xU8(indices) | ((vec4(ninth_bits) << vec4(8u, 7u, 6u, 5u)) & vec4(256u));
-    let magnitudes = vec4(codebook[at.x], codebook[at.y], codebook[at.z], codebook[at.w]);
     // The negative of an odd byte has all its bits but the lowest flipped.
-    return magnitudes ^ (bits_to_bytes(signs) * 254u);
+    return four_points(at) ^ (bits_to_bytes(signs) * 254u);
 }
 
 fn decode(planes: vec4<u32>, run: u32) -> Quants {
@@ -20,7 +15,7 @@ fn decode(planes: vec4<u32>, run: u32) -> Quants {
     return uniform_run(
         sixteen(load4(block + 2u + index * 8u), ninth_bits, signs),
         sixteen(load4(block + 6u + index * 8u), ninth_bits >> 4u, signs >> 16u),
-        load_half(block) * f32(2u * nibble + 1u),
+        load_half(block) * odd(nibble),
         0.0,
     );
 }

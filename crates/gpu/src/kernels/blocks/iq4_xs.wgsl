@@ -1,6 +1,8 @@
 // A block of eight runs has an f16 factor; a six-bit scale for each run, as 2 bytes of bit pairs and
 // 4 of nibbles; and each run's nibbles.
 
+const HALVES = false;
+
 fn decode(planes: vec4<u32>, run: u32) -> Quants {
     let block = planes.x + run / 8u * 136u;
     let index = run % 8u;

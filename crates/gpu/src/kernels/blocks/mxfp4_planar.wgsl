@@ -1,6 +1,8 @@
 // The nibbles in order, with the exponents in the second plane.
 
+const HALVES = false;
+
 fn decode(planes: vec4<u32>, run: u32) -> Quants {
-    let w = coded_run(load16(planes.x + run * 16u), mxfp4_scale(load1(planes.y + run)));
-    return Quants(interleaved(w.low.xy, w.high.xy), interleaved(w.low.zw, w.high.zw), w.factors);
+    let w = load16(planes.x + run * 16u);
+    return uniform_run(sixteen_in_order(w.xy), sixteen_in_order(w.zw), mxfp4_scale(load1(planes.y + run)), 0.0);
 }

@@ -17,6 +17,5 @@ fn decode(planes: vec4<u32>, run: u32) -> Quants {
     let high = (load2(block + 104u + index % 2u * 2u) >> (index / 2u * 2u)) & 0x0303u;
     let bytes = vec2<i32>(unpack4xU8(low | (high << 4u)).xy) - 32;
     let scales = load_half(block + 108u) * vec2<f32>(bytes);
-    let factors = vec4(scales.x, 0.0, scales.y, 0.0);
-    return Quants(sixteen(block, index, 0u), sixteen(block, index, 16u), factors);
+    return halved_run(sixteen(block, index, 0u), sixteen(block, index, 16u), scales);
 }

@@ -16,6 +16,5 @@ fn decode(planes: vec4<u32>, run: u32) -> Quants {
     let block = planes.x + run / 8u * 210u;
     let bytes = unpack4xI8(load2(block + 192u + run % 8u * 2u)).xy;
     let scales = load_half(block + 208u) * vec2<f32>(bytes);
-    let factors = vec4(scales.x, 0.0, scales.y, 0.0);
-    return Quants(sixteen(block, run % 8u, 0u), sixteen(block, run % 8u, 16u), factors);
+    return halved_run(sixteen(block, run % 8u, 0u), sixteen(block, run % 8u, 16u), scales);
 }
