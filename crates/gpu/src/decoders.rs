@@ -1,9 +1,10 @@
 //! The block decoders in `kernels/blocks/`, and the products that are compiled around them.
 
 use include_dir::{Dir, include_dir};
-use spillway_formats::Encoding;
 use spillway_formats::codebooks::{Codebook, iq1, iq2};
+use spillway_formats::{Encoding, Float, Matrix, TensorScale, TileScale, Tiles};
 
+use crate::kernels::product::RUN;
 use crate::shaders::{constants, files, flags};
 
 /// An encoding's decoder is the file here that is named for it.
@@ -73,21 +74,28 @@ pub struct Decoder {
     encoding: Encoding,
     /// Every block starts at a multiple of so many bytes.
     alignment: usize,
+    scale: Option<TensorScale>,
 }
 
 impl Decoder {
-    /// `aligned` says whether every plane starts at a multiple of sixteen bytes.
+    /// `aligned` says whether every plane of blocks starts at a multiple of sixteen bytes.
     pub fn new(encoding: Encoding, aligned: bool) -> Self {
-        let encoding = encoding.representative();
-        let bytes = encoding.row_bytes(encoding.block_weights().max(32))[0];
+        // The shape of FP8's tiles is compiled in, since a launch has no room for it.
+        let encoding = if encoding.is_float() { encoding } else { encoding.representative() };
+        let bytes = encoding.row_bytes(encoding.block_weights().max(RUN))[0];
         let fits = |alignment: &usize| aligned && bytes.is_multiple_of(*alignment);
-        Self { encoding, alignment: [16, 4, 2].into_iter().find(fits).unwrap_or(1) }
+        Self { encoding, alignment: [16, 4, 2].into_iter().find(fits).unwrap_or(1), scale: None }
+    }
+
+    pub fn of(matrix: &Matrix, aligned: bool) -> Self {
+        Self { scale: matrix.scale, ..Self::new(matrix.encoding, aligned) }
     }
 
     fn source(self) -> String {
         let shared = match (self.encoding, self.encoding.format().codebook) {
             (_, Some(Codebook::Nibbles(_))) => files!("blocks/coded"),
             (_, Some(Codebook::Grid(_))) => files!("blocks/grids"),
+            (Encoding::Fp8(tiles), _) => &tile_constants(tiles),
             (Encoding::Affine { .. }, _) => files!("blocks/affine"),
             (Encoding::Float(float), _) if float.bytes() == 2 => files!("blocks/float16"),
             _ => "",
@@ -100,6 +108,28 @@ impl Decoder {
         let index = Encoding::BLOCKS.iter().position(|&encoding| encoding == self.encoding)?;
         Some((codebook_words(&Encoding::BLOCKS[..index]), codebook_words(&[self.encoding])))
     }
+}
+
+/// For `f8_e4m3.wgsl`.
+fn tile_constants(tiles: Option<Tiles>) -> String {
+    let scale_bytes = tiles.map_or(0, |tiles| tiles.scale.bytes());
+    let Tiles { row_shift, column_shift, lead, scale } = tiles.unwrap_or(Tiles::MXFP8);
+    let float = if let TileScale::Float(float) = scale { float } else { Float::F32 };
+    constants(&[
+        ("SCALE_BYTES", scale_bytes),
+        ("SCALE_TYPE", float as usize),
+        ("ROW_SHIFT", row_shift.into()),
+        ("RUN_SHIFT", usize::from(column_shift) - RUN.ilog2() as usize),
+        ("LEAD", lead.into()),
+    ])
+}
+
+/// For `tensor_scale`.
+fn scale_constant(name: &str, decoder: Option<Decoder>) -> String {
+    let scale = decoder.and_then(|decoder| decoder.scale);
+    let constant = scale.map_or(0.0, TensorScale::constant);
+    let divides = u8::from(scale == Some(TensorScale::Divisor));
+    format!("const {name} = vec2<f32>({constant:e}, {divides});\n")
 }
 
 /// Where a product's weights are.
@@ -130,7 +160,9 @@ impl Product {
     /// `integers` says whether the device takes quantized weights in integers.
     pub fn new(weights: Weights, decoder: Decoder, integers: bool) -> Self {
         match decoder.encoding {
-            Encoding::Float(_) => Self { floats: Some(decoder), ..Self::bare(weights, false) },
+            Encoding::Float(_) | Encoding::Fp8(_) => {
+                Self { floats: Some(decoder), ..Self::bare(weights, false) }
+            }
             _ => Self { quants: Some(decoder), ..Self::bare(weights, integers) },
         }
     }
@@ -165,6 +197,8 @@ impl Product {
             ]),
             &constants(&[("CODEBOOK", codebook), ("CODEBOOK_WORDS", words)]),
             &constants(&[("QUANTS_ALIGNMENT", alignment(self.quants))]),
+            &scale_constant("QUANTS_SCALE", self.quants),
+            &scale_constant("FLOATS_SCALE", self.floats),
             match self.weights {
                 Weights::Dense => files!("reduce", "product", "dense", "blocks/common"),
                 Weights::Routed => files!("product", "routed", "blocks/common"),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use spillway_formats::{Extent, Matrix};
+use spillway_formats::{Encoding, Extent, Matrix, Tiles};
 use spillway_ops::{Manifest, Result, VectorId};
 use spillway_store::{ALIGNMENT, Files};
 use wgpu::{BindGroup, Buffer};
@@ -64,6 +64,13 @@ impl DensePlan {
 fn place(matrix: &Matrix, bank_bytes: &mut Vec<usize>, limit_bytes: usize) -> Result<Vec<Piece>> {
     let row_bytes: usize = matrix.encoding.row_bytes(matrix.columns).iter().sum();
     let most_rows = (limit_bytes.saturating_sub(3 * PLANE_ALIGNMENT) / row_bytes).min(MOST_ROWS);
+    // Every piece starts at the same place in a tile, and so has the matrix's encoding.
+    let most_rows = match matrix.encoding {
+        Encoding::Fp8(Some(tiles)) if most_rows < matrix.rows => {
+            most_rows - usize::from(Tiles { lead: 0, ..tiles }.starting_at(most_rows).lead)
+        }
+        _ => most_rows,
+    };
     if most_rows == 0 {
         return Err(too_large("a matrix"));
     }

@@ -145,7 +145,7 @@ impl Footprint {
     }
 
     pub fn dense_product(&self, matrix: &Matrix) -> Product {
-        Product::new(Weights::Dense, Decoder::new(matrix.encoding, true), self.hardware.integers)
+        Product::new(Weights::Dense, Decoder::of(matrix, true), self.hardware.integers)
     }
 
     pub fn control_layout(&self, tokens: usize) -> ControlLayout {

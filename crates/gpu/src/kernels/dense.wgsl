@@ -92,7 +92,8 @@ fn finish4(x: vec4<f32>, weights: vec4<f32>, factor: f32) -> vec4<f32> {
     return select(x * factor * weights, x, arguments.norm == NONE);
 }
 
-fn store(task: Task, member: u32, row: u32, result: f32) {
+fn store(task: Task, member: u32, row: u32, total: f32) {
+    let result = total * tensor_scale(task);
     let at = member * task.stride + row;
     arena[task.output + at] = result;
     if arguments.sum != NONE {

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
-use spillway_formats::Extent;
+use spillway_formats::Matrix;
 use spillway_ops::{
     Expert, MOST_EXPERTS, MOST_GROUPS, MOST_PICKS, Mixture, MixtureShape, Products, Rows, Score,
 };
@@ -59,13 +59,17 @@ pub struct Jobs {
 
 /// The products of a layer's gate, up and down.
 pub fn products(mixture: &Mixture, footprint: &Footprint) -> [Product; 3] {
-    let is_aligned =
-        |part: Extent| part.bytes == 0 || part.offset.is_multiple_of(PLANE_ALIGNMENT as u64);
-    // Experts that are used in place are aligned only as their files align them.
-    let aligned = footprint.caches.is_on_card()
-        || mixture.experts.iter().flat_map(Expert::parts).all(is_aligned);
-    let Expert { gate, up, down } = mixture.experts[0];
-    let decoders = [gate, up, down].map(|matrix| Decoder::new(matrix.encoding, aligned));
+    // Experts that are used in place are aligned only as their files align them. The scales of
+    // tiles and of tensors are no blocks, and may lie anywhere.
+    let is_aligned = |matrix: Matrix| {
+        let mut planes = matrix.planes.into_iter().zip(matrix.encoding.block_bytes());
+        planes
+            .all(|(plane, bytes)| bytes == 0 || plane.offset.is_multiple_of(PLANE_ALIGNMENT as u64))
+    };
+    let matrices = |expert: &Expert| [expert.gate, expert.up, expert.down];
+    let aligned =
+        footprint.caches.is_on_card() || mixture.experts.iter().flat_map(matrices).all(is_aligned);
+    let decoders = matrices(&mixture.experts[0]).map(|matrix| Decoder::of(&matrix, aligned));
     decoders.map(|decoder| Product::new(Weights::Routed, decoder, footprint.hardware.integers))
 }
 

@@ -55,7 +55,7 @@ impl Geometry {
 
     fn new(encoding: Encoding, rows: usize, group_rows: usize) -> Self {
         let code = match encoding {
-            Encoding::Float(_) => 1 << CODE_FLOATS,
+            Encoding::Float(_) | Encoding::Fp8(_) => 1 << CODE_FLOATS,
             Encoding::Affine { group, float, .. } => {
                 (group as usize / RUN).ilog2() << CODE_GROUP | (float as u32) << CODE_FLOAT_TYPE
             }

@@ -101,7 +101,7 @@ impl Launcher<'_> {
             let shader = product::shader(product, tiled);
             launcher.stream.dispatch(shader, Some(bank), &arguments, grid, work);
         };
-        if gate.encoding == up.encoding {
+        if (gate.encoding, products[0]) == (up.encoding, products[1]) {
             launch(self, gate, inward, 2);
         } else {
             launch(self, gate, inward, 1);

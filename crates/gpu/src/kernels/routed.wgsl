@@ -105,7 +105,8 @@ fn finish4(x: vec4<f32>, up: vec4<f32>, factor: f32) -> vec4<f32> {
     return vec4(joined_gate(x.x, up.x), joined_gate(x.y, up.y), joined_gate(x.z, up.z), joined_gate(x.w, up.w));
 }
 
-fn store(task: Task, member: u32, row: u32, result: f32) {
+fn store(task: Task, member: u32, row: u32, total: f32) {
+    let result = total * tensor_scale(task);
     var column = task.output + row;
     if arguments.interleaved != 0u {
         column = column / 2u + column % 2u * arguments.rows;

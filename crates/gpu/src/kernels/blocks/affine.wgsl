@@ -3,6 +3,13 @@
 const HALVES = false;
 const BIASED = true;
 
+fn load_float(plane: u32, index: u32, float_type: u32) -> f32 {
+    if float_type == FLOAT_F32 {
+        return bitcast<f32>(load4(plane + index * 4u));
+    }
+    return widened(load2(plane + index * 2u), float_type);
+}
+
 // The scale and the bias of a run's group, from the second plane and the third.
 fn affine_factors(planes: vec4<u32>, run: u32) -> vec2<f32> {
     let group = run >> ((planes.w >> CODE_GROUP) & 3u);

@@ -20,19 +20,24 @@ fn load1(at: u32) -> u32 {
     return (words[at / 4u] >> (at % 4u * 8u)) & 255u;
 }
 
+// Up to four bytes at any address. The rest of the result is unspecified.
+fn load_anywhere(at: u32, bytes: u32) -> u32 {
+    return joined(words[at / 4u], words[(at + bytes - 1u) / 4u], at);
+}
+
 // The upper half of the result is unspecified.
 fn load2(at: u32) -> u32 {
     if QUANTS_ALIGNMENT >= 2u {
         return words[at / 4u] >> (at % 4u * 8u);
     }
-    return joined(words[at / 4u], words[(at + 1u) / 4u], at);
+    return load_anywhere(at, 2u);
 }
 
 fn load4(at: u32) -> u32 {
     if QUANTS_ALIGNMENT >= 4u {
         return words[at / 4u];
     }
-    return joined(words[at / 4u], words[(at + 3u) / 4u], at);
+    return load_anywhere(at, 4u);
 }
 
 fn load_quad(at: u32, aligned: bool) -> vec4<u32> {
@@ -117,12 +122,20 @@ fn scale_and_minimum(header: vec4<u32>, run: u32) -> vec2<f32> {
     return unpack2x16float(header.x) * vec2<f32>(select(late, early, run < 4u));
 }
 
-fn load_float(plane: u32, index: u32, float_type: u32) -> f32 {
-    if float_type == FLOAT_F32 {
-        return bitcast<f32>(load4(plane + index * 4u));
+fn widened(bits: u32, float_type: u32) -> f32 {
+    let half = select(unpack2x16float(bits).x, bitcast<f32>(bits << 16u), float_type == FLOAT_BF16);
+    return select(half, bitcast<f32>(bits), float_type == FLOAT_F32);
+}
+
+// What multiplies a matrix's outputs. QUANTS_SCALE and FLOATS_SCALE are a constant, or zero for no
+// scale at all, and whether the float in the third plane divides that constant.
+fn tensor_scale(task: Task) -> f32 {
+    let scale = select(QUANTS_SCALE, FLOATS_SCALE, has_floats(task));
+    if scale.x == 0.0 {
+        return 1.0;
     }
-    let bits = load2(plane + index * 2u);
-    return select(unpack2x16float(bits).x, bitcast<f32>(bits << 16u), float_type == FLOAT_BF16);
+    let own = bitcast<f32>(load_anywhere(task.planes.z, 4u));
+    return select(scale.x * own, scale.x / own, scale.y != 0.0);
 }
 
 // A run with a scale for each half, and no bias.

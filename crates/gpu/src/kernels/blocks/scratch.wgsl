@@ -4,3 +4,7 @@
 fn load_quad(at: u32, aligned: bool) -> vec4<u32> {
     return quads[at / 16u];
 }
+
+fn tensor_scale(task: Task) -> f32 {
+    return 1.0;
+}
