@@ -58,7 +58,7 @@ def compile_module(nvrtc: ctypes.CDLL, source: str, definitions: list[str]) -> b
     log = result("ProgramLog").decode().strip()
     if failed or log:
         sys.exit(f"{source} does not compile cleanly:\n{log}")
-    return without_unused_constants(result("PTX")).rstrip() + b"\n"
+    return compact(without_unused_constants(result("PTX")))
 
 
 def without_unused_constants(ptx: bytes) -> bytes:
@@ -66,6 +66,12 @@ def without_unused_constants(ptx: bytes) -> bytes:
     constant = re.compile(rb"^\.global \.align \d+ \.\w+ (\w+)( = \S+)?;\n", re.MULTILINE)
     uses = Counter(re.findall(rb"\w+", ptx))
     return constant.sub(lambda line: line[0] if uses[line[1]] > 1 else b"", ptx)
+
+
+def compact(ptx: bytes) -> bytes:
+    """Without indents, empty lines and the compiler's comments, which are a quarter of the bytes."""
+    lines = (b" ".join(line.split()).replace(b", ", b",") for line in ptx.splitlines())
+    return b"".join(line + b"\n" for line in lines if line and line.split()[0] != b"//")
 
 
 def main() -> None:

@@ -8,6 +8,7 @@
 
 Index threadIdx, blockIdx;
 uint8_t* dynamic_memory;
+const Kernel* running;
 
 // Leaves this stack's top in `from`, and goes on where the stack `to` left off. For x86-64.
 extern "C" void switch_stacks(void** from, void* to);
@@ -41,7 +42,6 @@ struct Fiber {
 } fibers[MOST_THREADS];
 
 void* scheduler;
-const Kernel* running;
 const void* running_arguments;
 
 void start() {

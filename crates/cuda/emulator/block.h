@@ -15,8 +15,11 @@ struct Kernel {
     unsigned most_threads;
     size_t argument_bytes;
     void (*run)(const void* arguments);
+    // What the module was told when it was loaded.
+    bool matrix_units;
 };
 bool enlist(Kernel kernel);
+extern const Kernel* running;
 
 // What a lane gives to an instruction of its whole warp, and gets back.
 struct Operands {

@@ -9,6 +9,7 @@
 
 #include <cstring>
 #include <deque>
+#include <filesystem>
 #include <fstream>
 #include <functional>
 #include <map>
@@ -105,7 +106,10 @@ Result admit(Work work, Stream* stream) {
 
 }  // namespace
 
-bool enlist(Kernel kernel) { return kernels().push_back(kernel), true; }
+bool enlist(Kernel kernel) {
+    for (bool matrix_units : {true, false}) kernel.matrix_units = matrix_units, kernels().push_back(kernel);
+    return true;
+}
 
 // One call at a time, since the kernels' shared memory is static. The body may return a failure.
 #define CALL(name, parameters, ...)      \
@@ -126,8 +130,8 @@ CALL(cuGetErrorString, (int, const char** text), *text = "the emulator refused a
 CALL(cuDeviceGet, (int* device, int), *device = 0)
 CALL(cuDeviceGetName, (char* name, int, int), strcpy(name, "An emulated card"))
 CALL(cuDeviceGetAttribute, (int* value, int attribute, int), {
-    // Multiprocessors, integrated, threads on each, the capability's two parts, virtual memory.
-    *value = std::map<int, int>{{16, 2}, {18, 0}, {39, 1024}, {75, 7}, {76, 5}, {102, 1}}.at(attribute);
+    // Multiprocessors, integrated, the PCI bus and device, threads on each, the capability's two parts, virtual memory.
+    *value = std::map<int, int>{{16, 2}, {18, 0}, {33, 1}, {34, 0}, {39, 1024}, {75, 7}, {76, 5}, {102, 1}}.at(attribute);
 })
 CALL(cuDevicePrimaryCtxRetain, (void** context, int), {
     if (watcher && watcher(CONTEXT) != RUN) return NO_DEVICE;
@@ -138,18 +142,24 @@ CALL(cuCtxSetCurrent, (void*))
 CALL(cuCtxSetLimit, (int, size_t))
 CALL(cuCtxGetLimit, (size_t* bytes, int), *bytes = 0)
 
-CALL(cuModuleLoadData, (const char** module, const char* ptx), {
+// A module is any one of its kernels.
+CALL(cuModuleLoadData, (const Kernel** module, const char* ptx), {
+    std::string shipped = ptx;
+    bool matrix_units = true;
+    for (size_t at; (at = shipped.find("0; //matrix units")) != shipped.npos; matrix_units = false) shipped[at] = '1';
     for (const Kernel& kernel : kernels()) {
+        if (kernel.matrix_units != matrix_units || std::filesystem::file_size(kernel.ptx) != shipped.size()) continue;
         std::string text;
         std::getline(std::ifstream(kernel.ptx), text, '\0');
-        if (text == ptx) return *module = kernel.ptx, SUCCESS;
+        if (text == shipped) return *module = &kernel, SUCCESS;
     }
     return NOT_FOUND;
 })
 CALL(cuModuleUnload, (void*))
-CALL(cuModuleGetFunction, (const Kernel** function, const char* module, const char* name), {
+CALL(cuModuleGetFunction, (const Kernel** function, const Kernel* module, const char* name), {
     for (const Kernel& kernel : kernels()) {
-        if (!strcmp(kernel.ptx, module) && !strcmp(kernel.name, name)) return *function = &kernel, SUCCESS;
+        bool is_there = !strcmp(kernel.ptx, module->ptx) && kernel.matrix_units == module->matrix_units;
+        if (is_there && !strcmp(kernel.name, name)) return *function = &kernel, SUCCESS;
     }
     return NOT_FOUND;
 })

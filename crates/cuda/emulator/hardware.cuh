@@ -48,9 +48,15 @@ DEVICE float from_half(u32 bits) { return _cvtsh_ss(bits); }
 DEVICE u32 to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
 DEVICE void admit_later_kernels() {}
 DEVICE void await_earlier_kernels() {}
+DEVICE bool has_matrix_units() { return running->matrix_units; }
 DEVICE void atomicAdd(u32* sum, u32 amount) { *sum += amount; }
 DEVICE u8* launch_memory() { return dynamic_memory; }
 DEVICE void prefetch(const void* address) { (void)*(const volatile u8*)address; }
+
+DEVICE u32 scaled_difference(u32 a, u32 b, u32 factor) {
+    auto half = [&](int at) { return to_half(from_half(to_half(from_half(a >> at) - from_half(b >> at))) * from_half(factor >> at)); };
+    return half(0) | half(16) << 16;
+}
 
 DEVICE u32 __byte_perm(u32 low, u32 high, u32 selectors) {
     u32 word = 0;
@@ -72,6 +78,10 @@ DEVICE T __shfl_xor_sync(u32, T value, u32 distance) {
     return std::bit_cast<T>(own.results[0]);
 }
 
+DEVICE u32 __shfl_sync(u32 lanes, u32 value, u32 from, u32 group) {
+    return __shfl_xor_sync(lanes, value, threadIdx.x % group ^ from);
+}
+
 DEVICE u32 __ballot_sync(u32, bool vote) {
     Operands own = {{vote}};
     meet_warp([](Operands* const* lanes) {
@@ -82,7 +92,13 @@ DEVICE u32 __ballot_sync(u32, bool vote) {
     return own.results[0];
 }
 
+DEVICE int dot_bytes(u32 a, u32 b, int sum) {
+    for (int i = 0; i < 32; i += 8) sum += (int8_t)(a >> i) * (int8_t)(b >> i);
+    return sum;
+}
+
 DEVICE void multiply_bytes(int (&sums)[2], u32 a, u32 b) {
+    require(has_matrix_units(), "a kernel that is told to do without matrix units does");
     Operands own = {{a, b}};
     meet_warp([](Operands* const* lanes) {
         u32 rows[32], columns[32];

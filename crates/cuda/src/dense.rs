@@ -1,11 +1,11 @@
 //! The weights that stay on the card, in their file encoding.
 
-use spillway_formats::codebooks::IQ3_S_GRID;
 use spillway_ops::{Manifest, Result, VectorId};
 use spillway_store::Files;
 
 use crate::driver::{Address, Span, Stream};
 use crate::footprint::Packer;
+use crate::kernels::code::Decoder;
 use crate::kernels::product::Weights;
 
 pub struct Dense {
@@ -13,8 +13,7 @@ pub struct Dense {
     pub matrices: Vec<Weights>,
     /// With their numbers of floats.
     vectors: Vec<(Address, usize)>,
-    /// The table of IQ3_S.
-    pub grid: Address,
+    grids: Vec<(Decoder, Address)>,
 }
 
 impl Dense {
@@ -28,8 +27,12 @@ impl Dense {
         let mut memory = Span::new(&stream.card, bytes, bytes)?;
         memory.grow(bytes)?;
         let (mut packer, mut matrices, mut vectors) = (Packer::default(), Vec::new(), Vec::new());
-        let grid = memory.at(packer.take(size_of_val(&IQ3_S_GRID)));
-        stream.copy(grid, bytemuck::cast_slice(&IQ3_S_GRID))?;
+        let mut grids = Vec::new();
+        for decoder in Decoder::all_of(manifest).into_iter().filter(|it| !it.grid().is_empty()) {
+            let address = memory.at(packer.take(decoder.grid().len()));
+            stream.copy(address, decoder.grid())?;
+            grids.push((decoder, address));
+        }
         for matrix in &manifest.matrices {
             let planes = matrix.planes.map(|plane| memory.at(packer.take(plane.bytes)));
             for (mut to, extent) in planes.into_iter().zip(matrix.planes) {
@@ -52,7 +55,12 @@ impl Dense {
             vectors.push((address, floats.len()));
             progress(vector.source.bytes());
         }
-        Ok(Self { _memory: memory, matrices, vectors, grid })
+        Ok(Self { _memory: memory, matrices, vectors, grids })
+    }
+
+    /// Null if the decoder has none.
+    pub fn grid(&self, decoder: Decoder) -> Address {
+        self.grids.iter().find(|grid| grid.0 == decoder).map_or(0, |grid| grid.1)
     }
 
     pub fn vector(&self, vector: VectorId) -> Address {

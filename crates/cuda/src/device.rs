@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use spillway_formats::Encoding;
-use spillway_ops::{Backend, Costs, Device, Manifest, Result, Shares};
+use spillway_ops::{Backend, Costs, Device, KeyValueBits, Manifest, Result, Shares};
 use spillway_scheduler::Loaded;
 use spillway_store::Files;
 
 use crate::driver::Card;
 use crate::footprint::Footprint;
 use crate::kernels::Launcher;
-use crate::kernels::code;
+use crate::kernels::code::{self, Code};
 
 /// Raised by any change to the kernels' rounding, or to the layout of saved state.
 const NUMERICS_VERSION: u32 = 1;
@@ -23,12 +23,25 @@ const CONTEXT_BYTES: usize = 320 << 20;
 pub struct Cuda {
     card: Arc<Card>,
     host_slots: usize,
+    matrix_units: bool,
+    bits: KeyValueBits,
 }
 
 impl Cuda {
     /// Opens the first card that `CUDA_VISIBLE_DEVICES` leaves.
     pub fn find() -> Result<Self> {
-        Ok(Self { card: Card::open()?, host_slots: 0 })
+        let card = Card::open()?;
+        Ok(Self {
+            matrix_units: card.has_matrix_units,
+            card,
+            host_slots: 0,
+            bits: KeyValueBits::Sixteen,
+        })
+    }
+
+    /// Multiplies quantized weights as a GeForce 16 card does. The results are the same.
+    pub fn without_matrix_units(self) -> Self {
+        Self { matrix_units: false, ..self }
     }
 }
 
@@ -44,7 +57,13 @@ impl Device for Cuda {
     fn numerics(&self) -> String {
         // The PTX fixes the order of every sum, but matrix units round by generation.
         let (major, minor) = self.card.capability;
-        format!("cuda {NUMERICS_VERSION}, sm_{major}{minor}")
+        let bits = if self.bits == KeyValueBits::Eight { ", 8-bit KV cache" } else { "" };
+        format!("cuda {NUMERICS_VERSION}, sm_{major}{minor}{bits}")
+    }
+
+    fn set_key_value_bits(&mut self, bits: KeyValueBits) -> bool {
+        self.bits = bits;
+        true
     }
 
     fn decodes(&self, encoding: Encoding) -> bool {
@@ -56,7 +75,7 @@ impl Device for Cuda {
         let context_bytes = CONTEXT_BYTES + self.card.stack_bytes()?;
         // The context exists already, and a budget includes it.
         let (free_bytes, total_bytes) = self.card.memory_bytes()?;
-        Ok(Footprint::new(manifest)?
+        Ok(Footprint::new(manifest, self.bits)?
             .costs(total_bytes.min(free_bytes + context_bytes / 2), context_bytes))
     }
 
@@ -71,9 +90,11 @@ impl Device for Cuda {
         ceiling: Shares,
         progress: &mut dyn FnMut(usize),
     ) -> Result<Box<dyn Backend>> {
-        let footprint = Footprint::new(manifest)?;
+        let footprint = Footprint::new(manifest, self.bits)?;
         let caches = footprint.caches.clone();
-        let launcher = Launcher::new(&self.card, manifest, footprint, &files, ceiling, progress)?;
+        let code = Code::load(&self.card, manifest, self.matrix_units)?;
+        let launcher =
+            Launcher::new(&self.card, code, manifest, footprint, &files, ceiling, progress)?;
         Loaded::boxed(launcher, (&caches, &files), ceiling, self.host_slots)
     }
 }

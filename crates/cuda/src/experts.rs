@@ -87,11 +87,14 @@ impl ExpertDevice for Launcher {
         self.queue.stream.is_idle()
     }
 
-    /// Where the system refuses, copies still work, at a lower speed.
+    /// Past the system's limit, copies still work, at a lower speed.
     unsafe fn pin(&mut self, start: *mut u8, bytes: usize) {
-        // SAFETY: the pages outlive the device, and so the pinning.
-        let pinning = unsafe { Pinning::new(&self.experts.copies.card, start, bytes) };
-        self.experts.pinnings.extend(pinning);
+        let card = &self.experts.copies.card;
+        if card.budgets.pinnable_bytes().is_none_or(|left| bytes as u64 <= left) {
+            // SAFETY: the pages outlive the device, and so the pinning.
+            let pinning = unsafe { Pinning::new(card, start, bytes) };
+            self.experts.pinnings.extend(pinning);
+        }
     }
 
     unsafe fn upload(&mut self, slot: SlotId, offset: usize, bytes: &[u8]) -> Result<()> {

@@ -1,16 +1,19 @@
 //! Where everything lies on the card, worked out once for both the plan and the load.
 
-use spillway_formats::codebooks::IQ3_S_GRID;
-use spillway_ops::{Costs, Error, Manifest, Mixture, MixtureShape, Remedy, Result, Shares, State};
+use spillway_ops::{
+    Costs, Error, KeyValueBits, Manifest, Mixture, MixtureShape, Remedy, Result, Shares, State,
+};
 use spillway_scheduler::Caches;
 
 use crate::driver::{Address, PAGE_BYTES};
 use crate::kernels::FEW_TOKENS;
 use crate::kernels::bindings::{Cursor, Job, SPAN};
+use crate::kernels::code::Decoder;
 use crate::kernels::experts::{MOST_JOBS, is_plain};
 use crate::kernels::product::{MOST_COLUMNS, quantized_bytes};
 use crate::kernels::selection::SCORE_BYTES_PER_POSITION;
 use crate::queue::TRANSFER_BYTES;
+use crate::state::card_bytes;
 
 /// Every matrix and buffer starts on a multiple of this, which suits wide loads and the copy engine.
 const ALIGNMENT: usize = 256;
@@ -93,6 +96,7 @@ pub struct Work {
 
 pub struct Footprint {
     pub caches: Caches,
+    pub bits: KeyValueBits,
     /// Each state's offset in a sequence's memory: recurrent states, then position after position.
     pub state_offsets: Vec<usize>,
     pub recurrent_bytes: usize,
@@ -104,7 +108,7 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    pub fn new(manifest: &Manifest) -> Result<Self> {
+    pub fn new(manifest: &Manifest, bits: KeyValueBits) -> Result<Self> {
         let experts = || manifest.mixtures.iter().map(|mixture| mixture.experts[0]);
         let matrices = experts()
             .flat_map(|expert| [expert.gate, expert.down])
@@ -119,16 +123,16 @@ impl Footprint {
             ));
         }
         let mut dense = Packer::default();
-        dense.take(size_of_val(&IQ3_S_GRID));
         let planes =
             manifest.matrices.iter().flat_map(|matrix| matrix.planes.map(|plane| plane.bytes));
         planes
+            .chain(Decoder::all_of(manifest).into_iter().map(|decoder| decoder.grid().len()))
             .chain(manifest.vectors.iter().map(|vector| 4 * vector.floats()))
             .for_each(|bytes| _ = dense.take(bytes));
 
-        let recurrent =
-            manifest.states.iter().map(|state| state.bytes(0).next_multiple_of(ALIGNMENT));
-        let recurrent_bytes = recurrent.sum();
+        let recurrent = manifest.states.iter().filter(|state| state.is_recurrent());
+        let recurrent_bytes =
+            recurrent.map(|&state| card_bytes(state, bits).next_multiple_of(ALIGNMENT)).sum();
         let (mut recurrent, mut position_end) = (Packer::default(), recurrent_bytes);
         let (mut buffer_bytes, mut partial_bytes) = (quantized_bytes(columns), 0);
         let mut state_offsets = Vec::new();
@@ -137,11 +141,12 @@ impl Footprint {
             if let State::Delta(heads) = state {
                 buffer_bytes = buffer_bytes.max(4 * heads.channels());
             }
+            let bytes = card_bytes(*state, bits);
             state_offsets.push(if state.is_recurrent() {
-                recurrent.take(state.bytes(0))
+                recurrent.take(bytes)
             } else {
-                position_end += state.bytes(1);
-                position_end - state.bytes(1)
+                position_end += bytes;
+                position_end - bytes
             });
         }
 
@@ -160,6 +165,7 @@ impl Footprint {
             buffer_bytes_per_token: mixtures.map(buffers).fold(buffer_bytes, usize::max),
             partial_bytes_per_position: partial_bytes,
             caches,
+            bits,
         })
     }
 
@@ -236,7 +242,7 @@ mod tests {
         let heads =
             DeltaHeads { key_heads: 1, value_heads: 2, key_width: 16, value_width: 16, taps: 2 };
         weights.state(State::Delta(heads));
-        let footprint = Footprint::new(&weights.manifest).unwrap();
+        let footprint = Footprint::new(&weights.manifest, KeyValueBits::Sixteen).unwrap();
         let costs = footprint.costs(0, 0);
         for size in [1, 7, 1000, 16_001] {
             let positions = Shares::positions_for(size % 20, size * POSITION_STEP);
@@ -261,10 +267,10 @@ mod tests {
     fn a_matrix_that_is_too_wide_is_refused() {
         let mut weights = Weights::new(0);
         weights.dense(1, MOST_COLUMNS, Encoding::Q8_0);
-        assert!(Footprint::new(&weights.manifest).is_ok());
+        assert!(Footprint::new(&weights.manifest, KeyValueBits::Sixteen).is_ok());
         weights.dense(1, MOST_COLUMNS + 32, Encoding::Q8_0);
         assert!(
-            Footprint::new(&weights.manifest)
+            Footprint::new(&weights.manifest, KeyValueBits::Sixteen)
                 .is_err_and(|error| error.to_string().contains("columns"))
         );
     }

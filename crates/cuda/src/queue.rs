@@ -121,7 +121,7 @@ impl Queue {
                 return;
             }
             self.uploads.bytes()[self.uploaded_bytes..][..piece.len()].copy_from_slice(piece);
-            let from = to.packed_at(self.uploads.at(self.uploaded_bytes / 4));
+            let from = to.on_host(self.uploads.at(self.uploaded_bytes / 4));
             self.copy(to, from, piece.len());
             self.uploaded_bytes += piece.len();
         }
@@ -131,9 +131,12 @@ impl Queue {
     pub fn download(&mut self, from: Strided, bytes: &mut [u8]) -> Result<()> {
         let pieces = bytes.chunks_mut(from.whole_rows(TRANSFER_BYTES));
         for (from, piece) in from.pieces(TRANSFER_BYTES).zip(pieces) {
-            self.copy(from.packed_at(self.downloads.at(0)), from, piece.len());
+            self.copy(from.on_host(self.downloads.at(0)), from, piece.len());
             self.finish()?;
             piece.copy_from_slice(&self.downloads.bytes()[..piece.len()]);
+            if from.row_bytes < from.host_row_bytes {
+                piece.chunks_mut(from.host_row_bytes).for_each(|row| row[from.row_bytes..].fill(0));
+            }
         }
         self.check()
     }

@@ -9,6 +9,8 @@ use cudarc::driver::sys::{
 };
 use spillway_ops::{Error, Remedy, Result};
 
+use super::budgets::Budgets;
+
 /// CUDA 12.0, which reads the PTX and has every call that is made here, but the next one's.
 const OLDEST_DRIVER: i32 = 12_000;
 /// The driver and the card from which a graph's kernels can overlap.
@@ -17,6 +19,9 @@ const OVERLAPPING_CAPABILITY: (usize, usize) = (9, 0);
 const OLDEST_CAPABILITY: (usize, usize) = (7, 5);
 /// The shared memory of a block on the oldest cards.
 const SHARED_BYTES: i32 = 64 << 10;
+/// The end of the instruction with which a kernel asks for matrix units, and the other answer.
+pub const HAS_MATRIX_UNITS: &str = "1; //matrix units";
+const LACKS_MATRIX_UNITS: &str = "0; //matrix units";
 
 /// A kernel, valid as long as its card.
 #[derive(Clone, Copy, Default)]
@@ -26,10 +31,13 @@ pub struct Function(pub(super) usize);
 pub struct Card {
     pub(super) device: sys::CUdevice,
     context: sys::CUcontext,
-    modules: Mutex<Vec<(&'static str, sys::CUmodule)>>,
+    /// By name, and by whether they use matrix units.
+    modules: Mutex<Vec<((&'static str, bool), sys::CUmodule)>>,
     pub name: String,
     pub capability: (usize, usize),
     pub multiprocessors: usize,
+    pub has_matrix_units: bool,
+    pub budgets: Budgets,
     /// Whether a kernel in a graph starts before those ahead of it have ended.
     pub(super) overlaps: bool,
     /// The most threads that run at once.
@@ -84,12 +92,27 @@ impl Card {
         let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         let threads = multiprocessors
             * attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)?;
+        let budgets = Budgets::find([
+            attribute(Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,
+            attribute(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?,
+        ]);
         // SAFETY: it writes to a local, and `drop` releases the context.
         check(unsafe { sys::cuDevicePrimaryCtxRetain(&mut context, device) })?;
         let (name, modules) = (name.into_owned(), Mutex::default());
         let overlaps = driver >= OVERLAPPING_DRIVER && capability >= OVERLAPPING_CAPABILITY;
-        let card =
-            Self { device, context, modules, name, capability, multiprocessors, overlaps, threads };
+        let has_matrix_units = has_matrix_units(&name, capability);
+        let card = Self {
+            device,
+            context,
+            modules,
+            name,
+            capability,
+            multiprocessors,
+            has_matrix_units,
+            budgets,
+            overlaps,
+            threads,
+        };
         // No kernel here has a stack, and the default sets a kilobyte aside for every thread.
         // SAFETY: the driver raises the limit again for a kernel that needs more.
         let _ = card.call(|| unsafe { sys::cuCtxSetLimit(sys::CUlimit::CU_LIMIT_STACK_SIZE, 0) });
@@ -103,12 +126,12 @@ impl Card {
         check(call())
     }
 
-    /// The memory that is free, and all of it.
+    /// The memory that this process can still have, and all of it.
     pub fn memory_bytes(&self) -> Result<(usize, usize)> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: it writes to locals.
         self.call(|| unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) })?;
-        Ok((free, total))
+        Ok((self.budgets.usable_bytes(free), total))
     }
 
     /// What the driver has set aside for the stacks of all threads.
@@ -120,16 +143,23 @@ impl Card {
     }
 
     /// A kernel of a module. The driver translates each module once, and keeps the result on disk.
-    pub fn function(&self, module: (&'static str, &str), name: &str) -> Result<Function> {
+    pub fn function(
+        &self,
+        module: (&'static str, &str),
+        name: &str,
+        matrix_units: bool,
+    ) -> Result<Function> {
         let text = |text: &str| CString::new(text).expect("PTX has no zero bytes");
         let mut modules = self.modules.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = modules.iter().find(|known| known.0 == module.0);
+        let known = modules.iter().find(|known| known.0 == (module.0, matrix_units));
         let mut handle = known.map_or(null_mut(), |known| known.1);
         if handle.is_null() {
-            let ptx = if self.overlaps { text(&overlapping(module.1)) } else { text(module.1) };
+            let answer = if matrix_units { HAS_MATRIX_UNITS } else { LACKS_MATRIX_UNITS };
+            let ptx = module.1.replace(HAS_MATRIX_UNITS, answer);
+            let ptx = text(&if self.overlaps { overlapping(&ptx) } else { ptx });
             // SAFETY: the text ends with a zero.
             self.call(|| unsafe { sys::cuModuleLoadData(&mut handle, ptx.as_ptr().cast()) })?;
-            modules.push((module.0, handle));
+            modules.push(((module.0, matrix_units), handle));
         }
         let (mut function, mut fixed_bytes, name) = (null_mut(), 0, text(name));
         let fixed = Property::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES;
@@ -154,6 +184,15 @@ impl Drop for Card {
             sys::cuDevicePrimaryCtxRelease_v2(self.device);
         }
     }
+}
+
+/// The chips TU116 and TU117 take the matrix instructions, but run them slowly on other units.
+/// Only a card's name tells them from the rest of their generation.
+fn has_matrix_units(name: &str, capability: (usize, usize)) -> bool {
+    const WITHOUT: [&str; 11] = [
+        "GTX", "MX450", "MX550", "T400", "T500", "T550", "T600", "T1000", "T1200", "T2000", "30HX",
+    ];
+    capability != (7, 5) || !name.split(' ').any(|word| WITHOUT.contains(&word))
 }
 
 /// Turns on the instructions that `hardware.cuh` marks.
@@ -209,4 +248,20 @@ fn check(result: CUresult) -> Result<()> {
 
 fn failure(cause: &str, advice: &'static str) -> Error {
     Error::device(cause, [Remedy::Advice(advice), Remedy::Backend("gpu"), Remedy::Backend("cpu")])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_small_chips_of_one_generation_lack_matrix_units() {
+        for name in ["NVIDIA GeForce GTX 1660 SUPER", "NVIDIA GeForce MX450", "NVIDIA T1000 8GB"] {
+            assert!(!has_matrix_units(name, (7, 5)), "{name}");
+        }
+        for name in ["NVIDIA GeForce RTX 2060", "Tesla T4", "Tesla T40", "Quadro RTX 4000"] {
+            assert!(has_matrix_units(name, (7, 5)), "{name}");
+        }
+        assert!(has_matrix_units("NVIDIA GeForce MX570", (8, 6)));
+    }
 }

@@ -4,6 +4,9 @@
 // A block has 32 rows, each a query head of a token, which share a key/value head. It reads keys
 // and values straight into the operands of the matrix instructions. In prefill it goes through all
 // the spans. For a few tokens each span has a block of its own, and `merge` does the same merging.
+//
+// A stored head is `width` halves. At eight bits it is `width` bytes that each have 128 added, and then
+// its scale as a half, twice. Those become halves as they are read, so nothing after that differs.
 #pragma once
 #include "common.cuh"
 
@@ -38,6 +41,7 @@ HOST struct Attention {
     u32 group_count, group_shift;
     // The tokens between a cursor and the first row.
     u32 skipped;
+    u32 eight_bits, head_bytes;
 
     DEVICE u64 row(u32 token) const { return blockIdx.z * tokens + token; }
     DEVICE float* query(u32 token, u32 head) const { return queries + (row(token) * heads + head) * (width << gated); }
@@ -58,8 +62,8 @@ HOST struct Attention {
         return entry + ((group - index) << group_shift);
     }
 
-    DEVICE u16* stored(const Cursor& cursor, u32 place, u32 head) const {
-        return (u16*)(cursor.state + state_offset + (u64)place * position_bytes) + head * width;
+    DEVICE u8* stored(const Cursor& cursor, u32 place, u32 head) const {
+        return cursor.state + state_offset + (u64)place * position_bytes + head * head_bytes;
     }
 
     // `span` counts from the first that the call sees.
@@ -100,20 +104,35 @@ struct QueryTile {
     alignas(8) u32 places[2][SPAN];
 };
 
+// Four stored bytes as halves. Under a high byte of 0x64, a byte is a half of 1,024 more.
+DEVICE uint2 four_halves(u32 bytes, u32 scales) {
+    auto two = [&](u32 selectors) { return scaled_difference(__byte_perm(bytes, 0x64, selectors), 0x64806480, scales); };
+    return make_uint2(two(0x4140), two(0x4342));
+}
+
 // Each warp scores 16 entries. `keys` are those of place zero. Only a `full` tile has over 16 rows.
 DEVICE void score_span(QueryTile& tile, const Attention& a, const u16* queries, const u8* keys, const u32* places, bool full) {
     float sums[2][2][4] = {};
-    const uint2* rows[2];
+    const u8* rows[2];
 #pragma unroll
     for (int n = 0; n < 2; n++) {
         u64 place = places[16 * warp() + 8 * n + quad()];
-        rows[n] = (const uint2*)(keys + (place == UNSEEN ? 0 : place) * a.position_bytes) + quarter();
+        rows[n] = keys + (place == UNSEEN ? 0 : place) * a.position_bytes;
     }
 #pragma unroll 1
     for (u32 first = 0; first < a.width / 16; first += 8) {
         uint2 key[8][2];
+        auto four = [&](int step) { return 4 * min(first + step, a.width / 16 - 1); };
+        if (a.eight_bits) {
+            u32 scales[2] = {__ldg((const u32*)(rows[0] + a.width)), __ldg((const u32*)(rows[1] + a.width))};
 #pragma unroll
-        for (int i = 0; i < 16; i++) key[i / 2][i % 2] = __ldg(rows[i % 2] + 4 * min(first + i / 2, a.width / 16 - 1));
+            for (int i = 0; i < 16; i++) {
+                key[i / 2][i % 2] = four_halves(__ldg((const u32*)rows[i % 2] + quarter() + four(i / 2)), scales[i % 2]);
+            }
+        } else {
+#pragma unroll
+            for (int i = 0; i < 16; i++) key[i / 2][i % 2] = __ldg((const uint2*)rows[i % 2] + quarter() + four(i / 2));
+        }
 #pragma unroll
         for (int step = 0; step < 8; step++) {
             if (first + step >= a.width / 16) break;
@@ -160,25 +179,38 @@ DEVICE float2 weigh_row(QueryTile& tile, u32 row, u32 span, Sight sight, float s
     return make_float2(top, sum_lanes(total));
 }
 
-// A lane reads four columns from `values`, one for each instruction. So `sums[m][j][2 * half + e]`
+// A lane reads four columns from `column` on, one for each instruction. So `sums[m][j][2 * half + e]`
 // is column `8 * quarter() + 4 * e + j` of the warp's 32, in row `16 * m + 8 * half + quad()`.
 DEVICE void add_values(float (&sums)[2][4][4], const QueryTile& tile, const Attention& a, const u8* values,
-                       const u32* places, bool full) {
+                       u32 column, const u32* places, bool full) {
+    const u8* own = values + (a.eight_bits ? column : 2 * column);
 #pragma unroll 1
     for (int first = 0; first < SPAN / 8; first += 8) {
         uint2 value[8][2];
+        auto load = [&](bool eight_bits) {
 #pragma unroll
-        for (int i = 0; i < 16; i++) {
-            // What was forgotten may be a NaN, which a weight of zero would not silence.
-            u32 place = places[8 * (first + i / 2) + 2 * quarter() + i % 2];
-            value[i / 2][i % 2] = make_uint2(0, 0);
-            if (place != UNSEEN) value[i / 2][i % 2] = __ldg((const uint2*)(values + (u64)place * a.position_bytes));
+            for (int i = 0; i < 16; i++) {
+                // What was forgotten may be a NaN, which a weight of zero would not silence.
+                u32 place = places[8 * (first + i / 2) + 2 * quarter() + i % 2];
+                value[i / 2][i % 2] = make_uint2(0, 0);
+                if (place == UNSEEN) continue;
+                u64 at = (u64)place * a.position_bytes;
+                value[i / 2][i % 2] = eight_bits ? make_uint2(__ldg((const u32*)(own + at)), __ldg((const u32*)(values + a.width + at)))
+                                                 : __ldg((const uint2*)(own + at));
+            }
+        };
+        if (a.eight_bits) {
+            load(true);
+#pragma unroll
+            for (int i = 0; i < 16; i++) value[i / 2][i % 2] = four_halves(value[i / 2][i % 2].x, value[i / 2][i % 2].y);
+        } else {
+            load(false);
         }
 #pragma unroll
         for (int i = 0; i < 16; i++) {
-            int step = i / 2, m = i % 2, column = 4 * (first + step) + quarter();
+            int step = i / 2, m = i % 2, pair = 4 * (first + step) + quarter();
             if (m == 1 && !full) continue;
-            u32 upper = tile.weights[16 * m + quad()][column], lower = tile.weights[16 * m + 8 + quad()][column];
+            u32 upper = tile.weights[16 * m + quad()][pair], lower = tile.weights[16 * m + 8 + quad()][pair];
             uint2 even = value[step][0], odd = value[step][1];
             multiply_halves(sums[m][0], upper, lower, __byte_perm(even.x, odd.x, 0x5410));
             multiply_halves(sums[m][1], upper, lower, __byte_perm(even.x, odd.x, 0x7632));
@@ -207,8 +239,8 @@ KERNEL(attend, THREADS, 2, Attention) {
         if (own < first_span || own > last_span) return;
         first_span = last_span = own;
     }
-    const u8* keys = (const u8*)a.stored(cursor, 0, key_head);
-    const u8* values = (const u8*)a.stored(cursor, 0, a.key_heads + key_head);
+    const u8* keys = a.stored(cursor, 0, key_head);
+    const u8* values = a.stored(cursor, 0, a.key_heads + key_head);
     auto find_places = [&](u32 span) {
         u32 entry = span * SPAN + threadIdx.x / 2;
         u32 place = all.first <= entry && entry < all.end ? a.place(cursor, token(0), entry) : UNSEEN;
@@ -219,7 +251,7 @@ KERNEL(attend, THREADS, 2, Attention) {
     if (a.split && place != UNSEEN) {
         const u8* entry = (threadIdx.x % 2 ? values : keys) + (u64)place * a.position_bytes;
 #pragma unroll 1
-        for (u32 at = 0; at < 2 * a.width; at += 64) prefetch(entry + at);
+        for (u32 at = 0; at < a.head_bytes; at += 64) prefetch(entry + at);
     }
 
     u16* queries = (u16*)launch_memory();
@@ -258,7 +290,7 @@ KERNEL(attend, THREADS, 2, Attention) {
         __syncthreads();
         if (first_column >= a.width) continue;
         float sums[2][4][4] = {};
-        add_values(sums, tile, a, values + 2 * min(first_column + 4 * quad(), a.width - 4), tile.places[span % 2], full);
+        add_values(sums, tile, a, values, min(first_column + 4 * quad(), a.width - 4), tile.places[span % 2], full);
 #pragma unroll
         for (int i = 0; i < 32; i++) {
             int m = i / 16, j = i / 4 % 4, cell = i % 4;

@@ -1,11 +1,12 @@
 //! Launches attention.
 
-use spillway_ops::{Attention, Fused, Norm, Rotation, Rows, State, Window, batches};
+use spillway_ops::{Attention, Fused, KeyValueBits, Norm, Rotation, Rows, Window, batches};
 
 use super::bindings::{self, BLOCK_WIDTH, QUERY_ROWS, SPAN};
 use super::code::Kernel;
 use super::{FEW_TOKENS, Launcher};
 use crate::driver::{Address, Launch};
+use crate::state::head_bytes;
 
 /// A decode's blocks come in steps of this many spans, so that its graph changes seldom.
 const SPAN_STEP: usize = 16;
@@ -58,10 +59,7 @@ impl Launcher {
     fn attend_in_turn(&mut self, out: Rows, attention: &Attention, turn: Turn) {
         let (state, offset) = self.states.layer(attention.state);
         let stored @ Window { heads: key_heads, head_width: width, .. } = state.window();
-        let position_bytes = match state {
-            State::Window(_) => state.bytes(0) / stored.ring_positions(),
-            _ => self.states.position_bytes,
-        };
+        let (position_bytes, bits) = (self.states.stride_bytes(state), self.footprint.bits);
         let (tokens, heads, picked) = (out.count, attention.heads, attention.picked);
         let rows = |rows: Rows| self.rows(Rows { count: tokens * turn.calls, ..rows });
         let norm = |norm: Option<Norm>| {
@@ -100,6 +98,8 @@ impl Launcher {
             group_count: picked.map_or(0, |picked| picked.groups.width as u32),
             group_shift: picked.map_or(0, |picked| picked.group_positions.ilog2()),
             skipped: turn.skipped as u32,
+            eight_bits: (bits == KeyValueBits::Eight).into(),
+            head_bytes: head_bytes(width, bits) as u32,
         };
         self.launch(Kernel::ROTATE, [tokens, heads + 2 * key_heads, turn.calls], &arguments);
 

@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 
 use include_dir::{Dir, include_dir};
 use spillway_formats::Encoding;
+use spillway_formats::codebooks::{Codebook, iq1};
 use spillway_ops::{Manifest, Result};
 
 use super::bindings::{KERNELS, RUN, THREADS};
@@ -30,7 +31,27 @@ pub struct Decoder(Encoding);
 
 impl Decoder {
     pub fn of(encoding: Encoding) -> Option<Self> {
-        (!matches!(encoding, Encoding::Float(_))).then(|| Self(encoding.representative()))
+        (!encoding.is_float()).then(|| Self(encoding.representative()))
+    }
+
+    /// Those that a model needs, each once.
+    pub fn all_of(manifest: &Manifest) -> Vec<Self> {
+        let mut all = Vec::new();
+        for decoder in manifest.encodings().filter_map(Self::of) {
+            if !all.contains(&decoder) {
+                all.push(decoder);
+            }
+        }
+        all
+    }
+
+    /// The table that `grids.cuh` reads. Most decoders have none.
+    pub fn grid(self) -> &'static [u8] {
+        match (self.0, self.0.format().codebook) {
+            (Encoding::Iq1S | Encoding::Iq1M, _) => bytemuck::cast_slice(&iq1::POINTS),
+            (_, Some(Codebook::Grid(words))) => bytemuck::cast_slice(words),
+            _ => &[],
+        }
     }
 }
 
@@ -56,16 +77,14 @@ pub struct Code {
 }
 
 impl Code {
-    pub fn load(card: &Card, manifest: &Manifest) -> Result<Self> {
+    pub fn load(card: &Card, manifest: &Manifest, matrix_units: bool) -> Result<Self> {
         let general = module("general").expect("it is in the repository");
-        let general = KERNELS.iter().map(|kernel| card.function(general, kernel.0));
+        let general = KERNELS.iter().map(|kernel| card.function(general, kernel.0, true));
         let mut code = Self { general: general.collect::<Result<_>>()?, products: Vec::new() };
-        for decoder in manifest.encodings().filter_map(Decoder::of) {
-            if code.products.iter().all(|loaded| loaded.0 != decoder) {
-                let ptx = module(&decoder.0.file_stem()).expect("the device checked the encodings");
-                let functions = [card.function(ptx, "matvec")?, card.function(ptx, "matmul")?];
-                code.products.push((decoder, functions));
-            }
+        for decoder in Decoder::all_of(manifest) {
+            let ptx = module(&decoder.0.file_stem()).expect("the device checked the encodings");
+            let function = |name| card.function(ptx, name, matrix_units);
+            code.products.push((decoder, [function("matvec")?, function("matmul")?]));
         }
         Ok(code)
     }
@@ -85,6 +104,7 @@ impl Code {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::driver::HAS_MATRIX_UNITS;
     use crate::kernels::bindings::Products;
 
     #[test]
@@ -98,6 +118,7 @@ mod tests {
             // Otherwise a kernel could overtake the one that makes its input.
             let awaits = |entry: &str| entry.contains("//sm_90 griddepcontrol.wait;");
             assert!(ptx.split(".entry ").skip(1).all(awaits), "{stem}");
+            assert_eq!(ptx.contains(HAS_MATRIX_UNITS), stem != "general", "{stem}");
             for (name, bytes) in kernels {
                 assert!(ptx.contains(&format!(" {name}_param_0[{bytes}]")), "{name} of {stem}");
             }

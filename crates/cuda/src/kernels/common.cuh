@@ -36,6 +36,9 @@ DEVICE T exchange(T value, int distance) {
     return __shfl_xor_sync(0xffffffff, value, distance);
 }
 
+// The value that one of the quad's lanes has.
+DEVICE u32 from_quarter(u32 value, u32 quarter) { return __shfl_sync(0xffffffff, value, quarter, 4); }
+
 // The sum over each group of LANES neighbours, in all of them.
 template <int LANES = 32, class T>
 DEVICE T sum_lanes(T value) {

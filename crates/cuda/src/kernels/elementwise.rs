@@ -46,32 +46,36 @@ pub struct Strided {
     pub start: Address,
     pub row_bytes: usize,
     pub stride_bytes: usize,
+    /// The room that a row has in the host's memory.
+    pub host_row_bytes: usize,
 }
 
 impl Strided {
     pub fn packed(start: Address) -> Self {
-        Self { start, row_bytes: 4, stride_bytes: 4 }
+        Self { start, row_bytes: 4, stride_bytes: 4, host_row_bytes: 4 }
     }
 
-    /// Rows like these, without the gaps.
-    pub fn packed_at(self, start: Address) -> Self {
-        Self { start, stride_bytes: self.row_bytes, ..self }
+    /// Rows like these, as the host has them.
+    pub fn on_host(self, start: Address) -> Self {
+        Self { start, stride_bytes: self.host_row_bytes, ..self }
     }
 
-    /// The bytes of the rows that fit in `bytes`.
+    /// The bytes of the rows that fit in `bytes` of the host's.
     pub fn whole_rows(self, bytes: usize) -> usize {
-        bytes / self.row_bytes * self.row_bytes
+        bytes / self.host_row_bytes * self.host_row_bytes
     }
 
     /// The rows from each multiple of [`Self::whole_rows`] on.
     pub fn pieces(self, bytes: usize) -> impl Iterator<Item = Self> {
         (self.start..)
-            .step_by(bytes / self.row_bytes * self.stride_bytes)
+            .step_by(bytes / self.host_row_bytes * self.stride_bytes)
             .map(move |start| Self { start, ..self })
     }
 }
 
-pub fn copy(launch: Launch, to: Strided, from: Strided, bytes: usize) -> (Launch, Transfer) {
+/// Copies the rows that take `host_bytes` on the host.
+pub fn copy(launch: Launch, to: Strided, from: Strided, host_bytes: usize) -> (Launch, Transfer) {
+    let bytes = host_bytes / to.host_row_bytes * to.row_bytes;
     let [words, row_words, to_stride, from_stride] =
         [bytes, to.row_bytes, to.stride_bytes, from.stride_bytes].map(|bytes| (bytes / 4) as u32);
     let transfer =

@@ -19,6 +19,14 @@ typedef unsigned long long u64;
 DEVICE void admit_later_kernels() { asm volatile("//sm_90 griddepcontrol.launch_dependents;"); }
 DEVICE void await_earlier_kernels() { asm volatile("//sm_90 griddepcontrol.wait;" ::: "memory"); }
 
+// The loader makes this a zero on a card without matrix units. Either way the driver sees a constant,
+// and translates only one side of a branch on it.
+DEVICE bool has_matrix_units() {
+    u32 has;
+    asm("mov.u32 %0, 1; //matrix units" : "=r"(has));
+    return has;
+}
+
 // The shared memory whose size the launch gives.
 DEVICE u8* launch_memory() {
     extern __shared__ uint4 memory[];
@@ -37,8 +45,22 @@ DEVICE u32 to_half(float value) {
     return bits;
 }
 
+// `(a - b) * factor` for two pairs of halves.
+DEVICE u32 scaled_difference(u32 a, u32 b, u32 factor) {
+    u32 difference, product;
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(difference), "r"(factor));
+    return product;
+}
+
 DEVICE void prefetch(const void* address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// `sum` plus the products of four pairs of signed bytes.
+DEVICE int dot_bytes(u32 a, u32 b, int sum) {
+    asm("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(sum));
+    return sum;
 }
 
 // sums (8 x 8) += a (8 x 16) * b (16 x 8), of signed bytes. Lane 4g + t has columns 4t to 4t + 3

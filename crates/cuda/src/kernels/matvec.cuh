@@ -84,18 +84,31 @@ DEVICE void sum_quantized(const Work& work, Norms& norms) {
 #pragma unroll 1
     for (u32 unit = warp(); unit < units; unit += WARPS) {
         u32 tile = unit / segments, segment = unit % segments, next = unit + WARPS;
-        const u8* bytes = fetched.store(stages[warp()], part.element);
+        Staged row = fetched.store(stages[warp()], part.element);
         __syncwarp();
         if (next < units) fetched.load(work, next / segments, next % segments);
-        const u8* quants = (const u8*)input(min((u32)quad(), last), segment)->quants;
-        const float2* first = input(min(token, last), segment)->factors;
-        const float2* second = input(min(token + 1, last), segment)->factors;
+        const Segment *first = input(min(token, last), segment), *second = input(min(token + 1, last), segment);
         float sums[2] = {0, 0};
+        if (has_matrix_units()) {
+            const u8* quants = (const u8*)input(min((u32)quad(), last), segment)->quants;
 #pragma unroll
-        for (int run = 0; run < RUNS; run++) {
-            float2 a = first[run], b = second[run];
-            add_run<F>(sums, decode<F>(bytes, work, segment, run), load_quants<F>(quants + run * RUN),
-                       make_float4(a.x, a.y, b.x, b.y));
+            for (int run = 0; run < RUNS; run++) {
+                float2 a = first->factors[run], b = second->factors[run];
+                add_run<F>(sums, decode<F>(row, work, segment, run), load_quants<F>(quants + run * RUN),
+                           make_float4(a.x, a.y, b.x, b.y));
+            }
+        } else {
+#pragma unroll 1
+            for (int run = 0; run < RUNS; run++) {
+                Piece piece = decode<F>(row, work, segment, run);
+                if (last == 0) {
+                    add_lone_run<F>(sums[0], piece, (const u8*)first->quants + run * RUN, first->factors[run]);
+                    continue;
+                }
+                WholeRun<F> whole(piece);
+                whole.add(sums[0], (const u8*)first->quants + run * RUN, first->factors[run]);
+                whole.add(sums[1], (const u8*)second->quants + run * RUN, second->factors[run]);
+            }
         }
         if (token <= last) partial(work, token, segment, tile * TILE + quad()) = sums[0];
         if (token < last) partial(work, token + 1, segment, tile * TILE + quad()) = sums[1];
@@ -120,12 +133,39 @@ DEVICE float sum_rows(float (&values)[ROWS]) {
     return sum_lanes<32 / ROWS>(values[0]);
 }
 
+// F32, F16 and BF16.
+struct PlainFloats {
+    static DEVICE u32 bytes(const Part& part) { return part.element == F32 ? 4 : 2; }
+
+    // The bits of eight weights of each row, as `f32`.
+    template <int ROWS>
+    static DEVICE void load(uint4 (&words)[ROWS][2], const Work& work, u32 first_row, u32 column) {
+        const Part& part = work.part;
+#pragma unroll
+        for (int row = 0; row < ROWS; row++) {
+            u64 at = work.weight_row(first_row + row) * part.input.columns + column;
+            const uint4* from = (const uint4*)(work.plane(0) + at * bytes(part));
+            words[row][0] = __ldg(from);
+            words[row][1] = __ldg(from + bytes(part) / 4);
+        }
+        if (part.element == F32) return;
+        auto low = [&](u32 word) { return __float_as_uint(widen(word & 0xffff, part.element)); };
+        auto high = [&](u32 word) { return low(word >> 16); };
+#pragma unroll
+        for (int row = 0; row < ROWS; row++) {
+            uint4 pairs = words[row][0];
+            words[row][0] = make_uint4(low(pairs.x), high(pairs.x), low(pairs.y), high(pairs.y));
+            words[row][1] = make_uint4(low(pairs.z), high(pairs.z), low(pairs.w), high(pairs.w));
+        }
+    }
+};
+
 // Float weights meet `f32` inputs. A lane keeps eight columns of ROWS rows through all the tokens.
-template <int ROWS>
+template <int ROWS, class F>
 DEVICE void sum_floats(const Work& work, Norms& norms) {
     const Part& part = work.part;
-    u32 columns = part.input.columns, element_bytes = part.element == F32 ? 4 : 2;
-    prefetch_rows(work, columns * element_bytes);
+    u32 columns = part.input.columns;
+    prefetch_rows(work, columns * F::bytes(part));
     norms.measure(part.input);
 #pragma unroll 1
     for (u32 unit = warp(); unit < divide_up(work.rows, ROWS) * work.segments; unit += WARPS) {
@@ -133,23 +173,7 @@ DEVICE void sum_floats(const Work& work, Norms& norms) {
         // Lanes past the end of the row have inputs of zero.
         u32 column = min(segment * SEGMENT + 8 * lane(), columns - 8);
         uint4 words[ROWS][2];
-#pragma unroll
-        for (int row = 0; row < ROWS; row++) {
-            u64 at = work.weight_row(first_row + row) * columns + column;
-            const uint4* from = (const uint4*)(work.plane(0) + at * element_bytes);
-            words[row][0] = __ldg(from);
-            words[row][1] = __ldg(from + element_bytes / 4);
-        }
-        if (part.element != F32) {
-            auto low = [&](u32 word) { return __float_as_uint(widen(word & 0xffff, part.element)); };
-            auto high = [&](u32 word) { return low(word >> 16); };
-#pragma unroll
-            for (int row = 0; row < ROWS; row++) {
-                uint4 pairs = words[row][0];
-                words[row][0] = make_uint4(low(pairs.x), high(pairs.x), low(pairs.y), high(pairs.y));
-                words[row][1] = make_uint4(low(pairs.z), high(pairs.z), low(pairs.w), high(pairs.w));
-            }
-        }
+        F::load(words, work, first_row, column);
 #pragma unroll 1
         for (u32 token = 0; token < work.tokens; token++) {
             float x[8], sums[ROWS];
@@ -170,6 +194,7 @@ DEVICE void sum_floats(const Work& work, Norms& norms) {
 
 DEVICE void write_sums(const Work& work, const Norms& norms) {
     const Part& part = work.part;
+    float scale = work.tensor_scale();
     __syncthreads();
 #pragma unroll 1
     for (u32 item = threadIdx.x; item < work.tokens * work.rows; item += THREADS) {
@@ -178,6 +203,7 @@ DEVICE void write_sums(const Work& work, const Norms& norms) {
         float before = part.sum ? part.sum[at] : 0, total = 0;
 #pragma unroll 4
         for (u32 segment = 0; segment < work.segments; segment++) total += partial(work, token, segment, row);
+        total *= scale;
         part.out[at] = total;
         if (part.sum) part.sum[at] = fmaf(part.sum_scale, total, before);
     }

@@ -51,13 +51,13 @@ pub struct Launcher {
 impl Launcher {
     pub fn new(
         card: &Arc<Card>,
+        code: Code,
         manifest: &Manifest,
         footprint: Footprint,
         files: &Files,
         ceiling: Shares,
         progress: &mut dyn FnMut(usize),
     ) -> Result<Self> {
-        let code = Code::load(card, manifest)?;
         let queue = Queue::new(card, code.general(Kernel::COPY), footprint.remembered_launches)?;
         Ok(Self {
             dense: Dense::load(&queue.stream, manifest, files, footprint.dense_bytes, progress)?,

@@ -1,22 +1,24 @@
-// What `matvec` and `matmul` share, which is all of the arithmetic.
+// What `matvec` and `matmul` share: their arguments, and the way of the weights to a decoder.
 //
 // A run's products are summed exactly, in integers. A segment is a chain over its runs from zero,
 // and an output is the sum of its segments from left to right. So a token's result is the same in
 // either kernel, however the segments are dealt out to warps.
 #pragma once
-#include "blocks/decoder.cuh"
 #include "quantize.cuh"
+#include "run.cuh"
 
 // The rows of weights that a warp multiplies at once.
 HOST constexpr int TILE = 8;
 
-HOST enum Element : u32 { F32, F16, BF16 };
+HOST enum Storage : u32 { QUANTS, FLOATS, EIGHT_BIT_FLOATS };
+// The last two are only for the scales of eight-bit floats: a power of two in a byte, or none at all.
+HOST enum Element : u32 { F32, F16, BF16, EXPONENT, ABSENT };
 
 // One matrix and its input. A launch has several, one after another in its blocks.
 HOST struct Part {
     // Addresses, or offsets in a job's slot.
     u64 planes[3];
-    // IQ3_S's magnitudes.
+    // The table of an encoding that has one.
     const u32* grid;
     Selection selection;
     Input input;
@@ -29,9 +31,13 @@ HOST struct Part {
     u32 rows;
     // Of float weights, or of planar scales and biases.
     Element element;
-    u32 is_float;
-    // A planar group has `1 << group_shift` runs.
-    u32 group_shift;
+    Storage storage;
+    // A planar group has `1 << group_shift` runs. With eight-bit floats it also has `1 << row_shift`
+    // rows, and the matrix starts `lead` rows into its first.
+    u32 group_shift, row_shift, lead;
+    // Unless it is zero, outputs are multiplied by it, and multiplied or divided by the last plane's float.
+    float constant;
+    u32 divides;
     u32 blocks, block_rows, block_tokens;
 };
 
@@ -50,6 +56,12 @@ struct Work {
     DEVICE const u8* plane(int index) const { return (const u8*)(slot + part.planes[index]); }
     // A tile that passes the end of the matrix repeats its last row.
     DEVICE u64 weight_row(u32 row) const { return first_row + min(row, rows - 1); }
+
+    DEVICE float tensor_scale() const {
+        if (part.constant == 0) return 1;
+        float own = __ldg((const float*)plane(2));
+        return part.divides ? __fdividef(part.constant, own) : part.constant * own;
+    }
 };
 
 DEVICE Work find_work(const Products& products) {
@@ -69,6 +81,13 @@ DEVICE Work find_work(const Products& products) {
 DEVICE float widen(u32 bits, Element element) {
     return element == F16 ? from_half(bits) : __uint_as_float(element == F32 ? bits : bits << 16);
 }
+
+// A row's segment in shared memory.
+struct Staged {
+    const u8* bytes;
+    // Each run's, if the encoding has planes.
+    const float2* factors;
+};
 
 // One segment of a tile, on its way to shared memory in aligned 16-byte loads. Each quad has a row.
 template <class F>
@@ -98,77 +117,50 @@ struct Fetched {
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             u64 group = (row * runs + min(segment * RUNS + 2 * quarter() + i, runs - 1)) >> part.group_shift;
+            if constexpr (F::PLANES == 2) {
+                factors[i][0] = __ldg((const typename F::Scales*)work.plane(1) + group);
+            } else {
 #pragma unroll
-            for (int plane = 0; plane < (F::PLANES == 2 ? 1 : 2); plane++) {
-                const u8* from = work.plane(1 + plane);
-                factors[i][plane] = F::PLANES == 2         ? __ldg(from + group)
-                                    : part.element == F32 ? __ldg((const u32*)from + group)
-                                                          : __ldg((const u16*)from + group);
+                for (int plane = 0; plane < 2; plane++) {
+                    const u8* from = work.plane(1 + plane);
+                    factors[i][plane] = part.element == F32 ? __ldg((const u32*)from + group) : __ldg((const u16*)from + group);
+                }
             }
         }
     }
 
-    // Gives the start of this lane's row, which may be read after a barrier.
-    DEVICE const u8* store(uint4* stage, Element element) const {
+    // Gives this lane's row, which may be read after a barrier.
+    DEVICE Staged store(uint4* stage, Element element) const {
         uint4* row = stage + quad() * (F::STRIDE / 16);
 #pragma unroll
         for (int i = 0; 4 * i < CHUNKS; i++) {
             if (4 * i + quarter() < CHUNKS) row[4 * i + quarter()] = chunks[i];
         }
-        if (F::PLANES == 2) {
-            auto scale = [&](int i) { return __float_as_uint(power_of_two(factors[i][0])); };
-            row[CHUNKS + quarter()] = make_uint4(scale(0), 0, scale(1), 0);
+        if constexpr (F::PLANES == 2) {
+            float2 first = F::factors(factors[0][0]), second = F::factors(factors[1][0]);
+            ((float4*)row)[CHUNKS + quarter()] = make_float4(first.x, first.y, second.x, second.y);
         } else if (F::PLANES == 3) {
             auto scale = [&](int i) { return __float_as_uint(widen(factors[i][0], element)) & ~3u; };
             auto bias = [&](int i) { return __float_as_uint(widen(factors[i][1], element)); };
             row[CHUNKS + quarter()] = make_uint4(scale(0), bias(0), scale(1), bias(1));
         }
-        return (const u8*)row + lead;
+        return {(const u8*)row + lead, (const float2*)(row + CHUNKS)};
     }
 };
 
 // Past the end of a row there are only stray bytes, which must count as zeros.
 template <class F>
-DEVICE Piece decode(const u8* bytes, const Work& work, u32 segment, int run) {
+DEVICE Piece decode(const Staged& row, const Work& work, u32 segment, int run) {
     Piece piece;
     if constexpr (F::HAS_GRID) {
-        piece = F::decode(bytes, run, work.part.grid);
+        piece = F::decode(row.bytes, run, work.part.grid);
+    } else if constexpr (F::PLANES > 1) {
+        piece = F::decode(row.bytes, run, row.factors[run]);
     } else {
-        piece = F::decode(bytes, run);
+        piece = F::decode(row.bytes, run);
     }
     if (!F::WHOLE && segment * SEGMENT + run * RUN >= work.part.input.columns) {
-        piece.scale = piece.offset = 0;
+        piece.scale = piece.offset = piece.high_scale = 0;
     }
     return piece;
-}
-
-// The activations that meet this lane's piece, from the 32 of a run.
-template <class F>
-DEVICE uint2 load_quants(const u8* run) {
-    if (!F::SPLIT) return ((const uint2*)run)[quarter()];
-    return make_uint2(((const u32*)run)[quarter()], ((const u32*)run)[4 + quarter()]);
-}
-
-// Integer sums start from the bits of this float, and so end as a float without a conversion.
-// Its product with a scale is exact, and takes it out again.
-constexpr float ORIGIN = 12582912.0f;
-
-// Adds one run to the sums of a row and two tokens. `factors` are those of the two tokens.
-template <class F>
-DEVICE void add_run(float (&sums)[2], const Piece& piece, uint2 quants, float4 factors) {
-    const int origin = __float_as_int(ORIGIN);
-    int low[2] = {origin, origin}, high[2] = {origin, origin};
-    multiply_bytes(low, piece.low, quants.x);
-    multiply_bytes(F::TWO_SCALES ? high : low, piece.high, quants.y);
-    if (F::HAS_MINIMUMS) multiply_bytes(high, piece.minimums, quants.x), multiply_bytes(high, piece.minimums, quants.y);
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-        float scale = i ? factors.z : factors.x, total = i ? factors.w : factors.y;
-        sums[i] = fmaf(fmaf(__int_as_float(low[i]), piece.scale, -ORIGIN * piece.scale), scale, sums[i]);
-        if (F::TWO_SCALES || F::HAS_MINIMUMS) {
-            float dot = fmaf(__int_as_float(high[i]), piece.high_scale, -ORIGIN * piece.high_scale);
-            sums[i] = fmaf(dot, scale, sums[i]);
-        }
-        if (F::HAS_OFFSET) sums[i] = fmaf(piece.offset, total, sums[i]);
-    }
 }

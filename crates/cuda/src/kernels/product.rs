@@ -1,11 +1,12 @@
 //! Launches matrix products, and deals their rows and tokens out to blocks. No choice here changes
 //! a result.
 
-use spillway_formats::{Encoding, Float, Matrix};
+use spillway_formats::{Encoding, Float, Matrix, TensorScale, TileScale};
 use spillway_ops::{Factor, MOST_PRODUCTS, Norm, Products};
 
 use super::bindings::{
-    self, Element, Input, MANY_TOKENS, Part, Quantize, RUN, SEGMENT, Selection, TILE, WARPS,
+    self, Element, Input, MANY_TOKENS, Part, Quantize, RUN, SEGMENT, Selection, Storage, TILE,
+    WARPS,
 };
 use super::code::{Decoder, Kernel};
 use super::{FEW_TOKENS, Launcher};
@@ -38,15 +39,55 @@ pub struct Weights {
     pub rows: usize,
     pub columns: usize,
     encoding: Encoding,
+    scale: Option<TensorScale>,
 }
 
 impl Weights {
     pub fn new(matrix: &Matrix, planes: [Address; 3]) -> Self {
-        Self { planes, rows: matrix.rows, columns: matrix.columns, encoding: matrix.encoding }
+        let Matrix { rows, columns, encoding, scale, .. } = *matrix;
+        Self { planes, rows, columns, encoding, scale }
     }
 
     pub(super) fn decoder(&self) -> Option<Decoder> {
         Decoder::of(self.encoding)
+    }
+
+    /// What a part says of its matrix.
+    fn part(&self) -> Part {
+        let element = |float| match float {
+            Float::F32 => Element::F32,
+            Float::F16 => Element::F16,
+            Float::Bf16 => Element::BF16,
+        };
+        let part = Part {
+            planes: self.planes,
+            rows: self.rows as u32,
+            storage: Storage::QUANTS,
+            constant: self.scale.map_or(0.0, TensorScale::constant),
+            divides: (self.scale == Some(TensorScale::Divisor)).into(),
+            ..Part::default()
+        };
+        let fp8 = Part { storage: Storage::EIGHT_BIT_FLOATS, element: Element::ABSENT, ..part };
+        match self.encoding {
+            Encoding::Float(float) => {
+                Part { storage: Storage::FLOATS, element: element(float), ..part }
+            }
+            Encoding::Affine { group, float, .. } => {
+                Part { element: element(float), group_shift: group.ilog2() - RUN.ilog2(), ..part }
+            }
+            Encoding::Fp8(None) => fp8,
+            Encoding::Fp8(Some(tiles)) => Part {
+                element: match tiles.scale {
+                    TileScale::Float(float) => element(float),
+                    TileScale::Exponent => Element::EXPONENT,
+                },
+                group_shift: u32::from(tiles.column_shift) - RUN.ilog2(),
+                row_shift: tiles.row_shift.into(),
+                lead: tiles.lead.into(),
+                ..fp8
+            },
+            _ => part,
+        }
     }
 }
 
@@ -100,33 +141,19 @@ impl Product {
 
     fn part(&self, block_rows: usize, block_tokens: usize) -> Part {
         let Self { weights, jobs: Jobs { selection, count }, input, quantized, out, sum } = *self;
-        let (float, group) = match weights.encoding {
-            Encoding::Float(float) => (float, RUN),
-            Encoding::Affine { group, float, .. } => (float, group.into()),
-            _ => (Float::F32, RUN),
-        };
         let token_blocks = (selection.job_rows as usize).div_ceil(block_tokens);
         let (sum, sum_scale) = sum.unwrap_or_default();
         Part {
-            planes: weights.planes,
-            grid: 0,
             selection,
             input,
             quantized,
             out,
             sum,
             sum_scale,
-            rows: weights.rows as u32,
-            element: match float {
-                Float::F32 => Element::F32,
-                Float::F16 => Element::F16,
-                Float::Bf16 => Element::BF16,
-            },
-            is_float: weights.decoder().is_none().into(),
-            group_shift: (group / RUN).ilog2(),
             blocks: (weights.rows.div_ceil(block_rows) * token_blocks * count) as u32,
             block_rows: block_rows as u32,
             block_tokens: block_tokens as u32,
+            ..weights.part()
         }
     }
 
@@ -222,11 +249,14 @@ impl Launcher {
         self.launch(Kernel::QUANTIZE, [arguments.job_blocks(), jobs.count, 1], &arguments);
     }
 
-    /// One launch for each quantized encoding. Float matrices go with the first.
+    /// One launch for each quantized encoding. Float matrices go with the first, but only the
+    /// kernel for floats takes those of eight bits.
     pub(super) fn matvec(&mut self, mut batch: Batch) {
         while batch.iter().any(Option::is_some) {
             let decoder = batch.iter().flatten().find_map(|product| product.weights.decoder());
-            let now = take(&mut batch, |own| own.is_none() || own == decoder);
+            let now = take(&mut batch, |weights| {
+                weights.decoder() == decoder || matches!(weights.encoding, Encoding::Float(_))
+            });
             let parts = |depth| {
                 now.iter()
                     .flatten()
@@ -242,7 +272,8 @@ impl Launcher {
             let deepest = if many { 2 } else { DEEPEST };
             let parts = parts((1..deepest).find(fits).unwrap_or(deepest));
             let floats = self.code.general(Kernel::FLOATS);
-            self.launch_parts(decoder.map_or(floats, |it| self.code.products(it)[0]), parts);
+            let launch = decoder.map_or(floats, |it| self.code.products(it)[0]);
+            self.launch_parts(launch, decoder, parts);
         }
     }
 
@@ -251,18 +282,26 @@ impl Launcher {
         while let Some(decoder) =
             batch.iter().flatten().find_map(|product| product.weights.decoder())
         {
-            let now = take(&mut batch, |own| own == Some(decoder)).into_iter().flatten();
+            let now = take(&mut batch, |weights| weights.decoder() == Some(decoder))
+                .into_iter()
+                .flatten();
             let parts =
                 now.map(|product| (product.part(MATMUL_ROWS, MANY_TOKENS), MATMUL_SHARED_BYTES));
-            self.launch_parts(self.code.products(decoder)[1], parts);
+            self.launch_parts(self.code.products(decoder)[1], Some(decoder), parts);
         }
         self.matvec(batch);
     }
 
-    fn launch_parts(&mut self, mut launch: Launch, parts: impl Iterator<Item = (Part, usize)>) {
+    fn launch_parts(
+        &mut self,
+        mut launch: Launch,
+        decoder: Option<Decoder>,
+        parts: impl Iterator<Item = (Part, usize)>,
+    ) {
+        let grid = decoder.map_or(0, |decoder| self.dense.grid(decoder));
         let mut arguments = bindings::Products::default();
         for (place, (part, shared_bytes)) in arguments.parts.iter_mut().zip(parts) {
-            *place = Part { grid: self.dense.grid, ..part };
+            *place = Part { grid, ..part };
             launch.blocks[0] += part.blocks as usize;
             launch.shared_bytes = launch.shared_bytes.max(shared_bytes);
         }
@@ -270,6 +309,6 @@ impl Launcher {
     }
 }
 
-fn take(batch: &mut Batch, wanted: impl Fn(Option<Decoder>) -> bool) -> Batch {
-    batch.each_mut().map(|product| product.take_if(|product| wanted(product.weights.decoder())))
+fn take(batch: &mut Batch, wanted: impl Fn(&Weights) -> bool) -> Batch {
+    batch.each_mut().map(|product| product.take_if(|product| wanted(&product.weights)))
 }

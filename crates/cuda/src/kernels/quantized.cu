@@ -2,6 +2,7 @@
 // those that a model has.
 #include "blocks/affine.cuh"
 #include "blocks/coded.cuh"
+#include "blocks/grids.cuh"
 #include "blocks/k_quants.cuh"
 #include "blocks/simple.cuh"
 #include "matmul.cuh"
@@ -12,8 +13,8 @@ EAGER_KERNEL(matvec, THREADS, 3, Products) {
     __shared__ Norms norms;
     Work work = find_work(a);
     if (work.tokens == 0) return;
-    if (work.part.is_float) {
-        sum_floats<4>(work, norms);
+    if (work.part.storage == FLOATS) {
+        sum_floats<4, PlainFloats>(work, norms);
     } else {
         sum_quantized<DECODER>(work, norms);
     }

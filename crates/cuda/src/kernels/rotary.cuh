@@ -1,4 +1,4 @@
-// Norms and rotates the queries in place, and stores the keys and values as halves.
+// Norms and rotates the queries in place, and stores the keys and values.
 #pragma once
 #include "attention.cuh"
 
@@ -17,6 +17,22 @@ DEVICE float rotated(const float* head, u32 at, const float* angles, u32 count, 
     return fmaf(head[at], angles[angle], other * angles[count + angle]);
 }
 
+// Rounds a head to eight bits. `value` gives its elements, and each warp finds the scale for itself.
+template <class Value>
+DEVICE void store_bytes(u8* stored, u32 width, Value value) {
+    // Compared as integers, a NaN is the largest, and so reaches the result through the scale.
+    u32 largest = 0;
+#pragma unroll 1
+    for (u32 at = lane(); at < width; at += 32) largest = max(largest, __float_as_uint(value(at)) & 0x7fffffffu);
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2) largest = max(largest, exchange(largest, distance));
+    u32 scale = to_half(__uint_as_float(largest) * (1.0f / 127));
+    float inverse = scale ? __fdividef(1.0f, from_half(scale)) : 0;
+    if (threadIdx.x == 0) *(u32*)(stored + width) = scale * 0x10001;
+#pragma unroll 1
+    for (u32 at = threadIdx.x; at < width; at += 128) stored[at] = 128 + min(max(__float2int_rn(value(at) * inverse), -127), 127);
+}
+
 // A block for each token and head: the queries, then the keys, then the values.
 KERNEL(rotate, 128, 8, Attention) {
     __shared__ float head[512];
@@ -27,13 +43,16 @@ KERNEL(rotate, 128, 8, Attention) {
     const float* entry = (is_value ? a.values : a.keys) + (a.row(token) * a.key_heads + stored_head % a.key_heads) * a.width;
     const float* norm = is_value ? nullptr : is_query ? a.query_norm : a.key_norm;
     norm_head(head, is_query ? query : entry, a.width, norm, is_query ? a.query_epsilon : a.key_epsilon);
-    u16* stored = a.stored(cursor, a.position(cursor, token) % a.ring, stored_head);
+    u8* stored = a.stored(cursor, a.position(cursor, token) % a.ring, stored_head);
+    const float* angles = a.angles + a.row(token) * 2 * a.angle_count;
+    auto element = [&](u32 at) { return rotated(head, at, angles, is_value ? 0 : a.angle_count, a.adjacent); };
+    if (a.eight_bits && !is_query) return store_bytes(stored, a.width, element);
     for (u32 at = threadIdx.x; at < a.width; at += 128) {
-        float value = rotated(head, at, a.angles + a.row(token) * 2 * a.angle_count, is_value ? 0 : a.angle_count, a.adjacent);
+        float value = element(at);
         if (is_query) {
             query[at] = value;
         } else {
-            stored[at] = to_half(value);
+            ((u16*)stored)[at] = to_half(value);
         }
     }
 }

@@ -1,5 +1,7 @@
 //! The CUDA back end on the first card. Every test has `cuda` in its path.
 
+#[path = "matrix_units.rs"]
+mod cuda_matrix_units;
 #[path = "passes.rs"]
 mod cuda_passes;
 
@@ -41,5 +43,20 @@ mod cuda_with_a_host_cache {
             preloaded_experts_change_nothing,
             right_predictions_save_misses_and_none_changes_a_result
         ]
+    );
+}
+
+mod cuda_with_an_eight_bit_kv_cache {
+    use spillway_ops::{Device, KeyValueBits};
+
+    spillway_reference::conformance_tests!(
+        [#[ignore = "needs an NVIDIA card or the emulated driver"]]
+        || {
+            let mut cuda = super::cuda();
+            assert!(cuda.set_key_value_bits(KeyValueBits::Eight));
+            cuda
+        },
+        quantized_tolerance = 0.0,
+        only = [restored_state_continues_exactly, going_back_forgets_what_came_later]
     );
 }

@@ -1,4 +1,4 @@
-// The encodings whose quants are indices. `spillway_formats::codebooks` has what they stand for.
+// The encodings whose nibbles are indices. `spillway_formats::codebooks` has what they stand for.
 #pragma once
 #include "decoder.cuh"
 
@@ -41,25 +41,6 @@ struct IQ4_XS : Decoder {
     }
 };
 
-struct IQ3_S : Decoder {
-    static constexpr int BYTES = 110, STRIDE = 144;
-    static constexpr bool WHOLE = true, HAS_GRID = true;
-
-    // No magnitude is zero, so the ones that complete the negation never carry.
-    static DEVICE u32 with_signs(u32 magnitudes, u32 signs) {
-        u32 ones = (signs & 15) * 0x00204081 & 0x01010101;
-        return (magnitudes ^ ones * 255) + ones;
-    }
-
-    static DEVICE Piece decode(const u8* bytes, int run, const u32* grid) {
-        u32 points = ((const u16*)bytes)[1 + 4 * run + quarter()], ninths = bytes[66 + run] >> 2 * quarter();
-        u32 signs = bytes[74 + 4 * run + quarter()], scale = bytes[106 + run / 2] >> run % 2 * 4 & 15;
-        return {with_signs(__ldg(grid + ((points & 255) | (ninths & 1) << 8)), signs),
-                with_signs(__ldg(grid + (points >> 8 | (ninths & 2) << 7)), signs >> 4),
-                half_at(bytes) * (float)(2 * scale + 1)};
-    }
-};
-
 struct MXFP4 : Decoder {
     static constexpr int BYTES = 136, STRIDE = 176, ALIGNMENT = 1;
     static constexpr bool SPLIT = true;
@@ -74,9 +55,48 @@ struct MXFP4 : Decoder {
 
 struct MXFP4_PLANAR : Decoder {
     static constexpr int BYTES = 128, STRIDE = 208, ALIGNMENT = 16, PLANES = 2;
+    using Scales = u8;
+
+    static DEVICE float2 factors(u32 exponent) { return make_float2(power_of_two(exponent), 0); }
+
+    static DEVICE Piece decode(const u8* bytes, int run, float2 factors) {
+        u32 word = ((const u32*)bytes)[4 * run + quarter()];
+        return {Mxfp4Values::four(word), Mxfp4Values::four(word >> 16), factors.x};
+    }
+};
+
+// Half of an E4M3 float without its sign, since the codebook is doubled. The code of NaN gives 240.
+DEVICE float half_of_e4m3(u32 byte) { return from_half((byte & 127) << 7) * 128; }
+
+struct NVFP4 : Decoder {
+    static constexpr int BYTES = 144, STRIDE = 176, ALIGNMENT = 4;
+    static constexpr bool SPLIT = true, TWO_SCALES = true;
 
     static DEVICE Piece decode(const u8* bytes, int run) {
-        u32 word = ((const u32*)bytes)[4 * run + quarter()];
-        return {Mxfp4Values::four(word), Mxfp4Values::four(word >> 16), ((const float2*)(bytes + BYTES))[run].x};
+        const u8* block = bytes + run / 2 * 36;
+        const u32* words = (const u32*)block + 1 + run % 2 * 4 + quarter() % 2;
+        u32 codes = ((const u16*)block)[run % 2], shift = quarter() / 2 * 4;
+        auto scale = [](u32 code) { return code == 127 ? 0 : half_of_e4m3(code); };
+        Piece piece = Mxfp4Values::split(nibbles(words[0], shift) | nibbles(words[2], shift) << 4, scale(codes & 255));
+        piece.high_scale = scale(codes >> 8);
+        return piece;
+    }
+};
+
+struct NVFP4_PLANAR : Decoder {
+    static constexpr int BYTES = 128, STRIDE = 208, ALIGNMENT = 16, PLANES = 2;
+    static constexpr bool SPLIT = true, TWO_SCALES = true;
+    using Scales = u16;
+
+    static DEVICE float2 factors(u32 codes) {
+        auto scale = [](u32 code) {
+            return __uint_as_float((code & 127) == 127 ? 0x7fc00000 : __float_as_uint(half_of_e4m3(code)) | code >> 7 << 31);
+        };
+        return make_float2(scale(codes & 255), scale(codes >> 8));
+    }
+
+    static DEVICE Piece decode(const u8* bytes, int run, float2 factors) {
+        const u16* quants = (const u16*)bytes + 8 * run + quarter();
+        return {Mxfp4Values::four(quants[0]), Mxfp4Values::four(quants[4]), factors.x, 0, factors.y};
     }
 };

@@ -1,4 +1,4 @@
-// GGUF's blocks of 32 weights, each opened by an `f16` scale.
+// GGUF's blocks of 32 or 64 weights, each opened by an `f16` scale.
 #pragma once
 #include "decoder.cuh"
 
@@ -8,6 +8,16 @@ struct Q8_0 : Decoder {
     static DEVICE Piece decode(const u8* bytes, int run) {
         const u8 *block = bytes + 34 * run, *quants = block + 2 + 8 * quarter();
         return {word_at(quants), word_at(quants + 4), half_at(block)};
+    }
+};
+
+struct Q2_0 : Decoder {
+    static constexpr int BYTES = 72, STRIDE = 112;
+
+    static DEVICE Piece decode(const u8* bytes, int run) {
+        const u8* block = bytes + run / 2 * 18;
+        uint2 quants = two_bits(((const u16*)block)[1 + run % 2 * 4 + quarter()], 0x020100ff);
+        return {quants.x, quants.y, half_at(block)};
     }
 };
 
