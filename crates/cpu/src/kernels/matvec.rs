@@ -88,7 +88,6 @@ fn tiles<S: Isa, B: Decoder, const T: usize>(
                 for plane in 0..3 {
                     start.planes[plane] = start.planes[plane].wrapping_add(start.tile_bytes[plane]);
                 }
-                ahead.next_tile(start.tile_bytes[0]);
             }
         },
     );

@@ -1,6 +1,7 @@
 //! Loops that do one thing as fast as a core can, to set a kernel's speed against.
 
 use super::simd::{Isa, Lanes, prefetch};
+use super::walk::PREFERS_ONE_STREAM;
 
 /// Independent sums, which cover the multipliers' latency.
 const CHAINS: usize = 10;
@@ -35,16 +36,14 @@ pub fn multiply<S: Isa>(isa: S, rounds: usize) -> usize {
     rounds * CHAINS * 4 * S::Wide::COUNT
 }
 
-/// Brings every cache line of `bytes` in. It reads eight bands side by side, as the products do:
-/// one stream alone reaches about 60% of that.
+/// Brings every cache line of `bytes` in, in as many streams as the products read.
 pub fn read(bytes: &[u8]) {
-    const BANDS: usize = 8;
-    const LEAD_BYTES: usize = 512;
+    let (bands, lead_bytes) = if *PREFERS_ONE_STREAM { (1, 8192) } else { (8, 512) };
     let lines = bytes.as_chunks::<64>().0;
-    let (band_lines, mut all) = (lines.len().div_ceil(BANDS), 0);
+    let (band_lines, mut all) = (lines.len().div_ceil(bands), 0);
     for first in 0..band_lines {
         for line in lines[first..].iter().step_by(band_lines) {
-            prefetch(line.as_ptr().wrapping_add(LEAD_BYTES));
+            prefetch(line.as_ptr().wrapping_add(lead_bytes));
             all ^= line[0];
         }
     }

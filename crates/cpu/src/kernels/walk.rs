@@ -2,8 +2,8 @@
 //!
 //! A tile has a row for each lane. Most cores read several long streams from memory much faster than
 //! one, so the matrix is cut into bands, and each lane works down its own. A Zen 5 is a fifth slower
-//! with that many streams. There a tile's rows are adjacent, and the next tile is prefetched in a
-//! few parts side by side.
+//! with that many streams. There a tile's rows are adjacent, and the tiles after it are prefetched
+//! as one stream.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -15,10 +15,10 @@ use super::simd::{prefetch_bytes, prefetch_far};
 const LEAD_BYTES: usize = 384;
 const FAR_LEAD_BYTES: usize = 896;
 
-/// The parts of an adjacent tile. Two and eight measure within 5% of this.
-const PARTS: usize = 4;
+/// How far the one stream is prefetched beyond the current tile, which may be small.
+const STREAM_LEAD_BYTES: usize = 4096;
 
-static PREFERS_ADJACENT_ROWS: LazyLock<bool> = LazyLock::new(is_zen5_or_later);
+pub static PREFERS_ONE_STREAM: LazyLock<bool> = LazyLock::new(is_zen5_or_later);
 
 #[cfg(target_arch = "x86_64")]
 fn is_zen5_or_later() -> bool {
@@ -45,7 +45,7 @@ pub struct Walk {
 impl Walk {
     /// Takes the first of `rows`, and as many more as it can.
     pub fn over(rows: Range<usize>, lanes: usize) -> Self {
-        Self::new(rows, lanes, *PREFERS_ADJACENT_ROWS)
+        Self::new(rows, lanes, *PREFERS_ONE_STREAM)
     }
 
     fn new(rows: Range<usize>, lanes: usize, is_adjacent: bool) -> Self {
@@ -74,14 +74,13 @@ impl Walk {
 
     #[inline(always)]
     pub fn prefetcher(&self, first_row: *const u8, row_bytes: usize, lanes: usize) -> Prefetcher {
-        let is_adjacent = self.tile_rows > 1;
-        let (streams, pitch_bytes, lead_bytes) = if is_adjacent {
-            (PARTS, lanes * row_bytes / PARTS, lanes * row_bytes)
+        let (streams, lead_bytes) = if self.tile_rows > 1 {
+            (1, lanes * row_bytes + STREAM_LEAD_BYTES)
         } else {
-            (lanes, self.lane_rows * row_bytes, if lanes > 8 { FAR_LEAD_BYTES } else { LEAD_BYTES })
+            (lanes, if lanes > 8 { FAR_LEAD_BYTES } else { LEAD_BYTES })
         };
-        let start = first_row.wrapping_add(lead_bytes);
-        Prefetcher { start, stream_bits: streams.ilog2(), pitch_bytes, is_adjacent, turn: 0 }
+        let (start, pitch_bytes) = (first_row.wrapping_add(lead_bytes), self.lane_rows * row_bytes);
+        Prefetcher { start, stream_bits: streams.ilog2(), pitch_bytes, turn: 0 }
     }
 }
 
@@ -90,7 +89,6 @@ pub struct Prefetcher {
     start: *const u8,
     stream_bits: u32,
     pitch_bytes: usize,
-    is_adjacent: bool,
     turn: usize,
 }
 
@@ -107,14 +105,6 @@ impl Prefetcher {
             prefetch_bytes(next, bytes)
         }
         self.turn += 1;
-    }
-
-    /// Bands run on by themselves, while adjacent tiles each have their own parts.
-    #[inline(always)]
-    pub fn next_tile(&mut self, tile_bytes: usize) {
-        if self.is_adjacent {
-            (self.start, self.turn) = (self.start.wrapping_add(tile_bytes), 0);
-        }
     }
 }
 
