@@ -7,7 +7,8 @@
 use spillway_formats::{Float, TileScale, Tiles};
 
 use super::product::Weights;
-use super::simd::{Isa, Lanes, prefetch};
+use super::simd::{Isa, Lanes};
+use super::walk::{PREFERS_ONE_STREAM, Prefetcher};
 use crate::grid::Grid;
 
 const ROWS: usize = 4;
@@ -21,9 +22,6 @@ const SCALES: usize = 64;
 /// What [`Lanes::load_e4m3`] leaves out.
 const FACTOR: f32 = 256.0;
 
-/// How far each row is prefetched.
-const LEAD_BYTES: usize = 512;
-
 pub fn fp8_product<S: Isa>(
     isa: S,
     out: &mut Grid,
@@ -32,8 +30,9 @@ pub fn fp8_product<S: Isa>(
     tokens: &[u32],
 ) {
     let whole = weights.rows / ROWS;
-    // A few tokens take their rows from four bands of the matrix, which memory serves faster.
-    let (pitch, step) = if tokens.len() <= TOKENS { (whole, 1) } else { (1, ROWS) };
+    let is_few = tokens.len() <= TOKENS;
+    let is_one_stream = is_few && *PREFERS_ONE_STREAM;
+    let (pitch, step) = if is_few && !is_one_stream { (whole, 1) } else { (1, ROWS) };
     let groups = (0..whole).map(|group| (group * step, ROWS));
     for (first, count) in groups.chain((whole * ROWS..weights.rows).map(|row| (row, 1))) {
         let rows: [_; ROWS] = std::array::from_fn(|index| {
@@ -43,7 +42,8 @@ pub fn fp8_product<S: Isa>(
         });
         let mut done = 0;
         while done < tokens.len() {
-            let mut task = Task { isa, out, done, tiles, input, tokens: &tokens[done..] };
+            let mut task =
+                Task { isa, out, done, tiles, is_one_stream, input, tokens: &tokens[done..] };
             done += match (count, tokens.len() - done) {
                 (ROWS, TOKENS..) if S::Wide::COUNT == 16 => task.run::<ROWS, TOKENS>(&rows),
                 (ROWS, TOKENS..) => task.run::<{ ROWS / 2 }, TOKENS>(&rows),
@@ -70,6 +70,7 @@ struct Task<'a, 'b, S> {
     out: &'a mut Grid<'b>,
     done: usize,
     tiles: Option<Tiles>,
+    is_one_stream: bool,
     input: &'a [f32],
     tokens: &'a [u32],
 }
@@ -82,11 +83,13 @@ impl<S: Isa> Task<'_, '_, S> {
             self.input[self.tokens[token] as usize * columns..][..columns].as_ptr()
         });
         for rows in rows.as_chunks::<R>().0 {
+            let pitch_bytes = (rows[R.min(2) - 1].number - rows[0].number).max(1) * columns;
+            let ahead = Prefetcher::new(rows[0].bytes.as_ptr(), pitch_bytes, R, self.is_one_stream);
             let sums = self.isa.enter(
                 #[inline(always)]
                 // SAFETY: `isa` vouches for the instructions. The rows and the inputs have `columns`
                 // elements each, and both that and a tile's width are multiples of `RUN`.
-                || unsafe { dots::<S::Wide, R, T>(rows, tiles, inputs, columns) },
+                || unsafe { dots::<S::Wide, R, T>(rows, ahead, tiles, inputs, columns) },
             );
             for (token, sums) in sums.iter().enumerate() {
                 let out = self.out.row(self.done + token);
@@ -100,6 +103,7 @@ impl<S: Isa> Task<'_, '_, S> {
 #[inline(always)]
 unsafe fn dots<L: Lanes, const R: usize, const T: usize>(
     rows: &[Row; R],
+    mut ahead: Prefetcher,
     tiles: Option<Tiles>,
     inputs: [*const f32; T],
     columns: usize,
@@ -117,9 +121,7 @@ unsafe fn dots<L: Lanes, const R: usize, const T: usize>(
         let end = columns.min(column + (SCALES << shift));
         while column < end {
             let tile = (column >> shift) % SCALES;
-            for row in 0..R {
-                prefetch(rows[row].bytes.as_ptr().wrapping_add(column + LEAD_BYTES));
-            }
+            ahead.fetch(R * RUN, R);
             for step in 0..RUN / L::COUNT {
                 let at = column + step * L::COUNT;
                 let mut weights = [L::splat(0.0); R];

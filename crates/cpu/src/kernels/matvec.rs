@@ -76,7 +76,12 @@ fn tiles<S: Isa, B: Decoder, const T: usize>(
             let row_bytes = start.strides;
             start.strides = row_bytes.map(|bytes| bytes * walk.lane_rows);
             start.tile_bytes = row_bytes.map(|bytes| bytes * walk.tile_rows);
-            let mut ahead = walk.prefetcher(start.planes[0], row_bytes[0], S::Wide::COUNT);
+            let mut ahead = Prefetcher::new(
+                start.planes[0],
+                start.strides[0],
+                S::Wide::COUNT,
+                walk.tile_rows > 1,
+            );
             for tile in 0..walk.tiles {
                 let sums = lane_rows::<S::Wide, B, T>(&mut { start }, count, inputs, &mut ahead);
                 let row = walk.first_row + tile * walk.tile_rows;

@@ -12,7 +12,7 @@ use super::simd::{prefetch_bytes, prefetch_far};
 
 /// How far each band is prefetched. Sixteen streams would crowd the first-level cache, so they go
 /// further ahead, to the second.
-const LEAD_BYTES: usize = 384;
+const LEAD_BYTES: usize = 448;
 const FAR_LEAD_BYTES: usize = 896;
 
 /// How far the one stream is prefetched beyond the current tile, which may be small.
@@ -71,17 +71,6 @@ impl Walk {
     pub fn end(&self, lanes: usize) -> usize {
         self.first_row + (self.tiles - 1) * self.tile_rows + (lanes - 1) * self.lane_rows + 1
     }
-
-    #[inline(always)]
-    pub fn prefetcher(&self, first_row: *const u8, row_bytes: usize, lanes: usize) -> Prefetcher {
-        let (streams, lead_bytes) = if self.tile_rows > 1 {
-            (1, lanes * row_bytes + STREAM_LEAD_BYTES)
-        } else {
-            (lanes, if lanes > 8 { FAR_LEAD_BYTES } else { LEAD_BYTES })
-        };
-        let (start, pitch_bytes) = (first_row.wrapping_add(lead_bytes), self.lane_rows * row_bytes);
-        Prefetcher { start, stream_bits: streams.ilog2(), pitch_bytes, turn: 0 }
-    }
 }
 
 /// Streams of memory, `pitch_bytes` apart, that take turns to be prefetched.
@@ -93,6 +82,23 @@ pub struct Prefetcher {
 }
 
 impl Prefetcher {
+    /// For a tile of `lanes` rows from `first_row` on, and the tiles after it.
+    #[inline(always)]
+    pub fn new(
+        first_row: *const u8,
+        pitch_bytes: usize,
+        lanes: usize,
+        is_one_stream: bool,
+    ) -> Self {
+        let (streams, lead_bytes) = if is_one_stream {
+            (1, lanes * pitch_bytes + STREAM_LEAD_BYTES)
+        } else {
+            (lanes, if lanes > 8 { FAR_LEAD_BYTES } else { LEAD_BYTES })
+        };
+        let start = first_row.wrapping_add(lead_bytes);
+        Self { start, stream_bits: streams.ilog2(), pitch_bytes, turn: 0 }
+    }
+
     /// Asks for the next `bytes` of a stream, which are the same number each time.
     #[inline(always)]
     pub fn fetch(&mut self, bytes: usize, lanes: usize) {

@@ -105,7 +105,6 @@ impl<const VNNI: bool> Lanes for Ymm<VNNI> {
         }
 
         fn splat_int(value: i32) -> __m256i { _mm256_set1_epi32(value) }
-        fn load_int(from: *const u8) -> __m256i { _mm256_loadu_si256(from.cast()) }
         fn store_int(to: *mut u8, value: __m256i) { _mm256_storeu_si256(to.cast(), value) }
         fn add_int(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
         fn pair_dot(total: __m256i, a: __m256i, b: __m256i) -> __m256i {

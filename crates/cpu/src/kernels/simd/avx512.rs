@@ -91,7 +91,6 @@ impl Lanes for Zmm {
         }
 
         fn splat_int(value: i32) -> __m512i { _mm512_set1_epi32(value) }
-        fn load_int(from: *const u8) -> __m512i { _mm512_loadu_si512(from.cast()) }
         fn store_int(to: *mut u8, value: __m512i) { _mm512_storeu_si512(to.cast(), value) }
         fn add_int(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn pair_dot(total: __m512i, a: __m512i, b: __m512i) -> __m512i {

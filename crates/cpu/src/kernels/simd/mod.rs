@@ -95,7 +95,6 @@ pub trait Lanes {
     unsafe fn power_of_two(n: Self::I) -> Self::F;
 
     unsafe fn splat_int(value: i32) -> Self::I;
-    unsafe fn load_int(from: *const u8) -> Self::I;
     unsafe fn store_int(to: *mut u8, value: Self::I);
     unsafe fn add_int(a: Self::I, b: Self::I) -> Self::I;
     /// Adds to each lane of `total` the products of its two signed 16-bit halves in `a` and `b`.

@@ -119,7 +119,6 @@ impl<const I8MM: bool> Lanes for Pair<I8MM> {
         }
 
         fn splat_int(value: i32) -> I { [vdupq_n_s32(value); 2] }
-        fn load_int(from: *const u8) -> I { from.cast::<I>().read_unaligned() }
         fn store_int(to: *mut u8, value: I) { to.cast::<I>().write_unaligned(value) }
         fn add_int(a: I, b: I) -> I { both!(vaddq_s32, a, b) }
         fn pair_dot(total: I, a: I, b: I) -> I { Self::add_int(total, both!(pair_products, a, b)) }
