@@ -1,5 +1,8 @@
 //! Every instruction set against the scalar reference. One that this processor lacks is ignored, and
 //! has `lacking` in its path.
+//!
+//! An extension multiplies only long calls, and the suite compares those with short ones bit for bit.
+//! So it also shows that AVX-VNNI gives AVX2's results, and i8mm NEON's.
 
 macro_rules! instruction_set {
     ($module:ident, $name:literal, $set:ident) => {
