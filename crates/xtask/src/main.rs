@@ -1,4 +1,5 @@
 //! Spillway's benchmark, and the manual's figures that come from it. See docs/benchmarks.md.
+//! Also trials of the Metal shaders and the Windows build on Linux. See docs/tested.md.
 
 #![forbid(unsafe_code)]
 
@@ -12,11 +13,14 @@ mod figures;
 mod launch;
 mod limits;
 mod measure;
+mod metal;
 mod results;
 mod rounds;
 mod server;
 mod tables;
+mod tools;
 mod watch;
+mod windows;
 
 use std::path::PathBuf;
 
@@ -48,6 +52,13 @@ enum Command {
     },
     /// Measure this machine's memory, arithmetic and disk
     Limits { file: PathBuf },
+    /// Run the GPU tests on the shaders' Metal source, compiled for this processor
+    Metal(metal::Metal),
+    /// What the emulator of `metal` calls for each new shader
+    #[command(hide = true)]
+    MetalShader { math: metal::Math, file: PathBuf },
+    /// Run the tests of the Windows build under Wine
+    Windows(windows::Windows),
 }
 
 fn main() -> Result<()> {
@@ -61,5 +72,8 @@ fn main() -> Result<()> {
         Command::Docs { check: true } => docs::check(),
         Command::Docs { check: false } => docs::write(),
         Command::Limits { file } => Probe::new(&file, cores())?.describe(),
+        Command::Metal(arguments) => metal::test(&arguments),
+        Command::MetalShader { math, file } => metal::compile(&file, math),
+        Command::Windows(arguments) => windows::test(&arguments),
     }
 }

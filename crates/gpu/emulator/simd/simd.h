@@ -1,0 +1,1 @@
+// naga includes this for `metal::uint`, which is in `metal_stdlib` here.
