@@ -1,7 +1,9 @@
-//! The free memory of a Mac, from the kernel's counts of pages. This is built on every system, so
-//! that it can be tested on recorded figures.
+//! The free memory and the cores of a Mac, from the kernel's figures. This is built on every system,
+//! so that it can be tested on recorded ones.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
+
+use super::Cores;
 
 /// What Activity Monitor shows as unused, plus its "Cached Files". `sysctl` gives a value by its name.
 ///
@@ -14,6 +16,18 @@ pub fn free_bytes(sysctl: impl Fn(&CStr) -> Option<u64>) -> Option<u64> {
         + sysctl(c"vm.page_pageable_external_count")?
         + sysctl(c"vm.page_purgeable_count")?;
     Some(pages * sysctl(c"vm.pagesize")?)
+}
+
+/// The cores of every level but the efficiency cores'. Levels are told by name, since an M5 Pro has
+/// two and both are fast. `sysctl` gives a value's bytes.
+pub fn cores(sysctl: impl Fn(&CStr) -> Option<Vec<u8>>) -> Option<Cores> {
+    let level = |level: usize| {
+        let value = |name| sysctl(&CString::new(format!("hw.perflevel{level}.{name}")).ok()?);
+        let is_fast = level == 0 || value("name").is_some_and(|it| !it.starts_with(b"Efficiency"));
+        let count = u32::from_ne_bytes(value("physicalcpu")?.try_into().ok()?);
+        is_fast.then_some(count as usize)
+    };
+    (0..).map_while(level).reduce(|sum, count| sum + count).map(|fast| Cores { fast, slow: 0 })
 }
 
 #[cfg(test)]
@@ -66,6 +80,27 @@ pub mod tests {
             };
             free_bytes(sysctl).unwrap()
         }
+    }
+
+    #[test]
+    fn every_core_counts_but_the_efficiency_cores() {
+        let fast = |levels: &[(&str, u32)]| {
+            let sysctl = |name: &CStr| {
+                let (level, key) =
+                    name.to_str().ok()?.strip_prefix("hw.perflevel")?.split_once('.')?;
+                let (kind, count) = levels.get(level.parse::<usize>().ok()?)?;
+                Some(if key == "name" {
+                    format!("{kind}\0").into()
+                } else {
+                    count.to_ne_bytes().into()
+                })
+            };
+            cores(sysctl).map(|cores| cores.fast)
+        };
+        let m1 = fast(&[("Performance", 4), ("Efficiency", 4)]);
+        let m5_max = fast(&[("Super", 6), ("Performance", 12)]);
+        let m6 = fast(&[("Super", 2), ("Performance", 4), ("Efficiency", 6)]);
+        assert_eq!([m1, m5_max, m6, fast(&[])], [Some(4), Some(18), Some(6), None]);
     }
 
     #[test]

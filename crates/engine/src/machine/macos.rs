@@ -3,7 +3,7 @@
 
 use std::ffi::CStr;
 
-use super::{Pressure, darwin};
+use super::{Cores, Pressure, darwin};
 
 pub fn free_bytes(_: &sysinfo::System) -> u64 {
     darwin::free_bytes(|name| number(name)?.try_into().ok()).unwrap_or(0)
@@ -38,15 +38,24 @@ pub fn pressure() -> Pressure {
     }
 }
 
-pub fn performance_cores() -> Option<usize> {
-    number(c"hw.perflevel0.physicalcpu")?.try_into().ok()
+pub fn cores() -> Option<Cores> {
+    darwin::cores(|name| {
+        let mut value = [0; 64];
+        read(name, &mut value).map(|bytes| value[..bytes].to_vec())
+    })
 }
 
 fn number(name: &CStr) -> Option<i32> {
-    let (mut value, mut bytes, nothing) = (0_i32, size_of::<i32>(), std::ptr::null_mut());
+    let mut value = [0; 4];
+    read(name, &mut value).map(|_| i32::from_ne_bytes(value))
+}
+
+/// Gives the length of the value.
+fn read(name: &CStr, value: &mut [u8]) -> Option<usize> {
+    let (mut bytes, nothing) = (value.len(), std::ptr::null_mut());
     // SAFETY: the call writes at most `bytes` bytes to `value`, and sets nothing.
     let status = unsafe {
-        libc::sysctlbyname(name.as_ptr(), (&raw mut value).cast(), &raw mut bytes, nothing, 0)
+        libc::sysctlbyname(name.as_ptr(), value.as_mut_ptr().cast(), &raw mut bytes, nothing, 0)
     };
-    (status == 0).then_some(value)
+    (status == 0).then_some(bytes)
 }

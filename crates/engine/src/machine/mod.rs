@@ -8,6 +8,7 @@ pub mod darwin;
 mod platform;
 #[cfg(not(target_vendor = "apple"))]
 mod portable;
+mod threads;
 
 use std::fs;
 use std::path::Path;
@@ -15,6 +16,7 @@ use std::path::Path;
 use sysinfo::System;
 
 pub use self::platform::{peak_resident_bytes, pressure, resident_bytes};
+use self::threads::Cores;
 
 /// The system's own word on its memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,12 +81,11 @@ fn number_after(text: &str, label: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next()?.parse().ok())
 }
 
-/// Physical cores, within the process's affinity and its container's quota. A core's second
-/// hardware thread adds nothing to kernels that already fill its multipliers.
+/// The cores that are worth a thread each.
 pub fn cores() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    let cores = platform::performance_cores().or_else(System::physical_core_count);
-    cores.map_or(allowed, |cores| cores.clamp(1, allowed))
+    let alike = || Cores { fast: System::physical_core_count().unwrap_or(allowed), slow: 0 };
+    threads::count(platform::cores().filter(|cores| cores.fast > 0).unwrap_or_else(alike), allowed)
 }
 
 #[cfg(test)]
@@ -132,6 +133,13 @@ mod tests {
         assert!((BYTES as u64..total_bytes).contains(&resident_bytes()));
         drop(touched);
         assert!(peak_resident_bytes() >= BYTES as u64);
+    }
+
+    #[test]
+    #[cfg_attr(all(target_vendor = "apple", target_arch = "x86_64"), ignore = "it has no levels")]
+    fn this_machine_tells_its_cores() {
+        let Cores { fast, slow } = platform::cores().unwrap();
+        assert!((1..=System::physical_core_count().unwrap()).contains(&(fast + slow)));
     }
 
     #[test]

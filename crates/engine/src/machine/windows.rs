@@ -1,4 +1,4 @@
-//! Untested: this has only been type-checked.
+//! This has run only under Wine.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
@@ -14,8 +14,8 @@ use windows_sys::Win32::System::SystemInformation::{
 };
 use windows_sys::Win32::System::Threading::GetCurrentProcess;
 
-use super::Pressure;
 pub use super::portable::{free_bytes, resident_bytes};
+use super::{Cores, Pressure};
 
 const MOST_PROCESSORS: usize = 1024;
 
@@ -38,8 +38,8 @@ pub fn pressure() -> Pressure {
     if is_low == 0 { Pressure::Normal } else { Pressure::Critical }
 }
 
-/// The cores of the highest class.
-pub fn performance_cores() -> Option<usize> {
+/// The cores of the highest class are the fast ones.
+pub fn cores() -> Option<Cores> {
     const RECORD_BYTES: usize = size_of::<SYSTEM_CPU_SET_INFORMATION>();
     let (mut records, mut bytes) =
         (vec![SYSTEM_CPU_SET_INFORMATION::default(); MOST_PROCESSORS], 0);
@@ -56,5 +56,6 @@ pub fn performance_cores() -> Option<usize> {
     let cores: BTreeSet<_> =
         processors.map(|one| (one.EfficiencyClass, one.Group, one.CoreIndex)).collect();
     let highest = cores.last()?.0;
-    Some(cores.iter().filter(|core| core.0 == highest).count())
+    let fast = cores.iter().filter(|core| core.0 == highest).count();
+    Some(Cores { fast, slow: cores.len() - fast })
 }
