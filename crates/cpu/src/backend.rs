@@ -262,16 +262,16 @@ impl<S: Isa> Operations for CpuBackend<S> {
 
 impl<S: Isa> Backend for CpuBackend<S> {
     fn reserve(&mut self, shares: Shares) -> Result<()> {
-        // Growing commits nothing until a pass writes, so the order does not matter here.
-        self.store.resize(shares.slots);
+        // Growing takes no memory until a pass writes, so the order does not matter here.
+        self.store.resize(shares.slots)?;
         for (share, positions) in self.sequences.iter_mut().zip(shares.positions) {
-            share.resize(self.sizes.sequence_bytes(positions));
+            share.resize(self.sizes.sequence_bytes(positions))?;
         }
         let regions = [&mut self.scratch, &mut self.workspace];
         regions
             .into_iter()
             .zip(self.sizes.bytes(shares))
-            .for_each(|(share, bytes)| share.resize(bytes));
+            .try_for_each(|(share, bytes)| share.resize(bytes))?;
         Ok(())
     }
 

@@ -19,27 +19,20 @@ pub fn carve<'a, T: Pod>(bytes: &mut &'a mut [u8], count: usize) -> &'a mut [T] 
     bytemuck::cast_slice_mut(&mut front[..count * size_of::<T>()])
 }
 
-/// A region of which only a part may be in use.
-pub struct Share {
-    region: Region,
-    bytes: usize,
-}
+/// A region that grows and shrinks in place.
+pub struct Share(Region);
 
 impl Share {
     pub fn new(ceiling_bytes: usize) -> spillway_store::Result<Self> {
-        Ok(Self { region: Region::new(ceiling_bytes)?, bytes: 0 })
+        Region::reserve(ceiling_bytes).map(Self)
     }
 
-    pub fn resize(&mut self, bytes: usize) {
-        assert!(bytes <= self.region.len());
-        if bytes < self.bytes {
-            self.region.release_after(bytes);
-        }
-        self.bytes = bytes;
+    pub fn resize(&mut self, bytes: usize) -> spillway_store::Result<()> {
+        self.0.resize(bytes)
     }
 
     pub fn as_mut<T: Pod>(&mut self) -> &mut [T] {
-        bytemuck::cast_slice_mut(&mut self.region[..self.bytes])
+        bytemuck::cast_slice_mut(&mut self.0)
     }
 
     /// The floats of some rows that do not overlap.

@@ -59,7 +59,7 @@ impl Machine for Launcher {
     }
 
     fn reserve(&mut self, shares: Shares, scheduler: &mut Scheduler) -> Result<()> {
-        scheduler.resize(shares.slots);
+        scheduler.resize(shares.slots)?;
         self.divide(shares)
     }
 

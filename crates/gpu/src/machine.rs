@@ -104,7 +104,7 @@ impl Machine {
         experts.banks.trim(slots);
         // The host's own slots keep their experts while they are imported again.
         let host = footprint.hardware.imports.then(|| scheduler.host().memory());
-        scheduler.resize(host.map_or(experts.banks.capacity(), |_| slots));
+        scheduler.resize(host.map_or(experts.banks.capacity(), |_| slots))?;
 
         self.states.resize(stream, shares.positions)?;
         let work = shares.scratch_floats..footprint.arena_floats(shares);
@@ -114,7 +114,7 @@ impl Machine {
         let rounded = context.allocate(shares.tokens * footprint.rounded_bytes)?;
         // SAFETY: the scheduler outlives its machine, and gives up slots only above, after their banks.
         unsafe { experts.banks.extend(context, host, slots) }?;
-        scheduler.resize(slots);
+        scheduler.resize(slots)?;
 
         let group = context.bind_state(&buffer, 0, 4 * work.end);
         stream.common =

@@ -55,7 +55,7 @@ impl Download<'_> {
             self.part.writer(0).map_err(Error::at(&self.part.path))?;
             self.fetch(self.remote.size_bytes, progress)?;
             if checksum::matches(&self.part.path, self.remote, progress)? {
-                return Ok(());
+                return self.part.seal().map_err(Error::at(&self.part.path));
             }
             self.part.discard();
             // What an earlier run left may be the bad part, so the server gets one clean try.

@@ -52,8 +52,14 @@ impl Part {
     pub fn writer(&self, offset: u64) -> io::Result<Writer<'_>> {
         let mut file = File::options().write(true).create(true).truncate(false).open(&self.path)?;
         pages::avoid_cache(&file);
+        pages::prefer_holes(&file);
         file.seek(SeekFrom::Start(offset))?;
         Ok(Writer { part: self, file, unsaved: offset..offset })
+    }
+
+    /// Has the drive empty its own cache. Until now the checksum would have shown what a power cut took.
+    pub fn seal(&self) -> io::Result<()> {
+        File::options().write(true).open(&self.path)?.sync_all()
     }
 
     /// Removes the note and the file, whichever are there.

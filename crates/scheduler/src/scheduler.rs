@@ -84,12 +84,13 @@ impl Scheduler {
     }
 
     /// Sets the number of slots that kernels read, after [settling](Self::settle).
-    pub fn resize(&mut self, slots: usize) {
+    pub fn resize(&mut self, slots: usize) -> Result<()> {
         assert!(self.is_settled);
         match &mut self.tiers.card {
             Some(card) => card.index.resize(slots),
-            None => self.tiers.host.resize(slots),
+            None => self.tiers.host.resize(slots)?,
         }
+        Ok(())
     }
 
     /// Waits for the device only if the last pass has not been settled: its routers may still write

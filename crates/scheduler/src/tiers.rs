@@ -36,10 +36,10 @@ impl Tiers {
         let (layout, fewest) = (&caches.layout, caches.fewest_host_slots);
         let slots = host_slots + if caches.is_on_card() { fewest } else { 0 };
         let mut host = Store::new(files, layout.clone(), fewest, slots)?;
-        let card = caches.is_on_card().then(|| {
-            host.resize(slots);
-            Card::new(caches, host.index())
-        });
+        if caches.is_on_card() {
+            host.resize(slots)?;
+        }
+        let card = caches.is_on_card().then(|| Card::new(caches, host.index()));
         Ok(Self {
             host,
             card,

@@ -17,7 +17,7 @@ pub(crate) struct Memory {
 impl Memory {
     pub fn new(slots: Slots, count: usize) -> Result<Self> {
         let holders = (0..count).map(|_| AtomicU32::new(0)).collect();
-        Ok(Self { region: Region::new(slots.bytes(count))?, slots, holders })
+        Ok(Self { region: Region::reserve(slots.bytes(count))?, slots, holders })
     }
 
     pub fn start(&self, slot: SlotId) -> *mut u8 {

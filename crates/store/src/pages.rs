@@ -12,9 +12,10 @@ pub fn avoid_cache(file: &File) {
     platform::avoid_cache(file);
 }
 
-/// Writes the file's pages out and drops them.
+/// Writes the file's pages out and drops them. On macOS they may still be in the drive's own cache,
+/// so what has to survive a power cut needs a checksum, or [`File::sync_all`].
 pub fn sync_and_drop(file: &File) -> io::Result<()> {
-    file.sync_data()?;
+    platform::write_out(file)?;
     drop_clean(file);
     Ok(())
 }
@@ -27,6 +28,12 @@ pub fn drop_clean(file: &File) {
 /// The same for the file's start only, which spares what the system has read ahead.
 pub fn drop_clean_before(file: &File, bytes: u64) {
     platform::drop_pages(file, 0, bytes);
+}
+
+/// Lets a write go far past the file's end, where Windows would first fill the gap with zeros. On a
+/// file system that has no holes it still does.
+pub fn prefer_holes(file: &File) {
+    _ = platform::allow_holes(file);
 }
 
 /// Makes a file so long, with a hole that takes no room.

@@ -63,7 +63,7 @@ impl<const RUNS_HITS: bool> Rig<RUNS_HITS> {
 
     pub fn resize(&mut self, slots: usize) -> Result<()> {
         self.scheduler.settle(&mut self.fake)?;
-        self.scheduler.resize(slots);
+        self.scheduler.resize(slots)?;
         Ok(())
     }
 

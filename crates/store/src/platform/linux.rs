@@ -40,6 +40,10 @@ pub fn keeps_change_time(file: &File) -> bool {
     !KINDS.contains(&file_system(file))
 }
 
+pub fn write_out(file: &File) -> io::Result<()> {
+    file.sync_data()
+}
+
 /// Pages are dropped afterwards instead.
 pub fn avoid_cache(_: &File) {}
 

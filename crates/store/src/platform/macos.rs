@@ -73,6 +73,11 @@ fn generation(file: &File) -> Option<u32> {
     (status == 0 && reply[1] != 0).then_some(reply[1])
 }
 
+/// Rust's `sync_data` is `F_FULLFSYNC` here, which waits until the whole drive has emptied its cache.
+pub fn write_out(file: &File) -> io::Result<()> {
+    Ok(rustix::fs::fsync(file)?)
+}
+
 pub fn avoid_cache(file: &File) {
     let _ = rustix::fs::fcntl_nocache(file, true);
 }

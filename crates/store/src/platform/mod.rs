@@ -1,6 +1,6 @@
 //! What differs between systems: reading past the page cache, address space, facts about disks, and
 //! telling a write to a file from a change to its names.
-//! Only Linux has run; macOS and Windows are type-checked.
+//! macOS is only type-checked, and Windows has run only under Wine.
 #![allow(unsafe_code)]
 
 #[cfg(target_os = "linux")]

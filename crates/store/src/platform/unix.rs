@@ -22,10 +22,16 @@ pub fn stamp(file: &File) -> io::Result<Stamp> {
     file.metadata().map(Stamp::from)
 }
 
-/// Zeros that take memory only once they are written.
+/// Address space, for zeros that take memory only once they are written.
 pub fn map(bytes: usize) -> io::Result<*mut u8> {
     // SAFETY: the kernel picks the address, so no existing mapping is touched.
     Ok(unsafe { mm::mmap_anonymous(ptr::null_mut(), bytes, READ_WRITE, PRIVATE) }?.cast())
+}
+
+/// # Safety
+/// It does nothing: the system promises no memory before it is written.
+pub unsafe fn commit(_: *mut u8, _: usize) -> io::Result<()> {
+    Ok(())
 }
 
 /// # Safety

@@ -1,4 +1,4 @@
-//! Untested: this has only been type-checked.
+//! This has run only under Wine.
 
 use std::fs::File;
 use std::io;
@@ -115,18 +115,29 @@ pub fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize>
     }
 }
 
+pub fn write_out(file: &File) -> io::Result<()> {
+    file.sync_data()
+}
+
 /// Caching is chosen when a file is opened.
 pub fn avoid_cache(_: &File) {}
 
 /// There is no call that drops a file's pages.
 pub fn drop_pages(_: &File, _: u64, _: u64) {}
 
-/// Zeros that take memory only once they are written. They count against the commit limit at once.
+/// Address space, which does not count against the commit limit.
 pub fn map(bytes: usize) -> io::Result<*mut u8> {
     // SAFETY: the system picks the address, so no existing mapping is touched.
-    non_null(
-        unsafe { VirtualAlloc(null(), bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE) }.cast(),
-    )
+    non_null(unsafe { VirtualAlloc(null(), bytes, MEM_RESERVE, PAGE_READWRITE) }.cast())
+}
+
+/// Makes pages usable. They count against the commit limit at once, and take memory when written.
+///
+/// # Safety
+/// The range must be whole pages of a [`map`].
+pub unsafe fn commit(start: *mut u8, bytes: usize) -> io::Result<()> {
+    // SAFETY: by the caller's promise. Pages that are committed already keep their contents.
+    non_null(unsafe { VirtualAlloc(start.cast(), bytes, MEM_COMMIT, PAGE_READWRITE) }).map(drop)
 }
 
 /// # Safety
@@ -140,15 +151,7 @@ pub unsafe fn unmap(start: *mut u8, _: usize) {
 /// The range must be whole pages of a [`map`], which nothing is using.
 pub unsafe fn release(start: *mut u8, bytes: usize) -> io::Result<()> {
     // SAFETY: by the caller's promise.
-    check(unsafe { VirtualFree(start.cast(), bytes, MEM_DECOMMIT) })?;
-    // SAFETY: the range is still reserved for us.
-    if unsafe { VirtualAlloc(start.cast(), bytes, MEM_COMMIT, PAGE_READWRITE) }.is_null() {
-        // Another process took the room in between, and the region would have a hole.
-        std::alloc::handle_alloc_error(
-            std::alloc::Layout::array::<u8>(bytes).expect("it was mapped"),
-        );
-    }
-    Ok(())
+    check(unsafe { VirtualFree(start.cast(), bytes, MEM_DECOMMIT) })
 }
 
 /// # Safety
@@ -204,4 +207,35 @@ fn check(status: i32) -> io::Result<()> {
 
 fn non_null<T>(pointer: *mut T) -> io::Result<*mut T> {
     check((!pointer.is_null()).into()).map(|()| pointer)
+}
+
+#[cfg(test)]
+mod tests {
+    use windows_sys::Win32::System::Memory::{MEMORY_BASIC_INFORMATION, VirtualQuery};
+
+    use crate::Region;
+
+    /// The length of the run of committed pages that the region starts with, and that has no other.
+    fn committed_bytes(region: &Region) -> usize {
+        let run_at = |offset: usize| {
+            let (mut run, start) = (MEMORY_BASIC_INFORMATION::default(), region.as_ptr());
+            // SAFETY: the call writes only `run`.
+            unsafe { VirtualQuery(start.add(offset).cast(), &raw mut run, size_of_val(&run)) };
+            (run.State == super::MEM_COMMIT, run.RegionSize)
+        };
+        let bytes = if let (true, bytes) = run_at(0) { bytes } else { 0 };
+        assert!(bytes + run_at(bytes).1 >= 1 << 30);
+        bytes
+    }
+
+    #[test]
+    fn a_region_commits_only_what_is_in_use() {
+        let mut region = Region::reserve(1 << 30).unwrap();
+        assert_eq!(committed_bytes(&region), 0);
+        for (bytes, grains) in [(1, 1), (9 << 20, 5), (4 << 20, 2), (0, 0), (3 << 20, 2)] {
+            region.resize(bytes).unwrap();
+            region.fill(1);
+            assert_eq!(committed_bytes(&region), grains * Region::GRAIN);
+        }
+    }
 }

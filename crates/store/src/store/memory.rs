@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::Store;
-use crate::SlotId;
+use crate::{Result, SlotId};
 
 impl Store {
     /// The start of the slots, for a device to import. It is aligned, and mapped, to a whole
@@ -13,10 +13,10 @@ impl Store {
 
     /// Sets the number of slots. Shrinking forgets the highest ones, which must not be leased, and
     /// returns their memory to the system.
-    pub fn resize(&mut self, slots: usize) {
+    pub fn resize(&mut self, slots: usize) -> Result<()> {
         assert!(slots <= self.maximum_slots);
         self.granted_slots = slots.min(self.index.layout().experts());
-        self.set_slots(self.granted_slots);
+        self.set_slots(self.granted_slots)
     }
 
     /// Has `limit` cut the slots, or give them back, at the start of each layer, so that a long
@@ -28,21 +28,23 @@ impl Store {
     pub(super) fn heed_limit(&mut self) {
         let allowed = self.limit.as_ref().map(|limit| limit().min(self.granted_slots));
         if let Some(slots) = allowed.filter(|&slots| slots != self.index.capacity()) {
-            self.set_slots(slots);
+            // Slots that the system refuses are asked for again at the next layer.
+            _ = self.set_slots(slots);
         }
     }
 
-    fn set_slots(&mut self, slots: usize) {
+    fn set_slots(&mut self, slots: usize) -> Result<()> {
         if slots < self.index.capacity() {
             self.abandon();
             self.finish_reads();
             assert!((slots..self.index.capacity()).all(|slot| self.memory.is_free(SlotId(slot))));
-            // SAFETY: no read is in flight, and no lease is on the slots that go.
-            unsafe { self.memory.region.release_after_unchecked(self.index.slots().bytes(slots)) };
         }
+        // SAFETY: no read is in flight to the slots that go, and no lease is on them.
+        unsafe { self.memory.region.resize_unchecked(self.index.slots().bytes(slots)) }?;
         self.index.resize(slots);
         self.used_slots = self.used_slots.min(slots);
         self.committed_slots = self.committed_slots.min(slots);
+        Ok(())
     }
 
     /// The untouched memory up to the slots that a layer's next `experts` would fill. A read into it

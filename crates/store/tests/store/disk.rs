@@ -64,7 +64,7 @@ impl Disk {
     pub fn store_on(&self, files: Files, slots: usize) -> Store {
         let layout = Layout::new(self.experts.clone());
         let mut store = Store::new(&Arc::new(files), layout, 3, LAYERS * EXPERTS).unwrap();
-        store.resize(slots);
+        store.resize(slots).unwrap();
         store
     }
 

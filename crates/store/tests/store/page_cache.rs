@@ -88,7 +88,7 @@ fn reads_of_compressed_extents_on_btrfs_leave_no_page_cache() {
     files.read(extent(23), &mut vec![0; EXPERT_BYTES]).unwrap();
     let layout = Layout::new([(0..23).map(parts)]);
     let mut store = Store::new(&files, layout, 1, 23).unwrap();
-    store.resize(23);
+    store.resize(23).unwrap();
     store.request(0, &Vec::from_iter(0..23), 23);
     for _ in 0..23 {
         let lease = store.wait().unwrap().unwrap();

@@ -28,7 +28,7 @@ fn every_lease_has_its_experts_bytes_whatever_else_happens() {
             let (layer, count) = (random.usize(..LAYERS), random.usize(1..=EXPERTS));
             let picks = picks(&mut random, count);
             match random.u8(..10) {
-                0 => store.resize(random.usize(1..=LAYERS * EXPERTS)),
+                0 => store.resize(random.usize(1..=LAYERS * EXPERTS)).unwrap(),
                 1 => store.request(layer, &picks, count),
                 2 | 3 => store.prefetch(layer, picks),
                 4 => store.fresh_memory(layer, count).fill(0xee),

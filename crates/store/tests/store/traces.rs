@@ -16,7 +16,7 @@ fn record(disk: &Disk, tokens: usize) -> (PathBuf, u64) {
     parts[0].bytes = 100;
     let (files, layout) = (Files::open(&disk.paths()), Layout::new([[parts; EXPERTS]; LAYERS]));
     let mut store = Store::new(&Arc::new(files.unwrap()), layout, 1, SLOTS).unwrap();
-    store.resize(SLOTS);
+    store.resize(SLOTS).unwrap();
     store.index_mut().start_trace(&path).unwrap();
     for step in 0..tokens * LAYERS {
         let mut picks = picks(&mut random, 3);
