@@ -97,7 +97,9 @@ fn a_copy_is_used_only_while_it_has_every_byte_of_the_model() {
     // One bit, with the size and the time of the last change as they were.
     let time = fs::metadata(&copy).unwrap().modified().unwrap();
     *bytes.iter_mut().nth_back(5000).unwrap() ^= 1;
-    fs::write(&copy, &bytes).and_then(|()| fs::File::open(&copy)?.set_modified(time)).unwrap();
+    let mut file = fs::File::create(&copy).unwrap();
+    file.write_all(&bytes).and_then(|()| file.set_modified(time)).unwrap();
+    drop(file);
     let output = with_copy.output().unwrap();
     assert!(
         output.stdout.is_empty() && String::from_utf8_lossy(&output.stderr).contains("same bytes")

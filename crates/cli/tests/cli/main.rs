@@ -5,6 +5,7 @@ mod downloads;
 mod failures;
 mod granite;
 mod images;
+#[cfg(unix)]
 mod launch;
 mod machine;
 #[allow(dead_code, reason = "the hub's own tests use the rest")]

@@ -76,6 +76,7 @@ fn a_file_or_a_slow_pipe_is_read_to_its_end() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "needs a Unix shell")]
 fn a_standard_input_with_nothing_to_read_adds_nothing() {
     let alone = answer(&["Hi"], "");
     // `nohup` leaves the last in a terminal's place.
@@ -117,6 +118,7 @@ fn what_cannot_reach_the_model_is_refused() {
         let (code, message) = refusal(run(&ask(words), input));
         assert!(code == status && message.contains(cause), "{words:?}: {message}");
     }
+    #[cfg(unix)]
     for (path, cause) in [("/dev/zero", "longer than 16 MiB"), ("/", "cannot read standard input")]
     {
         let output = spillway(&ask(&["Hi"])).stdin(File::open(path).unwrap()).output().unwrap();

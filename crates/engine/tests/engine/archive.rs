@@ -1,7 +1,6 @@
 //! Checkpoints on the disk.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, channel};
 
@@ -50,9 +49,13 @@ fn every_turn_after_a_restart_reads_only_what_is_new_and_writes_only_that() {
         assert!(
             Conversation::new(1, 300).ask(99, 20).checked(&mut start(&model, &state).0).0 >= 300
         );
-        let mode = |path: &Path| path.metadata().unwrap().permissions().mode() & 0o777;
-        assert_eq!(mode(&folder.path().join("checkpoints-v1")), 0o700);
-        assert!(files(folder.path(), "kv").iter().all(|path| mode(path) == 0o600));
+        #[cfg(unix)]
+        {
+            use std::os::unix::fs::PermissionsExt;
+            let mode = |path: &Path| path.metadata().unwrap().permissions().mode() & 0o777;
+            assert_eq!(mode(&folder.path().join("checkpoints-v1")), 0o700);
+            assert!(files(folder.path(), "kv").iter().all(|path| mode(path) == 0o600));
+        }
     }
 }
 
