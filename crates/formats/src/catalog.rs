@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 
 use crate::encoding::{AFFINE_BITS, AFFINE_GROUPS};
 use crate::input::read_extent;
-use crate::tensor::{Element, Tensor, Tensors};
+use crate::stored::{self, Cut, Fault, Stored};
+use crate::tensor::{Element, Named, Tensor, Tensors, same_shape};
 use crate::{
     Encoding, Error, Extent, Float, Folder, Matrix, Metadata, OllamaFiles, Result, Stamp,
-    draft_heads, folder, gguf,
+    TensorScale, draft_heads, folder, gguf,
 };
 
 /// Only a few constants and norms are read here.
@@ -122,24 +123,41 @@ impl Catalog {
 
     /// The tensor `name`, which must have `shape` (outermost first) but for dimensions of one.
     /// The last dimension gives the columns, and the others together give the rows.
-    /// An MLX `.weight` comes with its `.scales` and `.biases`.
+    /// In a folder it comes with the scales and biases that lie beside it.
     pub fn matrix(&self, name: &str, shape: &[usize]) -> Result<Matrix> {
-        let (tensor, none) = (self.tensor(name)?, Extent::default());
-        let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
-        let (encoding, planes) = match &tensor.element {
-            Element::Encoded(encoding) => (*encoding, [tensor.extent, none, none]),
-            Element::Mxfp4 { exponents } => {
-                (Encoding::Mxfp4Planar, [tensor.extent, *exponents, none])
-            }
-            Element::Packed => self.packed(name, tensor, shape)?,
-            Element::Integer(_) => return Err(self.unsupported(name, tensor, "plain integers")),
-            Element::Unsupported(kind) => return Err(self.unsupported(name, tensor, kind)),
-        };
-        let fits = matches!(tensor.element, Element::Packed) || same_shape(&tensor.shape, shape);
-        if !fits || !columns.is_multiple_of(encoding.block_weights()) {
-            return Err(self.wrong_shape(name, tensor, shape));
-        }
-        Ok(Matrix { rows: outer.iter().product(), columns, encoding, planes, scale: None })
+        Ok(self.matrices(name, shape, Cut { count: 1, parts: 1 })?[0])
+    }
+
+    /// The matrices of a stack, whose `shape` starts with their count, each cut into so many equal
+    /// `parts`. Unlike slices of one matrix, they may have scales of their own.
+    pub fn stack(&self, name: &str, shape: [usize; 3], parts: usize) -> Result<Vec<Matrix>> {
+        assert!(shape[0] > 0 && parts > 0 && shape[1].is_multiple_of(parts));
+        self.matrices(name, &shape, Cut { count: shape[0], parts })
+    }
+
+    fn matrices(&self, name: &str, shape: &[usize], cut: Cut) -> Result<Vec<Matrix>> {
+        let blocks =
+            if let Source::Folder(folder) = &self.source { &folder.blocks[..] } else { &[] };
+        let weights = self.named(name)?;
+        let matrices = self.stored(weights).matrices(shape, cut, blocks);
+        matrices.map_err(|fault| self.explain(fault, weights, shape))
+    }
+
+    /// Multiplies `matrices`, which are the parts of `count` wholes, by the tensor `name`. It has one
+    /// number for all of them, or for each whole.
+    pub fn scale(&self, name: &str, matrices: &mut [Matrix], count: usize) -> Result<()> {
+        let numbers = self.named(name)?;
+        let scaled = stored::scale(numbers, TensorScale::Factor, matrices, count);
+        scaled.map_err(|fault| self.explain(fault, numbers, &[count]))
+    }
+
+    /// The names of the tensors that are read for the matrix `name`, its own among them.
+    pub fn parts_of<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.tensors.named(name).into_iter().flat_map(|weights| self.stored(weights).names())
+    }
+
+    fn stored<'a>(&'a self, weights: Named<'a>) -> Stored<'a> {
+        Stored::gather(&self.tensors, weights, matches!(self.source, Source::Folder(_)))
     }
 
     /// Reads the tensor `name`, which must be `count` integers.
@@ -167,75 +185,36 @@ impl Catalog {
         Ok(floats)
     }
 
-    /// Whether `name` is the scales or biases of an MLX matrix, and if so that matrix's name.
-    pub fn owner(&self, name: &str) -> Option<String> {
-        let (stem, part @ ("scales" | "biases")) = name.rsplit_once('.')? else { return None };
-        let (weight, scales) =
-            (format!("{stem}.weight"), self.tensor(&format!("{stem}.scales")).ok()?);
-        let is_packed = matches!(self.tensor(&weight).ok()?.element, Element::Packed);
-        (is_packed && (part == "scales" || !scales.is_bytes())).then_some(weight)
-    }
-
-    /// The bits and the group size follow from the shapes, as they do in mlx-lm. The keys of the
-    /// configuration's own list do not always match the tensors' names.
-    fn packed(
-        &self,
-        name: &str,
-        quants: &Tensor,
-        shape: &[usize],
-    ) -> Result<(Encoding, [Extent; 3])> {
-        let Some(stem) = name.strip_suffix(".weight") else {
-            return Err(self.unsupported(name, quants, "U32"));
-        };
-        let scales = self.tensor(&format!("{stem}.scales"))?;
-        let sizes = || {
-            let (&columns, outer) = shape.split_last()?;
-            let row_length = |tensor: &Tensor| {
-                let (&length, stored_outer) = tensor.shape.split_last()?;
-                same_shape(stored_outer, outer).then_some(length)
-            };
-            let exact =
-                |total: usize, parts| total.checked_div(parts).filter(|n| n * parts == total);
-            let bits = exact(row_length(quants)?.checked_mul(32)?, columns)?;
-            let group = exact(columns, row_length(scales)?)?;
-            Some((bits, group))
-        };
-        let Some((bits @ 1..=8, group)) = sizes() else {
-            return Err(self.wrong_shape(name, quants, shape));
-        };
-        let unsupported =
-            || self.unsupported(name, quants, format!("MLX {bits}-bit in groups of {group}"));
-        if scales.is_bytes() {
-            let planes = [quants.extent, scales.extent, Extent::default()];
-            let mxfp4 = (bits, group) == (4, 32);
-            return mxfp4.then_some((Encoding::Mxfp4Planar, planes)).ok_or_else(unsupported);
-        }
-        let biases = self.tensor(&format!("{stem}.biases"))?;
-        let float = match (&scales.element, &biases.element) {
-            (Element::Encoded(Encoding::Float(float)), Element::Encoded(other))
-                if *other == Encoding::Float(*float) =>
-            {
-                *float
-            }
-            _ => return Err(self.unsupported(name, quants, "MLX with scales of an unusual type")),
-        };
-        if scales.shape != biases.shape {
-            return Err(self.wrong_shape(name, quants, shape));
-        }
-        let bits = AFFINE_BITS.into_iter().find(|&known| usize::from(known) == bits);
-        let group = AFFINE_GROUPS.into_iter().find(|&known| usize::from(known) == group);
-        let (bits, group) = bits.zip(group).ok_or_else(unsupported)?;
-        Ok((Encoding::Affine { bits, group, float }, [quants.extent, scales.extent, biases.extent]))
-    }
-
     fn read(&self, extent: Extent) -> Result<Vec<u8>> {
         let file = extent.file.0 as usize;
         read_extent(&self.files()[file], self.stamps()[file], extent)
     }
 
+    fn named(&self, name: &str) -> Result<Named<'_>> {
+        self.tensors.named(name).ok_or_else(|| self.missing(name))
+    }
+
     fn tensor(&self, name: &str) -> Result<&Tensor> {
-        let missing = || Error::unexpected(self.path(), format_args!("has no tensor `{name}`"));
-        self.tensors.by_name.get(name).ok_or_else(missing)
+        Ok(self.named(name)?.1)
+    }
+
+    fn explain(&self, fault: Fault, (name, tensor): Named, shape: &[usize]) -> Error {
+        match fault {
+            Fault::Shape => self.wrong_shape(name, tensor, shape),
+            Fault::Missing(other) => self.missing(&other),
+            Fault::Unfit((other, scales)) => {
+                let cause = format!(
+                    "tensor `{other}`, of shape {:?}, has a shape or a type that does not fit its weights",
+                    scales.shape
+                );
+                Error::unexpected(self.file_of(scales), cause)
+            }
+            Fault::Unsupported(kind) => self.unsupported(name, tensor, kind),
+        }
+    }
+
+    fn missing(&self, name: &str) -> Error {
+        Error::unexpected(self.path(), format_args!("has no tensor `{name}`"))
     }
 
     fn file_of(&self, tensor: &Tensor) -> &Path {
@@ -258,7 +237,9 @@ impl Catalog {
             Source::Folder(_) => {
                 let floats = listed(Float::ALL.map(Encoding::Float));
                 let (bits, groups) = (listed(AFFINE_BITS), listed(AFFINE_GROUPS));
-                format!("Use {floats} weights, MXFP4, or MLX of {bits} bits in groups of {groups}")
+                format!(
+                    "Use {floats} weights, scaled E4M3 FP8, MXFP8, MXFP4, NVFP4, or MLX of {bits} bits in groups of {groups}"
+                )
             }
         };
         let cause = format!("tensor `{name}` is stored as {kind}, which is not supported");
@@ -271,9 +252,4 @@ fn listed(items: impl IntoIterator<Item = impl Display>) -> String {
     let mut items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
     let last = items.pop().unwrap_or_default();
     format!("{} or {last}", items.join(", "))
-}
-
-/// Formats disagree on where dimensions of one go, and they do not change the bytes.
-fn same_shape(left: &[usize], right: &[usize]) -> bool {
-    left.iter().filter(|&&size| size != 1).eq(right.iter().filter(|&&size| size != 1))
 }

@@ -8,12 +8,17 @@ use serde_json::Value;
 
 use crate::shards::{self, ShardName};
 use crate::tensor::Tensors;
-use crate::{Error, ErrorKind, Result, Source, gguf, index, is_draft_head, read_text, safetensors};
+use crate::{
+    Error, ErrorKind, Result, Source, gguf, index, is_draft_head, quantization, read_text,
+    safetensors,
+};
 
 const CONFIG: &str = "config.json";
+/// ModelOpt's settings, of which `config.json` may have no copy.
+const MODELOPT_CONFIG: &str = "hf_quant_config.json";
 const INDEX: &str = "model.safetensors.index.json";
 const SINGLE_FILE: &str = "model.safetensors";
-/// MLX configurations that list every tensor's quantization reach a few hundred kilobytes.
+/// Configurations that list every tensor's quantization reach a few hundred kilobytes.
 const MAXIMUM_CONFIG_BYTES: usize = 2 << 20;
 
 /// A Hugging Face or MLX folder.
@@ -24,6 +29,8 @@ pub struct Folder {
     pub config: Value,
     /// Whether MLX wrote the weights, quantized or not.
     pub mlx: bool,
+    /// The rows and columns of FP8's blocks that the configuration names.
+    pub(crate) blocks: Vec<[usize; 2]>,
 }
 
 impl Folder {
@@ -45,6 +52,9 @@ pub(crate) fn open(path: &Path) -> Result<(Tensors, Source)> {
         return Ok((tensors, Source::Gguf(metadata)));
     };
     let config = read_config(&path.join(CONFIG))?;
+    if names.contains(MODELOPT_CONFIG) {
+        read_config(&path.join(MODELOPT_CONFIG))?;
+    }
     refuse_additions(path, &names)?;
     let mut mlx = config["quantization"].is_object();
     let mut tensors = Tensors::default();
@@ -52,11 +62,13 @@ pub(crate) fn open(path: &Path) -> Result<(Tensors, Source)> {
         mlx |= safetensors::add_file(&shard, &mut tensors)?;
     }
     tensors.join_mxfp4()?;
+    tensors.rename_packed();
     // Otherwise one version's settings could be paired with the next one's weights.
     if read_config(&path.join(CONFIG))? != config {
         return Err(Error::changed(&path.join(CONFIG)));
     }
-    Ok((tensors, Source::Folder(Folder { path: path.to_owned(), config, mlx })))
+    let blocks = quantization::block_sizes(&config);
+    Ok((tensors, Source::Folder(Folder { path: path.to_owned(), config, mlx, blocks })))
 }
 
 /// Refuses the files that tell other programs to change the weights, or what they multiply.
@@ -135,30 +147,5 @@ fn read_config(path: &Path) -> Result<Value> {
     if !config.is_object() {
         return Err(Error::damaged(path, "is not a JSON object"));
     }
-    let sections = [&config, &config["text_config"]];
-    let settings = sections.map(|at| [&at["quantization"], &at["quantization_config"]]);
-    match settings.as_flattened().iter().copied().find_map(unsupported_quantization) {
-        Some(method) => {
-            let fix = "Use the original weights, a GGUF, or an MLX affine version";
-            Err(Error::unsupported(path, format!("{method} quantization is not supported"), fix))
-        }
-        None => Ok(config),
-    }
-}
-
-/// The name of the method, unless there is none or it is MXFP4 or MLX's affine one throughout.
-fn unsupported_quantization(settings: &Value) -> Option<String> {
-    let entries = settings.as_object().filter(|entries| !entries.is_empty())?;
-    let names = ["quant_method", "quant_algo", "format"].map(|key| settings[key].as_str());
-    if names[0] == Some("mxfp4") {
-        return None;
-    }
-    if names[..2].iter().any(Option::is_some) {
-        return Some(names.into_iter().flatten().collect::<Vec<_>>().join(" "));
-    }
-    if !entries.contains_key("bits") {
-        return Some("this kind of".to_owned());
-    }
-    let mut modes = entries.values().chain([settings]).filter_map(|entry| entry["mode"].as_str());
-    modes.find(|mode| !["affine", "mxfp4"].contains(mode)).map(|mode| format!("MLX {mode}"))
+    quantization::check(path, &config).map(|()| config)
 }

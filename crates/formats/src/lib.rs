@@ -19,10 +19,12 @@ mod input;
 mod matrix;
 mod metadata;
 mod ollama;
+mod quantization;
 mod reach;
 mod safetensors;
 mod shards;
 mod stamp;
+mod stored;
 mod tensor;
 mod tiles;
 
@@ -38,4 +40,5 @@ pub use metadata::{Metadata, Strings};
 pub use ollama::OllamaFiles;
 pub use reach::Reach;
 pub use stamp::Stamp;
+pub use stored::is_calibration;
 pub use tiles::{TileScale, Tiles};

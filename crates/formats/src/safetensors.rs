@@ -113,11 +113,11 @@ impl Entry {
     fn tensor(self) -> Result<Tensor, &'static str> {
         let element = match &*self.dtype {
             "U32" => Element::Packed,
-            "U8" => Element::Integer(Scalar::Unsigned(1)),
+            "U8" | "F8_E8M0" => Element::Integer(Scalar::Unsigned(1)),
             "I32" => Element::Integer(Scalar::Signed(4)),
             "I64" => Element::Integer(Scalar::Signed(8)),
             name => match Encoding::named(name) {
-                Some(float @ Encoding::Float(_)) => Element::Encoded(float),
+                Some(float) if float.is_float() => Element::Encoded(float),
                 _ => Element::Unsupported(self.dtype),
             },
         };

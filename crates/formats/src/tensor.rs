@@ -5,7 +5,7 @@ use std::collections::btree_map::Entry;
 use std::path::{Path, PathBuf};
 
 use crate::metadata::Scalar;
-use crate::{Encoding, Error, Extent, FileId, Result, Stamp};
+use crate::{Encoding, Error, Extent, FileId, Float, Result, Stamp};
 
 /// Tensors in one model. The largest published models have about 140,000, stored expert by expert.
 pub(crate) const MAXIMUM_TENSORS: usize = 500_000;
@@ -43,6 +43,14 @@ impl Tensor {
         matches!(self.element, Element::Integer(Scalar::Unsigned(1)))
     }
 
+    pub fn float(&self) -> Option<Float> {
+        if let Element::Encoded(Encoding::Float(float)) = self.element { Some(float) } else { None }
+    }
+
+    pub fn elements(&self) -> usize {
+        self.shape.iter().fold(1, |count, &size| count.saturating_mul(size))
+    }
+
     /// The bytes that the shape calls for, if the element's size is known; or what is wrong with it.
     pub fn shape_bytes(&self) -> Result<Option<usize>, &'static str> {
         let (block_weights, block_bytes) = match self.element {
@@ -64,6 +72,13 @@ impl Tensor {
     }
 }
 
+/// Formats disagree on where dimensions of one go, and they do not change the bytes.
+pub(crate) fn same_shape(left: &[usize], right: &[usize]) -> bool {
+    left.iter().filter(|&&size| size != 1).eq(right.iter().filter(|&&size| size != 1))
+}
+
+pub(crate) type Named<'a> = (&'a str, &'a Tensor);
+
 /// A model's weight files and the tensors in them.
 #[derive(Debug, Default)]
 pub(crate) struct Tensors {
@@ -73,6 +88,10 @@ pub(crate) struct Tensors {
 }
 
 impl Tensors {
+    pub fn named(&self, name: &str) -> Option<Named<'_>> {
+        self.by_name.get_key_value(name).map(|(name, tensor)| (&**name, tensor))
+    }
+
     /// Adds a file's tensors, whose offsets count from `data_start`.
     pub fn add_file(
         &mut self,
@@ -120,6 +139,18 @@ impl Tensors {
         self.by_name.retain(|_, tensor| (tensor.extent.file.0 as usize) < files);
         self.files.truncate(files);
         self.stamps.truncate(files);
+    }
+
+    /// Calls each `NAME.weight_packed` of compressed-tensors `NAME.weight`, unless there is one.
+    pub fn rename_packed(&mut self) {
+        let packed = self.by_name.keys().filter(|name| name.ends_with(".weight_packed"));
+        for name in packed.cloned().collect::<Vec<_>>() {
+            let plain = name.trim_end_matches("_packed");
+            if !self.by_name.contains_key(plain) {
+                let tensor = self.by_name.remove(&name);
+                self.by_name.extend(tensor.map(|tensor| (plain.into(), tensor)));
+            }
+        }
     }
 
     /// Makes one tensor `NAME` of each `NAME_blocks` and `NAME_scales`, which is how transformers

@@ -11,6 +11,7 @@ use crate::name::{ModelName, as_quant};
 
 const FOLDER_FILES: &[&str] = &[
     "config.json",
+    "hf_quant_config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use spillway_formats::{Catalog, Error, Extent, Matrix, Result};
+use spillway_formats::{Catalog, Error, Extent, Matrix, Result, is_calibration};
 use spillway_ops::{
     Manifest, MatrixId, Mixture, MixtureId, Norm, State, StateId, Transform, Vector, VectorId,
 };
@@ -63,7 +63,9 @@ pub struct Loader<'a> {
     /// What names are relative to: the root, or a layer.
     prefix: String,
     manifest: Manifest,
-    used: HashSet<String>,
+    used: HashSet<&'a str>,
+    /// Those of `used` that a family reads as values of its own.
+    values: HashSet<&'a str>,
     log_floats: usize,
 }
 
@@ -89,6 +91,7 @@ impl<'a> Loader<'a> {
             prefix: root.to_owned(),
             manifest: Manifest::default(),
             used: HashSet::new(),
+            values: HashSet::new(),
             log_floats: 0,
         })
     }
@@ -138,30 +141,66 @@ impl<'a> Loader<'a> {
         *self.catalog.shape(full_name).and_then(<[_]>::first).unwrap_or(&1)
     }
 
+    /// Finds small parameters.
+    pub fn find_values(&mut self, full_name: &str, shape: &[usize]) -> Result<Matrix> {
+        let matrix = self.catalog.matrix(full_name, shape)?;
+        self.used.extend(self.catalog.parts_of(full_name));
+        self.values.extend(self.catalog.parts_of(full_name));
+        Ok(matrix)
+    }
+
     /// Finds rows that are only looked up, and so may have any width.
     pub fn find_table(&mut self, full_name: String, shape: &[usize]) -> Result<Matrix> {
-        let matrix = self.catalog.matrix(&full_name, shape)?;
-        self.used.insert(full_name);
-        Ok(matrix)
+        let mut matrices = [self.catalog.matrix(&full_name, shape)?];
+        self.take(&full_name, &mut matrices, 1)?;
+        Ok(matrices[0])
+    }
+
+    /// Notes the use of a tensor, whose `matrices` are the parts of `count` wholes. In a GGUF, they
+    /// get the scale that is named for them, unless the family has already read it as something else.
+    fn take(&mut self, full_name: &str, matrices: &mut [Matrix], count: usize) -> Result<()> {
+        self.used.extend(self.catalog.parts_of(full_name));
+        let stem = full_name.strip_suffix(".weight").filter(|_| self.is_gguf());
+        let scale = stem.and_then(|stem| self.catalog.parts_of(&format!("{stem}.scale")).last());
+        if let Some(scale) = scale.filter(|scale| !self.values.contains(scale)) {
+            self.catalog.scale(scale, matrices, count)?;
+            self.used.insert(scale);
+        }
+        Ok(())
     }
 
     pub fn integers(&mut self, name: Name, count: usize) -> Result<Vec<i64>> {
         let name = self.full_name(name);
         let integers = self.catalog.integers(&name, count)?;
-        self.used.insert(name);
+        self.used.extend(self.catalog.parts_of(&name));
         Ok(integers)
     }
 
-    /// Finds a matrix, or a stack of them, without making it resident.
+    /// Finds a matrix without making it resident.
     pub fn find(&mut self, full_name: String, shape: &[usize]) -> Result<Matrix> {
         let matrix = self.find_table(full_name.clone(), shape)?;
-        if !matrix.columns.is_multiple_of(COLUMN_STEP) {
-            return Err(self.settings.beyond_limits(format_args!(
-                "tensor `{full_name}` must have a multiple of {COLUMN_STEP} columns, but has {}",
-                matrix.columns
-            )));
+        self.check_columns(&full_name, matrix.columns).map(|()| matrix)
+    }
+
+    /// The same for [a stack](Catalog::stack).
+    pub fn find_stack(
+        &mut self,
+        full_name: &str,
+        shape: [usize; 3],
+        parts: usize,
+    ) -> Result<Vec<Matrix>> {
+        let mut matrices = self.catalog.stack(full_name, shape, parts)?;
+        self.take(full_name, &mut matrices, shape[0])?;
+        self.check_columns(full_name, shape[2]).map(|()| matrices)
+    }
+
+    fn check_columns(&self, full_name: &str, columns: usize) -> Result<()> {
+        if columns.is_multiple_of(COLUMN_STEP) {
+            return Ok(());
         }
-        Ok(matrix)
+        Err(self.settings.beyond_limits(format_args!(
+            "tensor `{full_name}` must have a multiple of {COLUMN_STEP} columns, but has {columns}"
+        )))
     }
 
     pub fn keep(&mut self, matrix: Matrix) -> Projection {
@@ -188,7 +227,7 @@ impl<'a> Loader<'a> {
         let name = name
             .strip_suffix(".weight")
             .map_or(format!("{name}_bias"), |stem| format!("{stem}.bias"));
-        self.has_biases.then(|| self.find_table(name, shape)).transpose()
+        self.has_biases.then(|| self.find_values(&name, shape)).transpose()
     }
 
     /// Projections of the same `inputs`, each with its outputs. They are stored apart, or one
@@ -231,7 +270,7 @@ impl<'a> Loader<'a> {
         shape: &[usize],
         transform: Transform,
     ) -> Result<VectorId> {
-        let source = self.find_table(self.full_name(name), shape)?;
+        let source = self.find_values(&self.full_name(name), shape)?;
         Ok(self.keep_vector(source, transform))
     }
 
@@ -271,7 +310,8 @@ impl<'a> Loader<'a> {
 
     /// A tensor of the decoder that nothing asked for, such as a bias, would change the logits if
     /// it were used. So it is refused, whatever the settings say. Other towers, and what else a
-    /// draft head after the decoder's `layers` has, cannot change them.
+    /// draft head after the decoder's `layers` has, cannot change them. But no scale of a matrix that
+    /// is used may be left out, even there.
     pub fn finish(self, layers: usize) -> Result<Manifest> {
         let layers_prefix = self.layers_prefix();
         let in_decoder = |name: &str| {
@@ -289,10 +329,14 @@ impl<'a> Loader<'a> {
         };
         let accounted_for = |name: &str| {
             // Older checkpoints hold a copy of the rotation's frequencies.
-            name.ends_with(".inv_freq")
-                || self.used.contains(self.catalog.owner(name).as_deref().unwrap_or(name))
+            self.used.contains(name) || name.ends_with(".inv_freq") || is_calibration(name)
         };
-        match self.catalog.names().find(|name| in_decoder(name) && !accounted_for(name)) {
+        let scales_a_used_matrix = |name: &str| {
+            let (module, last) = name.rsplit_once('.').unwrap_or_default();
+            last.contains("scale") && self.used.contains(&*format!("{module}.weight"))
+        };
+        let matters = |name: &str| in_decoder(name) || scales_a_used_matrix(name);
+        match self.catalog.names().find(|name| !accounted_for(name) && matters(name)) {
             None => Ok(self.manifest),
             Some(name) => {
                 let cause = format!("tensor `{name}` belongs to a feature that is not supported");

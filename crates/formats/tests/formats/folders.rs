@@ -164,19 +164,37 @@ fn missing_and_repeated_parts_are_named() {
 
 #[test]
 fn other_quantization_methods_are_named() {
+    let compressed = |mut settings: Value| {
+        settings["quant_method"] = "compressed-tensors".into();
+        json!({"quantization_config": settings})
+    };
     let cases = [
-        (json!({"quantization_config": {"quant_method": "fp8"}}), "fp8"),
+        (json!({"quantization_config": {"quant_method": "gptq"}}), "gptq"),
         (json!({"quantization_config": {"quant_method": "awq", "bits": 4}}), "awq"),
-        (json!({"text_config": {"quantization_config": {"quant_algo": "NVFP4"}}}), "NVFP4"),
+        (
+            json!({"text_config": {"quantization_config": {"quant_algo": "NVFP4_AWQ"}}}),
+            "ModelOpt NVFP4_AWQ",
+        ),
         (json!({"quantization_config": {"load_in_4bit": true}}), "this kind of"),
-        (json!({"quantization": {"bits": 4, "mode": "nvfp4"}}), "MLX nvfp4"),
-        (json!({"quantization": {"bits": 4, "m": {"bits": 8, "mode": "mxfp8"}}}), "MLX mxfp8"),
+        (
+            json!({"quantization_config": {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"m": {"quant_algo": "W8A16"}}}}),
+            "ModelOpt W8A16",
+        ),
+        (compressed(json!({"format": "pack-quantized"})), "compressed-tensors pack-quantized"),
+        (compressed(json!({"config_groups": {"a": {"weights": {"type": "int"}}}})), "tensors int"),
+        (compressed(json!({"transform_config": {"config_groups": {}}})), "tensors rotated"),
+        (json!({"quantization": {"bits": 4, "mode": "nf4"}}), "MLX nf4"),
+        (json!({"quantization": {"bits": 4, "m": {"bits": 8, "mode": "mxint8"}}}), "MLX mxint8"),
     ];
     for (config, method) in cases {
         let folder = configured(config);
         Safetensors::default().write(&folder.path().join("model.safetensors"));
-        assert_refused(folder.path(), &["config.json", method, "not supported", "affine"]);
+        assert_refused(folder.path(), &["config.json", method, "not supported", "GGUF"]);
     }
+    let folder = mlx_folder(32, 4);
+    let settings = json!({"producer": {}, "quantization": {"quant_algo": "W4A16_AWQ"}});
+    fs::write(folder.path().join("hf_quant_config.json"), settings.to_string()).unwrap();
+    assert_refused(folder.path(), &["hf_quant_config.json", "ModelOpt W4A16_AWQ"]);
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod gguf;
 mod mutations;
 mod not_models;
 mod published;
+mod scales;
 mod writers;
 
 use std::fmt::Debug;

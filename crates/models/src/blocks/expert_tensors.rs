@@ -1,6 +1,6 @@
 //! Finds a layer's routed experts in the model's files.
 
-use spillway_formats::{Encoding, Error, Matrix, Result};
+use spillway_formats::{Error, Matrix, Result};
 use spillway_ops::{Expert, ExpertBiases};
 
 use crate::loader::Loader;
@@ -51,28 +51,33 @@ impl ExpertTensors {
         if let Self::Interleaved([both, _]) = self {
             refuse_transposed(loader, both, [count, width, 2 * inner])?;
         }
-        let mut stack = |name, rows: usize, columns: usize| {
-            let stack = loader.find(full_name(loader, name), &[count, rows, columns]);
-            stack.map(|stack| move |index: usize| stack.slice(index * rows..(index + 1) * rows))
+        let mut stack = |name, [rows, columns]: [usize; 2], parts| {
+            loader.find_stack(&full_name(loader, name), [count, rows, columns], parts)
         };
-        match self {
+        let (downs, pairs): (_, Vec<[Matrix; 2]>) = match self {
             Self::Apart([gate, up, down]) => {
-                let down = stack(down, width, inner)?;
-                let (gate, up) = (stack(gate, inner, width)?, stack(up, inner, width)?);
-                let expert = |index| Expert { gate: gate(index), up: up(index), down: down(index) };
-                Ok((0..count).map(expert).collect())
+                let downs = stack(down, [width, inner], 1)?;
+                let (gates, ups) = (stack(gate, [inner, width], 1)?, stack(up, [inner, width], 1)?);
+                (downs, gates.into_iter().zip(ups).map(Into::into).collect())
             }
-            Self::Fused([both, down]) | Self::Interleaved([both, down]) => {
-                let (down, both) = (stack(down, width, inner)?, stack(both, 2 * inner, width)?);
-                let expert = |index| Expert {
-                    gate: both(index).slice(0..inner),
-                    up: both(index).slice(inner..2 * inner),
-                    down: down(index),
-                };
-                Ok((0..count).map(expert).collect())
+            Self::Fused([both, down]) => {
+                let downs = stack(down, [width, inner], 1)?;
+                (downs, stack(both, [2 * inner, width], 2)?.as_chunks().0.to_vec())
             }
-            Self::OneByOne(prefix) => one_by_one(loader, prefix, count, inner),
-        }
+            // Its halves are not the gate and up, so they cannot have scales of their own.
+            Self::Interleaved([both, down]) => {
+                let (downs, both) =
+                    (stack(down, [width, inner], 1)?, stack(both, [2 * inner, width], 1)?);
+                let halves = |both: &Matrix| [0, inner].map(|row| both.slice(row..row + inner));
+                (downs, both.iter().map(halves).collect())
+            }
+            Self::OneByOne(prefix) => return one_by_one(loader, prefix, count, inner),
+        };
+        Ok(pairs
+            .into_iter()
+            .zip(downs)
+            .map(|([gate, up], down)| Expert { gate, up, down })
+            .collect())
     }
 
     /// Their biases, in a model that has them.
@@ -103,8 +108,8 @@ impl ExpertTensors {
 /// transformers keeps interleaved experts with a column for each output, unless they are MXFP4.
 fn refuse_transposed(loader: &Loader, name: &'static str, shape: [usize; 3]) -> Result<()> {
     let name = full_name(loader, name);
-    let stack = loader.catalog.matrix(&name, &shape);
-    if !stack.is_ok_and(|stack| matches!(stack.encoding, Encoding::Float(_))) {
+    let stack = loader.catalog.stack(&name, shape, 1);
+    if !stack.is_ok_and(|stack| stack[0].encoding.is_float()) {
         return Ok(());
     }
     let cause = format!("tensor `{name}` holds its experts transposed, which is not supported");
@@ -119,7 +124,8 @@ fn one_by_one(
     inner: usize,
 ) -> Result<Vec<Expert>> {
     let (prefix, width) = (full_name(loader, prefix), loader.width);
-    let encodings = |expert: &Expert| [expert.gate, expert.up, expert.down].map(|m| m.encoding);
+    let encodings =
+        |expert: &Expert| [expert.gate, expert.up, expert.down].map(|it| (it.encoding, it.scale));
     let mut experts: Vec<Expert> = Vec::with_capacity(count);
     for index in 0..count {
         let mut find = |part: &str, shape: [usize; 2]| -> Result<Matrix> {

@@ -72,9 +72,10 @@ impl ExpertsConfig {
         let Self { names, experts: count, inner_width, .. } = self;
         let routers = Vec::from_iter(names.routers.iter().map(|name| Name(name, GGUF_ROUTER)));
         let router = loader.projection(loader.first_of(&routers), count, loader.width)?;
+        // Before the experts, which would take a GGUF's for the scales of their last matrices.
+        let scales = names.scales.map(|name| loader.vector(name, &[count], Transform::None));
         let tensors = ExpertTensors::detect(loader, names.tensors);
         let experts = tensors.experts(loader, count, inner_width)?;
-        let scales = names.scales.map(|name| loader.vector(name, &[count], Transform::None));
         let mixture = Mixture {
             experts,
             experts_per_token: self.experts_per_token,

@@ -123,7 +123,7 @@ impl Rotary {
     }
 
     pub fn divided_by(self, loader: &mut Loader, name: Name) -> Result<Self> {
-        let divisors = loader.find_table(loader.full_name(name), &[self.frequencies.len()])?;
+        let divisors = loader.find_values(&loader.full_name(name), &[self.frequencies.len()])?;
         Ok(Self { divisors: Some((divisors, OnceLock::new())), ..self })
     }
 

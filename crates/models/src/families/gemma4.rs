@@ -20,6 +20,7 @@ const EXPERTS: ExpertNames = ExpertNames {
     routers: &["router.proj.weight"],
     tensors: &[
         ExpertTensors::Fused(["experts.gate_up_proj", "experts.down_proj"]),
+        ExpertTensors::OneByOne("experts"),
         ExpertTensors::Apart([
             "experts.switch_glu.gate_proj.weight",
             "experts.switch_glu.up_proj.weight",
@@ -186,6 +187,7 @@ impl GemmaLayer {
                 norm(Name("pre_feedforward_layernorm_2.weight", "pre_ffw_norm_2.weight"))?,
                 norm(Name("post_feedforward_layernorm_2.weight", "post_ffw_norm_2.weight"))?,
             ],
+            // Before the router, which would take a GGUF's for its own scale.
             router_norm: norm(Name("router.scale", "ffn_gate_inp.scale"))?,
             sum_norm: norm(Name("post_feedforward_layernorm.weight", "post_ffw_norm.weight"))?,
             dense: Mlp::load(loader, MLP, dense_width, Activation::Gelu)?,

@@ -42,7 +42,7 @@ pub fn load(loader: &mut Loader) -> Result<Decoder> {
     let is_ollamas = settings.architecture == "gptoss";
     if is_ollamas && loader.has(Name("", "blk.0.ffn_gate_up_exps.bias")) {
         let cause =
-            "is one of Ollama's first conversions, whose experts are laid out in another way";
+            "is one of Ollama's first conversions, whose experts have an MXFP4 type of their own";
         return Err(Error::unsupported(&settings.path(), cause, "Update it with `ollama pull`"));
     }
     loader.synonyms = IN_OLLAMA;

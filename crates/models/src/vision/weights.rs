@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use spillway_formats::{Catalog, Error, Matrix, Result};
+use spillway_formats::{Catalog, Error, Matrix, Result, is_calibration};
 
 use super::Design;
 use super::stage::COLUMN_STEP;
@@ -126,7 +126,7 @@ pub struct Weights<'a> {
     pub synonyms: Synonyms,
     catalog: &'a Catalog,
     prefix: String,
-    used: HashSet<String>,
+    used: HashSet<&'a str>,
     bytes: usize,
 }
 
@@ -207,8 +207,7 @@ impl<'a> Weights<'a> {
 
     /// The bytes that were found. As in the decoder, a tensor that nothing asked for is refused.
     pub fn finish(self) -> Result<usize> {
-        let is_used =
-            |name: &str| self.used.contains(self.catalog.owner(name).as_deref().unwrap_or(name));
+        let is_used = |name: &str| self.used.contains(name) || is_calibration(name);
         match self.catalog.names().find(|name| self.is_of_tower(name) && !is_used(name)) {
             None => Ok(self.bytes),
             Some(name) => {
@@ -221,7 +220,7 @@ impl<'a> Weights<'a> {
     fn find(&mut self, name: &str, shape: &[usize]) -> Result<Matrix> {
         let name = self.full_name(name);
         let matrix = self.catalog.matrix(&name, shape)?;
-        self.used.insert(name);
+        self.used.extend(self.catalog.parts_of(&name));
         self.bytes += matrix.bytes();
         Ok(matrix)
     }

@@ -74,9 +74,14 @@ fn features_that_are_not_implemented_are_refused() {
     for (header, cause) in cases {
         assert_refused(write_gguf(header, &tensors).path(), &["model.gguf", cause]);
     }
-    for name in ["blk.1.attn_q.bias", "blk.2.ffn_down_exps.scale", "rope_freqs.weight"] {
+    for (name, cause) in [
+        ("blk.1.attn_q.bias", "not supported"),
+        ("blk.2.attn_norm.scale", "not supported"),
+        ("rope_freqs.weight", "not supported"),
+        ("blk.1.attn_q.scale", "does not fit its weights"),
+    ] {
         tensors.push(floats(name, vec![8]));
-        assert_refused(write_gguf(header.clone(), &tensors).path(), &[name, "not supported"]);
+        assert_refused(write_gguf(header.clone(), &tensors).path(), &[name, cause]);
         tensors.pop();
     }
 }

@@ -24,7 +24,7 @@ pub const FLASH_NEXT: Published = Published("qwen3.8-flash-next");
 pub const GEMMA4: Published = Published("gemma-4-26b-a4b");
 
 impl Published {
-    fn path(self, file: &str) -> PathBuf {
+    pub fn path(self, file: &str) -> PathBuf {
         Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/models").join(self.0).join(file)
     }
 

@@ -5,6 +5,7 @@ mod logits;
 mod norms;
 mod passes;
 mod published;
+mod quantized;
 mod refusals;
 mod settings;
 mod towers;

@@ -8,7 +8,7 @@ use spillway_ops::{State, Transform};
 
 use crate::lists::{FLASH_NEXT, GEMMA4, QWEN35, Tensor, gguf_header, write_gguf};
 use crate::writers::Gguf;
-use crate::{assert_refused, load};
+use crate::{load, read_json};
 
 fn header(draft_layers: u32) -> Gguf {
     let counts = [
@@ -195,8 +195,51 @@ fn the_hugging_face_checkpoint_loads() {
         &tensors,
         2 * 41 + 2 * 11 + 4,
     );
-    let nvfp4 = QWEN35.write_folder(&tensors, "config.nvidia-nvfp4.json");
-    assert_refused(nvfp4.path(), &["config.json", "quantization is not supported"]);
+}
+
+/// The BF16 tensors as ModelOpt stores them, if `algorithm` names one for their module.
+fn as_modelopt_writes(tensor: Tensor, algorithm: impl Fn(&str) -> Option<String>) -> Vec<Tensor> {
+    let new = |name: String, kind: &str, sizes: &[u64]| {
+        let bytes = sizes.iter().product::<u64>() * if kind == "F32" { 4 } else { 1 };
+        Tensor { name, kind: kind.into(), sizes: sizes.into(), bytes }
+    };
+    let fp4 = |module: &str, rows: u64, columns: u64| {
+        [
+            new(format!("{module}.weight"), "U8", &[rows, columns / 2]),
+            new(format!("{module}.weight_scale"), "F8_E4M3", &[rows, columns / 16]),
+            new(format!("{module}.weight_scale_2"), "F32", &[]),
+        ]
+    };
+    let (module, last) = tensor.name.rsplit_once('.').unwrap();
+    match (algorithm(module).as_deref(), &tensor.sizes[..]) {
+        (None, _) => vec![tensor],
+        (Some("FP8"), sizes) => {
+            vec![
+                new(tensor.name.clone(), "F8_E4M3", sizes),
+                new(format!("{module}.weight_scale"), "F32", &[]),
+            ]
+        }
+        (_, &[count, rows, columns]) => {
+            let parts = Vec::from_iter(last.trim_end_matches("_proj").split('_'));
+            let names = (0..count)
+                .flat_map(|it| parts.iter().map(move |part| format!("{module}.{it}.{part}_proj")));
+            names.flat_map(|name| fp4(&name, rows / parts.len() as u64, columns)).collect()
+        }
+        (_, sizes) => fp4(module, sizes[0], sizes[1]).into(),
+    }
+}
+
+#[test]
+#[ignore = "needs the published files in ../shared"]
+fn nvidias_mix_of_nvfp4_and_fp8_loads() {
+    const CONFIG: &str = "config.nvidia-nvfp4.json";
+    let layers = &read_json(&QWEN35.path(CONFIG))["quantization_config"]["quantized_layers"];
+    let algorithm = |module: &str| layers[module]["quant_algo"].as_str().map(String::from);
+    let plain = QWEN35.listed("hf-bf16").into_iter();
+    let tensors = Vec::from_iter(plain.flat_map(|tensor| as_modelopt_writes(tensor, algorithm)));
+    let folder = QWEN35.write_folder(&tensors, CONFIG);
+    let model = assert_loads_all(folder.path(), &tensors, 2 * 41 + 2 * 11 + 4);
+    assert_eq!(expert_bytes(&model), 1_769_472 + 3 * 4);
 }
 
 #[test]
