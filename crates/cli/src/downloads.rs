@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::Args;
 use serde_json::json;
 use spillway_engine::{Bytes, Model};
-use spillway_hub::{Hub, Installed, Progress, Removed, SHORT_NAMES, Source};
+use spillway_hub::{Hub, Installed, Preview, Progress, Removed, SHORT_NAMES, Source};
 
 use crate::output::{self, Bar, line, note, one_line, warn};
 
@@ -78,10 +78,11 @@ pub fn show(model: &str) -> impl FnMut(Progress) + use<> {
     }
 }
 
-/// The path of `model`, which is downloaded first if it is named and not yet here.
-pub fn resolve(model: &Path) -> Result<PathBuf> {
+/// The path of `model`, which is downloaded first if it is named and not yet here, and if
+/// `approve` accepts its headers.
+pub fn resolve(model: &Path, approve: impl FnOnce(&Preview) -> Result<()>) -> Result<PathBuf> {
     let (hub, name) = (Hub::from_environment(), model.to_string_lossy());
-    Ok(hub.resolve(model, show(&name)).inspect_err(|_| note_remains(&hub, &name))?)
+    hub.resolve_if(model, show(&name), approve).inspect_err(|_| note_remains(&hub, &name))
 }
 
 fn note_remains(hub: &Hub, model: &str) {

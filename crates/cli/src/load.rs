@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use anyhow::Result;
-use spillway_engine::{Model, Options, Plan, Prompt, Session, VisionOptions};
+use spillway_engine::{ErrorKind, Model, Options, Plan, Prompt, Session, VisionOptions};
+use spillway_hub::Preview;
 use spillway_server::with_flags;
 
 use crate::arguments::Load;
@@ -11,12 +12,33 @@ use crate::downloads;
 use crate::output::{Bar, note, warn};
 
 pub fn open(arguments: &Load) -> Result<Model> {
-    open_with(&arguments.model, &arguments.vision.options())
+    open_for(arguments, arguments.options())
 }
 
-/// Opens a model, downloading it first if it is named and not yet here.
-pub fn open_with(model: &Path, vision: &VisionOptions) -> Result<Model> {
-    open_path(&downloads::resolve(model)?, vision)
+/// Opens a model. One that is named and not yet here is downloaded first, unless it could not run
+/// within the budget of `options`.
+pub fn open_for(arguments: &Load, mut options: Options) -> Result<Model> {
+    let vision = arguments.vision.options();
+    // They would be compared with files that have no weights.
+    options.copies.clear();
+    let fits = |preview: &Preview| {
+        match Model::open_with(&preview.path, &vision).and_then(|model| model.plan(&options)) {
+            Err(error) if error.kind() == ErrorKind::Budget => {
+                note(
+                    "The model is not downloaded. `spillway pull` fetches it whatever the budget.",
+                );
+                Err(error.into())
+            }
+            // Any other fault is reported later, with the paths of the real files.
+            _ => Ok(()),
+        }
+    };
+    open_path(&downloads::resolve(&arguments.model, fits)?, &vision)
+}
+
+/// Opens a model that will not be loaded, and so needs no budget.
+pub fn open_unloaded(model: &Path) -> Result<Model> {
+    open_path(&downloads::resolve(model, |_| Ok(()))?, &VisionOptions::default())
 }
 
 pub fn open_path(path: &Path, vision: &VisionOptions) -> Result<Model> {

@@ -70,7 +70,7 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Score(arguments) => score::score(&arguments),
         Command::Replay(arguments) => replay::replay(&arguments),
         Command::Tokenize { model } => {
-            let model = load::open_with(&model, &Default::default())?;
+            let model = load::open_unloaded(&model)?;
             output::json_list(&model.tokenize(&input::standard_input()?)?)
         }
     }?;

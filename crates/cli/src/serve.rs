@@ -100,7 +100,7 @@ impl Serve {
 pub fn serve(arguments: &Serve) -> Result<()> {
     let listener = bind(arguments)?;
     let address = local_address(&listener)?;
-    let model = load::open(&arguments.load)?;
+    let model = load::open_for(&arguments.load, arguments.options())?;
     let plan = model.plan(&arguments.options())?;
     let context = plan.context();
     let library = arguments.library();

@@ -12,7 +12,8 @@ use crate::pull::Pull;
 use crate::remote::Remote;
 use crate::select::{Selection, select};
 use crate::{
-    Error, Installed, Pace, Progress, Removed, Repository, Source, address, folders, preview, token,
+    Error, Installed, Pace, Preview, Progress, Removed, Repository, Source, address, folders,
+    preview, token,
 };
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
@@ -71,7 +72,18 @@ impl Hub {
         model: impl AsRef<Path>,
         progress: impl FnMut(Progress),
     ) -> Result<PathBuf, Error> {
-        let pull = || Ok(self.pull(&model.as_ref().to_string_lossy(), false, progress)?.path);
+        self.resolve_if(model, progress, |_| Ok(()))
+    }
+
+    /// The same, but a new download starts only once `approve` has accepted its headers.
+    pub fn resolve_if<E: From<Error>>(
+        &self,
+        model: impl AsRef<Path>,
+        progress: impl FnMut(Progress),
+        approve: impl FnOnce(&Preview) -> Result<(), E>,
+    ) -> Result<PathBuf, E> {
+        let name = model.as_ref().to_string_lossy();
+        let pull = || Ok(self.pull_if(&name, false, progress, approve)?.path);
         self.find(&model)?.map_or_else(pull, Ok)
     }
 
@@ -80,8 +92,18 @@ impl Hub {
         &self,
         model: &str,
         verifies: bool,
-        mut progress: impl FnMut(Progress),
+        progress: impl FnMut(Progress),
     ) -> Result<Installed, Error> {
+        self.pull_if(model, verifies, progress, |_| Ok(()))
+    }
+
+    fn pull_if<E: From<Error>>(
+        &self,
+        model: &str,
+        verifies: bool,
+        mut progress: impl FnMut(Progress),
+        approve: impl FnOnce(&Preview) -> Result<(), E>,
+    ) -> Result<Installed, E> {
         let repository @ Repository { remote } = &self.repository(model, &mut progress)?;
         let (name, listing) = (&remote.name, &remote.listing);
         let named = select(&listing.files, name)?;
@@ -101,9 +123,12 @@ impl Hub {
         let named = named.filter(|selection| !self.checks_headers || is_settled(selection));
         let selection = &match named.or_else(|| cache.checked(name, listing)) {
             Some(selection) => selection,
-            None => repository.choose(&mut progress)?.0,
+            None => {
+                let (selection, preview) = repository.choose(&mut progress)?;
+                approve(&preview).map(|()| selection)?
+            }
         };
-        Pull { remote, selection, verifies }.fill(cache, &mut progress)
+        Ok(Pull { remote, selection, verifies }.fill(cache, &mut progress)?)
     }
 
     /// Asks the hub what the repository of `model` holds.

@@ -42,7 +42,7 @@ pub fn launch(Launch { agent, mut serve, agent_arguments }: Launch) -> Result<Ex
     let listener = serve::bind(&serve)?;
     let address = serve::local_address(&listener)?;
 
-    let model = load::open(&serve.load)?;
+    let model = load::open_for(&serve.load, serve.options())?;
     let (plan, reads_images) =
         (plan(agent, &model, serve.options())?, model.check_vision().is_ok());
     // With --switch, another model will need its memory.

@@ -121,6 +121,31 @@ fn a_fault_in_a_later_shard_or_in_a_folder_is_found_before_the_download() {
 }
 
 #[test]
+fn a_budget_that_is_too_small_is_refused_before_the_download() {
+    let mock = hub([("m-Q8_0.gguf", [read(MODEL), vec![0; 8 << 20]].concat())]);
+    for command in [&["run", "owner/name", "Hi"][..], &["serve", "owner/name", "--port", "0"]] {
+        let arguments = [command, &["--backend", "cpu", "--memory", "1MB"]].concat();
+        let (error, fetched_bytes) = refusal(&mock, &arguments);
+        assert!(error.contains("not downloaded") && error.contains("Use --memory"), "{error}");
+        assert!(fetched_bytes < 200_000, "{fetched_bytes}");
+    }
+}
+
+#[test]
+fn fp8_and_fp4_folders_are_planned_from_their_headers() {
+    const FILES: [&str; 3] = ["config.json", "hf_quant_config.json", "model.safetensors"];
+    let tokenizer = ("tokenizer.json", read("models/qwen35/hf/tokenizer.json"));
+    let files = FILES.map(|name| (name, read(&format!("quantized/modelopt/{name}"))));
+    let mock = hub(files.into_iter().chain([tokenizer]));
+    printed(&mut against(&mock, &["plan", "owner/name", "--backend", "cpu"]));
+    let settings = br#"{"quantization": {"quant_algo": "NVFP4_AWQ"}}"#;
+    mock.state().files.retain(|(name, _)| name != FILES[1]);
+    mock.state().files.push((FILES[1].into(), settings.into()));
+    let (error, _) = refusal(&mock, &["pull", "owner/name"]);
+    assert!(error.contains("ModelOpt NVFP4_AWQ quantization is not supported"), "{error}");
+}
+
+#[test]
 fn a_plan_shows_the_quantizations_side_by_side() {
     let mock = hub([
         ("m-Q4_0.gguf", read("models/qwen35/mixed.gguf")),
