@@ -1,6 +1,7 @@
 //! The behaviours that every back end must have, as one suite: see [`crate::conformance_tests`].
 
 mod behaviours;
+pub mod checks;
 mod families;
 mod prefetch;
 mod rig;

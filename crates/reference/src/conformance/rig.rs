@@ -54,7 +54,7 @@ impl Subject {
         }
     }
 
-    fn assert_close(&self, case: &Case, actual: &[f32], expected: &[f32]) {
+    pub(super) fn assert_close(&self, case: &Case, actual: &[f32], expected: &[f32]) {
         let tolerance = f64::from(match case.precision {
             Precision::Float => 1e-4,
             Precision::Half => 1e-3,
@@ -99,13 +99,16 @@ pub struct Rig {
 
 impl Rig {
     fn new(device: Box<dyn Device>, scene: &Scene) -> Self {
+        Self::try_new(device, scene).unwrap()
+    }
+
+    pub fn try_new(device: Box<dyn Device>, scene: &Scene) -> Result<Self> {
         let manifest = &scene.weights.manifest;
-        let costs = device.costs(manifest).unwrap();
+        let costs = device.costs(manifest)?;
         let ceiling = ceiling(scene, &costs);
-        let mut backend =
-            device.load(manifest, scene.weights.open(), ceiling, &mut |_| ()).unwrap();
-        backend.reserve(ceiling).unwrap();
-        Self { backend, costs, ceiling, sequence: SequenceId(0), calls: 0 }
+        let mut backend = device.load(manifest, scene.weights.open(), ceiling, &mut |_| ())?;
+        backend.reserve(ceiling)?;
+        Ok(Self { backend, costs, ceiling, sequence: SequenceId(0), calls: 0 })
     }
 
     /// Reserves the least that lets `tokens` run in one call.
