@@ -49,7 +49,7 @@ pub struct Load {
     /// Compute threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = count(1, 256), env = "SPILLWAY_THREADS", help_heading = "Resources")]
     threads: Option<usize>,
-    /// auto, cpu, gpu or cuda; auto never picks a software adapter
+    /// auto, cpu, gpu or cuda; auto takes a GPU that passes a self-test and should beat the CPU
     #[arg(long, default_value = "auto", env = "SPILLWAY_BACKEND", help_heading = "Resources")]
     backend: Backend,
     /// 8 halves the memory of a long context, on the CPU only, and changes the logits a little
@@ -63,6 +63,9 @@ pub struct Load {
     /// Tokens that the model's draft head guesses ahead: auto, off, or 1 to 4. The output is the same
     #[arg(long, value_name = "N", default_value = "auto", help_heading = "Resources")]
     drafts: Drafts,
+    /// Where checkpoints of conversations and the findings of --backend auto are saved [default: in the user's cache folder]
+    #[arg(long, value_name = "DIR", env = "SPILLWAY_STATE_DIR", help_heading = "Resources")]
+    state_dir: Option<PathBuf>,
 }
 
 fn bits() -> impl TypedValueParser<Value = KeyValueBits> {
@@ -91,6 +94,8 @@ impl Load {
         options.backend = self.backend;
         options.key_value_bits = self.kv_bits;
         options.drafts = self.drafts;
+        let default = || Some(spillway_hub::Hub::from_environment().home?.join("state"));
+        options.evidence_folder = self.state_dir.clone().or_else(default);
         options
     }
 }
@@ -119,16 +124,13 @@ impl Vision {
 
 #[derive(Args)]
 pub struct State {
-    /// Where checkpoints of conversations are saved [default: in the user's cache folder]
-    #[arg(long, value_name = "DIR", env = "SPILLWAY_STATE_DIR", help_heading = "Checkpoints")]
-    state_dir: Option<PathBuf>,
-    /// The most that the folder holds [default: 10GB]
+    /// The most that the state folder holds [default: 10GB]
     #[arg(long, value_name = "SIZE", value_parser = disk_bytes, help_heading = "Checkpoints")]
     state_quota: Option<u64>,
     /// The most that is written to it in a day [default: 50GB]
     #[arg(long, value_name = "SIZE", value_parser = disk_bytes, help_heading = "Checkpoints")]
     state_daily_limit: Option<u64>,
-    /// Neither read nor write checkpoints on the disk
+    /// Neither read nor write the state folder
     #[arg(long, help_heading = "Checkpoints")]
     no_state: bool,
 }
@@ -141,11 +143,10 @@ fn disk_bytes(text: &str) -> Result<u64, String> {
 }
 
 impl State {
-    /// `options`, with checkpoints on the disk unless they are turned off or have no folder.
+    /// The [options](Load::options), with checkpoints in their folder unless that is turned off.
     pub fn add_to(&self, mut options: Options) -> Options {
-        let default = || Some(spillway_hub::Hub::from_environment().home?.join("state"));
-        let folder = self.state_dir.clone().or_else(default).filter(|_| !self.no_state);
-        options.state = folder.map(StateOptions::new).map(|mut state| {
+        options.evidence_folder.take_if(|_| self.no_state);
+        options.state = options.evidence_folder.clone().map(StateOptions::new).map(|mut state| {
             state.quota_bytes = self.state_quota.unwrap_or(state.quota_bytes);
             state.daily_limit_bytes = self.state_daily_limit.unwrap_or(state.daily_limit_bytes);
             state

@@ -65,7 +65,7 @@ impl Installed {
         let model = load::open_path(&entry.path, &vision)?;
         options.context = options.context.map(|context| context.min(model.maximum_context()));
         options.copies.retain(|_| position == 0);
-        Ok(Service::start(load::load(model.plan(&options)?)?, QUEUE_LIMIT)?)
+        Ok(Service::start(load::load(load::plan(&model, &options)?)?, QUEUE_LIMIT)?)
     }
 }
 

@@ -9,7 +9,7 @@ use spillway_server::with_flags;
 
 use crate::arguments::Load;
 use crate::downloads;
-use crate::output::{Bar, note, warn};
+use crate::output::{Bar, Wait, note, one_line, warn};
 
 pub fn open(arguments: &Load) -> Result<Model> {
     open_for(arguments, arguments.options())
@@ -49,18 +49,24 @@ pub fn open_path(path: &Path, vision: &VisionOptions) -> Result<Model> {
 
 /// Loads a model, unless a first prompt of `tokens` would not fit.
 pub fn start(model: &Model, options: Options, tokens: usize) -> Result<Session> {
-    load(plan(model, options, tokens)?)
+    load(plan_for(model, options, tokens)?)
 }
 
 /// The same for a prompt, which may have images.
 pub fn start_for(model: &Model, options: Options, prompt: &Prompt) -> Result<Session> {
-    let plan = plan(model, options, prompt.tokens().len())?;
+    let plan = plan_for(model, options, prompt.tokens().len())?;
     plan.check_images(prompt)?;
     load(plan)
 }
 
-fn plan(model: &Model, mut options: Options, tokens: usize) -> Result<Plan> {
-    let mut plan = model.plan(&options)?;
+/// Plans, and shows what it waits for if a GPU has to be checked.
+pub fn plan(model: &Model, options: &Options) -> Result<Plan> {
+    let wait = Wait::new();
+    Ok(model.plan_announcing(options, |hardware| wait.show(&format!("Checking {hardware}")))?)
+}
+
+fn plan_for(model: &Model, mut options: Options, tokens: usize) -> Result<Plan> {
+    let mut plan = plan(model, &options)?;
     // An automatic context is a guess, and now more is known: leave the answer some room too.
     const ANSWER_TOKENS: usize = 2048;
     let wanted = (tokens + ANSWER_TOKENS).min(model.maximum_context());
@@ -76,6 +82,9 @@ pub fn load(plan: Plan) -> Result<Session> {
     let mut bar = Bar::of_bytes("Loading");
     let mut session = plan.load(|done_bytes, total_bytes| bar.set(done_bytes, total_bytes))?;
     bar.clear();
+    if let Some(choice) = session.choice().filter(|choice| choice.is_news()) {
+        note(one_line(&choice.to_string()));
+    }
     session.on_checkpoint_error(|error| warn(&with_flags(error)));
     if !session.reads_directly() {
         note(

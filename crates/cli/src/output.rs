@@ -1,5 +1,6 @@
 //! Writing to the terminal. Unlike `println!`, none of this panics when a pipe closes.
 
+use std::cell::OnceCell;
 use std::fmt::Display;
 use std::io::{self, Write};
 
@@ -84,6 +85,23 @@ impl Bar {
 
     pub fn clear(&mut self) {
         self.bar = None;
+    }
+}
+
+/// Words on standard error, if that is a terminal, until they are replaced or this is dropped.
+pub struct Wait(OnceCell<ProgressBar>);
+
+impl Wait {
+    pub fn new() -> Self {
+        Self(OnceCell::new())
+    }
+
+    pub fn show(&self, words: &str) {
+        let bar = self.0.get_or_init(|| {
+            let style = ProgressStyle::with_template("{wide_msg}").expect("the template is ours");
+            ProgressBar::new_spinner().with_style(style).with_finish(ProgressFinish::AndClear)
+        });
+        bar.set_message(format!("{}...", one_line(words)));
     }
 }
 

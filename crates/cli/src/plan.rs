@@ -9,7 +9,7 @@ use spillway_engine::doctor::{Timings, folder_disk};
 use spillway_hub::Hub;
 use spillway_store::pages;
 
-use crate::output::{self, line, warn};
+use crate::output::{self, line, one_line, warn};
 use crate::{arguments, doctor, downloads, load, quantizations};
 
 pub fn plan(arguments: &arguments::Plan) -> Result<()> {
@@ -45,7 +45,7 @@ struct Download {
 
 fn show(arguments: &arguments::Plan, path: &Path, mut download: Option<Download>) -> Result<()> {
     let model = load::open_path(path, &arguments.load.vision.options())?;
-    let plan = model.plan(&arguments.load.options())?;
+    let plan = load::plan(&model, &arguments.load.options())?;
     let download_bytes = download.as_ref().map(|download| download.bytes);
     let (estimate, disk) = match &mut download {
         None => (plan.estimate()?, path),
@@ -61,6 +61,7 @@ fn show(arguments: &arguments::Plan, path: &Path, mut download: Option<Download>
             "family": model.family(),
             "backend": plan.backend(),
             "device": plan.device(),
+            "choice": plan.choice().map(ToString::to_string),
             "memory_bytes": plan.memory_bytes(),
             "minimum_memory_bytes": plan.minimum_memory_bytes(),
             "gpu_memory_bytes": plan.gpu_memory_bytes(),
@@ -78,6 +79,9 @@ fn show(arguments: &arguments::Plan, path: &Path, mut download: Option<Download>
         }));
     }
     line(format_args!("{} on {} ({})", model.family(), plan.backend(), plan.device()))?;
+    if let Some(choice) = plan.choice() {
+        line(one_line(&choice.to_string()))?;
+    }
     if let Some(bytes) = download_bytes {
         line(format_args!(
             "It is not here yet: `spillway pull {}` downloads {}.",

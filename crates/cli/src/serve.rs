@@ -101,10 +101,10 @@ pub fn serve(arguments: &Serve) -> Result<()> {
     let listener = bind(arguments)?;
     let address = local_address(&listener)?;
     let model = load::open_for(&arguments.load, arguments.options())?;
-    let plan = model.plan(&arguments.options())?;
-    let context = plan.context();
+    let plan = load::plan(&model, &arguments.options())?;
     let library = arguments.library();
     let session = load::load(plan)?;
+    let context = session.context();
     let shutdown = Shutdown::listen();
     let server = start(arguments, listener, session, library)?;
     let name = model_name(&arguments.load.model);

@@ -1,5 +1,7 @@
 //! What a plan has room for, and the refusal of prompts that go beyond it.
 
+use spillway_ops::SequenceId;
+
 use crate::arena::{Arena, Demand};
 use crate::vision::{Load, Vision};
 use crate::{Bytes, Error, ErrorKind, Fix, Image, Prompt, Result, Setting, TokenId};
@@ -35,6 +37,16 @@ pub struct Capacity {
 }
 
 impl Capacity {
+    /// How many experts the cache holds while decoding at the start of the context.
+    pub fn expert_slots(&self) -> usize {
+        self.arena.ceiling().slots.min(self.arena.experts)
+    }
+
+    /// The longest run of a new prompt that goes through the layers together.
+    pub fn prefill_chunk_tokens(&self) -> usize {
+        self.arena.chunk_tokens(Demand::alone(0, 0), SequenceId(0), self.arena.context, usize::MAX)
+    }
+
     pub fn check_length(&self, tokens: usize) -> Result<()> {
         let (context, longest) = (self.arena.context, self.arena.model.maximum_context());
         if tokens == 0 {

@@ -9,6 +9,8 @@ use crate::{Fix, Setting};
 #[error("{}", self.worded(|setting| setting.to_string(), Fix::to_string))]
 pub struct Error {
     kind: ErrorKind,
+    /// What led to it, before all else.
+    preface: String,
     /// The line opens with its name.
     setting: Option<Setting>,
     /// The line up to the fixes.
@@ -44,7 +46,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl ToString) -> Self {
-        Self { kind, setting: None, message: message.to_string(), fixes: Vec::new(), tokens: None }
+        let (preface, message) = (String::new(), message.to_string());
+        Self { kind, preface, setting: None, message, fixes: Vec::new(), tokens: None }
     }
 
     /// An error whose message goes on from the name of a setting.
@@ -66,6 +69,10 @@ impl Error {
     /// The same error, as the reason for something else.
     pub(crate) fn causing(self, effect: &str) -> Self {
         Self { message: format!("{effect}: {}", self.message), ..self }
+    }
+
+    pub(crate) fn after(self, preface: String) -> Self {
+        Self { preface, ..self }
     }
 
     pub(crate) fn of_kind(self, kind: ErrorKind) -> Self {
@@ -90,8 +97,8 @@ impl Error {
         name: impl Fn(Setting) -> String,
         words: impl Fn(&Fix) -> String,
     ) -> String {
-        let subject = self.setting.map(|setting| name(setting) + " ");
-        let (mut line, mut last_verb) = (subject.unwrap_or_default() + &self.message, None);
+        let subject = self.setting.map(|setting| name(setting) + " ").unwrap_or_default();
+        let (mut line, mut last_verb) = ([&*self.preface, &subject, &self.message].concat(), None);
         for words in self.fixes.iter().map(words) {
             let (verb, object) = words.split_once(' ').unwrap_or((&words, ""));
             line += &match last_verb.replace(verb.to_owned()) {

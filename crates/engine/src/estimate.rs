@@ -1,6 +1,9 @@
 //! Predicted speeds, from what a model has to do and what this machine was measured to do.
 
+use crate::Options;
 use crate::arena::Arena;
+use crate::capacity::Capacity;
+use crate::planner::Planner;
 use crate::probe::Speeds;
 
 /// The prompt that the time to the first token is given for.
@@ -38,6 +41,24 @@ pub struct Estimate {
     pub multiply_adds_per_second: f64,
     /// How fast experts are read from the model's files.
     pub disk_bytes_per_second: f64,
+}
+
+impl Estimate {
+    /// For the plan that `options` gave.
+    pub(crate) fn of(
+        capacity: &Capacity,
+        options: &Options,
+        speeds: Speeds,
+        supply: Supply,
+    ) -> Self {
+        let Capacity { arena, budgets, .. } = capacity;
+        let planner = Planner { model: &arena.model, options, costs: arena.costs };
+        let share = |slots: usize| slots as f64 / arena.experts as f64;
+        let behind_card =
+            budgets.card_bytes.map(|_| share(planner.host_slots(*budgets, arena.context)));
+        let cached = Cached { near: share(capacity.expert_slots()), behind_card };
+        Workload::of(arena).estimate(speeds, supply, cached, capacity.prefill_chunk_tokens())
+    }
 }
 
 /// What a model has to do.
@@ -114,7 +135,7 @@ impl Workload {
         }
     }
 
-    pub(crate) fn of(Arena { model, costs, .. }: &Arena) -> Self {
+    fn of(Arena { model, costs, .. }: &Arena) -> Self {
         let manifest = model.network().manifest();
         let layers =
             manifest.matrices.iter().filter(|matrix| matrix.rows != model.vocabulary_size());

@@ -31,6 +31,7 @@ mod answer;
 mod archive;
 mod arena;
 mod capacity;
+mod choice;
 mod conversations;
 mod copies;
 mod defaults;
@@ -56,6 +57,7 @@ mod recovery;
 mod runner;
 mod sampler;
 mod sampling;
+mod sandbox;
 mod script;
 mod sequence;
 mod service;
@@ -65,10 +67,12 @@ mod state;
 mod stats;
 mod tables;
 mod transcript;
+mod trial;
 mod vision;
 mod writer;
 
 pub use answer::{Answer, Event, FinishReason, Logprobs};
+pub use choice::Choice;
 pub use error::{Error, ErrorKind, Result};
 pub use estimate::Estimate;
 pub use fix::{Fix, Setting};
@@ -90,21 +94,8 @@ pub use vision::VisionOptions;
 
 #[doc(hidden)]
 pub use spillway_chat::sandbox as __sandbox;
-
-/// Makes chat templates and schemas run in a child process, where one that takes too much memory,
-/// stack or time is an error and cannot harm the program.
-///
-/// It must be the first statement of `main`, because the child is the program itself. It also sets
-/// the global allocator: the system's, with a count.
-#[macro_export]
-macro_rules! sandbox {
-    () => {{
-        use $crate::__sandbox::{Allocator, enter};
-        #[global_allocator]
-        static ALLOCATOR: Allocator = Allocator::new(::std::alloc::System, usize::MAX);
-        enter(&ALLOCATOR)
-    }};
-}
+#[doc(hidden)]
+pub use trial::enter as __enter_trial;
 
 /// A token's number in the model's vocabulary.
 pub type TokenId = u32;

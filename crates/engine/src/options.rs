@@ -31,6 +31,9 @@ pub struct Options {
     pub threads: Option<usize>,
     /// Where the arithmetic runs.
     pub backend: Backend,
+    /// Where [`Backend::Auto`] keeps what it has found out, for later processes. By default that is
+    /// the folder of `state`. With neither, each process checks a GPU anew.
+    pub evidence_folder: Option<PathBuf>,
     /// Only the CPU back end has eight.
     pub key_value_bits: KeyValueBits,
     /// How many answers a [`crate::Service`] decodes in one batch, at most 16. By default, one.
@@ -101,7 +104,8 @@ impl FromStr for Drafts {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backend {
-    /// The first of CUDA, a hardware GPU through wgpu and the CPU on which the model fits.
+    /// CUDA, or else a hardware GPU through wgpu, if it can load the model, passes a self-test and
+    /// is predicted to be faster than the CPU. [`crate::Choice`] gives the reasons.
     #[default]
     Auto,
     /// The processor.
@@ -110,6 +114,18 @@ pub enum Backend {
     Gpu,
     /// The first NVIDIA card that `CUDA_VISIBLE_DEVICES` leaves.
     Cuda,
+}
+
+impl Backend {
+    /// What it is parsed from.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Cpu => "cpu",
+            Self::Gpu => "gpu",
+            Self::Cuda => "cuda",
+        }
+    }
 }
 
 impl FromStr for Backend {

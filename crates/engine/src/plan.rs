@@ -1,17 +1,19 @@
 //! A plan: where every byte will go.
 
-use spillway_ops::{Device, SequenceId};
+use spillway_ops::Device;
 
 use crate::arena::Demand;
 use crate::capacity::{Capacity, PAGE_TABLE_SHARE};
+use crate::choice::{Candidate, Chooser, count_leftovers};
 use crate::device::{self, FindDevice};
-use crate::estimate::{Cached, Supply, Workload};
+use crate::estimate::Supply;
 use crate::machine::Machine;
 use crate::planner::Planner;
 use crate::probe::{self, Speeds, Timings, WEIGHT_BYTES};
 use crate::recovery::Recovery;
 use crate::{
-    Bytes, Error, ErrorKind, Estimate, Fix, Item, Model, Options, Prompt, Result, Session, Setting,
+    Backend, Bytes, Choice, Error, ErrorKind, Estimate, Fix, Item, Model, Options, Prompt, Result,
+    Session, Setting,
 };
 
 /// Where every byte will go. The session that it loads obeys it.
@@ -21,27 +23,44 @@ pub struct Plan {
     capacity: Capacity,
     options: Options,
     machine: Machine,
+    choice: Option<Choice>,
 }
 
 // A plan and its session hold their model, so this method cannot be in the model's own file.
 impl Model {
     /// Decides where every byte goes. A budget that cannot work is refused here, with the smallest
-    /// one that can.
+    /// one that can. With [`Backend::Auto`], a GPU that is not known yet is checked first, which
+    /// takes a few seconds.
     pub fn plan(&self, options: &Options) -> Result<Plan> {
-        let model = &self.with_drafts(options.drafts)?;
+        self.plan_announcing(options, |_| {})
+    }
+
+    /// The same, but `on_check` is given the hardware in words before each such check.
+    pub fn plan_announcing(
+        &self,
+        options: &Options,
+        mut on_check: impl FnMut(&str),
+    ) -> Result<Plan> {
         device::threads(options)?;
-        let machine = Machine::detect();
-        device::choose(options, |device, driver_bytes| {
-            let mut costs = device.costs(model.network().manifest())?;
-            costs.host_bytes += driver_bytes;
-            let capacity = Planner { model, options, costs }.plan(machine)?;
-            let find_again = device::finder(&*device, options);
-            Ok(Plan { device, find_again, capacity, options: options.clone(), machine })
-        })
+        Plan::new(&self.with_drafts(options.drafts)?, options, Choice::open(), &mut on_check)
     }
 }
 
 impl Plan {
+    /// On one of the back ends that `choice` has not passed over.
+    fn new(
+        model: &Model,
+        options: &Options,
+        choice: Choice,
+        on_check: &mut dyn FnMut(&str),
+    ) -> Result<Self> {
+        let machine = Machine::detect();
+        let (Candidate { device, capacity }, choice) =
+            Chooser { model, options, machine, on_check }.choose(choice)?;
+        let find_again = device::finder(&*device, options);
+        Ok(Self { device, find_again, capacity, options: options.clone(), machine, choice })
+    }
+
     /// For tests: takes the device from `find`, now and after a failure.
     #[doc(hidden)]
     pub fn with_devices(mut self, find: FindDevice) -> Result<Self> {
@@ -52,6 +71,11 @@ impl Plan {
     /// The back end that was chosen: `cpu`, `gpu` or `cuda`.
     pub fn backend(&self) -> &'static str {
         self.device.backend()
+    }
+
+    /// Why, if [`Backend::Auto`] had a GPU to consider.
+    pub fn choice(&self) -> Option<&Choice> {
+        self.choice.as_ref()
     }
 
     /// The hardware, in words.
@@ -91,7 +115,7 @@ impl Plan {
 
     /// How many experts that cache holds.
     pub fn expert_slots(&self) -> usize {
-        self.capacity.arena.ceiling().slots.min(self.experts())
+        self.capacity.expert_slots()
     }
 
     /// How many experts a second cache holds in host memory, between a card and the disk.
@@ -106,12 +130,7 @@ impl Plan {
 
     /// The longest run of a new prompt that goes through the layers together.
     pub fn prefill_chunk_tokens(&self) -> usize {
-        self.capacity.arena.chunk_tokens(
-            Demand::alone(0, 0),
-            SequenceId(0),
-            self.context(),
-            usize::MAX,
-        )
+        self.capacity.prefill_chunk_tokens()
     }
 
     /// Every use of memory while decoding the last token of the context.
@@ -166,11 +185,6 @@ impl Plan {
         let arena = &self.capacity.arena;
         let encoding = arena.model.network().manifest().mixtures[0].experts[0].gate.encoding;
         let bytes = WEIGHT_BYTES.min(arena.costs.dense_bytes);
-        let share = |slots: usize| slots as f64 / self.experts() as f64;
-        let cached = Cached {
-            near: share(self.expert_slots()),
-            behind_card: self.gpu_memory_bytes().map(|_| share(self.host_expert_slots())),
-        };
         let (fresh_bytes_per_second, speeds) =
             timings.get_or_measure((self.backend(), encoding), || {
                 let device = (self.find_again)()?;
@@ -181,7 +195,7 @@ impl Plan {
             })?;
         let supply =
             Supply { disk_bytes_per_second: timings.disk_bytes_per_second, fresh_bytes_per_second };
-        Ok(Workload::of(arena).estimate(speeds, supply, cached, self.prefill_chunk_tokens()))
+        Ok(Estimate::of(&self.capacity, &self.options, speeds, supply))
     }
 
     /// Refuses a prompt of so many tokens as a session would, without the wait for loading.
@@ -194,8 +208,30 @@ impl Plan {
         self.capacity.check_images(prompt)
     }
 
-    /// Reads the dense weights. `progress` is given the bytes done and the bytes in all.
+    /// Reads the dense weights. `progress` is given the bytes done and the bytes in all. A GPU
+    /// that [`Backend::Auto`] chose, and that fails in this, gives way to the next back end.
     pub fn load(mut self, mut progress: impl FnMut(u64, u64)) -> Result<Session> {
+        loop {
+            let backend = device::backend_of(&*self.device);
+            let Some(mut choice) = self.choice.clone().filter(|_| backend != Backend::Cpu) else {
+                return self.load_here(&mut progress);
+            };
+            let (model, options) = (self.capacity.arena.model.clone(), self.options.clone());
+            let (hardware, context) = (self.device(), Some(self.context()));
+            match count_leftovers(backend, || self.load_here(&mut progress)) {
+                Err(error) if error.kind() == ErrorKind::Device => {
+                    let reason = format!("could not load the model: {}", error.cause());
+                    choice.pass_over(backend, &hardware, &reason, true);
+                }
+                result => return result,
+            }
+            // The caller may have counted on the context.
+            let plan = |options: &Options| Self::new(&model, options, choice.clone(), &mut |_| {});
+            self = plan(&Options { context, ..options.clone() }).or_else(|_| plan(&options))?;
+        }
+    }
+
+    fn load_here(mut self, progress: &mut dyn FnMut(u64, u64)) -> Result<Session> {
         // Left to fill its cache, such a plan would be killed by the system, perhaps hours later.
         let most = self.planner().maximum(self.context(), self.capacity.budgets.card_bytes);
         let limits = [
@@ -223,7 +259,7 @@ impl Plan {
         self.device.set_host_slots(host_slots);
         let recovery =
             Recovery { find: self.find_again, numerics: self.device.numerics(), host_slots };
-        Session::load(self.device, recovery, self.capacity, self.options, &mut progress)
+        Session::load(self.device, recovery, self.capacity, self.options, self.choice, progress)
     }
 
     fn planner(&self) -> Planner<'_> {

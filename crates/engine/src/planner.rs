@@ -20,7 +20,7 @@ const CONVERSATION_BYTES_PER_TOKEN: u64 = 64;
 
 /// Of the free memory, in percent: what an automatic budget takes, and what it stretches to if the
 /// model needs more.
-const AUTOMATIC_PERCENT: u64 = 60;
+pub const AUTOMATIC_PERCENT: u64 = 60;
 const STRETCHED_PERCENT: u64 = 90;
 
 /// An automatic context is never shorter than this, unless the model's own is.

@@ -1,10 +1,12 @@
 //! Short measurements of a back end, of memory and of a disk, with the code that a model would run.
 
 use std::io::{self, Write};
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
 use spillway_formats::{Encoding, Extent, FileId, Matrix};
 use spillway_ops::{Device, Manifest, MatrixId, Operation, Rows, Shares};
 use spillway_store::{ExpertId, Files, Layout, PARTS, Region, Store, pages};
@@ -18,6 +20,10 @@ const WIDTH: usize = 2048;
 const PROMPT_TOKENS: usize = 128;
 /// What each of the three measurements takes.
 const TIME: Duration = Duration::from_millis(300);
+/// A measurement starts with one matrix of so many rows, and grows only while a round is shorter
+/// than this. An adapter in software would take minutes for all of it.
+const FEWEST_ROWS: usize = 128;
+const LONG_ROUND: Duration = Duration::from_millis(40);
 
 /// The reads that a layer's misses make at once, and the size of each.
 const MISSES: usize = 4;
@@ -26,7 +32,7 @@ const PART_BYTES: usize = 576 << 10;
 const TRIAL_EXPERTS: usize = 64;
 
 /// How fast a back end multiplies by matrices.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Speeds {
     /// For one token, which is bound by memory.
     pub weight_bytes_per_second: f64,
@@ -74,9 +80,13 @@ fn unwritable(folder: &Path) -> impl Fn(io::Error) -> Error {
 impl Speeds {
     /// Times products with about `bytes` of matrices. They hold zeros, which take as long as any.
     pub fn measure(device: Box<dyn Device>, encoding: Encoding, bytes: u64) -> Result<Self> {
-        let matrix = Matrix::new(WIDTH, WIDTH, encoding);
-        let count = (bytes as usize).div_ceil(matrix.bytes()).max(1);
-        let manifest = Manifest { matrices: vec![matrix; count], ..Manifest::default() };
+        let matrix_of = |rows: usize| Matrix::new(rows, WIDTH, encoding);
+        let small = matrix_of(FEWEST_ROWS);
+        let matrix =
+            matrix_of((bytes as usize / small.bytes() * FEWEST_ROWS).clamp(FEWEST_ROWS, WIDTH));
+        let count = (bytes as usize / matrix.bytes()).max(1);
+        let matrices = [vec![small], vec![matrix; count]].concat();
+        let manifest = Manifest { matrices, ..Manifest::default() };
         let zeros = tempfile::NamedTempFile::new()
             .and_then(|file| {
                 file.as_file().set_len(matrix.bytes() as u64).map(|()| file.into_temp_path())
@@ -90,25 +100,51 @@ impl Speeds {
         backend.reserve(shares)?;
         let rows = |start: usize, count: usize| Rows { start, count, width: WIDTH };
         backend.write(rows(0, PROMPT_TOKENS), &vec![1.0; floats]);
-        let mut products_per_second = |tokens: usize, count: usize| {
-            let seconds = typical_seconds(|| {
-                let (out, x) = (rows(floats, tokens), rows(0, tokens));
+        let mut rows_per_second = |tokens: usize, count: usize| -> Result<f64> {
+            let matrix_rows = |id: usize| manifest.matrices[id].rows;
+            let mut round = |ids: &Range<usize>| -> Result<()> {
                 backend.run(Operation::BeginPass { tokens })?;
-                for matrix in (0..count).map(MatrixId) {
+                for id in ids.clone() {
+                    let out = Rows { width: matrix_rows(id), ..rows(floats, tokens) };
+                    let (x, matrix) = (rows(0, tokens), MatrixId(id));
                     backend.run(Operation::Project { out, x, matrix })?;
                 }
                 backend.run(Operation::EndPass)?;
                 Ok(backend.read(Rows { start: floats, count: 1, width: 1 }, &mut [0.0])?)
-            });
-            seconds.map(|seconds| count as f64 / seconds)
+            };
+            let rate = |ids: Range<usize>, seconds: f64| {
+                ids.map(matrix_rows).sum::<usize>() as f64 / seconds
+            };
+            for ids in [0..1, 1..2, 1..1 + count.min(8)] {
+                if let Some(seconds) = long_seconds(|| round(&ids))? {
+                    return Ok(rate(ids, seconds));
+                }
+            }
+            let all = 1..1 + count;
+            let seconds = typical_seconds(|| round(&all))?;
+            Ok(rate(all, seconds))
         };
+        let row_bytes = matrix.bytes() as f64 / matrix.rows as f64;
         Ok(Self {
-            weight_bytes_per_second: products_per_second(1, count)? * matrix.bytes() as f64,
-            multiply_adds_per_second: products_per_second(PROMPT_TOKENS, count.min(8))?
-                * (floats * WIDTH) as f64,
+            weight_bytes_per_second: rows_per_second(1, count)? * row_bytes,
+            multiply_adds_per_second: rows_per_second(PROMPT_TOKENS, count.min(8))? * floats as f64,
             card_bytes: costs.card_bytes,
         })
     }
+}
+
+/// The best of three rounds, if all are long. One may be so by chance, or by compiling a kernel.
+fn long_seconds(mut round: impl FnMut() -> Result<()>) -> Result<Option<f64>> {
+    let mut best = Duration::MAX;
+    for _ in 0..3 {
+        let start = Instant::now();
+        round()?;
+        best = best.min(start.elapsed());
+        if best < LONG_ROUND {
+            return Ok(None);
+        }
+    }
+    Ok(Some(best.as_secs_f64()))
 }
 
 /// The median of some rounds, after one that warms everything up.

@@ -20,8 +20,8 @@ use crate::script::Script;
 use crate::vision::{Load, Shown};
 use crate::writer::{Writer, Writing};
 use crate::{
-    Answer, Drafts, Error, Event, FinishReason, Model, Options, Profile, Prompt, Result, Sampling,
-    Stats, TokenId, copies, governor,
+    Answer, Choice, Drafts, Error, Event, FinishReason, Model, Options, Profile, Prompt, Result,
+    Sampling, Stats, TokenId, copies, governor,
 };
 
 /// A loaded model. Each call is given a whole prompt, and works out how much of it can be reused
@@ -34,6 +34,7 @@ pub struct Session {
     recovery: Recovery,
     capacity: Capacity,
     backend: &'static str,
+    choice: Option<Choice>,
     load_seconds: f64,
 }
 
@@ -43,6 +44,7 @@ impl Session {
         recovery: Recovery,
         capacity: Capacity,
         options: Options,
+        choice: Option<Choice>,
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<Self> {
         let (start, name, arena) = (Instant::now(), device.backend(), &capacity.arena);
@@ -73,6 +75,7 @@ impl Session {
             recovery,
             capacity,
             backend: name,
+            choice,
             load_seconds: start.elapsed().as_secs_f64(),
         })
     }
@@ -80,6 +83,18 @@ impl Session {
     /// The model that is loaded.
     pub fn model(&self) -> &Model {
         &self.arena().model
+    }
+
+    /// Why it runs where it does. This is the [plan's](crate::Plan::choice), unless that back end
+    /// could not load the model.
+    pub fn choice(&self) -> Option<&Choice> {
+        self.choice.as_ref()
+    }
+
+    /// The most tokens in a prompt and its answer. If another back end had to stand in for the
+    /// plan's, an automatic context may be shorter than planned.
+    pub fn context(&self) -> usize {
+        self.arena().context
     }
 
     /// False if the file system refused direct reads. The budget still holds, at some cost in speed.

@@ -1,6 +1,8 @@
 //! `spillway doctor`: what this machine can do, and how fast the known models would run on it.
 
 mod forecast;
+mod privacy;
+mod report;
 mod self_test;
 
 use std::path::{Path, PathBuf};
@@ -27,6 +29,9 @@ pub struct Doctor {
     /// Compare the back ends with the reference kernels instead, in the checks whose names have FILTER
     #[arg(long, value_name = "FILTER", num_args = 0..=1, default_missing_value = "")]
     self_test: Option<String>,
+    /// Print one block to paste into a bug: the machine, each back end's self-test and its speeds
+    #[arg(long)]
+    report: bool,
     /// Only this one: cpu, gpu or cuda
     #[arg(long, default_value = "auto")]
     backend: Backend,
@@ -36,6 +41,16 @@ pub struct Doctor {
 }
 
 pub fn doctor(arguments: &Doctor) -> Result<()> {
+    let mut options = Options::default();
+    options.backend = arguments.backend;
+    let disk_folder = || arguments.disk.clone().map_or_else(download_folder, Ok);
+    if arguments.report {
+        let wanted =
+            |(backend, _): &(Backend, &str)| [Backend::Auto, *backend].contains(&arguments.backend);
+        let backends = Vec::from_iter(BACKENDS.into_iter().filter(wanted));
+        let filter = arguments.self_test.as_deref().unwrap_or_default();
+        return report::print(&backends, &options, filter, disk_folder());
+    }
     let (system, machine) = ((std::env::consts::OS, std::env::consts::ARCH), Machine::detect());
     line(format_args!("Spillway {} on {} {}", env!("CARGO_PKG_VERSION"), system.0, system.1))?;
     line(format_args!(
@@ -43,8 +58,6 @@ pub fn doctor(arguments: &Doctor) -> Result<()> {
         Bytes(machine.total_bytes),
         Bytes(machine.free_bytes)
     ))?;
-    let mut options = Options::default();
-    options.backend = arguments.backend;
     let mut found = Vec::new();
     for (backend, name) in BACKENDS {
         match (arguments.backend, || doctor::device(backend, &options)) {
@@ -83,7 +96,7 @@ pub fn doctor(arguments: &Doctor) -> Result<()> {
             Err(error) => warn(&format!("{name} does not work: {}", explain(&error.into()))),
         }
     }
-    let folder = arguments.disk.clone().map_or_else(download_folder, Ok)?;
+    let folder = disk_folder()?;
     let disk = doctor::folder_disk(&folder)?;
     let free = pages::space(&folder).map(|space| format!(", {} free", Bytes(space.free_bytes)));
     line(format_args!(

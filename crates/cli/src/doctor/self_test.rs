@@ -1,22 +1,27 @@
 //! `spillway doctor --self-test`: the conformance suite, on the user's own hardware.
 
-use std::panic::{self, AssertUnwindSafe};
+use std::panic;
 
 use anyhow::{Result, bail};
 use spillway_engine::{Backend, Options, doctor};
+use spillway_reference::conformance::checks::{QUANTIZED_TOLERANCE, caught};
 use spillway_reference::conformance::{BEHAVIOURS, Behaviour, Subject};
 
 use crate::arguments::Usage;
 use crate::output::{explain, line, one_line};
 
-/// A back end may round activations to 8 bits before they meet quantized weights.
-const QUANTIZED_TOLERANCE: f32 = 0.01;
-
-pub fn run(backends: &[(Backend, &str, String)], options: &Options, filter: &str) -> Result<()> {
-    let chosen: Vec<_> = BEHAVIOURS.iter().filter(|(name, _)| name.contains(filter)).collect();
+/// The checks whose names have `filter`.
+pub fn chosen(filter: &str) -> Result<Vec<(&'static str, Behaviour)>> {
+    let chosen: Vec<_> =
+        BEHAVIOURS.iter().copied().filter(|(name, _)| name.contains(filter)).collect();
     if chosen.is_empty() {
         return Err(Usage(format!("no check has {filter:?} in its name. Leave it out.")).into());
     }
+    Ok(chosen)
+}
+
+pub fn run(backends: &[(Backend, &str, String)], options: &Options, filter: &str) -> Result<()> {
+    let chosen = chosen(filter)?;
     // A check fails by panicking, and the report has its message.
     panic::set_hook(Box::new(|_| {}));
     let mut failures = 0;
@@ -28,7 +33,7 @@ pub fn run(backends: &[(Backend, &str, String)], options: &Options, filter: &str
                 .unwrap_or_else(|error| panic!("{}", explain(&error.into())))
         };
         let subject = Subject::of(find, QUANTIZED_TOLERANCE);
-        for &&(check, behaviour) in &chosen {
+        for &(check, behaviour) in &chosen {
             match failure(behaviour, &subject) {
                 None => line(format_args!("  ok      {check}"))?,
                 Some(message) => {
@@ -48,9 +53,7 @@ pub fn run(backends: &[(Backend, &str, String)], options: &Options, filter: &str
 }
 
 fn failure(behaviour: Behaviour, subject: &Subject) -> Option<String> {
-    let payload = panic::catch_unwind(AssertUnwindSafe(|| behaviour(subject))).err()?;
-    let text = payload.downcast_ref::<&str>().map(|&text| text.into());
-    Some(text.or_else(|| payload.downcast_ref::<String>().cloned()).unwrap_or_default())
+    caught(|| behaviour(subject)).err()
 }
 
 #[cfg(test)]

@@ -48,13 +48,19 @@ pub fn launch(Launch { agent, mut serve, agent_arguments }: Launch) -> Result<Ex
     // With --switch, another model will need its memory.
     drop(model);
     let (url, model_name) = (format!("http://{address}"), serve::model_name(&serve.load.model));
-    let target = Target { url, key, model_name, context: plan.context(), reads_images };
-    let mut command = Command::new(program);
-    agent.point(&mut command, &target, &agent_arguments)?;
-    bypass_proxy(&mut command, &address.ip().to_string());
+    let mut target = Target { url, key, model_name, context: plan.context(), reads_images };
+    let command_for = |target: &Target| {
+        let mut command = Command::new(&program);
+        bypass_proxy(&mut command, &address.ip().to_string());
+        agent.point(&mut command, target, &agent_arguments).map(|()| command)
+    };
+    // A mistake shows before the model loads.
+    command_for(&target)?;
 
     let library = serve.library();
     let mut session = load::load(plan)?;
+    target.context = session.context();
+    let mut command = command_for(&target)?;
     let (held, warnings) = mpsc::sync_channel(HELD_WARNINGS);
     session.on_warning(move |warning| drop(held.try_send(warning.to_owned())));
     let server = serve::start(&serve, listener, session, library)?;
@@ -97,5 +103,5 @@ fn plan(agent: Agent, model: &Model, mut options: Options) -> Result<Plan> {
         );
     }
     options.least_context = least;
-    Ok(model.plan(&options)?)
+    load::plan(model, &options)
 }

@@ -59,6 +59,29 @@ fn the_self_test_runs_the_checks_that_are_named() {
 }
 
 #[test]
+fn a_report_is_one_block_that_goes_on_after_a_failure_and_names_nobody() {
+    let home = tempfile::Builder::new().prefix("ada-lovelace").tempdir().unwrap();
+    let report = |folder: &Path| {
+        let mut command = spillway(&["doctor", "--report", "--backend", "cpu"]);
+        command.args(["--self-test", "elementwise"]).env("USER", "ada-lovelace");
+        for name in ["HOME", "USERPROFILE"] {
+            command.env(name, home.path());
+        }
+        printed(command.env("SPILLWAY_HOME", home.path()).env("TMPDIR", folder).env("TMP", folder))
+    };
+    let (sound, failing) = (report(home.path()), report(&home.path().join("missing")));
+    for report in [&sound, &failing] {
+        assert!(report.starts_with("```") && report.ends_with("```\n"), "{report}");
+        let labels = ["Spillway", "system", "processor", "memory", "disk", "cpu", "  self-test"];
+        assert!(labels.iter().all(|label| report.contains(&format!("\n{label} "))), "{report}");
+        assert!(!report.contains("lovelace"), "{report}");
+    }
+    assert!(sound.contains("1 of 1 checks passed") && sound.contains("multiply-adds"), "{sound}");
+    assert!(failing.contains("0 of 1 checks passed") && failing.contains("cannot be written"));
+    assert_eq!(fs::read_dir(&home).unwrap().count(), 0);
+}
+
+#[test]
 fn a_variable_stands_for_its_flag_unless_that_is_given() {
     let memory = |flags: &[&str]| {
         let mut command = spillway(&["plan", MODEL, "--json"]);

@@ -2,6 +2,8 @@
 
 mod commands;
 mod downloads;
+#[cfg(all(target_os = "linux", feature = "cuda"))]
+mod emulated_cuda;
 mod failures;
 mod granite;
 mod images;
@@ -30,6 +32,8 @@ fn spillway(arguments: &[&str]) -> Command {
     command.current_dir(fixtures()).args(arguments);
     // Nothing goes to the user's own folder.
     command.env("SPILLWAY_STATE_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("state"));
+    // On a machine with a GPU, the choice would rest on timings.
+    command.env("SPILLWAY_BACKEND", "cpu");
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }

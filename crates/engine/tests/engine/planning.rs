@@ -1,4 +1,4 @@
-use spillway_engine::{Backend, ErrorKind, Fix, Model, Setting, Size};
+use spillway_engine::{Backend, Bytes, ErrorKind, Fix, Model, Setting, Size};
 
 use crate::fixtures::*;
 use crate::lists::{FLASH_NEXT, GEMMA4};
@@ -44,13 +44,21 @@ fn a_plan_stays_in_its_budget_and_any_budget_under_the_minimum_is_refused() {
 
 #[test]
 #[ignore = "needs an NVIDIA card or the emulated driver"]
-fn auto_prefers_cuda_unless_the_budget_is_too_small_for_its_driver() {
-    require(Backend::Cuda);
+fn auto_passes_over_cuda_with_the_reason_if_the_budget_is_too_small_for_its_driver() {
+    let least = open(HYBRID).plan(&options(require(Backend::Cuda))).unwrap().minimum_memory_bytes();
     let (model, mut options) = (open(HYBRID), options(Backend::Auto));
+    options.memory = Some(Size::Bytes(least - 1));
     let plan = model.plan(&options).unwrap();
-    assert_eq!(plan.backend(), "cuda");
-    options.memory = Some(Size::Bytes(plan.minimum_memory_bytes() - 1));
-    assert_ne!(model.plan(&options).unwrap().backend(), "cuda");
+    assert_ne!(plan.backend(), "cuda");
+    let reason = format!("CUDA needs a memory budget of {}", Bytes(least).rounded_up());
+    assert!(plan.choice().is_some_and(|it| it.is_news() && it.to_string().contains(&reason)));
+    let mut hopeless = options.clone();
+    hopeless.memory = Some(Size::Bytes(0));
+    let line = model.plan(&hopeless).err().unwrap().to_string();
+    assert!(
+        line.contains(&reason) && line.contains(". On the CPU, `Options::memory` 0B"),
+        "{line}"
+    );
     options.gpu_memory = Some(Size::Bytes(1 << 30));
     assert_eq!(model.plan(&options).err().unwrap().kind(), ErrorKind::Budget);
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
 
 use serde::{Deserialize, Serialize};
-use spillway_formats::{Encoding, Float};
+use spillway_formats::{Encoding, Float, TensorScale};
 use spillway_ops::{
     DeltaHeads, Device, Factor, Gating, Groups, HeadPairing, Manifest, Mixture, Operation, Router,
     Score, State, Window,
@@ -37,6 +37,7 @@ pub enum Check {
     /// With a vision tower's weights.
     ScratchProducts,
     Products(Listed),
+    TensorScales,
     Experts {
         encodings: [Listed; 3],
         #[serde(with = "GatingFields")]
@@ -133,9 +134,13 @@ impl Check {
     /// What running `manifest` needs, each once.
     pub fn all_for(manifest: &Manifest, reads_images: bool) -> Vec<Self> {
         let dense = distinct(manifest.matrices.iter().map(|matrix| matrix.encoding));
+        let experts = manifest.mixtures.iter().map(|mixture| mixture.experts[0].down);
+        let has_scales =
+            experts.chain(manifest.matrices.iter().copied()).any(|it| it.scale.is_some());
         let checks = std::iter::once(Self::Rows)
             .chain(reads_images.then_some(Self::ScratchProducts))
             .chain(dense.into_iter().map(|encoding| Self::Products(Listed::like(encoding))))
+            .chain(has_scales.then_some(Self::TensorScales))
             .chain(manifest.mixtures.iter().flat_map(Self::of_mixture))
             .chain(manifest.states.iter().map(Self::of_state));
         distinct(checks)
@@ -220,6 +225,13 @@ impl Check {
                 scene.product(TOKENS, 33, columns, encoding);
                 add_fused_product(scene, columns, encoding);
             }
+            Self::TensorScales => {
+                let encodings = [Encoding::Q8_0; 3];
+                scene.weights.tensor_scale = Some(TensorScale::Divisor);
+                scene.product(TOKENS, 33, 128, encodings[0]);
+                scene.mixture(TOKENS, MixtureShape { experts: 3, picks: 2, encodings, ..MIXTURE });
+                scene.weights.tensor_scale = None;
+            }
             Self::Experts { encodings, gating, interleaved, biased } => {
                 let encodings = encodings.map(|listed| listed.0);
                 let width = encodings.iter().map(|it| it.block_weights()).fold(64, usize::max);
@@ -266,6 +278,7 @@ impl fmt::Display for Check {
             Self::Rows => formatter.write_str("norms and activations"),
             Self::ScratchProducts => formatter.write_str("products for images"),
             Self::Products(Listed(encoding)) => write!(formatter, "products in {encoding}"),
+            Self::TensorScales => formatter.write_str("the scales of whole matrices"),
             Self::Experts { encodings, .. } => {
                 write!(formatter, "experts in {}", distinct(encodings.map(String::from)).join(", "))
             }
@@ -337,4 +350,16 @@ pub fn caught<T>(work: impl FnOnce() -> T) -> Result<T, String> {
         let text = payload.downcast_ref::<&str>().map(|&text| text.into());
         text.or_else(|| payload.downcast_ref::<String>().cloned()).unwrap_or_default()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_encoding_is_found_again_by_its_name() {
+        for encoding in Encoding::all() {
+            assert_eq!(String::from(Listed::like(encoding)).try_into(), Ok(Listed(encoding)));
+        }
+    }
 }
