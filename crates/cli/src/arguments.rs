@@ -52,7 +52,7 @@ pub struct Load {
     /// auto, cpu, gpu or cuda; auto takes a GPU that passes a self-test and should beat the CPU
     #[arg(long, default_value = "auto", env = "SPILLWAY_BACKEND", help_heading = "Resources")]
     backend: Backend,
-    /// 8 halves the memory of a long context, on the CPU only, and changes the logits a little
+    /// 8 halves the memory of a long context, and changes the logits a little
     #[arg(long, value_name = "BITS", default_value = "16", value_parser = bits(), help_heading = "Resources")]
     kv_bits: KeyValueBits,
     #[command(flatten)]

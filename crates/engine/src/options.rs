@@ -34,7 +34,7 @@ pub struct Options {
     /// Where [`Backend::Auto`] keeps what it has found out, for later processes. By default that is
     /// the folder of `state`. With neither, each process checks a GPU anew.
     pub evidence_folder: Option<PathBuf>,
-    /// Only the CPU back end has eight.
+    /// Eight halve their memory, and change the logits a little.
     pub key_value_bits: KeyValueBits,
     /// How many answers a [`crate::Service`] decodes in one batch, at most 16. By default, one.
     pub parallel: Option<usize>,

@@ -80,6 +80,25 @@ fn unwritable(folder: &Path) -> impl Fn(io::Error) -> Error {
 impl Speeds {
     /// Times products with about `bytes` of matrices. They hold zeros, which take as long as any.
     pub fn measure(device: Box<dyn Device>, encoding: Encoding, bytes: u64) -> Result<Self> {
+        Self::of_round(device, encoding, bytes, |rounds| rounds / 2)
+    }
+
+    /// The same from the fastest round. A figure that is kept should owe little to other programs.
+    pub(crate) fn measure_best(
+        device: Box<dyn Device>,
+        encoding: Encoding,
+        bytes: u64,
+    ) -> Result<Self> {
+        Self::of_round(device, encoding, bytes, |_| 0)
+    }
+
+    /// `rank` says which of so many rounds counts, from the fastest on.
+    fn of_round(
+        device: Box<dyn Device>,
+        encoding: Encoding,
+        bytes: u64,
+        rank: fn(usize) -> usize,
+    ) -> Result<Self> {
         let matrix_of = |rows: usize| Matrix::new(rows, WIDTH, encoding);
         let small = matrix_of(FEWEST_ROWS);
         let matrix =
@@ -121,8 +140,8 @@ impl Speeds {
                 }
             }
             let all = 1..1 + count;
-            let seconds = typical_seconds(|| round(&all))?;
-            Ok(rate(all, seconds))
+            let times = sorted_times(|| round(&all))?;
+            Ok(rate(all, times[rank(times.len())].as_secs_f64()))
         };
         let row_bytes = matrix.bytes() as f64 / matrix.rows as f64;
         Ok(Self {
@@ -147,8 +166,8 @@ fn long_seconds(mut round: impl FnMut() -> Result<()>) -> Result<Option<f64>> {
     Ok(Some(best.as_secs_f64()))
 }
 
-/// The median of some rounds, after one that warms everything up.
-fn typical_seconds(mut round: impl FnMut() -> Result<()>) -> Result<f64> {
+/// Those of some rounds, after one that warms everything up.
+fn sorted_times(mut round: impl FnMut() -> Result<()>) -> Result<Vec<Duration>> {
     round()?;
     let (start, mut times) = (Instant::now(), Vec::new());
     while times.is_empty() || start.elapsed() < TIME && times.len() < 100 {
@@ -157,7 +176,7 @@ fn typical_seconds(mut round: impl FnMut() -> Result<()>) -> Result<f64> {
         times.push(start.elapsed());
     }
     times.sort();
-    Ok(times[times.len() / 2].as_secs_f64())
+    Ok(times)
 }
 
 /// The bytes a second at which the system gives the threads new memory, from about `bytes` of it.

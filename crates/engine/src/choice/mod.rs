@@ -21,9 +21,7 @@ use crate::machine::{self, Machine};
 use crate::planner::{AUTOMATIC_PERCENT, Planner};
 use crate::probe::{Speeds, WEIGHT_BYTES};
 use crate::trial::{Fault, Probe, Task, Trial};
-use crate::{
-    Backend, Error, ErrorKind, Estimate, Fix, KeyValueBits, Model, Options, Result, Setting, device,
-};
+use crate::{Backend, Error, ErrorKind, Estimate, Fix, Model, Options, Result, Setting, device};
 
 /// Several times what a driver should need to compile a model's kernels.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -63,8 +61,7 @@ impl Chooser<'_> {
     /// Goes on from `choice`, which may have passed over some back ends already.
     pub fn choose(mut self, mut choice: Choice) -> Result<(Candidate, Option<Choice>)> {
         let options = self.options;
-        // Only the CPU has eight bits, so no driver need be opened for them.
-        if options.backend != Backend::Auto || options.key_value_bits == KeyValueBits::Eight {
+        if options.backend != Backend::Auto {
             return Ok((self.fit(device::find(options.backend, options)?, 0)?, None));
         }
         // Someone who sized the card's budget wants to hear why it does not work.
@@ -248,6 +245,7 @@ fn unfitness(error: &Error) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::KeyValueBits;
 
     /// Between them they have every kind of layer.
     const MODELS: [&str; 5] =
@@ -268,9 +266,17 @@ mod tests {
         let checks: Vec<Check> =
             serde_json::from_str(&serde_json::to_string(&checks).unwrap()).unwrap();
         assert_eq!(format!("{checks:?}"), names);
-        let options = &Options { backend, ..Options::default() };
-        let trial = Trial { backend, options, patience: 10 * PATIENCE, has_room: false };
-        trial.run(Task::Vet { checks, probe: None }).unwrap();
+        let is_attention = |check: &Check| format!("{check:?}").contains("Attention");
+        let attention = checks.iter().copied().filter(is_attention).collect();
+        for (key_value_bits, checks) in
+            [(KeyValueBits::Sixteen, checks), (KeyValueBits::Eight, attention)]
+        {
+            let options = &Options { backend, key_value_bits, ..Options::default() };
+            let trial = Trial { backend, options, patience: 10 * PATIENCE, has_room: false };
+            if key_value_bits == KeyValueBits::Sixteen || device::find(backend, options).is_ok() {
+                trial.run(Task::Vet { checks, probe: None }).unwrap();
+            }
+        }
     }
 
     #[test]

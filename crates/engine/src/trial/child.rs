@@ -129,7 +129,8 @@ fn end_of(child: &mut Child) -> Option<ExitStatus> {
     None
 }
 
-#[cfg(all(test, unix))]
+#[cfg(unix)]
+#[cfg(test)]
 mod tests {
     use super::*;
     use crate::trial::Task;

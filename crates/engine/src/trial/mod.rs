@@ -27,7 +27,7 @@ const STACK_BYTES: usize = 8 << 20;
 pub struct Trial<'a> {
     /// Not `auto`.
     pub backend: Backend,
-    /// Only the threads count, and whether the back end was asked for by name.
+    /// Only the threads and the bits count, and whether the back end was asked for by name.
     pub options: &'a Options,
     /// A task that takes longer has hung.
     pub patience: Duration,

@@ -12,7 +12,7 @@ use spillway_reference::conformance::{BEHAVIOURS, Subject};
 
 use super::hardware;
 use crate::probe::Speeds;
-use crate::{Backend, Options, device};
+use crate::{Backend, KeyValueBits, Options, device};
 
 /// Something to do on a back end.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,7 +44,7 @@ impl Probe {
     }
 
     pub(crate) fn measure(self, device: Box<dyn Device>) -> crate::Result<Speeds> {
-        Speeds::measure(device, self.encoding.0, self.bytes)
+        Speeds::measure_best(device, self.encoding.0, self.bytes)
     }
 }
 
@@ -96,19 +96,27 @@ pub struct Job {
     backend: String,
     is_named: bool,
     threads: Option<usize>,
+    has_eight_bits: bool,
     task: Task,
 }
 
 impl Job {
     pub fn new(backend: Backend, options: &Options, task: Task) -> Self {
         let (is_named, threads) = (options.backend == backend, options.threads);
-        Self { backend: backend.name().into(), is_named, threads, task }
+        let has_eight_bits = options.key_value_bits == KeyValueBits::Eight;
+        Self { backend: backend.name().into(), is_named, threads, has_eight_bits, task }
     }
 
     pub fn run(&self) -> Result<Findings, Fault> {
         let backend = self.backend.parse().map_err(Fault::untried)?;
         let asked = if self.is_named { backend } else { Backend::Auto };
-        let options = Options { backend: asked, threads: self.threads, ..Options::default() };
+        let bits = if self.has_eight_bits { KeyValueBits::Eight } else { KeyValueBits::Sixteen };
+        let options = Options {
+            backend: asked,
+            threads: self.threads,
+            key_value_bits: bits,
+            ..Options::default()
+        };
         let open = move || device::find(backend, &options).map_err(|error| error.cause());
         let outcome = caught(|| match &self.task {
             Task::Describe => {
@@ -122,7 +130,7 @@ impl Job {
                 behaviour(&Subject::of(open, QUANTIZED_TOLERANCE));
                 Ok(Findings::default())
             }
-            Task::Vet { checks, probe } => vet(backend, open, checks, *probe),
+            Task::Vet { checks, probe } => vet(backend, open, (checks, bits), *probe),
         });
         outcome.map_err(Fault::Broken)?
     }
@@ -131,12 +139,12 @@ impl Job {
 fn vet(
     backend: Backend,
     mut open: impl FnMut() -> Result<Box<dyn Device>, String>,
-    checks: &[Check],
+    (checks, bits): (&[Check], KeyValueBits),
     probe: Option<Probe>,
 ) -> Result<Findings, Fault> {
     // CUDA's devices share a context while one of them lasts, and making it is slow.
     let _context = (backend == Backend::Cuda).then(&mut open);
-    Check::run_all(checks, &mut open).map_err(|failure| match failure {
+    Check::run_all(checks, bits, &mut open).map_err(|failure| match failure {
         Failure::Wrong(check, cause) => Fault::Wrong(check, cause),
         Failure::Broken(cause) => Fault::Broken(cause),
         Failure::Unprepared(cause) => Fault::Untried(cause),

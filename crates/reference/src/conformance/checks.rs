@@ -6,8 +6,8 @@ use std::panic::{self, AssertUnwindSafe};
 use serde::{Deserialize, Serialize};
 use spillway_formats::{Encoding, Float, TensorScale};
 use spillway_ops::{
-    DeltaHeads, Device, Factor, Gating, Groups, HeadPairing, Manifest, Mixture, Operation, Router,
-    Score, State, Window,
+    DeltaHeads, Device, Factor, Gating, Groups, HeadPairing, KeyValueBits, Manifest, Mixture,
+    Operation, Router, Score, State, Window,
 };
 
 use super::behaviours::{ATTENTION, MIXTURE};
@@ -183,15 +183,16 @@ impl Check {
         }
     }
 
-    /// Runs `checks` on devices from `open`, up to the first that fails.
+    /// Runs `checks`, up to the first that fails, on devices from `open` that have those `bits`.
     pub fn run_all(
         checks: &[Self],
+        bits: KeyValueBits,
         open: &mut dyn FnMut() -> Result<Box<dyn Device>, String>,
     ) -> Result<(), Failure> {
         let reference = Subject::of(|| Box::new(Reference), QUANTIZED_TOLERANCE);
         for checks in checks.chunks(MOST_CHECKS_AT_ONCE) {
             let (scene, owners, expected) = caught(|| {
-                let (scene, owners) = scene_of(checks);
+                let (scene, owners) = scene_of(checks, bits);
                 let mut rig = reference.load(&scene);
                 let expected: Vec<_> = scene.cases.iter().map(|case| rig.whole(case)).collect();
                 (scene, owners, expected)
@@ -293,13 +294,19 @@ impl fmt::Display for Check {
 }
 
 /// With the check that each case belongs to, and is named for.
-fn scene_of(checks: &[Check]) -> (Scene, Vec<Check>) {
+fn scene_of(checks: &[Check], bits: KeyValueBits) -> (Scene, Vec<Check>) {
     let (mut scene, mut owners) = (Scene::new(30), Vec::new());
     scene.is_tentative = true;
     for &check in checks {
         check.add_to(&mut scene);
         scene.cases[owners.len()..].iter_mut().for_each(|case| case.name = check.to_string());
         owners.resize(scene.cases.len(), check);
+    }
+    for case in &mut scene.cases {
+        // The reference keeps 16 bits, and a softmax magnifies the rounding of its keys.
+        if bits == KeyValueBits::Eight && matches!(case.precision, Precision::Half) {
+            case.precision = Precision::Quantized { products: 5.0 };
+        }
     }
     (scene, owners)
 }
