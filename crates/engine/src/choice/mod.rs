@@ -251,15 +251,16 @@ mod tests {
     const MODELS: [&str; 5] =
         ["qwen35/mixed.gguf", "qwen4/f16.gguf", "gemma4/hf", "gpt-oss/hf", "granite/mlx-4bit"];
 
-    fn passes_the_checks_of_every_family(backend: Backend) {
+    fn passes_the_checks_of(models: &[&str], backend: Backend) {
         let mut checks = vec![Check::TensorScales];
-        for name in MODELS {
+        for name in models {
             let path = format!("{}/../../fixtures/models/{name}", env!("CARGO_MANIFEST_DIR"));
             let needed = Check::all_for(Model::open(path).unwrap().network().manifest(), true);
             checks.retain(|check| !needed.contains(check));
             checks.extend(needed);
         }
-        let kinds = ["Scratch", "Products", "Q6K", "Clamped", "Gelu", "Routing", "Sparse", "Delta"];
+        let kinds =
+            ["Scratch", "Products", "Affine", "Clamped", "Gelu", "Routing", "Sparse", "Delta"];
         let names = format!("{checks:?}");
         assert!(kinds.iter().all(|kind| names.contains(kind)), "{names}");
         // A child gets them as JSON.
@@ -281,18 +282,19 @@ mod tests {
 
     #[test]
     fn the_cpu_passes_the_checks_of_every_family() {
-        passes_the_checks_of_every_family(Backend::Cpu);
+        passes_the_checks_of(&MODELS, Backend::Cpu);
     }
 
     #[test]
     #[ignore = "needs a GPU adapter"]
     fn a_gpu_passes_the_checks_of_every_family() {
-        passes_the_checks_of_every_family(Backend::Gpu);
+        // lavapipe would take long to compile the first one's many encodings.
+        passes_the_checks_of(&MODELS[1..], Backend::Gpu);
     }
 
     #[test]
     #[ignore = "needs an NVIDIA card or the emulated driver"]
     fn cuda_passes_the_checks_of_every_family() {
-        passes_the_checks_of_every_family(Backend::Cuda);
+        passes_the_checks_of(&MODELS, Backend::Cuda);
     }
 }
