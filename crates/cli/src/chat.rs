@@ -18,7 +18,7 @@ const FULL: &str = "To go on, start over with /clear, or restart with a larger -
 
 /// The images go with the first message of each conversation.
 pub fn chat(arguments: &Run, images: Vec<Image>) -> Result<()> {
-    let model = load::open(&arguments.load)?;
+    let model = load::open_for(&arguments.load, options(arguments, &images))?;
     // A model without a template should say so before the wait for loading.
     let greeting = chat_prompt(&model, arguments, &[question::message(&images, "Hello")])?;
     let mut session = load::start_for(&model, options(arguments, &images), &greeting)?;

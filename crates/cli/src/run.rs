@@ -14,7 +14,7 @@ pub fn run(arguments: &Run) -> Result<()> {
     arguments.sampling.over(Sampling::default())?;
     let images = images::read_all(&arguments.image, arguments.load.budget_bytes())?;
     let Some(question) = Question::read(arguments)? else { return chat::chat(arguments, images) };
-    let model = load::open(&arguments.load)?;
+    let model = load::open_for(&arguments.load, options(arguments, &images))?;
     input::check_length(&model, question.text_bytes())?;
     let prompt = if arguments.raw {
         model.raw_prompt(&question.into_raw())?
