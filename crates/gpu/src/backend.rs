@@ -1,11 +1,13 @@
 //! Operations as launches.
 
 use spillway_ops::{Fused, Operation, Pattern, Result, Shares};
-use spillway_scheduler::{Place, Scheduler};
-use wgpu::Buffer;
+use spillway_scheduler::{ExpertDevice, Place, Scheduler};
 
+use crate::driver::Buffer;
 use crate::kernels::product::FEW_TOKENS;
+use crate::key_values::Narrow;
 use crate::machine::{Launcher, Machine};
+use crate::stream::Common;
 
 impl spillway_scheduler::Machine for Machine {
     const FUSIONS: &[Pattern] = &[
@@ -17,12 +19,17 @@ impl spillway_scheduler::Machine for Machine {
     ];
 
     fn launch(&mut self, fused: Fused, scheduler: &mut Scheduler) -> Result<()> {
+        let last_products = self.last_products.take();
         let (mut launcher, _) = self.launcher();
         match fused.main() {
-            Operation::BeginPass { tokens } => scheduler.begin_pass(self, tokens)?,
+            Operation::BeginPass { tokens } => {
+                scheduler.begin_pass(self, tokens)?;
+                self.resident_layers = 0;
+            }
             Operation::EndPass => scheduler.end_pass(self)?,
             Operation::RmsNorm { .. } | Operation::Project { .. } => {
-                launcher.products(&fused.products())
+                launcher.products(&fused.products());
+                self.last_products = Some(fused.products());
             }
             Operation::Product { out, x, weights } => launcher.scratch_product(out, x, weights),
             Operation::Add { x, y, factor } => launcher.add(x, y, factor),
@@ -42,7 +49,15 @@ impl spillway_scheduler::Machine for Machine {
             Operation::Mix { residual, x, scale } => {
                 let routed = scheduler.routed();
                 scheduler.mix(self, x)?;
-                self.combine(routed, residual, x, scale);
+                // A shared expert's last product need not end before the routed experts start.
+                let is_beside = last_products.is_some_and(|last| !last.changes(x));
+                if routed.is_resident {
+                    self.run_resident(routed.mailbox, x, is_beside);
+                }
+                self.launcher().0.combine(routed.mailbox.layer, residual, scale);
+                if routed.is_resident {
+                    self.keep_busy();
+                }
             }
         }
         self.stream.check()
@@ -53,27 +68,48 @@ impl spillway_scheduler::Machine for Machine {
     }
 
     fn write(&mut self, place: Place, bytes: &[u8]) -> Result<()> {
-        let (buffer, offset) = self.locate(place, bytes.len());
-        self.stream.upload(&buffer, offset, bytes);
+        let is_scratch = matches!(place, Place::Scratch(_));
+        match self.locate(place, bytes.len()) {
+            (_, offset, _) if is_scratch => self.stream.deliver(Common::Arena, offset / 4, bytes),
+            (to, offset, Some(narrow)) => narrow.restore(&mut self.stream, (&to, offset), bytes),
+            (to, offset, None) => self.stream.upload(&to, offset, bytes),
+        }
         self.stream.check()
     }
 
+    /// Other work goes with the download, in one submission.
+    fn begin_read(&mut self, rows: usize) -> Result<()> {
+        if self.resident_layers > 0 { self.start(rows) } else { Ok(()) }
+    }
+
     fn read(&mut self, place: Place, bytes: &mut [u8]) -> Result<()> {
-        let (buffer, offset) = self.locate(place, bytes.len());
-        self.stream.download(&buffer, offset, bytes)
+        match self.locate(place, bytes.len()) {
+            (from, offset, Some(narrow)) => narrow.save(&mut self.stream, (&from, offset), bytes),
+            (from, offset, None) => self.stream.download(&from, offset, bytes),
+        }
     }
 }
 
 impl Machine {
-    fn locate(&mut self, place: Place, bytes: usize) -> (Buffer, usize) {
+    /// A pass finds the device idle, so its first layer is submitted by itself. Each submission then
+    /// has a few times the layers before it, which the device runs while the host records.
+    fn keep_busy(&mut self) {
+        const GROWTH: usize = 4;
+        self.resident_layers += 1;
+        if GROWTH.pow(self.resident_layers.ilog(GROWTH)) == self.resident_layers {
+            self.stream.submit();
+        }
+    }
+
+    fn locate(&mut self, place: Place, bytes: usize) -> (Buffer, usize, Option<Narrow>) {
         let (Launcher { arena, states, .. }, _) = self.launcher();
-        let (buffer, offset) = match place {
-            Place::Scratch(rows) => (&arena.buffer, arena.byte_offset(rows)),
+        match place {
+            Place::Scratch(rows) => (arena.buffer.clone(), arena.byte_offset(rows), None),
             Place::State(sequence, state, positions) => {
                 assert_eq!(bytes, states.shape(state).bytes(positions.len()));
-                states.locate(sequence, state, positions)
+                let (buffer, offset) = states.locate(sequence, state, positions);
+                (buffer.clone(), offset, Narrow::of(states.shape(state), states.bits))
             }
-        };
-        (buffer.clone(), offset)
+        }
     }
 }

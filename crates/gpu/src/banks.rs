@@ -8,9 +8,9 @@ use std::ops::Range;
 
 use spillway_ops::{Error, Remedy, Result};
 use spillway_store::{SlotId, Slots};
-use wgpu::{BindGroup, Buffer};
 
 use crate::context::Context;
+use crate::driver::{BindGroup, Buffer};
 use crate::footprint::Footprint;
 use crate::platform::{self, IMPORT_ALIGNMENT};
 
@@ -78,9 +78,8 @@ impl Banks {
                 Some(host) => unsafe { import(context, host.wrapping_add(start), end - start) }?,
                 None => (context.allocate(end - start)?, 0),
             };
-            let group = context.bind_weights(&buffer);
+            let group = context.bind_weights(&buffer)?;
             self.list.push(Bank { buffer, group, slots, start: start - lead_bytes });
-            context.fault.check()?;
         }
         Ok(())
     }
@@ -95,7 +94,7 @@ pub unsafe fn import(context: &Context, start: *mut u8, bytes: usize) -> Result<
     let bytes = (lead_bytes + bytes).next_multiple_of(IMPORT_ALIGNMENT);
     // SAFETY: a store's memory is aligned and mapped to a larger grain than this.
     let buffer =
-        unsafe { platform::import(&context.device, start.wrapping_sub(lead_bytes), bytes) };
+        unsafe { platform::import(&context.driver, start.wrapping_sub(lead_bytes), bytes) };
     buffer.map(|buffer| (buffer, lead_bytes)).ok_or_else(|| {
         Error::device(
             format!("the GPU refused to map {bytes} bytes of memory."),

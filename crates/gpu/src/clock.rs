@@ -7,10 +7,11 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use crate::driver::Serial;
 use crate::kernels::bindings::pulse;
 use crate::platform;
 use crate::shaders::Shader;
-use crate::stream::{Serial, Stream};
+use crate::stream::Stream;
 
 /// About a tenth of a millisecond, and so a small part of a read.
 const PULSE_TURNS: u32 = 4096;

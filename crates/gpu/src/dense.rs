@@ -5,8 +5,8 @@ use std::ops::Range;
 use spillway_formats::{Encoding, Extent, Matrix, Tiles};
 use spillway_ops::{Manifest, Result, VectorId};
 use spillway_store::{ALIGNMENT, Files};
-use wgpu::{BindGroup, Buffer};
 
+use crate::driver::{BindGroup, Buffer};
 use crate::footprint::too_large;
 use crate::kernels::product::MOST_ROWS;
 use crate::stream::{CHUNK_BYTES, Stream};
@@ -125,7 +125,8 @@ impl Dense {
             progress(vector.source.bytes());
         }
         stream.finish()?;
-        let banks = banks.iter().map(|bank| stream.context.bind_weights(bank)).collect();
+        let banks =
+            banks.iter().map(|bank| stream.context.bind_weights(bank)).collect::<Result<_>>()?;
         Ok(Self { banks, vectors })
     }
 }

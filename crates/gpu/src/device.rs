@@ -3,13 +3,15 @@
 use std::sync::{Arc, OnceLock};
 
 use spillway_formats::Encoding;
-use spillway_ops::{Backend, Costs, Device, Error, Manifest, Remedy, Result, Shares};
+use spillway_ops::{Backend, Costs, Device, Error, KeyValueBits, Manifest, Remedy, Result, Shares};
 use spillway_scheduler::Loaded;
 use spillway_store::{Files, Region};
 use wgpu::DeviceType;
 
-use crate::context::{ALLOCATOR_BLOCK_BYTES, ARGUMENT_BYTES, Context};
+use crate::abilities::Abilities;
+use crate::context::{ALLOCATOR_BLOCK_BYTES, Context};
 use crate::decoders;
+use crate::driver::ARGUMENT_BYTES;
 use crate::footprint::{Footprint, Hardware};
 use crate::machine::Machine;
 use crate::stream::Stream;
@@ -19,6 +21,9 @@ use crate::{platform, work};
 /// The most workgroup memory that a kernel uses, which is what Metal allows.
 pub(crate) const WORKGROUP_BYTES: usize = 32 << 10;
 
+/// Set to `1`, it has any adapter compute as Apple Silicon does, as far as it can, for benchmarks.
+const AS_METAL: &str = "SPILLWAY_GPU_AS_METAL";
+
 /// An open GPU with nothing loaded.
 pub struct Gpu {
     info: wgpu::AdapterInfo,
@@ -26,6 +31,7 @@ pub struct Gpu {
     context: Context,
     watcher: Option<Watcher>,
     host_slots: usize,
+    bits: KeyValueBits,
 }
 
 impl Gpu {
@@ -68,10 +74,15 @@ impl Gpu {
     }
 
     /// For tests: behaves as other hardware would. It may only lose abilities and lower limits,
-    /// except that any adapter can take quantized weights in integers.
+    /// except that any adapter can take quantized weights in integers, and emulate byte products.
     pub fn like(mut self, change: impl FnOnce(&mut Hardware)) -> Self {
         change(&mut self.hardware);
         self
+    }
+
+    /// Takes Metal's kernels, but for the size of the matrices: integers without byte products.
+    pub fn as_metal(self) -> Self {
+        self.like(|it| (it.integers, it.abilities.byte_products) = (true, false))
     }
 
     /// For tests: `watcher` sees each submission, and decides what becomes of it.
@@ -94,12 +105,13 @@ impl Gpu {
         let hardware = Hardware {
             // A card that does not tell its size can at least hold its largest buffer.
             card_bytes: discrete
-                .then(|| platform::card_bytes(&context.device).unwrap_or(binding_bytes as u64)),
-            working_set_bytes: platform::working_set_bytes(&context.device).filter(|_| !discrete),
+                .then(|| platform::card_bytes(&context.driver).unwrap_or(binding_bytes as u64)),
+            working_set_bytes: platform::working_set_bytes(&context.driver).filter(|_| !discrete),
             software: info.device_type == DeviceType::Cpu,
             imports: !discrete && pins,
             pins,
-            integers: platform::has_fast_byte_products(adapter) == Some(true),
+            integers: context.abilities.favor_integers(),
+            abilities: context.abilities,
             binding_bytes,
             bank_bytes: binding_bytes,
             grain_bytes: match (info.backend, info.device_type) {
@@ -109,12 +121,18 @@ impl Gpu {
             },
             work_limit: if discrete { work::DISCRETE_LIMIT } else { work::INTEGRATED_LIMIT },
         };
-        Ok(Self { info, hardware, context, watcher: None, host_slots: 0 })
+        let bits = KeyValueBits::Sixteen;
+        let gpu = Self { info, hardware, context, watcher: None, host_slots: 0, bits };
+        Ok(if std::env::var_os(AS_METAL).is_some_and(|it| it == "1") {
+            gpu.as_metal()
+        } else {
+            gpu
+        })
     }
 }
 
 /// Raised whenever a kernel's rounding or the layout of saved state changes.
-const NUMERICS_VERSION: u32 = 2;
+const NUMERICS_VERSION: u32 = 3;
 
 impl Device for Gpu {
     fn backend(&self) -> &'static str {
@@ -129,10 +147,18 @@ impl Device for Gpu {
         // The driver compiles the shaders, and chooses which multiplications to fuse.
         let wgpu::AdapterInfo { driver, driver_info, .. } = &self.info;
         let products = if self.hardware.integers { "integers" } else { "floats" };
+        let Abilities { byte_products, subgroup_threads, matrix_side } = self.hardware.abilities;
+        let units = [usize::from(byte_products), subgroup_threads, matrix_side.unwrap_or(0)];
+        let bits = if self.bits == KeyValueBits::Eight { ", 8-bit keys and values" } else { "" };
         format!(
-            "gpu {NUMERICS_VERSION} in {products}, {}, {driver} {driver_info}",
+            "gpu {NUMERICS_VERSION} in {products} {units:?}{bits}, {}, {driver} {driver_info}",
             self.description()
         )
+    }
+
+    fn set_key_value_bits(&mut self, bits: KeyValueBits) -> bool {
+        self.bits = bits;
+        true
     }
 
     fn decodes(&self, encoding: Encoding) -> bool {
@@ -141,7 +167,7 @@ impl Device for Gpu {
 
     fn costs(&self, manifest: &Manifest) -> Result<Costs> {
         self.check_encodings(manifest)?;
-        Ok(Footprint::new(manifest, self.hardware)?.costs)
+        Ok(Footprint::new(manifest, self.hardware, self.bits)?.costs)
     }
 
     fn set_host_slots(&mut self, slots: usize) {
@@ -155,9 +181,9 @@ impl Device for Gpu {
         ceiling: Shares,
         progress: &mut dyn FnMut(usize),
     ) -> Result<Box<dyn Backend>> {
-        let footprint = Footprint::new(manifest, self.hardware)?;
+        let footprint = Footprint::new(manifest, self.hardware, self.bits)?;
         footprint.check_context(ceiling.most_positions())?;
-        let stream = Stream::new(self.context, self.hardware.work_limit, self.watcher)?;
+        let stream = Stream::new(self.context, self.hardware, self.watcher)?;
         let caches = footprint.caches.clone();
         let machine = Machine::load(stream, footprint, manifest, &files, ceiling, progress)?;
         Loaded::boxed(machine, (&caches, &files), ceiling, self.host_slots)
@@ -202,7 +228,7 @@ fn check(adapter: &wgpu::Adapter, allow_software: bool) -> Result<()> {
 fn can_import(context: &Context) -> bool {
     Region::new(Region::GRAIN).is_ok_and(|region| {
         // SAFETY: a region is aligned, and the buffer is dropped unused before it.
-        unsafe { platform::import(&context.device, region.as_ptr(), platform::IMPORT_ALIGNMENT) }
+        unsafe { platform::import(&context.driver, region.as_ptr(), platform::IMPORT_ALIGNMENT) }
             .is_some()
     })
 }
@@ -242,7 +268,7 @@ mod tests {
         let rows = |start, width| Rows { start, count: 1, width };
         for variant in [|gpu| gpu, |gpu: Gpu| gpu.like(|it| it.imports = false)] {
             let gpu = variant(gpu());
-            let device = gpu.context.device.clone();
+            let driver = gpu.context.driver.clone();
             let loaded = Box::new(gpu).load(&weights.manifest, weights.open(), shares, &mut |_| ());
             let mut backend = loaded.unwrap();
             backend.reserve(shares).unwrap();
@@ -255,7 +281,7 @@ mod tests {
             pass[..2].iter().for_each(|&operation| backend.run(operation).unwrap());
             backend.start();
 
-            device.destroy();
+            driver.fault.set("it was lost");
             let mixed = backend.run(pass[2]);
             assert_names_a_fix(mixed.and_then(|()| backend.read(rows(0, 1), &mut [0.0])));
             backend.write(rows(0, 66), &[1.0; 66]);

@@ -13,18 +13,18 @@ use bytemuck::{Zeroable, cast_slice};
 use spillway_ops::{Result, Rows};
 use spillway_scheduler::{ExpertDevice, Fence, Mailbox, Prediction, Queue, Routed, Wave};
 use spillway_store::{ExpertId, Index, SlotId};
-use wgpu::Buffer;
 
 use crate::banks::{self, Banks};
 use crate::clock::Clock;
 use crate::context::Context;
 use crate::decoders::CODEBOOK_WORDS;
+use crate::driver::{Buffer, Serial};
 use crate::footprint::Footprint;
 use crate::kernels::experts::{JOB_WORDS, Job, Jobs};
 use crate::kernels::product::{FEW_TOKENS, TILE};
 use crate::machine::Machine;
 use crate::platform::{self, CopyQueue};
-use crate::stream::Serial;
+use crate::stream::Common;
 
 /// How often a prefetch is kept going while the host waits for the device.
 const PREFETCH_INTERVAL: Duration = Duration::from_micros(250);
@@ -52,7 +52,7 @@ impl Experts {
     pub fn new(context: &Context, footprint: &Footprint) -> Self {
         let has_copies = footprint.hardware.pins && footprint.caches.is_on_card();
         Self {
-            copies: has_copies.then(|| platform::copy_queue(context)).flatten(),
+            copies: has_copies.then(|| platform::copy_queue(&context.driver)).flatten(),
             banks: Banks::new(footprint),
             pinned: BTreeMap::new(),
             clock: Clock::default(),
@@ -64,6 +64,10 @@ impl Experts {
     /// The control buffer has gone, and its tables with it.
     pub fn forget_tables(&mut self) {
         self.tables.fill(Table::default());
+    }
+
+    fn jobs(&self, numbers: Range<usize>, bank: u32) -> Jobs<'_> {
+        Jobs { numbers, bank, weights: &self.banks.list[bank as usize].group }
     }
 
     fn job(&self, footprint: &Footprint, layer: usize, expert: ExpertId, slot: SlotId) -> Job {
@@ -85,15 +89,16 @@ impl Machine {
         self.launcher().0.pick(routed.mailbox, logits, table, swiglu);
     }
 
-    /// Runs a resident layer's experts, and sums any layer's outputs.
-    pub fn combine(&mut self, routed: Routed, residual: Rows, x: Rows, scale: f32) {
-        let ((mut launcher, experts), Mailbox { layer, picks, .. }) =
-            (self.launcher(), routed.mailbox);
-        for &bank in experts.tables[layer].banks.iter().filter(|_| routed.is_resident) {
-            let jobs = Jobs { first: 0, count: picks, bank };
-            launcher.run_experts(layer, x, jobs, &experts.banks.list[bank as usize].group);
-        }
-        launcher.combine(layer, residual, scale);
+    /// Runs a resident layer's experts. With `is_beside` they need not wait for the last launch.
+    pub fn run_resident(
+        &mut self,
+        Mailbox { layer, picks, .. }: Mailbox,
+        x: Rows,
+        is_beside: bool,
+    ) {
+        let (mut launcher, experts) = self.launcher();
+        let jobs = experts.tables[layer].banks.iter().map(|&bank| experts.jobs(0..picks, bank));
+        launcher.run_experts(layer, x, &Vec::from_iter(jobs), is_beside);
     }
 
     /// Brings a resident layer's table up to date, and gives its first word.
@@ -104,7 +109,7 @@ impl Machine {
         if index.slots_of(layer).ne(experts.tables[layer].slots.iter().copied()) {
             let job = |(slot, expert)| experts.job(launcher.footprint, layer, expert, slot);
             let jobs: Vec<_> = index.slots_of(layer).flatten().zip(0..).map(job).collect();
-            launcher.stream.upload(&launcher.arena.control, 4 * start, cast_slice(&jobs));
+            launcher.stream.deliver(Common::Control, start, cast_slice(&jobs));
             let banks = Vec::from_iter(BTreeSet::from_iter(jobs.iter().map(|job| job.bank)));
             experts.tables[layer] = Table { slots: index.slots_of(layer).collect(), banks };
         }
@@ -160,7 +165,7 @@ impl ExpertDevice for Machine {
         let (bank, start) = banks.locate(slot);
         let to = (&banks.list[bank].buffer, start + offset);
         let piece = pinned.range(..=address).next_back();
-        match (copies, piece.filter(|&(first, from)| address < first + from.size() as usize)) {
+        match (copies, piece.filter(|&(first, from)| address < first + from.bytes())) {
             // SAFETY: a piece has whole slots. Buffers go only after `finish`, and the scheduler
             // keeps work off the slot.
             (Some(copies), Some((first, from))) => unsafe {
@@ -180,7 +185,7 @@ impl ExpertDevice for Machine {
 
     fn run(&mut self, wave @ &Wave { layer, x, .. }: &Wave) -> Result<()> {
         let ((mut launcher, experts), is_tiled) = (self.launcher(), x.count > FEW_TOKENS);
-        let (control, layout) = (&launcher.arena.control, launcher.arena.layout);
+        let layout = launcher.arena.layout;
         experts.clock.note_wave(layer, wave.is_first);
         experts.copies.iter().for_each(|copies| copies.hold_work(wave.after.0));
         let jobs = Vec::from_iter(wave.jobs(if is_tiled { TILE } else { 1 }).map(|job| Job {
@@ -188,18 +193,17 @@ impl ExpertDevice for Machine {
             count: job.places.len() as u32,
             ..experts.job(launcher.footprint, layer, job.expert, job.slot)
         }));
-        launcher.stream.upload(control, 4 * layout.jobs, cast_slice(&jobs));
+        launcher.stream.deliver(Common::Control, layout.jobs, cast_slice(&jobs));
         if wave.is_first && is_tiled {
-            launcher.stream.upload(control, 4 * layout.sorted_picks, cast_slice(wave.order()));
+            launcher.stream.deliver(Common::Control, layout.sorted_picks, cast_slice(wave.order()));
             launcher.ready_for_experts(layer, x);
         }
-        let mut first = 0;
-        for same_bank in jobs.chunk_by(|a, b| a.bank == b.bank) {
-            let (count, bank) = (same_bank.len(), same_bank[0].bank);
-            let group = &experts.banks.list[bank as usize].group;
-            launcher.run_experts(layer, x, Jobs { first, count, bank }, group);
-            first += count;
-        }
+        let mut end = 0;
+        let by_bank = jobs.chunk_by(|a, b| a.bank == b.bank).map(|same_bank| {
+            end += same_bank.len();
+            experts.jobs(end - same_bank.len()..end, same_bank[0].bank)
+        });
+        launcher.run_experts(layer, x, &Vec::from_iter(by_bank), false);
         if is_tiled || !wave.is_last {
             self.stream.submit();
         }
@@ -235,7 +239,7 @@ impl ExpertDevice for Machine {
         self.stream.finish()
     }
 
-    /// Recording a layer takes wgpu about as long as running it takes a fast card.
+    /// Preparing a layer's launches takes the host a good part of the time that a fast card runs them.
     fn hold_work(&mut self) -> bool {
         self.stream.hold();
         true

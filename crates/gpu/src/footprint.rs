@@ -1,10 +1,13 @@
 //! Where a model's bytes go on a device. `costs` and `load` both start from this, so they agree.
 
 use spillway_formats::Matrix;
-use spillway_ops::{Costs, Error, Manifest, MixtureShape, Remedy, Result, Shares, State, Window};
+use spillway_ops::{
+    Costs, Error, KeyValueBits, Manifest, MixtureShape, Remedy, Result, Shares, State, Window,
+};
 use spillway_scheduler::Caches;
 use spillway_store::Region;
 
+use crate::abilities::Abilities;
 use crate::banks::MOST_SMALL_BANKS;
 use crate::context::ALLOCATOR_BLOCK_BYTES;
 use crate::decoders::{CODEBOOK_WORDS, Decoder, Product, Weights};
@@ -12,7 +15,8 @@ use crate::dense::DensePlan;
 use crate::kernels::bindings::attention::SPAN;
 use crate::kernels::experts::{JOB_WORDS, products};
 use crate::kernels::product::{FEW_TOKENS, MOST_ROWS, QUAD_BYTES, RUN, RUN_QUADS};
-use crate::kernels::{MOST_WORKGROUPS, attention, delta};
+use crate::kernels::{MOST_WORKGROUPS, attention};
+use crate::key_values::{RESTORING_BYTES, stored_bytes};
 use crate::platform::IMPORT_ALIGNMENT;
 use crate::state::RecurrentPlan;
 use crate::stream::{CHUNK_BYTES, UPLOAD_CHUNKS};
@@ -46,6 +50,7 @@ pub struct Hardware {
     pub pins: bool,
     /// Whether quantized weights meet rounded inputs.
     pub integers: bool,
+    pub abilities: Abilities,
     /// The largest buffer that a kernel can bind, and the largest that should hold weights.
     pub binding_bytes: usize,
     pub bank_bytes: usize,
@@ -70,6 +75,7 @@ pub struct ControlLayout {
 pub struct Footprint {
     pub costs: Costs,
     pub hardware: Hardware,
+    pub bits: KeyValueBits,
     pub dense: DensePlan,
     pub recurrent: RecurrentPlan,
     pub caches: Caches,
@@ -86,7 +92,7 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    pub fn new(manifest: &Manifest, hardware: Hardware) -> Result<Self> {
+    pub fn new(manifest: &Manifest, hardware: Hardware, bits: KeyValueBits) -> Result<Self> {
         let (caches, spare_bytes) = if hardware.imports {
             (Caches::shared(manifest, FEWEST_SLOTS, FEW_TOKENS), 2 * IMPORT_ALIGNMENT)
         } else {
@@ -96,15 +102,14 @@ impl Footprint {
         let (mut token_floats, mut position_floats, mut layer_position_bytes) = (0, 0, 0);
         for state in &manifest.states {
             match *state {
-                State::Delta(heads) => token_floats = token_floats.max(delta::token_floats(&heads)),
                 State::KeyValues { head_width, .. } | State::Window(Window { head_width, .. }) => {
                     position_floats = position_floats.max(attention::position_floats(head_width));
                 }
                 // A score for each group.
                 State::Index { .. } => position_floats = position_floats.max(1),
-                State::History { .. } => {}
+                State::Delta(_) | State::History { .. } => {}
             }
-            layer_position_bytes = layer_position_bytes.max(position_bytes(state));
+            layer_position_bytes = layer_position_bytes.max(position_bytes(*state, bits));
         }
         let mut rounded_floats = manifest.matrices.iter().map(|it| it.columns).fold(0, usize::max);
         for mixture in &manifest.mixtures {
@@ -120,8 +125,9 @@ impl Footprint {
         let mut footprint = Self {
             costs: Costs::default(),
             hardware,
+            bits,
             dense: DensePlan::new(manifest, hardware.bank_bytes)?,
-            recurrent: RecurrentPlan::new(&manifest.states, hardware.bank_bytes),
+            recurrent: RecurrentPlan::new(&manifest.states, bits, hardware.bank_bytes),
             bank_slots: hardware.bank_bytes.saturating_sub(spare_bytes)
                 / caches.slots.largest_bytes().max(1),
             caches,
@@ -137,8 +143,8 @@ impl Footprint {
         Ok(footprint)
     }
 
-    /// The scratch floats, and the working floats after them. Attention, the delta rule and the
-    /// experts take turns in those.
+    /// The scratch floats, and the working floats after them. Attention and the experts take
+    /// turns in those.
     pub fn arena_floats(&self, shares: Shares) -> usize {
         let attention_floats = ATTENTION_FLOATS + shares.most_positions() * self.position_floats;
         shares.scratch_floats + attention_floats.max(shares.tokens * self.token_floats)
@@ -194,7 +200,8 @@ impl Footprint {
         }
 
         let growing_layers = manifest.states.iter().filter(|state| !state.is_recurrent());
-        let position_bytes = manifest.states.iter().map(position_bytes).sum::<usize>();
+        let position_bytes =
+            manifest.states.iter().map(|&it| position_bytes(it, self.bits)).sum::<usize>();
         // The arena, the control words, the rounded inputs, the vectors, the receipts, and one layer
         // in transit.
         let buffers = 6 + self.dense.bank_bytes.len() + MOST_SMALL_BANKS;
@@ -203,7 +210,7 @@ impl Footprint {
         let transfer_bytes = (UPLOAD_CHUNKS + 1) * CHUNK_BYTES + 2 * ALLOCATOR_BLOCK_BYTES;
         let card_overhead_bytes = card_bytes.map_or(0, |_| CARD_CONTEXT_BYTES + transfer_bytes);
         let driver_bytes = if software { SOFTWARE_HOST_BYTES } else { DRIVER_HOST_BYTES };
-        let loading_bytes = CHUNK_BYTES + self.dense.loading_bytes;
+        let loading_bytes = CHUNK_BYTES.max(RESTORING_BYTES) + self.dense.loading_bytes;
         // The host mirrors the control words; their part for each token is in `token_bytes`,
         // except on a card.
         let mirror_bytes =
@@ -244,8 +251,8 @@ impl Footprint {
     }
 }
 
-fn position_bytes(state: &State) -> usize {
-    state.bytes(1) - state.bytes(0)
+fn position_bytes(state: State, bits: KeyValueBits) -> usize {
+    stored_bytes(state, bits, 1) - stored_bytes(state, bits, 0)
 }
 
 pub fn too_large(what: &str) -> Error {

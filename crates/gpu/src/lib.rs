@@ -1,5 +1,6 @@
 //! The GPU back end, on wgpu. `docs/gpu.md` describes how it works.
 
+mod abilities;
 mod backend;
 mod banks;
 mod clock;
@@ -7,9 +8,11 @@ mod context;
 mod decoders;
 mod dense;
 mod device;
+mod driver;
 mod experts;
 mod footprint;
 mod kernels;
+mod key_values;
 mod machine;
 mod mail;
 mod platform;
@@ -20,6 +23,7 @@ mod stream;
 mod watcher;
 mod work;
 
+pub use abilities::Abilities;
 pub use device::Gpu;
 pub use footprint::Hardware;
 pub use platform::quiet_drivers;

@@ -3,16 +3,17 @@
 
 use std::ops::Range;
 
-use spillway_ops::{Manifest, Result, Rows, Shares, State};
+use spillway_ops::{Manifest, Products, Result, Rows, Shares, State};
 use spillway_scheduler::Scheduler;
 use spillway_store::Files;
-use wgpu::{BindGroup, Buffer};
 
 use crate::context::Context;
 use crate::decoders::codebooks;
 use crate::dense::Dense;
+use crate::driver::{BindGroup, Buffer};
 use crate::experts::Experts;
 use crate::footprint::{ControlLayout, Footprint};
+use crate::kernels::product::Kind;
 use crate::mail::Mail;
 use crate::shaders::Shader;
 use crate::state::States;
@@ -26,8 +27,7 @@ pub struct Arena {
     pub group: BindGroup,
     pub shares: Shares,
     pub work: Range<usize>,
-    /// Codebooks, weights of picks, and jobs.
-    pub control: Buffer,
+    /// That of the control buffer, which has codebooks, weights of picks, and jobs.
     pub layout: ControlLayout,
 }
 
@@ -69,6 +69,10 @@ pub struct Machine {
     dense: Dense,
     /// Absent until a reservation succeeds.
     arena: Option<Arena>,
+    /// The last launch, if it was of products.
+    pub last_products: Option<Products>,
+    /// Those of this pass so far.
+    pub resident_layers: usize,
 }
 
 impl Machine {
@@ -81,16 +85,27 @@ impl Machine {
         progress: &mut dyn FnMut(usize),
     ) -> Result<Self> {
         let experts = Experts::new(&stream.context, &footprint);
-        compile_early(&mut stream.context, manifest, &footprint);
+        compile_early(&mut stream.context, manifest, &footprint)?;
         let dense = Dense::load(&mut stream, &footprint.dense, manifest, files, progress)?;
-        let states = States::new(&manifest.states, footprint.recurrent.clone());
+        let states = States::new(&manifest.states, footprint.bits, footprint.recurrent.clone());
         let words = footprint.caches.mail_words(ceiling.tokens);
         let mail = Mail::new(&stream.context, words, footprint.hardware.pins)?;
-        Ok(Self { stream, footprint, states, experts, mail, dense, arena: None })
+        let (arena, last_products, resident_layers) = (None, None, 0);
+        Ok(Self {
+            stream,
+            footprint,
+            states,
+            experts,
+            mail,
+            dense,
+            arena,
+            last_products,
+            resident_layers,
+        })
     }
 
     pub fn launcher(&mut self) -> (Launcher<'_>, &mut Experts) {
-        let Self { stream, footprint, states, experts, mail, dense, arena } = self;
+        let Self { stream, footprint, states, experts, mail, dense, arena, .. } = self;
         let arena = arena.as_ref().expect("memory is reserved before a pass");
         (Launcher { stream, arena, footprint, dense, states, mail }, experts)
     }
@@ -116,11 +131,11 @@ impl Machine {
         unsafe { experts.banks.extend(context, host, slots) }?;
         scheduler.resize(slots)?;
 
-        let group = context.bind_state(&buffer, 0, 4 * work.end);
-        stream.common =
-            Some(context.bind_common([&buffer, &control, &rounded, &self.dense.vectors]));
+        let group = context.bind_state(&buffer, 0, 4 * work.end)?;
+        let common = context.bind_common([&buffer, &control, &rounded, &self.dense.vectors])?;
         stream.upload(&control, 0, bytemuck::cast_slice(&codebooks()));
-        self.arena = Some(Arena { buffer, group, shares, work, control, layout });
+        stream.common = Some((common, [buffer.clone(), control]));
+        self.arena = Some(Arena { buffer, group, shares, work, layout });
         stream.check()
     }
 }
@@ -135,22 +150,20 @@ impl Drop for Machine {
 
 /// Compiled now, kernels fail before the long read and do not delay the first token. Attention's
 /// depend on the number of query heads, which only its first call tells.
-fn compile_early(context: &mut Context, manifest: &Manifest, footprint: &Footprint) {
-    context.pipeline(Shader::Receipt);
+fn compile_early(context: &mut Context, manifest: &Manifest, footprint: &Footprint) -> Result<()> {
     let dense = || manifest.matrices.iter().map(|matrix| footprint.dense_product(matrix));
-    for product in dense().chain(footprint.mixtures.iter().flat_map(|mixture| mixture.1)) {
-        context.pipeline(Shader::Matvec(product));
-        context.pipeline(Shader::Matmul(product));
-    }
+    let routed = || footprint.mixtures.iter().flat_map(|mixture| mixture.1);
     // Matrices that share a launch are neighbours.
-    for both in dense().zip(dense().skip(1)).filter_map(|(first, next)| first.with(next)) {
-        context.pipeline(Shader::Matvec(both));
+    let joined = dense().zip(dense().skip(1)).filter_map(|(first, next)| first.with(next));
+    let mut shaders = Vec::from_iter(dense().chain(joined).chain(routed()).map(Shader::Matvec));
+    shaders.extend(routed().map(Shader::Matmul));
+    for (matrix, product) in manifest.matrices.iter().zip(dense()) {
+        shaders.push(Kind::for_many_tokens(matrix).shader(product));
     }
     for state in &manifest.states {
         if let State::Delta(heads) = *state {
-            for step in [Shader::Prepare, Shader::Recur, Shader::Finish] {
-                context.pipeline(step(heads));
-            }
+            shaders.extend([Shader::Recur(heads), Shader::Finish(heads)]);
         }
     }
+    shaders.into_iter().try_for_each(|shader| context.pipeline(shader).map(drop))
 }

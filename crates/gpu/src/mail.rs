@@ -6,10 +6,10 @@ use std::sync::atomic::AtomicU32;
 
 use spillway_ops::Result;
 use spillway_store::Region;
-use wgpu::{BindGroup, Buffer};
 
 use crate::banks::import;
 use crate::context::Context;
+use crate::driver::{BindGroup, Buffer};
 use crate::stream::Stream;
 
 /// Its owner waits for the device before it goes.
@@ -27,7 +27,7 @@ impl Mail {
         // SAFETY: a region is aligned like a store's memory, and this one is dropped after the buffer.
         let imported = may_import.then(|| unsafe { import(context, memory.as_ptr(), bytes) }.ok());
         let buffer = imported.flatten().map_or_else(|| context.allocate(bytes), |it| Ok(it.0))?;
-        Ok(Self { group: context.bind_state(&buffer, 0, bytes), buffer, memory })
+        Ok(Self { group: context.bind_state(&buffer, 0, bytes)?, buffer, memory })
     }
 
     pub fn words(&self) -> &[AtomicU32] {

@@ -1,84 +1,92 @@
 //! Proof that the device ran what it was given.
 //!
-//! A driver may abandon a command buffer and still say that it has ended: wgpu does not ask Metal
-//! why. So the last command of each writes a word of its own, and the host checks all those words
-//! with every download. wgpu makes a command buffer of each compute pass, and of the copies between two.
+//! A driver may abandon work and still say that it has ended: wgpu does not ask Metal why. So the
+//! last command of each run of dispatches or of copies writes a word of its own, and the host checks
+//! all those words with every download. Metal may overlap two runs, so one word would not do for both.
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 
 use spillway_ops::Result;
-use wgpu::{BindGroup, Buffer, CommandEncoder};
 
 use crate::context::Context;
+use crate::driver::{BindGroup, Buffer, Command, Dispatch, Mapped, Pipeline};
 use crate::kernels::bindings::receipt;
+use crate::shaders::Shader;
+use crate::stream::words_of;
 
 /// The words are a ring, which is checked before it comes round.
 const RING_WORDS: usize = 1024;
 pub const RECEIPT_BYTES: usize = 4 * RING_WORDS;
+/// The most runs in one submission.
+pub const MOST_RUNS: usize = RING_WORDS / 4;
 
 pub struct Receipts {
     ring: Buffer,
-    pub group: BindGroup,
+    group: BindGroup,
+    pipeline: Arc<Pipeline>,
     /// What even and odd laps of the ring write. New memory is unlikely to hold a random number.
     stamps: [u32; 2],
     stamp_buffer: Buffer,
+    /// How many there have been, and how many of those have been checked.
     issued: usize,
-    /// The numbers of those that have not been checked.
-    pub due: Vec<usize>,
+    checked: usize,
 }
 
 impl Receipts {
-    pub fn new(context: &Context) -> Result<Self> {
+    #[allow(unsafe_code)]
+    pub fn new(context: &mut Context) -> Result<Self> {
         let stamp = RandomState::new().hash_one(()) as u32;
         let (stamps, ring) = ([stamp, !stamp], context.allocate(RECEIPT_BYTES)?);
-        let stamp_buffer = context.transfer_buffer(size_of_val(&stamps), true);
-        match stamp_buffer.get_mapped_range_mut(..) {
-            Ok(mut view) => view.copy_from_slice(bytemuck::cast_slice(&stamps)),
-            Err(cause) => context.fault.set(cause),
-        }
-        stamp_buffer.unmap();
-        let group = context.bind_state(&ring, 0, RECEIPT_BYTES);
-        context.fault.check()?;
-        Ok(Self { ring, group, stamps, stamp_buffer, issued: 0, due: Vec::new() })
+        let mut mapped = Mapped::for_writing(&context.driver, size_of_val(&stamps))?;
+        // SAFETY: no command has the buffer yet.
+        unsafe { mapped.write(0, bytemuck::cast_slice(&stamps)) };
+        let group = context.bind_state(&ring, 0, RECEIPT_BYTES)?;
+        let (pipeline, stamp_buffer) = (context.pipeline(Shader::Receipt)?, mapped.buffer);
+        Ok(Self { ring, group, pipeline, stamps, stamp_buffer, issued: 0, checked: 0 })
     }
 
-    /// The arguments of the kernel that ends a compute pass.
-    pub fn issue_for_kernels(&mut self) -> receipt::Arguments {
-        let (word, lap) = self.issue();
-        receipt::Arguments { word: word as u32, stamp: self.stamps[lap] }
+    /// The command that ends a run, after `last`.
+    pub fn issue(&mut self, last: &Command) -> Command {
+        let (word, lap) = place(self.issued);
+        self.issued += 1;
+        let Command::Dispatch(last) = last else {
+            let (from, to) = ((self.stamp_buffer.clone(), 4 * lap), (self.ring.clone(), 4 * word));
+            return Command::Copy { from, to, bytes: 4 };
+        };
+        Command::Dispatch(Dispatch {
+            pipeline: self.pipeline.clone(),
+            common: last.common.clone(),
+            bound: Some(self.group.clone()),
+            arguments: words_of(&receipt::Arguments { word: word as u32, stamp: self.stamps[lap] }),
+            grid: [1; 3],
+            is_beside: false,
+        })
     }
 
-    /// Ends a run of copies.
-    pub fn issue_for_copies(&mut self, encoder: &mut CommandEncoder) {
-        let (word, lap) = self.issue();
-        let (from, to) = (4 * lap as u64, 4 * word as u64);
-        encoder.copy_buffer_to_buffer(&self.stamp_buffer, from, &self.ring, to, 4);
-    }
-
-    /// Copies the ring to the start of `to`.
-    pub fn collect(&self, encoder: &mut CommandEncoder, to: &Buffer) {
-        encoder.copy_buffer_to_buffer(&self.ring, 0, to, 0, RECEIPT_BYTES as u64);
+    /// Takes the ring to the start of `to`, for the host.
+    pub fn collect(&self, to: &Buffer) -> [Command; 2] {
+        let (from, bytes) = ((self.ring.clone(), 0), RECEIPT_BYTES);
+        [Command::Copy { from, to: (to.clone(), 0), bytes }, Command::Reveal(to.clone())]
     }
 
     /// Whether what was collected has every receipt since the last check. If the collecting was
     /// itself abandoned, the last is missing.
     pub fn check(&mut self, collected: &[u8]) -> bool {
         let words = collected.as_chunks::<4>().0;
-        self.due.drain(..).all(|number| {
+        (std::mem::replace(&mut self.checked, self.issued)..self.issued).all(|number| {
             let (word, lap) = place(number);
             u32::from_le_bytes(words[word]) == self.stamps[lap]
         })
     }
 
-    /// The other half of the ring is more than one submission can take.
-    pub fn are_running_out(&self) -> bool {
-        self.due.first().is_some_and(|oldest| self.issued - oldest > RING_WORDS / 2)
+    pub fn are_due(&self) -> bool {
+        self.issued > self.checked
     }
 
-    fn issue(&mut self) -> (usize, usize) {
-        self.due.push(self.issued);
-        self.issued += 1;
-        place(self.issued - 1)
+    /// Whether only one more submission is sure to fit in the ring.
+    pub fn are_running_out(&self) -> bool {
+        self.issued - self.checked >= RING_WORDS - 2 * MOST_RUNS
     }
 }
 

@@ -3,8 +3,9 @@
 use spillway_formats::Float;
 use spillway_ops::{DeltaHeads, Router};
 
+use crate::abilities::Abilities;
 use crate::decoders::{Product, Weights};
-use crate::kernels::{self, experts};
+use crate::kernels::{self, bindings, experts};
 
 macro_rules! files {
     ($($name:literal),*) => { concat!($(include_str!(concat!("kernels/", $name, ".wgsl"))),*) };
@@ -16,6 +17,8 @@ pub(crate) use files;
 pub struct Team {
     pub heads: usize,
     pub width: usize,
+    /// Whether keys and values have eight bits.
+    pub in_bytes: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,23 +33,25 @@ pub enum Shader {
     Ready(Product),
     Matvec(Product),
     Matmul(Product),
+    Narrow(Product),
     Rotary,
     Attend(Team),
     Merge(Team),
     IndexHeads,
     Score,
     Pick,
-    Prepare(DeltaHeads),
     Recur(DeltaHeads),
     Finish(DeltaHeads),
     Convolve,
     Route,
     Combine,
+    Deliver,
     Pulse,
     Receipt,
 }
 
 /// What a shader binds besides the common buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Binds {
     Nothing,
     Weights,
@@ -68,21 +73,24 @@ impl Shader {
         use Shader::*;
         match self {
             Matmul(Product { weights: Weights::Scratch, .. }) => Binds::State,
-            Matvec(_) | Matmul(_) => Binds::Weights,
+            Matvec(_) | Matmul(_) | Narrow(_) | Deliver => Binds::Weights,
             Rotary | Attend(_) | Merge(_) | IndexHeads | Score | Pick => Binds::State,
-            Prepare(_) | Recur(_) | Finish(_) | Convolve | Route | Receipt => Binds::State,
+            Recur(_) | Finish(_) | Convolve | Route | Receipt => Binds::State,
             RmsNorm | Add | Swiglu | Ready(_) | Combine | Pulse => Binds::Nothing,
             Change | NormalizeGroups | Softmax | MatchStreams => Binds::Nothing,
         }
     }
 
-    pub fn source(self) -> String {
+    /// Needs no device, so the shaders of any adapter can be made anywhere.
+    pub fn source(self, abilities: Abilities) -> String {
         use Shader::*;
         let threads = constants(&[("THREADS", kernels::THREADS)]);
         let floats = [("FLOAT_F32", Float::F32 as usize), ("FLOAT_BF16", Float::Bf16 as usize)];
-        let around = |product: Product, kernel| {
-            threads.clone() + &constants(&floats) + &product.source() + kernel
+        let in_threads = |threads, product: Product, kernel: &str| {
+            constants(&[("THREADS", threads)]) + &constants(&floats) + &product.source() + kernel
         };
+        let around = |product, kernel| in_threads(kernels::THREADS, product, kernel);
+        let mut enables = "";
         let body = match self {
             RmsNorm | Add | Swiglu => threads + files!("reduce", "elementwise"),
             Change | NormalizeGroups | Softmax | MatchStreams => {
@@ -90,16 +98,29 @@ impl Shader {
             }
             Ready(product) => around(product, files!("inputs")),
             Matvec(product) => around(product, files!("inputs", "matvec")),
+            Matmul(product) if product.integers && abilities.matrix_side.is_some() => {
+                enables = "enable f16;\nenable wgpu_cooperative_matrix;\n";
+                let matrices = match abilities.matrix_side {
+                    Some(8) => files!("matrices_8", "matmul_matrices"),
+                    _ => files!("matrices_16", "matmul_matrices"),
+                };
+                in_threads(bindings::product::ROWS, product, matrices)
+            }
             Matmul(product) if product.integers => {
                 around(product, files!("tile", "matmul_integers"))
             }
+            Narrow(product) => {
+                in_threads(2 * bindings::matmul_narrow::SIDE, product, files!("matmul_narrow"))
+            }
             Matmul(product) => around(product, files!("tile", "matmul_floats")),
             Rotary => files!("reduce", "head", "rotary").into(),
-            Attend(Team { heads, width }) | Merge(Team { heads, width }) => {
-                constants(&[("TEAM", heads), ("WIDTH", width)]) + files!("attention")
+            Attend(team) | Merge(team) => {
+                let stored = if team.in_bytes { files!("stored_8") } else { files!("stored_16") };
+                let shape = constants(&[("TEAM", team.heads), ("WIDTH", team.width)]);
+                shape + stored + files!("attention")
             }
             IndexHeads | Score | Pick => threads + files!("reduce", "head", "selection"),
-            Prepare(heads) | Recur(heads) | Finish(heads) => {
+            Recur(heads) | Finish(heads) => {
                 let shape = [
                     ("KEY_HEADS", heads.key_heads),
                     ("VALUE_HEADS", heads.value_heads),
@@ -107,17 +128,31 @@ impl Shader {
                     ("VALUE_WIDTH", heads.value_width),
                     ("TAPS", heads.taps),
                 ];
-                constants(&shape) + files!("reduce", "delta")
+                let is_recur = matches!(self, Recur(_));
+                let threads = if is_recur { 8 * bindings::delta::COLUMNS } else { 128 };
+                constants(&shape) + &constants(&[("THREADS", threads)]) + files!("reduce", "delta")
             }
             Convolve => threads + files!("convolution"),
             Route | Combine => {
                 let epsilon = format!("const ROUTER_EPSILON = {:e};\n", Router::EPSILON);
                 threads + &epsilon + files!("reduce", "experts")
             }
-            Pulse => files!("pulse").into(),
-            Receipt => files!("receipt").into(),
+            Deliver => threads + files!("deliver"),
+            Pulse => threads + files!("pulse"),
+            Receipt => threads + files!("receipt"),
         };
-        constants(&experts::CONSTANTS) + files!("common") + &body
+        let shuffle =
+            if abilities.subgroup_threads > 1 { "subgroupShuffleXor(x, mask)" } else { "x" };
+        [
+            enables,
+            &constants(&experts::CONSTANTS),
+            &constants(&[("SUBGROUP_THREADS", abilities.subgroup_threads)]),
+            &flags(&[("BYTE_PRODUCTS", abilities.byte_products)]),
+            &format!("fn shuffled(x: f32, mask: u32) -> f32 {{ return {shuffle}; }}\n"),
+            files!("common", "lanes"),
+            &body,
+        ]
+        .concat()
     }
 }
 
@@ -138,8 +173,8 @@ mod tests {
     use spillway_formats::Encoding;
 
     use super::*;
-    use crate::context::ARGUMENT_BYTES;
     use crate::decoders::Decoder;
+    use crate::driver::ARGUMENT_BYTES;
     use crate::kernels::attention;
 
     /// Every decoder and every kind of product, and the extremes of the shapes that a manifest may have.
@@ -147,7 +182,7 @@ mod tests {
         use Shader::*;
         let mut shaders = HashSet::from([RmsNorm, Add, Swiglu, Change, NormalizeGroups, Softmax]);
         shaders.extend([MatchStreams, Rotary, IndexHeads, Score, Pick, Convolve]);
-        shaders.extend([Route, Combine, Pulse, Receipt]);
+        shaders.extend([Route, Combine, Deliver, Pulse, Receipt]);
         let product = |weights, encoding, aligned, integers| {
             Product::new(weights, Decoder::new(encoding, aligned), integers)
         };
@@ -155,7 +190,9 @@ mod tests {
             shaders.insert(Matmul(product(Weights::Routed, encoding, false, false)));
         }
         let floats = |weights| product(weights, Encoding::Float(Float::F32), true, false);
-        shaders.insert(Matmul(floats(Weights::Scratch)));
+        shaders.extend([Matmul(floats(Weights::Scratch)), Narrow(floats(Weights::Dense))]);
+        // Its halves have factors of their own.
+        shaders.insert(Matmul(product(Weights::Dense, Encoding::Q2K, true, true)));
         for weights in [Weights::Dense, Weights::Routed] {
             // With the largest codebook.
             let quants = product(weights, Encoding::Iq1S, true, true);
@@ -163,7 +200,8 @@ mod tests {
             shaders.extend([Ready(Product::bare(weights, true)), Matvec(both), Matmul(quants)]);
         }
         for (heads, width) in [(1, 16), (3, 48), (attention::MOST_TEAM_HEADS, 512)] {
-            shaders.extend([Attend(Team { heads, width }), Merge(Team { heads, width })]);
+            let teams = [false, true].map(|in_bytes| Team { heads, width, in_bytes });
+            shaders.extend(teams.into_iter().flat_map(|team| [Attend(team), Merge(team)]));
         }
         for (width, taps) in [(16, 2), (256, 8)] {
             let heads = DeltaHeads {
@@ -173,24 +211,37 @@ mod tests {
                 value_width: width,
                 taps,
             };
-            shaders.extend([Prepare(heads), Recur(heads), Finish(heads)]);
+            shaders.extend([Recur(heads), Finish(heads)]);
         }
         shaders
     }
 
     #[test]
     fn every_shader_translates_to_metal_and_hlsl_within_their_limits() {
-        for shader in every_shader() {
-            let source = shader.source();
+        let card = Abilities { byte_products: true, matrix_side: Some(16), ..Abilities::METAL };
+        let shaders = every_shader();
+        let cases = shaders.iter().flat_map(|&shader| {
+            let differs = matches!(shader, Shader::Matmul(Product { integers: true, .. }));
+            let all = [Abilities::METAL, Abilities::NONE, card];
+            all.into_iter().take(if differs { 3 } else { 2 }).map(move |it| (shader, it))
+        });
+        for (shader, abilities) in cases {
+            let source = shader.source(abilities);
             let module = naga::front::wgsl::parse_str(&source)
                 .unwrap_or_else(|error| panic!("{shader:?}: {}", error.emit_to_string(&source)));
-            let allowed = Capabilities::IMMEDIATES;
+            let is_plain = abilities == Abilities::NONE;
+            let allowed = if is_plain { Capabilities::IMMEDIATES } else { Capabilities::all() };
             let info = Validator::new(ValidationFlags::all(), allowed)
                 .validate(&module)
                 .unwrap_or_else(|error| panic!("{shader:?}: {}", error.emit_to_string(&source)));
 
+            let index = module.entry_points.iter().position(|it| it.name == shader.entry_point());
+            let index = index.expect("the entry point");
             let bytes_in = |space| -> usize {
-                let variables = module.global_variables.iter().filter(|(_, it)| it.space == space);
+                let used = info.get_entry_point(index);
+                let variables = module.global_variables.iter();
+                let variables =
+                    variables.filter(|&(id, it)| it.space == space && !used[id].is_empty());
                 variables
                     .map(|(_, it)| module.types[it.ty].inner.size(module.to_ctx()) as usize)
                     .sum()
@@ -201,10 +252,12 @@ mod tests {
             let options = msl::Options { lang_version: (2, 4), ..Default::default() };
             let (_, translated) = msl::write_string(&module, &info, &options, &Default::default())
                 .unwrap_or_else(|error| panic!("{shader:?}: {error}"));
-            let index = module.entry_points.iter().position(|it| it.name == shader.entry_point());
-            let entry_point = &translated.entry_point_names[index.expect("the entry point")];
+            let entry_point = &translated.entry_point_names[index];
             assert!(entry_point.is_ok(), "{shader:?}: {entry_point:?}");
 
+            if !is_plain {
+                continue;
+            }
             let immediates_target = Some(hlsl::BindTarget::default());
             let options = hlsl::Options { immediates_target, ..Default::default() };
             hlsl::Writer::new(&mut String::new(), &options, &Default::default())

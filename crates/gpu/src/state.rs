@@ -3,10 +3,11 @@
 
 use std::ops::Range;
 
-use spillway_ops::{MOST_SEQUENCES, Result, SequenceId, State, StateId};
-use wgpu::{BindGroup, Buffer};
+use spillway_ops::{KeyValueBits, MOST_SEQUENCES, Result, SequenceId, State, StateId};
 
 use crate::context::Context;
+use crate::driver::{BindGroup, Buffer};
+use crate::key_values::stored_bytes;
 use crate::stream::Stream;
 
 /// The strictest alignment that a device may ask of a binding.
@@ -22,10 +23,10 @@ pub struct RecurrentPlan {
 
 impl RecurrentPlan {
     /// A buffer exceeds `limit_bytes` only if one layer does.
-    pub fn new(shapes: &[State], limit_bytes: usize) -> Self {
+    pub fn new(shapes: &[State], bits: KeyValueBits, limit_bytes: usize) -> Self {
         let mut buffer_bytes: Vec<usize> = Vec::new();
         let place = |shape: &State| {
-            let bytes = shape.is_recurrent().then(|| shape.bytes(0))?;
+            let bytes = shape.is_recurrent().then(|| stored_bytes(*shape, bits, 0))?;
             let bytes = bytes.max(1).next_multiple_of(BINDING_ALIGNMENT);
             if buffer_bytes.last().is_none_or(|used| used + bytes > limit_bytes) {
                 buffer_bytes.push(0);
@@ -43,10 +44,10 @@ impl RecurrentPlan {
         let buffers = self.buffer_bytes.iter().map(allocate).collect::<Result<Vec<_>>>()?;
         let home = |(buffer, range): &(usize, Range<usize>)| {
             let (whole, offset, bytes) = (&buffers[*buffer], range.start, range.len());
-            let group = context.bind_state(whole, offset, bytes);
-            Home { buffer: whole.clone(), offset, bytes, group }
+            let group = context.bind_state(whole, offset, bytes)?;
+            Ok(Home { buffer: whole.clone(), offset, bytes, group })
         };
-        Ok(self.places.iter().map(|place| place.as_ref().map(home)).collect())
+        self.places.iter().map(|place| place.as_ref().map(home).transpose()).collect()
     }
 }
 
@@ -61,31 +62,36 @@ pub struct Home {
 impl Home {
     fn allocate(context: &Context, bytes: usize) -> Result<Self> {
         let buffer = context.allocate(bytes)?;
-        let group = context.bind_state(&buffer, 0, bytes);
+        let group = context.bind_state(&buffer, 0, bytes)?;
         Ok(Self { buffer, offset: 0, bytes, group })
     }
 }
 
 pub struct States {
     shapes: Vec<State>,
+    pub bits: KeyValueBits,
     recurrent: RecurrentPlan,
     /// By sequence, then by layer. Empty for a sequence without positions.
     homes: [Vec<Option<Home>>; MOST_SEQUENCES],
 }
 
 impl States {
-    pub fn new(shapes: &[State], recurrent: RecurrentPlan) -> Self {
-        Self { shapes: shapes.into(), recurrent, homes: Default::default() }
+    pub fn new(shapes: &[State], bits: KeyValueBits, recurrent: RecurrentPlan) -> Self {
+        Self { shapes: shapes.into(), bits, recurrent, homes: Default::default() }
     }
 
     pub fn shape(&self, state: StateId) -> State {
         self.shapes[state.0]
     }
 
+    fn bytes(&self, state: StateId, positions: usize) -> usize {
+        stored_bytes(self.shape(state), self.bits, positions)
+    }
+
     /// A layer's state, which must have room for `positions`.
     pub fn home(&self, sequence: SequenceId, state: StateId, positions: usize) -> &Home {
         let home = self.homes[sequence.0].get(state.0).and_then(Option::as_ref);
-        let home = home.filter(|home| self.shape(state).bytes(positions) <= home.bytes);
+        let home = home.filter(|home| self.bytes(state, positions) <= home.bytes);
         home.expect("the positions are reserved")
     }
 
@@ -96,8 +102,8 @@ impl States {
         state: StateId,
         positions: Range<usize>,
     ) -> (&Buffer, usize) {
-        let (shape, home) = (self.shape(state), self.home(sequence, state, positions.end));
-        (&home.buffer, home.offset + shape.bytes(positions.start) - shape.bytes(0))
+        let home = self.home(sequence, state, positions.end);
+        (&home.buffer, home.offset + self.bytes(state, positions.start) - self.bytes(state, 0))
     }
 
     /// Moves the keys and values to buffers of their new sizes, with at most one layer held twice.
@@ -114,7 +120,7 @@ impl States {
                     *homes = self.recurrent.allocate(&stream.context)?;
                 }
                 for (shape, home) in self.shapes.iter().zip(homes) {
-                    let bytes = shape.bytes(positions);
+                    let bytes = stored_bytes(*shape, self.bits, positions);
                     let old_bytes = home.as_ref().map_or(0, |home| home.bytes);
                     let is_due = if shrinking { bytes < old_bytes } else { bytes > old_bytes };
                     if is_due && !shape.is_recurrent() {

@@ -3,19 +3,22 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-/// What is about to be submitted.
+/// What is about to be submitted, as one command buffer.
 #[derive(Clone, Copy, Debug)]
 pub struct Submission {
     /// In multiply-adds of a tiled product.
     pub work: usize,
-    pub command_buffers: usize,
+    /// Its runs of dispatches, and of copies.
+    pub runs: usize,
+    /// Whether it takes any of the host's bytes to the device.
+    pub uploads: bool,
 }
 
 /// What becomes of it.
 #[derive(Clone, Debug)]
 pub enum Fate {
     Run,
-    /// These command buffers never run, and nothing says so.
+    /// These runs never happen, and nothing says so.
     Abandon(Range<usize>),
     LoseDevice,
 }

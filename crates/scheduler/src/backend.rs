@@ -33,6 +33,11 @@ pub trait Machine: ExpertDevice + Send + 'static {
 
     fn write(&mut self, place: Place, bytes: &[u8]) -> Result<()>;
 
+    /// Starts the work before a read of so many rows, or at least that of its resident layers.
+    fn begin_read(&mut self, rows: usize) -> Result<()> {
+        self.start(rows)
+    }
+
     /// Waits for the work before it.
     fn read(&mut self, place: Place, bytes: &mut [u8]) -> Result<()>;
 }
@@ -95,7 +100,7 @@ impl<M: Machine> Operations for Loaded<M> {
         assert_eq!(floats.len(), rows.floats().len());
         self.flush(|machine, scheduler| {
             scheduler.report()?;
-            machine.start(rows.count)?;
+            machine.begin_read(rows.count)?;
             // While the device is still busy.
             scheduler.record_resident(machine)?;
             machine.read(Place::Scratch(rows), cast_slice_mut(floats))?;

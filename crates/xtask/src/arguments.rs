@@ -22,7 +22,7 @@ pub struct Bench {
     /// The folder of llama-batched-bench and llama-server, which then do the same
     #[arg(long, value_name = "DIR")]
     pub llama: Option<PathBuf>,
-    /// Spillway's back ends [default: cpu, or with --card cuda]
+    /// Spillway's back ends, or gpu-as-metal for Metal's kernels [default: cpu, or with --card cuda]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     backend: Vec<String>,
     /// Spillway's budgets

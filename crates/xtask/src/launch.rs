@@ -54,7 +54,9 @@ fn command(bench: &Bench, engine: &Engine, [ours, theirs]: [&str; 2], context: u
 /// The model's path comes next.
 fn spillway(program: &Path, subcommand: &str, engine: &Engine, context: usize) -> Command {
     let mut command = Command::new(program);
-    command.arg(subcommand).args(engine.backend.iter().flat_map(|name| ["--backend", name]));
+    let backend = engine.backend.as_deref().map(|name| name.trim_end_matches("-as-metal"));
+    command.arg(subcommand).args(backend.into_iter().flat_map(|name| ["--backend", name]));
+    command.envs((backend != engine.backend.as_deref()).then_some(("SPILLWAY_GPU_AS_METAL", "1")));
     command.args(engine.memory_bytes.map(|bytes| size("memory", bytes)));
     command.args(engine.card_bytes.map(|bytes| size("gpu-memory", bytes)));
     // As a variable, it gives way to a flag of the user's.

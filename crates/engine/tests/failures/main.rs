@@ -28,9 +28,8 @@ mod gpu {
                     return Err(spillway_ops::Error::Device("no GPU was found.".into()).into());
                 }
                 Ok(Box::new(variant(Gpu::find(true)?).with_watcher(move |submission| {
-                    let count = submission.command_buffers;
-                    // Experts and inputs go up in a submission's first command buffer.
-                    match saboteur.strike(count > 1) {
+                    let count = submission.runs;
+                    match saboteur.strike(submission.uploads) {
                         None => Fate::Run,
                         Some(Harm::Part(number)) => {
                             Fate::Abandon(number % count..number % count + 1)

@@ -1,6 +1,6 @@
 //! Launches `rotary.wgsl` and `attention.wgsl`.
 
-use spillway_ops::{Attention, Norm, Picked, Rotation, Rows, Window, batches};
+use spillway_ops::{Attention, KeyValueBits, Norm, Picked, Rotation, Rows, Window, batches};
 
 use super::bindings::attention::{Arguments, SPAN};
 use super::bindings::rotary;
@@ -44,7 +44,7 @@ impl Launcher<'_> {
 
         let group = attention.heads / key_heads;
         let teams = group.div_ceil(MOST_TEAM_HEADS);
-        let team = Team { heads: group.div_ceil(teams), width };
+        let team = Team { heads: group.div_ceil(teams), width, in_bytes: rotary.in_bytes != 0 };
         let most_seen = match attention.picked {
             Some(Picked { groups, group_positions }) => (groups.width + 1) * group_positions - 1,
             None if attention.causal => window,
@@ -81,7 +81,7 @@ impl Launcher<'_> {
             let count = some.len();
             arguments.first_team = some.start as u32;
             let work = count * team_work;
-            self.stream.dispatch(Shader::Attend(team), state, &arguments, [spans, count, 1], work);
+            self.stream.dispatch(Shader::Attend(team), state, &arguments, [count, spans, 1], work);
             let grid = [(team.heads * width).div_ceil(SPAN), count, 1];
             let work = work::FLOAT * count * spans * team.heads * width;
             self.stream.dispatch(Shader::Merge(team), state, &arguments, grid, work);
@@ -111,6 +111,7 @@ impl Launcher<'_> {
             key_norm,
             query_epsilon,
             key_epsilon,
+            in_bytes: u32::from(self.states.bits == KeyValueBits::Eight),
             adjacent: u32::from(attention.rotation == Rotation::Adjacent),
         }
     }

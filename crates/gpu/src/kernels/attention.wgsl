@@ -34,11 +34,13 @@ struct Arguments {
     scale: f32,
 }
 
-// For each position, every head's key and then every head's value. Eight f16 an element.
-@group(1) @binding(0) var<storage, read_write> state: array<vec4<u32>>;
+// For each position, every head's key and then every head's value.
+@group(1) @binding(0) var<storage, read_write> state: array<Chunk>;
 
 // Positions for one workgroup, which has a thread for each. It is part of the rounding.
 const SPAN: u32 = 128u;
+const THREADS = SPAN;
+const CHUNKS = WIDTH / 8u;
 const PARTIAL_FLOATS = WIDTH + 2u;
 const LOWEST = -3.0e38;
 
@@ -93,103 +95,157 @@ fn place_of(token: u32, index: u32) -> u32 {
 
 // Where each position's key is. Past the span's end it is the last again, with a weight of zero.
 var<workgroup> keys: array<u32, SPAN>;
-var<workgroup> queries: array<vec4<f32>, TEAM * WIDTH / 4u>;
+// At eight bits, the scales of its key and its value.
+var<workgroup> scales: array<vec2<f32>, SPAN>;
+// [head][half of a chunk][chunk].
+var<workgroup> queries: array<vec4<f32>, TEAM * 2u * CHUNKS>;
 // Scores, and then weights.
 var<workgroup> scores: array<array<f32, TEAM>, SPAN>;
-var<workgroup> tops: array<array<f32, TEAM>, 8>;
 
-fn score(thread: u32, key: u32) {
-    var sums: array<f32, TEAM>;
-    for (var step = 0u; step < WIDTH / 8u; step += 2u) {
-        let low = state[key + step];
-        let high = state[key + step + 1u];
-        let x = mat4x4(unpack4(low.xy), unpack4(low.zw), unpack4(high.xy), unpack4(high.zw));
-        for (var head = 0u; head < TEAM; head++) {
-            let at = head * (WIDTH / 4u) + 2u * step;
-            let sum = chain4(queries[at + 1u], x[1], chain4(queries[at], x[0], sums[head]));
-            sums[head] = chain4(queries[at + 3u], x[3], chain4(queries[at + 2u], x[2], sum));
-        }
-    }
-    for (var head = 0u; head < TEAM; head++) {
-        scores[thread][head] = sums[head] * arguments.scale;
-    }
+fn chain8(a: mat2x4<f32>, b: mat2x4<f32>, sum: f32) -> f32 {
+    return chain4(a[1], b[1], chain4(a[0], b[0], sum));
 }
 
-fn top_score(head: u32) -> f32 {
-    var top = LOWEST;
-    for (var part = 0u; part < 8u; part++) {
-        top = max(top, tops[part][head]);
-    }
-    return top;
-}
-
-// Sums two columns of the values for every head, with several positions' loads under way at once.
-fn weigh(word: u32, positions: u32, partials: u32) {
-    let offset = arguments.key_heads * (WIDTH / 8u) + word / 4u;
-    var sums: array<vec2<f32>, TEAM>;
-    for (var first = 0u; first < positions; first += 16u) {
-        for (var step = 0u; step < 16u; step++) {
-            let value = unpack2x16float(state[keys[first + step] + offset][word % 4u]);
+// Eight threads take four positions from `first` on, every eighth chunk each.
+fn score(first: u32, thread: u32) {
+    let rows = vec4(keys[first], keys[first + 1u], keys[first + 2u], keys[first + 3u]);
+    var sums: array<vec4<f32>, TEAM>;
+    for (var step = 0u; step < (CHUNKS + 7u) / 8u; step++) {
+        let chunk = step * 8u + slice_of(thread);
+        if CHUNKS % 8u == 0u || chunk < CHUNKS {
+            let a = floats_of(state[rows.x + chunk]);
+            let b = floats_of(state[rows.y + chunk]);
+            let c = floats_of(state[rows.z + chunk]);
+            let d = floats_of(state[rows.w + chunk]);
             for (var head = 0u; head < TEAM; head++) {
-                sums[head] = fma(vec2(scores[first + step][head]), value, sums[head]);
+                let q = mat2x4(queries[2u * head * CHUNKS + chunk], queries[(2u * head + 1u) * CHUNKS + chunk]);
+                let sum = sums[head];
+                sums[head] = vec4(chain8(q, a, sum.x), chain8(q, b, sum.y), chain8(q, c, sum.z), chain8(q, d, sum.w));
             }
         }
     }
     for (var head = 0u; head < TEAM; head++) {
-        let at = partials + head * PARTIAL_FLOATS + 2u * word;
-        arena[at] = sums[head].x;
-        arena[at + 1u] = sums[head].y;
+        let even = sum_apart(sums[head].x, sums[head].z, thread, 2u);
+        let odd = sum_apart(sums[head].y, sums[head].w, thread, 2u);
+        let sum = sum_two(sum_apart(even, odd, thread, 4u), thread, 8u);
+        if (thread & 8u) == 0u {
+            scores[first + (thread & 2u) + (thread & 4u) / 4u][head] = sum * arguments.scale;
+        }
     }
 }
 
+// Sixteen threads turn one head's scores into weights, and leave the top score and their sum.
+fn soften(positions: u32, partials: u32, thread: u32) {
+    let head = thread / 16u;
+    var own: array<f32, SPAN / 16u>;
+    var top = LOWEST;
+    for (var step = 0u; step < SPAN / 16u; step++) {
+        let position = step * 16u + thread % 16u;
+        own[step] = LOWEST;
+        if head < TEAM && position < positions {
+            own[step] = scores[position][head];
+            if IN_BYTES {
+                own[step] *= scales[position].x;
+            }
+        }
+        top = max(top, own[step]);
+    }
+    top = max(top, swapped(top, thread, 1u));
+    top = max(top, swapped(top, thread, 2u));
+    top = max(top, swapped(top, thread, 4u));
+    top = max(top, swapped(top, thread, 8u));
+    var sum = 0.0;
+    for (var step = 0u; step < SPAN / 16u; step++) {
+        let position = step * 16u + thread % 16u;
+        var weight = 0.0;
+        if position < positions {
+            weight = exp(own[step] - top);
+        }
+        sum += weight;
+        if IN_BYTES {
+            weight *= scales[position].y;
+        }
+        if head < TEAM {
+            scores[position][head] = weight;
+        }
+    }
+    let total = sum_two(sum_slices(sum, thread), thread, 1u);
+    if head < TEAM && thread % 16u == 0u {
+        arena[partials + head * PARTIAL_FLOATS + WIDTH] = top;
+        arena[partials + head * PARTIAL_FLOATS + WIDTH + 1u] = total;
+    }
+}
+
+// Four threads, which are eight apart, sum a chunk of the values for every head. Each takes every
+// fourth position, with several loads under way at once, and is left with two of the columns.
+fn weigh(chunk: u32, positions: u32, partials: u32, thread: u32) {
+    let quarter = thread / 8u % 4u;
+    let offset = arguments.key_heads * CHUNKS + chunk;
+    var sums: array<mat2x4<f32>, TEAM>;
+    for (var first = 0u; first < select(0u, positions, chunk < CHUNKS); first += 16u) {
+        let at = first + quarter + vec4(0u, 4u, 8u, 12u);
+        let a = floats_of(state[keys[at.x] + offset]);
+        let b = floats_of(state[keys[at.y] + offset]);
+        let c = floats_of(state[keys[at.z] + offset]);
+        let d = floats_of(state[keys[at.w] + offset]);
+        for (var head = 0u; head < TEAM; head++) {
+            let w = vec4(scores[at.x][head], scores[at.y][head], scores[at.z][head], scores[at.w][head]);
+            sums[head] = mat2x4(
+                chain_rows(mat4x4(a[0], b[0], c[0], d[0]), w, sums[head][0]),
+                chain_rows(mat4x4(a[1], b[1], c[1], d[1]), w, sums[head][1]),
+            );
+        }
+    }
+    for (var head = 0u; head < TEAM; head++) {
+        let low = sums[head][0];
+        let high = sums[head][1];
+        let x = sum_apart(sum_apart(low.x, high.x, thread, 16u), sum_apart(low.z, high.z, thread, 16u), thread, 8u);
+        let y = sum_apart(sum_apart(low.y, high.y, thread, 16u), sum_apart(low.w, high.w, thread, 16u), thread, 8u);
+        if chunk < CHUNKS {
+            let at = partials + head * PARTIAL_FLOATS + 8u * chunk + 2u * quarter;
+            arena[at] = x;
+            arena[at + 1u] = y;
+        }
+    }
+}
+
+// The teams are the grid's first dimension, so that workgroups that read the same span run together.
 @compute @workgroup_size(SPAN)
 fn attend(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let team = find_team(group.y);
-    let first = group.x * SPAN;
+    let team = find_team(group.x);
+    let first = group.y * SPAN;
     let end = seen(team.token);
     if first >= end {
         return;
     }
     let positions = min(SPAN, end - first);
     let place = place_of(team.token, first + min(thread, positions - 1u));
-    let key = (place * 2u * arguments.key_heads + team.key_head) * (WIDTH / 8u);
-    keys[thread] = key;
-    let partials = partial_at(group.y, group.x, 0u);
+    let start = place * arguments.key_heads * (2u * CHUNKS + u32(IN_BYTES));
+    keys[thread] = start + team.key_head * CHUNKS;
+    if IN_BYTES {
+        scales[thread] = bitcast<vec2<f32>>(state[start + 2u * arguments.key_heads * CHUNKS + team.key_head].xy);
+    }
+    let partials = partial_at(group.x, group.y, 0u);
 
     // A short team repeats its last head.
-    for (var index = thread; index < TEAM * WIDTH / 4u; index += SPAN) {
-        let head = team.first_head + min(index / (WIDTH / 4u), team.heads - 1u);
-        let query = arguments.queries + head * arguments.query_stride;
-        queries[index] = arena4(query + index % (WIDTH / 4u) * 4u);
-    }
-    workgroupBarrier();
-    if thread < positions {
-        score(thread, key);
-    }
-    workgroupBarrier();
-    if thread < 8u * TEAM {
-        var top = LOWEST;
-        for (var index = thread / TEAM; index < positions; index += 8u) {
-            top = max(top, scores[index][thread % TEAM]);
+    for (var step = 0u; step < (TEAM * 2u * CHUNKS + SPAN - 1u) / SPAN; step++) {
+        let index = step * SPAN + thread;
+        let head = index / (2u * CHUNKS);
+        let quad = index % (2u * CHUNKS);
+        let query = arena4(arguments.queries + (team.first_head + min(head, team.heads - 1u)) * arguments.query_stride + 4u * quad);
+        if head < TEAM {
+            queries[(2u * head + quad % 2u) * CHUNKS + quad / 2u] = query;
         }
-        tops[thread / TEAM][thread % TEAM] = top;
     }
     workgroupBarrier();
-    for (var head = 0u; head < TEAM; head++) {
-        scores[thread][head] = select(0.0, exp(scores[thread][head] - top_score(head)), thread < positions);
+    for (var position = 0u; position < positions; position += SPAN / 2u) {
+        score(position + 4u * eight_of(thread), thread);
     }
     workgroupBarrier();
-
-    for (var word = thread; word < WIDTH / 2u; word += SPAN) {
-        weigh(word, positions, partials);
-    }
-    if thread < TEAM {
-        var total = 0.0;
-        for (var index = 0u; index < positions; index++) {
-            total += scores[index][thread];
-        }
-        arena[partials + thread * PARTIAL_FLOATS + WIDTH] = top_score(thread);
-        arena[partials + thread * PARTIAL_FLOATS + WIDTH + 1u] = total;
+    soften(positions, partials, thread);
+    workgroupBarrier();
+    for (var chunk = 0u; chunk < CHUNKS; chunk += SPAN / 4u) {
+        weigh(chunk + thread / 32u * 8u + thread % 8u, positions, partials, thread);
     }
 }
 

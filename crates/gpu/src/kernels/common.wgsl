@@ -81,7 +81,29 @@ fn unpack4(pairs: vec2<u32>) -> vec4<f32> {
     return vec4(unpack2x16float(pairs.x), unpack2x16float(pairs.y));
 }
 
+// Few GPUs convert integers quickly. Under an exponent, a signed byte is an f16 of so much more.
+const RAISE = 1152.0;
+
+// The even bytes as a pair of those, and the odd ones.
+fn raised_pairs(bytes: u32) -> vec2<u32> {
+    return (vec2(bytes, bytes >> 8u) & vec2(0x00ff00ffu)) ^ vec2(0x64806480u);
+}
+
+fn raised_bytes(bytes: u32) -> vec4<f32> {
+    return unpack4(raised_pairs(bytes)).xzyw;
+}
+
+// Adding 1.5 * 2^23 leaves the nearest whole number in a float's low bits.
+fn round4(x: vec4<f32>, factor: f32) -> u32 {
+    return pack4xU8(bitcast<vec4<u32>>(fma(x, vec4(factor), vec4(12582912.0))) & vec4(255u));
+}
+
 // Four links of a chain of fused multiply-adds.
 fn chain4(a: vec4<f32>, b: vec4<f32>, sum: f32) -> f32 {
     return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+}
+
+// Four links of four chains; each column of `w` has one factor of each.
+fn chain_rows(w: mat4x4<f32>, x: vec4<f32>, sums: vec4<f32>) -> vec4<f32> {
+    return fma(w[3], x.wwww, fma(w[2], x.zzzz, fma(w[1], x.yyyy, fma(w[0], x.xxxx, sums))));
 }

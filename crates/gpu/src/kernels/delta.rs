@@ -4,7 +4,7 @@ use spillway_ops::{
     Activation, DeltaHeads, GatedDelta, HeadPairing, MOST_TENTATIVE_CALL, Rows, State, batches,
 };
 
-use super::bindings::delta::Arguments;
+use super::bindings::delta::{Arguments, COLUMNS};
 use crate::machine::Launcher;
 use crate::shaders::Shader;
 use crate::work;
@@ -12,20 +12,12 @@ use crate::work;
 /// Drivers end a thread that runs too long; lavapipe does after 65,535 turns of its loops.
 pub const MOST_SERIAL_TOKENS: usize = 1024;
 
-/// Columns of a head's matrix for one workgroup.
-const COLUMNS: usize = 16;
-
-/// Working floats for each token.
-pub fn token_floats(heads: &DeltaHeads) -> usize {
-    heads.channels() + 2 * heads.value_heads
-}
-
 impl Launcher<'_> {
     pub fn gated_delta(&mut self, out: Rows, delta: &GatedDelta) {
         let State::Delta(heads) = self.states.shape(delta.state) else {
             panic!("the delta rule needs a delta state");
         };
-        let DeltaHeads { key_heads, value_heads, value_width, taps, .. } = heads;
+        let DeltaHeads { value_heads, value_width, taps, .. } = heads;
         let state = Some(&self.states.home(delta.sequence, delta.state, 0).group);
         let dense = &self.footprint.dense;
         let token_work = work::DELTA * heads.matrix_floats();
@@ -40,7 +32,6 @@ impl Launcher<'_> {
                 gate: address(delta.gate, value_heads * value_width),
                 alpha: address(delta.alpha, value_heads),
                 beta: address(delta.beta, value_heads),
-                prepared: self.arena.work.start as u32,
                 convolution: dense.vector(delta.convolution, heads.channels() * taps),
                 decay_rate: dense.vector(delta.decay_rate, value_heads),
                 decay_bias: dense.vector(delta.decay_bias, value_heads),
@@ -54,8 +45,7 @@ impl Launcher<'_> {
             };
             let around = work::FLOAT * heads.channels();
             for (shader, grid, work) in [
-                (Shader::Prepare(heads), [2 * key_heads + value_heads, tokens, 1], around),
-                (Shader::Recur(heads), [value_width / COLUMNS, value_heads, 1], token_work),
+                (Shader::Recur(heads), [value_width.div_ceil(COLUMNS), value_heads, 1], token_work),
                 (Shader::Finish(heads), [value_heads, tokens, 1], around),
             ] {
                 self.stream.dispatch(shader, state, &arguments, grid, tokens * work);

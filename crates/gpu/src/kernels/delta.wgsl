@@ -1,4 +1,4 @@
-// The gated delta rule in three steps. Only `recur` goes token by token; its latency bounds prefill.
+// The gated delta rule in two steps. `recur` goes token by token, and its latency bounds prefill.
 
 struct Arguments {
     out: u32,
@@ -6,8 +6,6 @@ struct Arguments {
     gate: u32,
     alpha: u32,
     beta: u32,
-    // For each token: queries, keys and values, then each head's decay and strength.
-    prepared: u32,
     convolution: u32,
     decay_rate: u32,
     decay_bias: u32,
@@ -23,171 +21,233 @@ struct Arguments {
     silu: u32,
 }
 
-// The convolution's inputs, oldest token first; then the matrices as [head][key][value].
-@group(1) @binding(0) var<storage, read_write> state: array<f32>;
+// The convolution's inputs, oldest token first; then the matrices as [head][value][key].
+@group(1) @binding(0) var<storage, read_write> state: array<vec4<f32>>;
 
-const THREADS = 128u;
 const KEY_FLOATS = KEY_HEADS * KEY_WIDTH;
 const CHANNELS = 2u * KEY_FLOATS + VALUE_HEADS * VALUE_WIDTH;
-const PREPARED_FLOATS = CHANNELS + 2u * VALUE_HEADS;
+const HISTORY = TAPS - 1u;
 
-// An input of the convolution, where the history comes before the call's tokens.
-fn windowed(step: u32, channel: u32) -> f32 {
-    if step >= TAPS - 1u {
-        return arena[arguments.mixed + (step - (TAPS - 1u)) * CHANNELS + channel];
-    }
-    return select(state[step * CHANNELS + channel], 0.0, arguments.fresh != 0u);
-}
-
-fn convolve(token: u32, channel: u32) -> f32 {
-    var sum = 0.0;
-    for (var tap = 0u; tap < TAPS; tap++) {
-        let weight = vectors[arguments.convolution + channel * TAPS + tap];
-        sum = fma(weight, windowed(token + tap, channel), sum);
-    }
-    return silu(sum);
-}
-
-// A workgroup for each query, key or value head of each token. A head is at most 256 wide.
-@compute @workgroup_size(THREADS)
-fn prepare(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let token = group.y;
-    let is_value = group.x >= 2u * KEY_HEADS;
-    let value_head = group.x - 2u * KEY_HEADS;
-    let width = select(KEY_WIDTH, VALUE_WIDTH, is_value);
-    let first = select(group.x * KEY_WIDTH, 2u * KEY_FLOATS + value_head * VALUE_WIDTH, is_value);
-    var x = vec2(0.0);
-    if thread < width {
-        x.x = convolve(token, first + thread);
-    }
-    if thread + THREADS < width {
-        x.y = convolve(token, first + thread + THREADS);
-    }
-    let squares = workgroup_sum(thread, fma(x.x, x.x, x.y * x.y));
-    if !is_value {
-        x *= inverseSqrt((squares + 1e-6) * select(1.0, f32(KEY_WIDTH), group.x < KEY_HEADS));
-    }
-    let row = arguments.prepared + token * PREPARED_FLOATS;
-    if thread < width {
-        arena[row + first + thread] = x.x;
-    }
-    if thread + THREADS < width {
-        arena[row + first + thread + THREADS] = x.y;
-    }
-    if is_value && thread == 0u {
-        let at = token * VALUE_HEADS + value_head;
-        let step = softplus(arena[arguments.alpha + at] + vectors[arguments.decay_bias + value_head]);
-        let factors = row + CHANNELS + 2u * value_head;
-        arena[factors] = exp(vectors[arguments.decay_rate + value_head] * step);
-        arena[factors + 1u] = sigmoid(arena[arguments.beta + at]);
-    }
-}
-
-const SLICES = KEY_WIDTH / 16u;
-const KEY_QUADS = KEY_WIDTH / 4u;
-// Tokens whose inputs are fetched together, so that only one in so many waits for memory.
+// The values of one workgroup of `recur`. Eight threads share the keys of each.
+const COLUMNS: u32 = 32u;
+// The quads of a key that a thread has, with zeros past the key's end.
+const QUADS = (KEY_WIDTH + 31u) / 32u;
+const PADDED = 32u * QUADS;
+// Tokens that are convolved together. Their inputs are fetched while the block before them runs.
 const BLOCK = 8u;
-// For each token of the block: its query and its key; its values, decay and strength.
-var<workgroup> directions: array<vec4<f32>, BLOCK * 2u * KEY_QUADS>;
-var<workgroup> amounts: array<f32, BLOCK * 18u>;
-// Two, so that a token can write one while slower threads still read the last token's.
-var<workgroup> recalled: array<f32, 2u * KEY_WIDTH>;
-var<workgroup> answered: array<f32, BLOCK * KEY_WIDTH>;
+// The channels of a query and a key that each thread convolves.
+const OWN_CHANNELS = (2u * PADDED + THREADS - 1u) / THREADS;
 
-fn direction(at: u32) -> mat4x4<f32> {
-    return mat4x4(directions[at], directions[at + 1u], directions[at + 2u], directions[at + 3u]);
+// For each token of the block: its query and its key, before their norms; and its values.
+var<workgroup> directions: array<f32, BLOCK * 2u * PADDED>;
+var<workgroup> values: array<f32, BLOCK * COLUMNS>;
+var<workgroup> answers: array<f32, BLOCK * COLUMNS>;
+// Its decay and its strength; and those with the factors of the norms.
+var<workgroup> rates: array<vec2<f32>, BLOCK>;
+var<workgroup> steps: array<Step, BLOCK>;
+
+struct Step {
+    @align(16) decay: f32,
+    strength: f32,
+    // What multiplies the products of the matrix with the key and with the query.
+    recall: f32,
+    answer: f32,
+    // The product of those two, for the query's norm.
+    overlap: f32,
 }
 
-// Past the last token a thread loads the last again.
-fn fetch_block(first: u32, group: vec3<u32>, thread: u32) {
-    let head = group.y;
-    let key_head = select(head / (VALUE_HEADS / KEY_HEADS), head % KEY_HEADS, arguments.tiled != 0u);
-    let quads = thread + KEY_WIDTH * vec4(0u, 1u, 2u, 3u);
-    let tokens = min(first + quads / (2u * KEY_QUADS), vec4(arguments.tokens - 1u));
-    let within = quads / KEY_QUADS % 2u * KEY_FLOATS + key_head * KEY_WIDTH + quads % KEY_QUADS * 4u;
-    let at = arguments.prepared + tokens * PREPARED_FLOATS + within;
-    let x = mat4x4(arena4(at.x), arena4(at.y), arena4(at.z), arena4(at.w));
-    for (var index = thread; index < min(BLOCK, arguments.tokens - first) * 18u; index += KEY_WIDTH) {
-        let part = index % 18u;
-        let value = 2u * KEY_FLOATS + head * VALUE_WIDTH + group.x * 16u + part;
-        let column = select(CHANNELS + 2u * head + part - 16u, value, part < 16u);
-        amounts[index] = arena[arguments.prepared + (first + index / 18u) * PREPARED_FLOATS + column];
+// An input of the convolution, where the history comes before the call's tokens. Past the last
+// token it is the last again.
+fn windowed(step: u32, channel: u32, may_be_history: bool) -> f32 {
+    let input = arena[arguments.mixed + min(max(step, HISTORY) - HISTORY, arguments.tokens - 1u) * CHANNELS + channel];
+    if !may_be_history {
+        return input;
     }
-    directions[quads.x] = x[0];
-    directions[quads.y] = x[1];
-    directions[quads.z] = x[2];
-    directions[quads.w] = x[3];
+    // Without a branch, so that all of a thread's loads are under way together.
+    let stored = state[(min(step, HISTORY - 1u) * CHANNELS + channel) / 4u];
+    let pair = select(stored.xy, stored.zw, (channel & 2u) != 0u);
+    let history = select(select(pair.x, pair.y, (channel & 1u) != 0u), 0.0, arguments.fresh != 0u);
+    return select(history, input, step >= HISTORY);
 }
 
-fn dot16(a: mat4x4<f32>, b: mat4x4<f32>) -> f32 {
-    let sums = fma(a[3], b[3], fma(a[2], b[2], fma(a[1], b[1], a[0] * b[0])));
-    return (sums.x + sums.y) + (sums.z + sums.w);
+// What a thread convolves: the channels of directions for every token of a block, and one value.
+struct Channels {
+    directions: array<u32, OWN_CHANNELS>,
+    value: u32,
+    // Their weights, and the head's rate and bias of decay.
+    direction_taps: array<array<f32, TAPS>, OWN_CHANNELS>,
+    value_taps: array<f32, TAPS>,
+    decay: vec2<f32>,
 }
 
-fn load_cells(at: u32) -> vec4<f32> {
-    let cells = at + VALUE_WIDTH * vec4(0u, 1u, 2u, 3u);
-    return vec4(state[cells.x], state[cells.y], state[cells.z], state[cells.w]);
+struct Inputs {
+    directions: array<array<f32, HISTORY + BLOCK>, OWN_CHANNELS>,
+    value: array<f32, TAPS>,
+    alpha: f32,
+    beta: f32,
 }
 
-fn store_cells(at: u32, cells: vec4<f32>) {
-    state[at] = cells.x;
-    state[at + VALUE_WIDTH] = cells.y;
-    state[at + 2u * VALUE_WIDTH] = cells.z;
-    state[at + 3u * VALUE_WIDTH] = cells.w;
-}
-
-// A workgroup has sixteen columns of one head's matrix, and a thread keeps sixteen cells of one
-// column in registers through all tokens.
-@compute @workgroup_size(KEY_WIDTH)
-fn recur(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let head = group.y;
-    let lane = thread % 16u;
-    let column = group.x * 16u + lane;
-    let first_key = thread - lane;
-    let cells_at = (TAPS - 1u) * CHANNELS + (head * KEY_WIDTH + first_key) * VALUE_WIDTH + column;
-    let at = cells_at + 4u * VALUE_WIDTH * vec4(0u, 1u, 2u, 3u);
-    var cells = mat4x4<f32>();
-    if arguments.fresh == 0u {
-        cells = mat4x4(load_cells(at.x), load_cells(at.y), load_cells(at.z), load_cells(at.w));
+fn find_channels(group: vec3<u32>, thread: u32) -> Channels {
+    let key_head = select(group.y / (VALUE_HEADS / KEY_HEADS), group.y % KEY_HEADS, arguments.tiled != 0u);
+    var channels: Channels;
+    for (var own = 0u; own < OWN_CHANNELS; own++) {
+        let index = own * THREADS + thread;
+        channels.directions[own] = index / PADDED % 2u * KEY_FLOATS + key_head * KEY_WIDTH + min(index % PADDED, KEY_WIDTH - 1u);
     }
+    let column = min(group.x * COLUMNS + thread % COLUMNS, VALUE_WIDTH - 1u);
+    channels.value = 2u * KEY_FLOATS + group.y * VALUE_WIDTH + column;
+    for (var tap = 0u; tap < TAPS; tap++) {
+        for (var own = 0u; own < OWN_CHANNELS; own++) {
+            channels.direction_taps[own][tap] = vectors[arguments.convolution + channels.directions[own] * TAPS + tap];
+        }
+        channels.value_taps[tap] = vectors[arguments.convolution + channels.value * TAPS + tap];
+    }
+    channels.decay = vec2(vectors[arguments.decay_rate + group.y], vectors[arguments.decay_bias + group.y]);
+    return channels;
+}
 
-    for (var first = 0u; first < arguments.tokens; first += BLOCK) {
-        let tokens = min(BLOCK, arguments.tokens - first);
-        fetch_block(first, group, thread);
-        workgroupBarrier();
-        for (var token = 0u; token < tokens; token++) {
-            let query = direction(token * 2u * KEY_QUADS + first_key / 4u);
-            let key = direction((token * 2u + 1u) * KEY_QUADS + first_key / 4u);
-            let side = token % 2u * KEY_WIDTH;
-            var error = amounts[token * 18u + lane];
-            cells *= amounts[token * 18u + 16u];
-            recalled[side + thread] = dot16(cells, key);
-            workgroupBarrier();
-            for (var slice = 0u; slice < SLICES; slice++) {
-                error -= recalled[side + slice * 16u + lane];
-            }
-            let change = vec4(error * amounts[token * 18u + 17u]);
-            cells = mat4x4(
-                fma(key[0], change, cells[0]),
-                fma(key[1], change, cells[1]),
-                fma(key[2], change, cells[2]),
-                fma(key[3], change, cells[3]),
-            );
-            answered[token * KEY_WIDTH + thread] = dot16(cells, query);
-            if first + token + 1u == arguments.kept {
-                store_cells(at.x, cells[0]);
-                store_cells(at.y, cells[1]);
-                store_cells(at.z, cells[2]);
-                store_cells(at.w, cells[3]);
+fn fetch(channels: Channels, first: u32, is_first: bool, head: u32, thread: u32) -> Inputs {
+    var inputs: Inputs;
+    for (var own = 0u; own < OWN_CHANNELS; own++) {
+        for (var step = 0u; step < HISTORY + BLOCK; step++) {
+            inputs.directions[own][step] = windowed(first + step, channels.directions[own], is_first && step < HISTORY);
+        }
+    }
+    let token = first + thread / COLUMNS;
+    for (var tap = 0u; tap < TAPS; tap++) {
+        inputs.value[tap] = windowed(token + tap, channels.value, is_first);
+    }
+    let at = min(token, arguments.tokens - 1u) * VALUE_HEADS + head;
+    inputs.alpha = arena[arguments.alpha + at];
+    inputs.beta = arena[arguments.beta + at];
+    return inputs;
+}
+
+fn convolve(channels: Channels, inputs: Inputs, thread: u32) {
+    for (var own = 0u; own < OWN_CHANNELS; own++) {
+        var sums: array<f32, BLOCK>;
+        for (var tap = 0u; tap < TAPS; tap++) {
+            let weight = channels.direction_taps[own][tap];
+            for (var token = 0u; token < BLOCK; token++) {
+                sums[token] = fma(weight, inputs.directions[own][token + tap], sums[token]);
             }
         }
-        workgroupBarrier();
-        for (var token = thread / 16u; token < tokens; token += SLICES) {
-            var answer = 0.0;
-            for (var slice = 0u; slice < SLICES; slice++) {
-                answer += answered[token * KEY_WIDTH + slice * 16u + lane];
+        let index = own * THREADS + thread;
+        if index < 2u * PADDED {
+            for (var token = 0u; token < BLOCK; token++) {
+                directions[token * 2u * PADDED + index] = select(0.0, silu(sums[token]), index % PADDED < KEY_WIDTH);
             }
-            arena[arguments.out + ((first + token) * VALUE_HEADS + head) * VALUE_WIDTH + column] = answer;
+        }
+    }
+    var sum = 0.0;
+    for (var tap = 0u; tap < TAPS; tap++) {
+        sum = fma(channels.value_taps[tap], inputs.value[tap], sum);
+    }
+    values[thread] = silu(sum);
+    if thread % COLUMNS == 0u {
+        let step = softplus(inputs.alpha + channels.decay.y);
+        rates[thread / COLUMNS] = vec2(exp(channels.decay.x * step), sigmoid(inputs.beta));
+    }
+}
+
+alias Slice = array<vec4<f32>, QUADS>;
+
+// A token's query is line `2 * token`, and its key the next.
+fn direction(line: u32, thread: u32) -> Slice {
+    var slice: Slice;
+    for (var quad = 0u; quad < QUADS; quad++) {
+        let at = line * PADDED + 32u * quad + 4u * slice_of(thread);
+        slice[quad] = vec4(directions[at], directions[at + 1u], directions[at + 2u], directions[at + 3u]);
+    }
+    return slice;
+}
+
+fn whole_dot(a: Slice, b: Slice, thread: u32) -> f32 {
+    var sums = a[0] * b[0];
+    for (var quad = 1u; quad < QUADS; quad++) {
+        sums = fma(a[quad], b[quad], sums);
+    }
+    return sum_slices((sums.x + sums.y) + (sums.z + sums.w), thread);
+}
+
+fn find_steps(thread: u32) {
+    let token = eight_of(thread) % BLOCK;
+    let query = direction(2u * token, thread);
+    let key = direction(2u * token + 1u, thread);
+    let squares = vec2(whole_dot(query, query, thread), whole_dot(key, key, thread)) + 1e-6;
+    let factors = inverseSqrt(squares * vec2(f32(KEY_WIDTH), 1.0));
+    let both = whole_dot(query, key, thread);
+    if slice_of(thread) == 0u && eight_of(thread) < BLOCK {
+        let rate = rates[token];
+        steps[token] = Step(rate.x, rate.y * factors.y, -rate.x * factors.y, rate.x * factors.x, both * factors.x);
+    }
+}
+
+// Takes a thread's cells through one token of the block.
+fn advance(cells: ptr<function, Slice>, token: u32, thread: u32) {
+    let key = direction(2u * token + 1u, thread);
+    let step = steps[token];
+    let at = token * COLUMNS + eight_of(thread);
+    // Both come from the matrix as it was, so that neither waits for the other.
+    let recalled = whole_dot(*cells, key, thread);
+    let answered = whole_dot(*cells, direction(2u * token, thread), thread);
+    let change = fma(step.recall, recalled, values[at]) * step.strength;
+    for (var quad = 0u; quad < QUADS; quad++) {
+        (*cells)[quad] = fma(key[quad], vec4(change), (*cells)[quad] * step.decay);
+    }
+    if slice_of(thread) == 0u {
+        answers[at] = fma(change, step.overlap, answered * step.answer);
+    }
+}
+
+// A workgroup has COLUMNS values of one head, and convolves what they need. Each value's row of the
+// matrix evolves by itself, in the registers of eight threads.
+@compute @workgroup_size(THREADS)
+fn recur(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let head = group.y;
+    let column = group.x * COLUMNS + eight_of(thread);
+    let stored = (HISTORY * CHANNELS + (head * VALUE_WIDTH + column) * KEY_WIDTH) / 4u + slice_of(thread);
+    // The quads that it has in the state.
+    let quads = select(0u, (KEY_WIDTH / 4u + 7u - slice_of(thread)) / 8u, column < VALUE_WIDTH);
+    var cells: Slice;
+    for (var quad = 0u; quad < QUADS; quad++) {
+        if arguments.fresh == 0u && quad < quads {
+            cells[quad] = state[stored + 8u * quad];
+        }
+    }
+
+    let channels = find_channels(group, thread);
+    var inputs: Inputs;
+    for (var first = 0u; first < arguments.tokens;) {
+        // A block ends where the state is stored.
+        let tokens = min(BLOCK, select(arguments.tokens, arguments.kept, first < arguments.kept) - first);
+        if first < HISTORY {
+            inputs = fetch(channels, first, true, head, thread);
+        }
+        convolve(channels, inputs, thread);
+        workgroupBarrier();
+        inputs = fetch(channels, first + tokens, false, head, thread);
+        find_steps(thread);
+        workgroupBarrier();
+        for (var token = 0u; token < BLOCK; token++) {
+            if token == tokens {
+                break;
+            }
+            advance(&cells, token, thread);
+        }
+        workgroupBarrier();
+        let answered = group.x * COLUMNS + thread % COLUMNS;
+        if thread / COLUMNS < tokens && answered < VALUE_WIDTH {
+            let at = ((first + thread / COLUMNS) * VALUE_HEADS + head) * VALUE_WIDTH + answered;
+            arena[arguments.out + at] = answers[thread];
+        }
+        first += tokens;
+        if first == arguments.kept {
+            for (var quad = 0u; quad < QUADS; quad++) {
+                if quad < quads {
+                    state[stored + 8u * quad] = cells[quad];
+                }
+            }
         }
     }
 }
@@ -209,9 +269,15 @@ fn finish(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
     }
     if group.y == 0u {
         let stride = VALUE_HEADS * THREADS;
-        for (var channel = group.x * THREADS + thread; channel < CHANNELS; channel += stride) {
-            for (var step = 0u; step < TAPS - 1u; step++) {
-                state[step * CHANNELS + channel] = windowed(step + arguments.kept, channel);
+        for (var quad = group.x * THREADS + thread; quad < CHANNELS / 4u; quad += stride) {
+            var history: array<vec4<f32>, HISTORY>;
+            for (var step = 0u; step < HISTORY; step++) {
+                for (var part = 0u; part < 4u; part++) {
+                    history[step][part] = windowed(step + arguments.kept, 4u * quad + part, true);
+                }
+            }
+            for (var step = 0u; step < HISTORY; step++) {
+                state[step * (CHANNELS / 4u) + quad] = history[step];
             }
         }
     }

@@ -5,7 +5,7 @@ use spillway_ops::{Norm, Products, Rows, batches};
 
 use super::NONE;
 use super::bindings::dense::Arguments;
-use super::product::{self, FEW_TOKENS, FEWEST_TILE_ROWS, Geometry, RUN, TILE};
+use super::product::{FEW_TOKENS, Geometry, Kind, RUN, TILE};
 use crate::decoders::{Decoder, Product, Weights};
 use crate::dense::Piece;
 use crate::machine::Launcher;
@@ -18,7 +18,7 @@ struct Part<'a> {
     encoding: Encoding,
     product: Product,
     out: Rows,
-    tiled: bool,
+    kind: Kind,
 }
 
 impl Part<'_> {
@@ -28,14 +28,14 @@ impl Part<'_> {
 
     /// For one token.
     fn work(&self, columns: usize) -> usize {
-        work::product(self.piece.rows.len() * columns, self.tiled)
+        work::product(self.piece.rows.len() * columns, self.kind != Kind::Single)
     }
 
     fn can_share_a_launch(&self, other: &Self) -> bool {
-        (self.piece.bank, self.tiled) == (other.piece.bank, other.tiled)
+        (self.piece.bank, self.kind) == (other.piece.bank, other.kind)
             && self.is_whole()
             && other.is_whole()
-            && (!self.tiled || self.product == other.product)
+            && (self.kind == Kind::Single || self.product == other.product)
     }
 }
 
@@ -58,10 +58,11 @@ impl<'a> Launcher<'a> {
         if let Some((source, norm)) = norm.filter(|_| parts.is_empty()) {
             return self.rms_norm(x, source, norm);
         }
-        let rounds = parts.iter().any(|part| part.tiled && part.product.integers);
+        let rounds = parts.iter().any(|part| part.kind == Kind::Tiled && part.product.integers);
         if rounds || (norm.is_some() && x.count > FEW_TOKENS) {
             self.ready(x, norm.take(), rounds);
         }
+        let mut is_beside = false;
         while !parts.is_empty() {
             let first = parts.remove(0);
             let mut product = first.product;
@@ -70,6 +71,8 @@ impl<'a> Launcher<'a> {
                 both.map(|both| product = both).is_some()
             });
 
+            // The parts have outputs of their own, but all wait for a launch that norms their input.
+            self.stream.beside(std::mem::replace(&mut is_beside, norm.is_none()));
             let mut arguments = self.dense_arguments(x, norm.take());
             let mut groups = self.add_part(&mut arguments, 0, &first);
             let mut token_work = first.work(x.width);
@@ -83,9 +86,9 @@ impl<'a> Launcher<'a> {
                 arguments.sum = target + first.piece.rows.start as u32;
                 (arguments.gate, arguments.scale) = self.factor(factor, x.count);
             }
-            let grid = [if first.tiled { x.count.div_ceil(TILE) } else { x.count }, groups, 1];
+            let grid = [x.count.div_ceil(first.kind.tokens()), groups, 1];
             let bank = Some(&self.dense.banks[first.piece.bank]);
-            let shader = product::shader(product, first.tiled);
+            let shader = first.kind.shader(product);
             self.stream.dispatch(shader, bank, &arguments, grid, x.count * token_work);
         }
     }
@@ -102,7 +105,8 @@ impl<'a> Launcher<'a> {
         const F32: Encoding = Encoding::Float(Float::F32);
         assert_eq!((out.count, out.width, x.width), (x.count, weights.count, weights.width));
         assert!(weights.start.is_multiple_of(4));
-        let Geometry { code, groups } = Geometry::tiled(F32, weights.count);
+        let Geometry { code, groups } =
+            Geometry::new(Kind::Tiled, F32, [weights.count, x.width], x.count, false);
         let shader = Shader::Matmul(Product::new(Weights::Scratch, Decoder::new(F32, true), false));
         let row_work = work::product(weights.floats().len(), true);
         let at_once = self.stream.at_once(row_work, TILE);
@@ -125,8 +129,9 @@ impl<'a> Launcher<'a> {
             self.arena.address(x, out.count, matrix.columns);
             self.arena.address(out, x.count, matrix.rows);
             let (encoding, product) = (matrix.encoding, footprint.dense_product(matrix));
-            let tiled = x.count > FEW_TOKENS && matrix.rows >= FEWEST_TILE_ROWS;
-            parts.extend(pieces.iter().map(|piece| Part { piece, encoding, product, out, tiled }));
+            let kind =
+                if x.count > FEW_TOKENS { Kind::for_many_tokens(matrix) } else { Kind::Single };
+            parts.extend(pieces.iter().map(|piece| Part { piece, encoding, product, out, kind }));
         }
         parts.sort_by_key(|part| !matches!(part.encoding, Encoding::Float(_)));
         parts
@@ -135,12 +140,9 @@ impl<'a> Launcher<'a> {
     /// Gives the part's workgroups.
     fn add_part(&self, arguments: &mut Arguments, index: usize, part: &Part) -> usize {
         let rows = part.piece.rows.len();
-        let Geometry { code, groups } = if part.tiled {
-            Geometry::tiled(part.encoding, rows)
-        } else {
-            let shape = [rows, arguments.runs as usize * RUN];
-            Geometry::single(part.encoding, shape, part.out.count, part.product.integers)
-        };
+        let (shape, integers) = ([rows, arguments.runs as usize * RUN], part.product.integers);
+        let Geometry { code, groups } =
+            Geometry::new(part.kind, part.encoding, shape, part.out.count, integers);
         let planes = part.piece.planes.map(|offset| offset as u32);
         [arguments.quants[index], arguments.scales[index], arguments.biases[index]] = planes;
         arguments.rows[index] = rows as u32;

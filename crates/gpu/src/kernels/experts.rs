@@ -1,6 +1,7 @@
 //! Launches `experts.wgsl`.
 
 use std::mem::offset_of;
+use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use spillway_formats::Matrix;
@@ -14,6 +15,7 @@ use super::bindings::experts::Arguments;
 use super::{NONE, THREADS};
 use crate::decoders::{Decoder, Product, Weights};
 use crate::dense::PLANE_ALIGNMENT;
+use crate::driver::BindGroup;
 use crate::footprint::Footprint;
 use crate::machine::Launcher;
 use crate::shaders::Shader;
@@ -50,11 +52,10 @@ pub const CONSTANTS: [(&str, usize); 11] = [
 ];
 
 /// A run of jobs in the control buffer, of which those in `bank` are to be done.
-#[derive(Clone, Copy)]
-pub struct Jobs {
-    pub first: usize,
-    pub count: usize,
+pub struct Jobs<'a> {
+    pub numbers: Range<usize>,
     pub bank: u32,
+    pub weights: &'a BindGroup,
 }
 
 /// The products of a layer's gate, up and down.

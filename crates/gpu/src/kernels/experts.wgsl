@@ -131,10 +131,16 @@ fn route(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_inde
     for (var expert = thread; expert < experts; expert += THREADS) {
         let key = keys[expert];
         var rank = 0u;
+        // A lower expert wins a tie. Those among its own sixteen are counted apart.
+        let own = expert & ~15u;
         for (var first = 0u; first < experts; first += 16u) {
+            let bound = key - i32(first < own);
             for (var step = 0u; step < 16u; step++) {
-                rank += u32(keys[first + step] > key - i32(first + step < expert));
+                rank += u32(keys[first + step] > bound);
             }
+        }
+        for (var step = 0u; step < 16u; step++) {
+            rank += u32(keys[own + step] == key) & u32(own + step < expert);
         }
         if rank < arguments.per_token {
             order[rank] = expert;

@@ -5,8 +5,6 @@ struct Stretch {
     member: u32,
     first_run: u32,
     runs: u32,
-    // The norm's.
-    factor: f32,
     // If not NONE, the row of the arena that also gets the floats.
     kept: u32,
 }
@@ -35,10 +33,16 @@ fn stage4(columns: vec4<u32>, x: vec4<f32>) {
     staged[places.w] = x.w;
 }
 
+// The norm's, which waits until the first stretch has asked for all that it loads.
+var<private> factor: f32;
+
 fn stage(stretch: Stretch, thread: u32, fetched: mat4x4<f32>) {
-    stage4(columns_of(thread, 0u), finish4(fetched[0], fetched[1], stretch.factor));
+    if stretch.first_run == 0u {
+        factor = input_factor(stretch.member, thread);
+    }
+    stage4(columns_of(thread, 0u), finish4(fetched[0], fetched[1], factor));
     if stretch.runs > MOST_LANES / 2u {
-        stage4(columns_of(thread, 1u), finish4(fetched[2], fetched[3], stretch.factor));
+        stage4(columns_of(thread, 1u), finish4(fetched[2], fetched[3], factor));
     }
     workgroupBarrier();
     if stretch.kept != NONE {
@@ -60,27 +64,37 @@ fn staged_run(run: u32) -> Run {
     return Run(staged16(run * 33u), staged16(run * 33u + 16u));
 }
 
-fn peaks(x: mat4x4<f32>) -> vec4<f32> {
-    return max(max(abs(x[0]), abs(x[1])), max(abs(x[2]), abs(x[3])));
+var<workgroup> quarters: array<vec2<u32>, 4u * MOST_LANES>;
+var<workgroup> run_factors: array<vec4<f32>, MOST_LANES>;
+
+fn byte_sum(bytes: u32) -> f32 {
+    if BYTE_PRODUCTS {
+        return f32(dot4I8Packed(bytes, 0x01010101u));
+    }
+    return dot(raised_bytes(bytes), vec4(1.0)) - 4.0 * RAISE;
 }
 
-// Adding 1.5 * 2^23 leaves the nearest whole number in a float's low bits.
-fn round4(x: vec4<f32>, factor: f32) -> u32 {
-    return pack4xU8(bitcast<vec4<u32>>(fma(x, vec4(factor), vec4(12582912.0))) & vec4(255u));
+// Four threads round each staged run. Those past the end of the stretch take the last again.
+fn round_stretch(stretch: Stretch, thread: u32) {
+    let at = min(thread / 4u, stretch.runs - 1u) * 33u + thread % 4u * 8u;
+    let low = staged4(at);
+    let high = staged4(at + 4u);
+    let four = max(abs(low), abs(high));
+    var peak = max(max(max(four.x, four.y), max(four.z, four.w)), 1e-30);
+    peak = max(peak, swapped(peak, thread, 1u));
+    peak = max(peak, swapped(peak, thread, 2u));
+    let bytes = vec2(round4(low, 127.0 / peak), round4(high, 127.0 / peak));
+    let sum = sum_two(byte_sum(bytes.x) + byte_sum(bytes.y), thread, 1u);
+    let other = swapped(sum, thread, 2u);
+    quarters[thread] = bytes;
+    if thread % 4u == 0u {
+        run_factors[thread / 4u] = vec4(peak * (1.0 / 127.0), sum + other, sum, other);
+    }
+    workgroupBarrier();
 }
 
-fn round16(x: mat4x4<f32>, factor: f32) -> vec4<u32> {
-    return vec4(round4(x[0], factor), round4(x[1], factor), round4(x[2], factor), round4(x[3], factor));
-}
-
-fn round_run(x: Run) -> Rounded {
-    let four = max(peaks(x.low), peaks(x.high));
-    let peak = max(max(max(four.x, four.y), max(four.z, four.w)), 1e-30);
-    let low = round16(x.low, 127.0 / peak);
-    let high = round16(x.high, 127.0 / peak);
-    let ones = vec4(0x01010101u);
-    let sums = vec2<f32>(vec2(add_products(low, ones, 0), add_products(high, ones, 0)));
-    return Rounded(low, high, vec4(peak * (1.0 / 127.0), sums.x + sums.y, sums));
+fn rounded_half(half: u32) -> vec4<u32> {
+    return vec4(quarters[2u * half], quarters[2u * half + 1u]);
 }
 
 // A workgroup for each member of each tile.
@@ -91,17 +105,18 @@ fn ready(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_inde
         return;
     }
     let member = member_of(task, group.y);
-    let factor = input_factor(member, thread);
     for (var first_run = 0u; first_run < arguments.runs; first_run += MOST_LANES) {
         let runs = min(MOST_LANES, arguments.runs - first_run);
-        let stretch = Stretch(member, first_run, runs, factor, kept_at(member));
+        let stretch = Stretch(member, first_run, runs, kept_at(member));
         stage(stretch, thread, fetch(stretch, thread));
-        if INTEGERS && thread < runs {
-            let x = round_run(staged_run(thread));
-            let at = rounded_at(member) + (first_run + thread) * 3u;
-            rounded[at] = x.low;
-            rounded[at + 1u] = x.high;
-            rounded[at + 2u] = bitcast<vec4<u32>>(x.factors);
+        if INTEGERS {
+            round_stretch(stretch, thread);
+            if thread < 3u * runs {
+                let run = thread / 3u;
+                let half = rounded_half(2u * run + min(thread % 3u, 1u));
+                let factors = bitcast<vec4<u32>>(run_factors[run]);
+                rounded[rounded_at(member) + first_run * 3u + thread] = select(half, factors, thread % 3u == 2u);
+            }
         }
         workgroupBarrier();
     }

@@ -12,35 +12,8 @@ fn share_sixteen(at: u32, w: mat4x4<f32>) {
     decoded[at + 3u * ROWS] = w[3];
 }
 
-// Four links of four rows' chains; each column of `w` has one weight of each.
-fn chain_rows(w: mat4x4<f32>, x: vec4<f32>, sums: vec4<f32>) -> vec4<f32> {
-    return fma(w[3], x.wwww, fma(w[2], x.zzzz, fma(w[1], x.yyyy, fma(w[0], x.xxxx, sums))));
-}
-
-// Each column of `x` and of `sums` belongs to one member.
-fn chain_tile(at: u32, x: mat4x4<f32>, sums: mat4x4<f32>) -> mat4x4<f32> {
-    let w = transpose(mat4x4(
-        decoded[at],
-        decoded[at + LANES],
-        decoded[at + 2u * LANES],
-        decoded[at + 3u * LANES],
-    ));
-    return mat4x4(
-        chain_rows(w, x[0], sums[0]),
-        chain_rows(w, x[1], sums[1]),
-        chain_rows(w, x[2], sums[2]),
-        chain_rows(w, x[3], sums[3]),
-    );
-}
-
-fn add_terms(totals: mat4x4<f32>, terms: mat4x4<f32>) -> mat4x4<f32> {
-    let one = vec4(arguments.one);
-    return mat4x4(
-        fma(terms[0], one, totals[0]),
-        fma(terms[1], one, totals[1]),
-        fma(terms[2], one, totals[2]),
-        fma(terms[3], one, totals[3]),
-    );
+fn four_rows(at: u32) -> mat4x4<f32> {
+    return mat4x4(decoded[at], decoded[at + LANES], decoded[at + 2u * LANES], decoded[at + 3u * LANES]);
 }
 
 @compute @workgroup_size(THREADS)
@@ -70,11 +43,11 @@ fn matmul(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
             for (var quad = 0u; quad < 8u; quad++) {
                 let at = first_member(thread) * 8u + quad;
                 let x = mat4x4(inputs[at], inputs[at + 8u], inputs[at + 16u], inputs[at + 24u]);
-                upper_terms = chain_tile(quad * ROWS + lane, x, upper_terms);
-                lower_terms = chain_tile(quad * ROWS + 4u * LANES + lane, x, lower_terms);
+                upper_terms = chain_tile(four_rows(quad * ROWS + lane), x, upper_terms);
+                lower_terms = chain_tile(four_rows(quad * ROWS + 4u * LANES + lane), x, lower_terms);
             }
-            upper = add_terms(upper, upper_terms);
-            lower = add_terms(lower, lower_terms);
+            upper = add_float_terms(upper, upper_terms);
+            lower = add_float_terms(lower, lower_terms);
         }
         workgroupBarrier();
     }

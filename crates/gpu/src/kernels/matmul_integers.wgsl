@@ -4,8 +4,13 @@
 // [run][low, high, factors][row]. The gap keeps the two runs on different memory banks.
 const RUN_QUADS = 3u * ROWS + 4u;
 var<workgroup> decoded: array<vec4<u32>, 2u * RUN_QUADS>;
-// [member][run].
-var<workgroup> inputs: array<Rounded, 2u * TILE>;
+// [member][run][low, high, factors], with such a gap after every four members.
+const FOUR_QUADS = 25u;
+var<workgroup> inputs: array<vec4<u32>, TILE / 4u * FOUR_QUADS>;
+
+fn input_of(at: u32) -> Rounded {
+    return Rounded(inputs[at], inputs[at + 1u], bitcast<vec4<f32>>(inputs[at + 2u]));
+}
 
 struct FourInputs {
     a: Rounded,
@@ -38,6 +43,9 @@ fn matmul(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
     let input = rounded_at(member_of(task, min(thread / 2u % TILE, task.count - 1u)));
     let place = thread % 2u * RUN_QUADS + thread / 2u;
 
+    // Workgroup memory is twice as fast when two neighbours read the same address.
+    let seat = (thread / 32u * 2u + thread % 2u) * LANES + thread / 2u % LANES;
+
     var upper = mat4x4<f32>();
     var lower = mat4x4<f32>();
     for (var pair = 0u; pair < arguments.runs; pair += 2u) {
@@ -50,18 +58,21 @@ fn matmul(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
         decoded[place + ROWS] = w.high;
         decoded[place + 2u * ROWS] = bitcast<vec4<u32>>(w.factors);
         if thread < 2u * TILE {
-            inputs[thread] = x;
+            let own = thread / 8u * FOUR_QUADS + thread % 8u * 3u;
+            inputs[own] = x.low;
+            inputs[own + 1u] = x.high;
+            inputs[own + 2u] = bitcast<vec4<u32>>(x.factors);
         }
         workgroupBarrier();
-        if first_member(thread) < task.count {
+        if first_member(seat) < task.count {
             for (var side = 0u; side < min(2u, arguments.runs - pair); side++) {
-                let first = 2u * first_member(thread) + side;
-                let four = FourInputs(inputs[first], inputs[first + 2u], inputs[first + 4u], inputs[first + 6u]);
-                let row = side * RUN_QUADS + thread % LANES;
+                let first = seat / LANES * FOUR_QUADS + side * 3u;
+                let four = FourInputs(input_of(first), input_of(first + 6u), input_of(first + 12u), input_of(first + 18u));
+                let row = side * RUN_QUADS + seat % LANES;
                 upper = add_rows(row, four, upper);
                 lower = add_rows(row + 4u * LANES, four, lower);
             }
         }
     }
-    store_tile(task, thread, transpose(upper), transpose(lower));
+    store_tile(task, seat, transpose(upper), transpose(lower));
 }

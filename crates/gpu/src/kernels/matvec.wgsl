@@ -6,8 +6,6 @@
 
 // The odd stride of the rows keeps the threads that add them on different memory banks.
 var<workgroup> terms: array<f32, MOST_DEPTH * (THREADS + THREADS / FEWEST_LANES)>;
-var<workgroup> scales: array<f32, MOST_LANES>;
-var<workgroup> inputs: array<Rounded, MOST_LANES>;
 
 struct Lane {
     index: u32,
@@ -23,10 +21,31 @@ fn set_term(lane: Lane, row: u32, term: f32) {
     terms[row * (lane.lanes + 1u) + lane.index] = select(0.0, term, lane.index == lane.input);
 }
 
+fn raised_sixteen(bytes: vec4<u32>) -> mat4x4<f32> {
+    return mat4x4(raised_bytes(bytes.x), raised_bytes(bytes.y), raised_bytes(bytes.z), raised_bytes(bytes.w));
+}
+
+fn sixteen_bytes(bytes: vec4<u32>) -> mat4x4<f32> {
+    let raised = raised_sixteen(bytes);
+    return mat4x4(raised[0] - RAISE, raised[1] - RAISE, raised[2] - RAISE, raised[3] - RAISE);
+}
+
+// `bytes` are those of `x`. Without byte products the sums are made in floats, where they are as
+// exact: every one is a whole number under 2^24. They start from what the weights' raise will add.
+fn exact_term(w: Quants, x: Rounded, bytes: Run) -> f32 {
+    if BYTE_PRODUCTS {
+        return integer_term(w, x);
+    }
+    let high = chain16(raised_sixteen(w.high), bytes.high, -RAISE * select(x.factors.y, x.factors.w, HALVES));
+    let low = chain16(raised_sixteen(w.low), bytes.low, select(high, -RAISE * x.factors.z, HALVES));
+    return term_of(low, high, w.factors, x.factors);
+}
+
 // Four rows at a time, so that their loads are under way together.
 fn integer_terms(task: Task, stretch: Stretch, lane: Lane, thread: u32) {
     let fetched = fetch(stretch, thread);
     var x: Rounded;
+    var bytes: Run;
     for (var first = 0u; first < task.rows; first += 4u * lane.teams) {
         let rows = first + lane.team + lane.teams * vec4(0u, 1u, 2u, 3u);
         let runs = lane.run + min(rows, vec4(task.rows - 1u)) * arguments.runs;
@@ -36,18 +55,14 @@ fn integer_terms(task: Task, stretch: Stretch, lane: Lane, thread: u32) {
         let d = decode(task.planes, runs.w);
         if first == 0u {
             stage(stretch, thread, fetched);
-            if lane.team == 0u {
-                let own = round_run(staged_run(lane.input));
-                inputs[thread] = own;
-                scales[thread] = own.factors.x;
-            }
-            workgroupBarrier();
-            x = inputs[lane.index];
+            round_stretch(stretch, thread);
+            x = Rounded(rounded_half(2u * lane.index), rounded_half(2u * lane.index + 1u), run_factors[lane.index]);
+            bytes = Run(sixteen_bytes(x.low), sixteen_bytes(x.high));
         }
-        set_term(lane, rows.x, integer_term(a, x));
-        set_term(lane, rows.y, integer_term(b, x));
-        set_term(lane, rows.z, integer_term(c, x));
-        set_term(lane, rows.w, integer_term(d, x));
+        set_term(lane, rows.x, exact_term(a, x, bytes));
+        set_term(lane, rows.y, exact_term(b, x, bytes));
+        set_term(lane, rows.z, exact_term(c, x, bytes));
+        set_term(lane, rows.w, exact_term(d, x, bytes));
     }
 }
 
@@ -64,7 +79,7 @@ fn float_terms(task: Task, stretch: Stretch, lane: Lane, thread: u32) {
         if first == 0u {
             stage(stretch, thread, fetched);
             if lane.team == 0u {
-                scales[thread] = arguments.one;
+                run_factors[thread] = vec4(arguments.one);
             }
             x = staged_run(lane.input);
         }
@@ -82,13 +97,12 @@ fn matvec(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
     let shift = firstLeadingBit(clamp(arguments.runs, FEWEST_LANES, MOST_LANES) - 1u) + 1u;
     let lanes = 1u << shift;
     let index = thread & (lanes - 1u);
-    let factor = input_factor(task.first, thread);
     let kept = select(NONE, kept_at(task.first), group.y == 0u);
 
     var total = 0.0;
     for (var first_run = 0u; first_run < arguments.runs; first_run += lanes) {
         let runs = min(lanes, arguments.runs - first_run);
-        let stretch = Stretch(task.first, first_run, runs, factor, kept);
+        let stretch = Stretch(task.first, first_run, runs, kept);
         let input = min(index, runs - 1u);
         let run = task.first_row * arguments.runs + first_run + input;
         let lane = Lane(index, lanes, thread >> shift, THREADS >> shift, input, run);
@@ -103,7 +117,7 @@ fn matvec(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
             // The zeros past the last run change nothing.
             for (var first = 0u; first < runs; first += 8u) {
                 for (var step = 0u; step < 8u; step++) {
-                    total = fma(terms[thread * (lanes + 1u) + first + step], scales[first + step], total);
+                    total = fma(terms[thread * (lanes + 1u) + first + step], run_factors[first + step].x, total);
                 }
             }
         }

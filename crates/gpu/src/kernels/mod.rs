@@ -3,7 +3,7 @@
 
 pub mod attention;
 mod convolution;
-pub mod delta;
+mod delta;
 mod dense;
 mod elementwise;
 pub mod experts;

@@ -1,8 +1,11 @@
 //! The launch geometry of the matrix products. It does not affect the result.
 
-use spillway_formats::Encoding;
+use std::ops::Range;
+
+use spillway_formats::{Encoding, Matrix};
 
 use super::THREADS;
+use super::bindings::matmul_narrow::SIDE;
 pub use super::bindings::product::TILE;
 use super::bindings::product::{
     CODE_FLOAT_TYPE, CODE_FLOATS, CODE_GROUP, FEWEST_LANES, MOST_DEPTH, MOST_LANES, ROWS,
@@ -24,13 +27,51 @@ pub const FEW_TOKENS: usize = 8;
 pub const MOST_ROWS: usize = 1 << 18;
 
 /// Fewer rows than this would leave too much of a tile idle.
-pub const FEWEST_TILE_ROWS: usize = ROWS / 2;
+const FEWEST_TILE_ROWS: usize = ROWS / 2;
+/// Floats of these numbers of rows take the narrow tiles, since the others would not fill a device.
+const NARROW_ROWS: Range<usize> = SIDE / 2..4 * ROWS + 1;
 
 /// The rows that a thread takes at once in integers.
 const INTEGER_DEPTH: usize = 4;
 /// A thread takes more rows only while the launch keeps this many workgroups. On an H100 a token
 /// takes 2% longer at 384 or 1,024.
 const BUSY_WORKGROUPS: usize = 128;
+
+/// The kernel that a product goes through.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Single,
+    Tiled,
+    Narrow,
+}
+
+impl Kind {
+    /// For a dense matrix and more than [`FEW_TOKENS`].
+    pub fn for_many_tokens(matrix: &Matrix) -> Self {
+        match matrix.encoding {
+            Encoding::Float(_) if NARROW_ROWS.contains(&matrix.rows) => Self::Narrow,
+            _ if matrix.rows >= FEWEST_TILE_ROWS => Self::Tiled,
+            _ => Self::Single,
+        }
+    }
+
+    pub fn shader(self, product: Product) -> Shader {
+        match self {
+            Self::Single => Shader::Matvec(product),
+            Self::Tiled => Shader::Matmul(product),
+            Self::Narrow => Shader::Narrow(product),
+        }
+    }
+
+    /// The tokens of one workgroup.
+    pub fn tokens(self) -> usize {
+        match self {
+            Self::Single => 1,
+            Self::Tiled => TILE,
+            Self::Narrow => SIDE,
+        }
+    }
+}
 
 /// How a matrix's rows are divided among workgroups.
 #[derive(Clone, Copy)]
@@ -40,20 +81,22 @@ pub struct Geometry {
 }
 
 impl Geometry {
-    pub fn tiled(encoding: Encoding, rows: usize) -> Self {
-        Self::new(encoding, rows, ROWS)
-    }
-
-    /// For `matvec` on so many `members`.
-    pub fn single(encoding: Encoding, shape: [usize; 2], members: usize, integers: bool) -> Self {
-        let [rows, columns] = shape;
+    /// For a product with so many `members`.
+    pub fn new(
+        kind: Kind,
+        encoding: Encoding,
+        [rows, columns]: [usize; 2],
+        members: usize,
+        integers: bool,
+    ) -> Self {
         let teams = THREADS / (columns / RUN).next_power_of_two().clamp(FEWEST_LANES, MOST_LANES);
         let least = if integers { INTEGER_DEPTH } else { 1 };
         let depth = (rows * members / teams / BUSY_WORKGROUPS).clamp(least, MOST_DEPTH);
-        Self::new(encoding, rows, teams << depth.ilog2())
-    }
-
-    fn new(encoding: Encoding, rows: usize, group_rows: usize) -> Self {
+        let group_rows = match kind {
+            Kind::Single => teams << depth.ilog2(),
+            Kind::Tiled => ROWS,
+            Kind::Narrow => SIDE,
+        };
         let code = match encoding {
             Encoding::Float(_) | Encoding::Fp8(_) => 1 << CODE_FLOATS,
             Encoding::Affine { group, float, .. } => {
@@ -63,8 +106,4 @@ impl Geometry {
         };
         Self { code: code | group_rows.ilog2(), groups: rows.div_ceil(group_rows) }
     }
-}
-
-pub fn shader(product: Product, tiled: bool) -> Shader {
-    if tiled { Shader::Matmul(product) } else { Shader::Matvec(product) }
 }

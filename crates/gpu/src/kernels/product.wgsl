@@ -4,7 +4,7 @@
 // multiply-adds, from zero and from left to right, of each term and the scale of its input.
 //
 // - With INTEGERS, a quantized run meets an input that is rounded to bytes. Their products are
-//   summed exactly, and `integer_term` makes that a float.
+//   summed exactly, and `term_of` makes that a term.
 // - Otherwise the term is a chain of 32 fused multiply-adds from zero, and the scale is one.
 //
 // Which thread computes which run changes nothing, so all launch geometries round alike.
@@ -13,12 +13,12 @@
 // of a product has an output of its own: it is a token, or a token's pick of an expert.
 
 // Rows and members in a tile. An expert gets about a hundred tokens of a long prompt.
-const ROWS: u32 = THREADS / 2u;
-const TILE: u32 = THREADS / 4u;
+const ROWS: u32 = 128u;
+const TILE: u32 = 64u;
 
 // `matvec`: the threads that share a row, and the rows that each thread visits.
 const FEWEST_LANES: u32 = 16u;
-const MOST_LANES: u32 = THREADS / 4u;
+const MOST_LANES: u32 = 64u;
 const MOST_DEPTH: u32 = 8u;
 
 // A matrix's code is a byte. Its low bits are the logarithm of the rows of a workgroup. For affine
@@ -108,16 +108,43 @@ fn add_products(w: vec4<u32>, x: vec4<u32>, start: i32) -> i32 {
     return half + dot4I8Packed(w.z, x.z) + dot4I8Packed(w.w, x.w);
 }
 
-fn integer_term(w: Quants, x: Rounded) -> f32 {
-    let low = add_products(w.low, x.low, 0);
+// From the sums of products of a run's halves. Without HALVES, `low` has them both. `w` and `x` are
+// the factors of `Quants` and of `Rounded`.
+fn term_of(low: f32, high: f32, w: vec4<f32>, x: vec4<f32>) -> f32 {
     if HALVES {
-        let high = f32(add_products(w.high, x.high, 0));
-        var term = high * w.factors.z;
+        var term = high * w.z;
         if BIASED {
-            term = fma(w.factors.y, x.factors.z, fma(w.factors.w, x.factors.w, term));
+            term = fma(w.y, x.z, fma(w.w, x.w, term));
         }
-        return fma(f32(low), w.factors.x, term);
+        return fma(low, w.x, term);
     }
-    let term = f32(add_products(w.high, x.high, low)) * w.factors.x;
-    return select(term, fma(w.factors.y, x.factors.y, term), BIASED);
+    let term = low * w.x;
+    return select(term, fma(w.y, x.y, term), BIASED);
+}
+
+fn integer_term(w: Quants, x: Rounded) -> f32 {
+    let high = add_products(w.high, x.high, 0);
+    let low = add_products(w.low, x.low, select(high, 0, HALVES));
+    return term_of(f32(low), f32(high), w.factors, x.factors);
+}
+
+// Each column of `rows` belongs to one row, and each of `x` and of `sums` to one member.
+fn chain_tile(rows: mat4x4<f32>, x: mat4x4<f32>, sums: mat4x4<f32>) -> mat4x4<f32> {
+    let w = transpose(rows);
+    return mat4x4(
+        chain_rows(w, x[0], sums[0]),
+        chain_rows(w, x[1], sums[1]),
+        chain_rows(w, x[2], sums[2]),
+        chain_rows(w, x[3], sums[3]),
+    );
+}
+
+fn add_float_terms(totals: mat4x4<f32>, terms: mat4x4<f32>) -> mat4x4<f32> {
+    let one = vec4(arguments.one);
+    return mat4x4(
+        fma(terms[0], one, totals[0]),
+        fma(terms[1], one, totals[1]),
+        fma(terms[2], one, totals[2]),
+        fma(terms[3], one, totals[3]),
+    );
 }

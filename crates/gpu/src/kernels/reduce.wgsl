@@ -1,10 +1,26 @@
-// Sums over a workgroup in a fixed order. Subgroup sums have no specified order, and their size
-// may differ from one dispatch to the next.
+// Sums over a workgroup of up to 256 threads, in a fixed order.
 
-var<workgroup> addends: array<f32, THREADS>;
+var<workgroup> addends: array<f32, select(THREADS, 1u, SUBGROUP_THREADS >= 32u)>;
 var<workgroup> subtotals: array<f32, 8>;
 
+fn sum_subtotals(count: u32) -> f32 {
+    var total = 0.0;
+    for (var index = 0u; index < count; index++) {
+        total += subtotals[index];
+    }
+    return total;
+}
+
 fn workgroup_sum(thread: u32, addend: f32) -> f32 {
+    if SUBGROUP_THREADS >= 32u {
+        let subtotal = sum_two(sum_two(sum_slices(addend, thread), thread, 1u), thread, 16u);
+        workgroupBarrier();
+        if thread % 32u == 0u {
+            subtotals[thread / 32u] = subtotal;
+        }
+        workgroupBarrier();
+        return sum_subtotals(THREADS / 32u);
+    }
     addends[thread] = addend;
     workgroupBarrier();
     if thread < 8u {
@@ -15,11 +31,7 @@ fn workgroup_sum(thread: u32, addend: f32) -> f32 {
         subtotals[thread] = subtotal;
     }
     workgroupBarrier();
-    var total = 0.0;
-    for (var index = 0u; index < 8u; index++) {
-        total += subtotals[index];
-    }
-    return total;
+    return sum_subtotals(8u);
 }
 
 // What a norm multiplies the `width` floats at `row` by, before its weights.

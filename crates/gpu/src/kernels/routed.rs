@@ -5,12 +5,11 @@
 
 use spillway_formats::Matrix;
 use spillway_ops::{Expert, Gating, MixtureShape, Rows, batches};
-use wgpu::BindGroup;
 
 use super::NONE;
 use super::bindings::routed::{Arguments, GATING_CLAMPED, GATING_GELU, GATING_SILU};
 use super::experts::{JOB_WORDS, Jobs};
-use super::product::{self, FEW_TOKENS, Geometry, RUN, RUN_QUADS, TILE};
+use super::product::{FEW_TOKENS, Geometry, Kind, RUN, RUN_QUADS, TILE};
 use crate::decoders::{Product, Weights};
 use crate::machine::Launcher;
 use crate::shaders::Shader;
@@ -26,26 +25,14 @@ impl Launcher<'_> {
         }
     }
 
-    pub fn run_experts(&mut self, layer: usize, x: Rows, jobs: Jobs, bank: &BindGroup) {
-        // The gate and the up may share a dispatch.
-        let work =
-            2 * job_work(&self.footprint.mixtures[layer].0.expert.gate, x.count > FEW_TOKENS);
-        let at_once = self.stream.at_once(work, 1);
-        for some in batches(jobs.count, at_once) {
-            let (first, count) = (jobs.first + some.start, some.len());
-            self.run_experts_at_once(layer, x, Jobs { first, count, ..jobs }, bank);
-        }
-    }
-
-    fn run_experts_at_once(&mut self, layer: usize, x: Rows, jobs: Jobs, bank: &BindGroup) {
+    /// Each step runs for all the banks at once. With `is_beside`, the first joins the last launch.
+    pub fn run_experts(&mut self, layer: usize, x: Rows, jobs: &[Jobs], is_beside: bool) {
         let (shape, products) = &self.footprint.mixtures[layer];
         let Expert { gate, up, down } = &shape.expert;
         let tiled = x.count > FEW_TOKENS;
         let (outputs, layout) = (self.arena.work.start, self.arena.layout);
         let hidden = (outputs + x.count * shape.per_token * down.rows) as u32;
         let common = Arguments {
-            jobs: (layout.jobs + jobs.first * JOB_WORDS) as u32,
-            bank: jobs.bank,
             sorted_picks: layout.sorted_picks as u32,
             gating: NONE,
             one: 1.0,
@@ -87,34 +74,48 @@ impl Launcher<'_> {
             ..common
         };
 
-        let launch = |launcher: &mut Self, matrix: &Matrix, arguments: Arguments, layers: usize| {
-            let Matrix { encoding, rows, columns, .. } = *matrix;
+        // The gate and the up may share a dispatch.
+        let at_once = self.stream.at_once(2 * job_work(gate, tiled), 1);
+        let pieces = || {
+            jobs.iter().flat_map(|jobs| {
+                batches(jobs.numbers.len(), at_once).map(move |some| {
+                    let first = layout.jobs + (jobs.numbers.start + some.start) * JOB_WORDS;
+                    (jobs, first as u32, some.len())
+                })
+            })
+        };
+        // A resident layer gives every bank all the jobs.
+        let members = jobs.last().map_or(0, |jobs| jobs.numbers.end);
+        let launch = |launcher: &mut Self, matrix: &Matrix, arguments: Arguments, layers, joins| {
             let product = products[arguments.projection as usize];
-            let Geometry { code, groups } = if tiled {
-                Geometry::tiled(encoding, rows)
-            } else {
-                Geometry::single(encoding, [rows, columns], jobs.count * layers, product.integers)
-            };
-            let arguments = Arguments { rows: rows as u32, code, ..arguments };
-            let grid = [jobs.count, groups, layers];
-            let work = jobs.count * layers * job_work(matrix, tiled);
-            let shader = product::shader(product, tiled);
-            launcher.stream.dispatch(shader, Some(bank), &arguments, grid, work);
+            let kind = if tiled { Kind::Tiled } else { Kind::Single };
+            let shape = [matrix.rows, matrix.columns];
+            let Geometry { code, groups } =
+                Geometry::new(kind, matrix.encoding, shape, members * layers, product.integers);
+            for (number, (&Jobs { bank, weights, .. }, jobs, count)) in pieces().enumerate() {
+                let arguments =
+                    Arguments { rows: matrix.rows as u32, code, jobs, bank, ..arguments };
+                let (grid, work) =
+                    ([count, groups, layers], count * layers * job_work(matrix, tiled));
+                let stream = launcher.stream.beside(joins || number > 0);
+                stream.dispatch(kind.shader(product), Some(weights), &arguments, grid, work);
+            }
         };
         if (gate.encoding, products[0]) == (up.encoding, products[1]) {
-            launch(self, gate, inward, 2);
+            launch(self, gate, inward, 2, is_beside);
         } else {
-            launch(self, gate, inward, 1);
-            launch(self, up, Arguments { projection: 1, first_biases: up_biases, ..inward }, 1);
+            launch(self, gate, inward, 1, is_beside);
+            let inward = Arguments { projection: 1, first_biases: up_biases, ..inward };
+            launch(self, up, inward, 1, true);
         }
-        if tiled {
+        for (number, (&Jobs { bank, .. }, jobs, count)) in pieces().enumerate().filter(|_| tiled) {
             let integers = products[2].integers;
             let shader = Shader::Ready(Product::bare(Weights::Routed, integers));
-            let arguments = Arguments { keep: u32::from(!integers), ..outward };
-            let work = work::FLOAT * jobs.count * TILE * down.columns;
-            self.stream.dispatch(shader, None, &arguments, [jobs.count, TILE, 1], work);
+            let arguments = Arguments { keep: u32::from(!integers), jobs, bank, ..outward };
+            let (grid, work) = ([count, TILE, 1], work::FLOAT * count * TILE * down.columns);
+            self.stream.beside(number > 0).dispatch(shader, None, &arguments, grid, work);
         }
-        launch(self, down, outward, 1);
+        launch(self, down, outward, 1, false);
     }
 
     /// Where those of the gate, up and down are among the vectors.

@@ -1,25 +1,28 @@
 //! What wgpu does not offer: a card's free memory and arithmetic, allocations of exact size, buffers
-//! over host memory, and a queue for copies. Each function gives `None` where the driver cannot, and the caller falls back.
+//! over host memory, and a queue for copies. Each function gives `None` where the driver cannot, and the
+//! caller falls back.
 #![allow(unsafe_code)]
 
 #[cfg(target_vendor = "apple")]
 mod metal;
 mod power;
+#[cfg(target_vendor = "apple")]
+mod residency;
 #[cfg(not(target_vendor = "apple"))]
 mod transfers;
 #[cfg(not(target_vendor = "apple"))]
 mod vulkan;
 
-use wgpu::Buffer;
+use crate::driver::Buffer;
 
-#[cfg(target_vendor = "apple")]
-pub use metal::*;
 pub use power::on_battery;
+#[cfg(target_vendor = "apple")]
+pub use {metal::*, residency::Residency};
 #[cfg(not(target_vendor = "apple"))]
 pub use {transfers::copy_queue, vulkan::*};
 
 /// Copies that run beside wgpu's work, in batches that are numbered from one. A failure is the
-/// device's [fault](crate::context::Fault).
+/// device's [fault](crate::driver::Fault).
 pub trait CopyQueue: Send {
     /// # Safety
     /// Both ranges must lie in their buffers, which must outlive the copy. No work may use the
@@ -33,13 +36,6 @@ pub trait CopyQueue: Send {
     fn hold_work(&self, batch: u64);
 
     fn has_passed(&self, batch: u64, wait: bool) -> bool;
-}
-
-/// Every buffer that a kernel can bind.
-pub fn storage(bytes: usize) -> wgpu::BufferDescriptor<'static> {
-    use wgpu::BufferUsages as Usages;
-    let usage = Usages::STORAGE | Usages::COPY_SRC | Usages::COPY_DST;
-    wgpu::BufferDescriptor { label: None, size: bytes as u64, usage, mapped_at_creation: false }
 }
 
 /// Turns off Mesa's layer for ordering adapters. Where there is no desktop it prints errors of its

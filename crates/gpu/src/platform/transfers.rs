@@ -1,20 +1,21 @@
 //! Vulkan's queue for transfers, which wgpu does not use. A card has an engine of its own for it,
 //! so experts cross the bus while kernels run.
 
+use std::sync::Arc;
+
 use ash::prelude::VkResult;
 use ash::{ext, vk};
-use wgpu::hal::api::Vulkan;
+use wgpu::hal::vulkan as hal;
 
 use super::CopyQueue;
-use super::vulkan::transfer_family;
-use crate::context::{Context, Fault};
+use super::vulkan::{device_of, transfer_family};
+use crate::driver::{Buffer, Driver};
 
 /// A wave, the one before it, and two batches of prefetches.
 const BATCHES: u64 = 4;
 
 struct Transfers {
-    /// Keeps the device alive.
-    work: wgpu::Queue,
+    driver: Arc<Driver>,
     device: ash::Device,
     queue: vk::Queue,
     pool: vk::CommandPool,
@@ -23,13 +24,11 @@ struct Transfers {
     ended: vk::Semaphore,
     submitted: u64,
     is_recording: bool,
-    fault: Fault,
 }
 
 /// Where the device has no queue to spare, the copies take turns with the work in wgpu's.
-pub fn copy_queue(context: &Context) -> Option<Box<dyn CopyQueue>> {
-    // SAFETY: the device is not destroyed through this handle.
-    let raw = unsafe { context.device.as_hal::<Vulkan>() }?;
+pub fn copy_queue(driver: &Arc<Driver>) -> Option<Box<dyn CopyQueue>> {
+    let raw = device_of(driver)?;
     let (instance, card) = (raw.shared_instance().raw_instance(), raw.raw_physical_device());
     // SAFETY: the physical device is this instance's.
     let version = unsafe { instance.get_physical_device_properties(card) }.api_version;
@@ -45,7 +44,7 @@ pub fn copy_queue(context: &Context) -> Option<Box<dyn CopyQueue>> {
     // semaphores on. Handles that are still null may be destroyed.
     unsafe {
         let mut it = Box::new(Transfers {
-            work: context.queue.clone(),
+            driver: driver.clone(),
             queue: device.get_device_queue(family, 0),
             pool: device.create_command_pool(&pool, None).ok()?,
             device,
@@ -53,7 +52,6 @@ pub fn copy_queue(context: &Context) -> Option<Box<dyn CopyQueue>> {
             ended: vk::Semaphore::null(),
             submitted: 0,
             is_recording: false,
-            fault: context.fault.clone(),
         });
         let semaphore = vk::SemaphoreCreateInfo::default().push_next(&mut kind);
         it.ended = it.device.create_semaphore(&semaphore, None).ok()?;
@@ -71,18 +69,17 @@ impl Transfers {
         self.batches[(self.submitted % BATCHES) as usize]
     }
 
+    fn work(&self) -> Option<&hal::Queue> {
+        (*self.driver.queue).as_any().downcast_ref()
+    }
+
     fn note(&self, outcome: VkResult<()>) -> bool {
-        outcome.inspect_err(|cause| self.fault.set(cause)).is_ok()
+        outcome.inspect_err(|cause| self.driver.fault.set(cause)).is_ok()
     }
 }
 
 impl CopyQueue for Transfers {
-    unsafe fn copy(
-        &mut self,
-        from: (&wgpu::Buffer, usize),
-        to: (&wgpu::Buffer, usize),
-        bytes: usize,
-    ) {
+    unsafe fn copy(&mut self, from: (&Buffer, usize), to: (&Buffer, usize), bytes: usize) {
         let region = vk::BufferCopy {
             src_offset: from.1 as u64,
             dst_offset: to.1 as u64,
@@ -94,7 +91,7 @@ impl CopyQueue for Transfers {
         unsafe {
             if !self.is_recording {
                 self.has_passed((self.submitted + 1).saturating_sub(BATCHES), true);
-                self.is_recording = self.fault.check().is_ok()
+                self.is_recording = self.driver.fault.check().is_ok()
                     && self
                         .note(self.device.begin_command_buffer(self.batch(), &Default::default()));
                 if !self.is_recording {
@@ -112,8 +109,9 @@ impl CopyQueue for Transfers {
                     &[],
                 );
             }
-            let raw = [from.0, to.0].map(|it| it.as_hal::<Vulkan>().map(|it| it.raw_handle()));
-            let [Some(from), Some(to)] = raw else { return self.fault.set("it was lost") };
+            let [from, to] = [from.0, to.0].map(|it| {
+                it.raw().as_any().downcast_ref::<hal::Buffer>().expect("Vulkan's").raw_handle()
+            });
             self.device.cmd_copy_buffer(self.batch(), from, to, &[region]);
         }
     }
@@ -140,8 +138,7 @@ impl CopyQueue for Transfers {
     }
 
     fn hold_work(&self, batch: u64) {
-        // SAFETY: the queue is not destroyed through this handle.
-        if let Some(work) = unsafe { self.work.as_hal::<Vulkan>() }.filter(|_| batch > 0) {
+        if let Some(work) = self.work().filter(|_| batch > 0) {
             work.remove_wait_semaphore(self.ended);
             work.add_wait_semaphore(self.ended, Some(batch), vk::PipelineStageFlags::ALL_COMMANDS);
         }
@@ -163,7 +160,7 @@ impl Drop for Transfers {
         // SAFETY: after the wait nothing uses these handles, and no later submission names them.
         unsafe {
             _ = self.device.device_wait_idle();
-            self.work.as_hal::<Vulkan>().map(|work| work.remove_wait_semaphore(self.ended));
+            self.work().map(|work| work.remove_wait_semaphore(self.ended));
             self.device.destroy_command_pool(self.pool, None);
             self.device.destroy_semaphore(self.ended, None);
         }

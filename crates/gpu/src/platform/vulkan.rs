@@ -1,10 +1,13 @@
 //! Vulkan, through wgpu-hal.
 
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
 use ash::{ext, khr, vk};
 use wgpu::hal::api::Vulkan;
-use wgpu::hal::vulkan as hal;
+use wgpu::hal::{DeviceError, DynBuffer, DynOpenDevice, vulkan as hal};
 
-use super::storage;
+use crate::driver::{Buffer, Driver};
 
 /// Imported memory starts and ends on multiples of this.
 pub const IMPORT_ALIGNMENT: usize = 4096;
@@ -12,30 +15,73 @@ pub const IMPORT_ALIGNMENT: usize = 4096;
 const HOST_MEMORY: vk::ExternalMemoryHandleTypeFlags =
     vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
 
-/// Opens the device with the extension that imports host memory, and with its queue for transfers.
+/// Device memory stays where it is without being asked to.
+pub struct Residency;
+
+impl Residency {
+    pub fn new(_: &DynOpenDevice) -> Self {
+        Self
+    }
+
+    pub fn add(&self, _: &dyn DynBuffer) {}
+
+    pub fn remove(&self, _: &dyn DynBuffer) {}
+
+    pub fn note_use(&self) {}
+}
+
+/// Opens the device with the extension that imports host memory and its queue for transfers, if it
+/// has that, and without a check of every address. `features` must be among the adapter's.
 pub fn open(
     adapter: &wgpu::Adapter,
-    wanted: &wgpu::DeviceDescriptor,
-) -> Option<(wgpu::Device, wgpu::Queue)> {
-    // SAFETY: the adapter is not destroyed through this handle.
-    let raw = unsafe { adapter.as_hal::<Vulkan>() }?;
-    if !raw.physical_device_capabilities().supports_extension(ext::external_memory_host::NAME) {
-        return None;
-    }
-    let family = transfer_family(raw.shared_instance().raw_instance(), raw.raw_physical_device());
-    let extend = Box::new(move |arguments: hal::CreateDeviceCallbackArgs| {
-        arguments.extensions.push(ext::external_memory_host::NAME);
-        let queue = vk::DeviceQueueCreateInfo::default().queue_priorities(&[1.0]);
-        arguments.queue_create_infos.extend(family.map(|family| queue.queue_family_index(family)));
-    });
-    let wgpu::DeviceDescriptor { required_features, required_limits, memory_hints, .. } = wanted;
-    // SAFETY: the caller checked the features and limits, and the extension is supported. The
-    // device comes from this adapter, with the features that `wanted` names.
+    features: wgpu::Features,
+    hints: &wgpu::MemoryHints,
+) -> Result<DynOpenDevice, DeviceError> {
+    let limits = &adapter.limits();
+    #[cfg(windows)]
+    // SAFETY: the adapter is not destroyed through this handle, and these are its own limits.
     unsafe {
-        let opened =
-            raw.open_with_callback(*required_features, required_limits, memory_hints, Some(extend));
-        adapter.create_device_from_hal(opened.ok()?, wanted).ok()
+        if let Some(raw) = adapter.as_hal::<wgpu::hal::api::Dx12>() {
+            return wgpu::hal::DynAdapter::open(&*raw, features, limits, hints);
+        }
     }
+    // SAFETY: the adapter is not destroyed through this handle.
+    let raw = unsafe { adapter.as_hal::<Vulkan>() }.ok_or(DeviceError::Unexpected)?;
+    let (instance, card) = (raw.shared_instance().raw_instance(), raw.raw_physical_device());
+    let (mut extensions, mut families) = (raw.required_device_extensions(features), vec![0]);
+    extensions.retain(|&extension| extension != ext::robustness2::NAME);
+    if raw.physical_device_capabilities().supports_extension(ext::external_memory_host::NAME) {
+        extensions.push(ext::external_memory_host::NAME);
+        families.extend(transfer_family(instance, card));
+    }
+    let queue = vk::DeviceQueueCreateInfo::default().queue_priorities(&[1.0]);
+    let queues = Vec::from_iter(families.iter().map(|&family| queue.queue_family_index(family)));
+    let names = Vec::from_iter(extensions.iter().map(|name| name.as_ptr()));
+    let mut enabled = raw.physical_device_features(&extensions, features);
+    let core = enabled.get_core().robust_buffer_access(false);
+    let info =
+        vk::DeviceCreateInfo::default().queue_create_infos(&queues).enabled_extension_names(&names);
+    let info = enabled.add_to_device_create(info).enabled_features(&core);
+    // SAFETY: the extensions, features and queues are supported. wgpu is told the same, and owns the
+    // device from here on. Its own shaders, which may rely on checked addresses, are never run.
+    unsafe {
+        let device = instance.create_device(card, &info, None).map_err(|cause| match cause {
+            vk::Result::ERROR_OUT_OF_DEVICE_MEMORY => DeviceError::OutOfMemory,
+            _ => DeviceError::Unexpected,
+        })?;
+        Ok(raw.device_from_raw(device, None, &extensions, features, limits, hints, 0, 0)?.into())
+    }
+}
+
+/// `None` for DirectX.
+pub(super) fn device_of(driver: &Driver) -> Option<&hal::Device> {
+    (*driver.device).as_any().downcast_ref()
+}
+
+/// DirectX's older compiler has no subgroups, and then wgpu does not offer them.
+pub fn subgroup_threads(adapter: &wgpu::Adapter) -> RangeInclusive<usize> {
+    let info = adapter.get_info();
+    info.subgroup_min_size as usize..=info.subgroup_max_size as usize
 }
 
 /// A family of queues that do nothing but transfers. wgpu's is the first, which does everything.
@@ -64,10 +110,9 @@ pub fn has_fast_byte_products(adapter: &wgpu::Adapter) -> Option<bool> {
 }
 
 /// What this process may use of the card's memory, counting what it uses already.
-pub fn card_bytes(device: &wgpu::Device) -> Option<u64> {
-    // SAFETY: the device is not destroyed through this handle.
-    let device = unsafe { device.as_hal::<Vulkan>() }?;
-    let memory = memory_properties(&device);
+pub fn card_bytes(driver: &Driver) -> Option<u64> {
+    let device = device_of(driver)?;
+    let memory = memory_properties(device);
     let heap = memory.memory_types[local_type(&memory, u32::MAX)? as usize].heap_index as usize;
     if !device.enabled_device_extensions().contains(&ext::memory_budget::NAME) {
         return Some(memory.memory_heaps[heap].size);
@@ -84,15 +129,14 @@ pub fn card_bytes(device: &wgpu::Device) -> Option<u64> {
 }
 
 /// Vulkan has a budget for each heap, and none for all that an integrated GPU may use.
-pub fn working_set_bytes(_: &wgpu::Device) -> Option<u64> {
+pub fn working_set_bytes(_: &Driver) -> Option<u64> {
     None
 }
 
 /// A buffer with device memory of its own, which goes back to the driver with the buffer. wgpu
 /// would place a small one in a larger block that outlives it.
-pub fn allocate(device: &wgpu::Device, bytes: usize) -> Option<Result<wgpu::Buffer, String>> {
-    // SAFETY: the device is not destroyed through this handle.
-    let raw = unsafe { device.as_hal::<Vulkan>() }?;
+pub fn allocate(driver: &Arc<Driver>, bytes: usize) -> Option<Result<Buffer, String>> {
+    let raw = device_of(driver)?;
     let instance = raw.shared_instance().raw_instance();
     let families = transfer_family(instance, raw.raw_physical_device())
         .filter(|_| raw.enabled_device_extensions().contains(&ext::external_memory_host::NAME))
@@ -100,8 +144,8 @@ pub fn allocate(device: &wgpu::Device, bytes: usize) -> Option<Result<wgpu::Buff
     let info = families.as_ref().map_or(buffer_info(bytes), |both| {
         buffer_info(bytes).sharing_mode(vk::SharingMode::CONCURRENT).queue_family_indices(both)
     });
-    let buffer = create(device, &raw, info, |needs| {
-        let kind = local_type(&memory_properties(&raw), needs.memory_type_bits)
+    let buffer = create(driver, raw, info, |needs| {
+        let kind = local_type(&memory_properties(raw), needs.memory_type_bits)
             .ok_or(vk::Result::ERROR_OUT_OF_DEVICE_MEMORY)?;
         let info =
             vk::MemoryAllocateInfo::default().allocation_size(needs.size).memory_type_index(kind);
@@ -116,9 +160,8 @@ pub fn allocate(device: &wgpu::Device, bytes: usize) -> Option<Result<wgpu::Buff
 /// # Safety
 /// `start` and `bytes` are multiples of [`IMPORT_ALIGNMENT`], and the memory stays mapped until the
 /// buffer is destroyed and the device is done with it.
-pub unsafe fn import(device: &wgpu::Device, start: *mut u8, bytes: usize) -> Option<wgpu::Buffer> {
-    // SAFETY: the device is not destroyed through this handle.
-    let raw = unsafe { device.as_hal::<Vulkan>() }?;
+pub unsafe fn import(driver: &Arc<Driver>, start: *mut u8, bytes: usize) -> Option<Buffer> {
+    let raw = device_of(driver)?;
     if !raw.enabled_device_extensions().contains(&ext::external_memory_host::NAME) {
         return None;
     }
@@ -138,11 +181,11 @@ pub unsafe fn import(device: &wgpu::Device, start: *mut u8, bytes: usize) -> Opt
     unsafe { query(extension.device(), HOST_MEMORY, start.cast(), &mut accepted) }.result().ok()?;
 
     let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(HOST_MEMORY);
-    let buffer = create(device, &raw, buffer_info(bytes).push_next(&mut external), |needs| {
+    let buffer = create(driver, raw, buffer_info(bytes).push_next(&mut external), |needs| {
         // Coherent, so that a submission sees what the disk wrote before it.
         let types = needs.memory_type_bits & accepted.memory_type_bits;
         let coherent = vk::MemoryPropertyFlags::HOST_COHERENT;
-        let kind = find_type(&memory_properties(&raw), types, coherent)
+        let kind = find_type(&memory_properties(raw), types, coherent)
             .filter(|_| needs.size <= bytes as u64)
             .ok_or(vk::Result::ERROR_INVALID_EXTERNAL_HANDLE)?;
         let mut pointer = vk::ImportMemoryHostPointerInfoEXT::default()
@@ -160,14 +203,14 @@ pub unsafe fn import(device: &wgpu::Device, start: *mut u8, bytes: usize) -> Opt
 
 /// Makes a buffer over the memory that `allocate` gives, and hands both to wgpu.
 fn create(
-    device: &wgpu::Device,
+    driver: &Arc<Driver>,
     raw: &hal::Device,
     info: vk::BufferCreateInfo,
     allocate: impl FnOnce(vk::MemoryRequirements) -> Result<vk::DeviceMemory, vk::Result>,
-) -> Result<wgpu::Buffer, vk::Result> {
+) -> Result<Buffer, vk::Result> {
     let raw = raw.raw_device();
     // SAFETY: every handle is made here from this device, and is either destroyed here or owned by
-    // wgpu from then on. The usages match `storage`. The contents are unspecified bits, which
+    // wgpu from then on. The usages are those of a buffer for kernels. The contents are unspecified bits, which
     // kernels may read but which never become an address.
     unsafe {
         let buffer = raw.create_buffer(&info, None)?;
@@ -178,7 +221,7 @@ fn create(
             })
             .inspect_err(|_| raw.destroy_buffer(buffer, None))?;
         let buffer = hal::Buffer::from_raw_managed(buffer, memory, 0, info.size);
-        Ok(device.create_buffer_from_hal::<Vulkan>(buffer, &storage(info.size as usize)))
+        Ok(Buffer::adopt(driver, Box::new(buffer), info.size as usize))
     }
 }
 

@@ -1,7 +1,7 @@
 //! What only the GPU back end has: adapters, residency, and limits.
 
 use spillway_formats::{Encoding, Float};
-use spillway_gpu::Gpu;
+use spillway_gpu::{Abilities, Gpu};
 use spillway_ops::{
     Backend, Device, Error, Mixture, MixtureId, Operation, Remedy, Rows, Selection, SequenceId,
     Shares, State,
@@ -80,18 +80,22 @@ fn the_two_kinds_of_products_have_different_numerics() {
 /// Both have biases, and Q2_K has factors for each half of a run.
 #[test]
 #[ignore = "needs a GPU adapter"]
-fn products_in_integers_are_near_the_reference_and_the_same_for_one_token() {
-    let gpu = gpu();
+fn products_in_integers_are_near_the_reference_and_the_same_in_every_kernel() {
     let mut weights = Weights::new(5);
     let matrices = [Encoding::Q4K, Encoding::Q2K].map(|encoding| weights.dense(140, 768, encoding));
     let x = Rows { start: 1, count: 70, width: 768 };
     let out = Rows { start: x.floats().end, count: x.count, width: 140 };
     let floats = weights.floats(x.floats().len(), 1.0);
     let shares = Shares { tokens: x.count, scratch_floats: out.floats().end, ..Shares::default() };
-    let devices =
-        [Box::new(gpu.like(|it| it.integers = true)) as Box<dyn Device>, Box::new(Reference)];
-    let [mut gpu, mut reference] = devices
-        .map(|device| device.load(&weights.manifest, weights.open(), shares, &mut |_| ()).unwrap());
+    let load = |device: Box<dyn Device>| {
+        device.load(&weights.manifest, weights.open(), shares, &mut |_| ()).unwrap()
+    };
+    // With sums in floats and any matrix units, and with byte products alone.
+    let mut metal = load(Box::new(gpu().as_metal()));
+    let mut bytes = load(Box::new(gpu().like(|it| {
+        (it.integers, it.abilities) = (true, Abilities { byte_products: true, ..Abilities::NONE })
+    })));
+    let mut reference = load(Box::new(Reference));
     for matrix in matrices {
         let project = |backend: &mut dyn Backend, first: usize| {
             let [out, input] = [out, x].map(|rows| rows.slice(first..x.count));
@@ -102,12 +106,14 @@ fn products_in_integers_are_near_the_reference_and_the_same_for_one_token() {
             backend.read(out, &mut result).unwrap();
             result
         };
-        let (found, expected) = (project(&mut *gpu, 0), project(&mut *reference, 0));
+        let (found, expected) = (project(&mut *metal, 0), project(&mut *reference, 0));
         let squares: f32 = expected.iter().map(|float| float * float).sum();
         let errors: f32 = found.iter().zip(expected).map(|(a, b)| (a - b) * (a - b)).sum();
         // Rounding to bytes costs about 0.4%, so much less would mean that floats were used.
         assert!((0.001..0.01).contains(&(errors / squares).sqrt()), "{errors} of {squares}");
-        assert!(found.ends_with(&project(&mut *gpu, x.count - 1)));
+        assert!(found.ends_with(&project(&mut *metal, x.count - 1)));
+        assert!(found == project(&mut *bytes, 0));
+        assert!(found.ends_with(&project(&mut *bytes, x.count - 1)));
     }
 }
 

@@ -41,20 +41,30 @@ mod without_imports {
     );
 }
 
-/// lavapipe takes minutes to compile these shaders, and its own tests have the same decoders.
-mod in_integers_on_a_real_card {
-    spillway_reference::conformance_tests!(
-        [#[ignore = "needs a GPU adapter that is not in software"]]
-        || super::Gpu::find(false).expect("this test needs a GPU").like(|it| it.integers = true),
-        quantized_tolerance = 0.01,
-        only = [
-            block_products_match_the_reference_in_any_pieces,
-            affine_products_match_the_reference_in_any_pieces,
-            mixtures_match_the_reference_in_any_pieces,
-            other_kinds_of_experts_match_the_reference_in_any_pieces
-        ]
-    );
+/// The tests of quantized products in integers.
+macro_rules! on_a_real_card {
+    ($name:ident, $variant:expr) => {
+        /// lavapipe takes minutes to compile these shaders, and its own tests have the same decoders.
+        mod $name {
+            spillway_reference::conformance_tests!(
+                [#[ignore = "needs a GPU adapter that is not in software"]]
+                || $variant(super::Gpu::find(false).expect("this test needs a GPU")),
+                quantized_tolerance = 0.01,
+                only = [
+                    block_products_match_the_reference_in_any_pieces,
+                    affine_products_match_the_reference_in_any_pieces,
+                    mixtures_match_the_reference_in_any_pieces,
+                    other_kinds_of_experts_match_the_reference_in_any_pieces
+                ]
+            );
+        }
+    };
 }
+
+on_a_real_card!(in_integers_on_a_real_card, |gpu: super::Gpu| gpu.like(|it| it.integers = true));
+on_a_real_card!(as_metal_on_a_real_card, super::Gpu::as_metal);
+on_a_real_card!(without_matrices_on_a_real_card, |gpu: super::Gpu| gpu
+    .like(|it| (it.integers, it.abilities.matrix_side) = (true, None)));
 
 /// What a long prompt meets on a slow GPU: every operation is cut into several dispatches.
 mod in_short_submissions {

@@ -1,4 +1,4 @@
-//! Submissions that a driver abandons.
+//! How many submissions a token takes, and those that a driver abandons.
 
 use std::sync::{Arc, Mutex};
 
@@ -11,14 +11,16 @@ use spillway_reference::conformance::Weights;
 
 use crate::gpu;
 
-/// A GPU that abandons the command buffer of this number, and the number that it has been given.
+const F32: Encoding = Encoding::Float(Float::F32);
+
+/// A GPU that abandons the run of commands of this number, and the number that it has been given.
 fn abandoning(victim: usize) -> (Gpu, Arc<Mutex<usize>>) {
     let seen = Arc::new(Mutex::new(0));
     let count = seen.clone();
     let gpu = gpu().with_watcher(move |submission| {
         let mut seen = count.lock().unwrap();
-        let index = victim.checked_sub(*seen).filter(|&index| index < submission.command_buffers);
-        *seen += submission.command_buffers;
+        let index = victim.checked_sub(*seen).filter(|&index| index < submission.runs);
+        *seen += submission.runs;
         index.map_or(Fate::Run, |index| Fate::Abandon(index..index + 1))
     });
     (gpu, seen)
@@ -28,11 +30,59 @@ fn rows(start: usize, width: usize) -> Rows {
     Rows { start, count: 1, width }
 }
 
+/// The host waits at most once for each submission, so this bounds the waits too.
 #[test]
 #[ignore = "needs a GPU adapter"]
-fn no_result_reaches_the_host_after_any_command_buffer_is_abandoned() {
+fn a_streamed_token_takes_a_submission_for_each_layer_and_wave_of_misses() {
+    const LAYERS: usize = 6;
+    let mut weights = Weights::new(7);
+    let (norm, matrix) = (weights.norm(32), weights.dense(32, 32, F32));
+    let mixtures = [(); LAYERS].map(|()| {
+        let experts = (0..8).map(|_| weights.expert(32, 32, [F32; 3])).collect();
+        weights.mixture(Mixture::plain(experts, 2, true))
+    });
+    let shares = Shares { tokens: 1, scratch_floats: 104, slots: 24, ..Shares::default() };
+    let [residual, x, out, logits] = [rows(0, 32), rows(32, 32), rows(64, 32), rows(96, 8)];
+    for variant in [|gpu| gpu, |gpu: Gpu| gpu.like(|it| it.imports = false)] {
+        let seen = Arc::new(Mutex::new(Vec::new()));
+        let shared = seen.clone();
+        let gpu = Box::new(variant(gpu()).with_watcher(move |submission| {
+            // The pulses of a wait for the disk have no work.
+            shared.lock().unwrap().extend((submission.work > 0).then_some(submission.runs));
+            Fate::Run
+        }));
+        let mut backend = gpu.load(&weights.manifest, weights.open(), shares, &mut |_| ()).unwrap();
+        backend.reserve(shares).unwrap();
+        // In each layer: two misses, none, and one.
+        for (picks, misses) in [([0, 1], 2), ([0, 1], 0), ([1, 2], 1)] {
+            let mut floats = [0.5; 104];
+            picks.iter().for_each(|pick| floats[logits.start + pick] = 1.0);
+            backend.check().unwrap();
+            seen.lock().unwrap().clear();
+            backend.write(rows(0, 104), &floats);
+            backend.run(Operation::BeginPass { tokens: 1 }).unwrap();
+            for mixture in mixtures {
+                backend.run(Operation::RmsNorm { out: x, x: residual, norm }).unwrap();
+                (0..20).for_each(|_| backend.run(Operation::Project { out, x, matrix }).unwrap());
+                backend.run(Operation::Route { mixture, logits }).unwrap();
+                backend.run(Operation::Mix { residual, x, scale: 1.0 }).unwrap();
+            }
+            backend.run(Operation::EndPass).unwrap();
+            backend.read(residual, &mut [0.0; 32]).unwrap();
+
+            // One more ends the pass, with the only copies of a token that has no misses.
+            let runs = seen.lock().unwrap().clone();
+            assert!((LAYERS + 1..=LAYERS * (1 + misses) + 1).contains(&runs.len()), "{runs:?}");
+            assert!(misses > 0 || runs.iter().sum::<usize>() == LAYERS + 2, "{runs:?}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn no_result_reaches_the_host_after_any_run_of_commands_is_abandoned() {
     let mut weights = Weights::new(6);
-    let experts = (0..2).map(|_| weights.expert(32, 32, [Encoding::Float(Float::F32); 3]));
+    let experts = (0..2).map(|_| weights.expert(32, 32, [F32; 3]));
     let experts = experts.collect();
     let mixture = weights.mixture(Mixture::plain(experts, 1, true));
     let state = weights.state(State::KeyValues { heads: 1, head_width: 16 });
@@ -67,9 +117,9 @@ fn no_result_reaches_the_host_after_any_command_buffer_is_abandoned() {
     };
     let (sound, seen) = abandoning(usize::MAX);
     run(sound, &seen, usize::MAX).unwrap();
-    let command_buffers = *seen.lock().unwrap();
-    assert!(command_buffers >= 10, "{command_buffers}");
-    for victim in 0..command_buffers {
+    let runs = *seen.lock().unwrap();
+    assert!(runs >= 10, "{runs}");
+    for victim in 0..runs {
         let (gpu, seen) = abandoning(victim);
         let result = run(gpu, &seen, victim);
         // A shorter wait for the disk has fewer pulses.

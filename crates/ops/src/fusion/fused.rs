@@ -85,6 +85,13 @@ pub struct Products {
 }
 
 impl Products {
+    /// Whether any step writes to these rows.
+    pub fn changes(&self, rows: Rows) -> bool {
+        let outputs = self.outputs.iter().flatten().map(|output| output.0);
+        let others = [self.norm.map(|_| self.x), self.sum.map(|sum| sum.0)];
+        outputs.chain(others.into_iter().flatten()).any(|written| written.overlaps(rows))
+    }
+
     /// The same steps for some of the tokens.
     pub fn slice(&self, tokens: Range<usize>) -> Self {
         let slice = |rows: Rows| rows.slice(tokens.clone());

@@ -1,0 +1,217 @@
+//! Commands, and their submission as one command buffer.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use spillway_ops::Result;
+use wgpu::BufferUses as Uses;
+use wgpu::hal::{self, DynCommandEncoder, DynDevice};
+
+use super::{ARGUMENT_BYTES, BindGroup, Buffer, Driver, Owned, Pipeline};
+use crate::shaders::Binds;
+
+/// Bounds the memory of recorded commands.
+const SUBMISSIONS_IN_FLIGHT: usize = 16;
+
+/// A submission's number. Later ones are larger, and the first is above zero.
+pub type Serial = u64;
+
+#[derive(Clone)]
+pub struct Dispatch {
+    pub pipeline: Arc<Pipeline>,
+    pub common: BindGroup,
+    pub bound: Option<BindGroup>,
+    pub arguments: [u32; ARGUMENT_BYTES / 4],
+    pub grid: [u32; 3],
+    /// Whether it may start before the dispatches since the last that may not have ended.
+    pub is_beside: bool,
+}
+
+#[derive(Clone)]
+pub enum Command {
+    Dispatch(Dispatch),
+    /// Between two buffers. Offsets and `bytes` are multiples of four.
+    Copy {
+        from: (Buffer, usize),
+        to: (Buffer, usize),
+        bytes: usize,
+    },
+    /// Lets the host read what the commands before it have copied there.
+    Reveal(Buffer),
+}
+
+impl Command {
+    pub fn is_dispatch(&self) -> bool {
+        matches!(self, Self::Dispatch(_))
+    }
+}
+
+/// A command buffer, and all that it uses.
+struct Batch {
+    recorded: Vec<Box<dyn hal::DynCommandBuffer>>,
+    encoder: Box<dyn DynCommandEncoder>,
+    commands: Vec<Command>,
+}
+
+pub struct Queue {
+    /// The last is submission `last_serial`.
+    in_flight: VecDeque<Batch>,
+    spare: Vec<Batch>,
+    fence: Owned<dyn hal::DynFence>,
+    driver: Arc<Driver>,
+    pub last_serial: Serial,
+    last_ended: Serial,
+}
+
+impl Queue {
+    pub fn new(driver: &Arc<Driver>) -> Result<Self> {
+        // SAFETY: this has no precondition.
+        let fence = driver.fault.note(unsafe { driver.device.create_fence() })?;
+        Ok(Self {
+            in_flight: VecDeque::with_capacity(SUBMISSIONS_IN_FLIGHT + 1),
+            spare: Vec::new(),
+            fence: Owned::new(driver, fence, <dyn DynDevice>::destroy_fence),
+            driver: driver.clone(),
+            last_serial: 0,
+            last_ended: 0,
+        })
+    }
+
+    /// Starts the commands, and takes them out of the list. After a failure nothing is started.
+    pub fn submit(&mut self, commands: &mut Vec<Command>) {
+        if self.driver.fault.check().is_ok()
+            && let Err(cause) = self.try_to_submit(commands)
+        {
+            self.driver.fault.set(cause);
+        }
+        commands.clear();
+        self.driver.residency.note_use();
+        self.ends_within(self.last_serial.saturating_sub(SUBMISSIONS_IN_FLIGHT as Serial), None);
+        self.release();
+    }
+
+    fn try_to_submit(&mut self, commands: &mut Vec<Command>) -> Result<(), hal::DeviceError> {
+        let Driver { device, queue, .. } = &*self.driver;
+        let wanted = hal::CommandEncoderDescriptor { label: None, queue: &**queue };
+        // SAFETY: a spare encoder has been reset. The batch keeps the commands until they have ended,
+        // and only this thread uses the queue.
+        unsafe {
+            let new = || {
+                let encoder = device.create_command_encoder(&wanted)?;
+                Ok::<_, hal::DeviceError>(Batch { recorded: vec![], encoder, commands: vec![] })
+            };
+            let mut batch = self.spare.pop().map_or_else(new, Ok)?;
+            std::mem::swap(&mut batch.commands, commands);
+            batch.encoder.begin_encoding(None)?;
+            for run in batch.commands.chunk_by(|a, b| a.is_dispatch() == b.is_dispatch()) {
+                encode(&mut *batch.encoder, run);
+            }
+            batch.recorded.push(batch.encoder.end_encoding()?);
+            queue.submit(&[&*batch.recorded[0]], &[], (&*self.fence, self.last_serial + 1))?;
+            self.in_flight.push_back(batch);
+        }
+        self.last_serial += 1;
+        Ok(())
+    }
+
+    /// Waits for a submission. One that the device cannot be asked about counts as ended.
+    pub fn ends_within(&mut self, serial: Serial, time: Option<Duration>) -> bool {
+        let (serial, device) = (serial.min(self.last_serial), &self.driver.device);
+        if serial > self.last_ended {
+            // SAFETY: the fence is this device's, and that value has been submitted.
+            let reached = unsafe {
+                match time {
+                    Some(Duration::ZERO) => device.get_fence_value(&*self.fence),
+                    _ => (device.wait(&*self.fence, serial, time))
+                        .map(|has_ended| if has_ended { serial } else { 0 }),
+                }
+            };
+            // DirectX reports the highest value of all from a device that it has lost.
+            let reached = self.driver.fault.note(reached).unwrap_or(serial).min(self.last_serial);
+            self.last_ended = self.last_ended.max(reached);
+        }
+        serial <= self.last_ended
+    }
+
+    /// Waits for everything, and lets go of what it used.
+    pub fn finish(&mut self) {
+        self.ends_within(self.last_serial, None);
+        self.release();
+    }
+
+    fn release(&mut self) {
+        self.ends_within(self.last_serial, Some(Duration::ZERO));
+        let ended = self.in_flight.len() - (self.last_serial - self.last_ended) as usize;
+        for mut batch in self.in_flight.drain(..ended) {
+            // SAFETY: these are the encoder's only command buffers, and they have ended.
+            unsafe { batch.encoder.reset_all(std::mem::take(&mut batch.recorded)) };
+            batch.commands.clear();
+            self.spare.push(batch);
+        }
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.finish();
+    }
+}
+
+/// Records a run of dispatches, or of the other commands.
+///
+/// # Safety
+/// The encoder must be recording, and its command buffer be the next that is submitted.
+unsafe fn encode(encoder: &mut dyn DynCommandEncoder, run: &[Command]) {
+    let (mut barriers, mut last) = (Vec::new(), None::<&Dispatch>);
+    // SAFETY: every use of a buffer follows its barrier, copies are outside a pass and within their
+    // buffers, and a pipeline gets the groups of its layout.
+    unsafe {
+        if run[0].is_dispatch() {
+            let pass = hal::ComputePassDescriptor { label: None, timestamp_writes: None };
+            encoder.begin_compute_pass(&pass);
+        }
+        for command in run {
+            barriers.clear();
+            match command {
+                Command::Dispatch(dispatch @ Dispatch { pipeline, common, bound, .. }) => {
+                    let kinds = (common.kind, bound.as_ref().map_or(Binds::Nothing, |it| it.kind));
+                    assert_eq!(kinds, (Binds::Nothing, pipeline.binds));
+                    let is_beside = dispatch.is_beside && last.is_some();
+                    let used = bound.iter().chain([common]).flat_map(|group| &group.buffers);
+                    barriers.extend(used.filter_map(|(it, usage)| it.barrier(*usage, is_beside)));
+                    encoder.transition_buffers(&barriers);
+                    encoder.set_compute_pipeline(&*pipeline.raw);
+                    let layout = pipeline.layout();
+                    if last.replace(dispatch).is_none_or(|last| {
+                        last.pipeline.binds != pipeline.binds || !Arc::ptr_eq(&last.common, common)
+                    }) {
+                        encoder.set_bind_group(layout, 0, &*common.raw, &[]);
+                    }
+                    if let Some(bound) = bound {
+                        encoder.set_bind_group(layout, 1, &*bound.raw, &[]);
+                    }
+                    encoder.set_immediates(layout, 0, &dispatch.arguments);
+                    encoder.dispatch_workgroups(dispatch.grid);
+                }
+                Command::Copy { from, to, bytes } => {
+                    assert!(from.1 + bytes <= from.0.bytes() && to.1 + bytes <= to.0.bytes());
+                    let Some(size) = wgpu::BufferSize::new(*bytes as u64) else { continue };
+                    barriers.extend(from.0.barrier(Uses::COPY_SRC, false));
+                    barriers.extend(to.0.barrier(Uses::COPY_DST, false));
+                    encoder.transition_buffers(&barriers);
+                    let (src_offset, dst_offset) = (from.1 as u64, to.1 as u64);
+                    let region = hal::BufferCopy { src_offset, dst_offset, size };
+                    encoder.copy_buffer_to_buffer(from.0.raw(), to.0.raw(), &[region]);
+                }
+                Command::Reveal(buffer) => {
+                    barriers.extend(buffer.barrier(Uses::MAP_READ, false));
+                    encoder.transition_buffers(&barriers);
+                }
+            }
+        }
+        if run[0].is_dispatch() {
+            encoder.end_compute_pass();
+        }
+    }
+}
