@@ -92,11 +92,10 @@ impl spillway_scheduler::Machine for Machine {
 
 impl Machine {
     /// A pass finds the device idle, so its first layer is submitted by itself. Each submission then
-    /// has a few times the layers before it, which the device runs while the host records.
+    /// has twice the layers of the last, which the device runs while the host records.
     fn keep_busy(&mut self) {
-        const GROWTH: usize = 4;
         self.resident_layers += 1;
-        if GROWTH.pow(self.resident_layers.ilog(GROWTH)) == self.resident_layers {
+        if (self.resident_layers + 1).is_power_of_two() {
             self.stream.submit();
         }
     }

@@ -59,7 +59,8 @@ struct Step {
 // An input of the convolution, where the history comes before the call's tokens. Past the last
 // token it is the last again.
 fn windowed(step: u32, channel: u32, may_be_history: bool) -> f32 {
-    let input = arena[arguments.mixed + min(max(step, HISTORY) - HISTORY, arguments.tokens - 1u) * CHANNELS + channel];
+    let token = min(max(step, HISTORY) - HISTORY, arguments.tokens - 1u);
+    let input = arena[arguments.mixed + token * CHANNELS + channel];
     if !may_be_history {
         return input;
     }

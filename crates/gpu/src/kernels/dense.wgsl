@@ -75,17 +75,22 @@ fn kept_at(member: u32) -> u32 {
     return select(arguments.normed + member * arguments.runs * 32u, NONE, arguments.norm == NONE);
 }
 
-fn input_factor(member: u32, thread: u32) -> f32 {
+// `first` has the thread's floats of the first stretch.
+fn input_factor(member: u32, first: mat2x4<f32>, thread: u32) -> f32 {
     if arguments.norm == NONE {
         return 1.0;
     }
-    return norm_factor(input_at(member), arguments.runs * 32u, arguments.epsilon, thread);
+    let squares = chain4(first[1], first[1], chain4(first[0], first[0], 0.0));
+    return factor_after(8u * THREADS, squares, input_at(member), arguments.runs * 32u, arguments.epsilon, thread);
 }
 
-// Without a branch, so that the loads of the weights can follow at once.
-fn fetch4(member: u32, columns: vec4<u32>) -> mat2x4<f32> {
-    let weights = select(arguments.norm + columns, vec4(0u), arguments.norm == NONE);
-    return mat2x4(gather_arena(input_at(member) + columns), gather_vectors(weights));
+// An input, and its norm's weight.
+fn fetch_column(member: u32, column: u32, further: u32) -> vec2<f32> {
+    let x = arena[within_binding(input_at(member) + column) + further];
+    if arguments.norm == NONE {
+        return vec2(x, 0.0);
+    }
+    return vec2(x, vectors[within_binding(arguments.norm + column) + further]);
 }
 
 fn finish4(x: vec4<f32>, weights: vec4<f32>, factor: f32) -> vec4<f32> {

@@ -12,25 +12,24 @@ struct Stretch {
 // A float after each run keeps the threads that read a run each on different memory banks.
 var<workgroup> staged: array<f32, MOST_LANES * 33u>;
 
-fn columns_of(thread: u32, half: u32) -> vec4<u32> {
-    return thread + THREADS * (4u * half + vec4(0u, 1u, 2u, 3u));
-}
-
-// Past the end of the stretch a thread loads the last float again.
+// A thread's floats of a stretch are THREADS apart. Those past its end are zeros.
 fn fetch(stretch: Stretch, thread: u32) -> mat4x4<f32> {
-    let first = stretch.first_run * 32u;
-    let last = vec4(stretch.runs * 32u - 1u);
-    let low = fetch4(stretch.member, first + min(columns_of(thread, 0u), last));
-    let high = fetch4(stretch.member, first + min(columns_of(thread, 1u), last));
-    return mat4x4(low[0], low[1], high[0], high[1]);
+    var fetched: mat4x4<f32>;
+    for (var step = 0u; step < 8u; step++) {
+        if thread + step * THREADS < stretch.runs * 32u {
+            let both = fetch_column(stretch.member, stretch.first_run * 32u + thread, step * THREADS);
+            fetched[step / 4u * 2u][step % 4u] = both.x;
+            fetched[step / 4u * 2u + 1u][step % 4u] = both.y;
+        }
+    }
+    return fetched;
 }
 
-fn stage4(columns: vec4<u32>, x: vec4<f32>) {
-    let places = columns + columns / 32u;
-    staged[places.x] = x.x;
-    staged[places.y] = x.y;
-    staged[places.z] = x.z;
-    staged[places.w] = x.w;
+fn stage4(half: u32, x: vec4<f32>, thread: u32) {
+    let first = thread + thread / 32u;
+    for (var step = 0u; step < 4u; step++) {
+        staged[first + (4u * half + step) * (THREADS + THREADS / 32u)] = x[step];
+    }
 }
 
 // The norm's, which waits until the first stretch has asked for all that it loads.
@@ -38,11 +37,11 @@ var<private> factor: f32;
 
 fn stage(stretch: Stretch, thread: u32, fetched: mat4x4<f32>) {
     if stretch.first_run == 0u {
-        factor = input_factor(stretch.member, thread);
+        factor = input_factor(stretch.member, mat2x4(fetched[0], fetched[2]), thread);
     }
-    stage4(columns_of(thread, 0u), finish4(fetched[0], fetched[1], factor));
+    stage4(0u, finish4(fetched[0], fetched[1], factor), thread);
     if stretch.runs > MOST_LANES / 2u {
-        stage4(columns_of(thread, 1u), finish4(fetched[2], fetched[3], factor));
+        stage4(1u, finish4(fetched[2], fetched[3], factor), thread);
     }
     workgroupBarrier();
     if stretch.kept != NONE {
@@ -65,7 +64,9 @@ fn staged_run(run: u32) -> Run {
 }
 
 var<workgroup> quarters: array<vec2<u32>, 4u * MOST_LANES>;
-var<workgroup> run_factors: array<vec4<f32>, MOST_LANES>;
+var<workgroup> scales: array<f32, MOST_LANES>;
+// Of the bytes of each half of a run.
+var<workgroup> half_sums: array<f32, 2u * MOST_LANES>;
 
 fn byte_sum(bytes: u32) -> f32 {
     if BYTE_PRODUCTS {
@@ -85,12 +86,20 @@ fn round_stretch(stretch: Stretch, thread: u32) {
     peak = max(peak, swapped(peak, thread, 2u));
     let bytes = vec2(round4(low, 127.0 / peak), round4(high, 127.0 / peak));
     let sum = sum_two(byte_sum(bytes.x) + byte_sum(bytes.y), thread, 1u);
-    let other = swapped(sum, thread, 2u);
     quarters[thread] = bytes;
+    if thread % 2u == 0u {
+        half_sums[thread / 2u] = sum;
+    }
     if thread % 4u == 0u {
-        run_factors[thread / 4u] = vec4(peak * (1.0 / 127.0), sum + other, sum, other);
+        scales[thread / 4u] = peak * (1.0 / 127.0);
     }
     workgroupBarrier();
+}
+
+// Those of `Rounded`.
+fn factors_of(run: u32) -> vec4<f32> {
+    let sums = vec2(half_sums[2u * run], half_sums[2u * run + 1u]);
+    return vec4(scales[run], sums.x + sums.y, sums);
 }
 
 fn rounded_half(half: u32) -> vec4<u32> {
@@ -114,7 +123,7 @@ fn ready(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_inde
             if thread < 3u * runs {
                 let run = thread / 3u;
                 let half = rounded_half(2u * run + min(thread % 3u, 1u));
-                let factors = bitcast<vec4<u32>>(run_factors[run]);
+                let factors = bitcast<vec4<u32>>(factors_of(run));
                 rounded[rounded_at(member) + first_run * 3u + thread] = select(half, factors, thread % 3u == 2u);
             }
         }

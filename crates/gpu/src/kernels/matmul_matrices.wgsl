@@ -26,9 +26,8 @@ var<workgroup> member_factors: array<f32, TILE * FACTORS>;
 alias Weights = array<Right, LONG * LONG>;
 alias Totals = array<mat4x4<f32>, TILE / PIECE>;
 
-// A thread's share of a run: a row, and half of a member.
-struct Fetched {
-    row: Quants,
+// A thread's share of a run of the inputs: half of a member.
+struct Input {
     bytes: vec4<u32>,
     factors: vec4<f32>,
 }
@@ -45,9 +44,16 @@ fn share_sixteen(quad: u32, bytes: vec4<u32>) {
     set_operands(quad + 3u, four_halves(bytes.w));
 }
 
-fn fetch(task: Task, run: u32, input: u32, thread: u32) -> Fetched {
-    let factors = bitcast<vec4<f32>>(rounded[input + 2u]);
-    return Fetched(decode(task.planes, run), rounded[input + thread % 2u], factors);
+fn fetch_input(input: u32, run: u32, thread: u32) -> Input {
+    let at = input + min(run, arguments.runs - 1u) * 3u;
+    return Input(rounded[at + thread % 2u], bitcast<vec4<f32>>(rounded[at + 2u]));
+}
+
+// Two neighbouring runs share most of their loads. Past the last pair it is the last again.
+fn decode_pair(task: Task, row: u32, pair: u32) -> array<Quants, 2> {
+    let even = min(pair, (arguments.runs - 1u) / 2u) * 2u;
+    let odd = select(even + 1u, min(even + 1u, arguments.runs - 1u), BLOCK_RUNS == 1u);
+    return array(decode(task.planes, run_of(row, even)), decode(task.planes, run_of(row, odd)));
 }
 
 fn load_half_run(w: ptr<function, Weights>, half: u32, bytes: vec4<u32>, thread: u32) {
@@ -61,15 +67,15 @@ fn load_half_run(w: ptr<function, Weights>, half: u32, bytes: vec4<u32>, thread:
     }
 }
 
-fn share(w: ptr<function, Weights>, fetched: Fetched, thread: u32) {
-    load_half_run(w, 0u, fetched.row.low, thread);
-    load_half_run(w, 1u, fetched.row.high, thread);
+fn share(w: ptr<function, Weights>, row: Quants, input: Input, thread: u32) {
+    load_half_run(w, 0u, row.low, thread);
+    load_half_run(w, 1u, row.high, thread);
     workgroupBarrier();
-    share_sixteen(thread / 2u * (PITCH / 4u) + thread % 2u * 4u, fetched.bytes);
+    share_sixteen(thread / 2u * (PITCH / 4u) + thread % 2u * 4u, input.bytes);
     for (var factor = 0u; factor < FACTORS; factor++) {
-        row_factors[factor * ROWS + thread] = fetched.row.factors[factor];
+        row_factors[factor * ROWS + thread] = row.factors[factor];
         if thread % 2u == 0u {
-            member_factors[thread / 2u * FACTORS + factor] = fetched.factors[factor];
+            member_factors[thread / 2u * FACTORS + factor] = input.factors[factor];
         }
     }
     workgroupBarrier();
@@ -141,34 +147,17 @@ fn four_factors(factor: u32, thread: u32) -> vec4<f32> {
     return vec4(row_factors[at], row_factors[at + 1u], row_factors[at + 2u], row_factors[at + 3u]);
 }
 
-// A run is fetched while the one before it is multiplied. For a full tile `pieces` is a constant, so
-// that no branch keeps the compiler from overlapping them.
-fn add_runs(task: Task, pieces: u32, totals: ptr<function, Totals>, thread: u32) {
-    // Past the last row or member a thread loads the last again, and stores nothing.
-    let first_run = (task.first_row + min(thread, task.rows - 1u)) * arguments.runs;
-    let input = rounded_at(member_of(task, min(thread / 2u, task.count - 1u)));
-    var w: Weights;
-    share(&w, fetch(task, first_run, input, thread), thread);
-    for (var run = 1u; run <= arguments.runs; run++) {
-        let next = min(run, arguments.runs - 1u);
-        let fetched = fetch(task, first_run + next, input + next * 3u, thread);
-        let factors = mat4x4(
-            four_factors(0u, thread),
-            four_factors(1u, thread),
-            four_factors(2u, thread),
-            four_factors(3u, thread),
-        );
-        (*totals)[0] = add_piece(&w, factors, 0u, thread, (*totals)[0]);
-        if pieces > 1u {
-            (*totals)[1] = add_piece(&w, factors, 1u, thread, (*totals)[1]);
-        }
-        if pieces > 2u {
-            (*totals)[2] = add_piece(&w, factors, 2u, thread, (*totals)[2]);
-        }
-        if pieces > 3u {
-            (*totals)[3] = add_piece(&w, factors, 3u, thread, (*totals)[3]);
-        }
-        share(&w, fetched, thread);
+fn add_run(task: Task, w: ptr<function, Weights>, totals: ptr<function, Totals>, thread: u32) {
+    let factors = mat4x4(four_factors(0u, thread), four_factors(1u, thread), four_factors(2u, thread), four_factors(3u, thread));
+    (*totals)[0] = add_piece(w, factors, 0u, thread, (*totals)[0]);
+    if task.count > PIECE {
+        (*totals)[1] = add_piece(w, factors, 1u, thread, (*totals)[1]);
+    }
+    if task.count > 2u * PIECE {
+        (*totals)[2] = add_piece(w, factors, 2u, thread, (*totals)[2]);
+    }
+    if task.count > 3u * PIECE {
+        (*totals)[3] = add_piece(w, factors, 3u, thread, (*totals)[3]);
     }
 }
 
@@ -193,11 +182,25 @@ fn store_piece(task: Task, piece: u32, thread: u32, totals: mat4x4<f32>) {
 fn matmul(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let task = find_task(group, TILE);
     load_codebook(thread);
+    // Past the last row or member a thread loads the last again, and stores nothing.
+    let row = task.first_row + min(thread, task.rows - 1u);
+    let input = rounded_at(member_of(task, min(thread / 2u, task.count - 1u)));
     var totals: Totals;
-    if task.count > 3u * PIECE {
-        add_runs(task, 4u, &totals, thread);
-    } else {
-        add_runs(task, (task.count + PIECE - 1u) / PIECE, &totals, thread);
+    var w: Weights;
+    // Each run is fetched while the one before it is multiplied.
+    var decoded = decode_pair(task, row, 0u);
+    share(&w, decoded[0], fetch_input(input, 0u, thread), thread);
+    for (var run = 0u; run < arguments.runs; run += 2u) {
+        let odd = fetch_input(input, run + 1u, thread);
+        add_run(task, &w, &totals, thread);
+        if BLOCK_RUNS == 1u && run + 1u == arguments.runs {
+            break;
+        }
+        share(&w, decoded[1], odd, thread);
+        let even = fetch_input(input, run + 2u, thread);
+        decoded = decode_pair(task, row, run / 2u + 1u);
+        add_run(task, &w, &totals, thread);
+        share(&w, decoded[0], even, thread);
     }
     store_piece(task, 0u, thread, totals[0]);
     store_piece(task, 1u, thread, totals[1]);

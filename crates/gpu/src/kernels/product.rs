@@ -49,7 +49,9 @@ impl Kind {
     /// For a dense matrix and more than [`FEW_TOKENS`].
     pub fn for_many_tokens(matrix: &Matrix) -> Self {
         match matrix.encoding {
-            Encoding::Float(_) if NARROW_ROWS.contains(&matrix.rows) => Self::Narrow,
+            Encoding::Float(_) | Encoding::Fp8(_) if NARROW_ROWS.contains(&matrix.rows) => {
+                Self::Narrow
+            }
             _ if matrix.rows >= FEWEST_TILE_ROWS => Self::Tiled,
             _ => Self::Single,
         }

@@ -36,8 +36,13 @@ fn workgroup_sum(thread: u32, addend: f32) -> f32 {
 
 // What a norm multiplies the `width` floats at `row` by, before its weights.
 fn norm_factor(row: u32, width: u32, epsilon: f32, thread: u32) -> f32 {
-    var squares = 0.0;
-    for (var first = thread; first < width; first += 4u * THREADS) {
+    return factor_after(0u, 0.0, row, width, epsilon, thread);
+}
+
+// The same for a thread that has the squares of its floats among the first so many.
+fn factor_after(summed: u32, so_far: f32, row: u32, width: u32, epsilon: f32, thread: u32) -> f32 {
+    var squares = so_far;
+    for (var first = summed + thread; first < width; first += 4u * THREADS) {
         let columns = first + THREADS * vec4(0u, 1u, 2u, 3u);
         let loaded = gather_arena(row + min(columns, vec4(width - 1u)));
         let x = select(vec4(0.0), loaded, columns < vec4(width));

@@ -11,6 +11,8 @@ mod residency;
 #[cfg(not(target_vendor = "apple"))]
 mod transfers;
 #[cfg(not(target_vendor = "apple"))]
+mod unchecked;
+#[cfg(not(target_vendor = "apple"))]
 mod vulkan;
 
 use crate::driver::Buffer;

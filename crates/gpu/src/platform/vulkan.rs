@@ -7,6 +7,7 @@ use ash::{ext, khr, vk};
 use wgpu::hal::api::Vulkan;
 use wgpu::hal::{DeviceError, DynBuffer, DynOpenDevice, vulkan as hal};
 
+use super::unchecked;
 use crate::driver::{Buffer, Driver};
 
 /// Imported memory starts and ends on multiples of this.
@@ -54,6 +55,8 @@ pub fn open(
         extensions.push(ext::external_memory_host::NAME);
         families.extend(transfer_family(instance, card));
     }
+    let may_decline = raw.physical_device_capabilities().supports_extension(unchecked::EXTENSION);
+    extensions.extend(may_decline.then_some(unchecked::EXTENSION));
     let queue = vk::DeviceQueueCreateInfo::default().queue_priorities(&[1.0]);
     let queues = Vec::from_iter(families.iter().map(|&family| queue.queue_family_index(family)));
     let names = Vec::from_iter(extensions.iter().map(|name| name.as_ptr()));
@@ -62,6 +65,9 @@ pub fn open(
     let info =
         vk::DeviceCreateInfo::default().queue_create_infos(&queues).enabled_extension_names(&names);
     let info = enabled.add_to_device_create(info).enabled_features(&core);
+    let mut declines =
+        vk::PhysicalDevicePipelineRobustnessFeaturesEXT::default().pipeline_robustness(true);
+    let info = if may_decline { info.push_next(&mut declines) } else { info };
     // SAFETY: the extensions, features and queues are supported. wgpu is told the same, and owns the
     // device from here on. Its own shaders, which may rely on checked addresses, are never run.
     unsafe {
@@ -69,6 +75,10 @@ pub fn open(
             vk::Result::ERROR_OUT_OF_DEVICE_MEMORY => DeviceError::OutOfMemory,
             _ => DeviceError::Unexpected,
         })?;
+        let device = match may_decline {
+            true => unchecked::functions(raw.shared_instance(), device.handle()),
+            false => device,
+        };
         Ok(raw.device_from_raw(device, None, &extensions, features, limits, hints, 0, 0)?.into())
     }
 }
