@@ -95,7 +95,8 @@ impl Machine {
     /// has twice the layers of the last, which the device runs while the host records.
     fn keep_busy(&mut self) {
         self.resident_layers += 1;
-        if (self.resident_layers + 1).is_power_of_two() {
+        let is_due = (self.resident_layers + 1).is_power_of_two();
+        if is_due {
             self.stream.submit();
         }
     }

@@ -103,11 +103,6 @@ impl Decoder {
         [shared, source_of(self.encoding).expect("the device checked the encodings")].concat()
     }
 
-    /// Every row has a multiple of so many runs.
-    fn block_runs(self) -> usize {
-        self.encoding.block_weights().div_ceil(RUN)
-    }
-
     /// Where its codebook starts in the control buffer, and its words.
     fn codebook(self) -> Option<(usize, usize)> {
         let index = Encoding::BLOCKS.iter().position(|&encoding| encoding == self.encoding)?;
@@ -202,7 +197,6 @@ impl Product {
             ]),
             &constants(&[("CODEBOOK", codebook), ("CODEBOOK_WORDS", words)]),
             &constants(&[("QUANTS_ALIGNMENT", alignment(self.quants))]),
-            &constants(&[("BLOCK_RUNS", self.quants.map_or(1, Decoder::block_runs))]),
             &scale_constant("QUANTS_SCALE", self.quants),
             &scale_constant("FLOATS_SCALE", self.floats),
             match self.weights {

@@ -15,11 +15,15 @@ use crate::kernels::bindings::receipt;
 use crate::shaders::Shader;
 use crate::stream::words_of;
 
-/// The words are a ring, which is checked before it comes round.
+/// The words are rings, which are checked before they come round. Runs that are recorded early have
+/// the second, since any number of others may go ahead of them.
 const RING_WORDS: usize = 1024;
-pub const RECEIPT_BYTES: usize = 4 * RING_WORDS;
+pub const RECEIPT_BYTES: usize = 4 * 2 * RING_WORDS;
 /// The most runs in one submission.
 pub const MOST_RUNS: usize = RING_WORDS / 4;
+
+/// A word, and what it must hold.
+pub type Due = (usize, u32);
 
 pub struct Receipts {
     ring: Buffer,
@@ -28,9 +32,9 @@ pub struct Receipts {
     /// What even and odd laps of the ring write. New memory is unlikely to hold a random number.
     stamps: [u32; 2],
     stamp_buffer: Buffer,
-    /// How many there have been, and how many of those have been checked.
-    issued: usize,
-    checked: usize,
+    issued: [usize; 2],
+    /// Those that the next check expects.
+    pub due: Vec<Due>,
 }
 
 impl Receipts {
@@ -43,13 +47,15 @@ impl Receipts {
         unsafe { mapped.write(0, bytemuck::cast_slice(&stamps)) };
         let group = context.bind_state(&ring, 0, RECEIPT_BYTES)?;
         let (pipeline, stamp_buffer) = (context.pipeline(Shader::Receipt)?, mapped.buffer);
-        Ok(Self { ring, group, pipeline, stamps, stamp_buffer, issued: 0, checked: 0 })
+        Ok(Self { ring, group, pipeline, stamps, stamp_buffer, issued: [0; 2], due: Vec::new() })
     }
 
     /// The command that ends a run, after `last`.
-    pub fn issue(&mut self, last: &Command) -> Command {
-        let (word, lap) = place(self.issued);
-        self.issued += 1;
+    pub fn issue(&mut self, last: &Command, is_early: bool) -> Command {
+        let (ring, issued) = (usize::from(is_early), &mut self.issued[usize::from(is_early)]);
+        let (word, lap) = (ring * RING_WORDS + *issued % RING_WORDS, *issued / RING_WORDS % 2);
+        *issued += 1;
+        self.due.push((word, self.stamps[lap]));
         let Command::Dispatch(last) = last else {
             let (from, to) = ((self.stamp_buffer.clone(), 4 * lap), (self.ring.clone(), 4 * word));
             return Command::Copy { from, to, bytes: 4 };
@@ -64,7 +70,7 @@ impl Receipts {
         })
     }
 
-    /// Takes the ring to the start of `to`, for the host.
+    /// Takes the rings to the start of `to`, for the host.
     pub fn collect(&self, to: &Buffer) -> [Command; 2] {
         let (from, bytes) = ((self.ring.clone(), 0), RECEIPT_BYTES);
         [Command::Copy { from, to: (to.clone(), 0), bytes }, Command::Reveal(to.clone())]
@@ -74,23 +80,11 @@ impl Receipts {
     /// itself abandoned, the last is missing.
     pub fn check(&mut self, collected: &[u8]) -> bool {
         let words = collected.as_chunks::<4>().0;
-        (std::mem::replace(&mut self.checked, self.issued)..self.issued).all(|number| {
-            let (word, lap) = place(number);
-            u32::from_le_bytes(words[word]) == self.stamps[lap]
-        })
-    }
-
-    pub fn are_due(&self) -> bool {
-        self.issued > self.checked
+        self.due.drain(..).all(|(word, stamp)| u32::from_le_bytes(words[word]) == stamp)
     }
 
     /// Whether only one more submission is sure to fit in the ring.
     pub fn are_running_out(&self) -> bool {
-        self.issued - self.checked >= RING_WORDS - 2 * MOST_RUNS
+        self.due.len() >= RING_WORDS - 2 * MOST_RUNS
     }
-}
-
-/// A receipt's word, and which stamp it has.
-fn place(number: usize) -> (usize, usize) {
-    (number % RING_WORDS, number / RING_WORDS % 2)
 }

@@ -8,11 +8,13 @@ use bytemuck::Pod;
 use spillway_ops::Result;
 
 use crate::context::Context;
-use crate::driver::{ARGUMENT_BYTES, BindGroup, Buffer, Command, Dispatch, Mapped, Queue, Serial};
+use crate::driver::{
+    ARGUMENT_BYTES, Batch, BindGroup, Buffer, Command, Dispatch, Mapped, Queue, Serial,
+};
 use crate::footprint::Hardware;
 use crate::kernels::THREADS;
 use crate::kernels::bindings::deliver;
-use crate::receipts::{MOST_RUNS, RECEIPT_BYTES, Receipts};
+use crate::receipts::{Due, MOST_RUNS, RECEIPT_BYTES, Receipts};
 use crate::shaders::Shader;
 use crate::watcher::{Fate, Submission, Watcher};
 use crate::work;
@@ -24,8 +26,10 @@ pub const UPLOAD_CHUNKS: usize = 7;
 /// Up to this size a kernel takes an upload to its place, which does not end a run of dispatches.
 const DELIVERED_BYTES: usize = 128 << 10;
 
-/// A download adds one to them.
-const MOST_COMMANDS: usize = MOST_RUNS - 1;
+/// Held work and a download may each add a run to them.
+const MOST_COMMANDS: usize = MOST_RUNS - 2;
+/// Fewer held dispatches are not worth a command buffer.
+const FEWEST_RECORDED_EARLY: usize = 4;
 /// A card's wait is short in decode, and waking from a sleep would add a fiftieth to a token.
 const CARD_SPIN: Duration = Duration::from_millis(10);
 
@@ -47,7 +51,17 @@ struct Chunk {
 type Queued = (Command, usize);
 
 /// Commands that wait for others to go first.
-pub struct Held(Vec<Queued>);
+pub enum Held {
+    Commands(Vec<Queued>),
+    Recorded(Recorded),
+}
+
+/// A run of dispatches in a command buffer of its own, with its receipt.
+pub struct Recorded {
+    batch: Option<Batch>,
+    work: usize,
+    receipt: Option<Due>,
+}
 
 pub struct Stream {
     // First, so that the device is done before anything goes.
@@ -57,7 +71,10 @@ pub struct Stream {
     queued: Vec<Command>,
     /// The same with their receipts, on their way to the queue.
     sealed: Vec<Command>,
-    held: Option<Held>,
+    held: Option<Vec<Queued>>,
+    /// What follows the queued commands in their submission, and ends it.
+    last_run: Option<Recorded>,
+    records_early: bool,
     is_beside: bool,
     /// The work of the queued commands, and the most that they may have.
     work: usize,
@@ -87,6 +104,10 @@ impl Stream {
             queued: Vec::new(),
             sealed: Vec::new(),
             held: None,
+            last_run: None,
+            // Metal takes longer over a second command buffer than over recording a layer. Without
+            // pinned memory, transfers of the buffers that held work uses would go ahead of it.
+            records_early: hardware.pins && !hardware.imports,
             is_beside: false,
             work: 0,
             work_limit: hardware.work_limit,
@@ -210,6 +231,9 @@ impl Stream {
     /// Runs everything that is queued. If the receipts prove that, it reads the bytes at `from`.
     fn receive(&mut self, from: (&Buffer, usize), out: &mut [u8]) {
         assert!(self.held.is_none(), "a transfer while work is held");
+        if self.last_run.is_some() {
+            self.send(false);
+        }
         self.queued.push(copy(from, (&self.downloads.buffer, RECEIPT_BYTES), out.len()));
         let serial = self.send(true);
         self.wait(serial);
@@ -231,7 +255,7 @@ impl Stream {
 
     /// Starts what is queued. Gives the submission after which all work so far is done.
     pub fn submit(&mut self) -> Serial {
-        if self.receipts.are_running_out() && !self.queued.is_empty() {
+        if self.receipts.are_running_out() && !self.is_empty() {
             self.receive_receipts();
         }
         self.send(false)
@@ -240,30 +264,55 @@ impl Stream {
     /// Starts what is queued, and holds the dispatches that follow. Nothing else may be queued then.
     pub fn hold(&mut self) {
         self.submit();
-        self.held = Some(Held(Vec::new()));
+        self.held = Some(Vec::new());
     }
 
-    /// Takes what is held out of the stream.
+    /// Takes what is held out of the stream. A card's driver records it now, while the host would
+    /// only wait. No check expects its receipt meanwhile.
     pub fn take_held(&mut self) -> Option<Held> {
-        self.held.take()
+        let held = self.held.take()?;
+        let work = held.iter().map(|queued| queued.1).sum();
+        let fits = (FEWEST_RECORDED_EARLY..MOST_COMMANDS).contains(&held.len());
+        if !self.records_early || !fits || work > self.work_limit {
+            return Some(Held::Commands(held));
+        }
+        let receipt = self.receipts.issue(&held[held.len() - 1].0, true);
+        self.sealed.extend(held.into_iter().map(|queued| queued.0).chain([receipt]));
+        let batch = self.queue.record(&mut self.sealed);
+        Some(Held::Recorded(Recorded { batch, work, receipt: self.receipts.due.pop() }))
     }
 
     /// Queues it again.
     pub fn resume(&mut self, held: Held) {
-        held.0.into_iter().for_each(|queued| self.push(queued));
+        match held {
+            Held::Commands(held) => held.into_iter().for_each(|queued| self.push(queued)),
+            Held::Recorded(recorded) => {
+                // What went ahead of it left the common buffers to kernels, as it found them.
+                if self.work + recorded.work > self.work_limit {
+                    self.submit();
+                }
+                self.work += recorded.work;
+                self.last_run = Some(recorded);
+            }
+        }
     }
 
     /// The submission after which all work so far is done, without starting anything.
     pub fn place(&self) -> Serial {
-        self.queue.last_serial + Serial::from(!self.queued.is_empty())
+        self.queue.last_serial + Serial::from(!self.is_empty())
+    }
+
+    fn is_empty(&self) -> bool {
+        self.queued.is_empty() && self.last_run.is_none()
     }
 
     /// Submits what is queued first, if the two together would be too much.
     fn push(&mut self, (command, work): Queued) {
         if let Some(held) = &mut self.held {
-            return held.0.push((command, work));
+            return held.push((command, work));
         }
-        if self.work + work > self.work_limit || self.queued.len() == MOST_COMMANDS {
+        let is_full = self.queued.len() == MOST_COMMANDS || self.last_run.is_some();
+        if is_full || self.work + work > self.work_limit {
             self.submit();
         }
         self.work += work;
@@ -272,13 +321,13 @@ impl Stream {
 
     /// With `collects`, the last run is of copies, and the receipts follow it to the host.
     fn send(&mut self, collects: bool) -> Serial {
-        if self.queued.is_empty() {
+        if self.is_empty() {
             return self.queue.last_serial;
         }
         let runs = self.queued.chunk_by(|a, b| a.is_dispatch() == b.is_dispatch());
         let submission = Submission {
             work: std::mem::take(&mut self.work),
-            runs: runs.clone().count(),
+            runs: runs.clone().count() + usize::from(self.last_run.is_some()),
             uploads: std::mem::take(&mut self.has_uploads),
         };
         let watcher = self.watcher.as_ref().filter(|_| self.check().is_ok());
@@ -286,9 +335,10 @@ impl Stream {
         if let Fate::LoseDevice = fate {
             self.context.driver.fault.set("it was lost");
         }
+        let happens = |number| !matches!(&fate, Fate::Abandon(some) if some.contains(&number));
         for (number, run) in runs.enumerate() {
-            let receipt = self.receipts.issue(&run[run.len() - 1]);
-            if !matches!(&fate, Fate::Abandon(some) if some.contains(&number)) {
+            let receipt = self.receipts.issue(&run[run.len() - 1], false);
+            if happens(number) {
                 self.sealed.extend(run.iter().cloned().chain([receipt]));
                 if collects && number + 1 == submission.runs {
                     self.sealed.extend(self.receipts.collect(&self.downloads.buffer));
@@ -296,7 +346,12 @@ impl Stream {
             }
         }
         self.queued.clear();
-        self.queue.submit(&mut self.sealed);
+        let last = self.last_run.take().and_then(|last| {
+            self.receipts.due.extend(last.receipt);
+            last.batch.filter(|_| happens(submission.runs - 1))
+        });
+        let first = self.queue.record(&mut self.sealed);
+        self.queue.submit([first, last]);
         self.queue.last_serial
     }
 
@@ -310,7 +365,7 @@ impl Stream {
     /// Runs everything that is queued, and checks that it ran. Buffers that are dropped after this
     /// are freed at once.
     pub fn finish(&mut self) -> Result<()> {
-        if !self.queued.is_empty() || self.receipts.are_due() {
+        if !self.is_empty() || !self.receipts.due.is_empty() {
             self.receive_receipts();
         }
         self.queue.finish();

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-/// What is about to be submitted, as one command buffer.
+/// What is about to be submitted.
 #[derive(Clone, Copy, Debug)]
 pub struct Submission {
     /// In multiply-adds of a tiled product.

@@ -18,7 +18,7 @@ use wgpu::hal::{DynDevice, DynOpenDevice, DynQueue};
 
 pub use buffers::{Buffer, Mapped};
 pub use pipelines::{ARGUMENT_BYTES, BindGroup, Layouts, Pipeline};
-pub use queue::{Command, Dispatch, Queue, Serial};
+pub use queue::{Batch, Command, Dispatch, Queue, Serial};
 
 use crate::platform::Residency;
 

@@ -1,4 +1,4 @@
-//! Commands, and their submission as one command buffer.
+//! Commands, and their submission.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use super::{ARGUMENT_BYTES, BindGroup, Buffer, Driver, Owned, Pipeline};
 use crate::shaders::Binds;
 
 /// Bounds the memory of recorded commands.
-const SUBMISSIONS_IN_FLIGHT: usize = 16;
+const SUBMISSIONS_IN_FLIGHT: Serial = 16;
 
 /// A submission's number. Later ones are larger, and the first is above zero.
 pub type Serial = u64;
@@ -48,15 +48,14 @@ impl Command {
 }
 
 /// A command buffer, and all that it uses.
-struct Batch {
+pub struct Batch {
     recorded: Vec<Box<dyn hal::DynCommandBuffer>>,
     encoder: Box<dyn DynCommandEncoder>,
     commands: Vec<Command>,
 }
 
 pub struct Queue {
-    /// The last is submission `last_serial`.
-    in_flight: VecDeque<Batch>,
+    in_flight: VecDeque<(Serial, Batch)>,
     spare: Vec<Batch>,
     fence: Owned<dyn hal::DynFence>,
     driver: Arc<Driver>,
@@ -69,7 +68,7 @@ impl Queue {
         // SAFETY: this has no precondition.
         let fence = driver.fault.note(unsafe { driver.device.create_fence() })?;
         Ok(Self {
-            in_flight: VecDeque::with_capacity(SUBMISSIONS_IN_FLIGHT + 1),
+            in_flight: VecDeque::new(),
             spare: Vec::new(),
             fence: Owned::new(driver, fence, <dyn DynDevice>::destroy_fence),
             driver: driver.clone(),
@@ -78,25 +77,15 @@ impl Queue {
         })
     }
 
-    /// Starts the commands, and takes them out of the list. After a failure nothing is started.
-    pub fn submit(&mut self, commands: &mut Vec<Command>) {
-        if self.driver.fault.check().is_ok()
-            && let Err(cause) = self.try_to_submit(commands)
-        {
-            self.driver.fault.set(cause);
-        }
-        commands.clear();
-        self.driver.residency.note_use();
-        self.ends_within(self.last_serial.saturating_sub(SUBMISSIONS_IN_FLIGHT as Serial), None);
-        self.release();
-    }
-
-    fn try_to_submit(&mut self, commands: &mut Vec<Command>) -> Result<(), hal::DeviceError> {
-        let Driver { device, queue, .. } = &*self.driver;
+    /// Takes the commands out of the list, into one command buffer. `None` after a failure.
+    ///
+    /// Barriers are placed as if command buffers ran in the order in which they are recorded. One
+    /// that goes ahead of another must leave the buffers that they share in the use that it found.
+    pub fn record(&mut self, commands: &mut Vec<Command>) -> Option<Batch> {
+        let Driver { device, queue, fault, .. } = &*self.driver;
         let wanted = hal::CommandEncoderDescriptor { label: None, queue: &**queue };
-        // SAFETY: a spare encoder has been reset. The batch keeps the commands until they have ended,
-        // and only this thread uses the queue.
-        unsafe {
+        // SAFETY: a spare encoder has been reset, and the batch keeps the commands.
+        let mut record = || unsafe {
             let new = || {
                 let encoder = device.create_command_encoder(&wanted)?;
                 Ok::<_, hal::DeviceError>(Batch { recorded: vec![], encoder, commands: vec![] })
@@ -108,11 +97,28 @@ impl Queue {
                 encode(&mut *batch.encoder, run);
             }
             batch.recorded.push(batch.encoder.end_encoding()?);
-            queue.submit(&[&*batch.recorded[0]], &[], (&*self.fence, self.last_serial + 1))?;
-            self.in_flight.push_back(batch);
+            Ok::<_, hal::DeviceError>(batch)
+        };
+        let batch = fault.check().and_then(|()| fault.note(record()));
+        commands.clear();
+        batch.ok()
+    }
+
+    /// Starts the batches in their order. After a failure nothing is started.
+    pub fn submit(&mut self, batches: [Option<Batch>; 2]) {
+        let (Driver { queue, fault, residency, .. }, serial) =
+            (&*self.driver, self.last_serial + 1);
+        let recorded = Vec::from_iter(batches.iter().flatten().map(|batch| &*batch.recorded[0]));
+        // SAFETY: the batches are kept until they have ended, and only this thread uses the queue.
+        let submit =
+            |()| fault.note(unsafe { queue.submit(&recorded, &[], (&*self.fence, serial)) });
+        if fault.check().and_then(submit).is_ok() {
+            self.in_flight.extend(batches.into_iter().flatten().map(|batch| (serial, batch)));
+            self.last_serial = serial;
         }
-        self.last_serial += 1;
-        Ok(())
+        residency.note_use();
+        self.ends_within(self.last_serial.saturating_sub(SUBMISSIONS_IN_FLIGHT), None);
+        self.release();
     }
 
     /// Waits for a submission. One that the device cannot be asked about counts as ended.
@@ -142,8 +148,7 @@ impl Queue {
 
     fn release(&mut self) {
         self.ends_within(self.last_serial, Some(Duration::ZERO));
-        let ended = self.in_flight.len() - (self.last_serial - self.last_ended) as usize;
-        for mut batch in self.in_flight.drain(..ended) {
+        while let Some((_, mut batch)) = self.in_flight.pop_front_if(|it| it.0 <= self.last_ended) {
             // SAFETY: these are the encoder's only command buffers, and they have ended.
             unsafe { batch.encoder.reset_all(std::mem::take(&mut batch.recorded)) };
             batch.commands.clear();
@@ -161,7 +166,7 @@ impl Drop for Queue {
 /// Records a run of dispatches, or of the other commands.
 ///
 /// # Safety
-/// The encoder must be recording, and its command buffer be the next that is submitted.
+/// The encoder must be recording.
 unsafe fn encode(encoder: &mut dyn DynCommandEncoder, run: &[Command]) {
     let (mut barriers, mut last) = (Vec::new(), None::<&Dispatch>);
     // SAFETY: every use of a buffer follows its barrier, copies are outside a pass and within their

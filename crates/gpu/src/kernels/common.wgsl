@@ -15,11 +15,6 @@ var<immediate> arguments: Arguments;
 // An address that is absent.
 const NONE = 0xffffffffu;
 
-// No binding has more floats. A compiler that knows so adds a constant to an address for free.
-fn within_binding(at: u32) -> u32 {
-    return at & 0x1fffffffu;
-}
-
 fn gather_arena(at: vec4<u32>) -> vec4<f32> {
     return vec4(arena[at.x], arena[at.y], arena[at.z], arena[at.w]);
 }
@@ -29,7 +24,7 @@ fn gather_vectors(at: vec4<u32>) -> vec4<f32> {
 }
 
 fn arena4(at: u32) -> vec4<f32> {
-    return gather_arena(within_binding(at) + vec4(0u, 1u, 2u, 3u));
+    return gather_arena(at + vec4(0u, 1u, 2u, 3u));
 }
 
 // Clamped, because a shader may assume that nothing overflows.

@@ -84,13 +84,10 @@ fn input_factor(member: u32, first: mat2x4<f32>, thread: u32) -> f32 {
     return factor_after(8u * THREADS, squares, input_at(member), arguments.runs * 32u, arguments.epsilon, thread);
 }
 
-// An input, and its norm's weight.
-fn fetch_column(member: u32, column: u32, further: u32) -> vec2<f32> {
-    let x = arena[within_binding(input_at(member) + column) + further];
-    if arguments.norm == NONE {
-        return vec2(x, 0.0);
-    }
-    return vec2(x, vectors[within_binding(arguments.norm + column) + further]);
+// Without a branch, so that the loads of the weights can follow at once.
+fn fetch4(member: u32, columns: vec4<u32>) -> mat2x4<f32> {
+    let weights = select(arguments.norm + columns, vec4(0u), arguments.norm == NONE);
+    return mat2x4(gather_arena(input_at(member) + columns), gather_vectors(weights));
 }
 
 fn finish4(x: vec4<f32>, weights: vec4<f32>, factor: f32) -> vec4<f32> {

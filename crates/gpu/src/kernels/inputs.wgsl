@@ -12,17 +12,17 @@ struct Stretch {
 // A float after each run keeps the threads that read a run each on different memory banks.
 var<workgroup> staged: array<f32, MOST_LANES * 33u>;
 
-// A thread's floats of a stretch are THREADS apart. Those past its end are zeros.
+fn columns_of(thread: u32, half: u32) -> vec4<u32> {
+    return thread + THREADS * (4u * half + vec4(0u, 1u, 2u, 3u));
+}
+
+// Past the end of the stretch a thread loads the last float again.
 fn fetch(stretch: Stretch, thread: u32) -> mat4x4<f32> {
-    var fetched: mat4x4<f32>;
-    for (var step = 0u; step < 8u; step++) {
-        if thread + step * THREADS < stretch.runs * 32u {
-            let both = fetch_column(stretch.member, stretch.first_run * 32u + thread, step * THREADS);
-            fetched[step / 4u * 2u][step % 4u] = both.x;
-            fetched[step / 4u * 2u + 1u][step % 4u] = both.y;
-        }
-    }
-    return fetched;
+    let first = stretch.first_run * 32u;
+    let last = vec4(stretch.runs * 32u - 1u);
+    let low = fetch4(stretch.member, first + min(columns_of(thread, 0u), last));
+    let high = fetch4(stretch.member, first + min(columns_of(thread, 1u), last));
+    return mat4x4(low[0], low[1], high[0], high[1]);
 }
 
 fn stage4(half: u32, x: vec4<f32>, thread: u32) {
@@ -37,7 +37,10 @@ var<private> factor: f32;
 
 fn stage(stretch: Stretch, thread: u32, fetched: mat4x4<f32>) {
     if stretch.first_run == 0u {
-        factor = input_factor(stretch.member, mat2x4(fetched[0], fetched[2]), thread);
+        let end = vec4(stretch.runs * 32u);
+        let low = select(vec4(0.0), fetched[0], columns_of(thread, 0u) < end);
+        let high = select(vec4(0.0), fetched[2], columns_of(thread, 1u) < end);
+        factor = input_factor(stretch.member, mat2x4(low, high), thread);
     }
     stage4(0u, finish4(fetched[0], fetched[1], factor), thread);
     if stretch.runs > MOST_LANES / 2u {

@@ -39,7 +39,7 @@ fn add_rows(at: u32, x: FourInputs, totals: mat4x4<f32>) -> mat4x4<f32> {
 fn matmul(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let task = find_task(group, TILE);
     load_codebook(thread);
-    let own_row = task.first_row + min(thread / 2u, task.rows - 1u);
+    let first_run = (task.first_row + min(thread / 2u, task.rows - 1u)) * arguments.runs;
     let input = rounded_at(member_of(task, min(thread / 2u % TILE, task.count - 1u)));
     let place = thread % 2u * RUN_QUADS + thread / 2u;
 
@@ -52,7 +52,7 @@ fn matmul(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
         let run = min(pair + thread % 2u, arguments.runs - 1u);
         let at = input + run * 3u;
         let x = Rounded(rounded[at], rounded[at + 1u], bitcast<vec4<f32>>(rounded[at + 2u]));
-        let w = decode(task.planes, run_of(own_row, run));
+        let w = decode(task.planes, first_run + run);
         workgroupBarrier();
         decoded[place] = w.low;
         decoded[place + ROWS] = w.high;

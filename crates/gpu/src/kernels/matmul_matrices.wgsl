@@ -1,17 +1,21 @@
 // The tiled product of quantized weights and rounded inputs, on the matrix units. Bytes are exact as
 // f16, and so are a run's sums as f32, in any order. So this gives the bits of the byte products.
 //
-// A thread decodes one row's run. Its subgroup takes those 32 rows through the members, a piece of 16
-// at a time. WGSL cannot reach into a matrix, so each run's sums come back through workgroup memory,
+// A subgroup takes 32 rows through the members, a piece of 16 at a time. Two neighbouring threads decode
+// two runs of a row, since those share their loads.
+// WGSL cannot reach into a matrix, so each run's sums come back through workgroup memory,
 // which bounds the kernel. A thread gets four neighbouring rows for every fourth member.
 
-// `operands` has [member][run], and then [row][half a run]. `sums` has [subgroup][member of a piece][row].
+// `operands` has [member][run], and then [subgroup][run][row of 16][half a run].
+// `sums` has [subgroup][member of a piece][row].
 // The gaps keep the lines of a matrix on different memory banks. NVIDIA's driver runs two workgroups
 // side by side only if each has under 24 KiB.
 const PITCH = 40u;
 const HALF_PITCH = 24u;
-const OPERAND_HALVES = TILE * PITCH + ROWS * HALF_PITCH;
 const PIECE = 16u;
+const ODD_RUN = PIECE * HALF_PITCH + 32u;
+const SUBGROUP_HALVES = ODD_RUN + PIECE * HALF_PITCH;
+const OPERAND_HALVES = TILE * PITCH + ROWS / 32u * SUBGROUP_HALVES;
 const SUM_FLOATS = ROWS / 32u * PIECE * PITCH;
 // The matrices along a run or a subgroup's rows, and along half a run or a piece.
 const LONG = 32u / SIDE;
@@ -49,32 +53,48 @@ fn fetch_input(input: u32, run: u32, thread: u32) -> Input {
     return Input(rounded[at + thread % 2u], bitcast<vec4<f32>>(rounded[at + 2u]));
 }
 
-// Two neighbouring runs share most of their loads. Past the last pair it is the last again.
-fn decode_pair(task: Task, row: u32, pair: u32) -> array<Quants, 2> {
-    let even = min(pair, (arguments.runs - 1u) / 2u) * 2u;
-    let odd = select(even + 1u, min(even + 1u, arguments.runs - 1u), BLOCK_RUNS == 1u);
-    return array(decode(task.planes, run_of(row, even)), decode(task.planes, run_of(row, odd)));
+// A thread's run of a pair, in a row of each half of its subgroup's. Past the end it is the last again.
+fn decode_pair(task: Task, first: u32, thread: u32) -> array<Quants, 2> {
+    let rows = min(own_row(thread) + vec2(0u, PIECE), vec2(task.rows - 1u));
+    let runs = (task.first_row + rows) * arguments.runs + min(first + thread % 2u, arguments.runs - 1u);
+    return array(decode(task.planes, runs.x), decode(task.planes, runs.y));
 }
 
-fn load_half_run(w: ptr<function, Weights>, half: u32, bytes: vec4<u32>, thread: u32) {
+fn own_row(thread: u32) -> u32 {
+    return thread / 32u * 32u + thread % 32u / 2u;
+}
+
+// Half of both runs, for half of the subgroup's rows.
+fn load_quarter(even: ptr<function, Weights>, odd: ptr<function, Weights>, side: u32, half: u32, bytes: vec4<u32>, thread: u32) {
+    let first = TILE * PITCH + thread / 32u * SUBGROUP_HALVES;
     subgroupBarrier();
-    share_sixteen(TILE * PITCH / 4u + thread * (HALF_PITCH / 4u), bytes);
+    share_sixteen((first + thread % 2u * ODD_RUN + thread % 32u / 2u * HALF_PITCH) / 4u, bytes);
     subgroupBarrier();
-    for (var index = 0u; index < LONG * SHORT; index++) {
-        let across = index / SHORT;
-        let at = TILE * PITCH + (thread / 32u * 32u + across * SIDE) * HALF_PITCH + index % SHORT * SIDE;
-        (*w)[across * LONG + half * SHORT + index % SHORT] = coopLoad<Right>(&operands[at / PACKED], HALF_PITCH / PACKED);
+    for (var index = 0u; index < SHORT * SHORT; index++) {
+        let at = first + index / SHORT * SIDE * HALF_PITCH + index % SHORT * SIDE;
+        let place = (side * SHORT + index / SHORT) * LONG + half * SHORT + index % SHORT;
+        (*even)[place] = coopLoad<Right>(&operands[at / PACKED], HALF_PITCH / PACKED);
+        (*odd)[place] = coopLoad<Right>(&operands[(at + ODD_RUN) / PACKED], HALF_PITCH / PACKED);
     }
 }
 
-fn share(w: ptr<function, Weights>, row: Quants, input: Input, thread: u32) {
-    load_half_run(w, 0u, row.low, thread);
-    load_half_run(w, 1u, row.high, thread);
+// Gives the factors of the rows that the thread decoded.
+fn load_pair(even: ptr<function, Weights>, odd: ptr<function, Weights>, decoded: array<Quants, 2>, thread: u32) -> mat2x4<f32> {
+    load_quarter(even, odd, 0u, 0u, decoded[0].low, thread);
+    load_quarter(even, odd, 0u, 1u, decoded[0].high, thread);
+    load_quarter(even, odd, 1u, 0u, decoded[1].low, thread);
+    load_quarter(even, odd, 1u, 1u, decoded[1].high, thread);
+    return mat2x4(decoded[0].factors, decoded[1].factors);
+}
+
+// The inputs and the factors of the even run or of the odd one.
+fn share(parity: u32, factors: mat2x4<f32>, input: Input, thread: u32) {
     workgroupBarrier();
     share_sixteen(thread / 2u * (PITCH / 4u) + thread % 2u * 4u, input.bytes);
-    for (var factor = 0u; factor < FACTORS; factor++) {
-        row_factors[factor * ROWS + thread] = row.factors[factor];
-        if thread % 2u == 0u {
+    if thread % 2u == parity {
+        for (var factor = 0u; factor < FACTORS; factor++) {
+            row_factors[factor * ROWS + own_row(thread)] = factors[0][factor];
+            row_factors[factor * ROWS + own_row(thread) + PIECE] = factors[1][factor];
             member_factors[thread / 2u * FACTORS + factor] = input.factors[factor];
         }
     }
@@ -183,24 +203,25 @@ fn matmul(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
     let task = find_task(group, TILE);
     load_codebook(thread);
     // Past the last row or member a thread loads the last again, and stores nothing.
-    let row = task.first_row + min(thread, task.rows - 1u);
     let input = rounded_at(member_of(task, min(thread / 2u, task.count - 1u)));
     var totals: Totals;
-    var w: Weights;
+    var even: Weights;
+    var odd: Weights;
     // Each run is fetched while the one before it is multiplied.
-    var decoded = decode_pair(task, row, 0u);
-    share(&w, decoded[0], fetch_input(input, 0u, thread), thread);
+    var factors = load_pair(&even, &odd, decode_pair(task, 0u, thread), thread);
+    share(0u, factors, fetch_input(input, 0u, thread), thread);
     for (var run = 0u; run < arguments.runs; run += 2u) {
-        let odd = fetch_input(input, run + 1u, thread);
-        add_run(task, &w, &totals, thread);
-        if BLOCK_RUNS == 1u && run + 1u == arguments.runs {
+        let second = fetch_input(input, run + 1u, thread);
+        add_run(task, &even, &totals, thread);
+        if run + 1u == arguments.runs {
             break;
         }
-        share(&w, decoded[1], odd, thread);
-        let even = fetch_input(input, run + 2u, thread);
-        decoded = decode_pair(task, row, run / 2u + 1u);
-        add_run(task, &w, &totals, thread);
-        share(&w, decoded[0], even, thread);
+        share(1u, factors, second, thread);
+        let next = fetch_input(input, run + 2u, thread);
+        let decoded = decode_pair(task, run + 2u, thread);
+        add_run(task, &odd, &totals, thread);
+        factors = load_pair(&even, &odd, decoded, thread);
+        share(0u, factors, next, thread);
     }
     store_piece(task, 0u, thread, totals[0]);
     store_piece(task, 1u, thread, totals[1]);

@@ -12,7 +12,7 @@ struct Lane {
     lanes: u32,
     team: u32,
     teams: u32,
-    // Its run in the stretch, and in a row. Past the end it is the last again.
+    // Its run in the stretch, and in the task's first row. Past the end it is the last again.
     input: u32,
     run: u32,
 }
@@ -48,11 +48,11 @@ fn integer_terms(task: Task, stretch: Stretch, lane: Lane, thread: u32) {
     var bytes: Run;
     for (var first = 0u; first < task.rows; first += 4u * lane.teams) {
         let rows = first + lane.team + lane.teams * vec4(0u, 1u, 2u, 3u);
-        let read = task.first_row + min(rows, vec4(task.rows - 1u));
-        let a = decode(task.planes, run_of(read.x, lane.run));
-        let b = decode(task.planes, run_of(read.y, lane.run));
-        let c = decode(task.planes, run_of(read.z, lane.run));
-        let d = decode(task.planes, run_of(read.w, lane.run));
+        let runs = lane.run + min(rows, vec4(task.rows - 1u)) * arguments.runs;
+        let a = decode(task.planes, runs.x);
+        let b = decode(task.planes, runs.y);
+        let c = decode(task.planes, runs.z);
+        let d = decode(task.planes, runs.w);
         if first == 0u {
             stage(stretch, thread, fetched);
             round_stretch(stretch, thread);
@@ -75,7 +75,7 @@ fn float_terms(task: Task, stretch: Stretch, lane: Lane, thread: u32) {
     var x: Run;
     for (var first = 0u; first < task.rows; first += lane.teams) {
         let row = first + lane.team;
-        let w = float_run(task, (task.first_row + min(row, task.rows - 1u)) * arguments.runs + lane.run);
+        let w = float_run(task, lane.run + min(row, task.rows - 1u) * arguments.runs);
         if first == 0u {
             stage(stretch, thread, fetched);
             if lane.team == 0u {
@@ -104,7 +104,8 @@ fn matvec(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
         let runs = min(lanes, arguments.runs - first_run);
         let stretch = Stretch(task.first, first_run, runs, kept);
         let input = min(index, runs - 1u);
-        let lane = Lane(index, lanes, thread >> shift, THREADS >> shift, input, first_run + input);
+        let run = task.first_row * arguments.runs + first_run + input;
+        let lane = Lane(index, lanes, thread >> shift, THREADS >> shift, input, run);
         if INTEGERS && !has_floats(task) {
             integer_terms(task, stretch, lane, thread);
         } else if FLOATS || !INTEGERS {

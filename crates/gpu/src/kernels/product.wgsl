@@ -73,12 +73,6 @@ fn load_codebook(thread: u32) {
     }
 }
 
-// A run's number among all of a matrix's. Spelled in blocks, so that the compiler sees which part of
-// a decoder's work is the same in every row, and which loads neighbouring runs share.
-fn run_of(row: u32, run: u32) -> u32 {
-    return (row * (arguments.runs / BLOCK_RUNS) + run / BLOCK_RUNS) * BLOCK_RUNS + run % BLOCK_RUNS;
-}
-
 fn uniform_run(low: vec4<u32>, high: vec4<u32>, scale: f32, bias: f32) -> Quants {
     return Quants(low, high, vec4(scale, bias, scale, bias));
 }

@@ -79,14 +79,11 @@ fn input_factor(member: u32, first: mat2x4<f32>, thread: u32) -> f32 {
     return 1.0;
 }
 
-// An input, or a gate and its up.
-fn fetch_column(member: u32, column: u32, further: u32) -> vec2<f32> {
-    let at = input_at(member) + column;
-    let x = arena[within_binding(at) + further];
-    if arguments.gating == NONE {
-        return vec2(x, 0.0);
-    }
-    return vec2(x, arena[within_binding(at + arguments.runs * 32u) + further]);
+// Without a branch, so that the loads of the weights can follow at once.
+fn fetch4(member: u32, columns: vec4<u32>) -> mat2x4<f32> {
+    let at = input_at(member) + columns;
+    let up = select(arguments.runs * 32u, 0u, arguments.gating == NONE);
+    return mat2x4(gather_arena(at), gather_arena(at + up));
 }
 
 fn joined_gate(gate: f32, up: f32) -> f32 {

@@ -70,10 +70,10 @@ fn a_streamed_token_takes_a_submission_for_each_layer_and_wave_of_misses() {
             backend.run(Operation::EndPass).unwrap();
             backend.read(residual, &mut [0.0; 32]).unwrap();
 
-            // One more ends the pass, with the only copies of a token that has no misses.
+            // One more ends the pass.
             let runs = seen.lock().unwrap().clone();
             assert!((LAYERS + 1..=LAYERS * (1 + misses) + 1).contains(&runs.len()), "{runs:?}");
-            assert!(misses > 0 || runs.iter().sum::<usize>() == LAYERS + 2, "{runs:?}");
+            assert!(misses > 0 || runs.iter().all(|&runs| runs <= 2), "{runs:?}");
         }
     }
 }
