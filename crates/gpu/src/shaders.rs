@@ -81,6 +81,10 @@ impl Shader {
         }
     }
 
+    fn can_use_matrices(self) -> bool {
+        matches!(self, Self::Attend(_) | Self::Matmul(Product { integers: true, .. }))
+    }
+
     /// Needs no device, so the shaders of any adapter can be made anywhere.
     pub fn source(self, abilities: Abilities) -> String {
         use Shader::*;
@@ -90,7 +94,11 @@ impl Shader {
             constants(&[("THREADS", threads)]) + &constants(&floats) + &product.source() + kernel
         };
         let around = |product, kernel| in_threads(kernels::THREADS, product, kernel);
-        let mut enables = "";
+        let matrices = abilities.matrix_side.filter(|_| self.can_use_matrices());
+        let matrices = matrices.map(|side| match side {
+            8 => files!("matrices_8"),
+            _ => files!("matrices_16"),
+        });
         let body = match self {
             RmsNorm | Add | Swiglu => threads + files!("reduce", "elementwise"),
             Change | NormalizeGroups | Softmax | MatchStreams => {
@@ -98,13 +106,8 @@ impl Shader {
             }
             Ready(product) => around(product, files!("inputs")),
             Matvec(product) => around(product, files!("inputs", "matvec")),
-            Matmul(product) if product.integers && abilities.matrix_side.is_some() => {
-                enables = "enable f16;\nenable wgpu_cooperative_matrix;\n";
-                let matrices = match abilities.matrix_side {
-                    Some(8) => files!("matrices_8", "matmul_matrices"),
-                    _ => files!("matrices_16", "matmul_matrices"),
-                };
-                in_threads(bindings::product::ROWS, product, matrices)
+            Matmul(product) if matrices.is_some() => {
+                in_threads(bindings::product::ROWS, product, files!("matmul_matrices"))
             }
             Matmul(product) if product.integers => {
                 around(product, files!("tile", "matmul_integers"))
@@ -117,7 +120,8 @@ impl Shader {
             Attend(team) | Merge(team) => {
                 let stored = if team.in_bytes { files!("stored_8") } else { files!("stored_16") };
                 let shape = constants(&[("TEAM", team.heads), ("WIDTH", team.width)]);
-                shape + stored + files!("attention")
+                let span = matrices.map_or(files!("attend_floats"), |_| files!("attend_matrices"));
+                shape + stored + files!("attention") + span
             }
             IndexHeads | Score | Pick => threads + files!("reduce", "head", "selection"),
             Recur(heads) | Finish(heads) => {
@@ -144,12 +148,13 @@ impl Shader {
         let shuffle =
             if abilities.subgroup_threads > 1 { "subgroupShuffleXor(x, mask)" } else { "x" };
         [
-            enables,
+            matrices.map_or("", |_| "enable f16;\nenable wgpu_cooperative_matrix;\n"),
             &constants(&experts::CONSTANTS),
             &constants(&[("SUBGROUP_THREADS", abilities.subgroup_threads)]),
             &flags(&[("BYTE_PRODUCTS", abilities.byte_products)]),
             &format!("fn shuffled(x: f32, mask: u32) -> f32 {{ return {shuffle}; }}\n"),
             files!("common", "lanes"),
+            matrices.unwrap_or_default(),
             &body,
         ]
         .concat()
@@ -221,9 +226,10 @@ mod tests {
         let card = Abilities { byte_products: true, matrix_side: Some(16), ..Abilities::METAL };
         let shaders = every_shader();
         let cases = shaders.iter().flat_map(|&shader| {
-            let differs = matches!(shader, Shader::Matmul(Product { integers: true, .. }));
             let all = [Abilities::METAL, Abilities::NONE, card];
-            all.into_iter().take(if differs { 3 } else { 2 }).map(move |it| (shader, it))
+            all.into_iter()
+                .take(if shader.can_use_matrices() { 3 } else { 2 })
+                .map(move |it| (shader, it))
         });
         for (shader, abilities) in cases {
             let source = shader.source(abilities);

@@ -187,14 +187,13 @@ unsafe fn encode(encoder: &mut dyn DynCommandEncoder, run: &[Command]) {
                     barriers.extend(used.filter_map(|(it, usage)| it.barrier(*usage, is_beside)));
                     encoder.transition_buffers(&barriers);
                     encoder.set_compute_pipeline(&*pipeline.raw);
-                    let layout = pipeline.layout();
-                    if last.replace(dispatch).is_none_or(|last| {
-                        last.pipeline.binds != pipeline.binds || !Arc::ptr_eq(&last.common, common)
-                    }) {
-                        encoder.set_bind_group(layout, 0, &*common.raw, &[]);
-                    }
-                    if let Some(bound) = bound {
-                        encoder.set_bind_group(layout, 1, &*bound.raw, &[]);
+                    // Every layout starts with the same group, so that one stays bound.
+                    let (layout, last) = (pipeline.layout(), last.replace(dispatch));
+                    let before = [last.map(|it| &it.common), last.and_then(|it| it.bound.as_ref())];
+                    for (index, group) in [common].into_iter().chain(bound).enumerate() {
+                        if before[index].is_none_or(|before| !Arc::ptr_eq(before, group)) {
+                            encoder.set_bind_group(layout, index as u32, &*group.raw, &[]);
+                        }
                     }
                     encoder.set_immediates(layout, 0, &dispatch.arguments);
                     encoder.dispatch_workgroups(dispatch.grid);

@@ -12,11 +12,6 @@ use crate::work;
 /// The queries of this many of the widest heads fit in workgroup memory.
 pub const MOST_TEAM_HEADS: usize = 8;
 
-/// Up to so many heads times spans, whole teams would leave most of a card idle. A head's result
-/// does not depend on its team.
-const FEW_HEAD_SPANS: usize = 768;
-const SMALL_TEAM_HEADS: usize = 2;
-
 /// Working floats that one position costs, so that at least one team can run at a time.
 pub fn position_floats(width: usize) -> usize {
     (MOST_TEAM_HEADS * partial_floats(width)).div_ceil(SPAN)
@@ -53,10 +48,8 @@ impl Launcher<'_> {
             None => window + tokens,
         };
         let spans = end.min(most_seen).div_ceil(SPAN);
-        let is_card = self.footprint.hardware.card_bytes.is_some();
-        let is_light = is_card && tokens * spans * attention.heads <= FEW_HEAD_SPANS;
         let group = attention.heads / key_heads;
-        let teams = group.div_ceil(if is_light { SMALL_TEAM_HEADS } else { MOST_TEAM_HEADS });
+        let teams = group.div_ceil(MOST_TEAM_HEADS);
         let team = Team { heads: group.div_ceil(teams), width, in_bytes: rotary.in_bytes != 0 };
         let (picked, dense) = (attention.picked, &self.footprint.dense);
         let groups = |Picked { groups, .. }| self.arena.address(groups, tokens, groups.width);

@@ -4,6 +4,8 @@
 // token sees are cut into spans of SPAN. `attend` gives a workgroup one team and one span, so the
 // keys and values are read once for the team. `merge` joins the spans from left to right. Prefill
 // runs the same kernels, so a token's result does not depend on its company.
+//
+// `attend_floats.wgsl` or `attend_matrices.wgsl` has the two products of a span.
 
 struct Arguments {
     out: u32,
@@ -96,116 +98,40 @@ fn place_of(token: u32, index: u32) -> u32 {
 // Where each position's key is. Past the span's end it is the last again, with a weight of zero.
 var<workgroup> keys: array<u32, SPAN>;
 // At eight bits, the scales of its key and its value.
-var<workgroup> scales: array<vec2<f32>, SPAN>;
-// [head][half of a chunk][chunk].
-var<workgroup> queries: array<vec4<f32>, TEAM * 2u * CHUNKS>;
-// Scores, and then weights.
-var<workgroup> scores: array<array<f32, TEAM>, SPAN>;
+var<workgroup> scales: array<vec2<f32>, select(1u, SPAN, IN_BYTES)>;
 
-fn chain8(a: mat2x4<f32>, b: mat2x4<f32>, sum: f32) -> f32 {
-    return chain4(a[1], b[1], chain4(a[0], b[0], sum));
+// A short team repeats its last head.
+fn query_quad(team: Team, head: u32, quad: u32) -> vec4<f32> {
+    return arena4(arguments.queries + (team.first_head + min(head, team.heads - 1u)) * arguments.query_stride + 4u * quad);
 }
 
-// Eight threads take four positions from `first` on, every eighth chunk each.
-fn score(first: u32, thread: u32) {
-    let rows = vec4(keys[first], keys[first + 1u], keys[first + 2u], keys[first + 3u]);
-    var sums: array<vec4<f32>, TEAM>;
-    for (var step = 0u; step < (CHUNKS + 7u) / 8u; step++) {
-        let chunk = step * 8u + slice_of(thread);
-        if CHUNKS % 8u == 0u || chunk < CHUNKS {
-            let a = floats_of(state[rows.x + chunk]);
-            let b = floats_of(state[rows.y + chunk]);
-            let c = floats_of(state[rows.z + chunk]);
-            let d = floats_of(state[rows.w + chunk]);
-            for (var head = 0u; head < TEAM; head++) {
-                let q = mat2x4(queries[2u * head * CHUNKS + chunk], queries[(2u * head + 1u) * CHUNKS + chunk]);
-                let sum = sums[head];
-                sums[head] = vec4(chain8(q, a, sum.x), chain8(q, b, sum.y), chain8(q, c, sum.z), chain8(q, d, sum.w));
-            }
-        }
-    }
-    for (var head = 0u; head < TEAM; head++) {
-        let even = sum_apart(sums[head].x, sums[head].z, thread, 2u);
-        let odd = sum_apart(sums[head].y, sums[head].w, thread, 2u);
-        let sum = sum_two(sum_apart(even, odd, thread, 4u), thread, 8u);
-        if (thread & 8u) == 0u {
-            scores[first + (thread & 2u) + (thread & 4u) / 4u][head] = sum * arguments.scale;
-        }
-    }
-}
-
-// Sixteen threads turn one head's scores into weights, and leave the top score and their sum.
+// Sixteen threads turn one head's scores into weights, eight each, and leave the top score and their sum.
 fn soften(positions: u32, partials: u32, thread: u32) {
     let head = thread / 16u;
-    var own: array<f32, SPAN / 16u>;
-    var top = LOWEST;
-    for (var step = 0u; step < SPAN / 16u; step++) {
-        let position = step * 16u + thread % 16u;
-        own[step] = LOWEST;
-        if head < TEAM && position < positions {
-            own[step] = scores[position][head];
-            if IN_BYTES {
-                own[step] *= scales[position].x;
-            }
-        }
-        top = max(top, own[step]);
+    let is_low_seen = softened(0u, thread) < vec4(positions);
+    let is_high_seen = softened(1u, thread) < vec4(positions);
+    var low = vec4(LOWEST);
+    var high = low;
+    if head < TEAM {
+        low = select(low, get_scores(0u, thread) * arguments.scale, is_low_seen);
+        high = select(high, get_scores(1u, thread) * arguments.scale, is_high_seen);
     }
+    let four = max(low, high);
+    var top = max(max(four.x, four.y), max(four.z, four.w));
     top = max(top, swapped(top, thread, 1u));
     top = max(top, swapped(top, thread, 2u));
     top = max(top, swapped(top, thread, 4u));
     top = max(top, swapped(top, thread, 8u));
-    var sum = 0.0;
-    for (var step = 0u; step < SPAN / 16u; step++) {
-        let position = step * 16u + thread % 16u;
-        var weight = 0.0;
-        if position < positions {
-            weight = exp(own[step] - top);
-        }
-        sum += weight;
-        if IN_BYTES {
-            weight *= scales[position].y;
-        }
-        if head < TEAM {
-            scores[position][head] = weight;
-        }
+    low = select(vec4(0.0), exp(low - top), is_low_seen);
+    high = select(vec4(0.0), exp(high - top), is_high_seen);
+    if head < TEAM {
+        set_weights(0u, low, thread);
+        set_weights(1u, high, thread);
     }
-    let total = sum_two(sum_slices(sum, thread), thread, 1u);
+    let total = sum_two(sum_slices(dot(low + high, vec4(1.0)), thread), thread, 1u);
     if head < TEAM && thread % 16u == 0u {
         arena[partials + head * PARTIAL_FLOATS + WIDTH] = top;
         arena[partials + head * PARTIAL_FLOATS + WIDTH + 1u] = total;
-    }
-}
-
-// Four threads, which are eight apart, sum a chunk of the values for every head. Each takes every
-// fourth position, with several loads under way at once, and is left with two of the columns.
-fn weigh(chunk: u32, positions: u32, partials: u32, thread: u32) {
-    let quarter = thread / 8u % 4u;
-    let offset = arguments.key_heads * CHUNKS + chunk;
-    var sums: array<mat2x4<f32>, TEAM>;
-    for (var first = 0u; first < select(0u, positions, chunk < CHUNKS); first += 16u) {
-        let at = first + quarter + vec4(0u, 4u, 8u, 12u);
-        let a = floats_of(state[keys[at.x] + offset]);
-        let b = floats_of(state[keys[at.y] + offset]);
-        let c = floats_of(state[keys[at.z] + offset]);
-        let d = floats_of(state[keys[at.w] + offset]);
-        for (var head = 0u; head < TEAM; head++) {
-            let w = vec4(scores[at.x][head], scores[at.y][head], scores[at.z][head], scores[at.w][head]);
-            sums[head] = mat2x4(
-                chain_rows(mat4x4(a[0], b[0], c[0], d[0]), w, sums[head][0]),
-                chain_rows(mat4x4(a[1], b[1], c[1], d[1]), w, sums[head][1]),
-            );
-        }
-    }
-    for (var head = 0u; head < TEAM; head++) {
-        let low = sums[head][0];
-        let high = sums[head][1];
-        let x = sum_apart(sum_apart(low.x, high.x, thread, 16u), sum_apart(low.z, high.z, thread, 16u), thread, 8u);
-        let y = sum_apart(sum_apart(low.y, high.y, thread, 16u), sum_apart(low.w, high.w, thread, 16u), thread, 8u);
-        if chunk < CHUNKS {
-            let at = partials + head * PARTIAL_FLOATS + 8u * chunk + 2u * quarter;
-            arena[at] = x;
-            arena[at + 1u] = y;
-        }
     }
 }
 
@@ -225,28 +151,7 @@ fn attend(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
     if IN_BYTES {
         scales[thread] = bitcast<vec2<f32>>(state[start + 2u * arguments.key_heads * CHUNKS + team.key_head].xy);
     }
-    let partials = partial_at(group.x, group.y, 0u);
-
-    // A short team repeats its last head.
-    for (var step = 0u; step < (TEAM * 2u * CHUNKS + SPAN - 1u) / SPAN; step++) {
-        let index = step * SPAN + thread;
-        let head = index / (2u * CHUNKS);
-        let quad = index % (2u * CHUNKS);
-        let query = arena4(arguments.queries + (team.first_head + min(head, team.heads - 1u)) * arguments.query_stride + 4u * quad);
-        if head < TEAM {
-            queries[(2u * head + quad % 2u) * CHUNKS + quad / 2u] = query;
-        }
-    }
-    workgroupBarrier();
-    for (var position = 0u; position < positions; position += SPAN / 2u) {
-        score(position + 4u * eight_of(thread), thread);
-    }
-    workgroupBarrier();
-    soften(positions, partials, thread);
-    workgroupBarrier();
-    for (var chunk = 0u; chunk < CHUNKS; chunk += SPAN / 4u) {
-        weigh(chunk + thread / 32u * 8u + thread % 8u, positions, partials, thread);
-    }
+    attend_span(team, positions, partial_at(group.x, group.y, 0u), thread);
 }
 
 // A thread for each float of each team's output.

@@ -1,6 +1,7 @@
 // Keys and values as f16. A chunk is eight of them.
 
 alias Chunk = vec4<u32>;
+const CHUNK_WORDS = 4u;
 const IN_BYTES = false;
 
 fn floats_of(chunk: Chunk) -> mat2x4<f32> {

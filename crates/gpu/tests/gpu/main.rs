@@ -1,6 +1,7 @@
 //! The GPU back end on whatever adapter there is, which in CI is lavapipe.
 
 mod device;
+mod eight_bits;
 mod joined;
 mod submissions;
 
