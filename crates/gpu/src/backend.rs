@@ -95,8 +95,7 @@ impl Machine {
     /// has twice the layers of the last, which the device runs while the host records.
     fn keep_busy(&mut self) {
         self.resident_layers += 1;
-        let is_due = (self.resident_layers + 1).is_power_of_two();
-        if is_due {
+        if (self.resident_layers + 1).is_power_of_two() {
             self.stream.submit();
         }
     }

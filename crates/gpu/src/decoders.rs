@@ -185,6 +185,14 @@ impl Product {
         })
     }
 
+    /// Whether its quants have one scale for a run, and at most a small codebook.
+    pub fn is_plain(self) -> bool {
+        self.quants.is_some_and(|quants| {
+            quants.codebook().is_none_or(|(_, words)| words <= 256)
+                && !quants.source().contains("const HALVES = true;")
+        })
+    }
+
     pub fn source(self) -> String {
         let alignment = |decoder: Option<Decoder>| decoder.map_or(1, |decoder| decoder.alignment);
         let (codebook, words) = self.quants.and_then(Decoder::codebook).unwrap_or_default();

@@ -81,8 +81,15 @@ impl Shader {
         }
     }
 
-    fn can_use_matrices(self) -> bool {
-        matches!(self, Self::Attend(_) | Self::Matmul(Product { integers: true, .. }))
+    /// Byte products are the faster way for runs with two scales, or with a large codebook: those
+    /// leave workgroup memory for only one tile of matrices at a time.
+    fn gains_by_matrices(self, abilities: Abilities) -> bool {
+        match self {
+            Self::Matmul(product) => {
+                product.integers && (!abilities.byte_products || product.is_plain())
+            }
+            _ => matches!(self, Self::Attend(_)),
+        }
     }
 
     /// Needs no device, so the shaders of any adapter can be made anywhere.
@@ -94,7 +101,7 @@ impl Shader {
             constants(&[("THREADS", threads)]) + &constants(&floats) + &product.source() + kernel
         };
         let around = |product, kernel| in_threads(kernels::THREADS, product, kernel);
-        let matrices = abilities.matrix_side.filter(|_| self.can_use_matrices());
+        let matrices = abilities.matrix_side.filter(|_| self.gains_by_matrices(abilities));
         let matrices = matrices.map(|side| match side {
             8 => files!("matrices_8"),
             _ => files!("matrices_16"),
@@ -196,8 +203,9 @@ mod tests {
         }
         let floats = |weights| product(weights, Encoding::Float(Float::F32), true, false);
         shaders.extend([Matmul(floats(Weights::Scratch)), Narrow(floats(Weights::Dense))]);
-        // Its halves have factors of their own.
-        shaders.insert(Matmul(product(Weights::Dense, Encoding::Q2K, true, true)));
+        // With factors for each run, and for each half of one.
+        let in_integers = |encoding| Matmul(product(Weights::Dense, encoding, true, true));
+        shaders.extend([Encoding::Q4K, Encoding::Q2K].map(in_integers));
         for weights in [Weights::Dense, Weights::Routed] {
             // With the largest codebook.
             let quants = product(weights, Encoding::Iq1S, true, true);
@@ -228,7 +236,7 @@ mod tests {
         let cases = shaders.iter().flat_map(|&shader| {
             let all = [Abilities::METAL, Abilities::NONE, card];
             all.into_iter()
-                .take(if shader.can_use_matrices() { 3 } else { 2 })
+                .take(if shader.gains_by_matrices(card) { 3 } else { 2 })
                 .map(move |it| (shader, it))
         });
         for (shader, abilities) in cases {

@@ -1,15 +1,14 @@
 // The tiled product of quantized weights and rounded inputs, on the matrix units. Bytes are exact as
 // f16, and so are a run's sums as f32, in any order. So this gives the bits of the byte products.
 //
-// A subgroup takes 32 rows through the members, a piece of 16 at a time. Two neighbouring threads decode
-// two runs of a row, since those share their loads.
-// WGSL cannot reach into a matrix, so each run's sums come back through workgroup memory,
-// which bounds the kernel. A thread gets four neighbouring rows for every fourth member.
+// A subgroup takes 32 rows through the members, a piece of 16 at a time. Two neighbouring threads
+// decode two runs of a row, since those share their loads. WGSL cannot reach into a matrix, so each
+// run's sums come back through workgroup memory, which bounds the kernel. A thread then gets four
+// neighbouring rows for every fourth member.
 
-// `operands` has [member][run], and then [subgroup][run][row of 16][half a run].
-// `sums` has [subgroup][member of a piece][row].
-// The gaps keep the lines of a matrix on different memory banks. NVIDIA's driver runs two workgroups
-// side by side only if each has under 24 KiB.
+// `operands` has [member][run], and then [subgroup][run of a pair][row of 16][half a run]. `sums` has
+// [subgroup][member of a piece][row]. The gaps keep the lines of a matrix on different memory banks.
+// NVIDIA's driver gives the workgroups that run side by side 48 KiB in all, so this is just under 24.
 const PITCH = 40u;
 const HALF_PITCH = 24u;
 const PIECE = 16u;

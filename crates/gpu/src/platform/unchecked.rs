@@ -1,7 +1,7 @@
 //! Vulkan pipelines that do not check their addresses.
 //!
 //! NVIDIA's driver compares every address with its buffer's size, whatever the device's features
-//! say, and that is a fifth of a product's instructions. Only a pipeline can decline, and wgpu has no
+//! say, and that takes a sixteenth of a decoded token's time. Only a pipeline can decline, and wgpu has no
 //! way to say so. So wgpu gets a table of the device's functions in which one is ours.
 
 use std::ffi::CStr;
