@@ -83,6 +83,10 @@ impl Device for Cuda {
         self.host_slots = slots;
     }
 
+    fn pinnable_bytes(&self) -> Option<u64> {
+        self.card.budgets.pinnable_bytes()
+    }
+
     fn load(
         self: Box<Self>,
         manifest: &Manifest,

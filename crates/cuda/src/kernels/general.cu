@@ -4,6 +4,7 @@
 #include "delta.cuh"
 #include "elementwise.cuh"
 #include "experts.cuh"
+#include "float_tiles.cuh"
 #include "floats.cuh"
 #include "rotary.cuh"
 #include "rowwise.cuh"

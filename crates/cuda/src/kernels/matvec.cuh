@@ -116,13 +116,13 @@ DEVICE void sum_quantized(const Work& work, Norms& norms) {
     }
 }
 
-// Sums each of ROWS values over the warp, in the order of `sum_lanes`. Row `r` ends in the lanes
-// from `r * 32 / ROWS` on.
-template <int ROWS>
+// Sums each of ROWS values over LANES neighbours, in the order of `sum_lanes`. Row `r` ends in those
+// from `r * LANES / ROWS` on.
+template <int ROWS, int LANES = 32>
 DEVICE float sum_rows(float (&values)[ROWS]) {
 #pragma unroll
     for (int kept = ROWS / 2; kept > 0; kept /= 2) {
-        int distance = kept * 32 / ROWS;
+        int distance = kept * LANES / ROWS;
         bool upper = lane() & distance;
 #pragma unroll
         for (int i = 0; i < kept; i++) {
@@ -130,7 +130,7 @@ DEVICE float sum_rows(float (&values)[ROWS]) {
             values[i] = mine + exchange(theirs, distance);
         }
     }
-    return sum_lanes<32 / ROWS>(values[0]);
+    return sum_lanes<LANES / ROWS>(values[0]);
 }
 
 // F32, F16 and BF16.

@@ -5,8 +5,8 @@ use spillway_formats::{Encoding, Float, Matrix, TensorScale, TileScale};
 use spillway_ops::{Factor, MOST_PRODUCTS, Norm, Products};
 
 use super::bindings::{
-    self, Element, Input, MANY_TOKENS, Part, Quantize, RUN, SEGMENT, Selection, Storage, TILE,
-    WARPS,
+    self, Element, FLOAT_ROWS, FLOAT_TOKENS, Input, MANY_TOKENS, Part, Quantize, RUN, SEGMENT,
+    Selection, Storage, TILE, WARPS,
 };
 use super::code::{Decoder, Kernel};
 use super::{FEW_TOKENS, Launcher};
@@ -289,6 +289,10 @@ impl Launcher {
                 now.map(|product| (product.part(MATMUL_ROWS, MANY_TOKENS), MATMUL_SHARED_BYTES));
             self.launch_parts(self.code.products(decoder)[1], Some(decoder), parts);
         }
+        // Fewer rows are done sooner if the warps share out their segments.
+        let tall = take(&mut batch, |weights| weights.rows >= FLOAT_ROWS).into_iter().flatten();
+        let parts = tall.map(|product| (product.part(FLOAT_ROWS, FLOAT_TOKENS), 0));
+        self.launch_parts(self.code.general(Kernel::FLOAT_TILES), None, parts);
         self.matvec(batch);
     }
 
