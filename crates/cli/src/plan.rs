@@ -55,6 +55,12 @@ fn show(arguments: &arguments::Plan, path: &Path, mut download: Option<Download>
     if plan.expert_slots().max(plan.host_expert_slots()) < plan.experts() {
         doctor::warn_of_disk(disk, estimate.disk_bytes_per_second);
     }
+    if plan.unpinned_bytes() > 0 {
+        warn(&format!(
+            "Windows will not pin {} of the second expert cache. That part reaches the card more slowly, but still sooner than from the disk.",
+            Bytes(plan.unpinned_bytes())
+        ));
+    }
     let items = plan.items();
     if arguments.json {
         return output::json(&json!({

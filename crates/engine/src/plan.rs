@@ -123,6 +123,12 @@ impl Plan {
         self.planner().host_slots(self.capacity.budgets, self.context())
     }
 
+    /// The part of that cache that the system will not pin, and that reaches the card more slowly.
+    pub fn unpinned_bytes(&self) -> u64 {
+        let bytes = self.host_expert_slots() as u64 * self.capacity.arena.costs.host_slot_bytes;
+        self.device.pinnable_bytes().map_or(0, |limit| bytes.saturating_sub(limit))
+    }
+
     /// How many routed experts the model has, in all layers.
     pub fn experts(&self) -> usize {
         self.capacity.arena.experts

@@ -46,6 +46,11 @@ pub trait Device {
     /// Lets a card keep so many experts in host memory too, at [`Costs::host_slot_bytes`] each.
     fn set_host_slots(&mut self, _slots: usize) {}
 
+    /// How much of that memory the system will pin, if it has a limit. The rest is copied more slowly.
+    fn pinnable_bytes(&self) -> Option<u64> {
+        None
+    }
+
     /// Reads the dense weights of a manifest that [`Self::costs`] has accepted, reporting the bytes
     /// of each as it is done. No later [`Backend::reserve`] exceeds `ceiling` in any field; the
     /// fields do not all peak at once, so nothing may be committed for them yet.

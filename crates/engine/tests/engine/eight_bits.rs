@@ -13,13 +13,23 @@ fn narrow(mut options: Options) -> Options {
 
 #[test]
 fn they_stay_close_to_transformers_and_do_not_depend_on_the_budget() {
-    for family in ["qwen35", "qwen3", "granite"] {
+    stay_close(Backend::Cpu, &["qwen35", "qwen3", "granite"]);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA card or the emulated driver"]
+fn they_do_so_on_cuda_and_in_its_windows_and_sparse_attention() {
+    stay_close(require(Backend::Cuda), &["qwen35", "gpt-oss", "qwen4"]);
+}
+
+fn stay_close(backend: Backend, families: &[&str]) {
+    for family in families {
         let read = |name| std::fs::read(path(&format!("{family}/hf.{name}"))).unwrap();
         let tokens: Vec<_> = serde_json::from_slice(&read("tokens.json")).unwrap();
         let expected: Vec<_> =
             read("f32").as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
         let model = open(&format!("{family}/hf"));
-        let [roomy, tight] = [options(Backend::Cpu), tight_options(&model, Backend::Cpu)]
+        let [roomy, tight] = [options(backend), tight_options(&model, backend)]
             .map(|options| all_logits(&mut load(&model, &narrow(options)), &tokens));
         let kl = mean_kl(&expected, &roomy, model.vocabulary_size());
         assert!((1e-6..1e-3).contains(&kl), "{family}: {kl}");
