@@ -69,7 +69,7 @@ def without_unused_constants(ptx: bytes) -> bytes:
 
 
 def compact(ptx: bytes) -> bytes:
-    """Without indents, empty lines and the compiler's comments, which are a quarter of the bytes."""
+    """Without indents, empty lines and the compiler's comments, a fifth of the bytes."""
     lines = (b" ".join(line.split()).replace(b", ", b",") for line in ptx.splitlines())
     return b"".join(line + b"\n" for line in lines if line and line.split()[0] != b"//")
 
