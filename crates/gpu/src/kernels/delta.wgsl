@@ -81,7 +81,7 @@ struct Channels {
     decay: vec2<f32>,
 }
 
-struct Inputs {
+struct Fetched {
     directions: array<array<f32, HISTORY + BLOCK>, OWN_CHANNELS>,
     value: array<f32, TAPS>,
     alpha: f32,
@@ -107,8 +107,8 @@ fn find_channels(group: vec3<u32>, thread: u32) -> Channels {
     return channels;
 }
 
-fn fetch(channels: Channels, first: u32, is_first: bool, head: u32, thread: u32) -> Inputs {
-    var inputs: Inputs;
+fn fetch(channels: Channels, first: u32, is_first: bool, head: u32, thread: u32) -> Fetched {
+    var inputs: Fetched;
     for (var own = 0u; own < OWN_CHANNELS; own++) {
         for (var step = 0u; step < HISTORY + BLOCK; step++) {
             inputs.directions[own][step] = windowed(first + step, channels.directions[own], is_first && step < HISTORY);
@@ -124,7 +124,7 @@ fn fetch(channels: Channels, first: u32, is_first: bool, head: u32, thread: u32)
     return inputs;
 }
 
-fn convolve(channels: Channels, inputs: Inputs, thread: u32) {
+fn convolve(channels: Channels, inputs: Fetched, thread: u32) {
     for (var own = 0u; own < OWN_CHANNELS; own++) {
         var sums: array<f32, BLOCK>;
         for (var tap = 0u; tap < TAPS; tap++) {
@@ -218,7 +218,7 @@ fn recur(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_inde
     }
 
     let channels = find_channels(group, thread);
-    var inputs: Inputs;
+    var inputs: Fetched;
     for (var first = 0u; first < arguments.tokens;) {
         // A block ends where the state is stored.
         let tokens = min(BLOCK, select(arguments.tokens, arguments.kept, first < arguments.kept) - first);
