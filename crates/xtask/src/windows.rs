@@ -85,6 +85,8 @@ fn build_libraries(folder: &Path) -> Result<()> {
             std::os::unix::fs::symlink(&path, folder.join(name.with_extension("lib")))?;
         }
     }
+    // Rust's tests name this one, and take nothing from it.
+    fs::write(folder.join("legacy_stdio_definitions.lib"), "!<arch>\n")?;
     for (source, object) in [("start.c", "msvcrt.lib"), ("random.c", "random.obj")] {
         run(Command::new("clang")
             .args(["-target", TARGET, "-c", &format!("crates/xtask/wine/{source}"), "-o"])

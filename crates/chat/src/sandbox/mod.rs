@@ -34,8 +34,9 @@ pub fn enter(allocator: &'static Allocator) {
     if std::env::args_os().nth(1).is_some_and(|first| first == ARGUMENT) {
         child::serve(allocator);
     }
-    // On Linux this name outlives the file.
-    let own = Some(PathBuf::from("/proc/self/exe")).filter(|path| path.exists());
+    // On Linux this name outlives the file. On Windows it is one that anybody could create.
+    let own = cfg!(target_os = "linux").then(|| PathBuf::from("/proc/self/exe"));
+    let own = own.filter(|path| path.exists());
     PROGRAM.get_or_init(|| own.or(std::env::current_exe().ok()).unwrap_or_default());
 }
 

@@ -1,6 +1,3 @@
-use std::io::Read;
-
-use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use crate::*;
@@ -147,8 +144,13 @@ fn scored_logits_and_perplexity_are_those_of_transformers() {
     assert_eq!(score["token_count"], tokens.len());
 }
 
+#[cfg(unix)]
 #[test]
 fn ctrl_c_stops_the_answer_keeps_what_was_written_and_shows_in_the_status() {
+    use std::io::Read;
+
+    use rustix::process::{Pid, Signal, kill_process};
+
     // The negative penalty holds the model on one token, to the end of the context.
     let flags = [
         "run",

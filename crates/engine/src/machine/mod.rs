@@ -43,6 +43,9 @@ impl Machine {
         system.refresh_memory();
         let machine =
             Self { total_bytes: system.total_memory(), free_bytes: platform::free_bytes(&system) };
+        if !cfg!(target_os = "linux") {
+            return machine;
+        }
         let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
         machine.within_groups(Path::new("/sys/fs/cgroup"), &membership)
     }
