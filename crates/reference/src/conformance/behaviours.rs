@@ -355,7 +355,9 @@ pub fn a_shrunken_file_is_an_error_until_it_is_whole_again(subject: &Subject) {
         let slots = if few_slots { rig.costs.minimum_slots } else { rig.ceiling.slots };
         rig.reserve_for(case, 0..case.tokens, slots);
         // The first experts can still be read.
-        scene.weights.write_files(50_001);
+        if !scene.weights.cut_open_files(50_001) {
+            continue;
+        }
         for _ in 0..2 {
             let error = rig.run(case, 0..tokens).expect_err("the experts are gone");
             assert!(matches!(error, Error::Store(_)), "{error}");
@@ -371,8 +373,9 @@ pub fn a_shrunken_file_fails_the_load(subject: &Subject) {
     let (device, manifest) = (subject.device(), &scene.weights.manifest);
     let ceiling = rig::ceiling(&scene, &device.costs(manifest).unwrap());
     let files = scene.weights.open();
-    scene.weights.write_files(10_001);
-    assert!(matches!(device.load(manifest, files, ceiling, &mut |_| ()), Err(Error::Store(_))));
+    let is_cut = scene.weights.cut_open_files(10_001);
+    let loaded = device.load(manifest, files, ceiling, &mut |_| ());
+    assert!(if is_cut { matches!(loaded, Err(Error::Store(_))) } else { loaded.is_ok() });
 }
 
 pub fn a_pass_dropped_after_routing_leaves_no_trace(subject: &Subject) {

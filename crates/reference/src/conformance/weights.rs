@@ -105,9 +105,23 @@ impl Weights {
 
     /// Rewrites each file in place, cut to at most `limit_bytes`.
     pub fn write_files(&self, limit_bytes: usize) {
-        for (path, bytes) in self.paths().iter().zip(&self.contents) {
-            std::fs::write(path, &bytes[..bytes.len().min(limit_bytes)]).expect("room on the disk");
-        }
+        self.try_write_files(limit_bytes).expect("room on the disk");
+    }
+
+    /// Cuts files that are open, and says whether it could. On Windows the store must keep it out.
+    pub fn cut_open_files(&self, limit_bytes: usize) -> bool {
+        let outcome = self.try_write_files(limit_bytes);
+        assert_eq!(outcome.is_err(), cfg!(windows), "a write to an open file gave {outcome:?}");
+        outcome.is_ok()
+    }
+
+    fn try_write_files(&self, limit_bytes: usize) -> std::io::Result<()> {
+        self.paths().iter().zip(&self.contents).try_for_each(|(path, bytes)| {
+            let bytes = &bytes[..bytes.len().min(limit_bytes)];
+            // Another back end may have it open.
+            let is_written = std::fs::read(path).is_ok_and(|found| found == bytes);
+            if is_written { Ok(()) } else { std::fs::write(path, bytes) }
+        })
     }
 
     fn paths(&self) -> Vec<PathBuf> {
