@@ -34,8 +34,8 @@ pub fn enter() {
         serve();
     }
     // On Linux this name outlives the file.
-    let own = Some(PathBuf::from("/proc/self/exe")).filter(|path| path.exists());
-    PROGRAM.get_or_init(|| own.or(env::current_exe().ok()));
+    let own = cfg!(target_os = "linux").then(|| PathBuf::from("/proc/self/exe"));
+    PROGRAM.get_or_init(|| own.filter(|path| path.exists()).or(env::current_exe().ok()));
 }
 
 /// None unless the program has called [`enter`].
