@@ -12,7 +12,11 @@ use crate::*;
 pub fn against(mock: &Mock, arguments: &[&str]) -> Command {
     let mut command = spillway(arguments);
     command.env_clear().env("HF_ENDPOINT", &mock.hub.endpoint).env("HF_TOKEN", "secret");
-    for name in ["HOME", "SPILLWAY_HOME", "OLLAMA_MODELS"] {
+    // Windows has no sockets without the first.
+    command.envs(std::env::vars().filter(|(name, _)| {
+        cfg!(windows) && ["SYSTEMROOT", "TEMP"].contains(&&*name.to_uppercase())
+    }));
+    for name in ["HOME", "USERPROFILE", "SPILLWAY_HOME", "OLLAMA_MODELS"] {
         command.env(name, mock.home.path());
     }
     command

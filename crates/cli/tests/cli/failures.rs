@@ -14,9 +14,11 @@ fn assert_fails(arguments: &[&str], input: &[u8], words: &[&str]) {
 fn assert_refused(damage: impl FnOnce(&mut Vec<u8>), words: &[&str]) {
     let (file, mut bytes) =
         (tempfile::NamedTempFile::new().unwrap(), fs::read(fixtures().join(MODEL)).unwrap());
+    // Windows opens no model that is open for writing.
+    let file = file.into_temp_path();
     damage(&mut bytes);
     fs::write(&file, bytes).unwrap();
-    assert_fails(&["run", file.path().to_str().unwrap(), "Hi"], b"", words);
+    assert_fails(&["run", file.to_str().unwrap(), "Hi"], b"", words);
 }
 
 #[test]

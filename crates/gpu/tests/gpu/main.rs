@@ -63,9 +63,17 @@ macro_rules! on_a_real_card {
 }
 
 on_a_real_card!(in_integers_on_a_real_card, |gpu: super::Gpu| gpu.like(|it| it.integers = true));
-on_a_real_card!(as_metal_on_a_real_card, super::Gpu::as_metal);
 on_a_real_card!(without_matrices_on_a_real_card, |gpu: super::Gpu| gpu
     .like(|it| (it.integers, it.abilities.matrix_side) = (true, None)));
+
+/// What Apple silicon runs, and so `cargo xtask metal`.
+mod as_metal_on_a_real_card {
+    spillway_reference::conformance_tests!(
+        [#[ignore = "needs a GPU adapter that is not in software"]]
+        || super::Gpu::find(false).expect("this test needs a GPU").as_metal(),
+        quantized_tolerance = 0.01
+    );
+}
 
 /// What a long prompt meets on a slow GPU: every operation is cut into several dispatches.
 mod in_short_submissions {

@@ -10,7 +10,9 @@ fn a_path_is_never_looked_up_on_the_hub() {
     assert_eq!(mock.hub.resolve(mock.home.path(), |_| {}).unwrap(), mock.home.path());
     for typo in ["", "model", "model/", "./a", "../a", "/no/a", "a/b/c", "a/b.gguf", "~/a", "a/.."]
     {
-        assert!(matches!(mock.resolve(typo), Err(Error::NoSuchPath(_))), "{typo}");
+        // Windows takes the last for the current folder, whether `a` is there or not.
+        let exists = cfg!(windows) && typo == "a/..";
+        assert_eq!(matches!(mock.resolve(typo), Err(Error::NoSuchPath(_))), !exists, "{typo}");
     }
     assert!(mock.state().requests.is_empty());
 }

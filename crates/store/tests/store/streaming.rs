@@ -56,6 +56,7 @@ fn a_limit_cuts_the_slots_at_the_next_layer_and_gives_them_back() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "nobody can write to an open model")]
 fn reads_go_to_every_copy_and_a_fault_names_the_one_that_has_it() {
     let all: Vec<_> = (0..EXPERTS as ExpertId).collect();
     for broken in 0..2 {
@@ -95,6 +96,7 @@ fn only_an_expert_that_is_neither_cached_nor_prefetched_is_a_miss() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "nobody can write to an open model")]
 fn a_file_that_shrinks_is_an_error_and_leaves_nothing_wrong_in_the_cache() {
     let all: Vec<_> = (0..EXPERTS as ExpertId).collect();
     for access in ACCESSES {

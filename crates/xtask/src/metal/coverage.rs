@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 const KERNELS: &str = "crates/gpu/src/kernels";
 
 /// Kernels that only the time of a read launches, so that no test is sure to.
-const TIMED: [&str; 0] = [];
+const TIMED: [&str; 1] = ["pulse"];
 
 pub fn files(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
     let mut paths =

@@ -18,6 +18,10 @@ const EMULATOR: &str = "crates/gpu/emulator";
 const FIBERS: &str = "crates/cuda/emulator/block.cpp";
 const OUT: &str = "target/metal";
 
+/// Tests of what Apple silicon does not do. The whole conformance suite is also in `as_metal_…`.
+const SKIPPED: [&str; 6] =
+    ["cuda", "published", "conformance::", "in_integers_on", "without_matrices", "staged_in"];
+
 #[derive(Args)]
 pub struct Metal {
     /// How the shaders are compiled. Metal's own way is fast
@@ -70,7 +74,8 @@ pub fn test(Metal { math, test, filters }: &Metal) -> Result<()> {
         coverage::files(&shaders, "ran")?.iter().try_for_each(fs::remove_file)?;
         run(cargo()
             .args(["test", "--workspace", "--test", test.as_deref().unwrap_or("gpu")])
-            .args(["--", "--ignored", "--skip", "cuda", "--skip", "real_card"])
+            .args(["--", "--ignored"])
+            .args(SKIPPED.map(|name| format!("--skip={name}")))
             .args(filters)
             .env("LD_LIBRARY_PATH", &folder)
             .env("WGPU_DEBUG", "1")

@@ -62,7 +62,8 @@ pub fn translate(wgsl: &str, entry_point: &str) -> Result<String> {
     let kernel = translated.entry_point_names.remove(0)?;
     let entry = module.entry_points.iter().find(|entry| entry.name == entry_point);
     let launch = launch(&source, &kernel, entry.context("no such entry point")?.workgroup_size)?;
-    Ok(source + &launch)
+    // In a namespace, its names cannot clash with the emulator's.
+    Ok(format!("#include <metal_stdlib>\nnamespace translated {{\n{source}{launch}"))
 }
 
 /// The `Shader` of `emulator.h`. It gives each parameter of the kernel what its attribute names, and
@@ -84,11 +85,14 @@ fn launch(source: &str, kernel: &str, [wide, high, deep]: [u32; 3]) -> Result<St
         r#"
 struct Shared_ {{
 {shared}}};
+}}  // namespace translated
+
+using translated::Shared_;
 static_assert(sizeof(Shared_) <= 32 << 10, "Metal has 32 KB for a threadgroup");
 extern "C" const Shader shader = {{{{{wide}, {high}, {deep}}}, sizeof(Shared_), [](const void* launch) {{
     const Inputs inputs = {{*(const Launch*)launch, {{{wide}, {high}, {deep}}}}};
     Shared_& shared = *(Shared_*)dynamic_memory;
-    if (threadIdx.x < inputs.threads) ::{kernel}({arguments});
+    if (threadIdx.x < inputs.threads) translated::{kernel}({arguments});
 }}}};
 "#
     ))
