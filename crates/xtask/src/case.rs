@@ -5,6 +5,9 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use spillway_engine::Bytes;
 
+/// Ends the name of a back end that is made to run Metal's kernels.
+pub const AS_METAL: &str = "-as-metal";
+
 #[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 pub struct Case {
     /// The name of the model's file, without `.gguf`.

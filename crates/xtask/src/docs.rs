@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::case::{Case, Program, Workload};
+use crate::case::{AS_METAL, Case, Program, Workload};
 use crate::charts;
 use crate::figures::Figure::{Decode, Prefill};
 use crate::results::Results;
@@ -32,7 +32,8 @@ const HEADLINE: Table = Table {
         let is_ours = engine.program == Program::Spillway;
         let is_shown =
             engine.card_bytes.is_none_or(|bytes| is_ours && bytes == HEADLINE_CARD_BYTES);
-        model == HEADLINE_MODEL && engine.flags.is_empty() && is_shown
+        let is_forced = engine.backend.as_ref().is_some_and(|name| name.ends_with(AS_METAL));
+        model == HEADLINE_MODEL && engine.flags.is_empty() && is_shown && !is_forced
     },
     heading: "Prompt",
     columns: &[("Prefill", Compared(Prefill)), ("Decode", Compared(Decode))],

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use crate::arguments::Bench;
-use crate::case::{Engine, Program};
+use crate::case::{AS_METAL, Engine, Program};
 
 /// Reads a prompt of random tokens, decodes after it, and prints its speeds as JSON.
 pub fn timing(bench: &Bench, engine: &Engine, prompt_tokens: usize) -> Command {
@@ -54,7 +54,7 @@ fn command(bench: &Bench, engine: &Engine, [ours, theirs]: [&str; 2], context: u
 /// The model's path comes next.
 fn spillway(program: &Path, subcommand: &str, engine: &Engine, context: usize) -> Command {
     let mut command = Command::new(program);
-    let backend = engine.backend.as_deref().map(|name| name.trim_end_matches("-as-metal"));
+    let backend = engine.backend.as_deref().map(|name| name.trim_end_matches(AS_METAL));
     command.arg(subcommand).args(backend.into_iter().flat_map(|name| ["--backend", name]));
     command.envs((backend != engine.backend.as_deref()).then_some(("SPILLWAY_GPU_AS_METAL", "1")));
     command.args(engine.memory_bytes.map(|bytes| size("memory", bytes)));

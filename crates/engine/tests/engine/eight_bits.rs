@@ -22,6 +22,12 @@ fn they_do_so_on_cuda_and_in_its_windows_and_sparse_attention() {
     stay_close(require(Backend::Cuda), &["qwen35", "gpt-oss", "qwen4"]);
 }
 
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn they_do_so_on_wgpu() {
+    stay_close(require(Backend::Gpu), &["qwen4"]);
+}
+
 fn stay_close(backend: Backend, families: &[&str]) {
     for family in families {
         let read = |name| std::fs::read(path(&format!("{family}/hf.{name}"))).unwrap();
