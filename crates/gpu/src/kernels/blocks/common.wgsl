@@ -135,7 +135,10 @@ fn tensor_scale(task: Task) -> f32 {
         return 1.0;
     }
     let own = bitcast<f32>(load_anywhere(task.planes.z, 4u));
-    return select(scale.x * own, scale.x / own, scale.y != 0.0);
+    let whole = select(scale.x * own, scale.x / own, scale.y != 0.0);
+    // This changes no bit, but hides the parts from fast math, which would apply them one at a time
+    // in some kernels and not in others.
+    return bitcast<f32>(bitcast<u32>(whole) ^ bitcast<u32>(arguments.one) ^ 0x3f800000u);
 }
 
 // A run with a scale for each half, and no bias.
