@@ -67,6 +67,7 @@ impl Host {
         })?;
         let mut settings = app.settings.clone();
         settings.model_name = wanted.into();
+        settings.defaults = library.defaults(wanted, service.model());
         let next = Arc::new(App {
             service: service.into(),
             settings,

@@ -14,6 +14,7 @@ mod attachments;
 mod body;
 mod connection;
 mod content;
+mod defaults;
 mod failure;
 mod fetch;
 #[cfg(test)]
@@ -58,6 +59,7 @@ use spillway_engine::Service;
 use tokio::sync::oneshot;
 
 use crate::app::App;
+pub use crate::defaults::Defaults;
 pub use crate::fetch::Fetcher;
 pub use crate::flags::with_flags;
 pub use crate::limits::{IMAGE_BYTES, QUEUE_LIMIT, RESERVED_BYTES};

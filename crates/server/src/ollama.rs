@@ -57,7 +57,8 @@ fn translate(body: &Field, request: &mut Request, mut lines: Lines) -> Result<Tr
     }
     let options = body.section("options")?;
     request.read_sampling(&options)?;
-    request.sampling.max_tokens = options.get("num_predict").limit()?.filter(|&limit| limit > 0);
+    request.read_max_tokens(&options.get("num_predict"))?;
+    request.sampling.max_tokens.take_if(|limit| *limit == 0);
     request.read_logprobs(body)?;
     request.stream = body.get("stream").flag()?.unwrap_or(true);
     match body.get("think") {

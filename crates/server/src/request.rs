@@ -5,6 +5,7 @@ use spillway_engine::{
     ChatOptions, Effort, Message, Model, Role, Sampling, TokenId, Tool, ToolCall, ToolChoice,
 };
 
+use crate::Defaults;
 use crate::failure::{Failure, Result};
 use crate::field::Field;
 use crate::flags::with_flags;
@@ -34,6 +35,7 @@ pub struct Request {
     /// Why the model reads no images, if it does not.
     pub vision: Result<(), Cause>,
     pub uploads: Option<Uploads>,
+    pub defaults: Defaults,
     tally: Tally,
 }
 
@@ -50,7 +52,31 @@ impl Request {
             left_out: Vec::new(),
             vision: model.check_vision().map_err(|error| with_flags(&error)),
             uploads,
+            defaults: Defaults::default(),
             tally,
+        }
+    }
+
+    /// A dialect changes the sampling, and [`Self::complete`] adds the rest.
+    pub fn with_defaults(self, defaults: &Defaults) -> Self {
+        let sampling = defaults.sampling.clone().unwrap_or(self.sampling);
+        Self { sampling, defaults: defaults.clone(), ..self }
+    }
+
+    /// Puts `earlier` messages before the one at `index`.
+    pub fn insert(&mut self, index: usize, earlier: Vec<Message>) {
+        let later = self.left_out.iter_mut().filter(|(at, _)| *at >= index);
+        later.for_each(|(at, _)| *at += earlier.len());
+        self.messages.splice(index..index, earlier);
+    }
+
+    /// Adds the default reasoning and system prompt, if the conversation has none of its own.
+    pub fn complete(&mut self) {
+        self.defaults.complete_reasoning(&mut self.options);
+        if let Some(system) = self.defaults.system.take().filter(|text| !text.is_empty())
+            && self.messages.first().is_some_and(is_turn)
+        {
+            self.insert(0, vec![Message::new(Role::System, system)]);
         }
     }
 
@@ -98,16 +124,26 @@ impl Request {
             sampling.top_k = fields.get("top_k").limit()?.unwrap_or(0);
         }
         // Several clients send -1 for a random seed.
-        let seed = fields.get("seed").integer()?.filter(|&seed| seed != -1);
-        sampling.seed = seed.map(|seed| seed as u64);
+        if let Some(seed) = fields.get("seed").integer()? {
+            sampling.seed = (seed != -1).then_some(seed as u64);
+        }
         let stop = fields.get("stop").or(fields.get("stop_sequences"));
         sampling.stop = match stop.value {
+            Value::Null => return Ok(()),
             Value::String(text) => vec![text.clone()],
             _ => {
                 stop.items()?.map(|item| Ok(item.text_or_empty()?.into())).collect::<Result<_>>()?
             }
         };
         sampling.stop.retain(|text| !text.is_empty());
+        Ok(())
+    }
+
+    /// A negative number lifts the default limit.
+    pub fn read_max_tokens(&mut self, limit: &Field) -> Result<()> {
+        if !limit.value.is_null() {
+            self.sampling.max_tokens = limit.limit()?;
+        }
         Ok(())
     }
 
@@ -158,7 +194,6 @@ impl Request {
     /// it again with every turn.
     pub fn check_left_out(&self) -> Result<()> {
         let earlier = self.messages.len() - usize::from(self.options.continue_last);
-        let is_turn = |message: &Message| !matches!(message.role, Role::System | Role::Developer);
         let newest = self.messages[..earlier].iter().rposition(is_turn);
         let newest = newest.filter(|&at| self.messages[at].role == Role::User);
         match self.left_out.iter().rfind(|(index, _)| Some(*index) == newest) {
@@ -176,6 +211,10 @@ impl Request {
         }
         sampling
     }
+}
+
+fn is_turn(message: &Message) -> bool {
+    !matches!(message.role, Role::System | Role::Developer)
 }
 
 pub fn role(message: &Field) -> Result<Role> {

@@ -107,6 +107,7 @@ fn admit(
     let read = |app: &App, request: &mut Request| {
         let heading = Heading::new(app.service.model(), &app.settings.model_name);
         let translation = translate(&Field::root(&body), request, heading)?;
+        request.complete();
         if let Translation::Ask(_) = translation {
             foreign::read_constraints(&Field::root(&body), request)?;
             request.finish()?;
@@ -121,7 +122,8 @@ fn admit(
         uploads = trial.uploads.take();
         admission::check(loaded, &trial)
     })?;
-    let mut request = Request::new(app.service.model(), tally, uploads);
+    let mut request =
+        Request::new(app.service.model(), tally, uploads).with_defaults(&app.settings.defaults);
     let translation = read(app, &mut request)?;
     // The body and its tree are gone before the template makes its own copies.
     drop((body, request.uploads.take()));

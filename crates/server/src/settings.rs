@@ -3,15 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use spillway_engine::Service;
+use spillway_engine::{Model, Service};
 
-use crate::Fetcher;
+use crate::{Defaults, Fetcher};
 
 /// Who may use the server, and what it calls its model.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Settings {
     pub model_name: String,
+    /// Those of that model.
+    pub defaults: Defaults,
     /// Where a request that names another model gets it from.
     pub library: Option<Arc<dyn Library>>,
     /// Asked of every route but `/health` and the chat page's files.
@@ -30,6 +32,7 @@ impl Settings {
     pub fn new(model_name: impl Into<String>) -> Self {
         Self {
             model_name: model_name.into(),
+            defaults: Defaults::default(),
             library: None,
             api_key: None,
             allowed_hosts: Vec::new(),
@@ -50,4 +53,9 @@ pub trait Library: Send + Sync {
 
     /// It is called only once the last model has freed its memory.
     fn load(&self, name: &str) -> Result<Service, String>;
+
+    /// What requests get from `model`, which has been loaded as `name`.
+    fn defaults(&self, _name: &str, _model: &Model) -> Defaults {
+        Defaults::default()
+    }
 }

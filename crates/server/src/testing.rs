@@ -1,9 +1,30 @@
 //! What the unit tests share.
 
-use serde_json::json;
-use spillway_engine::ToolCall;
+use serde_json::{Value, json};
+use spillway_engine::{Model, ToolCall};
 
-use crate::reply::{Ending, Outcome};
+use crate::Defaults;
+use crate::field::Field;
+use crate::reply::{Ending, Heading, Outcome};
+use crate::request::Request;
+use crate::scanner::Tally;
+use crate::translation::Translate;
+
+pub fn fixture() -> Model {
+    Model::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/models/qwen3/hf")).unwrap()
+}
+
+pub fn translated(
+    model: &Model,
+    defaults: &Defaults,
+    translate: Translate,
+    body: &Value,
+) -> Request {
+    let mut request = Request::new(model, Tally::default(), None).with_defaults(defaults);
+    translate(&Field::root(body), &mut request, Heading::new(model, "")).unwrap();
+    request.complete();
+    request
+}
 
 /// An answer with every kind of part.
 pub fn outcome() -> Outcome {

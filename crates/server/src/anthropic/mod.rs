@@ -19,7 +19,7 @@ const BILLING_LINE: &str = "x-anthropic-billing-header:";
 pub fn messages(body: &Field, request: &mut Request, heading: Heading) -> Result<Translation> {
     read_prompt(body, request)?;
     request.read_sampling(body)?;
-    request.sampling.max_tokens = body.get("max_tokens").count()?;
+    request.sampling.max_tokens = body.get("max_tokens").count()?.or(request.sampling.max_tokens);
     request.stream = body.get("stream").flag()?.unwrap_or(false);
     Ok(Translation::Ask(Box::new(Blocks::new(&heading, request))))
 }
@@ -46,8 +46,8 @@ fn read_prompt(body: &Field, request: &mut Request) -> Result<()> {
     let format = output.section("format")?.or(body.section("output_format")?);
     request.options.schema = format.get("schema").schema()?;
     // In this dialect, there is no reasoning unless it is asked for.
-    request.options.reasoning =
-        Some(!matches!(thinking.get("type").text()?, None | Some("disabled")));
+    let asked = thinking.get("type").text()?.map(|kind| kind != "disabled");
+    request.options.reasoning = asked.or(request.defaults.reasons()).or(Some(false));
     if request.options.reasoning == Some(true) {
         request.read_effort(&output.get("effort"))?;
         request.options.reasoning_budget = thinking.get("budget_tokens").count()?;

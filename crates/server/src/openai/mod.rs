@@ -30,8 +30,7 @@ fn read_common(body: &Field, request: &mut Request) -> Result<()> {
     request.read_sampling(body)?;
     request.stream = body.get("stream").flag()?.unwrap_or(false);
     let limit = body.get("max_completion_tokens").or(body.get("max_output_tokens"));
-    request.sampling.max_tokens =
-        limit.or(body.get("max_tokens")).or(body.get("n_predict")).limit()?;
+    request.read_max_tokens(&limit.or(body.get("max_tokens")).or(body.get("n_predict")))?;
     let biases = body.get("logit_bias");
     for token in biases.object()?.into_iter().flat_map(|biases| biases.keys()) {
         let id = token.parse().map_err(|_| biases.must_be("an object whose keys are token ids"))?;
