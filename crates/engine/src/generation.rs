@@ -54,6 +54,7 @@ pub struct Generation {
     pub sequence: SequenceId,
     branches: Branches,
     prompt_tokens: usize,
+    first_difference: Option<usize>,
     /// Before the first token is read, and after the prompt's last.
     start: Mark,
     end: Option<Mark>,
@@ -73,7 +74,7 @@ impl Generation {
         branches: Branches,
     ) -> Result<Self> {
         let time = Instant::now();
-        let id = conversations.resume(&mut runner.memory, tokens)?;
+        let (id, first_difference) = conversations.resume(&mut runner.memory, tokens)?;
         runner.show(id, images);
         conversations.claim(&mut runner.memory, id, tokens.len());
         let sequence = runner.memory.sequence_mut(id);
@@ -84,6 +85,7 @@ impl Generation {
             sequence: id,
             branches,
             prompt_tokens: tokens.len(),
+            first_difference,
             resumed_tokens: held,
             is_restored: held > 0 && sequence.archived == held,
             start: Mark { time, ..Mark::now(&mut runner.memory, held) },
@@ -94,8 +96,8 @@ impl Generation {
 
     /// Takes over the figures of the same request's generation that was ended for lack of room.
     pub fn continuing(self, earlier: Self) -> Self {
-        let Self { prompt_tokens, start, end, drafts, .. } = earlier;
-        Self { prompt_tokens, start, end, drafts, ..self }
+        let Self { prompt_tokens, first_difference, start, end, drafts, .. } = earlier;
+        Self { prompt_tokens, first_difference, start, end, drafts, ..self }
     }
 
     pub fn cached_tokens(&self) -> usize {
@@ -207,6 +209,7 @@ impl Generation {
             backend,
             prompt_tokens: self.prompt_tokens,
             cached_tokens: start.tokens,
+            first_difference: self.first_difference,
             generated_tokens,
             load_seconds,
             prefill_tokens_per_second: end.tokens_per_second_since(start),

@@ -72,6 +72,7 @@ mod vision;
 mod writer;
 
 pub use answer::{Answer, Event, FinishReason, Logprobs};
+pub use archive::{clear_state, state_bytes};
 pub use choice::Choice;
 pub use error::{Error, ErrorKind, Result};
 pub use estimate::Estimate;
@@ -83,7 +84,7 @@ pub use planner::Item;
 pub use profile::{Phase, Phases, Profile};
 pub use prompt::Prompt;
 pub use sampling::Sampling;
-pub use service::{Listener, Recent, Service, Status, Ticket, Work};
+pub use service::{Listener, Progress, Recent, RequestState, Service, Status, Ticket, Work};
 pub use session::Session;
 pub use size::{Bytes, Size};
 pub use spillway_chat::{ChatOptions, Effort, Message, Role, Tool, ToolCall, ToolChoice};

@@ -15,6 +15,15 @@ pub struct Checkpoint {
     pub bytes: Arc<Region>,
 }
 
+/// How like a prompt a saved conversation is. The closer one is the greater.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Likeness {
+    /// The leading tokens that they share.
+    pub common: usize,
+    /// Whether one of them ends there.
+    pub agrees: bool,
+}
+
 #[derive(Default)]
 pub struct Sequence {
     /// Their keys and values are in the back end.
@@ -56,6 +65,13 @@ impl Sequence {
     /// How many leading tokens it shares with `wanted`.
     pub fn common(&self, wanted: &[TokenId]) -> usize {
         common_tokens(&self.tokens, wanted)
+    }
+
+    /// `None` if it is empty.
+    pub fn likeness(&self, tokens: &[TokenId]) -> Option<Likeness> {
+        let common = self.common(tokens);
+        let agrees = common == self.len().min(tokens.len());
+        (self.len() > 0).then_some(Likeness { common, agrees })
     }
 
     pub fn is_continued_by(&self, wanted: &[TokenId]) -> bool {

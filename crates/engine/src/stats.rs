@@ -10,6 +10,9 @@ pub struct Stats {
     pub prompt_tokens: usize,
     /// Those of them that did not have to be read again.
     pub cached_tokens: usize,
+    /// The position of the first token at which the prompt differed from the closest saved
+    /// conversation. `None` if it only repeated or extended one, or if nothing was saved.
+    pub first_difference: Option<usize>,
     /// The answer's tokens.
     pub generated_tokens: usize,
     /// The time that reading the dense weights took, once for the session.

@@ -1,5 +1,7 @@
 //! What saved state belongs to: one model's files, under one back end's arithmetic.
 
+use std::path::Path;
+
 use blake3::{Hash, Hasher};
 use spillway_formats::Extent;
 use spillway_store::Files;
@@ -32,4 +34,24 @@ pub fn identity(model: &Model, files: &Files, numerics: &str) -> Result<Hash> {
         add(sample);
     }
     Ok(hasher.finalize())
+}
+
+/// What the names of its files start with. All that a model has left, on any back end, can be found
+/// from its path.
+pub fn owner(model: &Model, identity: &Hash) -> u64 {
+    let first_file = model.files().opened().next().and_then(|(path, _)| path);
+    u64::from(model_mark(first_file)) << 32 | u64::from(first_word(identity))
+}
+
+pub fn model_of(owner: u64) -> u32 {
+    (owner >> 32) as u32
+}
+
+/// The path is that of the first weight file, without symbolic links.
+pub fn model_mark(path: Option<&Path>) -> u32 {
+    first_word(&blake3::hash(path.map_or(&[], |path| path.as_os_str().as_encoded_bytes())))
+}
+
+fn first_word(hash: &Hash) -> u32 {
+    u32::from_be_bytes(*hash.as_bytes().first_chunk().expect("a hash is longer"))
 }

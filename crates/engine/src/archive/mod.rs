@@ -3,10 +3,12 @@
 mod folder;
 mod identity;
 mod ledger;
+mod likeness;
 mod quota;
 mod record;
 mod trail;
 mod transfer;
+mod upkeep;
 
 use std::io;
 
@@ -16,11 +18,15 @@ use spillway_store::pages;
 
 use self::folder::{Folder, Listing, MOST_FILES};
 use self::record::{CACHED_BYTES, Kind, Label, file_bytes};
-use self::trail::{Digests, Trail};
+use self::trail::Digests;
 use self::transfer::{Fault, body_bytes};
 use crate::runner::Memory;
+use crate::sequence::Likeness;
 use crate::state::Part;
 use crate::{Error, ErrorKind, Fix, Result, Setting, StateOptions, TokenId};
+
+pub use trail::Trail;
+pub use upkeep::{clear_state, state_bytes};
 
 /// The page cache that a file passes through, with the system's reading ahead, and two listings.
 pub const MEMORY_BYTES: usize = 3 * CACHED_BYTES + 2 * MOST_FILES * size_of::<folder::Entry>();
@@ -34,6 +40,7 @@ pub struct Archive {
     pub warn: Box<dyn Fn(&Error) + Send>,
     folder: Folder,
     identity: Hash,
+    owner: u64,
     worthwhile_tokens: usize,
     /// Why the last checkpoint could not be saved. It is said once.
     complaint: Option<String>,
@@ -44,9 +51,11 @@ pub struct Archive {
 impl Archive {
     pub fn new(options: StateOptions, memory: &Memory, numerics: &str) -> Result<Self> {
         let model = &memory.arena().model;
+        let identity = identity::identity(model, memory.files(), numerics)?;
         Ok(Self {
             folder: Folder::within(&options.folder),
-            identity: identity::identity(model, memory.files(), numerics)?,
+            owner: identity::owner(model, &identity),
+            identity,
             worthwhile_tokens: (Part::Recurrent.bytes(model) / BYTES_PER_SPARED_TOKEN)
                 .max(FEWEST_SPARED_TOKENS),
             warn: Box::new(|_| {}),
@@ -69,9 +78,13 @@ impl Archive {
         ledger::written_bytes(&self.folder.path)
     }
 
-    pub fn find(&mut self, tokens: &[TokenId]) -> Trail {
+    /// The files along a prompt, and how like it the closest saved conversation is.
+    pub fn find(&mut self, tokens: &[TokenId]) -> (Trail, Option<Likeness>) {
         let listing = self.list();
-        self.trail(&listing, tokens)
+        let trail = self.trail(&listing, tokens);
+        let own = listing.entries.iter().filter(|entry| entry.label.owner == self.owner);
+        let likeness = likeness::likeness(&self.folder, &self.identity, own, &trail, tokens);
+        (trail, likeness)
     }
 
     /// Saves the first `position` tokens of a sequence, and says whether they are now on the disk.
@@ -114,7 +127,7 @@ impl Archive {
         let (mut listing, sequence) = (self.list(), memory.sequence(id));
         let (tokens, anchor) = (&sequence.tokens[..position], sequence.anchor);
         let mut trail = self.trail(&listing, tokens);
-        let new = trail.lacking(Digests::new(&self.identity, tokens), self.owner(), anchor);
+        let new = trail.lacking(Digests::new(&self.identity, tokens), self.owner, anchor);
         trail.snapshots.extend(new.iter().filter(|label| label.kind == Kind::Snapshot).cloned());
 
         let sizes = new.iter().map(|label| file_bytes(body_bytes(label, memory)));
@@ -174,9 +187,8 @@ impl Archive {
     /// Favours the experts that were hot when this model was last used.
     pub fn recall_latest(&mut self, memory: &mut Memory) -> Result<()> {
         let mut entries = self.list().entries;
-        entries.retain(|entry| {
-            entry.label.owner == self.owner() && entry.label.kind == Kind::Snapshot
-        });
+        entries
+            .retain(|entry| entry.label.owner == self.owner && entry.label.kind == Kind::Snapshot);
         let Some(latest) = entries.iter().max_by_key(|entry| entry.used) else { return Ok(()) };
         match transfer::read(&self.folder, memory, &latest.label, None)? {
             Some(cause) => self.weed(memory, &mut Trail::default(), &latest.label, &cause),
@@ -230,12 +242,8 @@ impl Archive {
     fn trail(&self, listing: &Listing, tokens: &[TokenId]) -> Trail {
         let labels = listing.entries.iter().map(|entry| &entry.label);
         Trail::new(
-            labels.filter(|label| label.owner == self.owner()),
+            labels.filter(|label| label.owner == self.owner),
             Digests::new(&self.identity, tokens),
         )
-    }
-
-    fn owner(&self) -> u64 {
-        u64::from_be_bytes(*self.identity.as_bytes().first_chunk().expect("a hash is longer"))
     }
 }

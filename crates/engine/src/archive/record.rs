@@ -34,7 +34,7 @@ pub enum Kind {
 /// What a file holds. Its name says the same.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Label {
-    /// The start of the identity.
+    /// Half of it stands for the model's path, and half for the identity.
     pub owner: u64,
     pub kind: Kind,
     pub positions: Range<usize>,
@@ -104,6 +104,15 @@ impl<'a> Record<'a> {
         if file.metadata()?.len() != file_bytes(body_bytes) {
             return Err(io::Error::other("it has the wrong length"));
         }
+        Self::past_header(file, label)
+    }
+
+    /// Reads the start of the body, which nothing verifies.
+    pub fn peek(file: &'a File, label: &Label, bytes: &mut [u8]) -> io::Result<()> {
+        Self::past_header(file, label)?.read(bytes)
+    }
+
+    fn past_header(file: &'a File, label: &Label) -> io::Result<Self> {
         let (mut record, mut header) = (Self::new(file), [0; HEADER_BYTES]);
         record.read(&mut header)?;
         if header[..] != label.header() {

@@ -60,6 +60,11 @@ impl Trail {
         std::iter::successors(self.piece_at(position), |piece| self.piece_at(piece.positions.end))
     }
 
+    /// Where that chain ends.
+    pub fn reach(&self, position: usize) -> usize {
+        self.chain(position).last().map_or(position, |piece| piece.positions.end)
+    }
+
     /// The latest snapshot at `position` or before.
     pub fn snapshot_by(&self, position: usize) -> Option<&Label> {
         self.snapshots.iter().rfind(|snapshot| snapshot.positions.end <= position)
@@ -67,7 +72,7 @@ impl Trail {
 
     /// The longest prefix, up to `most`, that can be restored where keys and values are `held`.
     pub fn resumable(&self, held: usize, most: usize, is_recurrent: bool) -> usize {
-        let reach = self.chain(held).last().map_or(held, |piece| piece.positions.end).min(most);
+        let reach = self.reach(held).min(most);
         if is_recurrent {
             self.snapshot_by(reach).map_or(0, |snapshot| snapshot.positions.end)
         } else {
@@ -78,17 +83,16 @@ impl Trail {
     /// The files that a checkpoint after all the tokens of `digests` needs besides these.
     pub fn lacking(&self, mut digests: Digests, owner: u64, anchor: usize) -> Vec<Label> {
         let end = digests.tokens.len();
-        let reach = |from: usize| self.chain(from).last().map_or(from, |last| last.positions.end);
         let mut label = |kind, positions: Range<usize>| Label {
             owner,
             kind,
             digest: digests.up_to(positions.end),
             positions,
         };
-        let (mut lacking, mut held) = (Vec::new(), reach(0));
+        let (mut lacking, mut held) = (Vec::new(), self.reach(0));
         // A gap, such as a damaged file leaves, is filled without writing what follows it again.
         while let Some(piece) = pieces(held..end, anchor).next() {
-            held = reach(piece.end);
+            held = self.reach(piece.end);
             lacking.push(label(Kind::KeyValues, piece));
         }
         let snapshot = label(Kind::Snapshot, 0..end);

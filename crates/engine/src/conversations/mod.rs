@@ -43,20 +43,27 @@ impl Conversations {
 
     /// Gives a prompt a sequence that holds as much of it as memory and the disk can supply. The
     /// prompt must be [admissible](Self::can_admit). Its last token is always left to be read, for
-    /// its logits. The sequence is the caller's until it is [released](Self::release).
-    pub fn resume(&mut self, memory: &mut Memory, tokens: &[TokenId]) -> Result<SequenceId> {
+    /// its logits. The sequence is the caller's until it is [released](Self::release). It comes with the
+    /// position at which the prompt differs from the closest conversation, if it does.
+    pub fn resume(
+        &mut self,
+        memory: &mut Memory,
+        tokens: &[TokenId],
+    ) -> Result<(SequenceId, Option<usize>)> {
         memory.files().check()?;
         let wanted = &tokens[..tokens.len() - 1];
+        let in_memory = memory.sequences().iter().filter_map(|held| held.likeness(tokens)).max();
         let id = self.choose(memory, wanted);
         let sequence = memory.sequence_mut(id);
         sequence.truncate(sequence.common(wanted));
         self.claim(memory, id, tokens.len());
-        if let Err(error) = resume::fill(memory, self.archive.as_mut(), id, tokens) {
-            memory.sequence_mut(id).truncate(0);
-            self.release(memory, id);
-            return Err(error);
-        }
-        Ok(id)
+        let on_disk =
+            resume::fill(memory, self.archive.as_mut(), id, tokens).inspect_err(|_| {
+                memory.sequence_mut(id).truncate(0);
+                self.release(memory, id);
+            })?;
+        let closest = in_memory.max(on_disk);
+        Ok((id, closest.filter(|closest| !closest.agrees).map(|closest| closest.common)))
     }
 
     /// Makes room for a sequence to grow to `positions`. It cannot if other requests need it.

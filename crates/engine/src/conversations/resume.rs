@@ -3,40 +3,45 @@
 use spillway_ops::SequenceId;
 
 use super::checkpoints;
-use crate::archive::Archive;
+use crate::archive::{Archive, Trail};
 use crate::runner::Memory;
+use crate::sequence::Likeness;
 use crate::state::{Part, pieces};
 use crate::{Result, TokenId};
 
 /// So few tokens are read sooner than the disk is searched for them.
 const UNSOUGHT_TOKENS: usize = 4;
 
-/// Takes up the longest prefix that can be had. A damaged file only makes that shorter.
+/// Takes up the longest prefix that can be had. A damaged file only makes that shorter. Says how
+/// like the prompt the disk's closest conversation is, if it looked there.
 pub fn fill(
     memory: &mut Memory,
     archive: Option<&mut Archive>,
     id: SequenceId,
     tokens: &[TokenId],
-) -> Result<()> {
+) -> Result<Option<Likeness>> {
     let wanted = &tokens[..tokens.len() - 1];
     let is_sought = wanted.len() - best_in_memory(memory, id, wanted).1 > UNSOUGHT_TOKENS;
-    if let Some(archive) = archive.filter(|_| is_sought)
-        && fill_from_disk(memory, archive, id, tokens)?
-    {
-        return Ok(());
+    let mut likeness = None;
+    if let Some(archive) = archive.filter(|_| is_sought) {
+        let trail;
+        (trail, likeness) = archive.find(tokens);
+        if fill_from_disk(memory, (archive, trail), id, tokens)? {
+            return Ok(likeness);
+        }
     }
     let (source, position) = best_in_memory(memory, id, wanted);
-    fill_from_memory(memory, id, &wanted[..position], source)
+    fill_from_memory(memory, id, &wanted[..position], source).map(|()| likeness)
 }
 
 /// Says whether sound files had more than memory has.
 fn fill_from_disk(
     memory: &mut Memory,
-    archive: &mut Archive,
+    (archive, mut trail): (&mut Archive, Trail),
     id: SequenceId,
     tokens: &[TokenId],
 ) -> Result<bool> {
-    let (wanted, mut trail) = (&tokens[..tokens.len() - 1], archive.find(tokens));
+    let wanted = &tokens[..tokens.len() - 1];
     // A file that is not sound leaves the trail.
     loop {
         let (nearest, common) = best(memory, id, |other| memory.sequence(other).common(wanted));

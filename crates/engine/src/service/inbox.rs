@@ -1,10 +1,11 @@
 //! What callers and the engine's thread share.
 
 use std::collections::VecDeque;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use super::Status;
+use super::progress::Meter;
 use super::request::Request;
 use crate::Prompt;
 
@@ -17,6 +18,9 @@ pub struct Mail {
     pub queue: VecDeque<Request>,
     pub expected: VecDeque<Prompt>,
     pub is_closed: bool,
+    /// How many requests have been accepted, and the meters of those that have not finished.
+    pub accepted: u64,
+    pub meters: Vec<Weak<Meter>>,
 }
 
 pub struct Inbox {

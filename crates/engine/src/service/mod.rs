@@ -3,13 +3,14 @@
 mod idle;
 mod inbox;
 mod pace;
+mod progress;
 mod recent;
 mod request;
 mod running;
 mod status;
 mod worker;
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 use std::time::SystemTime;
 
@@ -21,6 +22,7 @@ use crate::{
     Error, ErrorKind, Fix, Image, Model, Prompt, Result, Sampling, Session, Setting, machine,
 };
 
+pub use progress::{Progress, RequestState};
 pub use recent::{Recent, Work};
 pub use request::{Listener, Ticket};
 pub use status::Status;
@@ -95,7 +97,10 @@ impl Service {
                 format!("{} requests are waiting already. Try again later.", mail.queue.len());
             return Err(Error::new(ErrorKind::Busy, message));
         }
-        let (request, ticket) = Request::new(prompt, sampling, listener);
+        mail.accepted += 1;
+        let (request, ticket) = Request::new(mail.accepted, prompt, sampling, listener);
+        mail.meters.retain(|meter| meter.strong_count() > 0);
+        mail.meters.push(Arc::downgrade(&request.meter));
         mail.queue.push_back(request);
         self.inbox.arrival.notify_one();
         Ok(ticket)
@@ -123,8 +128,12 @@ impl Service {
     /// What the service holds and has done. It does not wait for the engine.
     pub fn status(&self) -> Status {
         let mut status = self.inbox.status().clone();
-        status.queued =
-            self.inbox.mail().queue.iter().filter(|request| !request.is_cancelled()).count();
+        let mail = self.inbox.mail();
+        status.queued = mail.queue.iter().filter(|request| !request.is_cancelled()).count();
+        let meters = mail.meters.iter().filter_map(Weak::upgrade);
+        status.requests =
+            meters.filter(|meter| !meter.is_over()).map(|meter| meter.progress()).collect();
+        drop(mail);
         status.recent.advance(SystemTime::now());
         status.resident_bytes = machine::resident_bytes();
         status.peak_memory_bytes = machine::peak_resident_bytes();

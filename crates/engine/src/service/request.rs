@@ -1,8 +1,8 @@
 //! A caller's request, and the two ends by which the caller holds it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::progress::Meter;
 use crate::generation::Generation;
 use crate::writer::Writer;
 use crate::{Answer, Error, ErrorKind, Event, Prompt, Result, Sampling};
@@ -22,11 +22,18 @@ pub trait Listener: Send + 'static {
 
 /// Keeps a request alive. Dropping it cancels the request, within a token or a prefill layer.
 #[must_use = "dropping a ticket cancels its request"]
-pub struct Ticket(Arc<AtomicBool>);
+pub struct Ticket(Arc<Meter>);
+
+impl Ticket {
+    /// The request's [`crate::Progress::id`].
+    pub fn id(&self) -> u64 {
+        self.0.id()
+    }
+}
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.0.store(true, Ordering::Relaxed);
+        self.0.end();
     }
 }
 
@@ -35,19 +42,24 @@ pub struct Request {
     pub sampling: Sampling,
     /// The answer so far, if it had to give up its memory and wait again.
     pub suspended: Option<Box<(Generation, Writer)>>,
+    pub meter: Arc<Meter>,
     listener: Option<Box<dyn Listener>>,
-    cancelled: Arc<AtomicBool>,
 }
 
 impl Request {
-    pub fn new(prompt: Prompt, sampling: Sampling, listener: impl Listener) -> (Self, Ticket) {
-        let (cancelled, listener) = (Arc::<AtomicBool>::default(), Box::new(listener));
-        let ticket = Ticket(cancelled.clone());
-        (Self { prompt, sampling, suspended: None, listener: Some(listener), cancelled }, ticket)
+    pub fn new(
+        id: u64,
+        prompt: Prompt,
+        sampling: Sampling,
+        listener: impl Listener,
+    ) -> (Self, Ticket) {
+        let (meter, listener) = (Arc::new(Meter::new(id, prompt.tokens.len())), Box::new(listener));
+        let ticket = Ticket(meter.clone());
+        (Self { prompt, sampling, suspended: None, meter, listener: Some(listener) }, ticket)
     }
 
     pub fn is_cancelled(&self) -> bool {
-        self.cancelled.load(Ordering::Relaxed)
+        self.meter.is_over()
     }
 
     /// How many tokens its sequence must hold before it can go on.
@@ -61,6 +73,7 @@ impl Request {
     }
 
     pub fn finish(mut self, answer: Result<Answer>) {
+        self.meter.end();
         self.listener.take().expect("a request finishes once").finished(answer);
     }
 }
@@ -73,6 +86,7 @@ impl Drop for Request {
         } else {
             stopped()
         };
+        self.meter.end();
         if let Some(mut listener) = self.listener.take() {
             listener.finished(Err(error));
         }

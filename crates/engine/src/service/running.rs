@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use spillway_ops::SequenceId;
 
-use super::Work;
 use super::inbox::Inbox;
 use super::request::Request;
+use super::{RequestState, Work};
 use crate::arena::MINIMUM_CHUNK_TOKENS;
 use crate::generation::{Branches, Generation};
 use crate::sequence::common_tokens;
@@ -60,6 +60,7 @@ impl Running {
             let (earlier, writer) = *suspended;
             let tokens = [prompt.tokens(), writer.tokens()].concat();
             let generation = session.begin(&tokens, &prompt.images, branches)?;
+            request.meter.set_state(RequestState::Reading);
             return Ok((generation.continuing(earlier), writer, tokens));
         }
         let writer =
@@ -68,6 +69,7 @@ impl Running {
         let (started_tokens, cached_tokens) =
             (prompt.tokens.len() as u64, generation.cached_tokens() as u64);
         inbox.status().record(Work { started_tokens, cached_tokens, ..Work::default() });
+        request.meter.start(generation.cached_tokens());
         request.listener().started(generation.cached_tokens());
         Ok((generation, writer, request.prompt.tokens.clone()))
     }
@@ -108,6 +110,7 @@ impl Running {
             if let Event::Prefill { done_tokens, .. } = event
                 && writer.tokens().is_empty()
             {
+                request.meter.set_read(done_tokens);
                 request.listener().event(event);
                 let prefill_tokens =
                     done_tokens.saturating_sub(replace(&mut counted_tokens, done_tokens)) as u64;
@@ -147,6 +150,7 @@ impl Running {
     pub fn write(&mut self, logits: &mut [f32]) -> u64 {
         let (before, listener) = (self.writer.tokens().len(), self.request.listener());
         self.outcome = self.writer.step(logits, &mut |event| listener.event(event)).transpose();
+        self.request.meter.set_generated(self.writer.tokens().len());
         (self.writer.tokens().len() - before) as u64
     }
 
@@ -160,12 +164,14 @@ impl Running {
             ControlFlow::Continue(())
         };
         session.decode_alone(generation, last, &mut Writing { writer, outcome, on_event })?;
+        request.meter.set_generated(writer.tokens().len());
         Ok((writer.tokens().len() - before) as u64)
     }
 
     /// Gives up its sequence. The request will continue exactly where it was.
     pub fn suspend(mut self, session: &mut Session) -> Request {
         session.end(&self.generation);
+        self.request.meter.set_state(RequestState::Queued);
         self.request.suspended = Some(Box::new((self.generation, self.writer)));
         self.request
     }

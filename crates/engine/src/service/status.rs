@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use super::{Recent, Work};
+use super::{Progress, Recent, Work};
 use crate::Session;
 
 /// What a service holds and has done. Totals count from its start.
@@ -19,6 +19,8 @@ pub struct Status {
     pub queued: usize,
     /// Requests that are being read or answered.
     pub running: usize,
+    /// Each request that waits or runs, in order of arrival.
+    pub requests: Vec<Progress>,
     /// Whether idle time is being used to fill the cache, or to read an expected prompt.
     pub reading_ahead: bool,
     /// Whether the service has ended, and freed the model's memory.

@@ -4,7 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, channel};
 
-use spillway_engine::{Backend, Message, Model, Role, Session, StateOptions};
+use spillway_engine::{
+    Backend, Message, Model, Prompt, Role, Session, StateOptions, clear_state, state_bytes,
+};
 
 use crate::conversation::*;
 use crate::fixtures::*;
@@ -57,6 +59,55 @@ fn every_turn_after_a_restart_reads_only_what_is_new_and_writes_only_that() {
             assert!(files(folder.path(), "kv").iter().all(|path| mode(path) == 0o600));
         }
     }
+}
+
+#[test]
+fn the_first_difference_is_found_in_memory_and_on_the_disk() {
+    for restarts in [false, true] {
+        let (model, folder) = (open(HYBRID), tempfile::tempdir().unwrap());
+        let state = StateOptions::new(folder.path());
+        let mut session = start(&model, &state).0;
+        let mut difference = |tokens: &[u32]| {
+            if restarts {
+                session = start(&model, &state).0;
+            }
+            let prompt = Prompt::from_tokens(tokens.into());
+            session.generate(&prompt, &sampling(&model, 1), go_on).unwrap().stats.first_difference
+        };
+        let mut tokens = random_tokens(400);
+        let same = [300, 300, 400, 280].map(|length| difference(&tokens[..length]));
+        assert_eq!(same, [None; 4]);
+        for position in [333, 256, 0] {
+            tokens[position] ^= 1;
+            assert_eq!(difference(&tokens), Some(position));
+        }
+    }
+}
+
+#[test]
+fn clearing_takes_one_models_checkpoints_or_all_and_nothing_else() {
+    let folder = tempfile::tempdir().unwrap();
+    let (state, mut main) = (StateOptions::new(folder.path()), Conversation::new(1, 100));
+    let size =
+        |model: Option<&str>| state_bytes(folder.path(), model.map(path).as_deref()).unwrap();
+    assert_eq!(size(None), 0);
+    let mut running = start(&open(HYBRID), &state).0;
+    main.ask(0, 20).answer(&mut running);
+    main.answer(&mut start(&open(PLAIN), &state).0);
+    let (before, mut options) = (size(Some(HYBRID)), long_options(Backend::Cpu));
+    (options.key_value_bits, options.state) = (spillway_engine::KeyValueBits::Eight, Some(state));
+    main.answer(&mut load(&open(HYBRID), &options));
+    let [hybrid, plain] = [HYBRID, PLAIN].map(|model| size(Some(model)));
+    assert!(hybrid > before && plain > 0 && size(None) == hybrid + plain);
+
+    let saved = folder.path().join("checkpoints-v1");
+    fs::write(saved.join("notes.txt"), "mine").unwrap();
+    assert_eq!(clear_state(folder.path(), Some(&path(HYBRID))).unwrap(), hybrid);
+    assert_eq!([size(Some(HYBRID)), size(None)], [0, plain]);
+    assert_eq!(clear_state(folder.path(), None).unwrap(), plain);
+    assert!(saved.join("notes.txt").exists() && saved.join("written-today").exists());
+    assert_eq!(fs::read_dir(saved).unwrap().count(), 2);
+    main.ask(1, 20).checked(&mut running);
 }
 
 #[test]

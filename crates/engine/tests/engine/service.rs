@@ -4,7 +4,7 @@ use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
 
 use spillway_engine::{
     Answer, Backend, ChatOptions, ErrorKind, Event, FinishReason, Listener, Message, Model,
-    Options, Prompt, Result, Role, Service, Size, StateOptions, Ticket,
+    Options, Prompt, RequestState, Result, Role, Service, Size, StateOptions, Ticket,
 };
 
 use crate::conversation::*;
@@ -138,6 +138,27 @@ fn the_queue_is_bounded_and_a_cancelled_request_frees_its_place() {
     assert_eq!(recent(|work| work.generated_tokens), 56);
     assert_eq!(recent(|work| work.decode_tokens), 56 - 3);
     assert_eq!(recent(|work| work.started_tokens), 53);
+}
+
+#[test]
+fn the_status_follows_each_request_from_the_queue_to_its_answer() {
+    let service = serve(&open(HYBRID), &options(Backend::Cpu), 2);
+    let (first, gate) = hold(&service, Prompt::from_tokens(random_tokens(40)));
+    let second = submit(&service, Prompt::from_tokens(random_tokens(30)), 3, None).unwrap();
+    let [reading, queued] = service.status().requests[..] else { panic!("there are two") };
+    assert_eq!([reading.id, queued.id], [first.ticket.id(), second.ticket.id()]);
+    assert_eq!([reading.state, queued.state], [RequestState::Reading, RequestState::Queued]);
+    assert_eq!([reading.prompt_tokens, queued.prompt_tokens], [40, 30]);
+    assert!((1..39).contains(&reading.read_tokens) && reading.seconds >= queued.seconds);
+    assert!(reading.seconds_left.is_some() && queued.seconds_left.is_none());
+    gate.iter().take(20).for_each(drop);
+    let answering = service.status().requests[0];
+    assert_eq!((answering.state, answering.read_tokens), (RequestState::Answering, 40));
+    assert!(answering.generated_tokens > 0 && answering.seconds_left.is_none());
+    drop(gate);
+    let Pending { ticket: _kept, answer } = second;
+    answer.recv().unwrap().unwrap();
+    assert_eq!(service.status().requests, []);
 }
 
 #[test]
