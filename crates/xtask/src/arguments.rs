@@ -22,6 +22,9 @@ pub struct Bench {
     /// The folder of llama-batched-bench and llama-server, which then do the same
     #[arg(long, value_name = "DIR")]
     pub llama: Option<PathBuf>,
+    /// ik_llama.cpp's llama-bench, which runs the prompts with and without repacked weights
+    #[arg(long, value_name = "FILE", conflicts_with = "card")]
+    pub ik: Option<PathBuf>,
     /// Spillway's back ends, or gpu-as-metal for Metal's kernels [default: cpu, or with --card cuda]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     backend: Vec<String>,
@@ -141,8 +144,12 @@ impl Bench {
         for workload in self.workloads() {
             for engine in self.engines() {
                 let is_ours = engine.program == Program::Spillway;
+                let is_shared = match workload {
+                    Workload::Prompt(_) => true,
+                    Workload::Conversation(_) => engine.program != Program::Ik,
+                    _ => false,
+                };
                 let case = Case { model: model.into(), workload, engine };
-                let is_shared = matches!(workload, Workload::Prompt(_) | Workload::Conversation(_));
                 if cases.contains(&case) || !(is_ours || is_shared) {
                     continue;
                 }
@@ -172,6 +179,13 @@ impl Bench {
         let mut engines = Vec::new();
         if self.card.is_empty() {
             engines.extend(self.llama(None, None, ""));
+            // It reads prompts best without repacking, and decodes best with it.
+            let ik = |repacks: &str| Engine {
+                program: Program::Ik,
+                flags: vec!["-rtr".into(), repacks.into()],
+                ..Engine::default()
+            };
+            engines.extend(self.ik.iter().flat_map(|_| ["0", "1"].map(ik)));
             engines.extend(self.memory.iter().flat_map(|&bytes| self.ours(None, Some(bytes))));
             let mapped = |&bytes| self.llama(None, Some(bytes), "");
             engines.extend(self.llama_memory.iter().filter_map(mapped));

@@ -56,6 +56,8 @@ pub struct Engine {
 #[serde(rename_all = "snake_case")]
 pub enum Program {
     Llama,
+    /// ik_llama.cpp.
+    Ik,
     #[default]
     Spillway,
     /// Another build of Spillway.
@@ -92,6 +94,7 @@ impl Engine {
             (Program::Llama, _) if self.card_bytes.is_some() => "llama.cpp".into(),
             (Program::Llama, _) if self.memory_bytes.is_some() => "llama.cpp, mapped".into(),
             (Program::Llama, _) => "llama.cpp, resident".into(),
+            (Program::Ik, _) => "ik_llama.cpp, resident".into(),
             (ours, None | Some("cpu")) => format!("{ours:?}"),
             (ours, Some(backend)) => format!("{ours:?} on `{backend}`"),
         }

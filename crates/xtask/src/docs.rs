@@ -33,7 +33,8 @@ const HEADLINE: Table = Table {
         let is_shown =
             engine.card_bytes.is_none_or(|bytes| is_ours && bytes == HEADLINE_CARD_BYTES);
         let is_forced = engine.backend.as_ref().is_some_and(|name| name.ends_with(AS_METAL));
-        model == HEADLINE_MODEL && engine.flags.is_empty() && is_shown && !is_forced
+        let is_plain = engine.flags.is_empty() || engine.program == Program::Ik;
+        model == HEADLINE_MODEL && is_plain && is_shown && !is_forced
     },
     heading: "Prompt",
     columns: &[("Prefill", Compared(Prefill)), ("Decode", Compared(Decode))],

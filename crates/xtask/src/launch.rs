@@ -24,6 +24,23 @@ pub fn timing(bench: &Bench, engine: &Engine, prompt_tokens: usize) -> Command {
     command
 }
 
+/// The same for ik_llama.cpp, which logs its speeds. Its llama-batched-bench would repeat one token,
+/// and so pick the same experts.
+pub fn ik_timing(program: &Path, bench: &Bench, engine: &Engine, prompt_tokens: usize) -> Command {
+    let mut command = Command::new(program);
+    command.arg("-m").arg(&bench.model).args(["-t", &bench.threads().to_string()]);
+    command.args([
+        "-p",
+        "0",
+        "-n",
+        "0",
+        "-gp",
+        &format!("{prompt_tokens},{}", bench.decode_tokens),
+    ]);
+    command.args(["-r", "1", "-ub", "1024", "-mmp", "0", "-v"]).args(&engine.flags);
+    command
+}
+
 /// A server with room for `tokens`, which saves nothing.
 pub fn serving(bench: &Bench, engine: &Engine, tokens: usize, streams: usize) -> Command {
     let mut command = command(bench, engine, ["serve", "llama-server"], context(tokens));

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::arguments::Bench;
 use crate::case::{Case, Engine, Program, Workload};
-use crate::figures::Figure::*;
+use crate::figures::Figure::{self, *};
 use crate::figures::{self, Figures, known};
 use crate::server::{self, Server};
 use crate::{ballast, card, launch, watch};
@@ -45,6 +45,9 @@ impl Meter<'_> {
         let held_bytes = engine.memory_bytes.filter(|_| engine.program == Program::Llama);
         let _ballast = held_bytes.map(ballast::leave_only).transpose()?;
         let work = || match *workload {
+            Workload::Prompt(tokens) if engine.program == Program::Ik => {
+                self.ik_prompt(engine, tokens)
+            }
             Workload::Prompt(tokens) => self.prompt(engine, tokens),
             Workload::Served(tokens) => self.served(engine, tokens),
             Workload::Conversation(tokens) => self.conversation(engine, tokens),
@@ -75,6 +78,19 @@ impl Meter<'_> {
             let speeds =
                 [(Prefill, output["speed_pp"].as_f64()), (Decode, output["speed_tg"].as_f64())];
             Ok(Measured { figures: known(speeds), ..Measured::default() })
+        })
+    }
+
+    fn ik_prompt(&self, engine: &Engine, tokens: usize) -> Result<Measured> {
+        let program = self.bench.ik.as_ref().context("--ik is missing")?;
+        let mut command = launch::ik_timing(program, self.bench, engine, tokens);
+        self.watched(command.stdout(Stdio::null()).stderr(Stdio::piped()), engine, |child| {
+            let mut figures = Figures::new();
+            for line in BufReader::new(child.stderr.take().expect("it is piped")).split(b'\n') {
+                figures.extend(ik_speed(&String::from_utf8_lossy(&line?)));
+            }
+            ensure!(figures.len() == 2, "it ended without a result");
+            Ok(Measured { figures, ..Measured::default() })
         })
     }
 
@@ -209,4 +225,16 @@ impl Meter<'_> {
         *footprint = footprint.max(seen_bytes as f64);
         Ok(measured)
     }
+}
+
+/// From a line such as `llama_print_timings: prompt eval time = ..., 57.10 tokens per second)`.
+fn ik_speed(line: &str) -> Option<(Figure, f64)> {
+    let (name, rest) = line.strip_prefix("llama_print_timings:")?.split_once('=')?;
+    let figure = match name.trim() {
+        "prompt eval time" => Prefill,
+        "eval time" => Decode,
+        _ => return None,
+    };
+    let (_, speed) = rest.strip_suffix("tokens per second)")?.rsplit_once(',')?;
+    Some((figure, speed.trim().parse().ok()?))
 }

@@ -21,7 +21,7 @@ pub struct Table {
 #[derive(Clone, Copy)]
 pub enum Column {
     Plain(Figure),
-    /// With its ratio to llama.cpp's, in brackets.
+    /// With its ratio to the faster llama.cpp's, in brackets.
     Compared(Figure),
     /// Only the ratios of these figures to a peer's.
     Ratios(&'static [Figure], Peer),
@@ -31,7 +31,7 @@ pub enum Column {
 
 #[derive(Clone, Copy)]
 pub enum Peer {
-    /// Resident or, on a card, with each setting that kept to the same budget.
+    /// llama.cpp and ik_llama.cpp: resident or, on a card, with each setting that kept to the same budget.
     Llama,
     Baseline,
     Cuda,
@@ -266,7 +266,10 @@ impl Entry<'_> {
                     return false;
                 }
                 let (card_bytes, setting) = (engine.card_bytes, other.case.engine.clone());
-                with(Engine { program: Program::Llama, card_bytes, memory_bytes: None, ..setting })
+                if !matches!(setting.program, Program::Llama | Program::Ik) {
+                    return false;
+                }
+                with(Engine { card_bytes, memory_bytes: None, ..setting })
             }
         };
         other.case == wanted && wanted != *own

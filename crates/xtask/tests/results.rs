@@ -103,6 +103,19 @@ fn on_a_card_each_ratio_is_to_the_best_setting_that_kept_to_the_budget() {
 }
 
 #[test]
+fn on_a_cpu_each_ratio_is_to_the_faster_resident_peer() {
+    let ik = |repacks| json!({"program": "ik", "flags": ["-rtr", repacks]});
+    let ours = json!({"program": "spillway", "backend": "cpu", "memory_bytes": 6 * GB});
+    let rows: [(_, &[_]); _] = [
+        (ours, &[run(600, 40, 0)]),
+        (json!({"program": "llama"}), &[run(100, 5, 0)]),
+        (ik("0"), &[run(300, 8, 0)]),
+        (ik("1"), &[run(200, 10, 0)]),
+    ];
+    assert_has(&Manual::new().record("first", &rows), "| 600 (2.00x) | 40.0 (4.00x) |");
+}
+
+#[test]
 fn a_new_run_replaces_only_the_rows_that_it_measured() {
     let manual = Manual::new();
     let (mut unknown_host, mut baseline) = (spillway(6 * GB), spillway(6 * GB));
