@@ -60,6 +60,12 @@ impl Reply {
         }
     }
 
+    /// The most tokens that the next draw rules out: two that open a call, or any under a grammar.
+    pub fn most_ruled_out(&self) -> usize {
+        let has_grammar = self.chat.as_ref().is_some_and(|(_, steering)| steering.has_grammar());
+        if has_grammar { usize::MAX } else { 2 }
+    }
+
     /// Reads that token, and returns the parts that are now certain.
     pub fn push(&mut self, tokenizer: &Tokenizer, token: TokenId) -> Result<Vec<Part>, Error> {
         let text = self.decoder.push(tokenizer.bytes(token)).to_owned();

@@ -92,6 +92,10 @@ impl Steering {
             && self.matcher.as_ref().is_some_and(|matcher| !matcher.may_spell(tokenizer, open))
     }
 
+    pub fn has_grammar(&self) -> bool {
+        self.matcher.is_some()
+    }
+
     /// The next token, or `None` if the model ends the answer.
     pub fn draw(
         &mut self,

@@ -1,6 +1,6 @@
 //! The operations on one row at a time, cut into tasks by rows.
 
-use spillway_ops::{Rows, Rowwise};
+use spillway_ops::{Rows, Rowwise, shortlist};
 
 use crate::grid::Grid;
 use crate::kernels::elementwise::{
@@ -86,6 +86,7 @@ fn change<S: Isa>(
                 add_scaled(isa, stream, first, scale * sigmoid(gate_scale * gate));
             }
         }
+        Rowwise::Shortlist(_) => shortlist::make(x, first),
         Rowwise::MatchStreams { .. } => {
             let width = first.len() / x.len();
             let streams = first.chunks_exact(width).zip(second.chunks_exact(width));

@@ -248,6 +248,10 @@ impl Model {
         }
     }
 
+    pub(crate) fn suppressed_tokens(&self) -> usize {
+        self.0.suppressed.len()
+    }
+
     pub(crate) fn configuration(&self) -> &str {
         &self.0.configuration
     }

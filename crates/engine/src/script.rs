@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use crate::drafts::Drawer;
-use crate::{Event, TokenId};
+use crate::{Event, Sampling, TokenId};
 
 pub struct Script<'a> {
     pub tokens: &'a [TokenId],
@@ -21,6 +21,11 @@ impl Drawer for Script<'_> {
             .get(position - self.start)
             .filter(|_| self.is_foreseen)
             .map_or(0, |&token| token)
+    }
+
+    /// None, but a benchmark should pay for those of a usual draw.
+    fn needed_logits(&self) -> usize {
+        Sampling::default().top_k
     }
 
     fn draw(&mut self, _: &mut [f32]) -> Option<TokenId> {

@@ -292,9 +292,10 @@ impl Session {
     pub(crate) fn decode_batch(
         &mut self,
         rows: &[(SequenceId, TokenId)],
+        needed_logits: usize,
         each_row: EachRow,
     ) -> Result<()> {
-        self.runner.decode(rows, each_row)
+        self.runner.decode(rows, needed_logits, each_row)
     }
 
     pub(crate) fn stats(&mut self, generation: &Generation, generated_tokens: usize) -> Stats {

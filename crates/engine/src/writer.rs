@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use spillway_chat::Reply;
 
 use crate::drafts::Drawer;
-use crate::sampler::Sampler;
+use crate::sampler::{ALL_LOGITS, Sampler};
 use crate::transcript::Transcript;
 use crate::{
     Answer, Error, ErrorKind, Event, FinishReason, Model, Prompt, Result, Sampling, Stats, TokenId,
@@ -97,6 +97,13 @@ impl Writer {
         Ok((self.tokens.len() == self.limit_tokens).then_some(FinishReason::Length))
     }
 
+    /// How many of the highest logits the next step needs. The others may be minus infinity.
+    pub fn needed_logits(&self) -> usize {
+        let lowered = self.reply.most_ruled_out().saturating_add(self.model.suppressed_tokens());
+        let needed = self.sampler.deciding_logits().saturating_add(lowered);
+        if self.alternatives.is_some() { ALL_LOGITS } else { needed }
+    }
+
     pub fn tokens(&self) -> &[TokenId] {
         &self.tokens
     }
@@ -156,6 +163,10 @@ impl Drawer for Writing<'_> {
     /// The draw has the same random number as the real one will, so they agree more often than chance.
     fn guess(&mut self, logits: &mut [f32], position: usize) -> TokenId {
         self.writer.sampler.peek(logits, position)
+    }
+
+    fn needed_logits(&self) -> usize {
+        self.writer.needed_logits()
     }
 
     fn draw(&mut self, logits: &mut [f32]) -> Option<TokenId> {

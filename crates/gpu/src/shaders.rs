@@ -30,6 +30,7 @@ pub enum Shader {
     NormalizeGroups,
     Softmax,
     MatchStreams,
+    Shortlist,
     Ready(Product),
     Matvec(Product),
     Matmul(Product),
@@ -77,7 +78,7 @@ impl Shader {
             Rotary | Attend(_) | Merge(_) | IndexHeads | Score | Pick => Binds::State,
             Recur(_) | Finish(_) | Convolve | Route | Receipt => Binds::State,
             RmsNorm | Add | Swiglu | Ready(_) | Combine | Pulse => Binds::Nothing,
-            Change | NormalizeGroups | Softmax | MatchStreams => Binds::Nothing,
+            Change | NormalizeGroups | Softmax | MatchStreams | Shortlist => Binds::Nothing,
         }
     }
 
@@ -108,7 +109,7 @@ impl Shader {
         });
         let body = match self {
             RmsNorm | Add | Swiglu => threads + files!("reduce", "elementwise"),
-            Change | NormalizeGroups | Softmax | MatchStreams => {
+            Change | NormalizeGroups | Softmax | MatchStreams | Shortlist => {
                 threads + files!("reduce", "rowwise")
             }
             Ready(product) => around(product, files!("inputs")),
@@ -193,7 +194,7 @@ mod tests {
     fn every_shader() -> HashSet<Shader> {
         use Shader::*;
         let mut shaders = HashSet::from([RmsNorm, Add, Swiglu, Change, NormalizeGroups, Softmax]);
-        shaders.extend([MatchStreams, Rotary, IndexHeads, Score, Pick, Convolve]);
+        shaders.extend([MatchStreams, Shortlist, Rotary, IndexHeads, Score, Pick, Convolve]);
         shaders.extend([Route, Combine, Deliver, Pulse, Receipt]);
         let product = |weights, encoding, aligned, integers| {
             Product::new(weights, Decoder::new(encoding, aligned), integers)

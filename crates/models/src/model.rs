@@ -153,8 +153,8 @@ impl Model {
         self.step(Emitter::new(ops), pass).run_pass(|step| self.run(step, after_layer))
     }
 
-    /// The logits after some of the last pass's tokens: [`Self::vocabulary_size`] floats of `out`
-    /// for each of `rows`. It may be called repeatedly.
+    /// The logits after some of the last pass's tokens. For each of `rows`, `out` has room for all of
+    /// them or for their [shortlist](spillway_ops::shortlist). It may be called repeatedly.
     pub fn logits(
         &self,
         ops: &mut dyn Operations,
@@ -162,7 +162,6 @@ impl Model {
         rows: Range<usize>,
         out: &mut [f32],
     ) -> Result<()> {
-        assert_eq!(out.len(), rows.len() * self.vocabulary_size());
         let step = &mut self.step(Emitter::new(ops), pass);
         let logits = self.decoder.head(step, step.frame.x.slice(rows), &self.decoder.output);
         self.decoder.read_logits(step, logits, out)
@@ -189,7 +188,7 @@ impl Model {
         out: &mut [f32],
     ) -> Result<()> {
         let (head, runs) = (self.head().expect("the model has a draft head"), &[run]);
-        assert!(run.tokens == 1 && out.len() == self.vocabulary_size());
+        assert_eq!(run.tokens, 1);
         let step = &mut self.step(Emitter::new(ops), Pass { runs, images, block_tokens: 1 });
         let (x, source) =
             (step.frame.x, if is_chained { &head.output } else { &self.decoder.output });

@@ -48,6 +48,11 @@ pub trait Backend: Operations + Send {
         bytes: &[u8],
     ) -> Result<()>;
 
+    /// Whether a long read costs more than making a [shortlist](crate::shortlist) of it.
+    fn favors_shortlists(&self) -> bool {
+        false
+    }
+
     /// Has a device start on the operations that are queued, while the host goes on.
     fn start(&mut self) {}
 

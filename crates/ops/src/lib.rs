@@ -16,6 +16,7 @@ mod prefetch;
 mod router;
 mod rows;
 mod rowwise;
+pub mod shortlist;
 mod state;
 
 pub use backend::{Backend, Operations};

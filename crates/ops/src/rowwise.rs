@@ -39,6 +39,8 @@ pub enum Rowwise {
     /// One float for each stream `s`: `sign(d) * sqrt(max(|d|, 1e-6))`, where `d` is
     /// `keys[s] · queries[s] / sqrt(a stream's width)`, and the sign of zero is zero.
     MatchStreams { keys: Rows, queries: Rows },
+    /// The [shortlist](crate::shortlist) of each of the rows.
+    Shortlist(Rows),
 }
 
 impl Rowwise {
@@ -54,6 +56,7 @@ impl Rowwise {
             Self::Add(from)
             | Self::Multiply(from)
             | Self::Repeat(from)
+            | Self::Shortlist(from)
             | Self::Copy { from, .. }
             | Self::Normalize { from, .. } => [Some(from), None],
             Self::MergeStreams { streams: first, gates: second }

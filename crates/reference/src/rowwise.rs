@@ -1,6 +1,6 @@
 //! The operations on one row at a time.
 
-use spillway_ops::{Rows, Rowwise};
+use spillway_ops::{Rows, Rowwise, shortlist};
 
 use crate::backend::Scalar;
 use crate::math;
@@ -59,6 +59,17 @@ impl Scalar {
                     stream.iter_mut().zip(of(from)).for_each(|(x, y)| *x += weight * y);
                 }
                 row
+            }
+            Rowwise::Shortlist(from) => {
+                let (from, classes) = (of(from), x.width / shortlist::ENTRY);
+                let entry = |class: usize| {
+                    let (mut ranked, others): (Vec<_>, Vec<_>) =
+                        (class..from.len()).step_by(classes).partition(|&at| from[at].is_finite());
+                    ranked.sort_by(|&a, &b| from[b].total_cmp(&from[a]));
+                    let third = if others.is_empty() { from[ranked[2]] } else { f32::MAX };
+                    [from[ranked[0]], from[ranked[1]], third, ranked[0] as f32, ranked[1] as f32]
+                };
+                (0..classes).flat_map(entry).collect()
             }
             Rowwise::MatchStreams { keys, queries } => {
                 let (width, keys, queries) = (keys.width / x.width, of(keys), of(queries));

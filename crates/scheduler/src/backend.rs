@@ -135,6 +135,10 @@ impl<M: Machine> Backend for Loaded<M> {
         self.flush(|machine, _| machine.write(Place::State(sequence, state, positions), bytes))
     }
 
+    fn favors_shortlists(&self) -> bool {
+        true
+    }
+
     fn start(&mut self) {
         _ = self.flush(|machine, _| machine.start(1));
     }

@@ -2,7 +2,7 @@
 #pragma once
 #include "common.cuh"
 
-HOST enum Kind : u32 { FILL, SCALE, ADD, MULTIPLY, REPEAT, ACTIVATE, COPY, MERGE_STREAMS, ADD_TO_STREAMS, SOFTMAX, NORMALIZE, MATCH_STREAMS };
+HOST enum Kind : u32 { FILL, SCALE, ADD, MULTIPLY, REPEAT, ACTIVATE, COPY, MERGE_STREAMS, ADD_TO_STREAMS, SOFTMAX, NORMALIZE, MATCH_STREAMS, SHORTLIST };
 
 // Rows, or one that serves every token. It repeats along a row that is wider.
 HOST struct Operand {
@@ -16,7 +16,7 @@ HOST struct Operand {
 HOST struct Rowwise {
     float* x;
     Operand first, second;
-    // Floats, or runs; and how many of them a row of `x` has.
+    // Floats, runs or classes; and how many of them a row of `x` has.
     u32 items, width;
     Kind kind;
     Activation activation;
@@ -58,6 +58,32 @@ KERNEL(rowwise, THREADS, 4, Rowwise) {
             x = fmaf(weight, a.first.at(token, column), x);
         }
     }
+}
+
+// A thread for each class: see `spillway_ops::shortlist`. Bound by the latency of its loads.
+KERNEL(shortlist, THREADS, 4, Rowwise) {
+    constexpr int LOADS = 16;
+    u32 item = blockIdx.x * THREADS + threadIdx.x;
+    if (item >= a.items) return;
+    const float *row = a.first.row(item / a.width), most = __uint_as_float(0x7f7fffff);
+    float first = -most, second = -most, third = -most;
+    u32 at_first = 0, at_second = 0;
+#pragma unroll 1
+    for (u32 start = item % a.width; start < a.first.width; start += LOADS * a.width) {
+        float loaded[LOADS];
+#pragma unroll
+        for (int i = 0; i < LOADS; i++) loaded[i] = start + i * a.width < a.first.width ? row[start + i * a.width] : -most;
+#pragma unroll
+        for (int i = 0; i < LOADS; i++) {
+            bool is_finite = fabsf(loaded[i]) <= most;
+            float x = is_finite ? loaded[i] : -most;
+            third = is_finite ? fmaxf(third, fminf(second, x)) : most;
+            if (x > second) second = x, at_second = start + i * a.width;
+            if (x > first) second = first, at_second = at_first, first = x, at_first = start + i * a.width;
+        }
+    }
+    float* entry = a.x + 5 * item;
+    entry[0] = first, entry[1] = second, entry[2] = third, entry[3] = at_first, entry[4] = at_second;
 }
 
 // Folds `term(i)` for every `i` under `count` by `join`. Each of the team's threads gets the result.

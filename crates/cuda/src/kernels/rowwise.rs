@@ -1,6 +1,6 @@
 //! Launches the operations on one row at a time.
 
-use spillway_ops::{Rows, Rowwise, VectorId};
+use spillway_ops::{Rows, Rowwise, VectorId, shortlist};
 
 use super::Launcher;
 use super::bindings::{Kind, Operand, Rowwise as Arguments, THREADS};
@@ -13,7 +13,11 @@ impl Launcher {
     pub fn rowwise(&mut self, x: Rows, operation: Rowwise) {
         let arguments = self.rowwise_arguments(x, operation);
         let threads = arguments.items as usize * arguments.team.max(1) as usize;
-        let kernel = if arguments.team == 0 { Kernel::ROWWISE } else { Kernel::ROWWISE_RUNS };
+        let kernel = match operation {
+            Rowwise::Shortlist(_) => Kernel::SHORTLIST,
+            _ if arguments.team == 0 => Kernel::ROWWISE,
+            _ => Kernel::ROWWISE_RUNS,
+        };
         self.launch(kernel, [threads.div_ceil(THREADS), 1, 1], &arguments);
     }
 
@@ -78,6 +82,9 @@ impl Launcher {
                 epsilon,
                 ..runs(Kind::NORMALIZE, x.width / group, group)
             },
+            Rowwise::Shortlist(_) => {
+                Arguments { team: 0, ..runs(Kind::SHORTLIST, x.width / shortlist::ENTRY, 0) }
+            }
             Rowwise::MatchStreams { keys, .. } => {
                 runs(Kind::MATCH_STREAMS, x.width, keys.width / x.width)
             }

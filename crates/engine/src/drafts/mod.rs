@@ -19,6 +19,9 @@ pub trait Drawer {
     /// The token that it would most likely draw at `position`, if the logits were these.
     fn guess(&mut self, logits: &mut [f32], position: usize) -> TokenId;
 
+    /// How many of the highest logits the next draw needs. The others may be minus infinity.
+    fn needed_logits(&self) -> usize;
+
     /// Draws the next token. `None` if the answer goes no further.
     fn draw(&mut self, logits: &mut [f32]) -> Option<TokenId>;
 }
@@ -63,10 +66,11 @@ impl Drafting {
         tally: &mut Tally,
     ) -> Result<()> {
         let (start, position) = (Instant::now(), runner.memory.sequence(sequence).len());
-        let mut tokens = [token; MOST_DRAFTS + 1];
+        let (mut tokens, needed) = ([token; MOST_DRAFTS + 1], drawer.needed_logits());
         for ahead in 0..drafts {
             let run = Run { sequence, position: position + ahead, tokens: 1, tentative: 0 };
-            let Some(logits) = runner.draft(run, tokens[ahead], position + 1 + drafts)? else {
+            let Some(logits) = runner.draft(run, tokens[ahead], position + 1 + drafts, needed)?
+            else {
                 drafts = ahead;
                 break;
             };
@@ -75,8 +79,10 @@ impl Drafting {
         tally.time += if drafts > 0 { start.elapsed() } else { Duration::ZERO };
 
         let run = Run { sequence, position, tokens: 1 + drafts, tentative: drafts };
-        let accepted =
-            runner.verify(run, &tokens[..run.tokens], &mut |logits| drawer.draw(logits))?;
+        // A token that starts a grammar ends the pass, whose logits may be too few for that.
+        let accepted = runner.verify(run, &tokens[..run.tokens], needed, &mut |logits| {
+            drawer.draw(logits).filter(|_| drawer.needed_logits() <= needed)
+        })?;
         self.length.record(drafts, accepted, start.elapsed());
         tally.drafted += drafts as u64;
         tally.accepted += accepted as u64;

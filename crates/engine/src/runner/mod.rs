@@ -2,6 +2,7 @@
 
 mod images;
 mod memory;
+mod shortlists;
 
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
@@ -11,8 +12,10 @@ use spillway_ops::{Backend, MOST_SEQUENCES, Operations, SequenceId};
 use spillway_store::Files;
 
 use self::images::{Encoded, Images};
+use self::shortlists::Shortlists;
 use crate::arena::{Arena, LOGIT_ROWS, MOST_PARALLEL, decoded_rows};
 use crate::profile::{Profile, timed};
+use crate::sampler::ALL_LOGITS;
 use crate::tables::Tables;
 use crate::vision::Shown;
 use crate::{Error, ErrorKind, Model, Result, TokenId, state};
@@ -29,7 +32,8 @@ pub type EachRow<'a> = &'a mut dyn FnMut(usize, &mut [f32]);
 pub fn staging_bytes(model: &Model, parallel: usize) -> usize {
     let logit_floats = decoded_rows(model, parallel) * model.vocabulary_size();
     let output_floats = MOST_SEQUENCES * model.network().frame(1).previous.width;
-    Tables::bytes(model) + state::layer_bytes(model) + 4 * (logit_floats + output_floats)
+    let floats = logit_floats + Shortlists::floats(model, parallel) + output_floats;
+    Tables::bytes(model) + state::layer_bytes(model) + 4 * floats
 }
 
 pub struct Runner {
@@ -38,6 +42,7 @@ pub struct Runner {
     images: Images,
     /// The rows that were last asked for.
     logits: Vec<f32>,
+    shortlists: Shortlists,
     profile: Option<Profile>,
 }
 
@@ -49,6 +54,7 @@ impl Runner {
             tables: Tables::new(model, &files)?,
             images: Images::default(),
             logits: vec![0.0; decoded_rows(model, arena.parallel) * model.vocabulary_size()],
+            shortlists: Shortlists::new(&arena, &*backend),
             profile: None,
             memory: Memory::new(backend, arena, files),
         })
@@ -85,21 +91,27 @@ impl Runner {
         chunk: &[TokenId],
         after_layer: AfterLayer,
     ) -> Result<ControlFlow<()>> {
-        let last_row = run.tokens - 1..run.tokens;
+        let last_row = (run.tokens - 1..run.tokens, ALL_LOGITS);
         let flow = self.pass(&[run], chunk, last_row, after_layer, &mut |_, _| {})?;
         images::forget_read(&mut self.memory, run.sequence);
         Ok(flow)
     }
 
-    /// Adds a token to each of some sequences, which have claimed the room, in one pass.
-    pub fn decode(&mut self, batch: &[(SequenceId, TokenId)], each_row: EachRow) -> Result<()> {
+    /// Adds a token to each of some sequences, which have claimed the room, in one pass. Here and
+    /// below, all but the `needed` highest logits of a row may be minus infinity.
+    pub fn decode(
+        &mut self,
+        batch: &[(SequenceId, TokenId)],
+        needed: usize,
+        each_row: EachRow,
+    ) -> Result<()> {
         let (mut runs, mut tokens) = ([Run::default(); MOST_PARALLEL], [0; MOST_PARALLEL]);
         for (row, &(sequence, token)) in batch.iter().enumerate() {
             let position = self.memory.sequence(sequence).len();
             (runs[row], tokens[row]) = (Run { sequence, position, tokens: 1, tentative: 0 }, token);
         }
         let (rows, go_on) = (batch.len(), &mut |_| ControlFlow::Continue(()));
-        self.pass(&runs[..rows], &tokens[..rows], 0..rows, go_on, each_row).map(drop)
+        self.pass(&runs[..rows], &tokens[..rows], (0..rows, needed), go_on, each_row).map(drop)
     }
 
     /// Reads `tokens` into an empty sequence, and gives `each_row` the logits after every one.
@@ -116,9 +128,13 @@ impl Runner {
             let count = self.memory.arena.chunk_tokens(demand, sequence, rest.len(), usize::MAX);
             let run = Run { sequence, position, tokens: count, tentative: 0 };
             let go_on = &mut |_| ControlFlow::Continue(());
-            _ = self.pass(&[run], &rest[..count], 0..count, go_on, &mut |row, logits| {
-                each_row(position + row, logits)
-            })?;
+            _ = self.pass(
+                &[run],
+                &rest[..count],
+                (0..count, ALL_LOGITS),
+                go_on,
+                &mut |row, logits| each_row(position + row, logits),
+            )?;
         }
         Ok(())
     }
@@ -129,13 +145,14 @@ impl Runner {
         &mut self,
         run: Run,
         tokens: &[TokenId],
+        needed: usize,
         draw: &mut dyn FnMut(&mut [f32]) -> Option<TokenId>,
     ) -> Result<usize> {
         let images = &self.images.spans.clone();
         let (pass, mut accepted) =
             (Pass { runs: &[run], images, block_tokens: self.memory.arena.costs.block_tokens }, 0);
         _ = self.forward(pass, tokens, run.tokens, &mut |_| ControlFlow::Continue(()))?;
-        self.give_logits(pass, 0..run.tokens, &mut |row, logits| {
+        self.give_logits(pass, (0..run.tokens, needed), &mut |row, logits| {
             if row == accepted
                 && draw(logits).is_some_and(|token| tokens.get(row + 1) == Some(&token))
             {
@@ -160,6 +177,7 @@ impl Runner {
         run: Run,
         token: TokenId,
         positions: usize,
+        needed: usize,
     ) -> Result<Option<&mut [f32]>> {
         let mut demand = self.memory.demand(1);
         demand.positions[run.sequence.0] = positions;
@@ -172,7 +190,14 @@ impl Runner {
             self.memory.backend.write(frame.x, &sequence.output);
         }
         let logits = &mut self.logits[..network.vocabulary_size()];
-        network.draft(&mut *self.memory.backend, (run, &self.images.spans), is_chained, logits)?;
+        let mut head = |out: &mut [f32]| {
+            network.draft(&mut *self.memory.backend, (run, &self.images.spans), is_chained, out)
+        };
+        // The head cannot run again, and a guess from too few logits does no harm.
+        if let Some(found) = self.shortlists.read(needed, logits, &mut head)? {
+            return Ok((found > 0).then_some(logits));
+        }
+        head(logits)?;
         Ok(are_finite(logits).then_some(logits))
     }
 
@@ -182,13 +207,13 @@ impl Runner {
         &mut self,
         runs: &[Run],
         tokens: &[TokenId],
-        rows: Range<usize>,
+        rows: (Range<usize>, usize),
         after_layer: AfterLayer,
         each_row: EachRow,
     ) -> Result<ControlFlow<()>> {
         let images = &self.images.spans.clone();
         let pass = Pass { runs, images, block_tokens: self.memory.arena.costs.block_tokens };
-        if self.forward(pass, tokens, rows.len(), after_layer)?.is_break() {
+        if self.forward(pass, tokens, rows.0.len(), after_layer)?.is_break() {
             return Ok(ControlFlow::Break(()));
         }
         // A device reports a failure only when it is next waited for, which this does.
@@ -227,7 +252,12 @@ impl Runner {
         Ok(timed(backend, network.manifest(), phases, false, forward)?)
     }
 
-    fn give_logits(&mut self, pass: Pass, rows: Range<usize>, each_row: EachRow) -> Result<()> {
+    fn give_logits(
+        &mut self,
+        pass: Pass,
+        (rows, needed): (Range<usize>, usize),
+        each_row: EachRow,
+    ) -> Result<()> {
         let (network, vocabulary) =
             (self.memory.arena.model.network(), self.memory.arena.model.vocabulary_size());
         // Only scoring needs more rows than a batch has, and it borrows them.
@@ -241,12 +271,19 @@ impl Runner {
         for first in rows.clone().step_by(LOGIT_ROWS) {
             let rows = first..rows.end.min(first + LOGIT_ROWS);
             let logits = &mut buffer[..rows.len() * vocabulary];
-            let phases = self.profile.as_mut().map(|profile| profile.of(pass));
-            let head = |ops: &mut dyn Operations| network.logits(ops, pass, rows.clone(), logits);
-            timed(&mut *self.memory.backend, network.manifest(), phases, true, head)?;
+            let mut head = |out: &mut [f32]| {
+                let phases = self.profile.as_mut().map(|profile| profile.of(pass));
+                let head = |ops: &mut dyn Operations| network.logits(ops, pass, rows.clone(), out);
+                timed(&mut *self.memory.backend, network.manifest(), phases, true, head)
+            };
+            let found = self.shortlists.read(needed, logits, &mut head)?;
+            let reads_all = found.is_none_or(|found| found < needed);
+            if reads_all {
+                head(logits)?;
+            }
             // Every read of the pass has ended, and nothing of it has been handed out or kept.
             self.memory.files().check()?;
-            if !are_finite(logits) {
+            if reads_all && !are_finite(logits) {
                 let message = "the model gave logits that are not finite, so its weights are damaged or the back end is at fault. Download it again if its checksum is not the publisher's, or else use another back end.";
                 return Err(Error::new(ErrorKind::Model, message));
             }

@@ -7,6 +7,9 @@ use crate::{Logprobs, Sampling, TokenId};
 /// Top-k may raise its floor after so many tokens, so that nearly all of a large vocabulary is below it.
 const PRUNING_TOKENS: usize = 256;
 
+/// As a number of highest logits, all of them.
+pub const ALL_LOGITS: usize = usize::MAX;
+
 /// Draws the tokens of one answer.
 pub struct Sampler {
     settings: Sampling,
@@ -37,6 +40,16 @@ impl Sampler {
         let text = prompt.iter().filter(|&&token| (token as usize) < vocabulary);
         text.for_each(|&token| sampler.note(token, 0));
         sampler
+    }
+
+    /// How many of the highest logits decide a draw, whatever the lower ones are.
+    pub fn deciding_logits(&self) -> usize {
+        match self.settings {
+            _ if self.has_penalties() || !self.settings.logit_bias.is_empty() => ALL_LOGITS,
+            Sampling { temperature: 0.0, .. } => 1,
+            Sampling { top_k: 0, .. } => ALL_LOGITS,
+            Sampling { top_k, .. } => top_k,
+        }
     }
 
     /// The token at `position`. `logits` are overwritten. At least one is finite, and the others are
@@ -114,10 +127,16 @@ impl Sampler {
         }) += uses;
     }
 
+    fn has_penalties(&self) -> bool {
+        let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } =
+            self.settings;
+        (repetition_penalty, presence_penalty, frequency_penalty) != (1.0, 0.0, 0.0)
+    }
+
     fn penalize(&self, logits: &mut [f32]) {
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } =
             self.settings;
-        if (repetition_penalty, presence_penalty, frequency_penalty) == (1.0, 0.0, 0.0) {
+        if !self.has_penalties() {
             return;
         }
         for &token in &self.occurred {
@@ -164,8 +183,9 @@ impl Sampler {
     }
 }
 
+/// Adding zero makes the two zeros a tie, as they are for a floor.
 fn highest_first(a: &(f32, TokenId), b: &(f32, TokenId)) -> std::cmp::Ordering {
-    b.0.total_cmp(&a.0).then(a.1.cmp(&b.1))
+    (b.0 + 0.0).total_cmp(&(a.0 + 0.0)).then(a.1.cmp(&b.1))
 }
 
 /// A number in `[0, 1)`: output number `position` of SplitMix64, started from the scrambled seed.
@@ -229,6 +249,32 @@ mod tests {
             let mut sampler = Sampler::new(&neutral(), logits.len(), &[]);
             sampler.keep_likeliest(&logits, count);
             assert_eq!(sampler.candidates, sorted[..count.min(logits.len())]);
+        }
+    }
+
+    #[test]
+    fn only_the_deciding_logits_change_a_draw() {
+        let mut random = fastrand::Rng::with_seed(4);
+        let logits: Vec<f32> = (0..3000).map(|_| random.u32(0..300) as f32 / 99.0).collect();
+        let mut sorted = logits.clone();
+        sorted.sort_by(|a, b| b.total_cmp(a));
+        let few = Sampling { top_k: 25, ..neutral() };
+        for (settings, deciding) in [
+            (Sampling { temperature: 0.0, ..neutral() }, 1),
+            (Sampling { top_p: 0.9, ..few.clone() }, 25),
+            (Sampling { presence_penalty: 9.0, ..few.clone() }, ALL_LOGITS),
+            (Sampling { logit_bias: vec![(7, 9.0)], ..few }, ALL_LOGITS),
+            (neutral(), ALL_LOGITS),
+        ] {
+            let mut samplers = [(); 2].map(|()| Sampler::new(&settings, logits.len(), &[]));
+            assert_eq!(samplers[0].deciding_logits(), deciding);
+            let floor = sorted[deciding.min(sorted.len()) - 1];
+            let kept =
+                logits.iter().map(|&logit| if logit < floor { f32::NEG_INFINITY } else { logit });
+            for position in 0..50 {
+                let expected = samplers[0].draw(&mut logits.clone(), position);
+                assert_eq!(samplers[1].draw(&mut Vec::from_iter(kept.clone()), position), expected);
+            }
         }
     }
 

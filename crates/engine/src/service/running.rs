@@ -146,6 +146,10 @@ impl Running {
         )
     }
 
+    pub fn needed_logits(&self) -> usize {
+        self.writer.needed_logits()
+    }
+
     /// Draws the next token, and says how many tokens that added to the answer.
     pub fn write(&mut self, logits: &mut [f32]) -> u64 {
         let (before, listener) = (self.writer.tokens().len(), self.request.listener());

@@ -130,8 +130,11 @@ impl Worker {
             [alone] if is_alone => written = alone.write_alone(session)?,
             batch => {
                 let rows: Vec<_> = batch.iter().map(|running| running.row()).collect();
-                session
-                    .decode_batch(&rows, &mut |row, logits| written += batch[row].write(logits))?;
+                let needed =
+                    batch.iter().map(|running| running.needed_logits()).fold(0, usize::max);
+                session.decode_batch(&rows, needed, &mut |row, logits| {
+                    written += batch[row].write(logits)
+                })?;
             }
         }
         let after = session.memory_mut().counters();

@@ -1,6 +1,6 @@
 //! Launches `rowwise.wgsl`.
 
-use spillway_ops::{Activation, Rows, Rowwise, VectorId};
+use spillway_ops::{Activation, Rows, Rowwise, VectorId, shortlist};
 
 use super::bindings::rowwise::{self as kind, Arguments, GRID_WIDTH};
 use super::{NONE, THREADS};
@@ -16,7 +16,11 @@ impl Launcher<'_> {
         let (shader, arguments) = self.rowwise_arguments(x, operation);
         let rows = arguments.rows as usize;
         let floats = rows * arguments.width as usize;
-        let groups = if shader == Shader::Change { floats.div_ceil(THREADS) } else { rows };
+        let groups = match shader {
+            Shader::Change => floats.div_ceil(THREADS),
+            Shader::Shortlist => rows.div_ceil(THREADS),
+            _ => rows,
+        };
         let grid = [groups.min(GRID_WIDTH), groups.div_ceil(GRID_WIDTH), 1];
         self.stream.dispatch(shader, None, &arguments, grid, work::FLOAT * floats);
     }
@@ -105,6 +109,11 @@ impl Launcher<'_> {
                 let weighted = weight.map_or(plain, with_vector);
                 let arguments = Arguments { streams, centered, scalar: epsilon, ..weighted };
                 (Shader::NormalizeGroups, cut(streams, arguments))
+            }
+            Rowwise::Shortlist(from) => {
+                has_width(from, from.width);
+                let (streams, period) = (quotient(x.width, shortlist::ENTRY), from.width as u32);
+                (Shader::Shortlist, cut(streams, Arguments { streams, period, ..plain }))
             }
             Rowwise::MatchStreams { keys, queries } => {
                 has_width(keys, queries.width);

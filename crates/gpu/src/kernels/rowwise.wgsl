@@ -85,6 +85,41 @@ fn change(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
     arena[at] = x;
 }
 
+// A thread for each class, which is a row here: see `spillway_ops::shortlist`. A token has `streams`
+// classes and `period` columns. Bound by the latency of the loads, so sixteen are under way together.
+@compute @workgroup_size(THREADS)
+fn shortlist(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let index = group_index(group) * THREADS + thread;
+    if index >= arguments.rows {
+        return;
+    }
+    let classes = arguments.streams;
+    let row = arguments.first + index / classes * arguments.period;
+    var best = vec3(LOWEST_KEY);
+    var columns = vec2(0u);
+    for (var first = index % classes; first < arguments.period; first += 16u * classes) {
+        var loaded: array<f32, 16>;
+        for (var step = 0u; step < 16u; step++) {
+            // Past the end it is the first again.
+            let column = first + step * classes;
+            loaded[step] = arena[row + select(first, column, column < arguments.period)];
+        }
+        for (var step = 0u; step < 16u; step++) {
+            let column = first + step * classes;
+            let is_finite = (bitcast<u32>(loaded[step]) & 0x7f800000u) != 0x7f800000u;
+            let key = select(LOWEST_KEY, key_of(loaded[step]), is_finite && column < arguments.period);
+            columns = select(columns, vec2(column, select(column, columns.x, key > best.x)), vec2(key) > best.xy);
+            best = max(best, vec3(key, min(best.x, key), select(-LOWEST_KEY, min(best.y, key), is_finite)));
+        }
+    }
+    let entry = arguments.x + index * arguments.width;
+    arena[entry] = float_of(best.x);
+    arena[entry + 1u] = float_of(best.y);
+    arena[entry + 2u] = float_of(best.z);
+    arena[entry + 3u] = f32(columns.x);
+    arena[entry + 4u] = f32(columns.y);
+}
+
 // The others have a workgroup for each row. Here a row is one of the `streams` groups of a token.
 @compute @workgroup_size(THREADS)
 fn normalize_groups(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {

@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use spillway_formats::{Matrix, Result};
-use spillway_ops::{Activation, Norm, Rows, Rowwise};
+use spillway_ops::{Activation, Norm, Rows, Rowwise, shortlist};
 
 use super::{Connection, DraftHead, Layer, Ngrams, Projection, Rotary};
 use crate::loader::{EMBEDDING, Loader};
@@ -192,8 +192,8 @@ impl Decoder {
         Ok(ControlFlow::Continue(()))
     }
 
-    /// The rows that [`Self::read_logits`] makes logits of.
-    pub fn head(&self, step: &mut Step, x: Rows, output: &Output) -> Rows {
+    /// The rows that [`Self::read_logits`] makes logits of, and room for their shortlists.
+    pub fn head(&self, step: &mut Step, x: Rows, output: &Output) -> [Rows; 2] {
         let normed = output.apply(step, x);
         let logits = step.project(normed, self.head);
         if let Some(cap) = self.logit_cap {
@@ -203,21 +203,30 @@ impl Decoder {
                 Rowwise::Activate { activation: Activation::Sigmoid, scale: 2.0 / cap },
             );
         }
-        logits
+        [logits, step.rows(x.count, shortlist::floats(logits.width))]
     }
 
+    /// Gives the logits, or their shortlists if that is what `out` has room for.
     pub fn read_logits(
         &self,
         step: &mut Step,
-        rows: Rows,
+        [logits, shortlists]: [Rows; 2],
         out: &mut [f32],
     ) -> spillway_ops::Result<()> {
-        step.ops.read(rows, out)?;
-        if let Some(cap) = self.logit_cap {
-            out.iter_mut().for_each(|logit| *logit = cap * (2.0 * *logit - 1.0));
+        let finish = |logit: &mut f32| {
+            let capped = self.logit_cap.map_or(*logit, |cap| cap * (2.0 * *logit - 1.0));
+            *logit = capped / self.logit_divisor;
+        };
+        if out.len() == shortlists.floats().len() {
+            step.ops.rowwise(shortlists, Rowwise::Shortlist(logits));
+            step.ops.read(shortlists, out)?;
+            shortlist::floats_in(out).for_each(finish);
+            return Ok(());
         }
-        if self.logit_divisor != 1.0 {
-            out.iter_mut().for_each(|logit| *logit /= self.logit_divisor);
+        assert_eq!(out.len(), logits.floats().len());
+        step.ops.read(logits, out)?;
+        if self.logit_cap.is_some() || self.logit_divisor != 1.0 {
+            out.iter_mut().for_each(finish);
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! The scenes of the operations that make each row from the same row of their inputs.
 
-use spillway_ops::{Activation, Factor, Operation, Rows, Rowwise, Transform};
+use spillway_ops::{Activation, Factor, Operation, Rows, Rowwise, Transform, shortlist};
 
 use super::scenes::{OUTPUT, Precision, Scene};
 
@@ -100,6 +100,14 @@ impl Scene {
             gate_scale: 0.25,
             scale: 2.0,
         });
+        // With ties, and in classes of unequal lengths. Then with floats that are not finite.
+        for odd in [[1.0; 3], [f32::NAN, f32::INFINITY, f32::NEG_INFINITY]] {
+            let operands = [(3 * shortlist::ENTRY, OUTPUT), (all + 1, 9.0)];
+            self.rowwise(tokens, &operands, |rows| Rowwise::Shortlist(rows[1]));
+            let floats = &mut self.cases.last_mut().expect("a case was just added").operands[1];
+            floats.iter_mut().for_each(|x| *x = x.ceil() - 0.5);
+            floats[4..7].copy_from_slice(&odd);
+        }
         self.rowwise(tokens, &[(streams, OUTPUT), x, x], |rows| Rowwise::MatchStreams {
             keys: rows[1],
             queries: rows[2],
