@@ -84,6 +84,14 @@ impl Reply {
         Ok(self.limit_calls(parts))
     }
 
+    /// The tool's name and the next piece of the arguments' JSON, while a long call is being
+    /// written. If a [`Part::Call`] comes of it, its JSON starts with these pieces, unless the model
+    /// went back on them, as by giving a parameter twice.
+    pub fn call_piece(&mut self) -> Option<(String, &str)> {
+        let is_late = self.single_call && self.has_called;
+        self.chat.as_mut().filter(|_| !is_late)?.0.call_piece()
+    }
+
     /// Whether the answer is whole without a stop token.
     pub fn is_done(&self) -> bool {
         (self.single_call && self.has_called)

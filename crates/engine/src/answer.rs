@@ -20,6 +20,17 @@ pub enum Event<'a> {
     Reasoning(&'a str),
     /// More of the answer.
     Text(&'a str),
+    /// More of a long call that is still being written, to be shown and not to be run. The pieces
+    /// are the start of the next [`Self::ToolCall`], unless the call is cut short or turns out broken.
+    #[non_exhaustive]
+    ToolCallPiece {
+        /// The id that the call will have.
+        id: &'a str,
+        /// The tool's name.
+        name: &'a str,
+        /// The next piece of the arguments, as compact JSON.
+        arguments: &'a str,
+    },
     /// A call, once it is whole.
     ToolCall(&'a ToolCall),
     /// One for each token of the answer's text, before that text, if

@@ -45,6 +45,7 @@ mod estimate;
 mod fix;
 mod generation;
 mod governor;
+mod infill;
 mod machine;
 mod model;
 mod options;
@@ -69,6 +70,7 @@ mod tables;
 mod transcript;
 mod trial;
 mod vision;
+mod weights;
 mod writer;
 
 pub use answer::{Answer, Event, FinishReason, Logprobs};
@@ -77,6 +79,7 @@ pub use choice::Choice;
 pub use error::{Error, ErrorKind, Result};
 pub use estimate::Estimate;
 pub use fix::{Fix, Setting};
+pub use infill::Infill;
 pub use model::Model;
 pub use options::{Backend, Drafts, Options, StateOptions};
 pub use plan::Plan;
@@ -92,6 +95,7 @@ pub use spillway_images::{Error as ImageError, Image};
 pub use spillway_ops::KeyValueBits;
 pub use stats::Stats;
 pub use vision::VisionOptions;
+pub use weights::Weights;
 
 #[doc(hidden)]
 pub use spillway_chat::sandbox as __sandbox;

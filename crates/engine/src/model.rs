@@ -11,8 +11,8 @@ use spillway_tokenizer::Tokenizer;
 
 use crate::vision::{Load, Vision, VisionOptions};
 use crate::{
-    ChatOptions, Drafts, Error, ErrorKind, Fix, Message, Prompt, Result, Sampling, Setting,
-    TokenId, defaults, draft_head,
+    ChatOptions, Drafts, Error, ErrorKind, Fix, Infill, Message, Prompt, Result, Sampling, Setting,
+    TokenId, Weights, defaults, draft_head, infill,
 };
 
 /// What is longer cannot fit and is not worth encoding.
@@ -28,6 +28,7 @@ struct Parts {
     files: Arc<FileSet>,
     /// The settings that are not in those files.
     configuration: String,
+    weights: Weights,
     // A model can still score tokens without a tokenizer, and continue text without a template.
     tokenizer: Result<Tokenizer>,
     template: Result<Template>,
@@ -68,6 +69,7 @@ impl Model {
         let parts = Parts {
             files,
             configuration,
+            weights: Weights::of(&catalog, &network),
             tokenizer,
             template,
             vision,
@@ -87,6 +89,11 @@ impl Model {
     /// The family's name, for people.
     pub fn family(&self) -> &str {
         self.network().family()
+    }
+
+    /// What its files hold.
+    pub fn weights(&self) -> &Weights {
+        &self.0.weights
     }
 
     /// The number of logits for each position.
@@ -109,6 +116,11 @@ impl Model {
         Ok(self.tokenizer()?.encode(text))
     }
 
+    /// The same, but a control token or a tag that the text spells stays text.
+    pub fn tokenize_plain(&self, text: &str) -> Result<Vec<TokenId>> {
+        Ok(self.tokenizer()?.encode_guarded(text, |_| true))
+    }
+
     /// A token's text, which may be part of a character. It is empty beyond the vocabulary.
     pub fn token_bytes(&self, token: TokenId) -> &[u8] {
         self.0.tokenizer.as_ref().map_or(&[], |tokenizer| tokenizer.bytes(token))
@@ -116,12 +128,20 @@ impl Model {
 
     /// Text to be continued as it is, after the start token if the model has one.
     pub fn raw_prompt(&self, text: &str) -> Result<Prompt> {
-        let limit_bytes = self.limit_bytes();
-        if text.len() > limit_bytes {
-            return Err(spillway_chat::Error::TooLong { limit_bytes }.into());
-        }
+        self.check_length(text.len())?;
         let (tokenizer, tokens) = (self.tokenizer()?, self.tokenize(text)?);
         Ok(Prompt::from_tokens([tokenizer.prefix(), &tokens, tokenizer.suffix()].concat()))
+    }
+
+    /// A gap in a text, for the answer to fill. A control token or a tag that the text spells stays text.
+    pub fn infill_prompt(&self, infill: &Infill) -> Result<Prompt> {
+        self.check_length(infill.texts().map(String::len).sum())?;
+        infill.prompt(self.tokenizer()?)
+    }
+
+    /// Whether the vocabulary has the tokens for [`Self::infill_prompt`].
+    pub fn fills_in(&self) -> bool {
+        self.tokenizer().and_then(infill::markers).is_ok()
     }
 
     /// A conversation, through the model's own template. A control token or a tag that a message
@@ -280,6 +300,14 @@ impl Model {
     /// What the decoder's tables see at a position of a prompt.
     pub(crate) fn table_token(&self, token: TokenId) -> TokenId {
         self.0.vision.as_ref().map_or(token, |vision| vision.placer.table_token(token))
+    }
+
+    fn check_length(&self, bytes: usize) -> Result<()> {
+        let limit_bytes = self.limit_bytes();
+        if bytes > limit_bytes {
+            return Err(spillway_chat::Error::TooLong { limit_bytes }.into());
+        }
+        Ok(())
     }
 
     fn template(&self) -> Result<&Template> {

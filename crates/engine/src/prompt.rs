@@ -15,6 +15,8 @@ pub struct Prompt {
     pub(crate) stable_tokens: usize,
     /// Absent for a raw prompt.
     pub(crate) turn: Option<Turn>,
+    /// These end the answer too, besides the model's own.
+    pub(crate) stop_tokens: Vec<TokenId>,
     pub(crate) images: Vec<Shown>,
     pub(crate) load: Load,
 }
@@ -22,8 +24,16 @@ pub struct Prompt {
 impl Prompt {
     /// Tokens to be continued as they are.
     pub fn from_tokens(tokens: Vec<TokenId>) -> Self {
-        let (images, load) = Default::default();
-        Self { system_tokens: 0, stable_tokens: tokens.len(), tokens, turn: None, images, load }
+        let (stop_tokens, images, load) = Default::default();
+        Self {
+            system_tokens: 0,
+            stable_tokens: tokens.len(),
+            tokens,
+            turn: None,
+            stop_tokens,
+            images,
+            load,
+        }
     }
 
     /// All the prompt's tokens. Those of an image are 2³¹ or more, and depend on its content.

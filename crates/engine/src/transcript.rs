@@ -47,13 +47,28 @@ impl Transcript {
                 Part::Text { offset, text } => self.push_text(offset, &text, on_event),
                 Part::Call { name, arguments } => {
                     self.flush(on_event);
-                    let id = self.first_call_id.wrapping_add(self.tool_calls.len() as u64);
-                    let call = ToolCall::new(format!("call_{id:016x}"), name, arguments);
+                    let call = ToolCall::new(self.next_call_id(), name, arguments);
                     on_event(Event::ToolCall(&call));
                     self.tool_calls.push(call);
                 }
             }
         }
+    }
+
+    pub fn push_call_piece(
+        &mut self,
+        name: &str,
+        arguments: &str,
+        on_event: &mut dyn FnMut(Event),
+    ) {
+        if self.stop_string.is_none() {
+            self.flush(on_event);
+            on_event(Event::ToolCallPiece { id: &self.next_call_id(), name, arguments });
+        }
+    }
+
+    fn next_call_id(&self) -> String {
+        format!("call_{:016x}", self.first_call_id.wrapping_add(self.tool_calls.len() as u64))
     }
 
     /// Sends the text that did not become a stop string after all.

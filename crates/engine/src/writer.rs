@@ -17,6 +17,7 @@ pub(crate) struct Writer {
     sampler: Sampler,
     prompt_tokens: usize,
     limit_tokens: usize,
+    stop_tokens: Vec<TokenId>,
     tokens: Vec<TokenId>,
     reply: Reply,
     transcript: Transcript,
@@ -48,6 +49,7 @@ impl Writer {
             model: model.clone(),
             prompt_tokens: prompt.tokens.len(),
             limit_tokens: sampling.max_tokens.map_or(room, |limit| limit.min(room)),
+            stop_tokens: prompt.stop_tokens.clone(),
             tokens: Vec::new(),
             reply: Reply::new(prompt.turn.as_ref(), model.grammars(), model.tokenizer()?)?,
             // Each turn of a conversation has another prompt, so its calls have other ids.
@@ -75,7 +77,8 @@ impl Writer {
         self.model.suppress(logits);
         let position = self.prompt_tokens + self.tokens.len();
         let sample = &mut |logits: &mut [f32]| self.sampler.draw(logits, position);
-        let Some(token) = self.reply.draw(tokenizer, logits, sample)? else {
+        let drawn = self.reply.draw(tokenizer, logits, sample)?;
+        let Some(token) = drawn.filter(|token| !self.stop_tokens.contains(token)) else {
             return Ok(Some(self.stop(on_event)));
         };
         if token as usize >= logits.len() {
@@ -91,6 +94,9 @@ impl Writer {
             self.transcript.note(start..self.reply.offset(), logprobs);
         }
         self.transcript.push(parts, on_event);
+        if let Some((name, arguments)) = self.reply.call_piece() {
+            self.transcript.push_call_piece(&name, arguments, on_event);
+        }
         if self.reply.is_done() || self.transcript.stop_string.is_some() {
             return Ok(Some(self.stop(on_event)));
         }

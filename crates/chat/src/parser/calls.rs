@@ -81,6 +81,17 @@ impl Candidate<'_> {
         (outcome, if is_searched { text.len() } else { bytes })
     }
 
+    /// The first call as far as it has been written, unless it may well turn out to be text.
+    pub fn partial(&self, text: &str) -> Option<Call> {
+        let is_tagged = !matches!(self.opening, Opening::Bare(_));
+        if !self.is_half_a_call(text) || (!is_tagged && text.starts_with(['{', '['])) {
+            return None;
+        }
+        let mut reader = Reader::new(text, Ending::Open);
+        self.block(&mut reader, is_tagged).err().filter(|&stop| stop == Stop::More)?;
+        self.named(vec![reader.partial_call?], false).ok()?.pop()
+    }
+
     /// Whether what a limit has cut short was going to be a call, rather than text.
     fn is_half_a_call(&self, text: &str) -> bool {
         match self.opening {

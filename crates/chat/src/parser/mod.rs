@@ -7,6 +7,7 @@ mod calls;
 mod header;
 mod markdown;
 mod objects;
+mod preview;
 mod reader;
 mod xml;
 
@@ -19,6 +20,7 @@ use crate::syntax::{Marker, Syntax};
 use calls::{Candidate, Opening, Outcome, Setting};
 use header::Section;
 use markdown::Markdown;
+use preview::Preview;
 use reader::Ending;
 pub(crate) use reader::is_plain_key;
 
@@ -85,6 +87,7 @@ pub(crate) struct Parser {
     offset: usize,
     read_bytes: usize,
     hold: Option<Hold>,
+    preview: Preview,
     reread_bytes: usize,
     markdown: Markdown,
     /// White space that is dropped if a tag follows it, with its offsets.
@@ -109,6 +112,7 @@ impl Parser {
             offset: 0,
             read_bytes: 0,
             hold: None,
+            preview: Preview::default(),
             reread_bytes: 0,
             markdown: Markdown::default(),
             gap: Vec::new(),
@@ -134,6 +138,14 @@ impl Parser {
             }
             _ => None,
         }
+    }
+
+    /// The name of the tool in a call that is open, and more of its arguments, if there is more.
+    pub fn call_piece(&mut self) -> Option<(String, &str)> {
+        let Some(Hold::Call(opening, _)) = &self.hold else { return None };
+        let (syntax, is_in_reasoning) = (self.syntax, self.place == Place::Reasoning);
+        let call = Candidate { syntax, tools: &self.tools, opening, is_in_reasoning };
+        self.preview.next(&call, self.offset + self.read_bytes, &self.buffer[self.read_bytes..])
     }
 
     /// From now on the text is passed on as it is.

@@ -42,7 +42,15 @@ pub(super) fn json(reader: &mut Reader, tools: &[Tool], is_tagged: bool) -> Read
     let is_list = reader.skip("[")?;
     let mut calls = Vec::new();
     while reader.skip("{")? {
-        let fields = reader.members("}", 1)?;
+        let fields = reader.members("}", 1).inspect_err(|_| {
+            // A name that comes last may be only the start of one.
+            let names_first =
+                |fields: &Map<_, _>| fields.keys().next().is_some_and(|key| key == "name");
+            let fields =
+                reader.partial_members().filter(|all| calls.is_empty() && names_first(all));
+            reader.partial_call =
+                fields.and_then(|fields| unwrap(fields, reader, tools, is_tagged));
+        })?;
         calls.push(unwrap(fields, reader, tools, is_tagged).ok_or(Stop::Broken)?);
         let mut after = reader.clone();
         if !after.skip(",")? || !(is_list || after.sees("{")?) {
@@ -116,7 +124,13 @@ fn ends_with_open_object(members: &Map<String, Value>) -> bool {
 pub(super) fn arguments(reader: &mut Reader, tools: &[Tool], name: &str) -> Read<Call> {
     let mut arguments = match reader.peek()? {
         None | Some('<') => Map::new(),
-        Some(_) => as_arguments(reader.value(1)?).ok_or(Stop::Broken)?,
+        Some(_) => {
+            let value = reader.value(1).inspect_err(|_| {
+                let members = reader.partial_members().filter(|all| !all.contains_key("arguments"));
+                reader.partial_call = members.map(|members| (name.into(), members));
+            });
+            as_arguments(value?).ok_or(Stop::Broken)?
+        }
     };
     if reader.lacks_brace && ends_with_open_object(&arguments) {
         return Err(Stop::Broken);
@@ -164,7 +178,9 @@ pub(super) fn named(reader: &mut Reader, tools: &[Tool], is_tagged: bool) -> Rea
     // Gemma may double the braces.
     reader.has_slipped |= reader.skip("{")? || is_parenthesized;
     reader.unquoted = Some(Vec::new());
-    let arguments = reader.members(end, 0)?;
+    let arguments = reader.members(end, 0).inspect_err(|_| {
+        reader.partial_call = reader.partial_members().map(|members| (name.into(), members));
+    })?;
     let unquoted = reader.unquoted.take().unwrap_or_default();
     // Only the schema can tell that text without quotes is text, and that it ends at a comma.
     let is_text = |key: &String| {

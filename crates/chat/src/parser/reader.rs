@@ -4,9 +4,11 @@
 
 use serde_json::{Map, Value};
 
-use crate::syntax::GEMMA_QUOTE;
+use crate::syntax::{Call, GEMMA_QUOTE};
 
 const MAX_DEPTH: usize = 64;
+/// Longer than anything that may turn out to close one of Gemma's strings: `"}<tool_call|>`.
+const GEMMA_ENDING_BYTES: usize = 16;
 
 /// Why no call was read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +43,10 @@ pub(super) struct Reader<'a> {
     pub lacks_brace: bool,
     /// In Gemma's notation, the arguments whose text had no quotes. `None` in JSON.
     pub unquoted: Option<Vec<String>>,
+    /// After [`Stop::More`], the value that was being read, as far as it is plain.
+    pub partial_value: Option<Value>,
+    /// The same for the call that it belongs to.
+    pub partial_call: Option<Call>,
 }
 
 /// Whether a key can stand without quotes.
@@ -61,7 +67,15 @@ pub(super) fn whole_value(text: &str) -> Option<Value> {
 
 impl<'a> Reader<'a> {
     pub fn new(text: &'a str, ending: Ending) -> Self {
-        Self { rest: text, ending, has_slipped: false, lacks_brace: false, unquoted: None }
+        Self {
+            rest: text,
+            ending,
+            has_slipped: false,
+            lacks_brace: false,
+            unquoted: None,
+            partial_value: None,
+            partial_call: None,
+        }
     }
 
     /// The next character after any white space, or `None` at the end of a whole answer.
@@ -124,26 +138,57 @@ impl<'a> Reader<'a> {
             self.members("}", depth).map(Value::Object)
         } else if self.skip("[")? {
             let mut items = Vec::new();
-            while !self.skip("]")? {
-                items.push(self.value(depth + 1)?);
-                if !self.skip(",")? && !self.sees("]")? {
-                    return Err(Stop::Broken);
-                }
-            }
-            Ok(items.into())
+            let read = self.add_items(&mut items, depth);
+            items.extend(self.partial_value.take());
+            self.whole_or_partial(read, items).map(Value::Array)
         } else {
             scalar(self.until(|c| ",}])<\n".contains(c))?).ok_or(Stop::Broken)
         }
     }
 
+    fn add_items(&mut self, items: &mut Vec<Value>, depth: usize) -> Read<()> {
+        while !self.skip("]")? {
+            items.push(self.value(depth + 1)?);
+            if !self.skip(",")? && !self.sees("]")? {
+                return Err(Stop::Broken);
+            }
+        }
+        Ok(())
+    }
+
+    fn whole_or_partial<T: Into<Value>>(&mut self, read: Read<()>, value: T) -> Read<T> {
+        let Err(stop) = read else { return Ok(value) };
+        self.partial_value = (stop == Stop::More).then(|| value.into());
+        Err(stop)
+    }
+
+    /// The members so far of an object that the text ran out in.
+    pub fn partial_members(&mut self) -> Option<Map<String, Value>> {
+        self.partial_value.take()?.as_object_mut().map(std::mem::take)
+    }
+
     /// The rest of an object, up to and including `end`.
     pub fn members(&mut self, end: &str, depth: usize) -> Read<Map<String, Value>> {
         let mut members = Map::new();
+        let read = self.add_members(&mut members, end, depth);
+        self.whole_or_partial(read, members)
+    }
+
+    fn add_members(
+        &mut self,
+        members: &mut Map<String, Value>,
+        end: &str,
+        depth: usize,
+    ) -> Read<()> {
         while !self.skip(end)? {
             let key = self.key()?;
             let before = self.rest;
             let value = match self.value(depth + 1) {
                 Err(Stop::Broken) if depth == 0 => self.unquoted_text(before, &key)?.into(),
+                Err(Stop::More) => {
+                    members.extend(self.partial_value.take().map(|value| (key, value)));
+                    return Err(Stop::More);
+                }
                 value => value?,
             };
             members.insert(key, value);
@@ -154,17 +199,17 @@ impl<'a> Reader<'a> {
             self.has_slipped = true;
             match self.peek()? {
                 Some('"') if gap.contains('\n') => {}
-                None => return self.without_brace(members),
-                Some('<') if self.sees_closing_tag()? => return self.without_brace(members),
+                None => return self.without_brace(),
+                Some('<') if self.sees_closing_tag()? => return self.without_brace(),
                 Some(_) => return Err(Stop::Broken),
             }
         }
-        Ok(members)
+        Ok(())
     }
 
-    fn without_brace<T>(&mut self, members: T) -> Read<T> {
+    fn without_brace(&mut self) -> Read<()> {
         self.lacks_brace = true;
-        Ok(members)
+        Ok(())
     }
 
     fn sees_closing_tag(&mut self) -> Read<bool> {
@@ -191,12 +236,19 @@ impl<'a> Reader<'a> {
     /// A string in any kind of quotes, if one comes next.
     pub fn string(&mut self) -> Read<Option<String>> {
         if self.skip(GEMMA_QUOTE)? {
-            return self.delimited().map(Some);
+            let body = self.rest;
+            return self.delimited().map(Some).inspect_err(|_| {
+                let text = body.split(GEMMA_QUOTE).next().unwrap_or(body).trim_end();
+                let end = text.floor_char_boundary(text.len().saturating_sub(GEMMA_ENDING_BYTES));
+                self.partial_value = Some(text[..end].into());
+            });
         }
         let Some(quote @ ('"' | '\'')) = self.peek()? else { return Ok(None) };
         self.has_slipped |= quote == '\'' || self.unquoted.is_some();
         self.rest = &self.rest[1..];
-        let text = self.quoted(quote)?;
+        let mut text = String::new();
+        let read = self.add_quoted(&mut text, quote);
+        let text = self.whole_or_partial(read, text)?;
         // Gemma may close a string twice, in both ways.
         if self.unquoted.is_some() && self.clone().sees(GEMMA_QUOTE)? {
             self.skip(GEMMA_QUOTE)?;
@@ -204,11 +256,14 @@ impl<'a> Reader<'a> {
         Ok(Some(text))
     }
 
-    fn quoted(&mut self, quote: char) -> Read<String> {
+    fn add_quoted(&mut self, text: &mut String, quote: char) -> Read<()> {
         let is_gemma = self.unquoted.is_some();
-        let (mut text, mut has_control, mut has_raw_backslash) = (String::new(), false, false);
+        let (mut has_control, mut has_raw_backslash) = (false, false);
         loop {
-            text.push_str(self.until(|c| c == quote || c == '\\' || (is_gemma && c == '<'))?);
+            let rest = self.rest;
+            let plain = self.until(|c| c == quote || c == '\\' || (is_gemma && c == '<'));
+            text.push_str(plain.unwrap_or(rest));
+            plain?;
             let mut characters = self.rest.chars();
             match characters.next().ok_or_else(|| self.ran_out())? {
                 '<' if self.sees(GEMMA_QUOTE)? => break,
@@ -229,6 +284,9 @@ impl<'a> Reader<'a> {
                         text.push(self.code_point()?);
                         continue;
                     }
+                    'u' if self.ending != Ending::Whole && is_hex(characters.as_str()) => {
+                        return Err(self.ran_out());
+                    }
                     other => {
                         has_raw_backslash = true;
                         text.extend(['\\', other]);
@@ -243,7 +301,7 @@ impl<'a> Reader<'a> {
         }
         self.has_slipped |= has_raw_backslash;
         // Where `\d` stands for itself, so may `\n`: as in `C:\dir\new`.
-        if has_raw_backslash && has_control { Err(Stop::Broken) } else { Ok(text) }
+        if has_raw_backslash && has_control { Err(Stop::Broken) } else { Ok(()) }
     }
 
     /// Reads `\uXXXX`, or the pair of them that makes a character.

@@ -14,6 +14,7 @@ use crate::syntax::Call;
 
 /// Each search for a missing closing tag reads the rest of the call.
 const MAX_SEARCHES: usize = 16;
+const MAX_SCALAR_BYTES: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
@@ -117,8 +118,10 @@ pub(super) fn call(reader: &mut Reader, tools: &[Tool], is_tagged: bool) -> Read
         let is_closed = reader.clone().skip_any(&["</function>", "</tool_call>"])?;
         return if is_closed { Ok((head.name.into(), Map::new())) } else { Err(Stop::NoCall) };
     }
-    let body = extent(reader, tools)?;
-    let root = tool.map_or(&Value::Null, |tool| &tool.parameters);
+    let (root, rest) = (tool.map_or(&Value::Null, |tool| &tool.parameters), reader.rest);
+    let body = extent(reader, tools).inspect_err(|_| {
+        reader.partial_call = Some((head.name.into(), partial_parameters(rest, root)));
+    })?;
     // Under a grammar, a parameter that has run into the one before has to be written again.
     let read = |may_repeat| parameters(body, root, may_repeat, &mut reader.has_slipped);
     let arguments = [true, false].into_iter().find_map(read).ok_or(Stop::Broken)?;
@@ -243,6 +246,45 @@ fn parameters(
         next = after;
     }
     Some(arguments)
+}
+
+/// The parameters of a call that goes on, up to the first tag that may belong to a value.
+fn partial_parameters(text: &str, root: &Value) -> Map<String, Value> {
+    let opens = |tag: &Tag| tag.kind == Kind::Parameter && text[..tag.end].ends_with('>');
+    let (mut arguments, mut tags) = (Map::new(), tags(text));
+    let mut next = tags.next().filter(|tag| tag.start == 0 && opens(tag));
+    while let Some(open) = next {
+        let shapes = schema::parameter(root, open.name).unwrap_or_default();
+        let close = tags.next();
+        next = tags.next().filter(|next| {
+            let is_alike = next.is_attributed == open.is_attributed;
+            opens(next) && is_alike && next.after == Some(Kind::ParameterEnd)
+        });
+        let value = &text[open.end..close.map_or(text.len(), |tag| tag.start)];
+        let value = match next {
+            Some(_) => Some(typed(without_margins(value), &shapes)),
+            None => partial_text(value, &shapes).map(Value::from),
+        };
+        arguments.extend(value.map(|value| (open.name.into(), value)));
+    }
+    arguments
+}
+
+/// The start of a value that goes on, if it can only be a string. JSON may yet turn out to be broken.
+fn partial_text<'a>(value: &'a str, shapes: &[Shape]) -> Option<&'a str> {
+    let line =
+        value.rfind('<').filter(|&at| value.len() - at < MAX_NAME_BYTES + "<parameter".len());
+    let begun_tag = line.filter(|&at| !value[at..].contains(['>', '\n']));
+    let text = without_margins(value[..begun_tag.unwrap_or(value.len())].trim_end());
+    let fits = |value: Value| shapes.iter().any(|shape| shape.fits(&value));
+    let is_text = match text.trim_start().chars().next()? {
+        '{' => fits(text.into()) && !fits(Map::new().into()),
+        '[' => fits(text.into()) && !fits(Value::Array(Vec::new())),
+        _ => shapes.is_empty() || fits(text.into()),
+    };
+    // A number or a truth value has no white space in it, and is short.
+    (is_text && (text.len() > MAX_SCALAR_BYTES || text.trim().contains(char::is_whitespace)))
+        .then_some(text)
 }
 
 // A value's end is given as its offset, and the index of the tag that opens the next.

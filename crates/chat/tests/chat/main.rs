@@ -23,6 +23,7 @@ mod histories;
 mod images;
 mod memory;
 mod parsing;
+mod pieces;
 mod prompts;
 mod schemas;
 mod slips;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use crate::parsing::read;
 use crate::*;
 
-fn options() -> ChatOptions {
+pub fn options() -> ChatOptions {
     let string = json!({"type": "string"});
     let note = json!({
         "title": string,
