@@ -2,7 +2,7 @@
 
 Its layer adds nothing, so each token follows from the last alone. The template ends a prompt with
 the cue of the first rule whose words are in the last question or result. The cue is followed
-by that rule's answer, which is a single token. A byte of any other text is about a token.
+by that rule's answer, which is a single token or a few. A byte of any other text is about a token.
 """
 
 import json
@@ -37,7 +37,8 @@ TEMPLATE = """
 @dataclass(frozen=True)
 class Rule:
     words: str
-    answer: str
+    # One token, or several.
+    answer: str | tuple[str, ...]
     # The answer repeats until something else ends it.
     endless: bool = False
 
@@ -47,20 +48,24 @@ def call(tool: str, **arguments: object) -> str:
 
 
 def write(folder: Path, rules: list[Rule], context: int = 131_072) -> Path:
-    """No two of the rules may have the same answer. Where none applies, the answer is empty."""
+    """No two of the rules may have the same token. Where none applies, the answer is empty."""
     folder.mkdir()
     tokenizer = json.loads(TOKENIZER.read_text())
     # Each token is one of the directions, and the first direction leads to the end.
     embedding, head = np.zeros((2, VOCABULARY, WIDTH))
     embedding[:, 0] = head[END, 0] = 1
+    free, directions = iter(range(FIRST_FREE, VOCABULARY)), iter(np.eye(WIDTH)[1:])
     for index, rule in enumerate(rules):
-        cue, answer = FIRST_FREE + 2 * index, FIRST_FREE + 2 * index + 1
-        for token, text in [(cue, f"<|cue{index}|>"), (answer, rule.answer)]:
+        answer = [rule.answer] if isinstance(rule.answer, str) else rule.answer
+        tokens = {next(free): text for text in [f"<|cue{index}|>", *answer]}
+        cue, *_, last = tokens
+        for token, text in tokens.items():
             added = {"id": token, "content": text, "special": token == cue}
             tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | added)
-        embedding[cue] = head[answer] = np.eye(WIDTH)[index + 1]
+            if token != last:
+                embedding[token] = head[token + 1] = next(directions)
         if rule.endless:
-            embedding[answer] = embedding[cue]
+            embedding[last] = embedding[cue]
     write_weights(folder / "model.safetensors", embedding, 16 * head)
 
     config = {

@@ -52,14 +52,24 @@ def free_port() -> int:
 
 @contextmanager
 def serving(
-    spillway: Path, model: str | Path, flags: list[str], state: Path, port: int | None = None
+    spillway: Path,
+    model: str | Path,
+    flags: list[str],
+    state: Path,
+    port: int | None = None,
+    log: int | None = None,
 ) -> Iterator[Server]:
-    """A server that is ready for requests, and keeps its saved conversations in `state`."""
+    """A server that is ready for requests, and keeps its saved conversations in `state`.
+
+    Its standard error goes to `log`, as `subprocess` takes it.
+    """
     port = port or free_port()
     command = [str(spillway), "serve", str(model), "--port", str(port), *flags]
     environment = os.environ | {"SPILLWAY_STATE_DIR": str(state)}
     environment.pop("SPILLWAY_API_KEY", None)
-    with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        command, env=environment, stdin=subprocess.DEVNULL, stderr=log
+    ) as process:
         try:
             server, deadline = Server(process, port), time.monotonic() + START_SECONDS
             while not server.is_healthy():

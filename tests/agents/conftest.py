@@ -16,6 +16,10 @@ from .stage import Stage, refusing_proxy
 PACKAGES = Path(__file__).with_name("packages.txt").read_text().split()
 
 
+def lack(reason: str) -> None:
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 def require(program: str, version: str, remedy: str) -> None:
     shown = ""
     if shutil.which(program):
@@ -25,8 +29,7 @@ def require(program: str, version: str, remedy: str) -> None:
             environment = {"PATH": os.environ["PATH"], "HOME": home}
             shown = subprocess.run(command, env=environment, capture_output=True, text=True).stdout
     if not shown or version not in ["", *shown.split()]:
-        reason = f"needs {program} {version} on the PATH: {remedy}"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        lack(f"needs {program} {version} on the PATH: {remedy}")
 
 
 @pytest.fixture

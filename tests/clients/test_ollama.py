@@ -31,7 +31,13 @@ def test_the_loaded_model_is_listed_shown_and_running(ollama_client, granite):
     (running,) = ollama_client.ps().models
     assert "granite" in listed.model
     assert (running.model, running.context_length) == (listed.model, CONTEXT)
-    assert {"completion", "tools"} <= set(ollama_client.show(listed.model).capabilities)
+    shown = ollama_client.show(listed.model)
+    assert (
+        shown.capabilities == ["completion", "tools", "insert"] and shown.details == listed.details
+    )
+    # As Hugging Face counts them.
+    assert shown.modelinfo["general.parameter_count"] == 1_334_628_352
+    assert (listed.details.parameter_size, listed.details.quantization_level) == ("1.3B", "BF16")
     version = httpx.get(f"{granite}/api/version").json()["version"]
     assert [part.isdigit() for part in version.split(".")] == [True] * 3
 
@@ -57,6 +63,12 @@ def test_generate_uses_the_template_unless_it_is_raw(ollama_client, answer):
     options = {"temperature": 0, "num_predict": 3}
     raw = ollama_client.generate(MODEL, "1, 2, 3, 4,", raw=True, options=options)
     assert (raw.response, raw.done_reason) == (" 5,", "length")
+
+
+def test_a_gap_in_code_is_filled(ollama_client):
+    prefix, suffix = "def area(width, height):\n    ", "\n    return product\n"
+    middle = ollama_client.generate(prompt=prefix, suffix=suffix, **GREEDY)
+    assert "product = width * height" in middle.response and middle.done_reason == "stop"
 
 
 def test_a_tool_is_called_and_its_result_is_used(ollama_client):

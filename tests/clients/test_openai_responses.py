@@ -82,6 +82,13 @@ def test_a_prompt_beyond_the_context_has_the_code_that_agents_compact_on(openai_
     assert raised.value.code == "context_length_exceeded"
 
 
-def test_a_history_kept_by_the_server_is_refused_and_not_ignored(openai_client, answer):
-    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
-        openai_client.responses.create(input=FOLLOW_UP, previous_response_id=answer.id, **GREEDY)
+def test_a_stored_response_is_continued_read_and_deleted(openai_client):
+    responses = openai_client.responses
+    first = responses.create(instructions=SYSTEM, input=CAPITAL, **GREEDY)
+    follow_up = {"instructions": SYSTEM, "input": FOLLOW_UP, "previous_response_id": first.id}
+    assert "Rome" in responses.create(**follow_up, **GREEDY).output_text
+    assert responses.retrieve(first.id) == first
+    responses.delete(first.id)
+    with pytest.raises(openai.BadRequestError) as raised:
+        responses.create(**follow_up, **GREEDY)
+    assert raised.value.code == "previous_response_not_found"

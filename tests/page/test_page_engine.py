@@ -174,3 +174,18 @@ def test_the_header_follows_a_change_of_model_while_the_panel_is_closed(
     expect(tab.page.locator("#activity")).to_have_text("No model is loaded")
     expect(header).to_have_text("Spillway")
     expect_no_figures(tab.page)
+
+
+def test_a_model_is_picked_only_where_there_are_several(
+    open_tab: Callable[..., Tab], status: dict[str, Any]
+) -> None:
+    tab = open_tab()
+    picker = tab.page.get_by_role("combobox", name="Model")
+    expect(tab.page.locator("h1#model")).to_have_text(status["model"])
+    expect(picker).to_be_hidden()
+    status["models"] = [status["model"], "<b>other</b>"]
+    expect(picker).to_have_value(status["model"])
+    picker.select_option("<b>other</b>")
+    expect(tab.page.locator("#model-facts")).to_have_text("Loads with the next message")
+    tab.exchange("Hello", "A")
+    assert tab.requests()[0]["model"] == "<b>other</b>"

@@ -21,6 +21,16 @@ def test_a_web_page_cannot_call_the_server_directly_or_by_rebinding(http, url, p
         assert http.get(path, headers=headers).status_code == 200
 
 
+def test_a_desktop_application_may_call_and_nothing_that_only_resembles_one(http):
+    for origin in ("app://obsidian.md", "vscode-webview://1abc", "tauri://localhost"):
+        for method in ("GET", "OPTIONS"):
+            response = http.request(method, "/v1/models", headers={"origin": origin})
+            assert response.is_success and response.headers["access-control-allow-origin"] == origin
+    others = "https://app http://tauri.localhost https://a.test/app:// web+app://a file:// ipfs://a"
+    for origin in [*others.split(), "chrome-extension://abc", "http://localhost:3000"]:
+        assert http.get("/v1/models", headers={"origin": origin}).status_code == 403
+
+
 def test_a_key_and_the_allowed_names_are_obeyed(serve, model):
     flags = ["--api-key", "sesame", "--allow-origin", SITE, "--allow-host", "desk.test"]
     with connect(serve(model, *TINY, *flags), host="desk.test", origin=SITE) as http:

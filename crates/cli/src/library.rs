@@ -1,18 +1,19 @@
-//! `spillway serve --switch`: the models that a request may ask for by name.
+//! The models that a server may load: its own, and with `--switch` those that a request names.
 
 use std::path::{Path, PathBuf};
 
 use spillway_engine::{Model, Options, Service, VisionOptions};
 use spillway_hub::{Hub, SHORT_NAMES};
-use spillway_server::{Library, QUEUE_LIMIT};
+use spillway_server::{Description, Library, QUEUE_LIMIT};
 
 use crate::load;
-use crate::output::{explain, note, one_line};
+use crate::output::explain;
 
 struct Entry {
     /// The first is the one that is listed.
     names: Vec<String>,
     path: PathBuf,
+    description: Option<Description>,
 }
 
 /// What was installed at the start. A request never opens a path of its own, or starts a download.
@@ -24,31 +25,52 @@ pub struct Installed {
 }
 
 impl Installed {
-    /// Reads each model's header, so it comes before the first model takes the memory.
-    pub fn find(first: &Path, first_name: String, options: Options, vision: VisionOptions) -> Self {
+    /// The model on the command line, which may have to be loaded again.
+    pub fn only(model: &Path, name: String, options: Options, vision: VisionOptions) -> Self {
+        let path =
+            Hub::from_environment().find(model).ok().flatten().unwrap_or_else(|| model.into());
+        Self {
+            entries: vec![Entry { names: vec![name], path, description: None }],
+            options,
+            vision,
+        }
+    }
+
+    /// Opens each model to describe it, so it comes before the first model takes the memory.
+    pub fn with_others(mut self) -> Self {
         let hub = Hub::from_environment();
-        let locate = |model: &Path| hub.find(model).ok().flatten();
-        let path = locate(first).unwrap_or_else(|| first.into());
-        let mut library =
-            Self { entries: vec![Entry { names: vec![first_name], path }], options, vision };
+        self.entries[0].description = self.describe(0);
         for (short, _) in SHORT_NAMES {
-            locate(Path::new(short)).into_iter().for_each(|path| library.add(short, path));
+            hub.find(Path::new(short)).into_iter().flatten().for_each(|path| self.add(short, path));
         }
         for model in hub.list().into_iter().filter(|model| model.is_whole) {
-            library.add(&model.name, model.path);
+            self.add(&model.name, model.path);
         }
-        library
+        self
     }
 
     fn add(&mut self, name: &str, path: PathBuf) {
         let is_same = |entry: &Entry| entry.path.canonicalize().ok() == path.canonicalize().ok();
-        match self.entries.iter().position(is_same) {
-            Some(known) => self.entries[known].names.push(name.into()),
-            None if Model::family_at(&path).is_ok() => {
-                self.entries.push(Entry { names: vec![name.into()], path });
-            }
-            None => {}
+        if let Some(known) = self.entries.iter().position(is_same) {
+            return self.entries[known].names.push(name.into());
         }
+        let position = self.entries.len();
+        self.entries.push(Entry { names: vec![name.into()], path, description: None });
+        self.entries[position].description = self.describe(position);
+        self.entries.pop_if(|entry| entry.description.is_none());
+    }
+
+    fn describe(&self, position: usize) -> Option<Description> {
+        let entry = &self.entries[position];
+        let model = Model::open_with(&entry.path, &self.vision(position)).ok()?;
+        let defaults = self.defaults(&entry.names[0], &model);
+        Some(Description::new(&model, &defaults, self.options.context))
+    }
+
+    fn vision(&self, position: usize) -> VisionOptions {
+        let mut vision = self.vision.clone();
+        vision.mmproj.take_if(|_| position > 0);
+        vision
     }
 
     fn position(&self, name: &str) -> Option<usize> {
@@ -59,10 +81,7 @@ impl Installed {
 
     fn start(&self, position: usize) -> anyhow::Result<Service> {
         let (entry, mut options) = (&self.entries[position], self.options.clone());
-        note(format_args!("Loading {}.", one_line(&entry.names[0])));
-        let mut vision = self.vision.clone();
-        vision.mmproj.take_if(|_| position > 0);
-        let model = load::open_path(&entry.path, &vision)?;
+        let model = load::open_path(&entry.path, &self.vision(position))?;
         options.context = options.context.map(|context| context.min(model.maximum_context()));
         options.copies.retain(|_| position == 0);
         Ok(Service::start(load::load(load::plan(&model, &options)?)?, QUEUE_LIMIT)?)
@@ -76,6 +95,14 @@ impl Library for Installed {
 
     fn listed_name(&self, name: &str) -> Option<&str> {
         self.position(name).map(|position| &*self.entries[position].names[0])
+    }
+
+    fn spellings(&self) -> Vec<&str> {
+        self.entries.iter().flat_map(|entry| &entry.names).map(String::as_str).collect()
+    }
+
+    fn description(&self, name: &str) -> Option<&Description> {
+        self.entries[self.position(name)?].description.as_ref()
     }
 
     fn load(&self, name: &str) -> Result<Service, String> {

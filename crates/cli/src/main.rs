@@ -13,6 +13,7 @@ mod interrupt;
 mod launch;
 mod library;
 mod load;
+mod log;
 mod manual;
 mod output;
 mod plan;

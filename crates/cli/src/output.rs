@@ -8,6 +8,8 @@ use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use spillway_engine::{Bytes, Stats};
 
+use crate::log;
+
 pub fn line(text: impl Display) -> Result<()> {
     Ok(writeln!(io::stdout(), "{text}")?)
 }
@@ -23,7 +25,7 @@ pub fn json_list(numbers: &[u32]) -> Result<()> {
 
 /// A line on standard error.
 pub fn note(text: impl Display) {
-    let _ = writeln!(io::stderr(), "{text}");
+    log::write(text.to_string());
 }
 
 pub fn warn(text: &str) {
@@ -67,6 +69,9 @@ impl Bar {
     }
 
     pub fn set(&mut self, done: u64, total: u64) {
+        if log::is_on() {
+            return;
+        }
         let bar = self.bar.get_or_insert_with(|| {
             let template = format!("{} [{{bar:30}}] {}, {{eta}} left", self.label, self.counts);
             let style = ProgressStyle::with_template(&template).expect("the template is ours");
@@ -97,6 +102,9 @@ impl Wait {
     }
 
     pub fn show(&self, words: &str) {
+        if log::is_on() {
+            return;
+        }
         let bar = self.0.get_or_init(|| {
             let style = ProgressStyle::with_template("{wide_msg}").expect("the template is ours");
             ProgressBar::new_spinner().with_style(style).with_finish(ProgressFinish::AndClear)

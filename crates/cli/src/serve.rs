@@ -16,6 +16,7 @@ use crate::arguments::{Load, State, Usage, count};
 use crate::interrupt::Shutdown;
 use crate::library::Installed;
 use crate::load;
+use crate::log::Log;
 use crate::output::note;
 
 const PORT: u16 = 8484;
@@ -54,6 +55,9 @@ pub struct Serve {
     /// Without --memory, give the expert cache back after so long without a request; 0 is never
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     pub idle_release: u64,
+    /// Also log the start of each question and answer, and errors that may quote a request
+    #[arg(long)]
+    pub log_text: bool,
     #[command(flatten)]
     pub state: State,
 }
@@ -84,16 +88,10 @@ impl Serve {
         options
     }
 
-    pub fn library(&self) -> Option<Arc<dyn Library>> {
-        let model = &self.load.model;
-        self.switch.then(|| {
-            Arc::new(Installed::find(
-                model,
-                model_name(model),
-                self.options(),
-                self.load.vision.options(),
-            )) as _
-        })
+    pub fn library(&self) -> Arc<dyn Library> {
+        let (model, vision) = (&self.load.model, self.load.vision.options());
+        let library = Installed::only(model, model_name(model), self.options(), vision);
+        Arc::new(if self.switch { library.with_others() } else { library })
     }
 }
 
@@ -106,6 +104,7 @@ pub fn serve(arguments: &Serve) -> Result<()> {
     let session = load::load(plan)?;
     let context = session.context();
     let shutdown = Shutdown::listen();
+    let _log = Log::start()?;
     let server = start(arguments, listener, session, library)?;
     let name = model_name(&arguments.load.model);
     note(format_args!("Serving {name} with {context} tokens of context at http://{address}"));
@@ -143,10 +142,11 @@ pub fn start(
     arguments: &Serve,
     listener: TcpListener,
     session: Session,
-    library: Option<Arc<dyn Library>>,
+    library: Arc<dyn Library>,
 ) -> Result<Server> {
     let mut settings = Settings::new(model_name(&arguments.load.model));
-    settings.library = library;
+    settings.library = Some(library);
+    (settings.switches, settings.logs_text) = (arguments.switch, arguments.log_text);
     settings.api_key.clone_from(&arguments.api_key);
     settings.allowed_hosts =
         [&arguments.allow_host[..], std::slice::from_ref(&arguments.host)].concat();

@@ -15,6 +15,7 @@ import {
 import { announce } from "./dom.js";
 import { draftAt, hasOwnDrafts, loadDrafts, moveDrafts, setDraft } from "./drafts.js";
 import { dismiss, notify } from "./notice.js";
+import { modelFields } from "./picker.js";
 import { samplingFields, settings } from "./settings.js";
 import * as storage from "./storage.js";
 import { Store } from "./store.js";
@@ -171,7 +172,7 @@ export class Chat {
     const isKept = () => this.answerIn(conversation) === answer;
     const ask = () => {
       const messages = requestMessages(conversation, settings.system);
-      return answer.receive({ messages, ...samplingFields() }, () => {
+      return answer.receive({ messages, ...modelFields(), ...samplingFields() }, () => {
         if (isKept() && !answer.progress) this.store.saveSoon(conversation);
         this.#onChange({ streamed: true });
       });

@@ -9,6 +9,7 @@ import { HistoryList } from "./history.js";
 import { ignoreRepeats } from "./input.js";
 import { Monitor } from "./monitor.js";
 import { Panels } from "./panels.js";
+import { onPick, showModels } from "./picker.js";
 import { Transcript } from "./transcript.js";
 
 // The engine needs the same cores. After drawing streamed text, the page rests this many times as
@@ -24,6 +25,7 @@ const historyList = new HistoryList(chat);
 const composer = new Composer(chat);
 const monitor = new Monitor(showModel);
 const panels = new Panels(() => monitor.noteVisibility());
+onPick(() => monitor.poll());
 
 let scheduled = false;
 let restUntil = 0;
@@ -32,6 +34,10 @@ let wasAnswering = false;
 function showModel(status) {
   const isLoaded = status && !status.closed;
   setText(byId("model"), isLoaded ? status.model : "Spillway");
+  if (status && showModels(status) !== status.model) {
+    composer.allowImages(true);
+    return setText(byId("model-facts"), "Loads with the next message");
+  }
   if (!isLoaded) return setText(byId("model-facts"), status ? "No model is loaded" : "Offline");
   const { backend, context, reads_images } = status;
   setText(byId("model-facts"), `${backend.toUpperCase()} · ${format.tokens(context)} of context`);

@@ -13,6 +13,9 @@ use subtle::ConstantTimeEq;
 use crate::failure::{Dialect, Failure, Kind};
 use crate::{App, Settings};
 
+/// Schemes of the views in desktop applications. No browser gives a page or an extension one of these.
+const DESKTOP_SCHEMES: [&str; 5] = ["app", "tauri", "vscode-file", "vscode-webview", "wails"];
+
 /// Keeps web pages out. A page elsewhere gives itself away by its Origin. One that has pointed its
 /// own name at this machine looks like the server's own, but gives itself away by its Host.
 pub async fn check_site(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
@@ -51,7 +54,9 @@ fn site(settings: &Settings, headers: &HeaderMap) -> Result<(), Failure> {
     for origin in texts(header::ORIGIN) {
         let authority = origin.strip_prefix("http://").or_else(|| origin.strip_prefix("https://"));
         let is_own = authority.zip(texts(header::HOST).next()).is_some_and(|(a, b)| a == b);
-        if !is_own && !is_listed(&settings.allowed_origins, &origin) {
+        let scheme = origin.split_once("://").map(|(scheme, _)| scheme);
+        let is_desktop = scheme.is_some_and(|scheme| DESKTOP_SCHEMES.contains(&scheme));
+        if !is_own && !is_desktop && !is_listed(&settings.allowed_origins, &origin) {
             let message = format!(
                 "pages from {origin} are not allowed. Start the server with --allow-origin ORIGIN."
             );
@@ -81,7 +86,7 @@ fn is_listed(list: &[String], name: &str) -> bool {
 
 fn preflight(asked: &HeaderMap) -> Response {
     let allowed = [
-        ("access-control-allow-methods", "GET, POST"),
+        ("access-control-allow-methods", "GET, POST, DELETE"),
         ("access-control-allow-private-network", "true"),
         ("access-control-max-age", "600"),
     ];

@@ -44,9 +44,7 @@ fn check_size(app: &App, request: &Request) -> Result<()> {
     let mut weight = Weight::default();
     weight.add_options(&request.options);
     request.messages.iter().for_each(|message| weight.add_message(message));
-    if let Some(Raw::Text(text)) = &request.raw {
-        weight.add_text(text);
-    }
+    request.raw.iter().flat_map(Raw::texts).for_each(|text| weight.add_text(text));
     if weight.text_bytes <= limits::TEXT_BYTES && weight.word_bytes <= limits::WORD_BYTES {
         return Ok(());
     }
@@ -70,6 +68,14 @@ pub fn prompt(app: &App, request: &Request, most_tokens: usize, wait: &Wait) -> 
         None => model.chat_prompt_within(messages, options, most_tokens, &|| wait.is_given_up()),
         Some(Raw::Text(text)) => model.raw_prompt(text),
         Some(Raw::Tokens(tokens)) => Ok(Prompt::from_tokens(tokens.clone())),
+        Some(Raw::Infill(infill)) => model.infill_prompt(infill),
+        Some(Raw::Sample { text, has_start, has_controls }) => {
+            let start =
+                if *has_start { model.raw_prompt("")?.tokens().to_vec() } else { Vec::new() };
+            let tokens =
+                if *has_controls { model.tokenize(text) } else { model.tokenize_plain(text) };
+            Ok(Prompt::from_tokens([start, tokens?].concat()))
+        }
     };
     prompt.map_err(|error| match error.estimated_tokens() {
         Some(tokens) => too_long(app, tokens, "That is an estimate. Shorten the conversation."),

@@ -15,6 +15,7 @@ use crate::App;
 use crate::attachments::{Sifter, too_large};
 use crate::failure::{Failure, Kind, Result};
 use crate::limits::{self, Pools, Share};
+use crate::openai::Store;
 use crate::scanner::{Tally, mend_surrogates};
 use crate::uploads::Uploads;
 
@@ -39,10 +40,13 @@ pub async fn receive(app: &App, request: Request) -> Result<Received> {
     if body.size_hint().lower() > limits::SENT_BYTES as u64 {
         return Err(too_large());
     }
+    if body.size_hint().lower() > (limits::IMAGE_BYTES - limits::STORED_IMAGE_BYTES) as u64 {
+        app.store.drop_images();
+    }
     // The body may yet name another model.
-    let reads_images = app.service.model().check_vision().is_ok() || app.settings.library.is_some();
+    let reads_images = app.service.model().check_vision().is_ok() || app.settings.switches;
     let mut sifter = Sifter::new(reads_images.then(|| Uploads::new(app.pools.images.clone())));
-    let mut arrival = Arrival::new(&app.pools, body.into_data_stream());
+    let mut arrival = Arrival::new(app, body.into_data_stream());
     while let Some(chunk) = arrival.next_chunk().await? {
         sifter.lift_known().map_err(|failure| arrival.noted(failure))?;
         arrival.make_room(&mut sifter.bytes, chunk.len()).await;
@@ -62,6 +66,7 @@ pub async fn receive(app: &App, request: Request) -> Result<Received> {
 /// dawdles while another needs it.
 struct Arrival<'a> {
     pools: &'a Pools,
+    store: &'a Store,
     chunks: BodyDataStream,
     sent_bytes: usize,
     /// The time that the client has taken, and the part of it in which it was slow.
@@ -72,9 +77,18 @@ struct Arrival<'a> {
 }
 
 impl<'a> Arrival<'a> {
-    fn new(pools: &'a Pools, chunks: BodyDataStream) -> Self {
+    fn new(App { pools, store, .. }: &'a App, chunks: BodyDataStream) -> Self {
         let (waited, room_bytes) = (Duration::ZERO, limits::SMALL_BODY_BYTES);
-        Self { pools, chunks, sent_bytes: 0, waited, dawdled: waited, room_bytes, share: None }
+        Self {
+            pools,
+            store,
+            chunks,
+            sent_bytes: 0,
+            waited,
+            dawdled: waited,
+            room_bytes,
+            share: None,
+        }
     }
 
     async fn next_chunk(&mut self) -> Result<Option<Bytes>> {
@@ -119,9 +133,12 @@ impl<'a> Arrival<'a> {
         bytes.reserve_exact(needed_bytes.saturating_sub(bytes.len()));
     }
 
-    /// If there was no room for an image, slow bodies make some before the client tries again.
+    /// If there was no room for an image, slow bodies and the store make some for the next try.
     fn noted(&self, failure: Failure) -> Failure {
-        self.pools.shortages.fetch_add(usize::from(failure.kind == Kind::Busy), Relaxed);
+        if failure.kind == Kind::Busy {
+            self.pools.shortages.fetch_add(1, Relaxed);
+            self.store.drop_images();
+        }
         failure
     }
 }

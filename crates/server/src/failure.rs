@@ -48,6 +48,8 @@ pub enum Kind {
     Unauthorized,
     Forbidden,
     NotFound,
+    /// The response that a request goes on from is not stored.
+    NoPrevious,
     WrongMethod,
     TooSlow,
     TooLarge,
@@ -77,6 +79,11 @@ impl Failure {
         matches!(self.kind, Kind::TooLong { .. } | Kind::ContextFull)
     }
 
+    /// Whether the message may hold some of the request's body.
+    pub fn may_quote(&self) -> bool {
+        matches!(self.kind, Kind::Invalid | Kind::NotFound | Kind::NoPrevious)
+    }
+
     /// The status, OpenAI's code and Anthropic's type.
     fn names(&self) -> (StatusCode, Option<&'static str>, &'static str) {
         const INVALID: &str = "invalid_request_error";
@@ -90,6 +97,9 @@ impl Failure {
             }
             Kind::Forbidden => (StatusCode::FORBIDDEN, None, "permission_error"),
             Kind::NotFound => (StatusCode::NOT_FOUND, None, "not_found_error"),
+            Kind::NoPrevious => {
+                (StatusCode::BAD_REQUEST, Some("previous_response_not_found"), INVALID)
+            }
             Kind::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, None, INVALID),
             Kind::TooSlow => (StatusCode::REQUEST_TIMEOUT, None, "timeout_error"),
             Kind::TooLarge => {
@@ -149,6 +159,8 @@ impl Failure {
             (Kind::Busy, Dialect::Anthropic) => StatusCode::from_u16(529).expect("it is in range"),
             _ => self.names().0,
         };
+        // For the log.
+        response.extensions_mut().insert(self.clone());
         let headers = response.headers_mut();
         match self.kind {
             Kind::Busy => headers.insert(header::RETRY_AFTER, RETRY_AFTER_SECONDS.into()),

@@ -1,6 +1,6 @@
 //! The model that is loaded, and changing it for one that a request names.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -14,10 +14,14 @@ use crate::failure::{Failure, Kind, Result};
 const GLANCE: Duration = Duration::from_millis(20);
 
 #[derive(Clone)]
-pub(crate) struct Host {
-    app: Arc<Mutex<Arc<App>>>,
-    /// False once a service has been closed, until another has started.
-    is_loaded: Arc<AtomicBool>,
+pub(crate) struct Host(Arc<Mutex<Arc<App>>>);
+
+/// How much of the model that it names a request needs.
+#[derive(Clone, Copy)]
+pub enum Need {
+    Nothing,
+    Vocabulary,
+    Weights,
 }
 
 impl FromRef<Host> for Arc<App> {
@@ -28,55 +32,46 @@ impl FromRef<Host> for Arc<App> {
 
 impl Host {
     pub fn new(app: Arc<App>) -> Self {
-        Self { app: Arc::new(Mutex::new(app)), is_loaded: Arc::new(true.into()) }
+        Self(Arc::new(Mutex::new(app)))
     }
 
     pub fn app(&self) -> Arc<App> {
-        self.app.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// The model for a request that names `wanted`: the loaded one, unless the library has that.
-    /// The caller has the turn to parse, so later requests wait in order while this one loads.
-    /// `check` may refuse the request before anything changes.
+    /// The model with the listed name `wanted`, loaded if need be. The caller has the turn to parse,
+    /// so later requests wait in order meanwhile. `check` may refuse the request before anything changes.
     pub fn serving(
         &self,
-        wanted: Option<&str>,
+        wanted: &str,
         wait: &Wait,
-        check: impl FnOnce(&App) -> Result<()>,
+        check: impl FnOnce(&App) -> Result<Need>,
     ) -> Result<Arc<App>> {
         let app = self.app();
-        let (Some(library), loaded) = (&app.settings.library, &*app.settings.model_name) else {
-            return Ok(app);
-        };
-        let wanted = wanted.and_then(|name| library.listed_name(name)).unwrap_or(loaded);
-        if wanted == loaded && self.is_loaded.load(Ordering::Relaxed) {
+        let is_current = wanted == app.settings.model_name;
+        let library = app.settings.library.as_ref().filter(|_| !(is_current && app.is_loaded()));
+        let Some(library) = library else { return Ok(app) };
+        if let (Need::Nothing, _) | (Need::Vocabulary, true) = (check(&app)?, is_current) {
             return Ok(app);
         }
-        check(&app)?;
         while app.open_requests.load(Ordering::Relaxed) > 0 && !wait.is_given_up() {
             std::thread::sleep(GLANCE);
         }
         if wait.is_given_up() {
             return Err(Failure::invalid("the client has gone."));
         }
-        self.is_loaded.store(false, Ordering::Relaxed);
-        app.service.close();
+        app.unload();
+        tracing::info!(model = wanted, "loading");
         // After a failure, the next request loads the model that it names, or else the old one.
         let service = library.load(wanted).map_err(|cause| {
+            tracing::error!(model = wanted, error = cause, "cannot load");
             Failure::new(Kind::Invalid, format!("{wanted} cannot be loaded: {cause}"))
         })?;
         let mut settings = app.settings.clone();
         settings.model_name = wanted.into();
         settings.defaults = library.defaults(wanted, service.model());
-        let next = Arc::new(App {
-            service: service.into(),
-            settings,
-            pools: app.pools.clone(),
-            started: app.started,
-            open_requests: AtomicUsize::new(0),
-        });
-        *self.app.lock().unwrap_or_else(PoisonError::into_inner) = next.clone();
-        self.is_loaded.store(true, Ordering::Relaxed);
+        let next = Arc::new(App::new(service.into(), settings, Some(&app)));
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = next.clone();
         Ok(next)
     }
 }

@@ -7,7 +7,8 @@ use tokio::sync::Notify;
 
 use crate::failure::{Failure, Kind, Result};
 use crate::limits;
-use crate::reply::Piece;
+use crate::log::Entry;
+use crate::reply::{Arguments, Piece};
 
 /// What has happened since the connection last looked.
 #[derive(Default)]
@@ -41,13 +42,14 @@ pub struct Sender {
     shared: Arc<Shared>,
     streams: bool,
     ended: bool,
+    log: Entry,
 }
 
 impl Inbox {
     /// Unless it `streams`, it gets only the end.
-    pub fn new(streams: bool) -> (Self, Sender) {
+    pub fn new(streams: bool, log: Entry) -> (Self, Sender) {
         let shared = Arc::new(Shared::default());
-        (Self(shared.clone()), Sender { shared, streams, ended: false })
+        (Self(shared.clone()), Sender { shared, streams, ended: false, log })
     }
 
     /// It may be empty. Nothing is lost if the wait is given up.
@@ -75,6 +77,9 @@ impl Sender {
                 *text += &more;
                 logprobs.extend(further);
             }
+            (Some(Piece::Arguments(last)), Piece::Arguments(more)) if last.name == more.name => {
+                last.json += &more.json
+            }
             (Some(last @ Piece::Prefill { .. }), piece @ Piece::Prefill { .. }) => *last = piece,
             (_, piece) => news.pieces.push(piece),
         }
@@ -91,10 +96,12 @@ impl Sender {
 
 impl Listener for Sender {
     fn started(&mut self, cached_tokens: usize) {
+        self.log.start(cached_tokens);
         self.send(Piece::Started { cached_tokens }, 0);
     }
 
     fn event(&mut self, event: Event) {
+        self.log.progress(event);
         match event {
             Event::Prefill { done_tokens, total_tokens, .. } => {
                 self.send(Piece::Prefill { done_tokens, total_tokens }, 0);
@@ -105,6 +112,10 @@ impl Listener for Sender {
                 let bytes = size_of::<Logprobs>() + size_of_val(&*logprobs.alternatives);
                 self.send(Piece::Text(String::new(), vec![logprobs.clone()]), bytes);
             }
+            Event::ToolCallPiece { id, name, arguments, .. } => {
+                let (id, name, json) = (id.into(), name.into(), arguments.into());
+                self.send(Piece::Arguments(Arguments { id, name, json }), arguments.len());
+            }
             Event::ToolCall(call) => {
                 self.send(Piece::Call(call.clone()), call.arguments.to_string().len());
             }
@@ -113,6 +124,7 @@ impl Listener for Sender {
     }
 
     fn finished(&mut self, answer: spillway_engine::Result<Answer>) {
+        answer.iter().for_each(|answer| self.log.answer(answer));
         self.end(answer.map_err(Failure::from));
     }
 }
@@ -131,7 +143,7 @@ mod tests {
 
     #[test]
     fn a_reader_that_falls_behind_gets_a_bounded_prefix_and_an_error() {
-        let (inbox, mut sender) = Inbox::new(true);
+        let (inbox, mut sender) = Inbox::new(true, Entry::default());
         let word = "x".repeat(1024);
         (0..4096).for_each(|_| sender.event(Event::Text(&word)));
         let news = inbox.next().now_or_never().unwrap();

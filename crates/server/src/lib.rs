@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod absent;
 mod access;
 mod admission;
 mod anthropic;
@@ -15,6 +16,7 @@ mod body;
 mod connection;
 mod content;
 mod defaults;
+mod description;
 mod failure;
 mod fetch;
 #[cfg(test)]
@@ -24,12 +26,16 @@ mod flags;
 mod foreign;
 mod host;
 mod inbox;
+mod infill;
 mod json;
 mod limits;
+mod log;
 mod logprobs;
 mod metrics;
 mod models;
+mod names;
 mod ollama;
+mod open_call;
 mod openai;
 mod page;
 mod pending;
@@ -39,8 +45,10 @@ mod request;
 mod routes;
 mod scanner;
 mod settings;
+mod stored;
 #[cfg(test)]
 mod testing;
+mod tokenize;
 mod translation;
 mod uploads;
 mod weight;
@@ -49,17 +57,16 @@ use std::io;
 use std::net::TcpListener;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use futures_util::future::select;
-use jiff::Timestamp;
 use spillway_engine::Service;
 use tokio::sync::oneshot;
 
 use crate::app::App;
 pub use crate::defaults::Defaults;
+pub use crate::description::Description;
 pub use crate::fetch::Fetcher;
 pub use crate::flags::with_flags;
 pub use crate::limits::{IMAGE_BYTES, QUEUE_LIMIT, RESERVED_BYTES};
@@ -92,13 +99,7 @@ impl Server {
             let _inside = runtime.enter();
             tokio::net::TcpListener::from_std(listener)?
         };
-        let router = routes::router(Arc::new(App {
-            service: service.into(),
-            settings,
-            pools: limits::Pools::new(),
-            started: Timestamp::now(),
-            open_requests: AtomicUsize::new(0),
-        }));
+        let router = routes::router(Arc::new(App::new(service.into(), settings, None)));
         let (stop, stopped) = oneshot::channel();
         let thread = thread::Builder::new().name("http".into()).spawn(move || {
             runtime.block_on(select(stopped, pin!(connection::accept(listener, router))));

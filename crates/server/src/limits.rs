@@ -9,9 +9,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
-/// The server's share of `--memory`: the pools below, the connections' buffers, and the one request
-/// that is being parsed and rendered.
-pub const RESERVED_BYTES: u64 = 64_000_000;
+/// The server's share of `--memory`: the pools below, stored responses, the connections' buffers,
+/// and the one request that is being parsed and rendered.
+pub const RESERVED_BYTES: u64 = 72_000_000;
 
 /// For the files of all requests' images. A model that reads images needs this much more.
 pub const IMAGE_BYTES: usize = 32 * MIB;
@@ -19,6 +19,11 @@ pub const IMAGE_BYTES: usize = 32 * MIB;
 pub const IMAGES: usize = 256;
 /// An image at a URL.
 pub const FETCHED_BYTES: usize = 16 * MIB;
+
+/// For the outputs of stored responses, and as much again for their conversations.
+pub const SHELF_BYTES: usize = 4 * MIB;
+/// The part of [`IMAGE_BYTES`] that those conversations may hold.
+pub const STORED_IMAGE_BYTES: usize = IMAGE_BYTES / 2;
 
 /// Requests that may wait for the engine.
 pub const QUEUE_LIMIT: usize = 64;
@@ -45,6 +50,8 @@ pub const TEXT_BYTES: usize = 2 * MIB;
 pub const WORD_BYTES: usize = 128 * KIB;
 /// Chosen and alternative tokens in one answer. Each is about 80 bytes of JSON.
 pub const LOGPROBS: usize = 32_768;
+/// Tokens that `/tokenize` gives with their texts. Each is about 30 bytes of JSON.
+pub const PIECES: usize = 262_144;
 /// How far a reader may fall behind the engine.
 pub const UNREAD_BYTES: usize = MIB;
 
@@ -70,7 +77,7 @@ pub struct Pools {
     pub shortages: Arc<AtomicUsize>,
     /// The turn to parse and render.
     pub rendering: Pool,
-    /// The prompts of accepted requests.
+    /// The prompts of accepted requests, and long responses that need no answer.
     pub prompts: Pool,
     /// Conversations that are kept to be read ahead once they are answered.
     pub histories: Pool,

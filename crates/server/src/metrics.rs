@@ -17,13 +17,19 @@ pub async fn status(State(app): State<Arc<App>>) -> Response {
     #[derive(Serialize)]
     struct Named<'a> {
         model: &'a str,
+        /// All that a request may name.
+        models: Vec<&'a str>,
         reads_images: bool,
         #[serde(flatten)]
         status: Status,
     }
     let reads_images = app.service.model().check_vision().is_ok();
-    let named =
-        Named { model: &app.settings.model_name, reads_images, status: app.service.status() };
+    let named = Named {
+        model: &app.settings.model_name,
+        models: app.names().collect(),
+        reads_images,
+        status: app.service.status(),
+    };
     json_response(serde_json::to_string(&named).expect("every key is a string"))
 }
 

@@ -25,7 +25,6 @@ pub fn chat(body: &Field, request: &mut Request, heading: Heading) -> Result<Tra
 }
 
 pub fn generate(body: &Field, request: &mut Request, heading: Heading) -> Result<Translation> {
-    body.get("suffix").unsupported("Use `raw`, with the model's own infill tokens.")?;
     body.get("template").unsupported("Use `raw`, with a prompt that is already rendered.")?;
     body.get("context").unsupported("Use /api/chat, with the whole conversation.")?;
     foreign::refuse_texts(body, &["prompt", "system", "images"])?;
@@ -33,11 +32,15 @@ pub fn generate(body: &Field, request: &mut Request, heading: Heading) -> Result
     let images = body.get("images");
     let (system, prompt) =
         (body.get("system").text_or_empty()?, body.get("prompt").text_or_empty()?);
-    if body.get("raw").flag()? == Some(true) && !prompt.is_empty() {
-        body.get("format").unsupported("It needs the chat template, so turn `raw` off.")?;
-        body.get("system").unsupported("It needs the chat template, so turn `raw` off.")?;
-        images.unsupported("They need the chat template, so turn `raw` off.")?;
-        request.raw = Some(Raw::Text(prompt.into()));
+    let suffix = body.get("suffix").text_or_empty()?;
+    if !suffix.is_empty() || (body.get("raw").flag()? == Some(true) && !prompt.is_empty()) {
+        for field in [body.get("format"), body.get("system"), images] {
+            field.unsupported("It needs the chat template, so leave out `raw` and `suffix`.")?;
+        }
+        request.raw = Some(match suffix {
+            "" => Raw::Text(prompt.into()),
+            _ => Raw::between(prompt, suffix),
+        });
     } else if !prompt.is_empty() || images.is_set() {
         request.messages.extend((!system.is_empty()).then(|| Message::new(Role::System, system)));
         let mut message = Message::new(Role::User, "");
@@ -49,11 +52,17 @@ pub fn generate(body: &Field, request: &mut Request, heading: Heading) -> Result
 }
 
 fn translate(body: &Field, request: &mut Request, mut lines: Lines) -> Result<Translation> {
-    // An empty request asks Ollama to load the model.
+    request.unloads = is_zero(body.get("keep_alive").value);
+    // An empty request asks Ollama to load the model, or to unload it.
     if request.messages.is_empty() && request.raw.is_none() {
-        let mut loaded = lines.chunk("", "", &[]);
-        (loaded["done"], loaded["done_reason"]) = (true.into(), "load".into());
-        return Ok(Translation::Done(loaded));
+        let mut done = lines.chunk("", "", &[]);
+        done["done"] = true.into();
+        done["done_reason"] = if request.unloads { "unload" } else { "load" }.into();
+        return Ok(if request.unloads {
+            Translation::Unload(done)
+        } else {
+            Translation::Done(done)
+        });
     }
     let options = body.section("options")?;
     request.read_sampling(&options)?;
@@ -72,6 +81,12 @@ fn translate(body: &Field, request: &mut Request, mut lines: Lines) -> Result<Tr
         _ => format.schema()?,
     };
     Ok(Translation::Ask(Box::new(lines)))
+}
+
+/// A duration is a number of seconds, or text such as `0s` or `1h30m`.
+fn is_zero(duration: &Value) -> bool {
+    let is_spelled = |text: &str| text.contains('0') && !text.contains(|c| matches!(c, '1'..='9'));
+    duration.as_f64() == Some(0.0) || duration.as_str().is_some_and(is_spelled)
 }
 
 struct Lines {
@@ -148,7 +163,8 @@ impl Reply for Lines {
             Piece::Reasoning(text) => (self.chunk(&text, "", &[]), Vec::new()),
             Piece::Text(text, logprobs) => (self.chunk("", &text, &[]), logprobs),
             Piece::Call(call) => (self.chunk("", "", &[call]), Vec::new()),
-            Piece::Started { .. } | Piece::Prefill { .. } => return,
+            // Here arguments are an object, which cannot come in pieces.
+            Piece::Started { .. } | Piece::Prefill { .. } | Piece::Arguments(_) => return,
         };
         *out += &self.line(&chunk, &logprobs);
     }

@@ -44,6 +44,7 @@ const FILES: &[(&str, &str)] = files![
     "monitor.js",
     "notice.js",
     "panels.js",
+    "picker.js",
     "pictures.js",
     "settings.js",
     "storage.js",

@@ -6,13 +6,15 @@ use std::sync::atomic::Ordering;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use spillway_engine::{ChatOptions, Message, Prompt, Role, Ticket};
+use spillway_engine::{ChatOptions, FinishReason, Message, Prompt, Role, Ticket};
+use tokio::runtime::Handle;
 
 use crate::App;
 use crate::admission::{Wait, in_turn, readable_prompt};
 use crate::failure::{Failure, Kind, Result};
 use crate::inbox::{Inbox, News};
 use crate::limits::Share;
+use crate::log::Entry;
 use crate::reply::Outcome;
 use crate::request::Request;
 use crate::weight::Weight;
@@ -20,6 +22,7 @@ use crate::weight::Weight;
 /// Dropping it cancels the answer.
 pub struct Pending {
     pub prompt_tokens: usize,
+    pub log: Entry,
     inbox: Inbox,
     history: Option<History>,
     /// A request with images, since the damage of one may show only when the engine decodes it.
@@ -28,7 +31,7 @@ pub struct Pending {
     retry: Option<BoxFuture<'static, Result<Pending>>>,
     app: Arc<App>,
     open: Option<Open>,
-    _ticket: Ticket,
+    ticket: Option<Ticket>,
     _share: Share,
 }
 
@@ -44,6 +47,14 @@ struct Open(Arc<App>);
 impl Drop for Open {
     fn drop(&mut self) {
         self.0.open_requests.fetch_sub(1, Ordering::Relaxed);
+        if self.0.is_spent()
+            && let Ok(runtime) = Handle::try_current()
+        {
+            runtime.spawn(in_turn(self.0.clone(), |app, _| {
+                app.unload_if_spent();
+                Ok(())
+            }));
+        }
     }
 }
 
@@ -65,7 +76,9 @@ impl Pending {
         let full =
             || Failure::new(Kind::Busy, "the queue is full of long prompts. Try again shortly.");
         let share = app.pools.prompts.try_take(bytes).ok_or_else(full)?;
-        let (inbox, listener) = Inbox::new(request.stream);
+        let (inbox, listener) =
+            Inbox::new(request.stream || request.is_watched, request.log.clone());
+        request.log.submit(&app.settings.model_name, request.question());
         let ticket = app.service.submit(prompt, sampling, listener)?;
 
         // Reading ahead only saves time, so without room it is skipped.
@@ -79,17 +92,24 @@ impl Pending {
             History { messages, options, _share: share }
         });
         app.open_requests.fetch_add(1, Ordering::Relaxed);
+        app.set_expired(request.unloads);
         Ok(Self {
             prompt_tokens,
+            log: request.log.clone(),
             inbox,
             history,
             original: kept_prompt.map(|prompt| Box::new((request, prompt))),
             retry: None,
             app: app.clone(),
             open: Some(Open(app.clone())),
-            _ticket: ticket,
+            ticket: Some(ticket),
             _share: share,
         })
+    }
+
+    /// Ends the answer as a limit would.
+    pub fn cut_short(&mut self) {
+        self.ticket = None;
     }
 
     /// It may be empty. Nothing is lost if the wait is given up.
@@ -101,12 +121,16 @@ impl Pending {
             }
         }
         let mut news = self.inbox.next().await;
+        if let (Some(Ok(answer)), None) = (&mut news.end, &self.ticket) {
+            answer.finish_reason = FinishReason::Length;
+        }
         let is_damaged = |prompt| !self.app.service.unreadable_images(prompt).is_empty();
         if matches!(news.end, Some(Err(_)))
             && let Some(original) = self.original.take()
             && is_damaged(&original.1)
         {
             // A change of model waits for the open requests while it holds the turn.
+            self.app.set_expired(false);
             (news.end, self.open, self.history) = (None, None, None);
             let submit = |app: &Arc<App>, wait: &Wait| Self::submit(app, original.0, wait);
             self.retry = Some(in_turn(self.app.clone(), submit).boxed());

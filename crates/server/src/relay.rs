@@ -12,20 +12,27 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::failure::{Failure, Kind, Result};
 use crate::json::{JSON, json_response};
+use crate::open_call::OpenCall;
 use crate::pending::Pending;
-use crate::reply::{Outcome, Reply};
+use crate::reply::{Outcome, Piece, Reply};
 
 /// An unstreamed answer holds its status back for so many keep-alive periods. That is less than the
 /// minute after which proxies give up.
 const PERIODS_BEFORE_STATUS: u32 = 5;
 
 pub struct Relay {
-    pub pending: Pending,
-    pub reply: Box<dyn Reply>,
-    pub keep_alive: Duration,
+    pending: Pending,
+    reply: Box<dyn Reply>,
+    keep_alive: Duration,
+    call: OpenCall,
 }
 
 impl Relay {
+    pub fn new(pending: Pending, mut reply: Box<dyn Reply>, keep_alive: Duration) -> Self {
+        reply.accept();
+        Self { pending, reply, keep_alive, call: OpenCall::default() }
+    }
+
     pub fn streamed(mut self) -> Response {
         let (content_type, mut out) = (self.reply.stream_type(), String::new());
         self.reply.open(&mut out, self.pending.prompt_tokens);
@@ -45,8 +52,8 @@ impl Relay {
                 self.reply.keep_alive(out);
                 break;
             };
-            news.pieces.into_iter().for_each(|piece| self.reply.piece(out, piece));
-            match news.end.map(|end| self.conclude(end)) {
+            let passed = news.pieces.into_iter().try_for_each(|piece| self.pass(out, piece));
+            match passed.err().map(Err).or(news.end).map(|end| self.conclude(end)) {
                 None => continue,
                 Some(Ok(outcome)) => self.reply.finish(out, &outcome),
                 Some(Err(failure)) => self.reply.fail(out, &failure),
@@ -54,6 +61,17 @@ impl Relay {
             return false;
         }
         true
+    }
+
+    fn pass(&mut self, out: &mut String, piece: Piece) -> Result<()> {
+        if self.reply.streams_arguments() {
+            self.call.follow(&piece)?;
+        }
+        self.reply.piece(out, piece);
+        if self.reply.has_enough() {
+            self.pending.cut_short();
+        }
+        Ok(())
     }
 
     /// A late answer is preceded by white space, which JSON allows. After that the status is sent,
@@ -74,7 +92,9 @@ impl Relay {
 
     async fn whole(&mut self) -> Result<String> {
         loop {
-            if let Some(end) = self.pending.next().await.end {
+            let news = self.pending.next().await;
+            news.pieces.into_iter().try_for_each(|piece| self.pass(&mut String::new(), piece))?;
+            if let Some(end) = news.end {
                 let outcome = self.conclude(end)?;
                 return Ok(self.reply.whole(&outcome));
             }
@@ -83,9 +103,11 @@ impl Relay {
 
     fn conclude(&mut self, end: Result<Answer>) -> Result<Outcome> {
         let stopping = || Failure::new(Kind::Busy, "the server is stopping.");
-        let outcome = Outcome::new(end?).ok_or_else(stopping)?;
-        self.pending.read_ahead(&outcome);
-        Ok(outcome)
+        let outcome = end
+            .and_then(|answer| Outcome::new(answer).ok_or_else(stopping))
+            .and_then(|outcome| self.call.end(&outcome.ending).map(|()| outcome));
+        self.pending.log.end(outcome.as_ref().map(|outcome| &outcome.ending));
+        outcome.inspect(|outcome| self.pending.read_ahead(outcome))
     }
 }
 

@@ -3,7 +3,6 @@
 use std::fmt::{Display, Write};
 
 use jiff::Timestamp;
-use serde_json::Value;
 use spillway_engine::{Answer, FinishReason, Logprobs, Model, ToolCall};
 
 use crate::failure::Failure;
@@ -22,7 +21,25 @@ pub enum Piece {
     },
     Reasoning(String),
     Text(String, Vec<Logprobs>),
+    /// More of a call that is still being written. Its `Call` comes next, if it comes at all.
+    Arguments(Arguments),
     Call(ToolCall),
+}
+
+/// A stretch of the JSON of a call's arguments.
+#[derive(Clone, Debug)]
+pub struct Arguments {
+    pub id: String,
+    pub name: String,
+    pub json: String,
+}
+
+impl Arguments {
+    /// What follows the part of a call that has been sent.
+    pub fn rest(call: &ToolCall, sent_bytes: usize) -> Self {
+        let json = call.arguments.to_string().split_off(sent_bytes);
+        Self { id: call.id.clone(), name: call.name.clone(), json }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -100,7 +117,10 @@ pub struct Heading {
 
 impl Heading {
     pub fn new(model: &Model, model_name: &str) -> Self {
-        let (id, created) = (format!("{:032x}", fastrand::u128(..)), Timestamp::now());
+        // An id gives access to a stored response, so it must not follow from earlier ones.
+        let mut random = [0; 16];
+        getrandom::fill(&mut random).expect("the system has random numbers");
+        let (id, created) = (format!("{:032x}", u128::from_le_bytes(random)), Timestamp::now());
         Self { model: model.clone(), model_name: model_name.into(), id, created }
     }
 }
@@ -111,8 +131,18 @@ pub trait Reply: Send {
     fn stream_type(&self) -> &'static str {
         EVENTS
     }
+    /// Whether [`Piece::Arguments`] reach the client.
+    fn streams_arguments(&self) -> bool {
+        false
+    }
+    /// The request has a place in the queue.
+    fn accept(&mut self) {}
     fn open(&mut self, out: &mut String, prompt_tokens: usize);
     fn piece(&mut self, out: &mut String, piece: Piece);
+    /// Whether the pieces so far are all that the client wants, so that the answer can be stopped.
+    fn has_enough(&self) -> bool {
+        false
+    }
     /// Something that the dialect's clients count as a sign of life, and that changes nothing.
     fn keep_alive(&mut self, out: &mut String);
     fn finish(&mut self, out: &mut String, outcome: &Outcome);
@@ -135,7 +165,7 @@ pub fn write_event(out: &mut String, name: &str, data: impl Display) {
 
 /// `object`, which has fields, with one more that is JSON already. Long values are kept as text,
 /// because a tree of them would be many times larger.
-pub fn with_field(object: &Value, key: &str, json: impl Display) -> String {
+pub fn with_field(object: &impl Display, key: &str, json: impl Display) -> String {
     let mut text = object.to_string();
     text.pop();
     let _ = write!(text, ",\"{key}\":{json}}}");

@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 use spillway_engine::{
-    ChatOptions, Effort, Message, Model, Role, Sampling, TokenId, Tool, ToolCall, ToolChoice,
+    ChatOptions, Effort, Infill, Message, Model, Role, Sampling, TokenId, Tool, ToolCall,
+    ToolChoice,
 };
 
 use crate::Defaults;
@@ -10,6 +11,8 @@ use crate::failure::{Failure, Result};
 use crate::field::Field;
 use crate::flags::with_flags;
 use crate::limits;
+use crate::log::Entry;
+use crate::openai::Store;
 use crate::scanner::Tally;
 use crate::uploads::{Cause, Uploads};
 
@@ -18,6 +21,31 @@ use crate::uploads::{Cause, Uploads};
 pub enum Raw {
     Text(String),
     Tokens(Vec<TokenId>),
+    Infill(Infill),
+    /// Text that is only to be tokenized: after the start token or not, and with the control tokens
+    /// that it spells or not.
+    Sample {
+        text: String,
+        has_start: bool,
+        has_controls: bool,
+    },
+}
+
+impl Raw {
+    /// A text with a gap, without other files.
+    pub fn between(prefix: &str, suffix: &str) -> Self {
+        let mut infill = Infill::default();
+        (infill.prefix, infill.suffix) = (prefix.into(), suffix.into());
+        Self::Infill(infill)
+    }
+
+    pub fn texts(&self) -> Vec<&String> {
+        match self {
+            Self::Text(text) | Self::Sample { text, .. } => vec![text],
+            Self::Infill(infill) => infill.texts().collect(),
+            Self::Tokens(_) => Vec::new(),
+        }
+    }
 }
 
 pub struct Request {
@@ -26,6 +54,8 @@ pub struct Request {
     pub options: ChatOptions,
     pub sampling: Sampling,
     pub stream: bool,
+    /// Its reply is given the pieces even if they are not streamed.
+    pub is_watched: bool,
     /// No later request will build on this one.
     pub one_off: bool,
     /// It asks for a summary of a full context. The client shortens it until it is accepted.
@@ -35,7 +65,11 @@ pub struct Request {
     /// Why the model reads no images, if it does not.
     pub vision: Result<(), Cause>,
     pub uploads: Option<Uploads>,
+    /// The model is to be unloaded after it.
+    pub unloads: bool,
     pub defaults: Defaults,
+    pub store: Store,
+    pub log: Entry,
     tally: Tally,
 }
 
@@ -47,12 +81,16 @@ impl Request {
             options: ChatOptions::default(),
             sampling: model.sampling(),
             stream: false,
+            is_watched: false,
             one_off: false,
             is_summary: false,
             left_out: Vec::new(),
             vision: model.check_vision().map_err(|error| with_flags(&error)),
             uploads,
+            unloads: false,
             defaults: Defaults::default(),
+            store: Store::default(),
+            log: Entry::default(),
             tally,
         }
     }
@@ -185,7 +223,10 @@ impl Request {
         self.bounded_sampling().check()?;
         let is_forced =
             matches!(self.options.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
-        self.one_off |= is_forced || self.options.continue_last || self.options.schema.is_some();
+        self.one_off |= self.unloads
+            || is_forced
+            || self.options.continue_last
+            || self.options.schema.is_some();
         Ok(())
     }
 
@@ -199,6 +240,15 @@ impl Request {
         match self.left_out.iter().rfind(|(index, _)| Some(*index) == newest) {
             Some((_, cause)) if self.options.tools.is_empty() => Err(Failure::invalid(cause)),
             _ => Ok(()),
+        }
+    }
+
+    /// The last message, or the text that is to be continued.
+    pub fn question(&self) -> &str {
+        match &self.raw {
+            Some(Raw::Text(text)) => text,
+            Some(Raw::Infill(infill)) => &infill.prefix,
+            _ => self.messages.last().map_or("", |message| &message.content),
         }
     }
 

@@ -4,33 +4,31 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::{Request as HttpRequest, State};
-use axum::http::{HeaderMap, StatusCode, Uri, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::from_fn_with_state;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::admission::{self, Wait, in_turn};
 use crate::body::{self, Received};
-use crate::failure::{Dialect, Failure, Kind, Result};
+use crate::failure::{Dialect, Failure, Result};
 use crate::field::Field;
 use crate::host::Host;
-use crate::json::json_response;
+use crate::json::{json_response, long_json_response};
+use crate::log::{self, Entry};
 use crate::pending::Pending;
 use crate::relay::Relay;
 use crate::reply::{EVENTS, Heading};
 use crate::request::Request;
 use crate::translation::{Translate, Translation};
-use crate::{App, access, anthropic, foreign, metrics, models, ollama, openai, page};
+use crate::{
+    App, absent, access, anthropic, foreign, infill, metrics, models, names, ollama, openai, page,
+    stored, tokenize,
+};
 
 pub fn router(app: Arc<App>) -> Router {
     let host = Host::new(app);
-    let no_embeddings = || {
-        post(refuse(
-            Kind::Invalid,
-            "embeddings are not supported. Use a server with an embedding model.",
-        ))
-    };
     let api = Router::new()
         .route("/v1/chat/completions", answering(openai::chat))
         .route("/v1/completions", answering(openai::completions))
@@ -39,33 +37,26 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/v1/messages/count_tokens", answering(anthropic::count_tokens))
         .route("/api/chat", answering(ollama::chat))
         .route("/api/generate", answering(ollama::generate))
+        .route("/infill", answering(infill::infill))
+        .route("/tokenize", answering(tokenize::tokenize))
+        .route("/detokenize", answering(tokenize::detokenize))
+        .route("/v1/responses/{id}", get(stored::read).delete(stored::delete).post(absent::route))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::one))
         .route("/api/tags", get(models::tags))
         .route("/api/ps", get(models::loaded))
         .route("/api/show", post(models::show))
         .route("/api/version", get(models::version))
-        .route("/v1/embeddings", no_embeddings())
-        .route("/api/embed", no_embeddings())
-        .route("/api/embeddings", no_embeddings())
         .route("/status", get(metrics::status))
         .route("/metrics", get(metrics::prometheus))
         .route_layer(from_fn_with_state(host.clone(), access::check_key))
         .with_state(host.clone());
     api.route("/health", get(health).with_state(host.clone()))
         .merge(page::routes())
-        .fallback(refuse(Kind::NotFound, "there is no such route. OpenAI's clients need a base URL that ends in /v1, and the others one that does not."))
-        .method_not_allowed_fallback(refuse(Kind::WrongMethod, "this route does not take that method. See the Allow header."))
-        .layer(from_fn_with_state(host, access::check_site))
-}
-
-fn refuse(
-    kind: Kind,
-    message: &'static str,
-) -> impl Fn(Uri, HeaderMap) -> std::future::Ready<Response> + Clone {
-    move |uri, headers| {
-        std::future::ready(Failure::new(kind, message).response(Dialect::of(&uri, &headers)))
-    }
+        .fallback(absent::route)
+        .method_not_allowed_fallback(absent::method)
+        .layer(from_fn_with_state(host.clone(), access::check_site))
+        .layer(from_fn_with_state(host, log::record))
 }
 
 fn answering(translate: Translate) -> MethodRouter<Host> {
@@ -80,17 +71,20 @@ enum Admitted {
     Unstreamed(Relay),
     /// The events of [`crate::reply::Reply::refusal`].
     Refused(String),
-    Done(Value),
+    Done(Response),
 }
 
 async fn answer(host: Host, http: HttpRequest, translate: Translate) -> Result<Response> {
     let (app, headers) = (host.app(), http.headers().clone());
+    let log = http.extensions().get().cloned().unwrap_or_default();
     let received = body::receive(&app, http).await?;
-    match in_turn(app, move |_, wait| admit(&host, &headers, received, translate, wait)).await? {
+    match in_turn(app, move |_, wait| admit(&host, &headers, received, translate, log, wait))
+        .await?
+    {
         Admitted::Streamed(relay) => Ok(relay.streamed()),
         Admitted::Unstreamed(relay) => relay.unstreamed().await,
         Admitted::Refused(events) => Ok(([(header::CONTENT_TYPE, EVENTS)], events).into_response()),
-        Admitted::Done(json) => Ok(json_response(json)),
+        Admitted::Done(response) => Ok(response),
     }
 }
 
@@ -99,12 +93,14 @@ fn admit(
     headers: &HeaderMap,
     mut received: Received,
     translate: Translate,
+    log: Entry,
     wait: &Wait,
 ) -> Result<Admitted> {
     let (tally, mut uploads) = (received.tally, received.uploads.take());
     let body = received.parse()?;
     let is_codex = openai::is_codex(headers, &body);
     let read = |app: &App, request: &mut Request| {
+        request.store = app.store.clone();
         let heading = Heading::new(app.service.model(), &app.settings.model_name);
         let translation = translate(&Field::root(&body), request, heading)?;
         request.complete();
@@ -114,32 +110,43 @@ fn admit(
         }
         Ok::<_, Failure>(translation)
     };
+    let wanted = names::meant(&host.app(), body["model"].as_str())?.to_owned();
     // A change of model takes minutes, so a request first shows that it is sound on the loaded one.
-    let app = &host.serving(body["model"].as_str(), wait, |loaded| {
+    let app = &host.serving(&wanted, wait, |loaded| {
         let mut trial = Request::new(loaded.service.model(), tally, uploads.take());
         trial.vision = Ok(());
-        read(loaded, &mut trial)?;
+        let need = read(loaded, &mut trial)?.need();
         uploads = trial.uploads.take();
-        admission::check(loaded, &trial)
+        admission::check(loaded, &trial).map(|()| need)
     })?;
     let mut request =
         Request::new(app.service.model(), tally, uploads).with_defaults(&app.settings.defaults);
+    request.log = log.clone();
     let translation = read(app, &mut request)?;
     // The body and its tree are gone before the template makes its own copies.
     drop((body, request.uploads.take()));
     Ok(match translation {
-        Translation::Done(json) => Admitted::Done(json),
-        Translation::Count => {
-            let tokens = admission::prompt(app, &request, usize::MAX, wait)?.tokens().len();
-            Admitted::Done(json!({"input_tokens": tokens}))
+        Translation::Done(json) => {
+            app.set_expired(false);
+            Admitted::Done(json_response(json))
+        }
+        Translation::Unload(json) => {
+            if wanted == app.settings.model_name {
+                app.set_expired(true);
+                app.unload_if_spent();
+            }
+            Admitted::Done(json_response(json))
+        }
+        Translation::Tokens(json) => {
+            let prompt = admission::prompt(app, &request, usize::MAX, wait)?;
+            Admitted::Done(long_json_response(&app.pools, json(&app.service, prompt.tokens())?)?)
         }
         Translation::Ask(mut reply) => {
             let admitted = if request.stream { Admitted::Streamed } else { Admitted::Unstreamed };
             match Pending::submit(app, request, wait) {
-                Ok(pending) => {
-                    admitted(Relay { pending, reply, keep_alive: app.settings.keep_alive })
-                }
+                Ok(pending) => admitted(Relay::new(pending, reply, app.settings.keep_alive)),
                 Err(failure) if is_codex => {
+                    log.end(Err(&failure));
                     Admitted::Refused(reply.refusal(&failure).ok_or(failure)?)
                 }
                 Err(failure) => return Err(failure),

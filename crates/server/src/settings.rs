@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use spillway_engine::{Model, Service};
 
-use crate::{Defaults, Fetcher};
+use crate::{Defaults, Description, Fetcher};
 
 /// Who may use the server, and what it calls its model.
 #[derive(Clone)]
@@ -14,8 +14,10 @@ pub struct Settings {
     pub model_name: String,
     /// Those of that model.
     pub defaults: Defaults,
-    /// Where a request that names another model gets it from.
+    /// Where models are loaded from. Without it, the model is never unloaded.
     pub library: Option<Arc<dyn Library>>,
+    /// Whether a request may ask for another of the library's models.
+    pub switches: bool,
     /// Asked of every route but `/health` and the chat page's files.
     pub api_key: Option<String>,
     /// Names that the server answers to, besides `localhost` and addresses. `*` is any.
@@ -26,6 +28,8 @@ pub struct Settings {
     pub fetcher: Option<Fetcher>,
     /// The longest silence in a stream.
     pub keep_alive: Duration,
+    /// Whether the log has questions, answers, and errors that may quote a request.
+    pub logs_text: bool,
 }
 
 impl Settings {
@@ -34,11 +38,13 @@ impl Settings {
             model_name: model_name.into(),
             defaults: Defaults::default(),
             library: None,
+            switches: false,
             api_key: None,
             allowed_hosts: Vec::new(),
             allowed_origins: Vec::new(),
             fetcher: None,
             keep_alive: Duration::from_secs(10),
+            logs_text: false,
         }
     }
 }
@@ -50,6 +56,12 @@ pub trait Library: Send + Sync {
 
     /// The one of those that `name` stands for, if any.
     fn listed_name(&self, name: &str) -> Option<&str>;
+
+    /// Every name that stands for one of those.
+    fn spellings(&self) -> Vec<&str>;
+
+    /// It must not open the model, for which there may be no memory.
+    fn description(&self, name: &str) -> Option<&Description>;
 
     /// It is called only once the last model has freed its memory.
     fn load(&self, name: &str) -> Result<Service, String>;

@@ -59,10 +59,22 @@ fn a_request_gets_the_installed_model_that_it_names_and_any_other_name_the_loade
     let server = &Server::start(&mock, &["--switch", "--memory", "300MB"]);
     assert_eq!(server.request("GET /v1/models", "")["data"][1]["id"], other);
 
+    let [own, unloaded] = [0, 1].map(|at| server.request("GET /api/tags", "")["models"][at].take());
+    assert_eq!(unloaded["size"], fs::metadata(&path).unwrap().len());
+    assert_eq!(own["details"]["quantization_level"], "Q8_0");
+    assert_ne!(unloaded["details"]["quantization_level"], "Q8_0");
+    let show = |model: &str| server.request("POST /api/show", &json!({"model": model}).to_string());
+    let shown = show(other);
+    assert!(shown["details"] == unloaded["details"] && server.ask("").0 == "q8_0");
+
     let (first, second) = (server.ask("q8_0"), server.ask(other));
     assert!(first.0 == "q8_0" && second.0 == other && first.1 != second.1);
-    for unknown in ["gpt-4", "owner/name:F16", "models/granite/hf"] {
+    assert_eq!(show(other)["model_info"], shown["model_info"]);
+    for unknown in ["gpt-4", "models/granite/hf"] {
         assert_eq!(server.ask(unknown), second);
+    }
+    for error in [server.ask("owner/name:F16").1, show("name")["error"].take()] {
+        assert!(error.as_str().unwrap().contains(&format!("Did you mean '{other}'?")), "{error}");
     }
     std::thread::scope(|scope| {
         for expected in [&first, &second, &first, &first, &second] {

@@ -2,7 +2,7 @@
 
 mod reply;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use spillway_engine::{Message, Role, ToolChoice};
 
 use self::reply::Blocks;
@@ -25,7 +25,8 @@ pub fn messages(body: &Field, request: &mut Request, heading: Heading) -> Result
 }
 
 pub fn count_tokens(body: &Field, request: &mut Request, _: Heading) -> Result<Translation> {
-    read_prompt(body, request).map(|()| Translation::Count)
+    read_prompt(body, request)?;
+    Ok(Translation::Tokens(|_, tokens| Ok(json!({"input_tokens": tokens.len()}).to_string())))
 }
 
 fn read_prompt(body: &Field, request: &mut Request) -> Result<()> {

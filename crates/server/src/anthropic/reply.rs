@@ -1,10 +1,9 @@
 //! `/v1/messages`: the answer, as content blocks.
 
 use serde_json::{Value, json};
-use spillway_engine::ToolCall;
 
 use crate::failure::{Dialect, Failure};
-use crate::reply::{Ending, Heading, Outcome, Piece, Reply, write_event};
+use crate::reply::{Arguments, Ending, Heading, Outcome, Piece, Reply, write_event};
 use crate::request::Request;
 
 /// Some clients drop thinking that has no signature. It is never checked.
@@ -28,6 +27,8 @@ pub struct Blocks {
     /// What the answer most likely begins with.
     first: Block,
     open: Option<Block>,
+    /// Of the arguments of a call that is not yet whole.
+    sent_bytes: usize,
     index: usize,
     pings: usize,
 }
@@ -56,8 +57,8 @@ fn stop(outcome: &Outcome) -> (&str, Option<&str>) {
     }
 }
 
-fn tool_use(call: &ToolCall, input: &Value) -> Value {
-    json!({"type": "tool_use", "id": call.id, "name": call.name, "input": input})
+fn tool_use(id: &str, name: &str, input: &Value) -> Value {
+    json!({"type": "tool_use", "id": id, "name": name, "input": input})
 }
 
 impl Blocks {
@@ -68,7 +69,16 @@ impl Blocks {
         });
         let reasons = heading.model.reasons() && request.options.reasoning == Some(true);
         let first = if reasons { Block::Thinking } else { Block::Text };
-        Self { message, prompt_tokens: 0, started: false, first, open: None, index: 0, pings: 0 }
+        Self {
+            message,
+            prompt_tokens: 0,
+            started: false,
+            first,
+            open: None,
+            sent_bytes: 0,
+            index: 0,
+            pings: 0,
+        }
     }
 
     /// The first event has the usage, so it waits until the cached tokens are known, if it can.
@@ -118,9 +128,21 @@ impl Blocks {
         }
         self.delta(out, json!({"type": kind, key: text}));
     }
+
+    fn grow_call(&mut self, out: &mut String, Arguments { id, name, json }: Arguments) {
+        if self.sent_bytes == 0 {
+            self.begin(out, Block::Call, tool_use(&id, &name, &json!({})));
+        }
+        self.sent_bytes += json.len();
+        self.grow(out, Block::Call, &json);
+    }
 }
 
 impl Reply for Blocks {
+    fn streams_arguments(&self) -> bool {
+        true
+    }
+
     fn open(&mut self, _out: &mut String, prompt_tokens: usize) {
         self.prompt_tokens = prompt_tokens;
     }
@@ -131,10 +153,11 @@ impl Reply for Blocks {
             Piece::Prefill { .. } => {}
             Piece::Reasoning(text) => self.grow(out, Block::Thinking, &text),
             Piece::Text(text, _) => self.grow(out, Block::Text, &text),
+            Piece::Arguments(arguments) => self.grow_call(out, arguments),
             // It stays open, to take the keep-alives while the next call is being written.
             Piece::Call(call) => {
-                self.begin(out, Block::Call, tool_use(&call, &json!({})));
-                self.grow(out, Block::Call, &call.arguments.to_string());
+                self.grow_call(out, Arguments::rest(&call, self.sent_bytes));
+                self.sent_bytes = 0;
             }
         }
     }
@@ -149,7 +172,10 @@ impl Reply for Blocks {
 
     fn finish(&mut self, out: &mut String, outcome: &Outcome) {
         self.start(out, outcome.cached_tokens);
-        self.end(out);
+        // Clients run a call when its block stops, so that of half a call never does.
+        if self.sent_bytes == 0 {
+            self.end(out);
+        }
         let (reason, sequence) = stop(outcome);
         let delta = json!({"stop_reason": reason, "stop_sequence": sequence});
         write(out, json!({"type": "message_delta", "delta": delta, "usage": final_usage(outcome)}));
@@ -166,8 +192,8 @@ impl Reply for Blocks {
                 Some(json!({"type": "thinking", "thinking": text, "signature": SIGNATURE}))
             }
             Piece::Text(text, _) => Some(json!({"type": "text", "text": text})),
-            Piece::Call(call) => Some(tool_use(&call, &call.arguments)),
-            Piece::Started { .. } | Piece::Prefill { .. } => None,
+            Piece::Call(call) => Some(tool_use(&call.id, &call.name, &call.arguments)),
+            Piece::Started { .. } | Piece::Prefill { .. } | Piece::Arguments(_) => None,
         });
         let (reason, sequence) = stop(outcome);
         self.message["content"] = blocks.collect();

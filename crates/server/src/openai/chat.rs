@@ -3,13 +3,13 @@
 use std::fmt::Write;
 
 use serde_json::{Value, json};
-use spillway_engine::{Logprobs, Message, Model, ToolCall};
+use spillway_engine::{Logprobs, Message, Model};
 
 use super::{Envelope, finish_reason, read_chat_options, read_common, unwrapped};
 use crate::content::add_reasoning;
 use crate::failure::{Dialect, Failure, Result};
 use crate::field::Field;
-use crate::reply::{Heading, Outcome, Piece, Reply, with_field, write_data};
+use crate::reply::{Arguments, Heading, Outcome, Piece, Reply, with_field, write_data};
 use crate::request::{Request, role};
 use crate::translation::Translation;
 use crate::{foreign, logprobs};
@@ -37,6 +37,7 @@ pub fn chat(body: &Field, request: &mut Request, heading: Heading) -> Result<Tra
         model: heading.model,
         started: false,
         calls: 0,
+        sent_bytes: 0,
     })))
 }
 
@@ -83,6 +84,8 @@ struct Chat {
     model: Model,
     started: bool,
     calls: usize,
+    /// Of the arguments of the call that is open.
+    sent_bytes: usize,
 }
 
 impl Chat {
@@ -102,14 +105,28 @@ impl Chat {
         let choice = json!({"index": 0, "delta": delta, "finish_reason": null});
         write_data(out, self.around(&choice, logprobs));
     }
+
+    fn write_arguments(&mut self, out: &mut String, arguments: &Arguments) {
+        let mut call = match self.sent_bytes {
+            0 => call_json(arguments),
+            _ => json!({"function": {"arguments": arguments.json}}),
+        };
+        call["index"] = self.calls.into();
+        self.sent_bytes += arguments.json.len();
+        self.write(out, json!({"tool_calls": [call]}), &[]);
+    }
 }
 
-fn call_json(call: &ToolCall) -> Value {
-    let function = json!({"name": call.name, "arguments": call.arguments.to_string()});
+fn call_json(call: &Arguments) -> Value {
+    let function = json!({"name": call.name, "arguments": call.json});
     json!({"id": call.id, "type": "function", "function": function})
 }
 
 impl Reply for Chat {
+    fn streams_arguments(&self) -> bool {
+        true
+    }
+
     fn open(&mut self, out: &mut String, _prompt_tokens: usize) {
         self.write(out, json!({"role": "assistant", "content": ""}), &[]);
         out.push_str(": queued\n\n");
@@ -123,11 +140,10 @@ impl Reply for Chat {
             }
             Piece::Reasoning(text) => self.write(out, json!({"reasoning_content": text}), &[]),
             Piece::Text(text, logprobs) => self.write(out, json!({"content": text}), &logprobs),
+            Piece::Arguments(arguments) => self.write_arguments(out, &arguments),
             Piece::Call(call) => {
-                let mut call = call_json(&call);
-                call["index"] = self.calls.into();
-                self.calls += 1;
-                self.write(out, json!({"tool_calls": [call]}), &[]);
+                self.write_arguments(out, &Arguments::rest(&call, self.sent_bytes));
+                (self.calls, self.sent_bytes) = (self.calls + 1, 0);
             }
         }
     }
@@ -157,7 +173,8 @@ impl Reply for Chat {
             message["reasoning_content"] = outcome.reasoning.as_str().into();
         }
         if !outcome.calls.is_empty() {
-            message["tool_calls"] = outcome.calls.iter().map(call_json).collect();
+            let whole = |call| call_json(&Arguments::rest(call, 0));
+            message["tool_calls"] = outcome.calls.iter().map(whole).collect();
         }
         self.envelope.add_usage(outcome);
         let choice =

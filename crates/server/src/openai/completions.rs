@@ -15,7 +15,6 @@ use crate::{foreign, logprobs};
 const MAX_TOKENS: usize = 16;
 
 pub fn completions(body: &Field, request: &mut Request, heading: Heading) -> Result<Translation> {
-    body.get("suffix").unsupported("Put the model's own infill tokens in `prompt`.")?;
     body.get("echo").unsupported("`spillway score` gives the probabilities of a text.")?;
     foreign::refuse_texts(body, &["prompt"])?;
     read_common(body, request)?;
@@ -25,7 +24,12 @@ pub fn completions(body: &Field, request: &mut Request, heading: Heading) -> Res
     request.sampling.logprobs = body.get("logprobs").count()?;
     let prompt = body.get("prompt");
     let expected = "one prompt: a string or a list of token ids";
-    request.raw = Some(raw(prompt.value).ok_or_else(|| prompt.must_be(expected))?);
+    let raw = raw(prompt.value).ok_or_else(|| prompt.must_be(expected))?;
+    request.raw = Some(match (raw, body.get("suffix").text_or_empty()?) {
+        (raw, "") => raw,
+        (Raw::Text(prefix), suffix) => Raw::between(&prefix, suffix),
+        _ => return Err(prompt.must_be("a string, if there is a `suffix`")),
+    });
     let envelope = Envelope::new(body, &heading, "cmpl", "text_completion")?;
     Ok(Translation::Ask(Box::new(Completion { envelope, model: heading.model, offset: 0 })))
 }

@@ -10,7 +10,7 @@ use spillway_engine::ToolChoice;
 
 pub use self::chat::{chat, read_message, read_tools};
 pub use self::completions::completions;
-pub use self::responses::{is_codex, responses};
+pub use self::responses::{Store, is_codex, responses};
 use crate::failure::Result;
 use crate::field::Field;
 use crate::reply::{Ending, Heading, Outcome, write_data};
@@ -21,7 +21,7 @@ fn unwrapped<'a>(field: &Field<'a>, kind: &str) -> Field<'a> {
     field.get(kind).or(field.clone())
 }
 
-fn read_common(body: &Field, request: &mut Request) -> Result<()> {
+pub fn read_common(body: &Field, request: &mut Request) -> Result<()> {
     for several in [body.get("n"), body.get("best_of")] {
         if several.count()?.is_some_and(|answers| answers != 1) {
             return Err(several.must_be("1. Send a request for each answer"));

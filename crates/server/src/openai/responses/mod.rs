@@ -1,11 +1,14 @@
-//! `/v1/responses`: the request. Nothing is stored, so `input` is the whole conversation.
+//! `/v1/responses`: the request.
 
+mod call;
 mod codex;
 mod disguise;
 mod reply;
 mod sealed;
+mod store;
 
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 use spillway_engine::{Message, Role, ToolCall};
 
 use self::codex::Purpose;
@@ -13,21 +16,20 @@ pub use self::codex::is_codex;
 use self::disguise::{CUSTOM_INPUT, Disguise, Disguises};
 use self::reply::Response;
 use self::sealed::unseal;
+pub use self::store::Store;
 use super::{read_chat_options, read_common};
 use crate::content::{add_reasoning, append, trace};
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Kind, Result};
 use crate::field::Field;
-use crate::foreign;
 use crate::reply::Heading;
 use crate::request::{Request, role};
 use crate::translation::Translation;
-
-const SEND_EVERYTHING: &str = "Nothing is stored: send the whole conversation in `input`.";
+use crate::{foreign, limits};
 
 pub fn responses(body: &Field, request: &mut Request, heading: Heading) -> Result<Translation> {
-    for stored in ["previous_response_id", "conversation", "prompt", "background"] {
-        body.get(stored).unsupported(SEND_EVERYTHING)?;
-    }
+    body.get("conversation").unsupported("Use `previous_response_id`.")?;
+    body.get("prompt").unsupported("Send the prompt in `instructions` and `input`.")?;
+    body.get("background").unsupported("Use `stream`, and keep the connection open.")?;
     foreign::refuse_texts(body, &["input", "instructions", "system", "tools"])?;
     foreign::read_system(body, request)?;
     read_common(body, request)?;
@@ -37,12 +39,20 @@ pub fn responses(body: &Field, request: &mut Request, heading: Heading) -> Resul
         let instructions = request.content(&body.get("instructions"))?;
         request.messages.push(Message::new(Role::System, instructions));
     }
+    let first_input = request.messages.len();
     match body.get("input") {
         Field { value: Value::String(text), .. } => {
             request.messages.push(Message::new(Role::User, text))
         }
-        input => input.items()?.try_for_each(|item| read_item(&item, request, &mut disguises))?,
+        input => read_items(&input, request, &mut disguises)?,
     }
+    let previous = body.get("previous_response_id").text()?.filter(|id| !id.is_empty());
+    let mut record = request.store.follow(previous)?;
+    let stores = body.get("store").flag()? != Some(false);
+    if stores {
+        record.input = request.messages[first_input..].to_vec();
+    }
+    request.insert(first_input, record.earlier());
     read_chat_options(body, request)?;
 
     let include = body.get("include");
@@ -53,7 +63,9 @@ pub fn responses(body: &Field, request: &mut Request, heading: Heading) -> Resul
     let seals = includes("reasoning.encrypted_content")?;
     let purpose = Purpose::of(body);
     request.is_summary = purpose.as_ref().is_some_and(Purpose::is_compaction);
-    Ok(Translation::Ask(Box::new(Response::new(heading, request, disguises, seals, purpose))))
+    let record = stores.then_some(record);
+    let reply = Response::new(heading, request, disguises, seals, purpose, record, previous);
+    Ok(Translation::Ask(Box::new(reply)))
 }
 
 fn joined(namespace: Option<&str>, name: &str) -> String {
@@ -117,6 +129,43 @@ fn read_tools(
     Ok(())
 }
 
+/// A reference stands for a stored item. One may be named many times, so their size has a limit.
+fn read_items(input: &Field, request: &mut Request, disguises: &mut Disguises) -> Result<()> {
+    let mut referred_bytes = 0;
+    for item in input.items()? {
+        let is_only_id = item.get("id").is_set() && !item.get("role").is_set();
+        if !(item.kind()? == "item_reference" || item.kind()?.is_empty() && is_only_id) {
+            read_item(&item, request, disguises)?;
+            continue;
+        }
+        let json = request.store.item(item.get("id").name()?)?;
+        referred_bytes += json.len();
+        if referred_bytes > limits::BODY_BYTES {
+            let message = "the items that it refers to are too many. Shorten the conversation.";
+            return Err(Failure::new(Kind::ContextFull, message));
+        }
+        read_item(&Field::root(&without_logprobs(&json)?), request, disguises)?;
+    }
+    Ok(())
+}
+
+/// A stored item. Parsed, its logprobs would take many times the memory of a body.
+fn without_logprobs(item: &str) -> Result<Value> {
+    #[derive(Deserialize, Serialize)]
+    struct Part {
+        text: String,
+    }
+    #[derive(Deserialize, Serialize)]
+    struct Item {
+        #[serde(default)]
+        content: Vec<Part>,
+        #[serde(flatten)]
+        others: Map<String, Value>,
+    }
+    let item = serde_json::from_str::<Item>(item);
+    item.and_then(serde_json::to_value).map_err(|error| Failure::new(Kind::Internal, error))
+}
+
 fn read_item(item: &Field, request: &mut Request, disguises: &mut Disguises) -> Result<()> {
     let call_id = item.get("call_id");
     match item.kind()? {
@@ -133,7 +182,6 @@ fn read_item(item: &Field, request: &mut Request, disguises: &mut Disguises) -> 
                 _ => request.messages.push(message),
             }
         }
-        "" | "item_reference" => item.get("id").unsupported(SEND_EVERYTHING)?,
         "reasoning" => {
             let mut text = request.content(&item.get("content"))?;
             if text.is_empty() {

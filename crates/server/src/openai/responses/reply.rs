@@ -3,12 +3,14 @@
 use serde_json::{Value, json};
 use spillway_engine::{Logprobs, ToolCall, ToolChoice};
 
+use super::call::CallItem;
 use super::codex::Purpose;
-use super::disguise::{CUSTOM_INPUT, Disguises};
+use super::disguise::Disguises;
 use super::sealed::seal;
+use super::store::Record;
 use crate::failure::{Dialect, Failure, Kind};
 use crate::logprobs;
-use crate::reply::{Ending, Heading, Outcome, Piece, Reply, with_field, write_event};
+use crate::reply::{Arguments, Ending, Heading, Outcome, Piece, Reply, with_field, write_event};
 use crate::request::Request;
 
 pub struct Response {
@@ -21,6 +23,9 @@ pub struct Response {
     /// The closed items, as JSON.
     output: Vec<String>,
     open: Option<Open>,
+    call: Option<CallItem>,
+    /// Absent if the response is not to be stored.
+    record: Option<Record>,
     /// The next event's number. None if there is no stream.
     sequence: Option<usize>,
 }
@@ -39,6 +44,8 @@ impl Response {
         disguises: Disguises,
         seals: bool,
         purpose: Option<Purpose>,
+        record: Option<Record>,
+        previous: Option<&str>,
     ) -> Self {
         let tool_choice = match &request.options.tool_choice {
             ToolChoice::None => json!("none"),
@@ -50,7 +57,8 @@ impl Response {
         let fields = json!({
             "id": format!("resp_{}", heading.id), "object": "response", "status": "in_progress",
             "created_at": heading.created.as_second(), "model": heading.model_name,
-            "error": null, "incomplete_details": null, "usage": null, "store": false,
+            "error": null, "incomplete_details": null, "usage": null, "store": record.is_some(),
+            "previous_response_id": previous,
             "max_output_tokens": request.sampling.max_tokens, "tools": [],
             "tool_choice": tool_choice, "parallel_tool_calls": !request.options.single_call,
         });
@@ -63,6 +71,8 @@ impl Response {
             purpose,
             output: Vec::new(),
             open: None,
+            call: None,
+            record,
             sequence,
         }
     }
@@ -170,34 +180,43 @@ impl Response {
         self.end_item(out, with_field(&item, "content", format_args!("[{part}]")));
     }
 
-    fn call(&mut self, out: &mut String, call: &ToolCall) {
-        self.close(out, "completed");
-        let disguise = self.disguises.get(&call.name);
-        let (kind, prefix, event, key, text) = if disguise.is_some_and(|tool| tool.is_custom) {
-            let input = call.arguments[CUSTOM_INPUT].as_str();
-            let input = input.map_or_else(|| call.arguments.to_string(), String::from);
-            ("custom_tool_call", "ctc", "custom_tool_call_input", "input", input)
-        } else {
-            (
-                "function_call",
-                "fc",
-                "function_call_arguments",
-                "arguments",
-                call.arguments.to_string(),
-            )
-        };
-        let (id, name) = (self.item_id(prefix), disguise.map_or(&call.name, |tool| &tool.name));
-        let place = json!({"item_id": id, "output_index": self.output.len()});
-        let mut item = json!({"id": id, "type": kind, "call_id": call.id, "name": name, "status": "in_progress"});
-        if let Some(namespace) = disguise.and_then(|tool| tool.namespace.as_deref()) {
-            item["namespace"] = namespace.into();
-        }
-        let text = json!(text).to_string();
-        self.write_item(out, "output_item.added", &with_field(&item, key, "\"\""));
-        self.write(out, &format!("{event}.delta"), place.clone(), "delta", &text);
-        self.write(out, &format!("{event}.done"), place, key, &text);
-        item["status"] = "completed".into();
-        self.end_item(out, with_field(&item, key, text));
+    /// The call that is open, or else a new one.
+    fn take_call(&mut self, out: &mut String, id: &str, name: &str) -> CallItem {
+        self.call.take().unwrap_or_else(|| {
+            self.close(out, "completed");
+            let call = CallItem::new(id, name, self.disguises.get(name), |kind| self.item_id(kind));
+            self.write_item(out, "output_item.added", &with_field(&call.fields, call.key, "\"\""));
+            call
+        })
+    }
+
+    /// Writes the `delta` or `done` event of a call's text.
+    fn write_call(
+        &mut self,
+        out: &mut String,
+        call: &CallItem,
+        stage: &str,
+        key: &str,
+        text: &Value,
+    ) {
+        let place = json!({"item_id": call.fields["id"], "output_index": self.output.len()});
+        self.write(out, &format!("{}.{stage}", call.event), place, key, &text.to_string());
+    }
+
+    /// A call that never ends is not in the response, and has no `done` event for a client to act on.
+    fn grow_call(&mut self, out: &mut String, more: &Arguments) {
+        let mut call = self.take_call(out, &more.id, &more.name);
+        let delta = json!(call.grow(more));
+        self.write_call(out, &call, "delta", "delta", &delta);
+        self.call = Some(call);
+    }
+
+    fn end_call(&mut self, out: &mut String, whole: &ToolCall) {
+        let mut call = self.take_call(out, &whole.id, &whole.name);
+        let (delta, text) = (json!(call.complete(whole)), json!(call.text));
+        self.write_call(out, &call, "delta", "delta", &delta);
+        self.write_call(out, &call, "done", call.key, &text);
+        self.end_item(out, with_field(&call.fields, call.key, text));
     }
 
     /// Returns the status.
@@ -211,6 +230,9 @@ impl Response {
         let Outcome { prompt_tokens, cached_tokens, output_tokens, reasoning_tokens, .. } =
             *outcome;
         self.fields["usage"] = usage(prompt_tokens, cached_tokens, output_tokens, reasoning_tokens);
+        if let Some(record) = self.record.take() {
+            record.keep(&self.heading.id, outcome, &self.fields, &self.output);
+        }
         status
     }
 
@@ -243,6 +265,14 @@ fn usage(
 }
 
 impl Reply for Response {
+    fn streams_arguments(&self) -> bool {
+        true
+    }
+
+    fn accept(&mut self) {
+        self.record.iter_mut().for_each(Record::keep_input);
+    }
+
     fn open(&mut self, out: &mut String, _prompt_tokens: usize) {
         self.purpose.iter().for_each(Purpose::accept);
         self.write_response(out, "created");
@@ -257,7 +287,8 @@ impl Reply for Response {
             Piece::Text(text, logprobs) => {
                 self.grow(out, Open { is_reasoning: false, text, logprobs })
             }
-            Piece::Call(call) => self.call(out, &call),
+            Piece::Arguments(more) => self.grow_call(out, &more),
+            Piece::Call(call) => self.end_call(out, &call),
             Piece::Started { .. } | Piece::Prefill { .. } => {}
         }
     }
