@@ -112,7 +112,8 @@ impl<S: Isa> CpuBackend<S> {
     }
 
     fn project(&mut self, out: Rows, x: Rows, matrix: MatrixId) {
-        let ([out, x], weights) = (self.scratch.split([out, x]), self.dense.matrix(matrix));
+        let weights = self.dense.matrix(matrix).slice(0..out.width);
+        let [out, x] = self.scratch.split([out, x]);
         let poll = || self.store.poll();
         project(self.isa, &mut self.pool, self.workspace.as_mut(), (out, x), weights, poll);
     }

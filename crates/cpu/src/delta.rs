@@ -1,6 +1,6 @@
 //! The gated delta rule, cut into tasks by heads.
 
-use spillway_ops::{Activation, DeltaHeads, GatedDelta};
+use spillway_ops::{Activation, DeltaHeads, GatedDelta, MOST_TENTATIVE_CALL};
 
 use crate::grid::{Grid, run};
 use crate::kernels::delta::{Step, convolve, recur};
@@ -11,7 +11,6 @@ use crate::weights::Dense;
 
 /// Tokens whose queries and keys fit in the first-level cache beside a strip of the state.
 const BATCH_TOKENS: usize = 8;
-const _: () = assert!(BATCH_TOKENS >= spillway_ops::MOST_TENTATIVE_CALL);
 
 /// A gated delta operation with its weights resolved.
 pub struct Delta<'a, S> {
@@ -36,7 +35,13 @@ impl<S: Isa> Delta<'_, S> {
         let (history, matrices) = state.split_at_mut(self.heads.history_floats());
         let convolved = &mut workspace[..mixed.len()];
         self.convolve(pool, history, convolved, mixed);
-        self.recur(pool, matrices, out, [convolved, gate, alpha, beta]);
+        let inputs = [&*convolved, gate, alpha, beta];
+        // What tentative tokens do to a strip is lost at the end of their batch.
+        if self.operation.tentative > 0 && self.operation.mixed.count > BATCH_TOKENS {
+            self.recur::<MOST_TENTATIVE_CALL>(pool, matrices, out, inputs);
+        } else {
+            self.recur::<BATCH_TOKENS>(pool, matrices, out, inputs);
+        }
     }
 
     fn convolve(&self, pool: &mut Pool, history: &mut [f32], out: &mut [f32], mixed: &[f32]) {
@@ -71,7 +76,7 @@ impl<S: Isa> Delta<'_, S> {
         });
     }
 
-    fn recur(
+    fn recur<const BATCH: usize>(
         &self,
         pool: &mut Pool,
         matrices: &mut [f32],
@@ -89,9 +94,9 @@ impl<S: Isa> Delta<'_, S> {
         pool.for_each_row(matrices, usize::MAX, |head, matrix| {
             let key_head = operation.pairing.key_head(head, &self.heads);
             let columns = head * value_width..(head + 1) * value_width;
-            let mut steps = [Step::BLANK; BATCH_TOKENS];
-            for number in 0..out.rows().div_ceil(BATCH_TOKENS) {
-                let tokens = run(number, BATCH_TOKENS, out.rows());
+            let mut steps = [Step::BLANK; BATCH];
+            for number in 0..out.rows().div_ceil(BATCH) {
+                let tokens = run(number, BATCH, out.rows());
                 // SAFETY: each task has its own head's columns.
                 let mut values = unsafe { out.part(tokens.clone(), columns.clone()) };
                 for (row, (token, step)) in tokens.clone().zip(&mut steps).enumerate() {

@@ -169,7 +169,7 @@ impl HeadPairing {
 }
 
 /// The most rows in a call of which some are [tentative](GatedDelta::tentative).
-pub const MOST_TENTATIVE_CALL: usize = 8;
+pub const MOST_TENTATIVE_CALL: usize = 16;
 
 /// The gated delta rule, token by token. Its inputs are not overwritten.
 ///

@@ -17,7 +17,7 @@ pub enum Operation {
     EndPass,
     /// `out = norm(x)`.
     RmsNorm { out: Rows, x: Rows, norm: Norm },
-    /// `out = x · matrixᵀ`.
+    /// `out = x · matrixᵀ`, with as many of its first rows as `out` is wide.
     Project { out: Rows, x: Rows, matrix: MatrixId },
     /// `out = x · weightsᵀ`, in `f32`. The width of both is a multiple of 32, and they start at a
     /// multiple of 16 floats. Their rows, and those of [`Self::Rowwise`], may exceed

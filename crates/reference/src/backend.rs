@@ -69,7 +69,8 @@ impl Operations for Scalar {
             Operation::Project { out, x, matrix } => {
                 assert_eq!(x.width, self.manifest.matrices[matrix.0].columns);
                 for token in 0..x.count {
-                    let row = math::project(&self.matrices[matrix.0], &self.row(x, token));
+                    let weights = &self.matrices[matrix.0][..out.width * x.width];
+                    let row = math::project(weights, &self.row(x, token));
                     self.row_mut(out, token).copy_from_slice(&row);
                 }
             }

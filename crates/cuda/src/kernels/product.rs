@@ -228,10 +228,9 @@ impl Launcher {
         products.outputs.map(|output| {
             let (out, weights) =
                 output.map(|(out, matrix)| (out, self.dense.matrices[matrix.0]))?;
-            assert_eq!(
-                (out.count, out.width, products.x.width),
-                (products.x.count, weights.rows, weights.columns)
-            );
+            assert_eq!((out.count, products.x.width), (products.x.count, weights.columns));
+            assert!(out.width <= weights.rows);
+            let weights = Weights { rows: out.width, ..weights };
             let input = Input::new(self.rows(products.x), products.x.width);
             let sum = products.sum.map(|(x, factor)| match factor {
                 Factor::Scale(scale) => (self.rows(x), scale),

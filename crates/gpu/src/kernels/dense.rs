@@ -13,15 +13,15 @@ use crate::shaders::Shader;
 use crate::work;
 
 /// A piece of a matrix, and its results.
-struct Part<'a> {
-    piece: &'a Piece,
+struct Part {
+    piece: Piece,
     encoding: Encoding,
     product: Product,
     out: Rows,
     kind: Kind,
 }
 
-impl Part<'_> {
+impl Part {
     fn is_whole(&self) -> bool {
         self.piece.rows.len() == self.out.width
     }
@@ -39,7 +39,7 @@ impl Part<'_> {
     }
 }
 
-impl<'a> Launcher<'a> {
+impl Launcher<'_> {
     pub fn products(&mut self, products: &Products) {
         let (x, parts) = (products.x, self.parts(products));
         let token_work = parts.iter().map(|part| part.work(x.width)).sum();
@@ -122,16 +122,19 @@ impl<'a> Launcher<'a> {
     }
 
     /// Floats first: their workgroups are few and slow.
-    fn parts(&self, products: &Products) -> Vec<Part<'a>> {
+    fn parts(&self, products: &Products) -> Vec<Part> {
         let (x, footprint, mut parts) = (products.x, self.footprint, Vec::new());
         for &(out, matrix) in products.outputs.iter().flatten() {
             let (matrix, pieces) = &footprint.dense.matrices[matrix.0];
             self.arena.address(x, out.count, matrix.columns);
-            self.arena.address(out, x.count, matrix.rows);
+            self.arena.address(out, x.count, out.width.min(matrix.rows));
             let (encoding, product) = (matrix.encoding, footprint.dense_product(matrix));
             let kind =
                 if x.count > FEW_TOKENS { Kind::for_many_tokens(matrix) } else { Kind::Single };
-            parts.extend(pieces.iter().map(|piece| Part { piece, encoding, product, out, kind }));
+            for piece in pieces.iter().filter(|piece| piece.rows.start < out.width) {
+                let rows = piece.rows.start..piece.rows.end.min(out.width);
+                parts.push(Part { piece: Piece { rows, ..*piece }, encoding, product, out, kind });
+            }
         }
         parts.sort_by_key(|part| !matches!(part.encoding, Encoding::Float(_)));
         parts

@@ -79,6 +79,14 @@ pub fn affine_products_match_the_reference_in_any_pieces(subject: &Subject) {
     check_products(subject, |encoding| matches!(encoding, Affine { .. }), &[(3, 11), (33, 3)]);
 }
 
+pub fn a_product_may_take_only_the_first_rows(subject: &Subject) {
+    let mut scene = Scene::new(31);
+    for encoding in [BF16, Encoding::Q6K, Affine { bits: 4, group: 64, float: Float::Bf16 }] {
+        scene.product_of_first(20, 37, [100, 256], encoding);
+    }
+    subject.check(&scene);
+}
+
 pub fn encodings_without_a_decoder_are_refused(subject: &Subject) {
     let mut scene = Scene::new(15);
     scene.mixture(1, MIXTURE);
@@ -132,13 +140,18 @@ pub fn the_delta_rule_matches_the_reference_in_any_pieces(subject: &Subject) {
 pub fn tentative_rows_stay_out_of_the_state(subject: &Subject) {
     let mut scene = Scene::new(14);
     scene.is_tentative = true;
-    scene.delta(40, DELTA, HeadPairing::Grouped);
-    scene.delta(40, DeltaHeads { key_width: 256, taps: 8, ..DELTA }, HeadPairing::Tiled);
-    scene.convolution(40, 96, 3);
+    scene.delta(50, DELTA, HeadPairing::Grouped);
+    scene.delta(50, DeltaHeads { key_width: 256, taps: 8, ..DELTA }, HeadPairing::Tiled);
+    scene.convolution(50, 96, 3);
     let mut rig = subject.load(&scene);
     for case in &scene.cases {
         let expected = rig.whole(case);
-        assert_identical(case, "tentatively", &rig.pieces(case, &[3, 2, 8, 4, 5, 6, 7]), &expected);
+        assert_identical(
+            case,
+            "tentatively",
+            &rig.pieces(case, &[3, 2, 8, 16, 5, 9, 4]),
+            &expected,
+        );
     }
 }
 

@@ -42,6 +42,7 @@ macro_rules! conformance_tests {
             float_products_match_the_reference_in_any_pieces
             block_products_match_the_reference_in_any_pieces
             affine_products_match_the_reference_in_any_pieces
+            a_product_may_take_only_the_first_rows
             fp8_products_match_the_reference_in_any_pieces
             fp8_experts_match_the_reference_in_any_pieces
             tensor_scales_match_the_reference_in_any_pieces

@@ -91,7 +91,18 @@ impl Scene {
     }
 
     pub fn product(&mut self, tokens: usize, outputs: usize, columns: usize, encoding: Encoding) {
-        let matrix = self.weights.dense(outputs, columns, encoding);
+        self.product_of_first(tokens, outputs, [outputs, columns], encoding);
+    }
+
+    /// Only the first `outputs` rows of the matrix are wanted.
+    pub fn product_of_first(
+        &mut self,
+        tokens: usize,
+        outputs: usize,
+        [rows, columns]: [usize; 2],
+        encoding: Encoding,
+    ) {
+        let matrix = self.weights.dense(rows, columns, encoding);
         let name = format!("{outputs} x {columns} of {encoding:?}");
         let operands = [(outputs, OUTPUT), (columns, 1.0)];
         let precision = precision(&[encoding], 1.0);
