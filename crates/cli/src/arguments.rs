@@ -60,7 +60,7 @@ pub struct Load {
     /// The same model on another disk, to read experts from both. Repeatable
     #[arg(long, value_name = "PATH", help_heading = "Resources")]
     copy: Vec<PathBuf>,
-    /// Tokens that the model's draft head guesses ahead: auto, off, or 1 to 4. The output is the same
+    /// Tokens guessed ahead: auto, off, or 1 to 4 from the model's draft head. The output is the same
     #[arg(long, value_name = "N", default_value = "auto", help_heading = "Resources")]
     drafts: Drafts,
     /// Where checkpoints of conversations and the findings of --backend auto are saved [default: in the user's cache folder]

@@ -96,7 +96,7 @@ fn show(arguments: &arguments::Plan, path: &Path, mut download: Option<Download>
         ))?;
     }
     if !model.has_drafts() {
-        line("Its files have no draft head, so it decodes without drafts.")?;
+        line("Its files have no draft head, so its drafts come only from the context.")?;
     }
     let budgets = [
         ("--memory", Some(plan.memory_bytes()), false),

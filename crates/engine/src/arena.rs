@@ -8,6 +8,7 @@ use spillway_ops::{Costs, MOST_SEQUENCES, SequenceId, Shares};
 
 use crate::Model;
 use crate::governor::Ration;
+use crate::options::MOST_HEAD_DRAFTS;
 use crate::vision::Load;
 
 /// The shortest chunk that a plan must be able to prefill at full context. Much shorter, and a
@@ -33,11 +34,11 @@ const _: () = assert!(MOST_PARALLEL + IDLE_SEQUENCES <= MOST_SEQUENCES);
 
 /// The rows of logits that decoding takes at a time.
 pub fn decoded_rows(model: &Model, parallel: usize) -> usize {
-    parallel.max(drafted_rows(model)).min(LOGIT_ROWS)
+    parallel.max(1 + head_drafts(model)).min(LOGIT_ROWS)
 }
 
-fn drafted_rows(model: &Model) -> usize {
-    if model.has_drafts() { 1 + MOST_DRAFTS } else { 1 }
+fn head_drafts(model: &Model) -> usize {
+    if model.has_drafts() { MOST_HEAD_DRAFTS } else { 0 }
 }
 
 /// What a pass needs besides its scratch.
@@ -46,6 +47,8 @@ pub struct Demand {
     /// The tokens that each sequence holds.
     pub positions: [usize; MOST_SEQUENCES],
     pub logit_rows: usize,
+    /// Room to verify so many. A draft head always has the room for its own.
+    pub drafts: usize,
     /// Host memory in use for checkpoints and for scored rows.
     pub borrowed_bytes: u64,
 }
@@ -53,7 +56,12 @@ pub struct Demand {
 impl Demand {
     /// One sequence, and one row of logits.
     pub fn alone(positions: usize, borrowed_bytes: u64) -> Self {
-        Self { positions: Shares::positions_for(1, positions), logit_rows: 1, borrowed_bytes }
+        Self {
+            positions: Shares::positions_for(1, positions),
+            logit_rows: 1,
+            drafts: 0,
+            borrowed_bytes,
+        }
     }
 }
 
@@ -136,10 +144,22 @@ impl Arena {
         remaining.div_ceil(remaining.div_ceil(longest))
     }
 
+    /// The most drafts that can be verified beside `demand`. No budget has to have room for any.
+    pub fn most_drafts(&self, demand: Demand) -> usize {
+        let fits = |&drafts: &usize| {
+            let bare = self.bare_shares(Demand { drafts, ..demand }, 1);
+            let shares = Shares { slots: self.costs.minimum_slots, ..bare };
+            self.used_bytes(demand, shares) <= self.bytes
+                && shares.scratch_floats <= self.costs.maximum_scratch_floats
+        };
+        (1..=MOST_DRAFTS).rev().find(fits).unwrap_or(0)
+    }
+
     /// The most that any pass can ask of each share.
     pub fn ceiling(&self) -> Shares {
         let positions = Shares::positions_for(self.sequences(), self.context);
-        let demand = Demand { positions, logit_rows: LOGIT_ROWS, borrowed_bytes: 0 };
+        let demand =
+            Demand { positions, logit_rows: LOGIT_ROWS, drafts: MOST_DRAFTS, borrowed_bytes: 0 };
         let affordable = (self.bytes / self.costs.token_bytes.max(1)) as usize;
         let longest = self.bare_shares(demand, self.pass_tokens(affordable));
         let scratch_floats =
@@ -213,12 +233,15 @@ impl Arena {
     fn bare_shares(&self, demand: Demand, tokens: usize) -> Shares {
         let Costs { position_step, block_tokens, .. } = self.costs;
         // Drafting and verifying then have the same shares, whatever their lengths.
-        let [tokens, logit_rows] =
-            [tokens, demand.logit_rows].map(|rows| rows.max(drafted_rows(&self.model)));
+        let (network, rows) =
+            (self.model.network(), 1 + demand.drafts.max(head_drafts(&self.model)));
+        let log_floats = if rows > 1 { network.log_floats(rows) } else { 0 };
+        let verifying = network.scratch_floats(rows, block_tokens, rows.min(LOGIT_ROWS));
+        let scratch_floats = network.scratch_floats(tokens, block_tokens, demand.logit_rows);
         Shares {
             positions: demand.positions.map(|positions| positions.next_multiple_of(position_step)),
-            tokens,
-            scratch_floats: self.model.network().scratch_floats(tokens, block_tokens, logit_rows),
+            tokens: tokens.max(rows),
+            scratch_floats: scratch_floats.max(verifying + log_floats),
             slots: 0,
         }
     }

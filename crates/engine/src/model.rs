@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use spillway_chat::{Grammars, History, Limits, Template};
 use spillway_formats::{Catalog, Source};
-use spillway_models::MOST_DRAFTS;
 use spillway_store::FileSet;
 use spillway_tokenizer::Tokenizer;
 
+use crate::options::MOST_HEAD_DRAFTS;
 use crate::vision::{Load, Vision, VisionOptions};
 use crate::{
     ChatOptions, Drafts, Error, ErrorKind, Fix, Infill, Message, Prompt, Result, Sampling, Setting,
@@ -248,8 +248,8 @@ impl Model {
                     Error::new(ErrorKind::Request, "this model's files have no draft head.");
                 Err(error.fixed_by([Fix::Unset(Setting::Drafts), Fix::other(other)]))
             }
-            Drafts::Fixed(drafts) if drafts > MOST_DRAFTS => {
-                let message = format!("{drafts} is out of range. Use at most {MOST_DRAFTS}.");
+            Drafts::Fixed(drafts) if drafts > MOST_HEAD_DRAFTS => {
+                let message = format!("{drafts} is out of range. Use at most {MOST_HEAD_DRAFTS}.");
                 Err(Error::about(Setting::Drafts, ErrorKind::Request, message))
             }
             _ => Ok(self.clone()),

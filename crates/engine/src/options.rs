@@ -2,9 +2,10 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use spillway_models::MOST_DRAFTS;
-
 use crate::{Error, ErrorKind, KeyValueBits, Size};
+
+/// A draft head is trained to guess one token, and its later guesses are worse.
+pub(crate) const MOST_HEAD_DRAFTS: usize = 4;
 
 /// How to run a model. Start from the default, which chooses everything, and set what you need.
 #[derive(Clone, Debug, Default)]
@@ -38,7 +39,7 @@ pub struct Options {
     pub key_value_bits: KeyValueBits,
     /// How many answers a [`crate::Service`] decodes in one batch, at most 16. By default, one.
     pub parallel: Option<usize>,
-    /// Only a model with a draft head drafts, and only while one answer is being decoded.
+    /// They are made only while one answer is being decoded.
     pub drafts: Drafts,
     /// Plans the memory that schemas and tools need. Without it, prompts that have them are refused.
     pub constraints: bool,
@@ -73,15 +74,19 @@ impl StateOptions {
     }
 }
 
-/// How many tokens the model's own draft head guesses ahead. The output is the same with any number.
+/// How many tokens are guessed ahead. The output is the same with any number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Drafts {
-    /// As many as measure fastest, which may be none.
+    /// As many as measure fastest, which may be none: from the context, or from a draft head.
     #[default]
     Auto,
-    /// So many, at most four. With zero the head is not even loaded.
+    /// So many from the model's draft head, at most four. With zero there are no drafts of any kind,
+    /// and the head is not even loaded.
     Fixed(usize),
+    /// For tests, which must not depend on timing: up to so many from the context, after any match.
+    #[doc(hidden)]
+    Context(usize),
 }
 
 impl FromStr for Drafts {
@@ -91,10 +96,10 @@ impl FromStr for Drafts {
         match (text, text.parse()) {
             ("auto", _) => Ok(Self::Auto),
             ("off", _) => Ok(Self::Fixed(0)),
-            (_, Ok(drafts @ ..=MOST_DRAFTS)) => Ok(Self::Fixed(drafts)),
+            (_, Ok(drafts @ ..=MOST_HEAD_DRAFTS)) => Ok(Self::Fixed(drafts)),
             _ => Err(Error::new(
                 ErrorKind::Request,
-                format!("use auto, off, or a number up to {MOST_DRAFTS}."),
+                format!("use auto, off, or a number up to {MOST_HEAD_DRAFTS}."),
             )),
         }
     }

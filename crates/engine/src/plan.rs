@@ -12,8 +12,8 @@ use crate::planner::Planner;
 use crate::probe::{self, Speeds, Timings, WEIGHT_BYTES};
 use crate::recovery::Recovery;
 use crate::{
-    Backend, Bytes, Choice, Error, ErrorKind, Estimate, Fix, Item, Model, Options, Prompt, Result,
-    Session, Setting,
+    Backend, Bytes, Choice, Drafts, Error, ErrorKind, Estimate, Fix, Item, Model, Options, Prompt,
+    Result, Session, Setting,
 };
 
 /// Where every byte will go. The session that it loads obeys it.
@@ -145,9 +145,14 @@ impl Plan {
             (&self.capacity.arena, self.capacity.arena.costs, self.context());
         let (on_gpu, borrowed_bytes) =
             (costs.card_bytes.is_some(), arena.planned_checkpoint_bytes());
-        let shares = arena.shares(Demand::alone(context, borrowed_bytes), 1);
-        let working_bytes =
-            costs.overhead_bytes + costs.token_bytes + shares.scratch_floats as u64 * 4;
+        let mut demand = Demand::alone(context, borrowed_bytes);
+        if self.options.drafts == Drafts::Auto {
+            demand.drafts = arena.most_drafts(demand);
+        }
+        let shares = arena.shares(demand, 1);
+        let working_bytes = costs.overhead_bytes
+            + shares.tokens as u64 * costs.token_bytes
+            + shares.scratch_floats as u64 * 4;
         let device_items = [
             ("dense weights", costs.dense_bytes),
             ("expert cache", shares.slots as u64 * costs.slot_bytes),

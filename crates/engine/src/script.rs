@@ -32,4 +32,8 @@ impl Drawer for Script<'_> {
         let token = *self.tokens.get(self.drawn)?;
         (self.on_event)(Event::Token(token)).is_continue().then(|| self.drawn += 1).and(Some(token))
     }
+
+    fn remaining(&self) -> usize {
+        self.tokens.len() - self.drawn
+    }
 }

@@ -282,10 +282,9 @@ impl Session {
         token: TokenId,
         drawer: &mut dyn Drawer,
     ) -> Result<()> {
-        let drafts = self.drafting.length(self.arena(), self.held(generation));
-        self.claim(generation, 1 + drafts);
-        let row = (generation.sequence, token);
-        self.drafting.decode(&mut self.runner, row, drafts, drawer, &mut generation.drafts)
+        let step = self.drafting.step(self.memory(), (generation.sequence, token), drawer);
+        self.claim(generation, step.tokens());
+        self.drafting.decode(&mut self.runner, step, drawer, &mut generation.drafts)
     }
 
     /// Reads one token into each of several, which have claimed the room.

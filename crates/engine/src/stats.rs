@@ -29,7 +29,7 @@ pub struct Stats {
     pub disk_bytes_read: u64,
     /// The part of them that was read in decode.
     pub decode_disk_bytes_read: u64,
-    /// Tokens that the draft head guessed.
+    /// Tokens that were guessed, from the context or by the draft head.
     pub drafted_tokens: u64,
     /// Those of them that the answer then drew.
     pub accepted_drafts: u64,

@@ -183,4 +183,8 @@ impl Drawer for Writing<'_> {
         *self.outcome = step.transpose().or(is_cancelled.then_some(Ok(FinishReason::Cancelled)));
         self.unread()
     }
+
+    fn remaining(&self) -> usize {
+        self.writer.limit_tokens - self.writer.tokens.len()
+    }
 }

@@ -291,7 +291,7 @@ impl<'a> Loader<'a> {
         StateId(self.manifest.states.len() - 1)
     }
 
-    /// Takes so many floats of the log of tentative tokens, and gives their start.
+    /// Takes so many floats for each token in the log of a tentative run, and gives their start.
     pub fn log(&mut self, floats: usize) -> usize {
         let start = self.log_floats;
         self.log_floats += floats.next_multiple_of(ALIGNMENT_FLOATS);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use spillway_formats::{Catalog, Extent, Matrix};
 use spillway_ops::{Manifest, Operations, Result};
 
-use crate::blocks::{Decoder, DraftHead, Ngrams};
+use crate::blocks::{Decoder, DraftHead, Logits, Ngrams};
 use crate::emitter::Emitter;
 use crate::loader::Loader;
 use crate::scratch::Peaks;
@@ -137,9 +137,14 @@ impl Model {
         self.frame(tokens).end + layers.max(head.floats(tokens, logit_rows))
     }
 
+    /// What a pass of so many tokens needs besides, if some of them are tentative.
+    pub fn log_floats(&self, tokens: usize) -> usize {
+        tokens * self.decoder.log_floats
+    }
+
     /// Where the inputs and the output of a pass of so many tokens lie.
     pub fn frame(&self, tokens: usize) -> Frame {
-        self.decoder.frame(tokens, self.head())
+        self.decoder.frame(tokens, self.has_drafts())
     }
 
     /// Takes all the tokens through one layer after another, and never calls the allocator.
@@ -153,18 +158,28 @@ impl Model {
         self.step(Emitter::new(ops), pass).run_pass(|step| self.run(step, after_layer))
     }
 
-    /// The logits after some of the last pass's tokens. For each of `rows`, `out` has room for all of
-    /// them or for their [shortlist](spillway_ops::shortlist). It may be called repeatedly.
+    /// Makes the logits after some of the last pass's tokens, in place of those that it made before.
     pub fn logits(
         &self,
         ops: &mut dyn Operations,
         pass: Pass,
         rows: Range<usize>,
+    ) -> Result<Logits> {
+        let step = &mut self.step(Emitter::new(ops), pass);
+        let x = step.frame.x.slice(rows);
+        let logits = self.decoder.head(step, x, &self.decoder.output, self.vocabulary_size());
+        step.ops.check().map(|()| logits)
+    }
+
+    /// Brings logits to the host. For each row, `out` has room for all of them or for their
+    /// [shortlist](spillway_ops::shortlist).
+    pub fn read_logits(
+        &self,
+        ops: &mut dyn Operations,
+        logits: Logits,
         out: &mut [f32],
     ) -> Result<()> {
-        let step = &mut self.step(Emitter::new(ops), pass);
-        let logits = self.decoder.head(step, step.frame.x.slice(rows), &self.decoder.output);
-        self.decoder.read_logits(step, logits, out)
+        self.decoder.read_logits(ops, logits, out)
     }
 
     /// Keeps the first so many tentative tokens of the last pass. It may be called once.
@@ -178,17 +193,18 @@ impl Model {
         })
     }
 
-    /// The draft head's logits after one token. The frame of one token holds its embedding, and as
-    /// `x` the output at the position before: the decoder's, or if `is_chained` what the last draft left.
+    /// The draft head's logits after one token, for the vocabulary's first so many `outputs`. The
+    /// frame of one token holds its embedding, and as `x` the output at the position before: the
+    /// decoder's, or if `is_chained` what the last draft left.
     pub fn draft(
         &self,
         ops: &mut dyn Operations,
         (run, images): (Run, &[ImageSpan]),
         is_chained: bool,
-        out: &mut [f32],
-    ) -> Result<()> {
+        outputs: usize,
+    ) -> Result<Logits> {
         let (head, runs) = (self.head().expect("the model has a draft head"), &[run]);
-        assert_eq!(run.tokens, 1);
+        assert!(run.tokens == 1 && outputs <= self.vocabulary_size());
         let step = &mut self.step(Emitter::new(ops), Pass { runs, images, block_tokens: 1 });
         let (x, source) =
             (step.frame.x, if is_chained { &head.output } else { &self.decoder.output });
@@ -197,8 +213,8 @@ impl Model {
             head.guess(step, x, source);
             Ok(())
         })?;
-        let logits = self.decoder.head(step, x, &head.output);
-        self.decoder.read_logits(step, logits, out)
+        let logits = self.decoder.head(step, x, &head.output, outputs);
+        step.ops.check().map(|()| logits)
     }
 
     /// Measures the scratch memory. A draft takes less than a pass: it is one layer, without the
@@ -213,7 +229,7 @@ impl Model {
         });
         _ = self.run(&mut layers, &mut |_| ControlFlow::Continue(()));
         let rows = head.frame.x.slice(0..Peaks::BLOCK_TOKENS);
-        self.decoder.head(&mut head, rows, &self.decoder.output);
+        self.decoder.head(&mut head, rows, &self.decoder.output, self.vocabulary_size());
         Self { peaks: [layers, head].map(|step| step.peaks.unwrap_or_default()), ..self }
     }
 
@@ -234,6 +250,10 @@ impl Model {
     }
 
     fn step<'a>(&'a self, ops: Emitter<'a>, pass: Pass<'a>) -> Step<'a> {
-        Step::new(ops, pass, self.frame(pass.tokens()))
+        let mut frame = self.frame(pass.tokens());
+        if pass.runs.iter().any(|run| run.tentative > 0) {
+            frame.end += self.log_floats(pass.tokens());
+        }
+        Step::new(ops, pass, frame)
     }
 }

@@ -10,8 +10,7 @@ use crate::emitter::Emitter;
 use crate::scratch::Peaks;
 
 /// The most tentative tokens in a pass.
-pub const MOST_DRAFTS: usize = 4;
-const _: () = assert!(MOST_DRAFTS < spillway_ops::MOST_TENTATIVE_CALL);
+pub const MOST_DRAFTS: usize = spillway_ops::MOST_TENTATIVE_CALL - 1;
 
 /// Consecutive tokens of one sequence.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -74,8 +73,8 @@ pub struct Frame {
     pub previous: Rows,
     /// The residual stream. After a pass it holds the last layer's output.
     pub x: Rows,
-    /// The inputs of recurrent state, in a pass with tentative tokens.
-    pub(crate) log: Rows,
+    /// Where the log of recurrent state's inputs starts. Only a pass with tentative tokens has one.
+    pub(crate) log: usize,
     /// Where the stack starts.
     pub(crate) end: usize,
 }
@@ -85,7 +84,7 @@ impl Frame {
         tokens: usize,
         (width, streams): (usize, usize),
         ngram_width: Option<usize>,
-        log_floats: Option<usize>,
+        has_draft_head: bool,
     ) -> Self {
         let mut end: usize = 0;
         let mut take = |count: usize, width: usize| {
@@ -95,15 +94,13 @@ impl Frame {
         };
         let embedded = take(tokens, width);
         // A draft head needs the embeddings after the last layer.
-        let x = if streams > 1 || log_floats.is_some() {
-            take(tokens, streams * width)
-        } else {
-            embedded
-        };
+        let x =
+            if streams > 1 || has_draft_head { take(tokens, streams * width) } else { embedded };
         let ngrams = ngram_width.map_or(Rows::NONE, |width| take(tokens, width));
-        let previous = log_floats.map_or(Rows::NONE, |_| take(tokens.min(MOST_SEQUENCES), x.width));
-        let log = log_floats.map_or(Rows::NONE, |floats| take(1, floats));
-        Self { embedded, ngrams, previous, x, log, end: end.next_multiple_of(ALIGNMENT_FLOATS) }
+        let previous =
+            if has_draft_head { take(tokens.min(MOST_SEQUENCES), x.width) } else { Rows::NONE };
+        let end = end.next_multiple_of(ALIGNMENT_FLOATS);
+        Self { embedded, ngrams, previous, x, log: end, end }
     }
 }
 

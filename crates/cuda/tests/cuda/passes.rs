@@ -50,7 +50,8 @@ impl Rig {
         assert!(self.model.forward(&mut *self.backend, pass, go_on).unwrap().is_continue());
         let mut logits = vec![0.0; runs.len() * self.model.vocabulary_size()];
         let rows = pass.tokens() - runs.len()..pass.tokens();
-        self.model.logits(&mut *self.backend, pass, rows, &mut logits).unwrap();
+        let made = self.model.logits(&mut *self.backend, pass, rows).unwrap();
+        self.model.read_logits(&mut *self.backend, made, &mut logits).unwrap();
         assert!(logits.iter().all(|logit| logit.is_finite()));
         logits.into_iter().map(f32::to_bits).collect()
     }

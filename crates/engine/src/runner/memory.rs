@@ -92,7 +92,7 @@ impl Memory {
         let is_scoring = logit_rows.min(LOGIT_ROWS) > decoded_rows(model, self.arena.parallel);
         let borrowed_bytes = self.checkpoints() as u64 * self.arena.checkpoint_bytes
             + if is_scoring { scored_rows_bytes(model) } else { 0 };
-        Demand { positions, logit_rows: logit_rows.min(LOGIT_ROWS), borrowed_bytes }
+        Demand { positions, logit_rows: logit_rows.min(LOGIT_ROWS), drafts: 0, borrowed_bytes }
     }
 
     /// Divides the memory for a pass of `tokens`, or with one token for the time between passes.

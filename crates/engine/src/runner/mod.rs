@@ -8,12 +8,12 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
 use spillway_models::{Pass, Run};
-use spillway_ops::{Backend, MOST_SEQUENCES, Operations, SequenceId};
+use spillway_ops::{Backend, MOST_SEQUENCES, Operations, SequenceId, batches};
 use spillway_store::Files;
 
 use self::images::{Encoded, Images};
 use self::shortlists::Shortlists;
-use crate::arena::{Arena, LOGIT_ROWS, MOST_PARALLEL, decoded_rows};
+use crate::arena::{Arena, Demand, LOGIT_ROWS, MOST_PARALLEL, decoded_rows};
 use crate::profile::{Profile, timed};
 use crate::sampler::ALL_LOGITS;
 use crate::tables::Tables;
@@ -143,21 +143,19 @@ impl Runner {
     /// from the logits before. Says how many it kept.
     pub fn verify(
         &mut self,
-        run: Run,
-        tokens: &[TokenId],
+        (run, tokens): (Run, &[TokenId]),
+        demand: Demand,
         needed: usize,
         draw: &mut dyn FnMut(&mut [f32]) -> Option<TokenId>,
     ) -> Result<usize> {
         let images = &self.images.spans.clone();
         let (pass, mut accepted) =
             (Pass { runs: &[run], images, block_tokens: self.memory.arena.costs.block_tokens }, 0);
-        _ = self.forward(pass, tokens, run.tokens, &mut |_| ControlFlow::Continue(()))?;
+        _ = self.forward(pass, tokens, demand, &mut |_| ControlFlow::Continue(()))?;
         self.give_logits(pass, (0..run.tokens, needed), &mut |row, logits| {
-            if row == accepted
-                && draw(logits).is_some_and(|token| tokens.get(row + 1) == Some(&token))
-            {
-                accepted += 1;
-            }
+            accepted = row;
+            let is_right = draw(logits).is_some_and(|token| tokens.get(row + 1) == Some(&token));
+            if is_right { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;
         self.settle(pass, tokens, run.tentative - accepted)?;
         let network = self.memory.arena.model.network();
@@ -170,18 +168,15 @@ impl Runner {
         Ok(accepted)
     }
 
-    /// The draft head's logits after `token`, unless they are not finite. A run beyond the end of its
-    /// sequence follows the last draft. The drafts will take the sequence to so many `positions`.
+    /// The draft head's logits after `token`, unless they are not finite. Only the first `outputs`
+    /// tokens can be drawn from them. A run beyond the end of its sequence follows the last draft.
     pub fn draft(
         &mut self,
         run: Run,
         token: TokenId,
-        positions: usize,
+        outputs: usize,
         needed: usize,
     ) -> Result<Option<&mut [f32]>> {
-        let mut demand = self.memory.demand(1);
-        demand.positions[run.sequence.0] = positions;
-        self.memory.reserve(demand, 1)?;
         let (network, sequence) =
             (self.memory.arena.model.network(), &self.memory.sequences[run.sequence.0]);
         let (frame, is_chained) = (network.frame(1), run.position > sequence.len());
@@ -190,15 +185,13 @@ impl Runner {
             self.memory.backend.write(frame.x, &sequence.output);
         }
         let logits = &mut self.logits[..network.vocabulary_size()];
-        let mut head = |out: &mut [f32]| {
-            network.draft(&mut *self.memory.backend, (run, &self.images.spans), is_chained, out)
-        };
-        // The head cannot run again, and a guess from too few logits does no harm.
-        if let Some(found) = self.shortlists.read(needed, logits, &mut head)? {
-            return Ok((found > 0).then_some(logits));
-        }
-        head(logits)?;
-        Ok(are_finite(logits).then_some(logits))
+        let (guessable, others) = logits.split_at_mut(outputs);
+        others.fill(f32::NEG_INFINITY);
+        let backend = &mut *self.memory.backend;
+        let made = network.draft(backend, (run, &self.images.spans), is_chained, outputs)?;
+        let read = |out: &mut [f32]| network.read_logits(backend, made, out);
+        let is_whole = self.shortlists.read(needed, (guessable, outputs), read)?;
+        Ok((!is_whole || are_finite(guessable)).then_some(logits))
     }
 
     /// Adds `tokens` to the ends of the sequences of `runs`, and gives the logits of `rows`. If it
@@ -213,11 +206,14 @@ impl Runner {
     ) -> Result<ControlFlow<()>> {
         let images = &self.images.spans.clone();
         let pass = Pass { runs, images, block_tokens: self.memory.arena.costs.block_tokens };
-        if self.forward(pass, tokens, rows.0.len(), after_layer)?.is_break() {
+        if self.forward(pass, tokens, self.memory.demand(rows.0.len()), after_layer)?.is_break() {
             return Ok(ControlFlow::Break(()));
         }
         // A device reports a failure only when it is next waited for, which this does.
-        self.give_logits(pass, rows, each_row)?;
+        self.give_logits(pass, rows, &mut |row, logits| {
+            each_row(row, logits);
+            ControlFlow::Continue(())
+        })?;
         self.settle(pass, tokens, 0)?;
         Ok(ControlFlow::Continue(()))
     }
@@ -226,11 +222,10 @@ impl Runner {
         &mut self,
         pass: Pass,
         tokens: &[TokenId],
-        logit_rows: usize,
+        mut demand: Demand,
         after_layer: AfterLayer,
     ) -> Result<ControlFlow<()>> {
         let (memory, encoded) = (&mut self.memory, std::mem::take(&mut self.images.encoded));
-        let mut demand = memory.demand(logit_rows);
         demand.borrowed_bytes += encoded.iter().map(Encoded::bytes).sum::<u64>();
         for run in pass.runs {
             demand.positions[run.sequence.0] = run.position + run.tokens;
@@ -252,17 +247,18 @@ impl Runner {
         Ok(timed(backend, network.manifest(), phases, false, forward)?)
     }
 
+    /// The rows after the one at which `each_row` stops may be neither made nor read.
     fn give_logits(
         &mut self,
         pass: Pass,
         (rows, needed): (Range<usize>, usize),
-        each_row: EachRow,
+        each_row: &mut dyn FnMut(usize, &mut [f32]) -> ControlFlow<()>,
     ) -> Result<()> {
         let (network, vocabulary) =
             (self.memory.arena.model.network(), self.memory.arena.model.vocabulary_size());
-        // Only scoring needs more rows than a batch has, and it borrows them.
+        // Scoring borrows more rows than a batch has. Those of drafts come in turns.
         let (floats, mut borrowed) = (rows.len().min(LOGIT_ROWS) * vocabulary, Vec::new());
-        let buffer = if floats > self.logits.len() {
+        let buffer = if floats > self.logits.len() && pass.runs[0].tentative == 0 {
             borrowed.resize(floats, 0.0);
             &mut borrowed
         } else {
@@ -270,25 +266,29 @@ impl Runner {
         };
         for first in rows.clone().step_by(LOGIT_ROWS) {
             let rows = first..rows.end.min(first + LOGIT_ROWS);
-            let logits = &mut buffer[..rows.len() * vocabulary];
-            let mut head = |out: &mut [f32]| {
-                let phases = self.profile.as_mut().map(|profile| profile.of(pass));
-                let head = |ops: &mut dyn Operations| network.logits(ops, pass, rows.clone(), out);
-                timed(&mut *self.memory.backend, network.manifest(), phases, true, head)
-            };
-            let found = self.shortlists.read(needed, logits, &mut head)?;
-            let reads_all = found.is_none_or(|found| found < needed);
-            if reads_all {
-                head(logits)?;
+            let mut made = None;
+            for some in batches(rows.len(), buffer.len() / vocabulary) {
+                let logits = &mut buffer[..some.len() * vocabulary];
+                let is_whole = self.shortlists.read(needed, (logits, vocabulary), |out| {
+                    let phases = self.profile.as_mut().map(|profile| profile.of(pass));
+                    timed(&mut *self.memory.backend, network.manifest(), phases, true, |ops| {
+                        let all =
+                            made.map_or_else(|| network.logits(ops, pass, rows.clone()), Ok)?;
+                        made = Some(all);
+                        network.read_logits(ops, all.slice(some.clone()), out)
+                    })
+                })?;
+                // Every read of the pass has ended, and nothing of it has been handed out or kept.
+                self.memory.files().check()?;
+                for (row, logits) in some.zip(logits.chunks_exact_mut(vocabulary)) {
+                    if is_whole {
+                        check_finite(logits)?;
+                    }
+                    if each_row(first + row, logits).is_break() {
+                        return Ok(());
+                    }
+                }
             }
-            // Every read of the pass has ended, and nothing of it has been handed out or kept.
-            self.memory.files().check()?;
-            if reads_all && !are_finite(logits) {
-                let message = "the model gave logits that are not finite, so its weights are damaged or the back end is at fault. Download it again if its checksum is not the publisher's, or else use another back end.";
-                return Err(Error::new(ErrorKind::Model, message));
-            }
-            rows.zip(logits.chunks_exact_mut(vocabulary))
-                .for_each(|(row, logits)| each_row(row, logits));
         }
         Ok(())
     }
@@ -314,4 +314,9 @@ impl Runner {
 
 fn are_finite(logits: &[f32]) -> bool {
     logits.iter().fold(true, |finite, logit| finite & logit.is_finite())
+}
+
+fn check_finite(logits: &[f32]) -> Result<()> {
+    let message = "the model gave logits that are not finite, so its weights are damaged or the back end is at fault. Download it again if its checksum is not the publisher's, or else use another back end.";
+    are_finite(logits).then_some(()).ok_or_else(|| Error::new(ErrorKind::Model, message))
 }

@@ -8,7 +8,6 @@ use crate::arena::{Arena, decoded_rows};
 pub struct Shortlists {
     /// Empty if the back end does not gain by them.
     floats: Vec<f32>,
-    vocabulary: usize,
 }
 
 impl Shortlists {
@@ -18,27 +17,29 @@ impl Shortlists {
 
     pub fn new(Arena { model, parallel, .. }: &Arena, backend: &dyn Backend) -> Self {
         let floats = if backend.favors_shortlists() { Self::floats(model, *parallel) } else { 0 };
-        Self { floats: vec![0.0; floats], vocabulary: model.vocabulary_size() }
+        Self { floats: vec![0.0; floats] }
     }
 
-    /// Fills rows of `logits` from the shortlists that `head` gives, and with minus infinity. Says how
-    /// many of its highest every row has, or does nothing if they are unlikely to be as many as `needed`.
+    /// Fills rows of `logits`, each of `width`, through `read`: from shortlists and with minus infinity
+    /// if those have the `needed` highest, or else whole. Says whether they are whole.
     pub fn read(
         &mut self,
         needed: usize,
-        logits: &mut [f32],
-        head: impl FnOnce(&mut [f32]) -> Result<()>,
-    ) -> Result<Option<usize>> {
-        if self.floats.is_empty() || needed > shortlist::MOST_HIGHEST {
-            return Ok(None);
+        (logits, width): (&mut [f32], usize),
+        mut read: impl FnMut(&mut [f32]) -> Result<()>,
+    ) -> Result<bool> {
+        let length = shortlist::floats(width).min(self.floats.len());
+        if length > 0 && needed <= shortlist::MOST_HIGHEST {
+            let shortlists = &mut self.floats[..logits.len() / width * length];
+            // First, while the device is still busy with the layers.
+            logits.fill(f32::NEG_INFINITY);
+            read(shortlists)?;
+            let mut rows = shortlists.chunks(length).zip(logits.chunks_mut(width));
+            if rows.all(|(shortlist, row)| shortlist::scatter(shortlist, row) >= needed) {
+                return Ok(false);
+            }
         }
-        let length = shortlist::floats(self.vocabulary);
-        let shortlists = &mut self.floats[..logits.len() / self.vocabulary * length];
-        // First, while the device is still busy with the layers.
-        logits.fill(f32::NEG_INFINITY);
-        head(shortlists)?;
-        let rows = shortlists.chunks(length).zip(logits.chunks_mut(self.vocabulary));
-        Ok(rows.map(|(shortlist, row)| shortlist::scatter(shortlist, row)).min())
+        read(logits).map(|()| true)
     }
 }
 
@@ -69,6 +70,10 @@ mod tests {
         fn draw(&mut self, logits: &mut [f32]) -> Option<TokenId> {
             self.rows.push(logits.to_vec());
             Some(self.rows.len() as TokenId + 1)
+        }
+
+        fn remaining(&self) -> usize {
+            usize::MAX
         }
     }
 

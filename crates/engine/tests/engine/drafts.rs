@@ -1,4 +1,4 @@
-//! Drafts, which must change nothing but the speed.
+//! A draft head's drafts, which must change nothing but the speed.
 
 use spillway_engine::{Backend, Drafts, ErrorKind, Model, Options, Prompt, Sampling};
 
@@ -6,7 +6,7 @@ use crate::conversation::fingerprint;
 use crate::fixtures::*;
 use crate::service::check_together;
 
-const DRAFTING: [&str; 2] = ["qwen35/f16-drafts.gguf", "qwen4/hf"];
+pub const DRAFTING: [&str; 2] = ["qwen35/f16-drafts.gguf", "qwen4/hf"];
 
 pub fn with_drafts(backend: Backend, drafts: Drafts) -> Options {
     let mut options = options(backend);

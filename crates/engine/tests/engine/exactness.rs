@@ -6,6 +6,7 @@ use spillway_engine::{
     Backend, ChatOptions, ErrorKind, Event, FinishReason, Message, Model, Prompt, Role, TokenId,
 };
 
+pub use crate::context_drafts::drafts_from_the_context_change_no_answer;
 use crate::conversation::fingerprint;
 pub use crate::drafts::drafts_change_no_answer;
 use crate::fixtures::*;

@@ -10,6 +10,7 @@ use spillway_engine::{
     Options, Prompt, Role, Sampling, Session, Setting, Size, StateOptions, TokenId, VisionOptions,
 };
 
+use crate::context_drafts::LONGEST;
 use crate::conversation::fingerprint;
 use crate::drafts::{narrow, with_drafts};
 use crate::fixtures::{bits, go_on, load};
@@ -224,6 +225,25 @@ fn drafts_change_no_answer_about_an_image() {
     assert_eq!(fingerprint(&drafted), fingerprint(&plain));
     assert!((1..drafted.stats.drafted_tokens).contains(&drafted.stats.accepted_drafts));
     assert_ne!(fingerprint(&drafted), fingerprint(&answer("files/tall.png", 3)));
+}
+
+#[test]
+fn drafts_from_the_context_end_where_an_image_begins() {
+    for model in FAMILIES.map(open) {
+        let prompt = prompt(&model, &[question(&image("files/wide.png"), "Well?")]);
+        // The answer keeps saying the token that opens the image, or the one before that.
+        let is_text = |&token: &TokenId| (token as usize) < model.vocabulary_size();
+        let start = prompt.tokens().iter().position(|token| !is_text(token)).unwrap();
+        let mut sampling = narrow(&model, 20);
+        sampling.logit_bias =
+            Vec::from_iter([1, 2].map(|back| (prompt.tokens()[start - back], 30.0)));
+        let [plain, drafted] = [Drafts::Fixed(0), LONGEST].map(|drafts| {
+            let mut session = load(&model, &with_drafts(Backend::Cpu, drafts));
+            session.generate(&prompt, &sampling, go_on).unwrap()
+        });
+        assert_eq!(fingerprint(&drafted), fingerprint(&plain));
+        assert!(drafted.stats.accepted_drafts > 0, "{:?}", drafted.stats);
+    }
 }
 
 #[test]

@@ -20,6 +20,7 @@ macro_rules! on_backend {
             a_conversation_reuses_its_history_and_answers_as_a_fresh_read_would,
             a_stopped_prefill_leaves_no_trace,
             drafts_change_no_answer,
+            drafts_from_the_context_change_no_answer,
             a_read_that_fails_is_an_error_until_the_model_is_opened_again
         );
     };
@@ -50,6 +51,7 @@ mod answers;
 mod archive;
 #[cfg(target_os = "linux")]
 mod changes;
+mod context_drafts;
 mod conversation;
 mod drafts;
 mod eight_bits;

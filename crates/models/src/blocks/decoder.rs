@@ -1,9 +1,9 @@
 //! The stack of layers between the embedding and the head.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 
 use spillway_formats::{Matrix, Result};
-use spillway_ops::{Activation, Norm, Rows, Rowwise, shortlist};
+use spillway_ops::{Activation, Norm, Operation, Operations, Rows, Rowwise, shortlist};
 
 use super::{Connection, DraftHead, Layer, Ngrams, Projection, Rotary};
 use crate::loader::{EMBEDDING, Loader};
@@ -61,6 +61,23 @@ impl Output {
     }
 }
 
+/// The head's results in scratch memory, before any cap or divisor, and room for their shortlists.
+#[derive(Clone, Copy, Debug)]
+pub struct Logits {
+    logits: Rows,
+    shortlists: Rows,
+}
+
+impl Logits {
+    /// Those of some of the tokens.
+    pub fn slice(self, tokens: Range<usize>) -> Self {
+        Self {
+            logits: self.logits.slice(tokens.clone()),
+            shortlists: self.shortlists.slice(tokens),
+        }
+    }
+}
+
 #[derive(Debug)]
 pub struct Decoder {
     pub embedding: Matrix,
@@ -78,6 +95,8 @@ pub struct Decoder {
     pub rotaries: Vec<Rotary>,
     pub ngrams: Option<Ngrams>,
     pub draft: Option<DraftHead>,
+    /// What each token of a tentative run takes of the log.
+    pub log_floats: usize,
 }
 
 impl Decoder {
@@ -140,6 +159,7 @@ impl Decoder {
             rotaries,
             ngrams: None,
             draft: None,
+            log_floats: loader.log(0),
         })
     }
 
@@ -155,10 +175,9 @@ impl Decoder {
         loader.find(name, &[rows, loader.width])
     }
 
-    pub fn frame(&self, tokens: usize, draft: Option<&DraftHead>) -> Frame {
-        let (ngram_width, log_floats) =
-            (self.ngrams.as_ref().map(Ngrams::width), draft.map(|draft| draft.log_floats));
-        Frame::new(tokens, (self.embedding.columns, self.output.streams()), ngram_width, log_floats)
+    pub fn frame(&self, tokens: usize, has_draft_head: bool) -> Frame {
+        let shape = (self.embedding.columns, self.output.streams());
+        Frame::new(tokens, shape, self.ngrams.as_ref().map(Ngrams::width), has_draft_head)
     }
 
     pub fn write_angles(&self, step: &mut Step) {
@@ -192,10 +211,10 @@ impl Decoder {
         Ok(ControlFlow::Continue(()))
     }
 
-    /// The rows that [`Self::read_logits`] makes logits of, and room for their shortlists.
-    pub fn head(&self, step: &mut Step, x: Rows, output: &Output) -> [Rows; 2] {
+    /// The logits of the vocabulary's first so many `outputs`.
+    pub fn head(&self, step: &mut Step, x: Rows, output: &Output, outputs: usize) -> Logits {
         let normed = output.apply(step, x);
-        let logits = step.project(normed, self.head);
+        let logits = step.project(normed, Projection { outputs, ..self.head });
         if let Some(cap) = self.logit_cap {
             // `tanh(x) = 2 sigmoid(2x) - 1`. On the host it would take longer than a GPU's token.
             step.ops.rowwise(
@@ -203,14 +222,14 @@ impl Decoder {
                 Rowwise::Activate { activation: Activation::Sigmoid, scale: 2.0 / cap },
             );
         }
-        [logits, step.rows(x.count, shortlist::floats(logits.width))]
+        Logits { logits, shortlists: step.rows(x.count, shortlist::floats(outputs)) }
     }
 
     /// Gives the logits, or their shortlists if that is what `out` has room for.
     pub fn read_logits(
         &self,
-        step: &mut Step,
-        [logits, shortlists]: [Rows; 2],
+        ops: &mut dyn Operations,
+        Logits { logits, shortlists }: Logits,
         out: &mut [f32],
     ) -> spillway_ops::Result<()> {
         let finish = |logit: &mut f32| {
@@ -218,13 +237,13 @@ impl Decoder {
             *logit = capped / self.logit_divisor;
         };
         if out.len() == shortlists.floats().len() {
-            step.ops.rowwise(shortlists, Rowwise::Shortlist(logits));
-            step.ops.read(shortlists, out)?;
+            ops.run(Operation::Rowwise(shortlists, Rowwise::Shortlist(logits)))?;
+            ops.read(shortlists, out)?;
             shortlist::floats_in(out).for_each(finish);
             return Ok(());
         }
         assert_eq!(out.len(), logits.floats().len());
-        step.ops.read(logits, out)?;
+        ops.read(logits, out)?;
         if self.logit_cap.is_some() || self.logit_divisor != 1.0 {
             out.iter_mut().for_each(finish);
         }

@@ -25,7 +25,6 @@ enum Join {
 pub struct DraftHead {
     /// How much of the manifest the decoder needs without it.
     pub undrafted: Lengths,
-    pub log_floats: usize,
     pub output: Output,
     embedding_norm: Norm,
     hidden_norm: Norm,
@@ -73,7 +72,6 @@ impl DraftHead {
                 )?,
                 layer: Box::new(loader.within(loader.full_name(Name(inner, inner)), layer)?),
                 output: output(loader)?,
-                log_floats: loader.log(0),
             }))
         })
     }

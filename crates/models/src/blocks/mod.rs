@@ -19,7 +19,7 @@ mod yarn;
 use spillway_ops::{MatrixId, VectorId};
 
 pub use attention::{Attention, AttentionConfig, KEY_NORM, KEYS, VALUES};
-pub use decoder::{Decoder, FINAL_NORM, Output, layer_count};
+pub use decoder::{Decoder, FINAL_NORM, Logits, Output, layer_count};
 pub use draft::DraftHead;
 pub use expert_tensors::ExpertTensors;
 pub use experts::{EXPERTS_PER_TOKEN, ExpertNames, Experts, ExpertsConfig, SharedExpert};

@@ -8,7 +8,7 @@ use std::ops::Range;
 use spillway_ops::{Rows, SequenceId, State, StateId};
 
 use crate::loader::Loader;
-use crate::step::{MOST_DRAFTS, Run, Step};
+use crate::step::{Run, Step};
 
 /// Where some consecutive tokens go.
 #[derive(Clone, Copy)]
@@ -23,13 +23,13 @@ pub struct Target {
 #[derive(Debug)]
 pub struct Recurrence<const N: usize> {
     state: StateId,
-    /// Each input's start in the log, and its width.
+    /// Each input's start in the log of one token, and its width.
     logged: [(usize, usize); N],
 }
 
 impl<const N: usize> Recurrence<N> {
     pub fn new(loader: &mut Loader, shape: State, input_widths: [usize; N]) -> Self {
-        let logged = input_widths.map(|width| (loader.log((1 + MOST_DRAFTS) * width), width));
+        let logged = input_widths.map(|width| (loader.log(width), width));
         Self { state: loader.state(shape), logged }
     }
 
@@ -61,6 +61,7 @@ impl<const N: usize> Recurrence<N> {
     }
 
     fn log(&self, step: &Step, count: usize) -> [Rows; N] {
-        self.logged.map(|(start, width)| Rows { start: step.frame.log.start + start, count, width })
+        let (log, tokens) = (step.frame.log, step.pass.tokens());
+        self.logged.map(|(start, width)| Rows { start: log + tokens * start, count, width })
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use spillway_formats::{Catalog, Matrix};
-use spillway_models::{Model, Pass, Run};
+use spillway_models::{MOST_DRAFTS, Model, Pass, Run};
 use spillway_ops::{Backend, Device, Rows, Shares};
 use spillway_reference::Reference;
 use spillway_store::{Files, Table};
@@ -38,7 +38,8 @@ impl<'a> Rig<'a> {
         let shares = Shares {
             positions: Shares::positions_for(1, tokens.len() + 1),
             tokens: chunk_tokens,
-            scratch_floats: model.scratch_floats(chunk_tokens, block_tokens, LOGIT_ROWS),
+            scratch_floats: model.scratch_floats(chunk_tokens, block_tokens, LOGIT_ROWS)
+                + model.log_floats(chunk_tokens),
             slots: 1,
         };
         let loaded = Box::new(Reference).load(model.manifest(), files.clone(), shares, &mut |_| {});
@@ -88,7 +89,8 @@ impl<'a> Rig<'a> {
         let mut logits = vec![f32::NAN; chunk.len() * vocabulary];
         for (index, out) in logits.chunks_mut(LOGIT_ROWS * vocabulary).enumerate() {
             let rows = index * LOGIT_ROWS..index * LOGIT_ROWS + out.len() / vocabulary;
-            self.model.logits(backend, pass, rows, out).unwrap();
+            let made = self.model.logits(backend, pass, rows).unwrap();
+            self.model.read_logits(backend, made, out).unwrap();
         }
         self.model.accept(backend, pass, accepted).unwrap();
         let kept = chunk.len() - tentative + accepted;
@@ -104,7 +106,8 @@ impl<'a> Rig<'a> {
             self.backend.write(frame.x, &self.output);
         }
         let run = Run { position, tokens: 1, ..Run::default() };
-        self.model.draft(&mut *self.backend, (run, &[]), is_chained, &mut logits).unwrap();
+        let made = self.model.draft(&mut *self.backend, (run, &[]), is_chained, logits.len());
+        self.model.read_logits(&mut *self.backend, made.unwrap(), &mut logits).unwrap();
         logits
     }
 }
@@ -227,9 +230,9 @@ fn tentative_tokens_count_only_if_they_are_accepted() {
     let mut random = fastrand::Rng::with_seed(1);
     let tokens = Vec::from_iter((0..60).map(|_| random.u32(..300)));
     for path in ["qwen35/hf-drafts", "qwen4/hf"].map(fixture) {
-        let (mut rig, mut found) = (Rig::new(&path, &tokens, 5, 5), Vec::new());
-        while let start @ ..55 = found.len() / rig.model.vocabulary_size() {
-            let tentative = random.usize(..=4);
+        let (mut rig, mut found) = (Rig::new(&path, &tokens, 16, 16), Vec::new());
+        while let start @ ..44 = found.len() / rig.model.vocabulary_size() {
+            let tentative = random.usize(..=MOST_DRAFTS);
             found.extend(
                 rig.read(start..start + 1 + tentative, (tentative, random.usize(..=tentative))),
             );

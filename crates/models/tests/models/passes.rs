@@ -68,7 +68,8 @@ fn watch(model: &Model, tokens: usize, block_tokens: usize, logits: &mut [f32]) 
     let flow = model.forward(&mut watcher, pass, &mut |_| ControlFlow::Continue(()));
     assert!(flow.unwrap().is_continue() && watcher.pass.is_none());
     let rows = tokens - logits.len() / model.vocabulary_size()..tokens;
-    model.logits(&mut watcher, pass, rows, logits).unwrap();
+    let made = model.logits(&mut watcher, pass, rows).unwrap();
+    model.read_logits(&mut watcher, made, logits).unwrap();
     watcher
 }
 
