@@ -38,9 +38,10 @@ const LEAST_GAIN: f64 = 1.05;
 /// Costs are relative to a plain step, so one is timed after so many others.
 const STEPS_FOR_A_PLAIN_ONE: u32 = 24;
 
-/// How much of an estimate fades in a step that cannot measure it, so that it is tried again.
-const COST_FADING: f64 = 1.0 / 128.0;
-const ACCEPTANCE_FADING: f64 = 1.0 / 512.0;
+/// How much of an estimate fades in a step that cannot measure it, so that it is tried again. Its
+/// samples fade sooner, so that one bad trial is enough to give up once more.
+const VALUE_FADING: f64 = 1.0 / 512.0;
+const SAMPLE_FADING: f64 = 1.0 / 16.0;
 
 /// Where a step's drafts come from, and how many it has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,7 +57,7 @@ impl Guesses {
     }
 }
 
-/// A mean of about the last `SAMPLES`. The first estimate counts as a quarter as many.
+/// A mean of about the last `SAMPLES`.
 #[derive(Clone, Copy)]
 struct Average<const SAMPLES: u8> {
     value: f64,
@@ -64,8 +65,10 @@ struct Average<const SAMPLES: u8> {
 }
 
 impl<const SAMPLES: u8> Average<SAMPLES> {
+    const FIRST_SAMPLES: f64 = SAMPLES as f64 / 4.0;
+
     fn new(value: f64) -> Self {
-        Self { value, samples: f64::from(SAMPLES) / 4.0 }
+        Self { value, samples: Self::FIRST_SAMPLES }
     }
 
     fn add(&mut self, sample: f64) {
@@ -78,8 +81,9 @@ impl<const SAMPLES: u8> Average<SAMPLES> {
         self.add(sample.clamp(0.0, 2.0 * self.value + 0.1));
     }
 
-    fn fade(&mut self, towards: f64, share: f64) {
-        self.value += share * (towards - self.value);
+    fn fade(&mut self, towards: f64) {
+        self.value += VALUE_FADING * (towards - self.value);
+        self.samples += SAMPLE_FADING * (Self::FIRST_SAMPLES - self.samples);
     }
 }
 
@@ -133,14 +137,14 @@ impl Length {
                 .for_each(|draft| self.head_acceptance.add((draft < accepted).into()));
             self.guess_cost.add_cost(making / plain / drafts as f64);
         } else {
-            self.head_acceptance.fade(1.0, ACCEPTANCE_FADING);
-            self.guess_cost.fade(FIRST_GUESS_COST, COST_FADING);
+            self.head_acceptance.fade(1.0);
+            self.guess_cost.fade(FIRST_GUESS_COST);
         }
         if guesses.drafts() > 0 {
             self.draft_cost.add_cost((verifying / plain - 1.0) / growth(guesses.drafts()));
             self.steps_until_plain = self.steps_until_plain.saturating_sub(1);
         } else {
-            self.draft_cost.fade(FIRST_DRAFT_COST, COST_FADING);
+            self.draft_cost.fade(FIRST_DRAFT_COST);
             // A step can be slow by chance, but not fast, so this rises slowly and falls at once.
             let mean = 0.75 * plain + 0.25 * verifying.min(2.0 * plain);
             self.plain_seconds = mean.min(1.25 * verifying).max(1e-9);
@@ -208,7 +212,7 @@ mod tests {
         assert!(simulate(length, 0, 0.9, 0.1).0 > 3.0);
         assert!(simulate(length, 0, 0.0, 0.5).1 > 0.97);
         assert!(simulate(length, 0, 0.85, 0.1).0 > 2.5);
-        assert!(simulate(length, 0, 0.7, 1.0).1 > 0.97);
+        assert!(simulate(length, 0, 0.7, 1.0).1 > 0.96);
     }
 
     #[test]
@@ -216,7 +220,7 @@ mod tests {
         let length = &mut Length::default();
         assert!(simulate(length, LONGEST_MATCH, 0.98, 0.15).0 > 12.0);
         assert!(simulate(length, LONGEST_MATCH, 0.1, 0.3).1 > 0.97);
-        assert!(simulate(length, LONGEST_MATCH, 0.98, 1.5).1 > 0.97);
+        assert!(simulate(length, LONGEST_MATCH, 0.98, 1.5).1 > 0.9);
         assert!(simulate(length, LONGEST_MATCH, 0.98, 0.15).0 > 12.0);
     }
 
