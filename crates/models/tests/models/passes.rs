@@ -68,7 +68,9 @@ fn watch(model: &Model, tokens: usize, block_tokens: usize, logits: &mut [f32]) 
     let flow = model.forward(&mut watcher, pass, &mut |_| ControlFlow::Continue(()));
     assert!(flow.unwrap().is_continue() && watcher.pass.is_none());
     let rows = tokens - logits.len() / model.vocabulary_size()..tokens;
+    let shortlist_floats = rows.len() * spillway_ops::shortlist::floats(model.vocabulary_size());
     let made = model.logits(&mut watcher, pass, rows).unwrap();
+    model.read_logits(&mut watcher, made, &mut logits[..shortlist_floats]).unwrap();
     model.read_logits(&mut watcher, made, logits).unwrap();
     watcher
 }
