@@ -72,10 +72,11 @@ impl Hub {
         model: impl AsRef<Path>,
         progress: impl FnMut(Progress),
     ) -> Result<PathBuf, Error> {
-        self.resolve_if(model, progress, |_| Ok(()))
+        let pull = || Ok(self.pull(&model.as_ref().to_string_lossy(), false, progress)?.path);
+        self.find(&model)?.map_or_else(pull, Ok)
     }
 
-    /// The same, but a new download starts only once `approve` has accepted its headers.
+    /// The same, but a download starts or resumes only once `approve` has accepted its headers.
     pub fn resolve_if<E: From<Error>>(
         &self,
         model: impl AsRef<Path>,
@@ -83,7 +84,7 @@ impl Hub {
         approve: impl FnOnce(&Preview) -> Result<(), E>,
     ) -> Result<PathBuf, E> {
         let name = model.as_ref().to_string_lossy();
-        let pull = || Ok(self.pull_if(&name, false, progress, approve)?.path);
+        let pull = || Ok(self.pull_if(&name, false, progress, Some(approve))?.path);
         self.find(&model)?.map_or_else(pull, Ok)
     }
 
@@ -94,7 +95,7 @@ impl Hub {
         verifies: bool,
         progress: impl FnMut(Progress),
     ) -> Result<Installed, Error> {
-        self.pull_if(model, verifies, progress, |_| Ok(()))
+        self.pull_if(model, verifies, progress, None::<fn(&Preview) -> _>)
     }
 
     fn pull_if<E: From<Error>>(
@@ -102,7 +103,7 @@ impl Hub {
         model: &str,
         verifies: bool,
         mut progress: impl FnMut(Progress),
-        approve: impl FnOnce(&Preview) -> Result<(), E>,
+        approve: Option<impl FnOnce(&Preview) -> Result<(), E>>,
     ) -> Result<Installed, E> {
         let repository @ Repository { remote } = &self.repository(model, &mut progress)?;
         let (name, listing) = (&remote.name, &remote.listing);
@@ -121,11 +122,13 @@ impl Hub {
                 && self.own(name).is_some_and(|own| self.runs(&own))
         };
         let named = named.filter(|selection| !self.checks_headers || is_settled(selection));
-        let selection = &match named.or_else(|| cache.checked(name, listing)) {
+        // An earlier pull has shown that the headers run, but not that `approve` accepts them.
+        let checked = || cache.checked(name, listing).filter(|_| approve.is_none());
+        let selection = &match named.or_else(checked) {
             Some(selection) => selection,
             None => {
                 let (selection, preview) = repository.choose(&mut progress)?;
-                approve(&preview).map(|()| selection)?
+                approve.map_or(Ok(()), |approve| approve(&preview)).map(|()| selection)?
             }
         };
         Ok(Pull { remote, selection, verifies }.fill(cache, &mut progress)?)
@@ -164,9 +167,13 @@ impl Hub {
 
     /// Deletes one of our own downloads, finished or not, and says what it was.
     pub fn remove(&self, model: &str) -> Result<Removed, Error> {
+        self.cache(&self.parse(model)?)?.remove(&self.removable(model)?)
+    }
+
+    /// What [`Self::remove`] would delete.
+    pub fn removable(&self, model: &str) -> Result<Installed, Error> {
         let name = self.parse(model)?;
-        let cache = self.cache(&name)?;
-        let models = cache.models();
+        let models = self.cache(&name)?.models();
         let Some(chosen) = choose(&models, &name) else {
             return Err(match self.others(&name) {
                 _ if name.quant.is_none() && !models.is_empty() => several(&models),
@@ -179,7 +186,7 @@ impl Hub {
         if is_guess && models.iter().any(|other| other.path != chosen.path) {
             return Err(several(&models));
         }
-        cache.remove(chosen)
+        Ok(chosen.clone())
     }
 
     fn cache(&self, name: &ModelName) -> Result<Cache, Error> {
