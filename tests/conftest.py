@@ -6,9 +6,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from serving import serving
+from serving import apart, serving
 
 ROOT = Path(__file__).resolve().parent.parent
+
+
+@pytest.fixture(scope="session", autouse=True)
+def away_from_the_user(tmp_path_factory: pytest.TempPathFactory) -> None:
+    os.environ.update(apart(tmp_path_factory.mktemp("user")))
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -50,6 +51,11 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
+def apart(folder: str | Path) -> dict[str, str]:
+    """Variables that keep the command away from the user's own settings, servers and chats."""
+    return {"XDG_CONFIG_HOME": str(folder), "XDG_STATE_HOME": str(folder)}
+
+
 @contextmanager
 def serving(
     spillway: Path,
@@ -67,9 +73,12 @@ def serving(
     command = [str(spillway), "serve", str(model), "--port", str(port), *flags]
     environment = os.environ | {"SPILLWAY_STATE_DIR": str(state)}
     environment.pop("SPILLWAY_API_KEY", None)
-    with subprocess.Popen(
-        command, env=environment, stdin=subprocess.DEVNULL, stderr=log
-    ) as process:
+    with (
+        tempfile.TemporaryDirectory() as home,
+        subprocess.Popen(
+            command, env=environment | apart(home), stdin=subprocess.DEVNULL, stderr=log
+        ) as process,
+    ):
         try:
             server, deadline = Server(process, port), time.monotonic() + START_SECONDS
             while not server.is_healthy():

@@ -3,6 +3,7 @@
 import subprocess
 
 import pytest
+from serving import apart
 
 from .wire import TINY, connect
 
@@ -43,9 +44,9 @@ def test_a_key_and_the_allowed_names_are_obeyed(serve, model):
         assert http.post("/v1/messages", json={}).json()["error"]["type"] == "authentication_error"
 
 
-def test_another_address_needs_a_key(spillway):
+def test_another_address_needs_a_key(spillway, tmp_path):
     command = [spillway, "serve", "./absent.gguf", "--host", "0.0.0.0", "--port", "0"]
-    refused = subprocess.run(command, capture_output=True, text=True, env={})
+    refused = subprocess.run(command, capture_output=True, text=True, env=apart(tmp_path))
     assert refused.returncode == 2 and "--api-key" in refused.stderr
 
 

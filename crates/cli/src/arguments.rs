@@ -1,27 +1,14 @@
 //! The commands' flags. Outside scripts rely on these spellings.
 
-use std::fmt;
 use std::path::PathBuf;
 
 use clap::Args;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
-use spillway_engine::{
-    Backend, Drafts, Effort, KeyValueBits, Options, Sampling, Size, StateOptions, VisionOptions,
-};
+use spillway_engine::{Backend, Drafts, KeyValueBits, Options, Size, StateOptions, VisionOptions};
 
-pub const MODEL_HELP: &str = "A GGUF file, a Hugging Face or MLX folder, owner/name[:quant] or its address on Hugging Face, or a short name";
+use crate::answer_flags::AnswerFlags;
 
-/// A mistake in the arguments that only shows after parsing them.
-#[derive(Debug)]
-pub struct Usage(pub String);
-
-impl fmt::Display for Usage {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Usage {}
+pub const MODEL_HELP: &str = "A GGUF file, a Hugging Face or MLX folder, owner/name[:quant] or its address on Hugging Face, a short name, or a name from the settings file";
 
 pub fn count(lowest: u64, highest: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(lowest..=highest)
@@ -63,9 +50,22 @@ pub struct Load {
     /// Tokens guessed ahead: auto, off, or 1 to 4 from the model's draft head. The output is the same
     #[arg(long, value_name = "N", default_value = "auto", help_heading = "Resources")]
     drafts: Drafts,
+    #[command(flatten)]
+    state_folder: StateFolder,
+}
+
+#[derive(Args)]
+pub struct StateFolder {
     /// Where checkpoints of conversations and the findings of --backend auto are saved [default: in the user's cache folder]
     #[arg(long, value_name = "DIR", env = "SPILLWAY_STATE_DIR", help_heading = "Resources")]
     state_dir: Option<PathBuf>,
+}
+
+impl StateFolder {
+    pub fn path(&self) -> Option<PathBuf> {
+        let default = || Some(spillway_hub::Hub::from_environment().home?.join("state"));
+        self.state_dir.clone().or_else(default)
+    }
 }
 
 fn bits() -> impl TypedValueParser<Value = KeyValueBits> {
@@ -94,8 +94,7 @@ impl Load {
         options.backend = self.backend;
         options.key_value_bits = self.kv_bits;
         options.drafts = self.drafts;
-        let default = || Some(spillway_hub::Hub::from_environment().home?.join("state"));
-        options.evidence_folder = self.state_dir.clone().or_else(default);
+        options.evidence_folder = self.state_folder.path();
         options
     }
 }
@@ -166,86 +165,29 @@ pub struct Run {
     /// Leave standard input unread, as in a script that keeps it open
     #[arg(long)]
     pub no_stdin: bool,
+    /// Load the model here, even if a server of yours has it
+    #[arg(long)]
+    pub no_server: bool,
+    /// Go on from this model's latest chat
+    #[arg(long, conflicts_with = "raw")]
+    pub r#continue: bool,
+    /// Save neither the chat nor what is typed in it
+    #[arg(long)]
+    pub no_history: bool,
     /// A PNG, JPEG or WebP file to show before the prompt. Repeatable
     #[arg(long, value_name = "FILE", conflicts_with_all = ["raw", "no_vision"], help_heading = "Images")]
     pub image: Vec<PathBuf>,
     /// Continue the prompt as plain text, without the chat template
     #[arg(long, conflicts_with_all = ["system", "no_reasoning", "reasoning_effort", "reasoning_budget"])]
     pub raw: bool,
-    /// A system message for the conversation
-    #[arg(long, value_name = "TEXT")]
-    pub system: Option<String>,
-    /// Ask a reasoning model to answer at once
-    #[arg(long, conflicts_with_all = ["reasoning_effort", "reasoning_budget"])]
-    pub no_reasoning: bool,
-    /// How long a reasoning model thinks
-    #[arg(long, value_name = "EFFORT", value_parser = effort())]
-    pub reasoning_effort: Option<Effort>,
-    /// End the reasoning after so many tokens, and go on to the answer
-    #[arg(long, value_name = "N")]
-    pub reasoning_budget: Option<usize>,
+    /// Hold the answer to the JSON schema in this file
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    pub schema: Option<PathBuf>,
     /// Print one JSON object when the answer is done
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
-    pub sampling: SamplingFlags,
-}
-
-fn effort() -> impl TypedValueParser<Value = Effort> {
-    PossibleValuesParser::new(["low", "medium", "high"]).map(|name| match name.as_str() {
-        "low" => Effort::Low,
-        "medium" => Effort::Medium,
-        _ => Effort::High,
-    })
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Sampling (the defaults are the model's own)")]
-pub struct SamplingFlags {
-    /// End the answer after so many tokens
-    #[arg(long, value_name = "N")]
-    pub max_tokens: Option<usize>,
-    /// 0 always takes the likeliest token
-    #[arg(long, value_name = "T", allow_negative_numbers = true)]
-    temperature: Option<f32>,
-    /// Keep so many of the likeliest tokens; 0 is off
-    #[arg(long, value_name = "N")]
-    top_k: Option<usize>,
-    /// Keep the likeliest tokens up to this probability; 1 is off
-    #[arg(long, value_name = "P")]
-    top_p: Option<f32>,
-    /// Drop tokens under this share of the likeliest; 0 is off
-    #[arg(long, value_name = "P")]
-    min_p: Option<f32>,
-    /// Divide the logits of tokens in the prompt or the answer; 1 is off
-    #[arg(long, value_name = "X")]
-    repetition_penalty: Option<f32>,
-    /// Subtract from the logits of tokens in the answer
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
-    presence_penalty: Option<f32>,
-    /// The same, for each use
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
-    frequency_penalty: Option<f32>,
-    /// The same seed gives the same answer
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
-}
-
-impl SamplingFlags {
-    pub fn over(&self, mut sampling: Sampling) -> Result<Sampling, Usage> {
-        sampling.temperature = self.temperature.unwrap_or(sampling.temperature);
-        sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
-        sampling.top_p = self.top_p.unwrap_or(sampling.top_p);
-        sampling.min_p = self.min_p.unwrap_or(sampling.min_p);
-        sampling.repetition_penalty =
-            self.repetition_penalty.unwrap_or(sampling.repetition_penalty);
-        sampling.presence_penalty = self.presence_penalty.unwrap_or(sampling.presence_penalty);
-        sampling.frequency_penalty = self.frequency_penalty.unwrap_or(sampling.frequency_penalty);
-        sampling.seed = self.seed;
-        sampling.max_tokens = self.max_tokens;
-        sampling.check().map_err(|error| Usage(error.to_string()))?;
-        Ok(sampling)
-    }
+    pub answer: AnswerFlags,
 }
 
 #[derive(Args)]

@@ -27,7 +27,7 @@ pub fn bench(arguments: &Bench) -> Result<()> {
         let other = Prompt::from_tokens(draw(arguments.prompt_tokens));
         let go_on = |_: Event| ControlFlow::Continue(());
         let stats = session.benchmark(&other, &draw(arguments.decode_tokens), go_on)?;
-        output::note(format_args!("Warm-up: {}", output::summary(&stats)));
+        output::note(format_args!("Warm-up: {}", output::summary(&json!(stats))));
     }
     if let Some(path) = &arguments.trace {
         session.start_trace(path)?;
@@ -61,7 +61,7 @@ pub fn bench(arguments: &Bench) -> Result<()> {
         show("Prefill", &profile.prefill)?;
         show("Decode", &profile.decode)?;
     }
-    output::line(format_args!("{}: {}", stats.backend, output::summary(&stats)))
+    output::line(format_args!("{}: {}", stats.backend, output::summary(&json!(stats))))
 }
 
 fn show(title: &str, phases: &Phases) -> Result<()> {

@@ -22,14 +22,20 @@ pub enum Command {
     Serve(crate::serve::Serve),
     /// Start a server, and a coding agent that uses it
     Launch(crate::launch::Launch),
+    /// Show your running servers, and their requests
+    Ps(crate::servers::Ps),
+    /// End a running server
+    Stop(crate::servers::Stop),
     /// Download a model, or bring it up to date
     Pull(crate::downloads::Pull),
     /// Show the models on this machine, also those of other tools
     #[command(alias = "ls")]
     List(crate::downloads::List),
-    /// Delete a model that Spillway downloaded
+    /// Delete a model that Spillway downloaded, and its checkpoints
     #[command(alias = "rm")]
     Remove(crate::downloads::Remove),
+    /// Delete the saved state, or the saved chats
+    Clear(crate::clear::Clear),
     /// Show where every byte would go, and the expected speed
     Plan(Plan),
     /// Measure this machine, and say how fast the known models would run on it

@@ -6,9 +6,11 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Args;
 use serde_json::json;
-use spillway_engine::{Bytes, Model};
+use spillway_engine::{Bytes, ErrorKind, Model, clear_state};
 use spillway_hub::{Hub, Installed, Preview, Progress, Removed, SHORT_NAMES, Source};
 
+use crate::arguments::StateFolder;
+use crate::clear::Sizes;
 use crate::output::{self, Bar, line, note, one_line, warn};
 
 /// A shorter wait is not worth a line.
@@ -31,6 +33,8 @@ pub struct List {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    state: StateFolder,
 }
 
 #[derive(Args)]
@@ -38,6 +42,8 @@ pub struct Remove {
     /// As `list` shows them
     #[arg(required = true, value_name = "MODEL")]
     models: Vec<String>,
+    #[command(flatten)]
+    state: StateFolder,
 }
 
 fn short_names() -> String {
@@ -125,6 +131,7 @@ pub fn list(arguments: &List) -> Result<()> {
     models.retain(|(family, model)| {
         arguments.all || family.is_ok() || model.source == Source::Spillway
     });
+    let sizes = Sizes::measure(&arguments.state)?;
     if arguments.json {
         let entry = |(family, model): &(Result<&str, String>, Installed)| {
             json!({
@@ -133,7 +140,9 @@ pub fn list(arguments: &List) -> Result<()> {
                 "family": family.as_ref().ok(), "problem": family.as_ref().err(),
             })
         };
-        return output::json(&json!({ "models": models.iter().map(entry).collect::<Vec<_>>() }));
+        let mut list = json!({ "models": models.iter().map(entry).collect::<Vec<_>>() });
+        sizes.add_to(&mut list);
+        return output::json(&list);
     }
     if models.is_empty() {
         note(format_args!(
@@ -147,14 +156,25 @@ pub fn list(arguments: &List) -> Result<()> {
         let (name, family) = (one_line(name), family.as_deref().unwrap_or(problem));
         line(format_args!("{name:width$}  {:>7}  {source:12}  {family}", Bytes(*size_bytes)))?;
     }
+    sizes.lines().for_each(note);
     Ok(())
 }
 
 pub fn remove(arguments: &Remove) -> Result<()> {
     let hub = Hub::from_environment();
     for model in &arguments.models {
+        // They are found by the model's files, so they go first. A model that cannot be opened has none.
+        let path = hub.removable(model)?.path;
+        let state = match arguments.state.path().map(|folder| clear_state(&folder, Some(&path))) {
+            Some(Ok(bytes @ 1..)) => format!(", and {} of its checkpoints", Bytes(bytes)),
+            Some(Err(error)) if error.kind() == ErrorKind::Io => {
+                warn(&error.to_string());
+                String::new()
+            }
+            _ => String::new(),
+        };
         let Removed { name, freed_bytes, left } = hub.remove(model)?;
-        note(format_args!("Removed {name} ({}).", Bytes(freed_bytes)));
+        note(format_args!("Removed {name} ({}){state}.", Bytes(freed_bytes)));
         for path in left {
             note(format_args!("{path:?} is left, since it is not that model's alone."));
         }

@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Result, anyhow, bail};
+use serde_json::Value;
 use spillway_engine::Model;
 
 /// Four times the text that fills a context of a million tokens.
@@ -16,6 +17,19 @@ pub fn standard_input() -> Result<String> {
 
 pub fn file(path: &Path) -> Result<String> {
     read(File::open(path), &format!("{path:?}"))
+}
+
+pub fn schema(path: &Path) -> Result<Value> {
+    let schema: Value = serde_json::from_str(without_mark(&file(path)?))
+        .map_err(|cause| anyhow!("{path:?} is not valid JSON: {cause}. Give a JSON schema."))?;
+    if !schema.is_object() && !schema.is_boolean() {
+        bail!("{path:?} is no JSON schema, which is an object.");
+    }
+    // Such a wrapper is a schema of unknown keywords, which would allow any answer.
+    if schema["schema"].is_object() || schema["json_schema"].is_object() {
+        bail!("{path:?} has a wrapper around its schema. Give the schema itself.");
+    }
+    Ok(schema)
 }
 
 fn read(source: io::Result<impl Read>, name: &str) -> Result<String> {
@@ -51,6 +65,9 @@ pub fn without_mark(text: &str) -> &str {
 
 /// A message reads the same whichever system's editor saved it. Among other line ends, a lone
 /// carriage return is part of the text, as in a log.
-pub fn with_plain_line_ends(text: &str) -> String {
+pub fn with_plain_line_ends(text: String) -> String {
+    if !text.contains('\r') {
+        return text;
+    }
     text.replace(if text.contains('\n') { "\r\n" } else { "\r" }, "\n")
 }

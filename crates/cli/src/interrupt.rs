@@ -52,23 +52,24 @@ impl Drop for Interrupt {
     }
 }
 
-/// What ends a server: Ctrl-C, a service manager's request, or the loss of its terminal.
+/// What ends a server: Ctrl-C, a service manager's request, `stop`, or the loss of its terminal.
 pub struct Shutdown {
     interrupt: Interrupt,
     /// A closing terminal signals more than once, so this never makes the next signal fatal.
-    has_hung_up: Arc<AtomicBool>,
+    is_asked: Arc<AtomicBool>,
 }
 
 impl Shutdown {
-    pub fn listen() -> Self {
-        let shutdown = Self { interrupt: Interrupt::listen(), has_hung_up: Arc::default() };
+    /// Setting `is_asked` ends it too.
+    pub fn listen(is_asked: Arc<AtomicBool>) -> Self {
+        let shutdown = Self { interrupt: Interrupt::listen(), is_asked };
         catch(SIGTERM);
-        platform::on_hang_up(shutdown.has_hung_up.clone());
+        platform::on_hang_up(shutdown.is_asked.clone());
         shutdown
     }
 
     pub fn wait(&self) {
-        while self.interrupt.flow().is_continue() && !self.has_hung_up.load(Ordering::Relaxed) {
+        while self.interrupt.flow().is_continue() && !self.is_asked.load(Ordering::Relaxed) {
             std::thread::sleep(GLANCE);
         }
     }

@@ -1,6 +1,6 @@
 //! From MODEL on the command line to a session, with progress.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use spillway_engine::{ErrorKind, Model, Options, Plan, Prompt, Session, VisionOptions};
@@ -15,9 +15,13 @@ pub fn open(arguments: &Load) -> Result<Model> {
     open_for(arguments, arguments.options())
 }
 
-/// Opens a model. One that is named and not yet here is downloaded first, unless it could not run
+pub fn open_for(arguments: &Load, options: Options) -> Result<Model> {
+    open_path(&resolve(arguments, options)?, &arguments.vision.options())
+}
+
+/// The model's path. One that is named and not yet here is downloaded first, unless it could not run
 /// within the budget of `options`.
-pub fn open_for(arguments: &Load, mut options: Options) -> Result<Model> {
+pub fn resolve(arguments: &Load, mut options: Options) -> Result<PathBuf> {
     let vision = arguments.vision.options();
     // They would be compared with files that have no weights.
     options.copies.clear();
@@ -33,7 +37,7 @@ pub fn open_for(arguments: &Load, mut options: Options) -> Result<Model> {
             _ => Ok(()),
         }
     };
-    open_path(&downloads::resolve(&arguments.model, fits)?, &vision)
+    downloads::resolve(&arguments.model, fits)
 }
 
 /// Opens a model that will not be loaded, and so needs no budget.
@@ -52,11 +56,11 @@ pub fn start(model: &Model, options: Options, tokens: usize) -> Result<Session> 
     load(plan_for(model, options, tokens)?)
 }
 
-/// The same for a prompt, which may have images.
-pub fn start_for(model: &Model, options: Options, prompt: &Prompt) -> Result<Session> {
+/// A plan that the prompt and its images fit.
+pub fn plan_for_prompt(model: &Model, options: Options, prompt: &Prompt) -> Result<Plan> {
     let plan = plan_for(model, options, prompt.tokens().len())?;
     plan.check_images(prompt)?;
-    load(plan)
+    Ok(plan)
 }
 
 /// Plans, and shows what it waits for if a GPU has to be checked.

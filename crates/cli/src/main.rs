@@ -1,20 +1,23 @@
 //! The `spillway` command. Results go to standard output, and progress to standard error.
 
-mod answer;
+mod answer_flags;
+mod answering;
 mod arguments;
 mod bench;
 mod chat;
+mod clear;
 mod command;
 mod doctor;
 mod downloads;
+mod folders;
 mod images;
 mod input;
 mod interrupt;
 mod launch;
-mod library;
 mod load;
 mod log;
 mod manual;
+mod message;
 mod output;
 mod plan;
 #[allow(unsafe_code)]
@@ -23,20 +26,25 @@ mod quantizations;
 mod question;
 mod replay;
 mod run;
+mod saved_chats;
 mod score;
 mod serve;
+mod servers;
+mod settings;
+mod usage;
 
 use std::io;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::CommandFactory;
 
 use crate::command::{Arguments, Command};
+use crate::settings::Invocation;
 
 fn main() -> ExitCode {
     spillway_engine::sandbox!();
-    dispatch(Arguments::parse().command).unwrap_or_else(report)
+    Invocation::read(Arguments::command()).and_then(dispatch).unwrap_or_else(report)
 }
 
 fn report(error: anyhow::Error) -> ExitCode {
@@ -51,18 +59,21 @@ fn report(error: anyhow::Error) -> ExitCode {
         return ExitCode::from(interrupt::Interrupted::STATUS);
     }
     output::note(format_args!("error: {}", output::explain(&error)));
-    let is_usage = error.is::<arguments::Usage>();
+    let is_usage = error.is::<usage::Usage>();
     ExitCode::from(if is_usage { 2 } else { 1 })
 }
 
-fn dispatch(command: Command) -> Result<ExitCode> {
-    match command {
-        Command::Launch(arguments) => return launch::launch(arguments),
-        Command::Run(arguments) => run::run(&arguments),
-        Command::Serve(arguments) => serve::serve(&arguments),
+fn dispatch(invocation: Invocation) -> Result<ExitCode> {
+    match invocation.command::<Arguments>()?.command {
+        Command::Launch(arguments) => return launch::launch(arguments, &invocation),
+        Command::Run(arguments) => run::run(&arguments, invocation),
+        Command::Serve(arguments) => serve::serve(&arguments, &invocation),
+        Command::Ps(arguments) => servers::ps(&arguments),
+        Command::Stop(arguments) => servers::stop(&arguments),
         Command::Pull(arguments) => downloads::pull(&arguments),
         Command::List(arguments) => downloads::list(&arguments),
         Command::Remove(arguments) => downloads::remove(&arguments),
+        Command::Clear(arguments) => clear::clear(&arguments),
         Command::Plan(arguments) => plan::plan(&arguments),
         Command::Doctor(arguments) => doctor::doctor(&arguments),
         Command::Completions { shell } => manual::completions(shell),

@@ -20,6 +20,13 @@ The token for Hugging Face, a mirror of it, and 1 to forbid downloads.
 .TP
 .B NO_COLOR
 Turns colours off.
+.SH FILES
+.TP
+.I ~/.config/spillway/config.toml
+Saved settings, whose keys are the flags of run and serve. XDG_CONFIG_HOME moves it.
+.TP
+.I ~/.local/state/spillway
+Saved chats, and a file for each running server. XDG_STATE_HOME moves it.
 .SH "EXIT STATUS"
 0 when done, 1 on failure, and 2 for bad usage.
 "#;

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use spillway_engine::{Bytes, Stats};
+use spillway_engine::Bytes;
 
 use crate::log;
 
@@ -113,21 +113,24 @@ impl Wait {
     }
 }
 
-pub fn summary(stats: &Stats) -> String {
-    let picks = (stats.expert_hits + stats.expert_misses).max(1);
-    let drafts = match stats.drafted_tokens {
+/// `stats` is the JSON of [`spillway_engine::Stats`], which may have come from a server.
+pub fn summary(stats: &serde_json::Value) -> String {
+    let count = |field| stats[field].as_u64().unwrap_or_default();
+    let rate = |field| stats[field].as_f64().unwrap_or_default();
+    let picks = (count("expert_hits") + count("expert_misses")).max(1);
+    let drafts = match count("drafted_tokens") {
         0 => String::new(),
-        drafted => format!(" ({} of {drafted} drafts were right)", stats.accepted_drafts),
+        drafted => format!(" ({} of {drafted} drafts were right)", count("accepted_drafts")),
     };
     format!(
         "{} prompt tokens ({} reused) at {:.1}/s, {} generated at {:.1}/s{drafts}, {}% of experts cached, {} read, peak {}",
-        stats.prompt_tokens,
-        stats.cached_tokens,
-        stats.prefill_tokens_per_second,
-        stats.generated_tokens,
-        stats.decode_tokens_per_second,
-        100 * stats.expert_hits / picks,
-        Bytes(stats.disk_bytes_read),
-        Bytes(stats.peak_memory_bytes),
+        count("prompt_tokens"),
+        count("cached_tokens"),
+        rate("prefill_tokens_per_second"),
+        count("generated_tokens"),
+        rate("decode_tokens_per_second"),
+        100 * count("expert_hits") / picks,
+        Bytes(count("disk_bytes_read")),
+        Bytes(count("peak_memory_bytes")),
     )
 }

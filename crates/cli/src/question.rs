@@ -6,9 +6,11 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::Result;
-use spillway_engine::{Image, Message, Role};
 
-use crate::arguments::{Run, Usage};
+use crate::arguments::Run;
+use crate::images::ImageFile;
+use crate::message::Message;
+use crate::usage::Usage;
 use crate::{input, output};
 
 /// After so long, a user who gave a PROMPT is told what the command is waiting for.
@@ -37,46 +39,33 @@ impl Question {
             };
         }
         let words = if is_dash { String::new() } else { arguments.prompt.join(" ") };
-        let piped = match () {
+        let mut piped = match () {
             _ if arguments.no_stdin || is_terminal && !is_dash => String::new(),
             _ if words.is_empty() => input::standard_input()?,
             _ => standard_input_with_reminder()?,
         };
-        if input::without_mark(&piped).is_empty() && words.is_empty() && arguments.image.is_empty()
-        {
+        piped.drain(..piped.len() - input::without_mark(&piped).len());
+        if piped.is_empty() && words.is_empty() && arguments.image.is_empty() {
             return usage("the prompt is empty. Give a PROMPT, or text on standard input.");
         }
         Ok(Some(Self { piped, words }))
     }
 
-    pub fn text_bytes(&self) -> usize {
-        self.piped.len() + self.words.len()
-    }
-
     /// The two texts as they are, with nothing between them.
     pub fn into_raw(self) -> String {
-        [input::without_mark(&self.piped), &self.words].concat()
+        self.piped + &self.words
     }
 
     /// The two texts, with an empty line between them.
-    pub fn into_message(self, images: &[Image]) -> Message {
-        let [piped, words] =
-            [input::without_mark(&self.piped), &self.words].map(input::with_plain_line_ends);
+    pub fn into_message(self, images: Vec<ImageFile>) -> Message {
+        let [piped, words] = [self.piped, self.words].map(input::with_plain_line_ends);
         let between = match () {
             _ if piped.is_empty() || words.is_empty() || piped.ends_with("\n\n") => "",
             _ if piped.ends_with('\n') => "\n",
             _ => "\n\n",
         };
-        message(images, &[&piped, between, &words].concat())
+        Message::of_user(images, piped + between + &words)
     }
-}
-
-/// A user's message, with the images before the text, as the models were trained.
-pub fn message(images: &[Image], text: &str) -> Message {
-    let mut message = Message::new(Role::User, "");
-    images.iter().for_each(|image| message.push_image(image.clone()));
-    message.content.push_str(text);
-    message
 }
 
 /// A shell makes `--image *.png` one flag and several words, and the model would get only their names.

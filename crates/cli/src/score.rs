@@ -8,8 +8,9 @@ use anyhow::{Result, anyhow, bail};
 use serde_json::json;
 use spillway_engine::{Model, TokenId};
 
-use crate::arguments::{Score, Usage};
+use crate::arguments::Score;
 use crate::output::{self, Bar};
+use crate::usage::Usage;
 use crate::{input, load};
 
 pub fn score(arguments: &Score) -> Result<()> {

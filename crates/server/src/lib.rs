@@ -37,6 +37,7 @@ mod names;
 mod ollama;
 mod open_call;
 mod openai;
+mod owner;
 mod page;
 mod pending;
 mod relay;
@@ -70,6 +71,7 @@ pub use crate::description::Description;
 pub use crate::fetch::Fetcher;
 pub use crate::flags::with_flags;
 pub use crate::limits::{IMAGE_BYTES, QUEUE_LIMIT, RESERVED_BYTES};
+pub use crate::owner::{Owner, Update};
 pub use crate::settings::{Library, Settings};
 
 /// A server that runs in the background. Dropping it closes every connection and drops the service.

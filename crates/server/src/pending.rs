@@ -61,6 +61,10 @@ impl Drop for Open {
 impl Pending {
     pub fn submit(app: &Arc<App>, mut request: Request, wait: &Wait) -> Result<Self> {
         let prompt = readable_prompt(app, &mut request, wait)?;
+        Self::enqueue(app, request, prompt)
+    }
+
+    pub fn enqueue(app: &Arc<App>, mut request: Request, prompt: Prompt) -> Result<Self> {
         let (sampling, prompt_tokens) = (request.bounded_sampling(), prompt.tokens().len());
 
         // A prompt holds its schemas and tools, to check the answer against them.

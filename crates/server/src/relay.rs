@@ -119,7 +119,7 @@ fn in_whole_lines(text: String) -> String {
         .fold(text, |text, end| text.replace(end, &format!("\\u{:04x}", u32::from(end))))
 }
 
-fn unbuffered(content_type: &'static str, body: Body) -> Response {
+pub fn unbuffered(content_type: &'static str, body: Body) -> Response {
     let headers = [
         (header::CONTENT_TYPE.as_str(), content_type),
         ("cache-control", "no-cache"),

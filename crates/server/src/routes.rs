@@ -23,8 +23,8 @@ use crate::reply::{EVENTS, Heading};
 use crate::request::Request;
 use crate::translation::{Translate, Translation};
 use crate::{
-    App, absent, access, anthropic, foreign, infill, metrics, models, names, ollama, openai, page,
-    stored, tokenize,
+    App, absent, access, anthropic, foreign, infill, metrics, models, names, ollama, openai, owner,
+    page, stored, tokenize,
 };
 
 pub fn router(app: Arc<App>) -> Router {
@@ -52,6 +52,7 @@ pub fn router(app: Arc<App>) -> Router {
         .route_layer(from_fn_with_state(host.clone(), access::check_key))
         .with_state(host.clone());
     api.route("/health", get(health).with_state(host.clone()))
+        .merge(owner::routes(&host))
         .merge(page::routes())
         .fallback(absent::route)
         .method_not_allowed_fallback(absent::method)

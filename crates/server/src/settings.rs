@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use spillway_engine::{Model, Service};
 
-use crate::{Defaults, Description, Fetcher};
+use crate::{Defaults, Description, Fetcher, Owner};
 
 /// Who may use the server, and what it calls its model.
 #[derive(Clone)]
@@ -20,6 +20,8 @@ pub struct Settings {
     pub switches: bool,
     /// Asked of every route but `/health` and the chat page's files.
     pub api_key: Option<String>,
+    /// Without it, there are no routes for the commands of the user who started the server.
+    pub owner: Option<Owner>,
     /// Names that the server answers to, besides `localhost` and addresses. `*` is any.
     pub allowed_hosts: Vec<String>,
     /// Origins whose pages may call the server, besides its own. `*` is any.
@@ -40,6 +42,7 @@ impl Settings {
             library: None,
             switches: false,
             api_key: None,
+            owner: None,
             allowed_hosts: Vec::new(),
             allowed_origins: Vec::new(),
             fetcher: None,

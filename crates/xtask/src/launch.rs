@@ -76,6 +76,9 @@ fn spillway(program: &Path, subcommand: &str, engine: &Engine, context: usize) -
     command.envs((backend != engine.backend.as_deref()).then_some(("SPILLWAY_GPU_AS_METAL", "1")));
     command.args(engine.memory_bytes.map(|bytes| size("memory", bytes)));
     command.args(engine.card_bytes.map(|bytes| size("gpu-memory", bytes)));
+    // The user's settings would change what is measured, and their commands would find its servers.
+    let apart = std::env::current_exe().unwrap_or_default().with_file_name("bench-home");
+    command.env("XDG_CONFIG_HOME", &apart).env("XDG_STATE_HOME", &apart);
     // As a variable, it gives way to a flag of the user's.
     command.env("SPILLWAY_CONTEXT", context.to_string());
     command

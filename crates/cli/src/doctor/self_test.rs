@@ -7,8 +7,8 @@ use spillway_engine::{Backend, Options, doctor};
 use spillway_reference::conformance::checks::{QUANTIZED_TOLERANCE, caught};
 use spillway_reference::conformance::{BEHAVIOURS, Behaviour, Subject};
 
-use crate::arguments::Usage;
 use crate::output::{explain, line, one_line};
+use crate::usage::Usage;
 
 /// The checks whose names have `filter`.
 pub fn chosen(filter: &str) -> Result<Vec<(&'static str, Behaviour)>> {

@@ -9,6 +9,7 @@ use clap::ValueEnum;
 use serde_json::{Map, Value, json};
 
 use super::claude_flags;
+use crate::serve::plain_name;
 
 /// Under this, an agent waits for the server. It is within the range of a JavaScript timer.
 const TIMEOUT_MILLISECONDS: u64 = 24 * 60 * 60 * 1000;
@@ -48,9 +49,8 @@ pub struct Target {
 }
 
 impl Target {
-    /// The name comes from a file's, and opencode would expand a `{file:...}` in it.
     fn model(&self) -> String {
-        self.model_name.replace(|c: char| !c.is_ascii_alphanumeric() && !"._".contains(c), "-")
+        plain_name(&self.model_name)
     }
 
     /// Agents keep this much of the context free, and compact their history to do so.

@@ -2,8 +2,10 @@
 
 mod agent;
 mod claude_flags;
+mod title;
 
 use std::ffi::OsString;
+use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::sync::mpsc;
 
@@ -12,8 +14,11 @@ use clap::Args;
 use spillway_engine::{Model, Options, Plan};
 
 use self::agent::{Agent, Target};
+use self::title::Watcher;
 use crate::output::{note, warn};
-use crate::serve::{self, Serve};
+use crate::serve::{self, Serve, Starting};
+use crate::servers::{self, Client, Found, Record, Unused, random_key};
+use crate::settings::Invocation;
 use crate::{load, platform};
 
 /// So many warnings are kept until the agent has left the screen.
@@ -22,6 +27,9 @@ const HELD_WARNINGS: usize = 100;
 #[derive(Args)]
 pub struct Launch {
     agent: Agent,
+    /// Load the model here, even if a server of yours has it
+    #[arg(long)]
+    no_server: bool,
     #[command(flatten)]
     serve: Serve,
     /// Passed to the agent as they are
@@ -29,46 +37,103 @@ pub struct Launch {
     agent_arguments: Vec<OsString>,
 }
 
-pub fn launch(Launch { agent, mut serve, agent_arguments }: Launch) -> Result<ExitCode> {
-    let (name, package) = (agent.program(), agent.npm_package());
+pub fn launch(mut arguments: Launch, invocation: &Invocation) -> Result<ExitCode> {
+    let (name, package) = (arguments.agent.program(), arguments.agent.npm_package());
     let program = platform::find_program(name).ok_or_else(|| {
         anyhow!("{name} is not on the PATH. Install it with `npm install --global {package}`.")
     })?;
-    serve.port.get_or_insert(0);
-    let key = serve.api_key.clone().map_or_else(random_key, Ok)?;
-    if !serve.no_api_key {
-        serve.api_key = Some(key.clone());
+    match arguments.find_server() {
+        Ok(found) => arguments.share_server(&program, found),
+        Err(unused) => arguments.start_server(&program, invocation, unused),
     }
-    let listener = serve::bind(&serve)?;
-    let address = serve::local_address(&listener)?;
+}
 
-    let model = load::open_for(&serve.load, serve.options())?;
-    let (plan, reads_images) =
-        (plan(agent, &model, serve.options())?, model.check_vision().is_ok());
-    // With --switch, another model will need its memory.
-    drop(model);
-    let (url, model_name) = (format!("http://{address}"), serve::model_name(&serve.load.model));
-    let mut target = Target { url, key, model_name, context: plan.context(), reads_images };
-    let command_for = |target: &Target| {
-        let mut command = Command::new(&program);
-        bypass_proxy(&mut command, &address.ip().to_string());
-        agent.point(&mut command, target, &agent_arguments).map(|()| command)
-    };
-    // A mistake shows before the model loads.
-    command_for(&target)?;
+impl Launch {
+    fn find_server(&self) -> Result<Found, Unused> {
+        if self.no_server {
+            return Err(Unused::default());
+        }
+        let (serve, mut wanted) = (&self.serve, self.serve.resources());
+        if serve.options().context.is_none() {
+            wanted.add_amount("--context", self.agent.least_context() as u64);
+        }
+        if let Some(port @ 1..) = serve.port {
+            wanted.add_flag(format!("--port {port}"));
+        }
+        let vision = serve.load.vision.options();
+        if vision.mmproj.is_some() || vision.image_tokens.is_some() {
+            wanted.add_images(&vision);
+        }
+        servers::find(&serve.load.model, &wanted, |record| match &record.agent {
+            Some(agent) => {
+                bail!("it would end with its {agent}. Agents can share one from `serve`")
+            }
+            None => Ok(()),
+        })
+    }
 
-    let library = serve.library();
-    let mut session = load::load(plan)?;
-    target.context = session.context();
-    let mut command = command_for(&target)?;
-    let (held, warnings) = mpsc::sync_channel(HELD_WARNINGS);
-    session.on_warning(move |warning| drop(held.try_send(warning.to_owned())));
-    let server = serve::start(&serve, listener, session, library)?;
-    note(format_args!("Starting {name} with {} tokens of context.", target.context));
-    let status = platform::run_in_foreground(&mut command);
-    drop(server);
-    warnings.try_iter().for_each(|warning| warn(&warning));
-    status
+    fn share_server(&self, program: &Path, found: Found) -> Result<ExitCode> {
+        let record = &found.client.record;
+        let target = Target {
+            url: record.url(),
+            key: record.api_key.clone().map_or_else(random_key, Ok)?,
+            model_name: found.name.clone(),
+            context: self.serve.options().context.unwrap_or(found.count("context") as usize),
+            reads_images: found.status["reads_images"] == true && !self.serve.load.vision.no_vision,
+        };
+        note(format_args!("Using the server at {}.", target.url));
+        self.run_agent(program, &target, record)
+    }
+
+    fn start_server(
+        &mut self,
+        program: &Path,
+        invocation: &Invocation,
+        unused: Unused,
+    ) -> Result<ExitCode> {
+        self.serve.port.get_or_insert(0);
+        let key = self.serve.api_key.clone().map_or_else(random_key, Ok)?;
+        if !self.serve.no_api_key {
+            self.serve.api_key = Some(key.clone());
+        }
+        let (serve, listener) = (&self.serve, serve::bind(&self.serve)?);
+        let path = load::resolve(&serve.load, serve.options())?;
+        let starting = Starting::new(serve, invocation, listener, Some(self.agent.program()))?;
+        let model = load::open_path(&path, &serve.load.vision.options())?;
+        let (plan, reads_images) =
+            (plan(self.agent, &model, serve.options())?, model.check_vision().is_ok());
+        // With --switch, another model will need its memory.
+        drop(model);
+        let (record, model_name) = (starting.record.clone(), serve.model_name(invocation));
+        let mut target =
+            Target { url: record.url(), key, model_name, context: plan.context(), reads_images };
+        // A mistake shows before the model loads.
+        self.command(program, &target, &record)?;
+
+        unused.announce();
+        let mut session = load::load(plan)?;
+        target.context = session.context();
+        let (held, warnings) = mpsc::sync_channel(HELD_WARNINGS);
+        session.on_warning(move |warning| drop(held.try_send(warning.to_owned())));
+        let server = starting.start(session)?;
+        let status = self.run_agent(program, &target, &record);
+        drop(server);
+        warnings.try_iter().for_each(|warning| warn(&warning));
+        status
+    }
+
+    fn command(&self, program: &Path, target: &Target, record: &Record) -> Result<Command> {
+        let mut command = Command::new(program);
+        bypass_proxy(&mut command, &record.address.ip().to_string());
+        self.agent.point(&mut command, target, &self.agent_arguments).map(|()| command)
+    }
+
+    fn run_agent(&self, program: &Path, target: &Target, record: &Record) -> Result<ExitCode> {
+        let (name, mut command) = (self.agent.program(), self.command(program, target, record)?);
+        note(format_args!("Starting {name} with {} tokens of context.", target.context));
+        let _watcher = Watcher::start(Client::new(record.clone()));
+        platform::run_in_foreground(&mut command)
+    }
 }
 
 /// Keeps the requests for `host` away from any proxy that the environment names.
@@ -83,14 +148,6 @@ fn bypass_proxy(command: &mut Command, host: &str) {
         };
         command.env(name, hosts);
     }
-}
-
-/// It keeps the machine's other users out.
-fn random_key() -> Result<String> {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes)
-        .map_err(|error| anyhow!("cannot draw a key: {error}. Give one with --api-key."))?;
-    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
 }
 
 /// An automatic context is at least what the agent needs.

@@ -1,4 +1,4 @@
-//! Signals, the terminal, and running another program in the foreground.
+//! Signals, the terminal, private files, and running another program in the foreground.
 
 #[cfg(unix)]
 mod unix;

@@ -1,6 +1,8 @@
+use std::fs::{self, Metadata, Permissions};
 use std::io::{self, IsTerminal, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -8,7 +10,7 @@ use std::{env, mem, ptr};
 
 use anyhow::{Result, anyhow};
 use rustix::fs::{Access, access};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, geteuid, kill_process};
 use rustix::termios::{InputModes, LocalModes, OptionalActions, Termios, tcgetattr, tcsetattr};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -17,6 +19,22 @@ pub fn find_program(program: &str) -> Option<PathBuf> {
     env::split_paths(&env::var_os("PATH")?)
         .map(|folder| folder.join(program))
         .find(|path| path.is_file() && access(path, Access::EXEC_OK).is_ok())
+}
+
+/// The same for every name of a file.
+pub fn file_id(_path: &Path, facts: &Metadata) -> String {
+    format!("{} {}", facts.dev(), facts.ino())
+}
+
+/// Whether it is the user's, and closed to everyone else.
+pub fn is_private(facts: &Metadata) -> bool {
+    facts.uid() == geteuid().as_raw() && facts.mode() & 0o077 == 0
+}
+
+pub fn make_private(folder: &Path) -> io::Result<()> {
+    fs::set_permissions(folder, Permissions::from_mode(0o700))?;
+    let is_private = is_private(&fs::metadata(folder)?);
+    is_private.then_some(()).ok_or_else(|| io::Error::other("other users could read it"))
 }
 
 /// Whether the program was started so as to outlive its terminal, as by `nohup`.

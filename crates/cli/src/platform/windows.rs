@@ -1,10 +1,11 @@
 //! Untested: this has only been type-checked.
 
-use std::env;
-use std::path::PathBuf;
+use std::fs::Metadata;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::{env, io};
 
 use anyhow::{Result, anyhow};
 use signal_hook::consts::SIGINT;
@@ -16,6 +17,20 @@ pub fn find_program(program: &str) -> Option<PathBuf> {
     env::split_paths(&env::var_os("PATH")?)
         .flat_map(|folder| ["exe", "cmd"].map(|ending| folder.join(format!("{program}.{ending}"))))
         .find(|path| path.is_file())
+}
+
+/// The same for every name of a file but a hard link.
+pub fn file_id(path: &Path, _facts: &Metadata) -> String {
+    format!("{:?}", path.canonicalize().as_deref().unwrap_or(path))
+}
+
+/// The user's own folders are closed to others, and what is made in them inherits that.
+pub fn is_private(_facts: &Metadata) -> bool {
+    true
+}
+
+pub fn make_private(_folder: &Path) -> io::Result<()> {
+    Ok(())
 }
 
 /// Sets `flag` when the console closes. Windows then leaves the program about five seconds.

@@ -16,7 +16,7 @@ pub fn against(mock: &Mock, arguments: &[&str]) -> Command {
     command.envs(std::env::vars().filter(|(name, _)| {
         cfg!(windows) && ["SYSTEMROOT", "TEMP"].contains(&&*name.to_uppercase())
     }));
-    for name in ["HOME", "USERPROFILE", "SPILLWAY_HOME", "OLLAMA_MODELS"] {
+    for name in ["HOME", "USERPROFILE", "SPILLWAY_HOME", "OLLAMA_MODELS", "XDG_STATE_HOME"] {
         command.env(name, mock.home.path());
     }
     command
@@ -53,6 +53,9 @@ fn a_pull_that_was_killed_resumes_and_its_model_runs_offline_until_it_is_removed
     assert!(printed(&mut against(&mock, &["list"])).contains("unfinished"));
 
     mock.state().fault = Fault::None;
+    let too_small = ["run", "owner/name", "Hi", "--backend", "cpu", "--memory", "1MB"];
+    assert_eq!(against(&mock, &too_small).output().unwrap().status.code(), Some(1));
+    assert!(printed(&mut against(&mock, &["list"])).contains("unfinished"));
     mock.downloads();
     let path = printed(&mut against(&mock, &["pull", "owner/name"]));
     assert!(fs::read(path.trim_end()).unwrap() == mock.state().files[0].1);
@@ -136,4 +139,23 @@ fn a_download_folder_of_the_release_opens_and_is_not_fetched_again() {
     assert!(listed(&mock)["family"].is_string());
     printed(&mut against(&mock, &["pull", "owner/name"]));
     assert!(mock.downloads().is_empty());
+}
+
+#[test]
+fn list_shows_the_saved_state_and_remove_takes_a_models_own_along() {
+    let mock = hub_with_padding(0);
+    let state_bytes = || {
+        let list: Value = printed(&mut against(&mock, &["list", "--json"])).parse().unwrap();
+        list["state_bytes"].as_u64().unwrap()
+    };
+    let sizes = [MODEL, "owner/name"].map(|model| {
+        let words = ["run", model, &"word ".repeat(20), "--max-tokens", "1", "--backend", "cpu"];
+        printed(&mut against(&mock, &words));
+        state_bytes()
+    });
+    assert!(0 < sizes[0] && sizes[0] < sizes[1]);
+    printed(&mut against(&mock, &["remove", "owner/name"]));
+    assert_eq!(state_bytes(), sizes[0]);
+    printed(&mut against(&mock, &["clear", "state"]));
+    assert_eq!(state_bytes(), 0);
 }

@@ -11,16 +11,18 @@ use std::process::Child;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tempfile::TempDir;
 
+use crate::user::Served;
 use crate::*;
 
 const AGENTS: [&str; 3] = ["claude", "codex", "opencode"];
 
-/// A folder that is the home, the whole PATH and the model, with the given longest context.
-struct Stage(TempDir);
+/// A folder that is the home, the whole PATH and the model, with the given longest context. The
+/// second is for the servers' files.
+struct Stage(TempDir, TempDir);
 
 impl Stage {
     fn new(context: usize) -> Self {
-        let stage = Self(tempfile::tempdir().unwrap());
+        let stage = Self(tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
         let (from, to) = (fixtures().join("models/qwen35/hf"), stage.model());
         fs::create_dir(&to).unwrap();
         for entry in fs::read_dir(&from).unwrap() {
@@ -46,6 +48,7 @@ impl Stage {
         command.arg(self.model()).args(["--backend", "cpu", "--threads", "1"]).args(flags);
         command.env_clear().env("PATH", self.0.path()).env("HOME", self.0.path());
         command.env("SPILLWAY_STATE_DIR", self.0.path().join("state")).process_group(0);
+        command.env("XDG_STATE_HOME", self.1.path());
         command
     }
 }
@@ -298,4 +301,33 @@ fn the_servers_warnings_wait_until_the_agent_has_left_the_screen() {
     let notes = String::from_utf8(launched.end(0).stderr).unwrap();
     let (_, after_start) = notes.split_once("agent starts\n").unwrap();
     assert!(after_start.starts_with("agent ends\nwarning: "), "{notes}");
+}
+
+#[test]
+fn an_agent_gets_the_running_server_unless_that_lacks_something() {
+    let stage = Stage::new(131_072);
+    let mut command =
+        spillway(&["serve", "--port", "0", "--context", "40000", "--api-key", "sesame"]);
+    let server = Served::start(command.arg(stage.model()).env("XDG_STATE_HOME", stage.1.path()));
+    let url = format!("http://{}", server.address);
+    let launched = Launched::start(&mut stage.launch("codex", &[]));
+    assert_eq!(launched.target("codex"), (url.clone(), "sesame", 40_000));
+    assert_eq!(launched.end(3).status.code(), Some(3));
+    for (agent, flags, words) in [
+        ("claude", &[][..], "lacks --context 65536"),
+        ("codex", &["--parallel", "2"], "lacks --parallel 2"),
+        ("codex", &["--temperature", "0"], "flags for answers"),
+        ("codex", &["--no-server"], "Starting"),
+    ] {
+        let launched = Launched::start(&mut stage.launch(agent, flags));
+        assert_ne!(launched.target(agent).0, url);
+        let notes = String::from_utf8(launched.end(0).stderr).unwrap();
+        assert!(notes.contains(words), "{notes}");
+    }
+    drop(server);
+    // One agent's server would end under another.
+    let [first, second] = [(); 2].map(|()| Launched::start(&mut stage.launch("codex", &[])));
+    assert_ne!(first.target("codex").0, second.target("codex").0);
+    first.end(0);
+    assert!(String::from_utf8(second.end(0).stderr).unwrap().contains("would end with its codex"));
 }

@@ -1,5 +1,6 @@
 //! The command, as a user or a script runs it.
 
+mod chats;
 mod commands;
 mod downloads;
 #[cfg(all(target_os = "linux", feature = "cuda"))]
@@ -16,7 +17,10 @@ mod mock;
 mod previews;
 mod questions;
 mod serving;
+mod settings;
+mod sharing;
 mod state;
+mod user;
 
 use std::io::Write;
 use std::path::Path;
@@ -28,13 +32,19 @@ const MODEL: &str = "models/qwen35/q8_0.gguf";
 
 /// The command, in the fixtures' folder.
 fn spillway(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_spillway"));
+    let mut command = isolated(env!("CARGO_BIN_EXE_spillway"));
     command.current_dir(fixtures()).args(arguments);
-    // Nothing goes to the user's own folder.
-    command.env("SPILLWAY_STATE_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("state"));
     // On a machine with a GPU, the choice would rest on timings.
     command.env("SPILLWAY_BACKEND", "cpu");
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+/// A program that meets none of the user's own settings, servers, chats or checkpoints.
+fn isolated(program: &str) -> Command {
+    let (mut command, folder) = (Command::new(program), Path::new(env!("CARGO_TARGET_TMPDIR")));
+    command.env("XDG_CONFIG_HOME", folder).env("XDG_STATE_HOME", folder);
+    command.env("SPILLWAY_STATE_DIR", folder.join("state"));
     command
 }
 

@@ -81,7 +81,7 @@ fn a_standard_input_with_nothing_to_read_adds_nothing() {
     let alone = answer(&["Hi"], "");
     // `nohup` leaves the last in a terminal's place.
     for redirection in ["</dev/null", "<&-", "0>/dev/null"] {
-        let mut shell = Command::new("sh");
+        let mut shell = isolated("sh");
         shell.args([
             "-c",
             &format!("exec \"$@\" {redirection}"),
@@ -157,4 +157,25 @@ fn a_score_never_writes_over_its_own_input() {
         assert!(refusal(run(&flags, b"")).1.contains("named twice"));
     }
     assert_eq!(fs::read_to_string(text).unwrap(), "Some words.");
+}
+
+#[test]
+fn an_answer_ends_before_a_stop_string_and_keeps_to_a_schema() {
+    let whole = json(&ask(&["Hi"]), "")["text"].as_str().unwrap().to_owned();
+    let last = whole.chars().rfind(|&last| last != '\0').unwrap().to_string();
+    let stopped = json(&ask(&["Hi", "--stop", "never", "--stop", &last]), "");
+    assert_eq!(stopped["text"], whole[..whole.find(&last).unwrap()]);
+    assert_eq!(stopped["finish_reason"], "stop");
+
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("schema.json");
+    let words = ask(&["Hi", "--schema", path.to_str().unwrap()]);
+    fs::write(&path, "\u{feff}{\"enum\": [17]}\r\n").unwrap();
+    assert_eq!(json(&words, "")["text"].as_str().unwrap().trim(), "17");
+    for (text, cause) in
+        [("{\n,}", "line 2"), ("[]", "no JSON schema"), (r#"{"schema": {}}"#, "wrapper")]
+    {
+        fs::write(&path, text).unwrap();
+        assert!(refusal(run(&words, b"")).1.contains(cause));
+    }
 }

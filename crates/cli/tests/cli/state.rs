@@ -23,7 +23,7 @@ fn a_second_run_reuses_the_first_ones_prompt_unless_state_is_off() {
 #[cfg_attr(windows, ignore = "needs a Unix shell")]
 fn a_limit_on_the_size_of_files_is_a_warning_and_not_a_signal() {
     let folder = tempfile::tempdir().unwrap();
-    let mut limited = Command::new("sh");
+    let mut limited = isolated("sh");
     limited.args(["-c", "ulimit -f 1 && exec \"$@\"", "sh", env!("CARGO_BIN_EXE_spillway")]);
     let output = limited.args(ask(folder.path(), &[])).current_dir(fixtures()).output().unwrap();
     assert!(output.status.success(), "{output:?}");
