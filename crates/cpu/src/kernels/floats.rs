@@ -8,7 +8,7 @@ use spillway_formats::Float;
 
 use super::product::Weights;
 use super::simd::{Isa, Lanes};
-use super::walk::{PREFERS_ONE_STREAM, Prefetcher};
+use super::walk::{Order, Prefetcher, Walk};
 use crate::grid::Grid;
 
 /// Twelve sums, three inputs and a weight fill AVX2's registers.
@@ -22,40 +22,33 @@ pub fn float_product<S: Isa>(
     input: &[f32],
     tokens: &[u32],
 ) {
-    let whole = weights.rows / ROWS;
-    let is_few = tokens.len() <= 2 * TOKENS;
-    let is_one_stream = is_few && *PREFERS_ONE_STREAM;
-    let (pitch, step) = if is_few && !is_one_stream { (whole, 1) } else { (1, ROWS) };
-    let tiles = (0..whole).map(|tile| (tile * step, ROWS));
-    for (row, rows) in tiles.chain((whole * ROWS..weights.rows).map(|row| (row, 1))) {
-        let some = weights.slice(row..row + (rows - 1) * pitch + 1);
-        let mut done = 0;
-        while done < tokens.len() {
-            let kernel = match (rows, tokens.len() - done) {
-                (ROWS, TOKENS..) => tile::<S, ROWS, TOKENS>,
-                (ROWS, _) => tile::<S, ROWS, 1>,
-                _ => tile::<S, 1, 1>,
-            };
-            done +=
-                kernel(isa, out, (done, row), (some, pitch, is_one_stream), input, &tokens[done..]);
+    let order = if tokens.len() <= 2 * TOKENS { Order::fastest() } else { Order::Adjacent };
+    for walk in Walk::over(0..weights.rows, ROWS, order) {
+        for one in (0..walk.tiles).map(|tile| walk.part(tile..tile + 1)) {
+            let mut done = 0;
+            while done < tokens.len() {
+                let kernel =
+                    if tokens.len() - done < TOKENS { tile::<S, 1> } else { tile::<S, TOKENS> };
+                done += kernel(isa, (out, done), one, &weights, input, &tokens[done..]);
+            }
         }
     }
 }
 
-/// Multiplies `R` rows, `pitch` apart, by the first `T` of `tokens`, into `out` from `corner` on.
-/// Returns `T`.
-fn tile<S: Isa, const R: usize, const T: usize>(
+/// Multiplies a walk's one tile by the first `T` of `tokens`, whose results go to the rows of `out`
+/// from `first` on. Returns `T`.
+fn tile<S: Isa, const T: usize>(
     isa: S,
-    out: &mut Grid,
-    corner: (usize, usize),
-    (weights, pitch, is_one_stream): (Weights, usize, bool),
+    (out, first): (&mut Grid, usize),
+    walk: Walk,
+    weights: &Weights,
     input: &[f32],
     tokens: &[u32],
 ) -> usize {
-    assert!(weights.rows > (R - 1) * pitch);
-    let (columns, blocks) = (weights.columns, weights.blocks(0));
-    let rows = (blocks.planes[0], pitch * blocks.strides[0]);
-    let ahead = Prefetcher::new(rows.0, rows.1, R, is_one_stream);
+    assert!(walk.end() <= weights.rows);
+    let (columns, blocks) = (weights.columns, weights.blocks(walk.first_row));
+    let rows = (blocks.planes[0], walk.lane_rows * blocks.strides[0]);
+    let ahead = walk.prefetcher(rows.0, blocks.strides[0]);
     let inputs: [_; T] =
         std::array::from_fn(|token| input[tokens[token] as usize * columns..][..columns].as_ptr());
     let sums = isa.enter(
@@ -64,38 +57,38 @@ fn tile<S: Isa, const R: usize, const T: usize>(
         // elements each, a multiple of 32.
         || unsafe {
             match blocks.float {
-                Float::F32 => dots::<S::Wide, R, T>(Float::F32, rows, ahead, inputs, columns),
-                Float::F16 => dots::<S::Wide, R, T>(Float::F16, rows, ahead, inputs, columns),
-                Float::Bf16 => dots::<S::Wide, R, T>(Float::Bf16, rows, ahead, inputs, columns),
+                Float::F32 => dots::<S::Wide, T>(Float::F32, rows, ahead, inputs, columns),
+                Float::F16 => dots::<S::Wide, T>(Float::F16, rows, ahead, inputs, columns),
+                Float::Bf16 => dots::<S::Wide, T>(Float::Bf16, rows, ahead, inputs, columns),
             }
         },
     );
     for (token, sums) in sums.iter().enumerate() {
-        let out = out.row(corner.0 + token);
-        for row in 0..R {
-            out[corner.1 + row * pitch] = sums[row];
+        let out = out.row(first + token);
+        for row in 0..ROWS {
+            out[walk.row(0, row)] = sums[row];
         }
     }
     T
 }
 
 #[inline(always)]
-unsafe fn dots<L: Lanes, const R: usize, const T: usize>(
+unsafe fn dots<L: Lanes, const T: usize>(
     float: Float,
     (rows, row_bytes): (*const u8, usize),
     mut ahead: Prefetcher,
     inputs: [*const f32; T],
     columns: usize,
-) -> [[f32; R]; T] {
+) -> [[f32; ROWS]; T] {
     let step_bytes = L::COUNT * float.bytes();
-    let mut sums = [[L::splat(0.0); R]; T];
+    let mut sums = [[L::splat(0.0); ROWS]; T];
     for step in 0..columns / L::COUNT {
-        ahead.fetch(R * step_bytes, R);
+        ahead.fetch(ROWS * step_bytes, ROWS);
         let mut values = [L::splat(0.0); T];
         for token in 0..T {
             values[token] = L::load(inputs[token].add(step * L::COUNT));
         }
-        for row in 0..R {
+        for row in 0..ROWS {
             let from = rows.add(row * row_bytes + step * step_bytes);
             let weights = match float {
                 Float::F32 => L::load(from.cast()),
@@ -107,9 +100,9 @@ unsafe fn dots<L: Lanes, const R: usize, const T: usize>(
             }
         }
     }
-    let mut out = [[0.0; R]; T];
+    let mut out = [[0.0; ROWS]; T];
     for token in 0..T {
-        for row in 0..R {
+        for row in 0..ROWS {
             out[token][row] = L::sum(sums[token][row]);
         }
     }

@@ -8,7 +8,7 @@ use spillway_formats::{Float, TileScale, Tiles};
 
 use super::product::Weights;
 use super::simd::{Isa, Lanes};
-use super::walk::{PREFERS_ONE_STREAM, Prefetcher};
+use super::walk::{Order, Prefetcher, Walk};
 use crate::grid::Grid;
 
 const ROWS: usize = 4;
@@ -29,29 +29,25 @@ pub fn fp8_product<S: Isa>(
     input: &[f32],
     tokens: &[u32],
 ) {
-    let whole = weights.rows / ROWS;
-    let is_few = tokens.len() <= TOKENS;
-    let is_one_stream = is_few && *PREFERS_ONE_STREAM;
-    let (pitch, step) = if is_few && !is_one_stream { (whole, 1) } else { (1, ROWS) };
-    let groups = (0..whole).map(|group| (group * step, ROWS));
-    for (first, count) in groups.chain((whole * ROWS..weights.rows).map(|row| (row, 1))) {
-        let rows: [_; ROWS] = std::array::from_fn(|index| {
-            let number = first + index.min(count - 1) * pitch;
-            let [bytes, scales] = weights.row(number);
-            Row { number, bytes, scales }
-        });
-        let mut done = 0;
-        while done < tokens.len() {
-            let mut task =
-                Task { isa, out, done, tiles, is_one_stream, input, tokens: &tokens[done..] };
-            done += match (count, tokens.len() - done) {
-                (ROWS, TOKENS..) if S::Wide::COUNT == 16 => task.run::<ROWS, TOKENS>(&rows),
-                (ROWS, TOKENS..) => task.run::<{ ROWS / 2 }, TOKENS>(&rows),
-                (ROWS, 3..) => task.run::<ROWS, 3>(&rows),
-                (ROWS, 2) => task.run::<ROWS, 2>(&rows),
-                (ROWS, _) => task.run::<ROWS, 1>(&rows),
-                _ => task.run::<1, 1>(&rows[..1]),
-            };
+    let order = if tokens.len() <= TOKENS { Order::fastest() } else { Order::Adjacent };
+    for walk in Walk::over(0..weights.rows, ROWS, order) {
+        for tile in 0..walk.tiles {
+            let rows: [_; ROWS] = std::array::from_fn(|lane| {
+                let number = walk.row(tile, lane);
+                let [bytes, scales] = weights.row(number);
+                Row { number, bytes, scales }
+            });
+            let mut done = 0;
+            while done < tokens.len() {
+                let mut task = Task { isa, out, done, tiles, walk, input, tokens: &tokens[done..] };
+                done += match tokens.len() - done {
+                    TOKENS.. if S::Wide::COUNT == 16 => task.run::<ROWS, TOKENS>(&rows),
+                    TOKENS.. => task.run::<{ ROWS / 2 }, TOKENS>(&rows),
+                    3.. => task.run::<ROWS, 3>(&rows),
+                    2 => task.run::<ROWS, 2>(&rows),
+                    _ => task.run::<ROWS, 1>(&rows),
+                };
+            }
         }
     }
 }
@@ -70,7 +66,7 @@ struct Task<'a, 'b, S> {
     out: &'a mut Grid<'b>,
     done: usize,
     tiles: Option<Tiles>,
-    is_one_stream: bool,
+    walk: Walk,
     input: &'a [f32],
     tokens: &'a [u32],
 }
@@ -83,8 +79,7 @@ impl<S: Isa> Task<'_, '_, S> {
             self.input[self.tokens[token] as usize * columns..][..columns].as_ptr()
         });
         for rows in rows.as_chunks::<R>().0 {
-            let pitch_bytes = (rows[R.min(2) - 1].number - rows[0].number).max(1) * columns;
-            let ahead = Prefetcher::new(rows[0].bytes.as_ptr(), pitch_bytes, R, self.is_one_stream);
+            let ahead = self.walk.prefetcher(rows[0].bytes.as_ptr(), columns);
             let sums = self.isa.enter(
                 #[inline(always)]
                 // SAFETY: `isa` vouches for the instructions. The rows and the inputs have `columns`
@@ -121,7 +116,7 @@ unsafe fn dots<L: Lanes, const R: usize, const T: usize>(
         let end = columns.min(column + (SCALES << shift));
         while column < end {
             let tile = (column >> shift) % SCALES;
-            ahead.fetch(R * RUN, R);
+            ahead.fetch(ROWS * RUN, ROWS);
             for step in 0..RUN / L::COUNT {
                 let at = column + step * L::COUNT;
                 let mut weights = [L::splat(0.0); R];

@@ -4,6 +4,7 @@
 //! one row. Four bytes of a token, broadcast, then advance every row at once, and no sum ever has
 //! to cross lanes.
 
+use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
 use super::blocks::{
@@ -11,11 +12,11 @@ use super::blocks::{
 };
 use super::product::Weights;
 use super::quantize::{STRETCH, Stretch};
-use super::simd::{Isa, Lanes, Shuffles, dot_steps, prefetch_bytes};
+use super::simd::{ByteKernel, Isa, Lanes, Shuffles, dot_steps, prefetch_bytes};
 use crate::grid::Grid;
 
 /// Vectors of rows, and tokens, in a tile: eight sums, which leave AVX2 registers for operands.
-const VECTORS: usize = 2;
+pub const VECTORS: usize = 2;
 const TOKENS: usize = 4;
 
 /// Stretches decoded at a time. Longer rows carry their sums over in the output.
@@ -70,7 +71,10 @@ pub fn matmul<S: Isa, B: Decoder>(
             let next_rows = weights.blocks(row + panel_rows::<S>());
             let upcoming_bytes = panel_rows::<S>() * next_rows.strides[0];
             let steps = count * tokens.len().div_ceil(TOKENS);
-            let job = Job {
+            let job = Job::<B::Shape> {
+                shape: PhantomData,
+                out,
+                tokens,
                 panels: panels.cast(),
                 count,
                 input: input[first..].as_ptr(),
@@ -83,13 +87,7 @@ pub fn matmul<S: Isa, B: Decoder>(
             };
             // SAFETY: the panels hold `count` blocks of these rows, and the assertions above cover
             // the inputs and the outputs.
-            unsafe {
-                if isa.is_extended() {
-                    job.run::<S, B::Shape, true>(isa, out, tokens);
-                } else {
-                    job.run::<S, B::Shape, false>(isa, out, tokens);
-                }
-            }
+            unsafe { isa.enter_extended(job) };
         }
     }
 }
@@ -132,7 +130,10 @@ unsafe fn decode<L: Shuffles, B: Decoder>(
 }
 
 /// Decoded panels, and where their inputs and outputs are.
-struct Job {
+struct Job<'a, 'b, B> {
+    shape: PhantomData<B>,
+    out: &'a mut Grid<'b>,
+    tokens: &'a [u32],
     /// Their layout is the same with the extension and without.
     panels: *mut (),
     /// Blocks in the panels.
@@ -149,38 +150,26 @@ struct Job {
     prefetch_step_bytes: usize,
 }
 
-impl Job {
+impl<B: Shape> ByteKernel for Job<'_, '_, B> {
     /// Multiplies the panels by all the tokens.
-    unsafe fn run<S: Isa, B: Shape, const EXTENDED: bool>(
-        mut self,
-        isa: S,
-        out: &mut Grid,
-        tokens: &[u32],
-    ) {
-        if EXTENDED {
-            isa.enter_extended(
-                #[inline(always)]
-                || self.prepare::<S::Extended, B>(),
-            );
-        } else {
-            isa.enter(
-                #[inline(always)]
-                || self.prepare::<S::Wide, B>(),
-            );
-        }
+    #[inline(always)]
+    unsafe fn run<L: Lanes>(mut self) {
+        self.prepare::<L>();
         let mut done = 0;
-        while done < tokens.len() {
-            done += match tokens.len() - done {
-                1 => self.tile::<S, B, EXTENDED, 1>(isa, out, tokens, done),
-                2 | 3 => self.tile::<S, B, EXTENDED, 2>(isa, out, tokens, done),
-                _ => self.tile::<S, B, EXTENDED, TOKENS>(isa, out, tokens, done),
+        while done < self.tokens.len() {
+            done += match self.tokens.len() - done {
+                1 => self.tile::<L, 1>(done),
+                2 | 3 => self.tile::<L, 2>(done),
+                _ => self.tile::<L, TOKENS>(done),
             };
         }
     }
+}
 
+impl<B: Shape> Job<'_, '_, B> {
     /// Brings the panels to the form that these lanes take.
     #[inline(always)]
-    unsafe fn prepare<L: Lanes, B: Shape>(&mut self) {
+    unsafe fn prepare<L: Lanes>(&mut self) {
         for number in 0..self.count {
             let (stretch, block) =
                 (number / (STRETCH / B::WEIGHTS), number % (STRETCH / B::WEIGHTS));
@@ -207,37 +196,13 @@ impl Job {
     }
 
     /// Multiplies the panels by `T` tokens from `first` on, and returns `T`.
-    unsafe fn tile<S: Isa, B: Shape, const EXTENDED: bool, const T: usize>(
-        &mut self,
-        isa: S,
-        out: &mut Grid,
-        tokens: &[u32],
-        first: usize,
-    ) -> usize {
-        let inputs = std::array::from_fn(|token| {
-            self.input.add(tokens[first + token] as usize * self.stretches)
-        });
-        let outputs = std::array::from_fn(|token| out.row(first + token)[self.row..].as_mut_ptr());
-        if EXTENDED {
-            isa.enter_extended(
-                #[inline(always)]
-                || self.multiply::<S::Extended, B, T>(inputs, outputs),
-            );
-        } else {
-            isa.enter(
-                #[inline(always)]
-                || self.multiply::<S::Wide, B, T>(inputs, outputs),
-            );
-        }
-        T
-    }
-
     #[inline(always)]
-    unsafe fn multiply<L: Lanes, B: Shape, const T: usize>(
-        &mut self,
-        inputs: [*const Stretch; T],
-        outputs: [*mut f32; T],
-    ) {
+    unsafe fn tile<L: Lanes, const T: usize>(&mut self, first: usize) -> usize {
+        let (mut inputs, mut outputs) = ([self.input; T], [std::ptr::null_mut(); T]);
+        for token in 0..T {
+            inputs[token] = self.input.add(self.tokens[first + token] as usize * self.stretches);
+            outputs[token] = self.out.row(first + token)[self.row..].as_mut_ptr();
+        }
         let mut sums = [[L::splat(0.0); VECTORS]; T];
         if self.resumes {
             for token in 0..T {
@@ -282,6 +247,7 @@ impl Job {
                 L::store(outputs[token].add(vector * L::COUNT), sums[token][vector]);
             }
         }
+        T
     }
 }
 

@@ -11,7 +11,7 @@ use super::blocks::{
 use super::product::Weights;
 use super::quantize::{STRETCH, Stretch};
 use super::simd::{Isa, Lanes, MOST_LANES, Shuffles, dot_steps};
-use super::walk::{Prefetcher, Walk};
+use super::walk::{Order, Prefetcher, Walk};
 use crate::grid::{Grid, run};
 
 /// The most tokens that share the decoding. Their sums and operands fill AVX2's registers.
@@ -31,9 +31,7 @@ pub fn matvec<S: Isa, B: Decoder>(
     input: &[Stretch],
     tokens: &[u32],
 ) {
-    let mut row = first_row;
-    while row < weights.rows {
-        let walk = Walk::over(row..weights.rows, S::Wide::COUNT);
+    for walk in Walk::over(first_row..weights.rows, S::Wide::COUNT, Order::fastest()) {
         let batch_tiles = if tokens.len() <= TOKENS { walk.tiles } else { BATCH_TILES };
         for batch in 0..walk.tiles.div_ceil(batch_tiles) {
             let some = walk.part(run(batch, batch_tiles, walk.tiles));
@@ -47,7 +45,6 @@ pub fn matvec<S: Isa, B: Decoder>(
                 kernel(isa, (out, number * TOKENS), some, &weights, input, tokens);
             }
         }
-        row = walk.end(S::Wide::COUNT);
     }
 }
 
@@ -60,7 +57,7 @@ fn tiles<S: Isa, B: Decoder, const T: usize>(
     input: &[Stretch],
     tokens: &[u32],
 ) {
-    assert!(walk.end(S::Wide::COUNT) <= weights.rows && weights.rows == out.width());
+    assert!(walk.end() <= weights.rows && weights.rows == out.width());
     let (count, stretches) =
         (weights.columns / B::Shape::WEIGHTS, weights.columns.div_ceil(STRETCH));
     let inputs: [_; T] = std::array::from_fn(|token| {
@@ -73,21 +70,21 @@ fn tiles<S: Isa, B: Decoder, const T: usize>(
         // their outputs, and a row and each input have `count` blocks.
         || unsafe {
             let mut start = weights.blocks(walk.first_row);
-            let row_bytes = start.strides;
-            start.strides = row_bytes.map(|bytes| bytes * walk.lane_rows);
+            let (row_bytes, lane_rows) = (start.strides, walk.lane_rows);
+            start.strides = row_bytes.map(|bytes| bytes * lane_rows);
             start.tile_bytes = row_bytes.map(|bytes| bytes * walk.tile_rows);
-            let mut ahead = Prefetcher::new(
-                start.planes[0],
-                start.strides[0],
-                S::Wide::COUNT,
-                walk.tile_rows > 1,
-            );
+            walk.prefetch_start(start.planes[0], row_bytes[0]);
+            let mut ahead = walk.prefetcher(start.planes[0], row_bytes[0]);
             for tile in 0..walk.tiles {
-                let sums = lane_rows::<S::Wide, B, T>(&mut { start }, count, inputs, &mut ahead);
-                let row = walk.first_row + tile * walk.tile_rows;
+                let sums = tile_sums::<S::Wide, B, T>(&mut { start }, count, inputs, &mut ahead);
                 for token in 0..T {
-                    for lane in 0..S::Wide::COUNT {
-                        outputs[token].add(row + lane * walk.lane_rows).write(sums[token][lane]);
+                    let out = outputs[token].add(walk.row(tile, 0));
+                    if lane_rows == 1 {
+                        out.copy_from_nonoverlapping(sums[token].as_ptr(), S::Wide::COUNT);
+                    } else {
+                        for lane in 0..S::Wide::COUNT {
+                            out.add(lane * lane_rows).write(sums[token][lane]);
+                        }
                     }
                 }
                 for plane in 0..3 {
@@ -100,7 +97,7 @@ fn tiles<S: Isa, B: Decoder, const T: usize>(
 
 /// One tile's sums.
 #[inline(always)]
-unsafe fn lane_rows<N: Shuffles, B: Decoder, const T: usize>(
+unsafe fn tile_sums<N: Shuffles, B: Decoder, const T: usize>(
     blocks: &mut Blocks,
     count: usize,
     inputs: [*const Stretch; T],
@@ -168,8 +165,9 @@ unsafe fn lane_wise<N: Shuffles, B: Decoder, const T: usize>(
     multipliers: &[N::I; 16],
     ahead: &mut Prefetcher,
 ) -> [N::I; T] {
-    let steps = dot_steps::<N>(B::Shape::BITS).min(4);
-    let (mut totals, mut runs) = ([N::splat_int(0); T], 0_usize);
+    let steps = dot_steps::<N>(B::Shape::BITS).min(if B::PAIRS_RUNS { 8 } else { 4 });
+    let (mut totals, mut partials, mut runs) =
+        ([N::splat_int(0); T], [N::splat_int(0); T], 0_usize);
     B::quants::<N>(
         blocks,
         #[inline(always)]
@@ -177,26 +175,22 @@ unsafe fn lane_wise<N: Shuffles, B: Decoder, const T: usize>(
             if runs.is_multiple_of(2) {
                 prefetch_two_runs::<N, B>(ahead);
             }
-            runs += 1;
+            let group = run * RUN / B::Shape::GROUP;
             for token in 0..T {
-                let (mut total, input) =
-                    (totals[token], run_of::<B>(inputs[token], block, run).cast::<i32>());
-                for part in 0..4 / steps {
-                    let mut partial = N::splat_int(0);
-                    for word in part * steps..(part + 1) * steps {
-                        let input = N::splat_int(input.add(word).read());
-                        partial = dot_add::<B::Shape, N>(partial, words[word], input);
+                let input = run_of::<B>(inputs[token], block, run).cast::<i32>();
+                for word in 0..4 {
+                    let input = N::splat_int(input.add(word).read());
+                    partials[token] = dot_add::<B::Shape, N>(partials[token], words[word], input);
+                    if (4 * runs + word + 1).is_multiple_of(steps) {
+                        let terms = [totals[token], partials[token], multipliers[group]];
+                        let number = block * B::Shape::GROUPS + group;
+                        totals[token] = add_partial::<B::Shape, N>(terms, inputs[token], number);
+                        partials[token] = N::splat_int(0);
                     }
-                    let group = run * RUN / B::Shape::GROUP;
-                    let terms = [total, partial, multipliers[group]];
-                    total = add_partial::<B::Shape, N>(
-                        terms,
-                        inputs[token],
-                        block * B::Shape::GROUPS + group,
-                    );
                 }
-                totals[token] = N::settled(total);
+                totals[token] = N::settled(totals[token]);
             }
+            runs += 1;
         },
     );
     totals

@@ -1,18 +1,21 @@
 //! Loops that do one thing as fast as a core can, to set a kernel's speed against.
 
-use super::simd::{Isa, Lanes, prefetch};
+use super::simd::{ByteKernel, Isa, Lanes, prefetch};
 use super::walk::PREFERS_ONE_STREAM;
 
 /// Independent sums, which cover the multipliers' latency.
 const CHAINS: usize = 10;
 
-/// Runs so many rounds of byte products, and returns how many multiply-adds that was.
-pub fn multiply<S: Isa>(isa: S, rounds: usize) -> usize {
+struct Chains {
+    rounds: usize,
+}
+
+impl ByteKernel for Chains {
     #[inline(always)]
-    unsafe fn chains<L: Lanes>(rounds: usize) {
+    unsafe fn run<L: Lanes>(self) {
         let input = std::hint::black_box(L::splat_int(0x0102_0304));
         let mut sums = std::hint::black_box([input; CHAINS]);
-        for _ in 0..rounds {
+        for _ in 0..self.rounds {
             for chain in 0..CHAINS {
                 // Each product depends on its sum, so none can be lifted out of the loop.
                 sums[chain] = L::dot_add(sums[chain], sums[chain], input);
@@ -20,19 +23,12 @@ pub fn multiply<S: Isa>(isa: S, rounds: usize) -> usize {
         }
         std::hint::black_box(sums);
     }
-    if isa.is_extended() {
-        isa.enter_extended(
-            #[inline(always)]
-            // SAFETY: `isa` vouches for the instructions.
-            || unsafe { chains::<S::Extended>(rounds) },
-        );
-    } else {
-        isa.enter(
-            #[inline(always)]
-            // SAFETY: the same.
-            || unsafe { chains::<S::Wide>(rounds) },
-        );
-    }
+}
+
+/// Runs so many rounds of byte products, and returns how many multiply-adds that was.
+pub fn multiply<S: Isa>(isa: S, rounds: usize) -> usize {
+    // SAFETY: it touches no memory.
+    unsafe { isa.enter_extended(Chains { rounds }) };
     rounds * CHAINS * 4 * S::Wide::COUNT
 }
 

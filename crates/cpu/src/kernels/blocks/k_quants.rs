@@ -115,6 +115,7 @@ struct Q4K;
 impl Decoder for Q4K {
     type Shape = Sizes<256, 32, 4, true>;
     const BYTES: usize = 144;
+    const PAIRS_RUNS: bool = true;
 
     #[inline(always)]
     unsafe fn header<N: Shuffles>(blocks: &Blocks, _: &mut Scales<N>) -> Header<N> {
@@ -124,10 +125,9 @@ impl Decoder for Q4K {
     #[inline(always)]
     unsafe fn quants<N: Shuffles>(blocks: &Blocks, mut put: impl FnMut(usize, Words<N>)) {
         for quarter in 0..4 {
-            unrolled!(for side in [0, 1] {
-                let words = blocks.words::<N>(16 + 32 * quarter + RUN * side);
-                put(4 * quarter + side, nibbles::<N>(words, 0));
-                put(4 * quarter + 2 + side, nibbles::<N>(words, 1));
+            let sides = blocks.long_words::<N>(16 + 32 * quarter);
+            unrolled!(for run in [0, 1, 2, 3] {
+                put(4 * quarter + run, nibbles::<N>(sides[run % 2], run / 2));
             });
         }
     }

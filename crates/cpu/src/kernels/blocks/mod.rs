@@ -88,7 +88,14 @@ impl Blocks {
         if self.is_transposed { N::transpose(rows) } else { rows }
     }
 
-    /// The same in any plane, for bytes that may run on into other rows, or past the last.
+    /// The same for twice as many bytes, which takes fewer instructions than two calls.
+    #[inline(always)]
+    unsafe fn long_words<N: Shuffles>(&self, start: usize) -> [Words<N>; 2] {
+        let [early, late] = N::load_long_rows(self.planes[0].add(start), self.strides[0]);
+        if self.is_transposed { [N::transpose(early), N::transpose(late)] } else { [early, late] }
+    }
+
+    /// [`Self::words`] in any plane, for bytes that may run on into other rows, or past the last.
     #[inline(always)]
     unsafe fn loose_words<N: Shuffles>(&self, plane: usize, start: usize) -> Words<N> {
         let (from, stride) = (self.planes[plane].add(start), self.strides[plane]);
@@ -192,6 +199,9 @@ pub trait Decoder {
     /// Whether a block is one group, and each byte is decoded alone, so that it need not be
     /// transposed.
     const BYTEWISE: bool = false;
+
+    /// Whether a group is two runs, which come one after the other.
+    const PAIRS_RUNS: bool = false;
 
     /// The order in which the quants come.
     const ORDER: Order = Order::Natural;

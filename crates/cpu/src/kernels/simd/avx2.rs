@@ -3,7 +3,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Isa, Lanes, Octet, Shuffles};
+use super::{ByteKernel, Isa, Lanes, Octet, Shuffles, enter_wide};
 
 #[derive(Clone, Copy)]
 pub struct Avx2 {
@@ -13,7 +13,6 @@ pub struct Avx2 {
 impl Isa for Avx2 {
     type Wide = Ymm;
     type Narrow = Ymm;
-    type Extended = Ymm<true>;
 
     fn detect(has_vnni: bool) -> Option<Self> {
         let present = is_x86_feature_detected!("avx2")
@@ -21,10 +20,6 @@ impl Isa for Avx2 {
             && is_x86_feature_detected!("f16c")
             && (!has_vnni || is_x86_feature_detected!("avxvnni"));
         present.then_some(Self { has_vnni })
-    }
-
-    fn is_extended(self) -> bool {
-        self.has_vnni
     }
 
     #[inline(always)]
@@ -38,14 +33,12 @@ impl Isa for Avx2 {
     }
 
     #[inline(always)]
-    fn enter_extended<R>(self, kernel: impl FnOnce() -> R) -> R {
+    unsafe fn enter_extended(self, kernel: impl ByteKernel) {
         #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
-        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
-            kernel()
+        unsafe fn enabled(kernel: impl ByteKernel) {
+            kernel.run::<Ymm<true>>();
         }
-        assert!(self.has_vnni);
-        // SAFETY: `self` came from `detect`, which found the extension.
-        unsafe { enabled(kernel) }
+        if self.has_vnni { enabled(kernel) } else { enter_wide(self, kernel) }
     }
 }
 

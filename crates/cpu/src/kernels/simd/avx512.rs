@@ -11,7 +11,6 @@ pub struct Avx512(());
 impl Isa for Avx512 {
     type Wide = Zmm;
     type Narrow = Ymm;
-    type Extended = Zmm;
 
     fn detect(is_extended: bool) -> Option<Self> {
         let present = !is_extended
@@ -21,11 +20,6 @@ impl Isa for Avx512 {
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
         Avx2::detect(false).and(present.then_some(Self(())))
-    }
-
-    #[inline(always)]
-    fn is_extended(self) -> bool {
-        false
     }
 
     #[inline(always)]
@@ -94,7 +88,7 @@ impl Lanes for Zmm {
         fn store_int(to: *mut u8, value: __m512i) { _mm512_storeu_si512(to.cast(), value) }
         fn add_int(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn pair_dot(total: __m512i, a: __m512i, b: __m512i) -> __m512i {
-            _mm512_dpwssd_epi32(total, a, b)
+            add_pair_products(total, a, b)
         }
 
         fn dot_add(partial: __m512i, weights: __m512i, inputs: __m512i) -> __m512i {
@@ -107,6 +101,7 @@ impl Lanes for Zmm {
         fn dot_finish_scaled(total: __m512i, partial: __m512i, multiplier: __m512i) -> __m512i {
             _mm512_add_epi32(total, _mm512_mullo_epi32(partial, multiplier))
         }
+        fn settled(partial: __m512i) -> __m512i { opaque(partial) }
         fn multiplier(value: __m512i) -> __m512i { _mm512_srai_epi32::<16>(value) }
     }
 }
@@ -169,6 +164,16 @@ impl Shuffles for Zmm {
             }
             rows
         }
+        fn load_long_rows(from: *const u8, stride: usize) -> [[__m512i; 4]; 2] {
+            let mut sides = [[_mm512_setzero_si512(); 4]; 2];
+            for row in 0..4 {
+                let early = join_halves(from.add(row * stride), from.add((row + 4) * stride));
+                let late = join_halves(from.add((row + 8) * stride), from.add((row + 12) * stride));
+                sides[0][row] = _mm512_shuffle_i32x4::<0b10_00_10_00>(early, late);
+                sides[1][row] = _mm512_shuffle_i32x4::<0b11_01_11_01>(early, late);
+            }
+            sides
+        }
         fn transpose(rows: [__m512i; 4]) -> [__m512i; 4] {
             let [a, b, c, d] = rows;
             let (ab_low, ab_high) = (_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
@@ -189,7 +194,31 @@ impl Shuffles for Zmm {
     }
 }
 
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn opaque(mut value: __m512i) -> __m512i {
+    std::arch::asm!("/* {} */", inout(zmm_reg) value, options(nomem, nostack, preserves_flags));
+    value
+}
+
+/// The compiler would split the intrinsic into two instructions.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+unsafe fn add_pair_products(mut total: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    std::arch::asm!(
+        "vpdpwssd {}, {}, {}",
+        inout(zmm_reg) total, in(zmm_reg) a, in(zmm_reg) b,
+        options(pure, nomem, nostack, preserves_flags),
+    );
+    total
+}
+
 inlined! {
+    fn join_halves(low: *const u8, high: *const u8) -> __m512i {
+        let low = _mm512_castsi256_si512(_mm256_loadu_si256(low.cast()));
+        opaque(_mm512_inserti64x4::<1>(low, _mm256_loadu_si256(high.cast())))
+    }
+
     fn has_bit(halves: __m512i, bit: usize) -> __mmask32 {
         _mm512_test_epi16_mask(halves, _mm512_set1_epi16(1 << bit))
     }

@@ -26,23 +26,36 @@ pub trait Isa: Copy + Send + Sync + 'static {
     /// Vectors of 32 bytes, the unit in which activations are quantized.
     type Narrow: Octet;
 
-    /// [`Self::Wide`] with the faster byte products that later processors add, for a prompt's
-    /// tiles. They give the same integers.
-    type Extended: Lanes<I = <Self::Wide as Lanes>::I, F = <Self::Wide as Lanes>::F>;
-
-    /// With [`Self::Extended`], or without. `None` if this processor lacks the instructions.
+    /// With the faster byte products that later processors add, or without. They give the same
+    /// integers. `None` if this processor lacks the instructions.
     fn detect(is_extended: bool) -> Option<Self>;
-
-    fn is_extended(self) -> bool;
 
     /// Runs `kernel`, which must be `#[inline(always)]`, compiled for this instruction set.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
 
-    /// The same with the extension, which must be there.
+    /// Runs `kernel` with [`Self::Wide`], or with the extension's lanes, which have the same vectors.
+    ///
+    /// # Safety
+    /// That of [`ByteKernel::run`], but for the instructions.
     #[inline(always)]
-    fn enter_extended<R>(self, kernel: impl FnOnce() -> R) -> R {
-        self.enter(kernel)
+    unsafe fn enter_extended(self, kernel: impl ByteKernel) {
+        enter_wide(self, kernel);
     }
+}
+
+/// A kernel that is bound by byte products, and so is compiled for an extension too.
+pub trait ByteKernel {
+    /// Must be `#[inline(always)]`. Unsafe as [`Lanes`] is.
+    unsafe fn run<L: Lanes>(self);
+}
+
+/// [`Isa::enter_extended`] where there is no extension.
+#[inline(always)]
+unsafe fn enter_wide<S: Isa>(isa: S, kernel: impl ByteKernel) {
+    isa.enter(
+        #[inline(always)]
+        || kernel.run::<S::Wide>(),
+    );
 }
 
 /// The most that [`Lanes::COUNT`] can be.
@@ -168,6 +181,11 @@ pub trait Shuffles: Lanes {
     unsafe fn load_repeated(from: *const u8) -> Self::I;
     /// 16 bytes from a row for each lane. Result `r` has rows `r`, `r + 4` and so on.
     unsafe fn load_rows(from: *const u8, stride: usize) -> [Self::I; 4];
+    /// The same for those bytes and for the next 16.
+    #[inline(always)]
+    unsafe fn load_long_rows(from: *const u8, stride: usize) -> [[Self::I; 4]; 2] {
+        [Self::load_rows(from, stride), Self::load_rows(from.add(16), stride)]
+    }
     /// Lane `r` of result `w` is word `w` of row `r`.
     unsafe fn transpose(rows: [Self::I; 4]) -> [Self::I; 4];
     /// Lane `r` is the sum of row `r`'s words.

@@ -6,7 +6,7 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use super::{Isa, Lanes, Octet, Shuffles};
+use super::{ByteKernel, Isa, Lanes, Octet, Shuffles, enter_wide};
 
 #[derive(Clone, Copy)]
 pub struct Neon {
@@ -16,16 +16,11 @@ pub struct Neon {
 impl Isa for Neon {
     type Wide = Pair;
     type Narrow = Pair;
-    type Extended = Pair<true>;
 
     fn detect(has_i8mm: bool) -> Option<Self> {
         let present = is_aarch64_feature_detected!("dotprod")
             && (!has_i8mm || is_aarch64_feature_detected!("i8mm"));
         present.then_some(Self { has_i8mm })
-    }
-
-    fn is_extended(self) -> bool {
-        self.has_i8mm
     }
 
     #[inline(always)]
@@ -39,14 +34,12 @@ impl Isa for Neon {
     }
 
     #[inline(always)]
-    fn enter_extended<R>(self, kernel: impl FnOnce() -> R) -> R {
+    unsafe fn enter_extended(self, kernel: impl ByteKernel) {
         #[target_feature(enable = "dotprod,i8mm")]
-        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
-            kernel()
+        unsafe fn enabled(kernel: impl ByteKernel) {
+            kernel.run::<Pair<true>>();
         }
-        assert!(self.has_i8mm);
-        // SAFETY: `self` came from `detect`, which found the extension.
-        unsafe { enabled(kernel) }
+        if self.has_i8mm { enabled(kernel) } else { enter_wide(self, kernel) }
     }
 }
 
