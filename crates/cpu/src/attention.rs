@@ -21,12 +21,13 @@ const TASK_HEADS: usize = 8;
 const MOST_WIDTH: usize = 512;
 const MOST_PICKED_WIDTH: usize = 256;
 
-/// Pairs of a span and a group of heads that one token's tasks cover between two merges.
-const ROUND_TASKS: usize = 64;
+/// The floats that one token's spans may leave between two merges: a span of the widest model, and
+/// dozens of a usual one.
+const ROUND_FLOATS: usize = 64 * TASK_HEADS * (MOST_WIDTH + STATISTICS);
 
 /// The workspace that attention needs, besides a token's own queries.
 pub fn workspace_bytes() -> usize {
-    room::<f32>(ROUND_TASKS * TASK_HEADS * (MOST_WIDTH + STATISTICS))
+    room::<f32>(ROUND_FLOATS)
 }
 
 /// An attention operation with its rows resolved.
@@ -97,9 +98,10 @@ impl<S: Isa> Attend<'_, S> {
         if self.operation.queries.count * self.groups() >= 4 * pool.threads() {
             return self.by_tokens(pool, cache, Grid::new(out, row_width), queries);
         }
-        let partials = carve(&mut workspace, workspace_bytes() / 4);
+        let floats = carve(&mut workspace, ROUND_FLOATS);
+        let (statistics, partials) = floats.split_at_mut(self.operation.heads * STATISTICS);
         for (token, out) in out.chunks_exact_mut(row_width).enumerate() {
-            self.by_spans(pool, cache, (out, partials), (queries, token));
+            self.by_spans(pool, cache, [out, statistics, partials], (queries, token));
         }
     }
 
@@ -109,8 +111,8 @@ impl<S: Isa> Attend<'_, S> {
         let runs = out.rows().div_ceil(size);
         pool.run(runs * groups, |task| {
             // The last tokens have the most to do, so they start first.
-            let tokens = run(runs - 1 - task / groups, size, out.rows());
-            let group = self.group(task % groups);
+            let tokens = run(runs - 1 - task % runs, size, out.rows());
+            let group = self.group(task / runs);
             let columns = group.first * width..(group.first + group.heads) * width;
             // SAFETY: each task has its own pair of a run of tokens and a group of heads.
             let mut out = unsafe { out.part(tokens.clone(), columns) };
@@ -132,36 +134,45 @@ impl<S: Isa> Attend<'_, S> {
                 }
             }
             for (row, token) in tokens.enumerate() {
-                self.finish(out.row(row), &statistics[row], (queries, token), &group);
+                self.finish(out.row(row), &statistics[row], (queries, token), group.first);
             }
         });
     }
 
+    /// Each round gives its spans to the threads, and then the heads, to be merged.
     fn by_spans(
         &self,
         pool: &mut Pool,
         cache: &[u16],
-        (out, partials): (&mut [f32], &mut [f32]),
+        [out, statistics, partials]: [&mut [f32]; 3],
         query: (&[f32], usize),
     ) {
-        let (width, Range { start, end }) = (self.layer.width, self.spans(query.1));
-        let spans = end - start;
-        let (tasks, task_floats) = (self.groups() * spans, TASK_HEADS * (width + STATISTICS));
-        let mut statistics = [[0.0; STATISTICS]; TASK_HEADS];
-        for first in (0..tasks).step_by(ROUND_TASKS) {
-            let partials = &mut partials[..ROUND_TASKS.min(tasks - first) * task_floats];
-            pool.for_each_row(Grid::new(partials, task_floats), usize::MAX, |task, partial| {
-                let (group, span) = (self.group((first + task) / spans), (first + task) % spans);
-                self.partial(partial, cache, query, &group, start + span);
+        let (width, groups, spans) = (self.layer.width, self.groups(), self.spans(query.1));
+        let head_floats = width + STATISTICS;
+        let span_floats = self.operation.heads * head_floats;
+        let statistics = Grid::new(statistics.as_chunks_mut().0, 1);
+        let round_spans = partials.len() / span_floats;
+        for first in spans.clone().step_by(round_spans) {
+            let round = first..spans.end.min(first + round_spans);
+            let grid = Grid::new(partials, span_floats);
+            pool.run(round.len() * groups, |task| {
+                let (span, group) = (task / groups, self.group(task % groups));
+                let columns = group.first * head_floats..(group.first + group.heads) * head_floats;
+                // SAFETY: each task has its own pair of a span and a group of heads.
+                let mut partial = unsafe { grid.part(span..span + 1, columns) };
+                self.partial(partial.row(0), cache, query, &group, first + span);
             });
-            for (task, partial) in (first..).zip(partials.chunks_exact(task_floats)) {
-                let (group, span) = (self.group(task / spans), task % spans);
-                let out = &mut out[group.first * width..][..group.heads * width];
-                self.merge(out, &mut statistics, partial, span == 0);
-                if span + 1 == spans {
-                    self.finish(out, &statistics, query, &group);
+            pool.for_each_row(Grid::new(out, width), round.len() * width, |head, out| {
+                // SAFETY: each call has its own head.
+                let mut statistics = unsafe { statistics.band(head..head + 1) };
+                for (span, partials) in round.clone().zip(partials.chunks_exact(span_floats)) {
+                    let partial = &partials[head * head_floats..][..head_floats];
+                    self.merge(out, statistics.row(0), partial, span == spans.start);
                 }
-            }
+                if round.end == spans.end {
+                    self.finish(out, statistics.row(0), query, head);
+                }
+            });
         }
     }
 
@@ -257,11 +268,11 @@ impl<S: Isa> Attend<'_, S> {
         out: &mut [f32],
         statistics: &[[f32; STATISTICS]],
         (queries, token): (&[f32], usize),
-        group: &Group,
+        first_head: usize,
     ) {
         let width = self.layer.width;
         for (head, (out, [largest, total])) in
-            (group.first..).zip(out.chunks_exact_mut(width).zip(statistics))
+            (first_head..).zip(out.chunks_exact_mut(width).zip(statistics))
         {
             let sink = self.operation.sinks.map(|sinks| self.dense.vector(sinks)[head]);
             scale(out, (total + sink.map_or(0.0, |sink| (sink - largest).exp())).recip());

@@ -3,7 +3,7 @@
 //! A span is 128 positions of `f16`, in tiles 16 elements wide: first the keys as
 //! `[positions / 16][element][position % 16]`, then the values as
 //! `[elements / 16][position][element % 16]`. Scores and outputs are then the same small product,
-//! a few heads of broadcast floats times one tile, with no sum across lanes. The span stays in the
+//! a few heads of broadcast floats times two vectors, with no sum across lanes. The span stays in the
 //! processor's cache for the whole group, so decode reads it from memory once.
 //!
 //! At eight bits the elements are signed bytes. They are followed by an `f32` scale for each key, and
@@ -195,13 +195,12 @@ unsafe fn attend<L: Lanes, const BYTES: bool, const H: usize, const TURNS: usize
     let [key_scales, value_scales] = scale_offsets(width, 0);
     let mut scores = [[0.0; SPAN]; MOST_HEADS];
     let padded = positions.start / TILE * TILE..positions.end.next_multiple_of(TILE);
-    for start in padded.clone().step_by(TILE) {
-        let keys = span.add(element_bytes * key_index(width, start, 0));
-        let to = scores.as_mut_ptr().cast::<f32>().add(start);
+    for start in padded.clone().step_by(2 * L::COUNT) {
+        let starts = two_vectors::<L>(start, padded.end);
         tile_product::<L, BYTES, H, TURNS>(
-            (to, SPAN),
+            (scores.as_mut_ptr().cast(), SPAN, starts),
             (queries.floats.as_ptr(), queries.stride),
-            keys,
+            starts.map(|start| span.wrapping_add(element_bytes * key_index(width, start, 0))),
             width,
         );
     }
@@ -218,58 +217,60 @@ unsafe fn attend<L: Lanes, const BYTES: bool, const H: usize, const TURNS: usize
         }
         out.add(head * out_stride + width).cast::<[f32; STATISTICS]>().write(statistics);
     }
-    for start in (0..width).step_by(TILE) {
-        let values = span.add(element_bytes * value_index(width, positions.start, start));
-        let weights = (scores.as_ptr().cast::<f32>().add(positions.start), SPAN);
+    for start in (0..width).step_by(2 * L::COUNT) {
+        let starts = two_vectors::<L>(start, width);
+        let offset = |start| element_bytes * value_index(width, positions.start, start);
         tile_product::<L, BYTES, H, TURNS>(
-            (out.add(start), out_stride),
-            weights,
-            values,
+            (out, out_stride, starts),
+            (scores.as_ptr().cast::<f32>().add(positions.start), SPAN),
+            starts.map(|start| span.wrapping_add(offset(start))),
             positions.len(),
         );
     }
     TURNS * H
 }
 
-/// `out[head][..16] = Σ left[head][step] * tile[step][..16]`, for `H` heads in each turn, as many as
-/// the registers hold. Each pointer has its stride.
+/// Where two vectors from `start` on begin. If there is room for only one, it is taken twice.
+#[inline(always)]
+fn two_vectors<L: Lanes>(start: usize, end: usize) -> [usize; 2] {
+    [start, (start + L::COUNT).min(end - L::COUNT)]
+}
+
+/// `out[head][start..] = Σ left[head][step] * tile[step]` for two vectors, each with its start and
+/// its place in a tile. Each turn takes `H` heads, as many as the registers hold.
 #[inline(always)]
 unsafe fn tile_product<L: Lanes, const BYTES: bool, const H: usize, const TURNS: usize>(
-    (out, out_stride): (*mut f32, usize),
+    (out, out_stride, starts): (*mut f32, usize, [usize; 2]),
     (left, left_stride): (*const f32, usize),
-    tile: *const u8,
+    tiles: [*const u8; 2],
     steps: usize,
 ) {
-    /// The tiles lie in the order of their use, so the stream can be fetched this far ahead.
-    const AHEAD_BYTES: usize = 2048;
-    let (vectors, element_bytes) = (TILE / L::COUNT, if BYTES { 1 } else { 2 });
-    let step_bytes = element_bytes * TILE;
-    // With two turns the next tile is fetched through both, so that memory is never idle.
-    let mut ahead = tile.wrapping_add(if TURNS == 1 { AHEAD_BYTES } else { steps * step_bytes });
+    let element_bytes = if BYTES { 1 } else { 2 };
+    // The tiles lie in the order of their use. The next call's are fetched through all the turns,
+    // so that memory is never idle.
+    let step_bytes = element_bytes * 2 * L::COUNT;
+    let mut ahead = tiles[0].wrapping_add(steps * step_bytes);
     for first in (0..TURNS * H).step_by(H) {
         let mut sums = [[L::splat(0.0); 2]; H];
         for step in 0..steps {
             prefetch(ahead);
             ahead = ahead.wrapping_add(step_bytes / TURNS);
             let mut right = [L::splat(0.0); 2];
-            for vector in 0..vectors {
-                let from = tile.add(step * step_bytes + element_bytes * vector * L::COUNT);
+            for vector in 0..2 {
+                let from = tiles[vector].add(step * element_bytes * TILE);
                 right[vector] =
                     if BYTES { L::load_i8(from.cast()) } else { L::load_f16(from.cast()) };
             }
             for head in 0..H {
                 let left = L::splat(*left.add((first + head) * left_stride + step));
-                for vector in 0..vectors {
+                for vector in 0..2 {
                     sums[head][vector] = L::fma(left, right[vector], sums[head][vector]);
                 }
             }
         }
         for head in 0..H {
-            for vector in 0..vectors {
-                L::store(
-                    out.add((first + head) * out_stride + vector * L::COUNT),
-                    sums[head][vector],
-                );
+            for vector in 0..2 {
+                L::store(out.add((first + head) * out_stride + starts[vector]), sums[head][vector]);
             }
         }
     }
