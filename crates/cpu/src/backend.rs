@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use spillway_formats::{Encoding, Float, Matrix};
 use spillway_ops::{
-    Attention, Backend, Convolution, Factor, GatedDelta, MOST_PICKS, Manifest, MatrixId, Mixture,
-    MixtureId, MixtureShape, Norm, Operation, Operations, PrefetchTrial, Result, Rows, Selection,
-    SequenceId, Shares, State, StateId,
+    Attention, Backend, Convolution, Factor, Fuser, GatedDelta, MOST_PICKS, Manifest, MatrixId,
+    Mixture, MixtureId, MixtureShape, Norm, Operation, Operations, Pattern, PrefetchTrial,
+    Products, Result, Rows, Selection, SequenceId, Shares, State, StateId,
 };
 use spillway_store::{ExpertId, Files, Index, Region, Store};
 
@@ -21,7 +21,7 @@ use crate::kernels::product::Weights;
 use crate::kernels::simd::Isa;
 use crate::memory::{Share, carve};
 use crate::pool::Pool;
-use crate::projection::project;
+use crate::projection::{project, project_all};
 use crate::router::pick;
 use crate::routing::Routing;
 use crate::sizes::{Place, Sizes};
@@ -39,6 +39,8 @@ pub struct CpuBackend<S> {
     scratch: Share,
     /// What one operation needs while it runs.
     workspace: Share,
+    /// Projections wait here for others of the same rows, until anything else needs the scratch.
+    projections: Fuser,
     layers: Vec<MixtureShape>,
     routed: MixtureId,
     routing: Routing,
@@ -69,6 +71,7 @@ impl<S: Isa> CpuBackend<S> {
             scratch: scratch?,
             workspace: workspace?,
             sizes,
+            projections: Fuser::new(&[Pattern::NormAndProducts]),
             layers: manifest.mixtures.iter().map(Mixture::shape).collect(),
             routed: MixtureId(0),
             trial: PrefetchTrial::default(),
@@ -111,11 +114,24 @@ impl<S: Isa> CpuBackend<S> {
         });
     }
 
-    fn project(&mut self, out: Rows, x: Rows, matrix: MatrixId) {
-        let weights = self.dense.matrix(matrix).slice(0..out.width);
-        let [out, x] = self.scratch.split([out, x]);
-        let poll = || self.store.poll();
-        project(self.isa, &mut self.pool, self.workspace.as_mut(), (out, x), weights, poll);
+    fn finish_projections(&mut self) {
+        let finished = self.projections.drain(|group| {
+            let Products { x, outputs, .. } = group.products();
+            let (first, matrix) = outputs[0].expect("a group has a projection");
+            let padded = outputs.map(|output| output.unwrap_or((first.slice(0..0), matrix)));
+            let [a, b, c, d] = padded.map(|(out, _)| out);
+            let [x, outs @ ..] = self.scratch.split([x, a, b, c, d]);
+            let mut padded = padded.into_iter();
+            let mut products = outs.map(|floats| {
+                let (out, matrix) = padded.next().expect("as many as there are outputs");
+                (Grid::new(floats, out.width), self.dense.matrix(matrix).slice(0..out.width))
+            });
+            let products = &mut products[..outputs.iter().flatten().count()];
+            let (workspace, poll) = (self.workspace.as_mut(), || self.store.poll());
+            project_all(self.isa, &mut self.pool, workspace, x, products, poll);
+            Ok(())
+        });
+        finished.expect("a projection cannot fail");
     }
 
     fn product(&mut self, out: Rows, x: Rows, weights: Rows) {
@@ -222,11 +238,14 @@ impl<S: Isa> CpuBackend<S> {
 impl<S: Isa> Operations for CpuBackend<S> {
     fn run(&mut self, operation: Operation) -> Result<()> {
         let isa = self.isa;
+        if !matches!(operation, Operation::Project { .. }) {
+            self.finish_projections();
+        }
         match operation {
             Operation::BeginPass { tokens } => self.trial.begin_pass(self.store.reads(), tokens),
             Operation::EndPass => self.trial.end_pass(self.store.reads()),
             Operation::RmsNorm { out, x, norm } => self.rms_norm(out, x, norm),
-            Operation::Project { out, x, matrix } => self.project(out, x, matrix),
+            Operation::Project { .. } => self.projections.push(operation),
             Operation::Product { out, x, weights } => self.product(out, x, weights),
             Operation::Add { x, y, factor: Factor::Scale(scale) } => {
                 self.combine(x, y, |x, y| add_scaled(isa, x, y, scale));
@@ -252,10 +271,12 @@ impl<S: Isa> Operations for CpuBackend<S> {
     }
 
     fn write(&mut self, rows: Rows, floats: &[f32]) {
+        self.finish_projections();
         self.scratch.as_mut()[rows.floats()].copy_from_slice(floats);
     }
 
     fn read(&mut self, rows: Rows, floats: &mut [f32]) -> Result<()> {
+        self.finish_projections();
         floats.copy_from_slice(&self.scratch.as_mut()[rows.floats()]);
         Ok(())
     }
@@ -263,6 +284,7 @@ impl<S: Isa> Operations for CpuBackend<S> {
 
 impl<S: Isa> Backend for CpuBackend<S> {
     fn reserve(&mut self, shares: Shares) -> Result<()> {
+        self.finish_projections();
         // Growing takes no memory until a pass writes, so the order does not matter here.
         self.store.resize(shares.slots)?;
         for (share, positions) in self.sequences.iter_mut().zip(shares.positions) {

@@ -15,7 +15,7 @@ use crate::kernels::quantize::Grain;
 use crate::kernels::simd::Isa;
 use crate::memory::{carve, room};
 use crate::pool::Pool;
-use crate::projection::{IN_ORDER, TASK_TOKENS, prepare, quantized_bytes, task_rows};
+use crate::projection::{IN_ORDER, Size, TASK_TOKENS, for_each_run, prepare, quantized_bytes};
 use crate::routing::Routing;
 use crate::weights::Dense;
 
@@ -142,13 +142,14 @@ impl<S: Isa> Layer<'_, S> {
         let mut workspace = &mut *self.workspace;
         let gates = carve::<f32>(&mut workspace, rows * width);
         let ups = Grid::new(carve::<f32>(&mut workspace, rows * width), width);
-        let threads = self.pool.threads();
-        let parts = (8 * threads).div_ceil(jobs.len()).min(threads);
-        let job_of = |task: usize| jobs[task / parts].as_ref().expect("a wave has no gaps");
+        let job_of = |number: usize| jobs[number].as_ref().expect("a wave has no gaps");
+        let sizes = |rows, bytes| {
+            jobs.iter().flatten().map(move |job| Size { rows, bytes, tokens: job.rows().len() })
+        };
 
         let activations = Grid::new(&mut *gates, width);
-        let widen = |task| {
-            let (job, part) = (job_of(task), run(task % parts, task_rows(width, parts), width));
+        let widen = |number, part: Range<usize>| {
+            let job = job_of(number);
             let tokens = &routing.tokens[job.assignments.clone()];
             // SAFETY: each task has its own pair of a job's rows and a run of columns.
             let [mut gates, mut ups] =
@@ -163,7 +164,8 @@ impl<S: Isa> Layer<'_, S> {
                 (0..tokens.len()).for_each(|row| join(isa, gates.row(row), ups.row(row), gating));
             }
         };
-        self.pool.run_beside(jobs.len() * parts, widen, || store.poll());
+        let bytes = shape.gate.bytes() + shape.up.bytes();
+        for_each_run(self.pool, sizes(width, bytes), widen, || store.poll());
         if interleaved {
             self.pool.for_each_row(activations, width, |row, first| {
                 // SAFETY: each call has its own row.
@@ -175,8 +177,8 @@ impl<S: Isa> Layer<'_, S> {
         let grain = Grain::of(shape.down.encoding);
         let input = prepare(isa, self.pool, &mut workspace, (gates, width), grain);
         let outputs = Grid::new(self.outputs, hidden);
-        let narrow = |task| {
-            let (job, part) = (job_of(task), run(task % parts, task_rows(hidden, parts), hidden));
+        let narrow = |number, part: Range<usize>| {
+            let job = job_of(number);
             // SAFETY: each task has its own pair of a job's assignments and a run of columns.
             let mut out = unsafe { outputs.part(job.assignments.clone(), part.clone()) };
             product(
@@ -188,7 +190,7 @@ impl<S: Isa> Layer<'_, S> {
             );
             add_bias(&mut out, |biases| biases.down, job.expert * hidden + part.start);
         };
-        self.pool.run_beside(jobs.len() * parts, narrow, || store.poll());
+        for_each_run(self.pool, sizes(hidden, shape.down.bytes()), narrow, || store.poll());
     }
 }
 

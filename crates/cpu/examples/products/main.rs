@@ -107,6 +107,7 @@ fn measure(arguments: &Arguments, encoding: Encoding, memory: &[u8]) -> Result<[
             let product = Operation::Project { out: out(tokens), x: x(tokens), matrix };
             backend.run(product).expect("a product cannot fail");
         }
+        backend.read(Rows { width: 1, ..out(1) }, &mut [0.0]).expect("nor can a read");
         start.elapsed().as_secs_f64() / matrices as f64
     };
     let round = |_| {

@@ -8,14 +8,19 @@ use super::blocks::{self, Blocks, Decoder, PerDecoder, Shape};
 use super::elementwise::scale;
 use super::floats::float_product;
 use super::fp8::fp8_product;
-use super::matmul::{matmul, panel_rows};
+use super::matmul::{VECTORS, matmul, panel_rows};
 use super::matvec::matvec;
 use super::quantize::Stretch;
-use super::simd::Isa;
+use super::simd::{Isa, MOST_LANES};
 use crate::grid::Grid;
 
 /// From this many tokens on, rearranging the weights for the tiled kernel pays for itself.
 const TILED_TOKENS: usize = 7;
+
+/// A number of rows that makes whole tiles on every instruction set.
+pub fn tile_rows(tokens: usize) -> usize {
+    if tokens < TILED_TOKENS { MOST_LANES } else { VECTORS * MOST_LANES }
+}
 
 /// A matrix in memory, in its file encoding.
 #[derive(Clone, Copy)]
