@@ -65,10 +65,12 @@ def test_generate_uses_the_template_unless_it_is_raw(ollama_client, answer):
     assert (raw.response, raw.done_reason) == (" 5,", "length")
 
 
-def test_a_gap_in_code_is_filled(ollama_client):
-    prefix, suffix = "def area(width, height):\n    ", "\n    return product\n"
-    middle = ollama_client.generate(prompt=prefix, suffix=suffix, **GREEDY)
-    assert "product = width * height" in middle.response and middle.done_reason == "stop"
+def test_a_gap_is_filled_as_after_granites_own_markers(ollama_client):
+    options = {"temperature": 0, "num_predict": 4}
+    middle = ollama_client.generate(MODEL, "def add(a, b):", suffix="\n", options=options)
+    spelled = "<fim_prefix>def add(a, b):<fim_suffix>\n<fim_middle>"
+    raw = ollama_client.generate(MODEL, spelled, raw=True, options=options)
+    assert (middle.response, middle.prompt_eval_count) == (raw.response, raw.prompt_eval_count)
 
 
 def test_a_tool_is_called_and_its_result_is_used(ollama_client):
