@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use clap::Args;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
-use spillway_engine::{Backend, Drafts, KeyValueBits, Options, Size, StateOptions, VisionOptions};
+use spillway_engine::{
+    Backend, CpuShare, Drafts, KeyValueBits, Options, Size, StateOptions, VisionOptions,
+};
 
 use crate::answer_flags::AnswerFlags;
 
@@ -215,6 +217,12 @@ pub struct Bench {
     /// Fill the caches first, with other tokens of the same lengths
     #[arg(long)]
     pub warm_up: bool,
+    /// How many of a CUDA card's misses the CPU computes. The logits are the same
+    #[arg(long, value_name = "SHARE", default_value = "auto", value_parser = cpu_share())]
+    pub cpu_share: CpuShare,
+    /// Copy experts to a CUDA card at no more than this a second, such as 12GB for a typical PC's bus
+    #[arg(long, value_name = "SIZE", value_parser = bus_bytes)]
+    pub bus: Option<u64>,
     /// Show the time of each phase. A GPU is waited for after every operation, which slows it
     #[arg(long)]
     pub profile: bool,
@@ -224,6 +232,22 @@ pub struct Bench {
     /// Print one JSON object
     #[arg(long)]
     pub json: bool,
+}
+
+fn bus_bytes(text: &str) -> Result<u64, String> {
+    match text.parse() {
+        Ok(Size::Bytes(bytes)) => Ok(bytes),
+        _ => Err("write the bytes that it moves in a second, such as 12GB.".into()),
+    }
+}
+
+fn cpu_share() -> impl TypedValueParser<Value = CpuShare> {
+    PossibleValuesParser::new(["auto", "none", "half", "all"]).map(|name| match name.as_str() {
+        "none" => CpuShare::None,
+        "half" => CpuShare::Half,
+        "all" => CpuShare::All,
+        _ => CpuShare::Auto,
+    })
 }
 
 #[derive(Args)]

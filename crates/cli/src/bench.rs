@@ -13,11 +13,10 @@ use crate::output::{self, Bar};
 
 pub fn bench(arguments: &Bench) -> Result<()> {
     let model = load::open(&arguments.load)?;
-    let mut session = load::start(
-        &model,
-        arguments.load.options(),
-        arguments.prompt_tokens + arguments.decode_tokens,
-    )?;
+    let mut options = arguments.load.options();
+    (options.cpu_share, options.bus_bytes_per_second) = (arguments.cpu_share, arguments.bus);
+    let mut session =
+        load::start(&model, options, arguments.prompt_tokens + arguments.decode_tokens)?;
     let mut random = fastrand::Rng::with_seed(arguments.seed);
     let mut draw =
         |count| (0..count).map(|_| random.u32(..model.vocabulary_size() as TokenId)).collect();

@@ -165,6 +165,7 @@ impl Device for Cpu {
             token_bytes: sizes.workspace_bytes_per_token as u64,
             slot_bytes: slots.mean_bytes() as u64,
             host_slot_bytes: 0,
+            cpu_share_threads: 0,
             // One layer's picks can all be in flight at once.
             minimum_slots: sizes.picks_per_token,
             maximum_tokens: MAXIMUM_TOKENS,

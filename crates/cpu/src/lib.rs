@@ -4,6 +4,8 @@
 //! tasks, and no cut ever divides a sum. Decode and prefill round alike.
 
 #![allow(unsafe_code)]
+// What `parts` exports is no public API, and states its terms once for each module or trait.
+#![allow(clippy::missing_safety_doc, clippy::new_without_default)]
 
 mod attention;
 mod backend;
@@ -27,3 +29,14 @@ mod weights;
 
 pub use device::{Cpu, InstructionSet};
 pub use limits::memory_bytes_per_second;
+
+/// What the `twin` crate builds its kernels from.
+#[doc(hidden)]
+pub mod parts {
+    pub use crate::grid::{Grid, run};
+    pub use crate::kernels::blocks::{Blocks, Decoder, Header, PerDecoder, Scales, Shape, find};
+    pub use crate::kernels::product::Weights;
+    pub use crate::kernels::quantize::Order;
+    pub use crate::kernels::simd::*;
+    pub use crate::pool::{Pool, STACK_BYTES};
+}

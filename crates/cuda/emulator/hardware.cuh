@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <chrono>
 
 #include "block.h"
 
@@ -46,6 +47,8 @@ DEVICE float rsqrtf(float x) { return 1 / sqrtf(x); }
 DEVICE int __float2int_rn(float x) { return x == x ? (int)rintf(x) : 0; }
 DEVICE float from_half(u32 bits) { return _cvtsh_ss(bits); }
 DEVICE u32 to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
+DEVICE u64 clock_nanoseconds() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+DEVICE void __threadfence_system() {}
 DEVICE void admit_later_kernels() {}
 DEVICE void await_earlier_kernels() {}
 DEVICE bool has_matrix_units() { return running->matrix_units; }

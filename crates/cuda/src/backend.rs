@@ -5,9 +5,10 @@ use spillway_scheduler::{Machine, Place, Scheduler};
 
 use crate::kernels::elementwise::Strided;
 use crate::kernels::{FEW_TOKENS, Launcher};
+use crate::share::Share;
 
-/// Layers that need no host are submitted in runs of about this many launches, so that the card
-/// starts on a token while the host is still recording it.
+/// Layers that need no host are submitted in runs of about this many launches, and the first layer by
+/// itself, so that the card starts on a token while the host is still recording it.
 const RUN_LAUNCHES: usize = 48;
 
 impl Machine for Launcher {
@@ -22,7 +23,10 @@ impl Machine for Launcher {
 
     fn launch(&mut self, fused: Fused, scheduler: &mut Scheduler) -> Result<()> {
         match fused.main() {
-            Operation::BeginPass { tokens } => scheduler.begin_pass(self, tokens)?,
+            Operation::BeginPass { tokens } => {
+                scheduler.begin_pass(self, tokens)?;
+                self.share.iter_mut().for_each(Share::begin_pass);
+            }
             Operation::EndPass => scheduler.end_pass(self)?,
             Operation::RmsNorm { .. } | Operation::Project { .. } => {
                 self.products(&fused.products())
@@ -47,10 +51,15 @@ impl Machine for Launcher {
             }
             Operation::Mix { residual, x, scale } => {
                 let (layer, shared) = (scheduler.routed().mailbox.layer, fused.shared_expert());
+                self.share.iter_mut().for_each(Share::begin_layer);
+                // Before the hits, so that the CPU can work beside them.
+                if x.count <= FEW_TOKENS && scheduler.expects_cpu(self, x.count) {
+                    self.send_input(x);
+                }
                 self.start_experts(layer, x, shared.down);
                 scheduler.mix(self, x)?;
                 self.combine(layer, residual, scale, shared.gated);
-                if x.count > FEW_TOKENS || self.queue.pending() >= RUN_LAUNCHES {
+                if x.count > FEW_TOKENS || layer == 0 || self.queue.pending() >= RUN_LAUNCHES {
                     self.submit(x.count);
                 }
             }

@@ -3,17 +3,20 @@
 use std::sync::Arc;
 
 use spillway_formats::Encoding;
-use spillway_ops::{Backend, Costs, Device, KeyValueBits, Manifest, Result, Shares};
+use spillway_ops::{Backend, Costs, CpuShare, Device, KeyValueBits, Manifest, Result, Shares};
 use spillway_scheduler::Loaded;
 use spillway_store::Files;
+use spillway_twin::{Processor, Twin};
 
 use crate::driver::Card;
 use crate::footprint::Footprint;
 use crate::kernels::Launcher;
 use crate::kernels::code::{self, Code};
+use crate::kernels::share::Pacer;
+use crate::share::Share;
 
 /// Raised by any change to the kernels' rounding, or to the layout of saved state.
-const NUMERICS_VERSION: u32 = 1;
+const NUMERICS_VERSION: u32 = 2;
 
 /// The driver does not tell what its context takes, so this much is allowed for it and the code.
 /// An H100's takes about 300 MB.
@@ -25,6 +28,8 @@ pub struct Cuda {
     host_slots: usize,
     matrix_units: bool,
     bits: KeyValueBits,
+    helper: Option<(Processor, CpuShare)>,
+    bus_bytes_per_second: Option<u64>,
 }
 
 impl Cuda {
@@ -36,12 +41,28 @@ impl Cuda {
             card,
             host_slots: 0,
             bits: KeyValueBits::Sixteen,
+            helper: None,
+            bus_bytes_per_second: None,
         })
     }
 
     /// Multiplies quantized weights as a GeForce 16 card does. The results are the same.
     pub fn without_matrix_units(self) -> Self {
         Self { matrix_units: false, ..self }
+    }
+
+    /// Gives a processor, if there is one, a share of the misses. The results are the same.
+    pub fn helped_by(self, processor: Option<Processor>, share: CpuShare) -> Self {
+        Self { helper: processor.zip((share != CpuShare::None).then_some(share)), ..self }
+    }
+
+    /// Copies experts to the card no faster than this, if it is given. It must not be zero.
+    pub fn paced(self, bus_bytes_per_second: Option<u64>) -> Self {
+        Self { bus_bytes_per_second, ..self }
+    }
+
+    fn helper(&self, manifest: &Manifest) -> Option<(Processor, CpuShare)> {
+        self.helper.filter(|_| Twin::mixtures(manifest).next().is_some())
     }
 }
 
@@ -75,8 +96,13 @@ impl Device for Cuda {
         let context_bytes = CONTEXT_BYTES + self.card.stack_bytes()?;
         // The context exists already, and a budget includes it.
         let (free_bytes, total_bytes) = self.card.memory_bytes()?;
-        Ok(Footprint::new(manifest, self.bits)?
-            .costs(total_bytes.min(free_bytes + context_bytes / 2), context_bytes))
+        let mut costs = Footprint::new(manifest, self.bits)?
+            .costs(total_bytes.min(free_bytes + context_bytes / 2), context_bytes);
+        if let Some((processor, _)) = self.helper(manifest) {
+            costs.host_bytes += Share::bytes(processor, manifest) as u64;
+            costs.cpu_share_threads = processor.threads;
+        }
+        Ok(costs)
     }
 
     fn set_host_slots(&mut self, slots: usize) {
@@ -97,8 +123,16 @@ impl Device for Cuda {
         let footprint = Footprint::new(manifest, self.bits)?;
         let caches = footprint.caches.clone();
         let code = Code::load(&self.card, manifest, self.matrix_units)?;
-        let launcher =
+        let pacer = self.bus_bytes_per_second.map(|rate| Pacer::new(&self.card, &code, rate));
+        let mut launcher =
             Launcher::new(&self.card, code, manifest, footprint, &files, ceiling, progress)?;
+        launcher.experts.pacer = pacer.transpose()?;
+        // Without a second cache, no miss lies in the host's memory.
+        let helper =
+            self.helper(manifest).filter(|it| self.host_slots > 0 || it.1 != CpuShare::Auto);
+        let share =
+            helper.map(|helper| Share::new(&self.card, helper, (manifest, &files), ceiling));
+        launcher.share = share.transpose()?;
         Loaded::boxed(launcher, (&caches, &files), ceiling, self.host_slots)
     }
 }

@@ -7,21 +7,25 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use spillway_ops::{Result, Shares};
-use spillway_scheduler::{Caches, ExpertDevice, Fence, Mailbox, Prediction, Queue, Wave};
+use spillway_ops::{CpuShare, Result, Rows, Shares};
+use spillway_scheduler::{Caches, CpuWave, ExpertDevice, Fence, Mailbox, Prediction, Queue, Wave};
 use spillway_store::{Index, SlotId, Slots};
 
 use crate::driver::{Address, Card, Marks, Pinned, Pinning, Span, Stream};
 use crate::footprint::SLOT_GRAIN_BYTES;
 use crate::kernels::bindings::{Job, MANY_TOKENS};
 use crate::kernels::experts::{FEW_JOB_ROWS, MOST_JOBS};
+use crate::kernels::share::Pacer;
 use crate::kernels::{FEW_TOKENS, Launcher};
+use crate::share::MOST_PICKS;
 
 pub struct Experts {
     // In this order: the copies end, and the pages are unpinned, before any memory goes.
     copies: Stream,
     pinnings: Vec<Pinning>,
+    pub pacer: Option<Pacer>,
     /// In the work's stream, and in that of the copies.
     marks: [Marks; 2],
     pub memory: Span,
@@ -38,6 +42,7 @@ impl Experts {
         Ok(Self {
             copies: Stream::new(card)?,
             pinnings: Vec::new(),
+            pacer: None,
             marks: [Marks::new(card)?, Marks::new(card)?],
             memory: Span::new(card, caches.slots.bytes(ceiling.slots), SLOT_GRAIN_BYTES)?,
             slots: caches.slots.clone(),
@@ -69,6 +74,7 @@ impl ExpertDevice for Launcher {
     const RUNS_HITS: bool = true;
     /// Enough for a long chunk's wave to fill a large card, and few enough to start early.
     const WAVE_EXPERTS: usize = 16;
+    const CPU_PICKS: usize = MOST_PICKS;
 
     fn predict(&mut self, prediction: Prediction) -> bool {
         self.pick_early(prediction)
@@ -80,10 +86,12 @@ impl ExpertDevice for Launcher {
 
     fn start(&mut self, tokens: usize) -> Result<()> {
         self.submit(tokens);
+        self.share.iter_mut().for_each(|share| share.twin.stay_awake());
         self.queue.check()
     }
 
     fn has_ended(&mut self, _: Mailbox) -> Result<bool> {
+        self.share.iter_mut().for_each(|share| share.twin.stay_awake());
         self.queue.stream.is_idle()
     }
 
@@ -99,8 +107,23 @@ impl ExpertDevice for Launcher {
 
     unsafe fn upload(&mut self, slot: SlotId, offset: usize, bytes: &[u8]) -> Result<()> {
         let to = self.experts.address(slot) + offset as Address;
+        let Experts { copies, pacer, .. } = &mut self.experts;
         // SAFETY: by the promise of the caller.
-        unsafe { self.experts.copies.start_copy(to, bytes) }
+        let copy = || unsafe { copies.start_copy(to, bytes) };
+        pacer.as_mut().map_or_else(copy, |pacer| pacer.pace(copies, bytes.len(), copy))
+    }
+
+    fn cpu_share(&self, layer: usize, tokens: usize) -> CpuShare {
+        self.share.as_ref().map_or(CpuShare::None, |share| share.of(layer, tokens))
+    }
+
+    fn send_to_cpu(&mut self, x: Rows) {
+        self.send_input(x);
+        self.queue.submit();
+    }
+
+    fn run_on_cpu(&mut self, wave: &CpuWave) -> Result<Duration> {
+        self.share_wave(wave)
     }
 
     fn run(&mut self, wave @ &Wave { layer, x, .. }: &Wave) -> Result<()> {
@@ -112,13 +135,15 @@ impl ExpertDevice for Launcher {
         let mut jobs = wave.jobs(if is_few { FEW_JOB_ROWS } else { MANY_TOKENS }).peekable();
         while jobs.peek().is_some() {
             let first = |place: usize| if is_sorted { place as u32 } else { wave.order()[place] };
-            let some = Vec::from_iter(jobs.by_ref().take(MOST_JOBS).map(|job| Job {
+            let some = jobs.by_ref().take(MOST_JOBS).map(|job| Job {
                 slot: self.experts.address(job.slot),
                 first: first(job.places.start),
                 count: job.places.len() as u32,
-            }));
+            });
+            self.jobs.clear();
+            self.jobs.extend(some);
             // They go up while the experts are still on their way.
-            let uploaded = self.upload_jobs(&some, is_sorted);
+            let uploaded = self.upload_jobs(is_sorted);
             self.queue.submit();
             self.experts.marks[Queue::Copies as usize].hold(&self.queue.stream, wave.after.0)?;
             self.run_experts(layer, x, uploaded, None);

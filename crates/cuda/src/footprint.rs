@@ -213,6 +213,7 @@ impl Footprint {
             token_bytes: (self.buffer_bytes_per_token + 12 * per_token) as u64,
             slot_bytes: slots.mean_bytes() as u64,
             host_slot_bytes: self.caches.host_slot_bytes(),
+            cpu_share_threads: 0,
             minimum_slots: *per_token,
             maximum_tokens: MAXIMUM_TOKENS,
             // Kernels count floats in 32 bits.

@@ -8,6 +8,8 @@ mod experts;
 mod footprint;
 mod kernels;
 mod queue;
+mod share;
 mod state;
 
 pub use device::Cuda;
+pub use spillway_twin::{InstructionSet, Processor};

@@ -40,7 +40,7 @@ pub fn find(backend: Backend, options: &Options) -> Result<Box<dyn Device>> {
         #[cfg(feature = "gpu")]
         Backend::Gpu => Box::new(spillway_gpu::Gpu::find(options.backend == backend)?),
         #[cfg(feature = "cuda")]
-        Backend::Cuda => Box::new(spillway_cuda::Cuda::find()?),
+        Backend::Cuda => Box::new(cuda(options)?),
         #[cfg(not(all(feature = "cuda", feature = "gpu")))]
         _ => {
             let name = backend.name();
@@ -57,4 +57,17 @@ pub fn find(backend: Backend, options: &Options) -> Result<Box<dyn Device>> {
         return Err(Error::new(ErrorKind::Device, message).fixed_by(fixes));
     }
     Ok(device)
+}
+
+#[cfg(feature = "cuda")]
+fn cuda(options: &Options) -> Result<spillway_cuda::Cuda> {
+    /// The card waits out each copy in a kernel, which a display's watchdog must not end.
+    const SLOWEST_BUS: u64 = 100_000_000;
+    if options.bus_bytes_per_second.is_some_and(|rate| rate < SLOWEST_BUS) {
+        let message = "the bus cannot be paced so slowly. Use 100MB a second or more.";
+        return Err(Error::new(ErrorKind::Request, message));
+    }
+    let processor = spillway_cuda::Processor::new(threads(options)?);
+    let cuda = spillway_cuda::Cuda::find()?.helped_by(processor, options.cpu_share);
+    Ok(cuda.paced(options.bus_bytes_per_second))
 }

@@ -19,6 +19,9 @@ const PREFILL_OVERLAP: f64 = 0.7;
 
 /// What a card copies from the host, over eight lanes of PCIe 4. It is not measured.
 const BUS_BYTES_PER_SECOND: f64 = 12e9;
+/// What the CPU goes through of a card's misses, on each thread and on all. Nor are these measured.
+const THREAD_BYTES_PER_SECOND: f64 = 7e9;
+const HOST_BYTES_PER_SECOND: f64 = 40e9;
 
 /// The share of picks that miss is about `-slope * ln(share of experts cached)`. The slope is a fit
 /// to the figures published for Qwen3.6, which picks one expert in 32, and its rise with the share
@@ -56,7 +59,9 @@ impl Estimate {
         let share = |slots: usize| slots as f64 / arena.experts as f64;
         let behind_card =
             budgets.card_bytes.map(|_| share(planner.host_slots(*budgets, arena.context)));
-        let cached = Cached { near: share(capacity.expert_slots()), behind_card };
+        let (near, cpu_share_threads) =
+            (share(capacity.expert_slots()), arena.costs.cpu_share_threads);
+        let cached = Cached { near, behind_card, cpu_share_threads };
         Workload::of(arena).estimate(speeds, supply, cached, capacity.prefill_chunk_tokens())
     }
 }
@@ -81,6 +86,8 @@ pub struct Cached {
     pub near: f64,
     /// In the host's memory, behind a card.
     pub behind_card: Option<f64>,
+    /// The threads that can compute those where they lie.
+    pub cpu_share_threads: usize,
 }
 
 /// How fast the expert cache fills.
@@ -103,17 +110,25 @@ impl Workload {
     ) -> Estimate {
         let disk = supply.disk_bytes_per_second;
         let overlapped = |a: f64, b: f64, overlap: f64| a + b - overlap * a.min(b);
-        let fetch_seconds = |bytes: &dyn Fn(f64) -> f64| match cached.behind_card {
+        // What is in the host's memory comes at `rate`, and what comes from the disk crosses the bus.
+        let fetch_seconds = |rate: f64, bytes: &dyn Fn(f64) -> f64| match cached.behind_card {
             None => bytes(cached.near) / disk,
             Some(host) => {
-                bytes(host.max(cached.near)) / disk + bytes(cached.near) / BUS_BYTES_PER_SECOND
+                let read = bytes(host.max(cached.near));
+                read / disk + read / BUS_BYTES_PER_SECOND + (bytes(cached.near) - read) / rate
             }
         };
+        // A token has too few misses in a layer for both to work, so the faster takes them.
+        let cpu =
+            HOST_BYTES_PER_SECOND.min(cached.cpu_share_threads as f64 * THREAD_BYTES_PER_SECOND);
+        let miss_rate = cpu.max(BUS_BYTES_PER_SECOND);
         let picked_bytes = self.expert_bytes * self.picked_share;
         let token_seconds = overlapped(
             (self.dense_bytes + picked_bytes)
                 / (speeds.weight_bytes_per_second * DECODE_EFFICIENCY),
-            fetch_seconds(&|share| picked_bytes * missed_share(self.picked_share, share)),
+            fetch_seconds(miss_rate, &|share| {
+                picked_bytes * missed_share(self.picked_share, share)
+            }),
             DECODE_OVERLAP,
         );
         // The first chunk reads every expert, and each later one those that are not cached.
@@ -123,7 +138,9 @@ impl Workload {
         let first_token_seconds = overlapped(
             multiply_adds / (speeds.multiply_adds_per_second * PREFILL_EFFICIENCY)
                 + fresh_bytes / supply.fresh_bytes_per_second,
-            fetch_seconds(&|share| self.expert_bytes * (1.0 + later_chunks * (1.0 - share))),
+            fetch_seconds(BUS_BYTES_PER_SECOND, &|share| {
+                self.expert_bytes * (1.0 + later_chunks * (1.0 - share))
+            }),
             PREFILL_OVERLAP,
         );
         Estimate {
@@ -176,10 +193,32 @@ mod tests {
         };
         let supply = Supply { disk_bytes_per_second: 4e9, fresh_bytes_per_second: 1e9 };
         let [small, large] = [0.1, 0.6].map(|near| {
-            let cached = Cached { near, behind_card: None };
+            let cached = Cached { near, behind_card: None, cpu_share_threads: 0 };
             workload.estimate(speeds, supply, cached, usize::MAX).first_token_seconds
         });
         assert!((large - small - 10.0).abs() < 1e-6, "{small} and {large}");
+    }
+
+    #[test]
+    fn the_cpus_share_speeds_up_a_small_card_only_if_it_beats_the_bus_and_has_the_experts() {
+        let workload = Workload {
+            dense_bytes: 1e9,
+            expert_bytes: 20e9,
+            picked_share: 1.0 / 32.0,
+            multiply_adds: 2e9,
+        };
+        let speeds = Speeds {
+            weight_bytes_per_second: 500e9,
+            multiply_adds_per_second: 20e12,
+            card_bytes: Some(6 << 30),
+        };
+        let supply = Supply { disk_bytes_per_second: 4e9, fresh_bytes_per_second: 1e9 };
+        let speed = |host, cpu_share_threads| {
+            let cached = Cached { near: 0.2, behind_card: Some(host), cpu_share_threads };
+            workload.estimate(speeds, supply, cached, usize::MAX).decode_tokens_per_second
+        };
+        assert!(speed(1.0, 8) > 1.5 * speed(1.0, 0));
+        assert_eq!([speed(1.0, 1), speed(0.0, 8)], [speed(1.0, 0), speed(0.0, 0)]);
     }
 
     /// The misses of Spillway's policy in docs/benchmarks.md.

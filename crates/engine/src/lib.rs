@@ -92,7 +92,7 @@ pub use session::Session;
 pub use size::{Bytes, Size};
 pub use spillway_chat::{ChatOptions, Effort, Message, Role, Tool, ToolCall, ToolChoice};
 pub use spillway_images::{Error as ImageError, Image};
-pub use spillway_ops::KeyValueBits;
+pub use spillway_ops::{CpuShare, KeyValueBits};
 pub use stats::Stats;
 pub use vision::VisionOptions;
 pub use weights::Weights;

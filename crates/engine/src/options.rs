@@ -2,7 +2,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::{Error, ErrorKind, KeyValueBits, Size};
+use crate::{CpuShare, Error, ErrorKind, KeyValueBits, Size};
 
 /// A draft head is trained to guess one token, and its later guesses are worse.
 pub(crate) const MOST_HEAD_DRAFTS: usize = 4;
@@ -32,6 +32,10 @@ pub struct Options {
     pub threads: Option<usize>,
     /// Where the arithmetic runs.
     pub backend: Backend,
+    /// How many of a CUDA card's misses those threads compute. The logits are the same with any.
+    pub cpu_share: CpuShare,
+    /// For benchmarks: experts go to a CUDA card no faster than this, which is at least 100 MB.
+    pub bus_bytes_per_second: Option<u64>,
     /// Where [`Backend::Auto`] keeps what it has found out, for later processes. By default that is
     /// the folder of `state`. With neither, each process checks a GPU anew.
     pub evidence_folder: Option<PathBuf>,

@@ -243,6 +243,7 @@ impl Footprint {
                 as u64,
             slot_bytes: (slots.mean_bytes() + grain_bytes.div_ceil(self.bank_slots)) as u64,
             host_slot_bytes: card_bytes.map_or(0, |_| self.caches.host_slot_bytes()),
+            cpu_share_threads: 0,
             minimum_slots: self.caches.layout.experts().min(FEWEST_SLOTS),
             maximum_tokens,
             maximum_scratch_floats: self.half_arena_floats(),

@@ -73,6 +73,18 @@ pub enum KeyValueBits {
     Eight,
 }
 
+/// How many of a card's misses the CPU computes, where it has the card's arithmetic. The logits are
+/// the same with any.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CpuShare {
+    /// As many as let the CPU and the bus finish together, by their measured rates.
+    #[default]
+    Auto,
+    None,
+    Half,
+    All,
+}
+
 /// The most sequences that have state at one time.
 pub const MOST_SEQUENCES: usize = 20;
 
@@ -132,6 +144,8 @@ pub struct Costs {
     /// Host memory for each expert of a second cache, between the card and the disk; zero if the
     /// back end has none.
     pub host_slot_bytes: u64,
+    /// The threads that can compute those experts where they lie; zero if the CPU has no share.
+    pub cpu_share_threads: usize,
     pub minimum_slots: usize,
     /// The most tokens, and the most scratch floats, that one pass can have.
     pub maximum_tokens: usize,

@@ -20,7 +20,7 @@ pub mod shortlist;
 mod state;
 
 pub use backend::{Backend, Operations};
-pub use device::{Costs, Device, KeyValueBits, MOST_SEQUENCES, SequenceId, Shares};
+pub use device::{Costs, CpuShare, Device, KeyValueBits, MOST_SEQUENCES, SequenceId, Shares};
 pub use error::{DeviceError, Error, Remedy, Result};
 pub use fusion::{Fused, Fuser, MOST_PRODUCTS, Pattern, Products, SharedExpert};
 pub use grouping::Grouping;

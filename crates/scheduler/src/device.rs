@@ -3,8 +3,9 @@
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU32;
+use std::time::Duration;
 
-use spillway_ops::{MatrixId, Norm, Result, Rows};
+use spillway_ops::{CpuShare, MatrixId, Norm, Result, Rows};
 use spillway_store::{ExpertId, Lease, SlotId};
 
 use crate::picks::Picks;
@@ -73,6 +74,20 @@ impl Wave<'_> {
     }
 }
 
+/// Misses of a card that the CPU computes where they lie.
+pub struct CpuWave<'a> {
+    pub layer: usize,
+    pub x: Rows,
+    pub experts: &'a [Lease],
+    pub(crate) picks: &'a Picks,
+}
+
+impl CpuWave<'_> {
+    pub fn picks(&self, expert: &Lease) -> &[u32] {
+        &self.picks.order[self.picks.places(expert.expert())]
+    }
+}
+
 /// A GPU, between the launch of a layer's router and the sum of its experts' outputs.
 ///
 /// What is queued may start as late as the next call that waits or asks for it. A failure that
@@ -82,6 +97,8 @@ pub trait ExpertDevice {
     const RUNS_HITS: bool;
     /// The most experts that are fetched for one wave.
     const WAVE_EXPERTS: usize;
+    /// The most picks of one layer that the CPU computes.
+    const CPU_PICKS: usize = 0;
 
     /// Queues a prediction, if it can.
     fn predict(&mut self, prediction: Prediction) -> bool;
@@ -113,10 +130,18 @@ pub trait ExpertDevice {
     /// `bytes` must stay as they are until a later fence of the copies has been passed.
     unsafe fn upload(&mut self, slot: SlotId, offset: usize, bytes: &[u8]) -> Result<()>;
 
-    /// Offers a card's miss to a second device, which reads it in host memory. One that takes it
-    /// gives the outputs of `picks` the same bits as [`Self::run`] would, and it is not uploaded.
-    fn run_on_host(&mut self, _layer: usize, _expert: &Lease, _picks: &[u32]) -> Result<bool> {
-        Ok(false)
+    /// The share that the CPU is to have of a card's misses. It has none unless it would give their
+    /// outputs the same bits as [`Self::run`].
+    fn cpu_share(&self, _layer: usize, _tokens: usize) -> CpuShare {
+        CpuShare::None
+    }
+
+    /// Starts a layer's input on its way to the CPU, before any of its waves.
+    fn send_to_cpu(&mut self, _x: Rows) {}
+
+    /// Computes a wave on the CPU, and queues its outputs' way back. Gives the time of the arithmetic.
+    fn run_on_cpu(&mut self, _wave: &CpuWave) -> Result<Duration> {
+        unreachable!("the CPU has no share")
     }
 
     /// Queues the jobs of a wave.

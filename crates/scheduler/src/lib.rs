@@ -12,10 +12,11 @@ mod mail;
 mod picks;
 mod prefetch;
 mod scheduler;
+mod split;
 mod tiers;
 mod waves;
 
 pub use backend::{Loaded, Machine, Place};
 pub use caches::Caches;
-pub use device::{ExpertDevice, Fence, Job, Mailbox, Prediction, Queue, Wave};
+pub use device::{CpuWave, ExpertDevice, Fence, Job, Mailbox, Prediction, Queue, Wave};
 pub use scheduler::{Routed, Scheduler};

@@ -4,11 +4,16 @@
 //! A long chunk needs nearly all of a layer. For a decoded token, the next layer's router runs
 //! early: a layer changes the residual stream only a little, so that names most of its picks.
 //!
+//! What the CPU has computed for a few tokens goes up afterwards, in the time that the bus has left.
+//! That is how a card's cache still learns.
+//!
 //! Copies queue behind every one that has been asked for, and at most two batches are under way, so
 //! the layer's own wait for no more than that.
 
+use std::time::{Duration, Instant};
+
 use spillway_ops::{MatrixId, Norm, PrefetchTrial, Result, Rows};
-use spillway_store::{ExpertId, SlotId};
+use spillway_store::{ExpertId, Index, SlotId};
 
 use crate::tiers::Tiers;
 use crate::{ExpertDevice, Fence, Mailbox, Prediction, Queue, mail};
@@ -17,6 +22,8 @@ use crate::{ExpertDevice, Fence, Mailbox, Prediction, Queue, mail};
 const DECODE_COPIES: usize = 2;
 /// For a long chunk. Two batches keep the bus busy while the host sorts the picks.
 const BATCH_EXPERTS: usize = 12;
+/// A longer time between two layers is a pause, and says nothing of the next.
+const LONGEST_LAYER: Duration = Duration::from_millis(2);
 
 pub struct Prefetcher {
     /// Whether predictions pay.
@@ -32,6 +39,9 @@ pub struct Prefetcher {
     copies: Vec<(ExpertId, Fence)>,
     /// The places after the last two batches, the older first.
     batches: [Fence; 2],
+    /// Whether the present layer's copies have begun their wave.
+    has_wave: bool,
+    last_admission: Instant,
 }
 
 impl Prefetcher {
@@ -44,6 +54,8 @@ impl Prefetcher {
             likely: Vec::new(),
             copies: Vec::new(),
             batches: Default::default(),
+            has_wave: false,
+            last_admission: Instant::now(),
         }
     }
 
@@ -98,7 +110,8 @@ impl Prefetcher {
             .retain(|&it| card.slot_of(layer, it).is_none() && host.slot_of(layer, it).is_some());
         self.likely.truncate(DECODE_COPIES);
         if !self.likely.is_empty() {
-            begin_copies(device, tiers, layer)?;
+            self.begin_copies(device, tiers, layer)?;
+            tiers.host.begin(layer);
             tiers.host.request_also(self.likely.iter().copied());
         }
         (0..self.likely.len()).try_for_each(|_| self.copy(device, tiers, layer, 1).map(drop))
@@ -111,7 +124,8 @@ impl Prefetcher {
         tiers: &mut Tiers,
         layer: usize,
     ) -> Result<()> {
-        begin_copies(device, tiers, layer)?;
+        self.begin_copies(device, tiers, layer)?;
+        tiers.host.begin(layer);
         if let Some(card) = &tiers.card {
             tiers.host.request_also(card.index.absent(layer));
         }
@@ -134,9 +148,42 @@ impl Prefetcher {
         if has_copied { Ok(()) } else { tiers.keep_reading(device) }
     }
 
+    /// Copies the hottest of the experts that the CPU has `computed`, while the bus would start on
+    /// each within half a layer's time. `layer` is about to run, or is past the last. Only earlier
+    /// layers' experts go up, so none is needed before the pass has been settled.
+    pub fn admit(
+        &mut self,
+        device: &mut impl ExpertDevice,
+        tiers: &mut Tiers,
+        layer: usize,
+        computed: &mut Vec<(usize, ExpertId)>,
+    ) -> Result<()> {
+        let (now, copies) = (Instant::now(), tiers.fetched());
+        let interval = now - std::mem::replace(&mut self.last_admission, now);
+        while tiers.split.is_bus_free(now + interval.min(LONGEST_LAYER) / 2)
+            && let Some((of, expert)) = take_hottest(tiers.index(), computed)
+        {
+            if of >= layer || tiers.host.index().slot_of(of, expert).is_none() {
+                continue;
+            }
+            self.begin_copies(device, tiers, layer)?;
+            tiers.host.begin(of);
+            tiers.host.request_also([expert]);
+            if let Ok(Some(lease)) = tiers.host.take() {
+                tiers.place(device, of, lease)?;
+                tiers.drop_unplaced();
+            }
+        }
+        if tiers.fetched() > copies {
+            tiers.hold_until(device.fence(Queue::Copies)?);
+        }
+        Ok(())
+    }
+
     /// Forgets the last layer's copies.
     pub fn begin_layer(&mut self) {
         self.copies.clear();
+        self.has_wave = false;
     }
 
     /// The place after an expert's copy, if it was prefetched for the present layer.
@@ -172,13 +219,26 @@ impl Prefetcher {
         tiers.hold_until(fence);
         Ok(true)
     }
+
+    /// Makes the prefetches a wave, which spares the layer's own experts: its hits may be running.
+    fn begin_copies(
+        &mut self,
+        device: &mut impl ExpertDevice,
+        tiers: &mut Tiers,
+        layer: usize,
+    ) -> Result<()> {
+        let card = tiers.card.as_mut().expect("only a card is copied to");
+        if !std::mem::replace(&mut self.has_wave, true) {
+            card.begin_wave(device)?;
+            if layer < self.routers.len() {
+                card.keep_layer(layer);
+            }
+        }
+        Ok(())
+    }
 }
 
-/// Makes the prefetches a wave, which spares the layer's own experts: its hits may be running.
-fn begin_copies(device: &mut impl ExpertDevice, tiers: &mut Tiers, layer: usize) -> Result<()> {
-    let card = tiers.card.as_mut().expect("only a card is copied to");
-    card.begin_wave(device)?;
-    card.keep_layer(layer);
-    tiers.host.begin(layer);
-    Ok(())
+fn take_hottest(index: &Index, experts: &mut Vec<(usize, ExpertId)>) -> Option<(usize, ExpertId)> {
+    let hottest = (0..experts.len()).max_by_key(|&at| index.heat_of(experts[at].0, experts[at].1));
+    hottest.map(|at| experts.remove(at))
 }

@@ -128,6 +128,13 @@ impl Scheduler {
         self.routed.expect("`route` comes first")
     }
 
+    /// Whether the CPU is likely to compute some of that layer for a few tokens.
+    pub fn expects_cpu(&self, device: &impl ExpertDevice, tokens: usize) -> bool {
+        let Routed { mailbox, is_resident } = self.routed();
+        let share = self.tiers.cpu_share(device, mailbox.layer, tokens);
+        !is_resident && self.tiers.split.expects_cpu(share)
+    }
+
     /// Takes `x` through every picked expert that the device does not run by itself. If the device
     /// [holds its work](ExpertDevice::hold_work), that is left to [`Self::catch_up`].
     pub fn mix(&mut self, device: &mut impl ExpertDevice, x: Rows) -> Result<()> {
@@ -140,6 +147,10 @@ impl Scheduler {
             return self.report();
         }
         let next = (next < self.caches.layout.layers()).then(|| self.caches.mailbox(next, 0));
+        let prefers_cpu = |next: &Mailbox| {
+            self.tiers.split.prefers_cpu(self.tiers.cpu_share(device, next.layer, x.count))
+        };
+        let next = next.filter(|next| !prefers_cpu(next));
         let prediction = self.prefetcher.predict(device, (layer.number, x), next);
         self.catch_up(device);
         self.report()?;
@@ -157,7 +168,13 @@ impl Scheduler {
     pub fn end_pass(&mut self, device: &mut impl ExpertDevice) -> Result<()> {
         self.catch_up(device);
         self.prefetcher.trial.end_pass(self.tiers.fetched());
-        self.report()
+        self.report()?;
+        if self.waves.computed.is_empty() || !self.unrecorded.is_empty() {
+            return Ok(());
+        }
+        let Self { caches, prefetcher, tiers, waves, .. } = self;
+        prefetcher.begin_layer();
+        prefetcher.admit(device, tiers, caches.layout.layers(), &mut waves.computed)
     }
 
     /// Runs any waves that are overdue. Only launches may come between a [`Self::mix`] and this: no
@@ -179,6 +196,7 @@ impl Scheduler {
         self.record_resident(device)?;
         self.tiers.settle();
         self.prefetcher.settle();
+        self.waves.computed.clear();
         self.is_settled = true;
         Ok(())
     }
@@ -225,12 +243,15 @@ impl Scheduler {
         if !self.unrecorded.is_empty() {
             return self.record_resident(device);
         }
-        let Self { prefetcher, tiers, .. } = self;
+        let Self { prefetcher, tiers, waves, .. } = self;
         if layer.needs_all() && tiers.card.is_some() {
             self.fetches_all = true;
             return prefetcher.fetch_all(device, tiers, layer.number);
         }
-        prediction.map_or(Ok(()), |prediction| prefetcher.fetch_likely(device, tiers, prediction))
+        if let Some(prediction) = prediction {
+            prefetcher.fetch_likely(device, tiers, prediction)?;
+        }
+        prefetcher.admit(device, tiers, layer.number, &mut waves.computed)
     }
 
     /// Waits for a layer's picks, and runs them.

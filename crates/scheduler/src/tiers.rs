@@ -8,17 +8,20 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use spillway_ops::Result;
+use spillway_ops::{CpuShare, Result};
 use spillway_store::{ExpertId, Files, Index, Lease, SlotId, Store};
 
 use crate::card::Card;
-use crate::picks::Picks;
+use crate::split::Split;
 use crate::{Caches, ExpertDevice, Fence, Queue};
 
 pub struct Tiers {
     pub host: Store,
     /// Absent if the device reads the host's slots in place.
     pub card: Option<Card>,
+    pub split: Split,
+    /// What the host has ready of the CPU's share.
+    pub for_cpu: Vec<Lease>,
     /// Host slots that the device may be reading: until a fence, or from the present wave on.
     held: VecDeque<(Fence, Lease)>,
     unfenced: Vec<Lease>,
@@ -43,6 +46,8 @@ impl Tiers {
         Ok(Self {
             host,
             card,
+            split: Split::new(layout.layer_experts()),
+            for_cpu: Vec::with_capacity(layout.layer_experts()),
             held: VecDeque::with_capacity(2 * layout.layer_experts()),
             unfenced: Vec::with_capacity(layout.layer_experts()),
             unplaced: None,
@@ -71,6 +76,16 @@ impl Tiers {
             && (self.card.is_some() || !self.host.is_reading())
     }
 
+    /// A card with room for all is better off with every miss that it is sent.
+    pub fn cpu_share(&self, device: &impl ExpertDevice, layer: usize, tokens: usize) -> CpuShare {
+        match (&self.card, device.cpu_share(layer, tokens)) {
+            (Some(card), share) if share != CpuShare::Auto || !card.index.has_room_for_all() => {
+                share
+            }
+            _ => CpuShare::None,
+        }
+    }
+
     /// Says that the work so far has ended, but for that on these experts.
     pub fn restart(&mut self, running: &[(ExpertId, SlotId)]) {
         self.release_up_to(self.followed);
@@ -85,12 +100,20 @@ impl Tiers {
         self.held.clear();
         self.unfenced.clear();
         self.unplaced = None;
+        self.for_cpu.clear();
+        self.split.clear();
         self.restart(&[]);
     }
 
     /// Whether every expert that the host was asked for has been in a wave.
     pub fn is_done(&self) -> bool {
-        self.host.remaining() == 0 && self.unplaced.is_none()
+        self.host.remaining() == 0 && self.unplaced.is_none() && self.for_cpu.is_empty()
+    }
+
+    /// Whether the CPU has work, and no expert is ready for the device.
+    pub fn is_cpus_turn(&mut self, device: &mut impl ExpertDevice, is_few: bool) -> Result<bool> {
+        self.unplaced = self.next_lease(device, true, is_few)?;
+        Ok(self.unplaced.is_none() && !self.for_cpu.is_empty())
     }
 
     /// Adds to `wave` the experts that the host has ready, waiting for the disk only if it is
@@ -98,7 +121,7 @@ impl Tiers {
     pub fn fill_wave<D: ExpertDevice>(
         &mut self,
         device: &mut D,
-        (layer, picks, is_few): (usize, &Picks, bool),
+        (layer, is_few): (usize, bool),
         wave: &mut Vec<(ExpertId, SlotId)>,
     ) -> Result<Fence> {
         if let Some(card) = &mut self.card {
@@ -111,13 +134,6 @@ impl Tiers {
             && let Some(lease) = self.next_lease(device, wave.is_empty(), is_few)?
         {
             let expert = lease.expert();
-            let own_picks = &picks.order[picks.places(expert)];
-            if self.card.is_some()
-                && picks.has(expert)
-                && device.run_on_host(layer, &lease, own_picks)?
-            {
-                continue;
-            }
             let Some(slot) = self.place(device, layer, lease)? else { break };
             wave.push((expert, slot));
         }
@@ -146,6 +162,11 @@ impl Tiers {
         layer: usize,
         lease: Lease,
     ) -> Result<Option<SlotId>> {
+        let (bytes, is_timed) = (lease.bytes().len(), self.split.wants_copy_timed());
+        if is_timed {
+            await_copies(device)?;
+        }
+        let start = Instant::now();
         let placed = match &mut self.card {
             // SAFETY: unless nothing was queued, the lease is held below until a later fence has
             // been passed or the queues are idle. The store never shrinks beside a card, and
@@ -156,6 +177,10 @@ impl Tiers {
         match placed {
             Ok(None) => self.unplaced = Some(lease),
             _ => self.unfenced.push(lease),
+        }
+        if let Ok(Some(_)) = placed {
+            let time = is_timed.then(|| await_copies(device).map(|()| start.elapsed()));
+            self.split.add_copy(bytes, time.transpose()?);
         }
         placed
     }
@@ -181,7 +206,8 @@ impl Tiers {
         Ok(())
     }
 
-    /// An expert that is in host memory, or with `wait` the next to arrive there.
+    /// An expert for the device that is in host memory, or with `wait` the next to arrive there.
+    /// Those for the CPU are put aside, and nothing is waited for while there are any.
     fn next_lease(
         &mut self,
         device: &mut impl ExpertDevice,
@@ -192,10 +218,18 @@ impl Tiers {
             return Ok(Some(lease));
         }
         self.host.poll();
+        let mut arrived = None;
         loop {
-            let ready = self.host.take()?;
-            if ready.is_some() || !wait || self.host.remaining() == 0 {
-                return Ok(ready);
+            while let Some(lease) =
+                arrived.take().map_or_else(|| self.host.take(), |it| Ok(Some(it)))?
+            {
+                if !self.split.is_cpus(lease.expert()) {
+                    return Ok(Some(lease));
+                }
+                self.for_cpu.push(lease);
+            }
+            if !wait || self.host.remaining() == 0 || !self.for_cpu.is_empty() {
+                return Ok(None);
             }
             self.keep_reading(device)?;
             let start = Instant::now();
@@ -203,8 +237,9 @@ impl Tiers {
                 self.passed_time += start.elapsed();
                 continue;
             }
-            if let Some(lease) = self.host.wait()? {
-                return Ok(Some(lease));
+            arrived = self.host.wait()?;
+            if arrived.is_some() {
+                continue;
             }
             let &(oldest, _) = self.held.front().expect("only leases keep the store from reading");
             device.has_passed(self.holder(), oldest, true)?;
@@ -220,4 +255,9 @@ impl Tiers {
     fn release_up_to(&mut self, passed: Fence) {
         while self.held.pop_front_if(|(fence, _)| *fence <= passed).is_some() {}
     }
+}
+
+fn await_copies(device: &mut impl ExpertDevice) -> Result<()> {
+    let fence = device.fence(Queue::Copies)?;
+    device.has_passed(Queue::Copies, fence, true).map(drop)
 }

@@ -5,11 +5,14 @@ use spillway_store::{ExpertId, SlotId};
 
 use crate::picks::Picks;
 use crate::prefetch::Prefetcher;
+use crate::split::{Miss, Terms};
 use crate::tiers::Tiers;
-use crate::{ExpertDevice, Fence, Wave};
+use crate::{CpuWave, ExpertDevice, Fence, Wave};
 
 /// With so many picks for each expert, copying all of a layer to a card early gains more than it wastes.
 const PICKS_FOR_ALL: usize = 16;
+/// While the disk is read, the CPU takes so many experts at a time, and reads start in between.
+const EXPERTS_BETWEEN_READS: usize = 4;
 
 /// A layer, and the tokens that go through its experts.
 #[derive(Clone, Copy)]
@@ -33,12 +36,15 @@ pub struct Waves {
     next: Vec<(ExpertId, SlotId)>,
     missing: Vec<ExpertId>,
     has_run: bool,
+    /// Those of a few tokens that the CPU has computed in this pass, with their layers.
+    pub computed: Vec<(usize, ExpertId)>,
 }
 
 impl Waves {
     pub fn with_capacity(picks: usize, experts: usize) -> Self {
         let (next, missing) = (Vec::with_capacity(experts), Vec::with_capacity(experts));
-        Self { picks: Picks::with_capacity(picks, experts), next, missing, has_run: false }
+        let (picks, computed) = (Picks::with_capacity(picks, experts), Vec::with_capacity(experts));
+        Self { picks, next, missing, has_run: false, computed }
     }
 
     /// Runs the picks that the device does not run by itself.
@@ -48,7 +54,7 @@ impl Waves {
         (tiers, prefetcher): (&mut Tiers, &Prefetcher),
         layer: Layer,
     ) -> Result<()> {
-        self.request(tiers, layer);
+        self.request(device, tiers, layer);
         if layer.is_few && D::RUNS_HITS {
             self.next.retain(|hit| prefetcher.fence_of(hit).is_some());
         }
@@ -83,8 +89,13 @@ impl Waves {
     }
 
     /// Makes a wave of a card's hits, and asks the host for the other picks.
-    fn request(&mut self, tiers: &mut Tiers, layer @ Layer { number, experts, .. }: Layer) {
-        let Self { picks, next, missing, has_run } = self;
+    fn request(
+        &mut self,
+        device: &mut impl ExpertDevice,
+        tiers: &mut Tiers,
+        layer @ Layer { number, experts, .. }: Layer,
+    ) {
+        let Self { picks, next, missing, has_run, .. } = self;
         picks.sort(experts);
         // A whole layer decodes without the host, so one that is mostly there is completed.
         let unpicked = || tiers.index().absent(number).filter(|&it| !picks.has(it)).count();
@@ -101,6 +112,15 @@ impl Waves {
             }
         }
         tiers.restart(next);
+        let (terms, host) = (terms(device, tiers, layer), tiers.host.index());
+        let misses = missing.iter().map(|&expert| Miss {
+            expert,
+            picks: picks.places(expert).len(),
+            is_in_memory: host.slot_of(number, expert).is_some(),
+        });
+        if tiers.split.divide(terms, misses) {
+            device.send_to_cpu(layer.x);
+        }
         match &tiers.card {
             None => tiers.host.request(number, &picks.experts, layer.per_token),
             Some(_) if missing.is_empty() => tiers.host.begin(number),
@@ -125,13 +145,35 @@ impl Waves {
         layer: Layer,
     ) -> Result<()> {
         while !tiers.is_done() {
-            let copies = tiers.fill_wave(
-                device,
-                (layer.number, &self.picks, layer.is_few),
-                &mut self.next,
-            )?;
+            if self.next.is_empty() && tiers.is_cpus_turn(device, layer.is_few)? {
+                self.run_on_cpu(device, tiers, layer)?;
+                continue;
+            }
+            let copies = tiers.fill_wave(device, (layer.number, layer.is_few), &mut self.next)?;
             let has_run = self.run_next(device, layer, copies, tiers.is_done())?;
             tiers.end_wave(device, copies, has_run)?;
+        }
+        Ok(())
+    }
+
+    fn run_on_cpu(
+        &mut self,
+        device: &mut impl ExpertDevice,
+        tiers: &mut Tiers,
+        layer: Layer,
+    ) -> Result<()> {
+        let most = if tiers.host.is_reading() { EXPERTS_BETWEEN_READS } else { usize::MAX };
+        let (terms, count) = (terms(device, tiers, layer), most.min(tiers.for_cpu.len()));
+        let experts = &tiers.for_cpu[..count];
+        let wave = CpuWave { layer: layer.number, x: layer.x, experts, picks: &self.picks };
+        let picks = experts.iter().map(|expert| wave.picks(expert).len()).sum();
+        tiers.split.add_cpu_time(terms, [count, picks], device.run_on_cpu(&wave)?);
+        // The bus has had the most picked of a long chunk's.
+        for lease in tiers.for_cpu.drain(..count).filter(|_| layer.is_few) {
+            if self.computed.len() == self.computed.capacity() {
+                self.computed.remove(0);
+            }
+            self.computed.push((layer.number, lease.expert()));
         }
         Ok(())
     }
@@ -154,5 +196,19 @@ impl Waves {
         }
         experts.clear();
         Ok(has_work)
+    }
+}
+
+fn terms<D: ExpertDevice>(
+    device: &D,
+    tiers: &Tiers,
+    Layer { number, x, is_few, .. }: Layer,
+) -> Terms {
+    Terms {
+        share: tiers.cpu_share(device, number, x.count),
+        is_few,
+        picks: D::CPU_PICKS,
+        expert_bytes: tiers.index().layout().padded_bytes(number),
+        output_bytes: x.width * size_of::<f32>(),
     }
 }

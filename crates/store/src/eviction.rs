@@ -104,7 +104,11 @@ impl Ranking {
 
     /// Every expert's slow count, in 16 bits.
     pub fn heat(&self) -> impl Iterator<Item = u16> {
-        self.counts.iter().map(|&[_, slow]| (slow >> HEAT_SHIFT).min(u16::MAX.into()) as u16)
+        (0..self.counts.len()).map(|key| self.heat_of(key))
+    }
+
+    pub fn heat_of(&self, key: Key) -> u16 {
+        (self.counts[key][1] >> HEAT_SHIFT).min(u16::MAX.into()) as u16
     }
 
     /// Takes up the counts of another conversation, beside half of the present ones.

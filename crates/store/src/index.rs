@@ -140,6 +140,11 @@ impl Index {
         self.ranking.heat().enumerate().map(move |(key, heat)| (heat, is_cached(key)))
     }
 
+    /// That of one expert.
+    pub fn heat_of(&self, layer: usize, expert: ExpertId) -> u16 {
+        self.ranking.heat_of(self.layout.key(layer, expert))
+    }
+
     /// Favours the experts that were hot in an earlier [`Self::heat`].
     pub fn recall(&mut self, heat: impl Iterator<Item = u16>) {
         self.ranking.recall(heat);

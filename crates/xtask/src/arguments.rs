@@ -42,6 +42,14 @@ pub struct Bench {
     #[arg(long, value_name = "SIZE[:FLAGS]", value_parser = card)]
     #[arg(conflicts_with_all = ["llama_memory", "pressure"])]
     pub card: Vec<Card>,
+    /// Pace the card's bus to so much a second, such as 12GB. Only Spillway's prompts are then run
+    #[arg(long, value_name = "SIZE", value_parser = bytes, requires = "card")]
+    #[arg(conflicts_with_all = ["llama", "baseline", "serve", "streams"])]
+    bus: Option<u64>,
+    /// Run Spillway's prompts with each of these shares of the card's misses for the CPU
+    #[arg(long, value_name = "SHARE,...", value_delimiter = ',', requires = "card")]
+    #[arg(value_parser = ["auto", "none", "half", "all"], conflicts_with_all = ["baseline", "serve", "streams"])]
+    cpu_share: Vec<String>,
     /// Fill the caches first, with other tokens of the same lengths
     #[arg(long)]
     warm_up: bool,
@@ -167,7 +175,9 @@ impl Bench {
 
     fn workloads(&self) -> impl Iterator<Item = Workload> {
         let prompts = self.prompt_tokens.iter().copied().filter(|&tokens| tokens > 0);
-        let conversation = Some(self.conversation_tokens).filter(|&tokens| tokens > 0);
+        // A server has neither flag.
+        let can_serve = self.bus.is_none() && self.cpu_share.is_empty();
+        let conversation = Some(self.conversation_tokens).filter(|&tokens| tokens > 0 && can_serve);
         (prompts.map(Workload::Prompt))
             .chain(conversation.map(Workload::Conversation))
             .chain(self.streams.iter().copied().map(Workload::Streams))
@@ -191,7 +201,8 @@ impl Bench {
             engines.extend(self.llama_memory.iter().filter_map(mapped));
         }
         for Card { bytes, llama_flags } in &self.card {
-            engines.extend(self.ours(Some(*bytes), self.memory.last().copied()));
+            let ours = self.ours(Some(*bytes), self.memory.last().copied());
+            engines.extend(ours.into_iter().flat_map(|engine| self.with_each_share(engine)));
             let held = |flags: &String| self.llama(Some(*bytes), None, flags);
             engines.extend(llama_flags.as_ref().and_then(held));
         }
@@ -214,6 +225,19 @@ impl Bench {
             [Some(engine.clone()), baseline.map(|program| Engine { program, ..engine })]
         };
         backends.iter().flat_map(builds).flatten().collect()
+    }
+
+    fn with_each_share(&self, mut engine: Engine) -> Vec<Engine> {
+        engine.flags.extend(self.bus.map(|bytes| format!("--bus={}GB", bytes as f64 / 1e9)));
+        let with = |share: &String| {
+            let flag = (share != "auto").then(|| format!("--cpu-share={share}"));
+            Engine { flags: engine.flags.iter().cloned().chain(flag).collect(), ..engine.clone() }
+        };
+        if self.cpu_share.is_empty() {
+            vec![engine]
+        } else {
+            self.cpu_share.iter().map(with).collect()
+        }
     }
 
     fn llama(

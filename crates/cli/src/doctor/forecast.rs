@@ -57,8 +57,13 @@ impl Known {
         let (fixed_bytes, host_bytes) =
             (self.workload.dense_bytes + self.state_bytes, budget_bytes - HOST_BYTES);
         let cached = match speeds.card_bytes {
-            None => Cached { near: share(host_bytes - fixed_bytes)?, behind_card: None },
+            None => Cached {
+                near: share(host_bytes - fixed_bytes)?,
+                behind_card: None,
+                cpu_share_threads: 0,
+            },
             Some(free_bytes) => Cached {
+                cpu_share_threads: 0,
                 near: share(0.9 * free_bytes as f64 - CARD_BYTES - fixed_bytes)?,
                 behind_card: Some(share(host_bytes)?),
             },

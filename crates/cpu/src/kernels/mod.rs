@@ -11,7 +11,7 @@
 #![allow(clippy::needless_range_loop)]
 
 pub mod attention;
-mod blocks;
+pub mod blocks;
 pub mod delta;
 pub mod elementwise;
 mod floats;

@@ -74,7 +74,7 @@ impl<'a> Weights<'a> {
 
     /// The first blocks of the rows from `row` on.
     #[inline(always)]
-    pub(super) fn blocks(&self, row: usize) -> Blocks {
+    pub fn blocks(&self, row: usize) -> Blocks {
         let float = match self.encoding {
             Encoding::Affine { float, .. } | Encoding::Float(float) => float,
             _ => Float::F16,

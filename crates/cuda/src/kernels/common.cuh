@@ -50,12 +50,13 @@ DEVICE T sum_lanes(T value) {
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
 DEVICE float softplus(float x) { return fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x))); }
-DEVICE float gelu(float x) { return x * sigmoid(1.59576912f * fmaf(0.044715f * x * x, x, x)); }
+// GELU is `x` times the sigmoid of this.
+DEVICE float gelu_argument(float x) { return 1.5957692f * fmaf(0.044715f * x * x, x, x); }
 
 HOST enum Activation : u32 { SIGMOID, SILU, GELU };
 
 DEVICE float activate(Activation activation, float x) {
-    return activation == GELU ? gelu(x) : sigmoid(x) * (activation == SILU ? x : 1.0f);
+    return activation == GELU ? x * sigmoid(gelu_argument(x)) : sigmoid(x) * (activation == SILU ? x : 1.0f);
 }
 
 DEVICE float inverse_root_mean(float squares, u32 width, float epsilon) {

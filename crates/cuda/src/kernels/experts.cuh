@@ -149,7 +149,7 @@ KERNEL(join, THREADS, 4, Join) {
         gate = gate > a.limit ? a.limit : gate;
         up = (fabsf(up) > a.limit ? copysignf(a.limit, up) : up) + 1;
     }
-    a.out[pick * a.width + column] = up * (a.gating == GATED_BY_GELU ? gelu(gate) : gate * sigmoid(a.slope * gate));
+    a.out[pick * a.width + column] = up * (gate * portable_sigmoid(a.gating == GATED_BY_GELU ? gelu_argument(gate) : a.slope * gate));
 }
 
 HOST struct Combine {

@@ -5,7 +5,7 @@ use spillway_ops::{Expert, Gating, MixtureShape, Products, Rows, Score};
 use spillway_scheduler::{Mailbox, Prediction};
 
 use super::bindings::{
-    self, Change, Combine, Group, Input, Job, Join, Quantize, Route, Selection, THREADS,
+    self, Change, Combine, Group, Input, Join, Quantize, Route, Selection, THREADS,
 };
 use super::code::Kernel;
 use super::product::{Jobs, Product, Weights};
@@ -118,7 +118,8 @@ impl Launcher {
         self.queue.upload(self.memory.at(self.work.order), cast_slice(order));
     }
 
-    pub fn upload_jobs(&mut self, jobs: &[Job], sorted: bool) -> Jobs {
+    pub fn upload_jobs(&mut self, sorted: bool) -> Jobs {
+        let jobs = &self.jobs;
         self.queue.upload(self.memory.at(self.work.jobs), cast_slice(jobs));
         self.jobs(jobs.len(), jobs.iter().map(|job| job.count).fold(1, u32::max) as usize, sorted)
     }
@@ -230,7 +231,7 @@ impl Launcher {
     }
 
     /// The picks' gates, ups, outputs and joined rows, then the tokens' and the picks' quantized inputs.
-    fn expert_buffers(&self, shape: &MixtureShape, tokens: usize) -> [Address; 6] {
+    pub(super) fn expert_buffers(&self, shape: &MixtureShape, tokens: usize) -> [Address; 6] {
         let (offsets, _) = expert_buffers(shape, tokens);
         offsets.map(|offset| self.memory.at(self.work.buffers + offset))
     }

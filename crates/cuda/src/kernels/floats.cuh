@@ -2,6 +2,9 @@
 #pragma once
 #include "matvec.cuh"
 
+// 2 to the power of `exponent - 128`.
+DEVICE float power_of_two(u32 exponent) { return __uint_as_float(exponent < 2 ? 1 << (21 + exponent) : (exponent - 1) << 23); }
+
 // E4M3, with a scale for each tile.
 struct EightBitFloats {
     static DEVICE u32 bytes(const Part&) { return 1; }

@@ -10,3 +10,4 @@
 #include "rowwise.cuh"
 #include "scratch_product.cuh"
 #include "selection.cuh"
+#include "share.cuh"

@@ -53,6 +53,12 @@ DEVICE u32 scaled_difference(u32 a, u32 b, u32 factor) {
     return product;
 }
 
+DEVICE u64 clock_nanoseconds() {
+    u64 time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+}
+
 DEVICE void prefetch(const void* address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -12,6 +12,7 @@ pub mod product;
 mod rowwise;
 mod scratch_product;
 pub mod selection;
+pub mod share;
 
 use std::sync::Arc;
 
@@ -19,13 +20,14 @@ use bytemuck::Pod;
 use spillway_ops::{Manifest, Mixture, MixtureShape, Result, Rows, SequenceId, Shares};
 use spillway_store::Files;
 
-use self::bindings::{Cursor, SPAN};
+use self::bindings::{Cursor, Job, SPAN};
 use self::code::{Code, Kernel};
 use crate::dense::Dense;
 use crate::driver::{Address, Card, Launch, Span};
 use crate::experts::Experts;
 use crate::footprint::{Footprint, WORK_GRAIN_BYTES, Work};
 use crate::queue::Queue;
+use crate::share::Share;
 use crate::state::States;
 
 /// Up to this many tokens go through the kernels of decoding.
@@ -36,8 +38,11 @@ pub struct Launcher {
     // First, so that the card is done before the memory goes.
     pub queue: Queue,
     pub experts: Experts,
+    pub share: Option<Share>,
     pub states: States,
     pub footprint: Footprint,
+    /// Those of the launch that is being made.
+    pub jobs: Vec<Job>,
     shapes: Vec<MixtureShape>,
     code: Code,
     dense: Dense,
@@ -63,6 +68,8 @@ impl Launcher {
             dense: Dense::load(&queue.stream, manifest, files, footprint.dense_bytes, progress)?,
             queue,
             experts: Experts::new(card, &footprint.caches, ceiling)?,
+            share: None,
+            jobs: Vec::with_capacity(experts::MOST_JOBS),
             shapes: manifest.mixtures.iter().map(Mixture::shape).collect(),
             states: States::new(card, manifest, &footprint, ceiling)?,
             code,

@@ -60,7 +60,7 @@ struct Work {
     DEVICE float tensor_scale() const {
         if (part.constant == 0) return 1;
         float own = __ldg((const float*)plane(2));
-        return part.divides ? __fdividef(part.constant, own) : part.constant * own;
+        return part.divides ? part.constant / own : part.constant * own;
     }
 };
 

@@ -15,7 +15,7 @@ use crate::driver::{Address, Launch};
 /// One token's input and partial sums must fit in `MATVEC_SHARED_BYTES`.
 pub const MOST_COLUMNS: usize = 24_576;
 
-const SEGMENT_BYTES: usize = 320;
+const SEGMENT_BYTES: usize = size_of::<spillway_twin::Segment>();
 
 /// What `matvec` leaves of the oldest cards' shared memory.
 const MATVEC_SHARED_BYTES: usize = 40 << 10;

@@ -1,6 +1,6 @@
 // The input of a product: which rows it has, and their form as signed bytes.
 #pragma once
-#include "common.cuh"
+#include "portable.cuh"
 
 // A run shares one scale. A segment is the unit of work, and the largest block of any encoding.
 HOST constexpr int RUN = 32;
@@ -59,7 +59,7 @@ DEVICE void load_input(float (&values)[8], const Input& input, u32 row, u32 segm
     load_eight(others, input.up ? input.up + at : input.norm + column);
     if (input.up) {
 #pragma unroll
-        for (int i = 0; i < 8; i++) values[i] = silu(values[i]) * others[i];
+        for (int i = 0; i < 8; i++) values[i] = values[i] * portable_sigmoid(values[i]) * others[i];
     } else {
 #pragma unroll
         for (int i = 0; i < 8; i++) values[i] = values[i] * factor * others[i];
@@ -73,9 +73,9 @@ DEVICE void quantize_segment(uint2* quants, float2* factors, const float (&value
 #pragma unroll
     for (int i = 0; i < 8; i++) bits = max(bits, __float_as_uint(values[i]) & 0x7fffffffu);
     bits = max(bits, exchange(bits, 1));
-    float largest = __uint_as_float(max(bits, exchange(bits, 2)));
+    float largest = __uint_as_float(max(bits, exchange(bits, 2))), scale = largest * (1.0f / 127);
     // Any smaller, and the inverse could overflow.
-    float inverse = largest > 1e-30f ? __fdividef(127.0f, largest) : 0.0f;
+    float inverse = largest > 1e-30f ? reciprocal(scale) : 0.0f;
     u32 words[2] = {0, 0};
     int sum = 0;
 #pragma unroll
@@ -85,7 +85,6 @@ DEVICE void quantize_segment(uint2* quants, float2* factors, const float (&value
         sum += quant;
     }
     sum = sum_lanes<4>(sum);
-    float scale = largest * (1.0f / 127);
     quants[lane()] = make_uint2(words[0], words[1]);
     if (quarter() == 0) factors[quad()] = make_float2(scale, scale * (float)sum);
 }

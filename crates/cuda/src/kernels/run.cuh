@@ -4,11 +4,11 @@
 // bytes. They are the same integers, and so give the same floats.
 #pragma once
 #include "blocks/decoder.cuh"
+#include "portable.cuh"
 
-// Integer sums start from the bits of this float, and so end as a float without a conversion.
-// Its product with a scale is exact, and takes it out again.
-constexpr float ORIGIN = 12582912.0f;
-
+// Integer sums start from the bits of ORIGIN, and so end as a float without a conversion. Its product
+// with a scale is exact, and takes it out again.
+//
 // `low` goes with the piece's `scale`, and `high` with its `high_scale`. `factors` are the token's.
 template <class F>
 DEVICE void add_integers(float& sum, const Piece& piece, int low, int high, float2 factors) {

@@ -4,6 +4,8 @@
 mod cuda_matrix_units;
 #[path = "passes.rs"]
 mod cuda_passes;
+#[path = "share.rs"]
+mod cuda_share;
 
 use std::sync::OnceLock;
 

@@ -4,9 +4,10 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
 
+use spillway_cuda::Processor;
 use spillway_formats::Catalog;
 use spillway_models::{Model, Pass, Run};
-use spillway_ops::{Backend, Device, SequenceId, Shares};
+use spillway_ops::{Backend, CpuShare, Device, SequenceId, Shares};
 use spillway_store::Files;
 
 const LONGEST: usize = 160;
@@ -20,11 +21,19 @@ struct Rig {
 impl Rig {
     /// With a slot for every expert, or with the fewest.
     fn new(resident: bool) -> Self {
-        let cuda = crate::cuda();
+        Self::with_share(resident, CpuShare::None)
+    }
+
+    fn with_share(resident: bool, share: CpuShare) -> Self {
+        let mut cuda = crate::cuda().helped_by(Processor::new(2), share);
         let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/models");
         let catalog = Catalog::open(&fixtures.join("qwen35/mixed.gguf")).unwrap();
         let model = Model::new(&catalog).unwrap();
         let (manifest, files) = (model.manifest(), Arc::new(Files::open(catalog.files()).unwrap()));
+        if share != CpuShare::None {
+            assert!(cuda.costs(manifest).unwrap().cpu_share_threads > 0);
+            cuda.set_host_slots(manifest.layout().experts());
+        }
         let costs = cuda.costs(manifest).unwrap();
         let shares = Shares {
             positions: Shares::positions_for(SEQUENCES, costs.position_step),
@@ -93,4 +102,18 @@ fn a_card_with_room_completes_its_layers_and_still_counts_their_picks() {
     assert_eq!(counters.hits + counters.misses, 40 * picks as u64);
     assert!(index.heat().all(|(_, is_cached)| is_cached));
     assert!(counters.misses < index.capacity() as u64, "some came without being picked");
+}
+
+#[test]
+#[ignore = "needs an NVIDIA card or the emulated driver"]
+fn logits_do_not_depend_on_the_cpus_share() {
+    let [none, others @ ..] =
+        [CpuShare::None, CpuShare::Half, CpuShare::All, CpuShare::Auto].map(|share| {
+            let (mut rig, mut end) = (Rig::with_share(false, share), 0);
+            [20, 1, 1, 1, 4, 1].map(|tokens| {
+                end += tokens;
+                rig.pass(&[run(0, end - tokens, tokens)])
+            })
+        });
+    assert!(others.iter().all(|logits| *logits == none));
 }

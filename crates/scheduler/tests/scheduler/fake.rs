@@ -5,10 +5,11 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use spillway_ops::{Error, Result};
-use spillway_scheduler::{Caches, ExpertDevice, Fence, Mailbox, Prediction, Queue, Wave};
-use spillway_store::{ExpertId, Lease, PARTS, SlotId};
+use spillway_ops::{CpuShare, Error, Result, Rows};
+use spillway_scheduler::{Caches, CpuWave, ExpertDevice, Fence, Mailbox, Prediction, Queue, Wave};
+use spillway_store::{ExpertId, PARTS, SlotId};
 
 pub const FEW_TOKENS: usize = 2;
 const MAIL_WORDS: usize = 1024;
@@ -48,8 +49,9 @@ pub struct Habits {
     /// That it refuses a copy at once, and that it loses one and says so at the next wait.
     pub refusals: u8,
     pub losses: u8,
-    /// That a second device takes a miss.
-    pub help: u8,
+    /// The CPU's share, if it has one, and what it says that an expert takes it.
+    pub share: Option<CpuShare>,
+    pub cpu_time: Duration,
 }
 
 /// What the fake has done.
@@ -59,7 +61,8 @@ pub struct Log {
     pub outputs: HashMap<(usize, u32), Vec<ExpertId>>,
     /// Jobs that found other bytes in their slot.
     pub wrong_jobs: usize,
-    pub helped: usize,
+    /// The experts that the CPU has computed.
+    pub computed: usize,
     /// Copies that ran while a job was still queued.
     pub overlapped: usize,
 }
@@ -80,6 +83,8 @@ pub struct Fake<const RUNS_HITS: bool> {
     queues: [Commands; 2],
     held: Option<Vec<Command>>,
     mail: Vec<AtomicU32>,
+    /// The picks that the CPU may still take of the input that it was sent.
+    cpu_room: usize,
 }
 
 impl<const RUNS_HITS: bool> Fake<RUNS_HITS> {
@@ -97,6 +102,7 @@ impl<const RUNS_HITS: bool> Fake<RUNS_HITS> {
             pinned: Vec::new(),
             queues: Default::default(),
             held: None,
+            cpu_room: 0,
             mail: (0..MAIL_WORDS).map(|_| AtomicU32::new(0)).collect(),
         }
     }
@@ -183,6 +189,7 @@ impl<const RUNS_HITS: bool> Fake<RUNS_HITS> {
 impl<const RUNS_HITS: bool> ExpertDevice for Fake<RUNS_HITS> {
     const RUNS_HITS: bool = RUNS_HITS;
     const WAVE_EXPERTS: usize = 3;
+    const CPU_PICKS: usize = 100;
 
     fn predict(&mut self, Prediction { mailbox, .. }: Prediction) -> bool {
         self.route(mailbox, &self.predictions[mailbox.layer].clone(), &[]);
@@ -221,13 +228,22 @@ impl<const RUNS_HITS: bool> ExpertDevice for Fake<RUNS_HITS> {
         Ok(())
     }
 
-    fn run_on_host(&mut self, layer: usize, expert: &Lease, picks: &[u32]) -> Result<bool> {
-        let takes_it = self.happens(self.habits.help);
-        if takes_it {
-            self.compute(layer, expert.expert(), picks, expert.parts());
-            self.log.helped += 1;
+    fn cpu_share(&self, _: usize, _: usize) -> CpuShare {
+        self.habits.share.unwrap_or(CpuShare::None)
+    }
+
+    fn send_to_cpu(&mut self, _: Rows) {
+        self.cpu_room = Self::CPU_PICKS;
+    }
+
+    fn run_on_cpu(&mut self, wave: &CpuWave) -> Result<Duration> {
+        for lease in wave.experts {
+            let picks = wave.picks(lease);
+            self.cpu_room = self.cpu_room.checked_sub(picks.len()).expect("room for the picks");
+            self.compute(wave.layer, lease.expert(), picks, lease.parts());
         }
-        Ok(takes_it)
+        self.log.computed += wave.experts.len();
+        Ok(self.habits.cpu_time * wave.experts.len() as u32)
     }
 
     fn run(&mut self, wave: &Wave) -> Result<()> {

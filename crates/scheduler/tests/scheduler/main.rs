@@ -3,9 +3,11 @@
 mod fake;
 mod rig;
 
+use std::time::Duration;
+
 use fake::Habits;
 use rig::{EXPERTS, LAYERS, LONG, Memory, PER_TOKEN, Rig};
-use spillway_ops::{Error, Result};
+use spillway_ops::{CpuShare, Error, Result};
 use spillway_store::ExpertId;
 
 const ALL: usize = LAYERS * EXPERTS;
@@ -64,6 +66,7 @@ fn every_pick_meets_its_experts_bytes_however_late_the_copies_and_the_work_are()
 fn a_refused_copy_fails_its_pass_and_leaves_no_slot_that_seems_full() {
     let mut failures = 0;
     for_each_rig!(0..6, Habits { refusals: 2, ..Habits::default() }, |rig| {
+        rig.fake.habits.share = rig.random.bool().then_some(CpuShare::Half);
         failures += (0..60).filter(|_| step(&mut rig).is_err()).count();
         rig.fake.habits.refusals = 0;
         rig.pass(LONG).unwrap();
@@ -88,6 +91,7 @@ fn no_pass_ends_well_after_a_lost_copy() {
 fn a_read_that_fails_is_an_error_until_the_file_is_whole_again() {
     let mut failures = 0;
     for_each_rig!(0..4, Habits::default(), |rig| {
+        rig.fake.habits.share = rig.random.bool().then_some(CpuShare::Half);
         rig.weights.write_files(250_000);
         for _ in 0..15 {
             if let Err(error) = step(&mut rig) {
@@ -104,13 +108,67 @@ fn a_read_that_fails_is_an_error_until_the_file_is_whole_again() {
 }
 
 #[test]
-fn a_second_device_can_take_any_of_the_misses() {
-    let mut helped = 0;
-    for_each_rig!(0..4, Habits { help: 40, ..Habits::default() }, |rig| {
-        (0..40).for_each(|_| step(&mut rig).unwrap());
-        helped += rig.fake.log.helped;
-    });
-    assert!(helped > 100, "{helped}");
+fn every_pick_meets_its_experts_bytes_whatever_the_cpus_share_is() {
+    for share in [CpuShare::Auto, CpuShare::Half, CpuShare::All] {
+        let mut computed = 0;
+        for_each_rig!(0..3, Habits { share: Some(share), ..Habits::default() }, |rig| {
+            (0..40).for_each(|_| step(&mut rig).unwrap());
+            computed += rig.fake.log.computed;
+        });
+        assert!(computed > 100, "{share:?}: {computed}");
+    }
+}
+
+/// A card of a few slots, before a host that has every expert.
+fn helped_rig(share: CpuShare, cpu_time: Duration) -> Rig<true> {
+    let mut rig = Rig::new(3, CACHED, Habits { share: Some(share), cpu_time, ..Habits::default() });
+    rig.resize(12).unwrap();
+    rig.pass(LONG).unwrap();
+    rig
+}
+
+#[test]
+fn the_cpus_share_follows_its_speed_and_is_nothing_where_it_loses() {
+    let (fast, slow) = (Duration::from_nanos(1), Duration::from_secs(60));
+    let cases = [
+        (CpuShare::None, fast, 0.0..=0.0),
+        (CpuShare::Half, slow, 0.4..=0.6),
+        (CpuShare::All, slow, 1.0..=1.0),
+        (CpuShare::Auto, fast, 0.9..=1.0),
+        (CpuShare::Auto, slow, 0.0..=0.0),
+    ];
+    for (share, cpu_time, expected) in cases {
+        let mut rig = helped_rig(share, cpu_time);
+        let mut totals = || {
+            (0..30).for_each(|_| rig.pass(2).unwrap());
+            [rig.fake.log.computed as f64, rig.scheduler.index().counters().misses as f64]
+        };
+        let (before, after) = (totals(), totals());
+        let taken = (after[0] - before[0]) / (after[1] - before[1]);
+        assert!(expected.contains(&taken), "{share:?} at {cpu_time:?}: {taken}");
+    }
+}
+
+#[test]
+fn a_cpu_that_lost_is_tried_again() {
+    let mut rig = helped_rig(CpuShare::Auto, Duration::from_secs(60));
+    (0..30).for_each(|_| rig.pass(2).unwrap());
+    (rig.fake.habits.cpu_time, rig.fake.log.computed) = (Duration::from_nanos(1), 0);
+    (0..300).for_each(|_| rig.pass(2).unwrap());
+    assert!(rig.fake.log.computed > 300, "{}", rig.fake.log.computed);
+}
+
+#[test]
+fn the_card_learns_the_hot_experts_though_the_cpu_computes_every_miss() {
+    let mut rig = helped_rig(CpuShare::All, Duration::ZERO);
+    let mut repeat_a_token = || {
+        rig.random.seed(7);
+        let before = rig.fake.log.computed;
+        rig.pass(1).unwrap();
+        rig.fake.log.computed - before
+    };
+    assert!(repeat_a_token() > 0);
+    assert!((0..50).any(|_| repeat_a_token() == 0));
 }
 
 #[test]

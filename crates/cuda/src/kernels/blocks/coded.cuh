@@ -41,6 +41,9 @@ struct IQ4_XS : Decoder {
     }
 };
 
+// Half of the power of two, since the codebook is doubled. As on the CPU, an exponent of 0 gives zero.
+DEVICE float mxfp4_scale(u32 exponent) { return __uint_as_float(exponent << 23) * 0.5f; }
+
 struct MXFP4 : Decoder {
     static constexpr int BYTES = 136, STRIDE = 176, ALIGNMENT = 1;
     static constexpr bool SPLIT = true;
@@ -49,7 +52,7 @@ struct MXFP4 : Decoder {
         const u8 *block = bytes + 17 * run, *quants = block + 1 + 4 * quarter();
         u32 lead = (u64)quants % 4;
         const u32* words = (const u32*)(quants - lead);
-        return Mxfp4Values::split(__byte_perm(words[0], words[1], 0x3210 + 0x1111 * lead), power_of_two(*block));
+        return Mxfp4Values::split(__byte_perm(words[0], words[1], 0x3210 + 0x1111 * lead), mxfp4_scale(*block));
     }
 };
 
@@ -57,7 +60,7 @@ struct MXFP4_PLANAR : Decoder {
     static constexpr int BYTES = 128, STRIDE = 208, ALIGNMENT = 16, PLANES = 2;
     using Scales = u8;
 
-    static DEVICE float2 factors(u32 exponent) { return make_float2(power_of_two(exponent), 0); }
+    static DEVICE float2 factors(u32 exponent) { return make_float2(mxfp4_scale(exponent), 0); }
 
     static DEVICE Piece decode(const u8* bytes, int run, float2 factors) {
         u32 word = ((const u32*)bytes)[4 * run + quarter()];

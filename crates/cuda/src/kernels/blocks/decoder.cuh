@@ -36,9 +36,6 @@ struct Decoder {
 
 DEVICE float half_at(const u8* bytes) { return from_half(*(const u16*)bytes); }
 
-// 2 to the power of `exponent - 128`.
-DEVICE float power_of_two(u32 exponent) { return __uint_as_float(exponent < 2 ? 1 << (21 + exponent) : (exponent - 1) << 23); }
-
 // Four bytes at an even address.
 DEVICE u32 word_at(const u8* bytes) {
     return ((const u16*)bytes)[0] | (u32)((const u16*)bytes)[1] << 16;
