@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use spillway_models::MOST_DRAFTS;
 use spillway_ops::{Costs, MOST_SEQUENCES, SequenceId, Shares};
+use spillway_store::Region;
 
 use crate::Model;
 use crate::governor::Ration;
 use crate::options::MOST_HEAD_DRAFTS;
+use crate::state::paused_floats;
 use crate::vision::Load;
 
 /// The shortest chunk that a plan must be able to prefill at full context. Much shorter, and a
@@ -21,8 +23,8 @@ pub const LOGIT_ROWS: usize = 8;
 /// Slots that a chunk leaves for reads in flight, where they take under a quarter of the room.
 const PREFILL_SLOTS: usize = 48;
 
-/// A plan keeps room for a checkpoint up to this size, which is enough for every gated delta model.
-/// A copy of Gemma's windows is twice that, and would take the whole cache of a small budget.
+/// Even the smallest budget has room for a checkpoint up to this size, which is enough for every
+/// gated delta model. A copy of Gemma's windows is twice that, and is planned where it fits.
 const PLANNED_CHECKPOINT_BYTES: u64 = 128 << 20;
 
 /// Conversations that can stay in memory beside those that are being answered.
@@ -39,6 +41,12 @@ pub fn decoded_rows(model: &Model, parallel: usize) -> usize {
 
 fn head_drafts(model: &Model) -> usize {
     if model.has_drafts() { MOST_HEAD_DRAFTS } else { 0 }
+}
+
+/// The host memory in which a chunk of `tokens` can be paused. The shortest are not worth it.
+pub fn paused_bytes(model: &Model, tokens: usize) -> u64 {
+    let floats = if tokens > MINIMUM_CHUNK_TOKENS { paused_floats(model, tokens) } else { 0 };
+    (4 * floats).next_multiple_of(Region::GRAIN) as u64
 }
 
 /// What a pass needs besides its scratch.
@@ -90,9 +98,13 @@ impl Arena {
         self.checkpoint_bytes > 0
     }
 
-    /// The room that even the smallest budget has for a checkpoint.
+    /// The room that is kept for a checkpoint beside a full context.
     pub fn planned_checkpoint_bytes(&self) -> u64 {
-        if self.checkpoint_bytes <= PLANNED_CHECKPOINT_BYTES { self.checkpoint_bytes } else { 0 }
+        let bytes = self.checkpoint_bytes;
+        let full_bytes = self.sequence_bytes(self.context) + self.lent_bytes(bytes);
+        let is_planned =
+            bytes <= PLANNED_CHECKPOINT_BYTES || full_bytes <= self.conversation_bytes();
+        if is_planned { bytes } else { 0 }
     }
 
     /// The shares for a pass of `tokens`, which `demand` already counts.
@@ -127,6 +139,7 @@ impl Arena {
         let shares = |tokens: usize| {
             let mut grown = demand;
             grown.positions[sequence.0] += tokens;
+            grown.borrowed_bytes += paused_bytes(&self.model, tokens);
             self.shares(grown, tokens)
         };
         let all_slots = shares(1).slots;

@@ -7,48 +7,17 @@ use spillway_models::Run;
 use spillway_ops::SequenceId;
 use spillway_store::Counters;
 
-use crate::arena::MINIMUM_CHUNK_TOKENS;
+use crate::archive::Archive;
+use crate::branches::Branches;
 use crate::conversations::{Conversations, Keep};
 use crate::drafts::Tally;
 use crate::runner::{Memory, Runner};
-use crate::vision::{Shown, whole_images};
-use crate::{Event, Prompt, Result, Stats, TokenId, machine};
+use crate::sequence::Chunk;
+use crate::vision::Shown;
+use crate::{Event, Result, Stats, TokenId, machine};
 
 /// A restored conversation waits so long for its hot experts, if the cache is still filling.
 const WARMING: Duration = Duration::from_secs(2);
-
-/// A client that gives up on a prompt after so long may have timed out, and try again.
-const TIMEOUT: Duration = Duration::from_secs(8);
-
-/// The positions at which a prompt leaves checkpoints; zero for none.
-#[derive(Clone, Copy, Default)]
-pub struct Branches {
-    /// After the system prompt and tools.
-    anchor: usize,
-    /// After the last image, which another question need not encode again.
-    image: usize,
-    /// Before the answer, which the next prompt may rewrite.
-    turn: usize,
-    /// Between chunks, up to here.
-    along: usize,
-}
-
-impl Branches {
-    pub fn of(prompt: &Prompt) -> Self {
-        let turn = prompt.stable_tokens.min(prompt.tokens.len().saturating_sub(1));
-        let image = prompt.images.last().map_or(0, |last| last.positions.end);
-        Self { anchor: prompt.system_tokens.min(turn), image, turn, along: turn }
-    }
-
-    /// For a history that no answer follows yet.
-    pub fn without_turn(self) -> Self {
-        Self { turn: 0, ..self }
-    }
-
-    fn stops(self) -> [usize; 3] {
-        [self.anchor, self.image, self.turn]
-    }
-}
 
 pub struct Generation {
     pub sequence: SequenceId,
@@ -77,18 +46,19 @@ impl Generation {
         let (id, first_difference) = conversations.resume(&mut runner.memory, tokens)?;
         runner.show(id, images);
         conversations.claim(&mut runner.memory, id, tokens.len());
+        let read_tokens = runner.memory.read_tokens(id);
         let sequence = runner.memory.sequence_mut(id);
         let held = sequence.len();
         sequence.anchor = branches.anchor;
         sequence.turn_start = if branches.turn > 0 { branches.turn } else { held };
         Ok(Self {
             sequence: id,
-            branches,
+            branches: branches.resumed_at(held),
             prompt_tokens: tokens.len(),
             first_difference,
             resumed_tokens: held,
             is_restored: held > 0 && sequence.archived == held,
-            start: Mark { time, ..Mark::now(&mut runner.memory, held) },
+            start: Mark { time, ..Mark::now(&mut runner.memory, read_tokens) },
             end: None,
             drafts: Tally::default(),
         })
@@ -109,74 +79,101 @@ impl Generation {
         memory.sequence(self.sequence).len()
     }
 
-    /// The length of the next chunk of `tokens`, at `most`.
-    pub fn chunk_tokens(&self, memory: &Memory, tokens: &[TokenId], most: usize) -> usize {
-        let (arena, sequence, held) =
-            (memory.arena(), memory.sequence(self.sequence), self.held(memory));
-        // Recurrent state can be kept only between passes.
-        let stops = self.branches.stops().into_iter().filter(|_| arena.is_recurrent());
-        let end = stops.filter(|&stop| stop > held).fold(tokens.len(), usize::min);
-        let mut demand = memory.demand(1);
-        demand.borrowed_bytes += sequence.image_load.rows_bytes;
-        let most = most.min(sequence.patience_tokens.unwrap_or(usize::MAX));
-        let count = arena.chunk_tokens(demand, self.sequence, end - held, most);
-        whole_images(&sequence.unread_images, held..held + count) - held
-    }
-
-    /// Reads the next chunk of `tokens`, of at `most` so many. The last leaves its logits in the
-    /// runner. `on_event` may stop it within a layer, which loses that chunk only.
+    /// Reads the next chunk of `tokens`, or the rest of a paused one. The last leaves its logits in
+    /// the runner. `on_event` may stop it within a layer, which pauses the chunk or loses it. It is
+    /// also paused, if it can be, once `should_pause` holds.
     pub fn read_chunk(
         &mut self,
         runner: &mut Runner,
         conversations: &mut Conversations,
         tokens: &[TokenId],
-        most: usize,
+        should_pause: &dyn Fn() -> bool,
         on_event: &mut dyn FnMut(Event) -> ControlFlow<()>,
     ) -> Result<ControlFlow<()>> {
-        let memory = &mut runner.memory;
-        let (sequence, position) = (self.sequence, self.held(memory));
-        if memory.arena().is_recurrent()
-            && position > 0
-            && self.branches.stops().contains(&position)
-        {
-            conversations.keep(memory, sequence, position, Keep::Branch)?;
-        } else if position > self.resumed_tokens && position < self.branches.along {
-            conversations.keep(memory, sequence, position, Keep::Along)?;
-        }
+        let (id, position) = (self.sequence, self.held(&runner.memory));
+        let cached = self.start.tokens.min(runner.memory.read_tokens(id));
+        let mut report = |read_tokens: usize| {
+            let (done_tokens, total_tokens) = (read_tokens - cached, tokens.len() - cached);
+            on_event(Event::Prefill { done_tokens, total_tokens })
+        };
+        let count = if let Some(paused) = &runner.memory.sequence(id).chunk {
+            let count = paused.tokens.len();
+            conversations.make_room_to_resume(&mut runner.memory, id);
+            count
+        } else {
+            match self.begin_chunk(runner, conversations, tokens, &mut || report(position))? {
+                ControlFlow::Continue(count) => count,
+                ControlFlow::Break(()) => return Ok(ControlFlow::Break(())),
+            }
+        };
 
-        let count = self.chunk_tokens(memory, tokens, most);
-        let run = Run { sequence, position, tokens: count, tentative: 0 };
-        let (layers, cached) =
-            (memory.arena().model.network().layers(), self.start.tokens.min(position));
-        let (done_tokens, total_tokens) = (position - cached, tokens.len() - cached);
-        let in_tower = &mut || on_event(Event::Prefill { done_tokens, total_tokens });
-        if runner.encode_images(run, in_tower)?.is_break() {
-            return Ok(ControlFlow::Break(()));
-        }
-        let (mut done_in_chunk, mut stopped) = (0, false);
-        let flow = runner.prefill(run, &tokens[position..][..count], &mut |done_layers| {
-            done_in_chunk = count * done_layers / layers;
-            let done_tokens = done_tokens + done_in_chunk;
-            stopped |= on_event(Event::Prefill { done_tokens, total_tokens }).is_break();
-            // Finishing costs no more than a token, and keeps the state.
-            if stopped && count > 1 && done_layers < layers {
+        let can_pause = runner.memory.sequence(id).chunk.as_ref().is_some_and(Chunk::can_pause);
+        let (layers, mut flow) =
+            (runner.memory.arena().model.network().layers(), ControlFlow::Continue(()));
+        let outcome = runner.prefill(id, &tokens[position..][..count], &mut |done_layers| {
+            if report(position + count * done_layers / layers).is_break() {
+                flow = ControlFlow::Break(());
+            }
+            // Finishing a single token costs little, and keeps the state.
+            let leaves = flow.is_break() && count > 1 || can_pause && should_pause();
+            if leaves && done_layers < layers {
                 ControlFlow::Break(())
             } else {
                 ControlFlow::Continue(())
             }
         })?;
-
-        // Shorter chunks let a retry get further each time. They grow back as they succeed.
-        let patience = &mut runner.memory.sequence_mut(sequence).patience_tokens;
-        *patience = if flow.is_break() && self.start.time.elapsed() > TIMEOUT {
-            Some(((position - self.resumed_tokens + done_in_chunk) / 2).max(MINIMUM_CHUNK_TOKENS))
-        } else {
-            patience.and_then(|tokens| tokens.checked_mul(2))
-        };
+        if let ControlFlow::Continue(checkpoints) = outcome {
+            conversations.adopt(&mut runner.memory, id, checkpoints)?;
+        }
         if self.held(&runner.memory) == tokens.len() {
             self.finish_prompt(&mut runner.memory, conversations)?;
         }
-        Ok(if stopped { ControlFlow::Break(()) } else { flow })
+        Ok(flow)
+    }
+
+    /// Keeps the state so far, cuts the next chunk, and takes its images through their tower. Gives
+    /// its length.
+    fn begin_chunk(
+        &self,
+        runner: &mut Runner,
+        conversations: &mut Conversations,
+        tokens: &[TokenId],
+        in_tower: &mut dyn FnMut() -> ControlFlow<()>,
+    ) -> Result<ControlFlow<(), usize>> {
+        let (is_profiled, memory) = (runner.is_profiled(), &mut runner.memory);
+        let (id, position, branches) = (self.sequence, self.held(memory), self.branches);
+        let has_state = memory.arena().is_recurrent() && position > 0;
+        assert!(!has_state || memory.sequence(id).settled, "the recurrent state was spoilt");
+        conversations.drop_idle_chunks(memory);
+        // Another request's chunk may have been paused since this one's claim.
+        conversations.claim(memory, id, tokens.len());
+        if has_state && branches.stops().contains(&position) {
+            conversations.keep(memory, id, position, Keep::Branch)?;
+        } else if position > self.resumed_tokens && position < branches.along {
+            conversations.keep(memory, id, position, Keep::Along)?;
+        }
+
+        // A profile times whole operations.
+        let most = if is_profiled { 0 } else { conversations.spare_checkpoints(memory) };
+        let mut cut = branches.cut(memory, id, tokens.len(), most);
+        if !conversations.archive.as_ref().is_some_and(Archive::must_economize) {
+            branches.space(memory, id, &mut cut, most);
+        }
+        let run = Run { sequence: id, position, tokens: cut.tokens, tentative: 0 };
+        let flow = runner.encode_images(run, in_tower)?;
+        if flow.is_continue() {
+            runner.memory.begin_chunk(id, &tokens[position..][..cut.tokens], &cut.checkpoints)?;
+        }
+        Ok(flow.map_continue(|()| cut.tokens))
+    }
+
+    /// Gives up its sequence. A paused chunk goes to the disk, unless it was only read ahead.
+    pub fn end(&self, runner: &mut Runner, conversations: &mut Conversations) {
+        if self.branches.turn > 0 {
+            conversations.put_chunk_away(&mut runner.memory, self.sequence);
+        }
+        runner.show(self.sequence, &[]);
+        conversations.release(&mut runner.memory, self.sequence);
     }
 
     fn finish_prompt(
@@ -203,7 +200,7 @@ impl Generation {
         backend: &'static str,
         load_seconds: f64,
     ) -> Stats {
-        let (start, now) = (self.start, Mark::now(memory, self.held(memory)));
+        let (start, now) = (self.start, Mark::now(memory, memory.read_tokens(self.sequence)));
         let end = self.end.unwrap_or(now);
         Stats {
             backend,

@@ -30,6 +30,7 @@
 mod answer;
 mod archive;
 mod arena;
+mod branches;
 mod capacity;
 mod choice;
 mod conversations;

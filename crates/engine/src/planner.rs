@@ -2,7 +2,7 @@
 
 use spillway_ops::{Costs, Expert};
 
-use crate::arena::{Arena, MINIMUM_CHUNK_TOKENS, MOST_PARALLEL};
+use crate::arena::{Arena, MINIMUM_CHUNK_TOKENS, MOST_PARALLEL, paused_bytes};
 use crate::capacity::{Budgets, Capacity, IMAGE_SHARE, PAGE_TABLE_SHARE, with_page_tables};
 use crate::conversations::EXTRA_CHECKPOINTS;
 use crate::machine::Machine;
@@ -49,9 +49,11 @@ impl Planner<'_> {
     /// What the host holds whatever the passes do.
     pub fn host_items(&self, context: usize) -> Vec<Item> {
         let (model, parallel) = (self.model, self.parallel());
+        // A short request may start beside those, while a long prompt is read.
+        let writers = parallel + 1;
         let tokenizer_bytes = model.tokenizer().map_or(0, |tokenizer| tokenizer.heap_bytes());
         let tables = self.experts() * size_of::<Expert>()
-            + parallel * Sampler::bytes(model.vocabulary_size())
+            + writers * Sampler::bytes(model.vocabulary_size())
             + staging_bytes(model, parallel);
         let conversation_bytes = (parallel * context) as u64 * CONVERSATION_BYTES_PER_TOKEN;
         let mut items = vec![
@@ -60,7 +62,7 @@ impl Planner<'_> {
             ("threads, read buffers and drivers", self.costs.host_bytes),
             (
                 "schemas and tools",
-                if self.options.constraints { model.constraint_bytes(parallel) } else { 0 },
+                if self.options.constraints { model.constraint_bytes(writers) } else { 0 },
             ),
             (
                 "saving checkpoints",
@@ -70,10 +72,9 @@ impl Planner<'_> {
             ("files of images", model.check_vision().map_or(0, |()| self.options.image_file_bytes)),
         ];
         if self.costs.card_bytes.is_some() {
-            items.push((
-                "checkpoints and scored rows",
-                self.borrowed_bytes(parallel + EXTRA_CHECKPOINTS),
-            ));
+            let bytes = self.borrowed_bytes(parallel + EXTRA_CHECKPOINTS + 1);
+            items.push(("checkpoints and scored rows", bytes));
+            items.push(("a paused chunk", paused_bytes(model, self.longest_chunk(context))));
         }
         items.into_iter().map(|(name, bytes)| Item { name, bytes, on_gpu: false }).collect()
     }
@@ -88,6 +89,10 @@ impl Planner<'_> {
 
     fn borrowed_bytes(&self, checkpoints: usize) -> u64 {
         checkpoints as u64 * checkpoint_bytes(self.model) + scored_rows_bytes(self.model)
+    }
+
+    fn longest_chunk(&self, context: usize) -> usize {
+        context.min(self.costs.maximum_tokens)
     }
 
     fn experts(&self) -> usize {
@@ -145,7 +150,8 @@ impl Planner<'_> {
         };
         let device_bytes = arena.working_bytes(tokens, slots)
             + conversations as u64 * arena.sequence_bytes(context)
-            + arena.lent_bytes(checkpoints_bytes + scored_rows_bytes(self.model));
+            + arena.lent_bytes(checkpoints_bytes + scored_rows_bytes(self.model))
+            + arena.lent_bytes(paused_bytes(self.model, tokens.min(self.longest_chunk(context))));
         let card_bytes = self.costs.card_bytes.map(|_| device_bytes);
         let usable_bytes =
             self.host_bytes(context) + if card_bytes.is_some() { 0 } else { device_bytes };
@@ -211,6 +217,7 @@ impl Planner<'_> {
     }
 
     /// The longest context, in doublings from `shortest`, that leaves the cache half of its room.
+    /// It also leaves room for a checkpoint that the minimum does not count, if `shortest` does.
     fn automatic_context(&self, budgets: Budgets, shortest: usize) -> usize {
         let spare = |context: usize| {
             let minimum = self.minimum(context);
@@ -220,10 +227,13 @@ impl Planner<'_> {
                 .zip(minimum.card_bytes)
                 .map_or(Some(host_spare), |(has, needs)| has.checked_sub(needs))
         };
-        let (longest, half) = (self.model.maximum_context(), spare(shortest).unwrap_or(0) / 2);
+        let (longest, arena) = (self.model.maximum_context(), self.arena(budgets, shortest));
+        let least = self.arena(Budgets::default(), shortest);
+        let uncounted = arena.planned_checkpoint_bytes() - least.planned_checkpoint_bytes();
+        let kept = (spare(shortest).unwrap_or(0) / 2).max(arena.lent_bytes(uncounted));
         let doublings = (1..usize::BITS / 2).map(|power| longest.min(shortest << power));
         doublings
-            .take_while(|&context| spare(context).is_some_and(|spare| spare >= half))
+            .take_while(|&context| spare(context).is_some_and(|spare| spare >= kept))
             .last()
             .unwrap_or(shortest)
     }

@@ -15,6 +15,38 @@ pub struct Checkpoint {
     pub bytes: Arc<Region>,
 }
 
+impl Checkpoint {
+    /// For filling it, before it is shared.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        Arc::get_mut(&mut self.bytes).expect("it is shared only once it is whole")
+    }
+}
+
+/// The most checkpoints that are taken inside one chunk.
+pub const MOST_CHUNK_CHECKPOINTS: usize = 7;
+
+/// A chunk of a prompt on its way through the layers. Between passes it is *paused*: the layers that
+/// are done have its tokens in their state, and the others do not.
+pub struct Chunk {
+    pub tokens: Vec<TokenId>,
+    pub done_layers: usize,
+    /// Its activations after those layers. It is empty if the chunk cannot be paused.
+    pub rows: Region,
+    /// Those inside it, which are filled layer by layer.
+    pub checkpoints: Vec<Checkpoint>,
+}
+
+impl Chunk {
+    pub fn can_pause(&self) -> bool {
+        !self.rows.is_empty()
+    }
+
+    /// The memory of its activations.
+    pub fn rows_bytes(&self) -> u64 {
+        self.rows.len().next_multiple_of(Region::GRAIN) as u64
+    }
+}
+
 /// How like a prompt a saved conversation is. The closer one is the greater.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Likeness {
@@ -43,8 +75,8 @@ pub struct Sequence {
     pub turn_start: usize,
     /// So many of its tokens can be restored from the disk.
     pub archived: usize,
-    /// The longest chunk that its client has shown the patience for.
-    pub patience_tokens: Option<usize>,
+    /// What follows `tokens`, and is not yet part of them.
+    pub chunk: Option<Chunk>,
     /// Those of its request, with the memory that they need and what it then takes in all.
     pub unread_images: Vec<Shown>,
     pub image_load: Load,
@@ -56,6 +88,17 @@ pub struct Sequence {
 impl Sequence {
     pub fn len(&self) -> usize {
         self.tokens.len()
+    }
+
+    /// The positions that it takes, with those of its chunk.
+    pub fn positions(&self) -> usize {
+        self.len() + self.chunk.as_ref().map_or(0, |chunk| chunk.tokens.len())
+    }
+
+    /// Whether it has a paused chunk that a prompt can go on with.
+    pub fn is_paused_in(&self, tokens: &[TokenId]) -> bool {
+        let rest = self.chunk.as_ref().zip(tokens.strip_prefix(&self.tokens[..]));
+        rest.is_some_and(|(chunk, rest)| rest.starts_with(&chunk.tokens))
     }
 
     pub fn is_idle(&self) -> bool {
@@ -95,6 +138,7 @@ impl Sequence {
             self.output.fill(0.0);
         }
         self.tokens.truncate(tokens);
+        self.chunk = None;
         self.checkpoints.retain(|checkpoint| checkpoint.position <= tokens);
         if self.archived > tokens {
             self.archived = 0;

@@ -10,10 +10,11 @@ use spillway_store::Access;
 
 use crate::archive::Archive;
 use crate::arena::Arena;
+use crate::branches::Branches;
 use crate::capacity::Capacity;
 use crate::conversations::Conversations;
 use crate::drafts::{Drafting, Drawer};
-use crate::generation::{Branches, Generation};
+use crate::generation::Generation;
 use crate::recovery::Recovery;
 use crate::runner::{EachRow, Memory, Runner};
 use crate::script::Script;
@@ -229,7 +230,7 @@ impl Session {
         on_event: &mut dyn FnMut(Event) -> ControlFlow<()>,
     ) -> Result<ControlFlow<()>> {
         while self.held(generation) < tokens.len() {
-            if self.read_chunk(generation, tokens, usize::MAX, on_event)?.is_break() {
+            if self.read_chunk(generation, tokens, &|| false, on_event)?.is_break() {
                 return Ok(ControlFlow::Break(()));
             }
         }
@@ -258,10 +259,26 @@ impl Session {
         &mut self,
         generation: &mut Generation,
         tokens: &[TokenId],
-        most: usize,
+        should_pause: &dyn Fn() -> bool,
         on_event: &mut dyn FnMut(Event) -> ControlFlow<()>,
     ) -> Result<ControlFlow<()>> {
-        generation.read_chunk(&mut self.runner, &mut self.conversations, tokens, most, on_event)
+        generation.read_chunk(
+            &mut self.runner,
+            &mut self.conversations,
+            tokens,
+            should_pause,
+            on_event,
+        )
+    }
+
+    /// Whether a paused chunk fits beside the other requests.
+    pub(crate) fn can_resume(&self, generation: &Generation) -> bool {
+        self.conversations.can_resume(self.memory(), generation.sequence)
+    }
+
+    /// How many of a prompt's tokens neither memory nor the disk has.
+    pub(crate) fn unknown_tokens(&mut self, tokens: &[TokenId]) -> usize {
+        tokens.len() - self.conversations.known_tokens(&self.runner.memory, tokens)
     }
 
     /// The logits after the last chunk.
@@ -302,8 +319,7 @@ impl Session {
     }
 
     pub(crate) fn end(&mut self, generation: &Generation) {
-        self.runner.show(generation.sequence, &[]);
-        self.conversations.release(&mut self.runner.memory, generation.sequence);
+        generation.end(&mut self.runner, &mut self.conversations);
     }
 }
 

@@ -55,6 +55,11 @@ pub fn checkpoint_bytes(model: &Model) -> u64 {
     Part::Recurrent.bytes(model).next_multiple_of(Region::GRAIN) as u64
 }
 
+/// The activations that a chunk of so many tokens keeps while it is paused.
+pub fn paused_floats(model: &Model, tokens: usize) -> usize {
+    model.network().frame(tokens).carried().map(|rows| rows.floats().len()).sum()
+}
+
 /// Room for any one layer's share of a part.
 pub fn layer_bytes(model: &Model) -> usize {
     let states = &model.network().manifest().states;

@@ -8,7 +8,8 @@ pub struct Stats {
     pub backend: &'static str,
     /// All the prompt's tokens.
     pub prompt_tokens: usize,
-    /// Those of them that did not have to be read again.
+    /// Those of them that did not have to be read again. A chunk that an earlier call had begun
+    /// counts by the share of its layers that were done.
     pub cached_tokens: usize,
     /// The position of the first token at which the prompt differed from the closest saved
     /// conversation. `None` if it only repeated or extended one, or if nothing was saved.

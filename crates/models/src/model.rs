@@ -155,7 +155,19 @@ impl Model {
         pass: Pass,
         after_layer: &mut dyn FnMut(usize) -> ControlFlow<()>,
     ) -> Result<ControlFlow<()>> {
-        self.step(Emitter::new(ops), pass).run_pass(|step| self.run(step, after_layer))
+        self.resume(ops, pass, 0, after_layer)
+    }
+
+    /// Goes on with a pass that was stopped after so many layers. Other passes may have come
+    /// between, if the [frame](Frame::carried) and the sequence's state are as it left them.
+    pub fn resume(
+        &self,
+        ops: &mut dyn Operations,
+        pass: Pass,
+        done_layers: usize,
+        after_layer: &mut dyn FnMut(usize) -> ControlFlow<()>,
+    ) -> Result<ControlFlow<()>> {
+        self.step(Emitter::new(ops), pass).run_pass(|step| self.run(step, done_layers, after_layer))
     }
 
     /// Makes the logits after some of the last pass's tokens, in place of those that it made before.
@@ -227,7 +239,7 @@ impl Model {
             step.peaks = Some(Peaks::default());
             step
         });
-        _ = self.run(&mut layers, &mut |_| ControlFlow::Continue(()));
+        _ = self.run(&mut layers, 0, &mut |_| ControlFlow::Continue(()));
         let rows = head.frame.x.slice(0..Peaks::BLOCK_TOKENS);
         self.decoder.head(&mut head, rows, &self.decoder.output, self.vocabulary_size());
         Self { peaks: [layers, head].map(|step| step.peaks.unwrap_or_default()), ..self }
@@ -236,9 +248,10 @@ impl Model {
     fn run(
         &self,
         step: &mut Step,
+        done_layers: usize,
         after_layer: &mut dyn FnMut(usize) -> ControlFlow<()>,
     ) -> Result<ControlFlow<()>> {
-        let flow = self.decoder.forward(step, after_layer)?;
+        let flow = self.decoder.forward(step, done_layers, after_layer)?;
         if let Some(head) = self.head().filter(|_| flow.is_continue()) {
             head.remember(step, &self.decoder.output);
         }

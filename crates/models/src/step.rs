@@ -80,6 +80,12 @@ pub struct Frame {
 }
 
 impl Frame {
+    /// The rows that carry a pass from one layer to the next.
+    pub fn carried(self) -> impl Iterator<Item = Rows> {
+        let x = if self.x == self.embedded { Rows::NONE } else { self.x };
+        [self.embedded, x, self.ngrams].into_iter().filter(|&rows| rows != Rows::NONE)
+    }
+
     pub(crate) fn new(
         tokens: usize,
         (width, streams): (usize, usize),

@@ -4,6 +4,7 @@ mod folder;
 mod identity;
 mod ledger;
 mod likeness;
+mod paused;
 mod quota;
 mod record;
 mod trail;
@@ -78,6 +79,11 @@ impl Archive {
         ledger::written_bytes(&self.folder.path)
     }
 
+    /// Whether the rest of the day's writes should go to the checkpoints that matter most.
+    pub fn must_economize(&self) -> bool {
+        self.written_today_bytes() > self.options.daily_limit_bytes / 2
+    }
+
     /// The files along a prompt, and how like it the closest saved conversation is.
     pub fn find(&mut self, tokens: &[TokenId]) -> (Trail, Option<Likeness>) {
         let listing = self.list();
@@ -88,12 +94,38 @@ impl Archive {
     }
 
     /// Saves the first `position` tokens of a sequence, and says whether they are now on the disk.
+    /// The sequence must end there, or have a checkpoint there, if it has recurrent state.
     pub fn save(&mut self, memory: &mut Memory, id: SequenceId, position: usize) -> Result<bool> {
+        Ok(position >= self.worthwhile_tokens && self.write(memory, id, position, None)?)
+    }
+
+    /// The same for a sequence's paused chunk, if it has one and enough of that has been read.
+    pub fn save_chunk(&mut self, memory: &mut Memory, id: SequenceId) -> Result<bool> {
+        let (sequence, model) = (memory.sequence(id), &memory.arena().model);
+        let Some(chunk) = &sequence.chunk else { return Ok(false) };
+        let bytes = paused::body_bytes(model, chunk.tokens.len(), chunk.checkpoints.len());
+        let tokens = [&sequence.tokens[..], &chunk.tokens].concat();
+        let (start, end) = (sequence.len(), tokens.len());
+        let digest = Digests::new(&self.identity, &tokens).up_to(end);
+        let label = Label { owner: self.owner, kind: Kind::Chunk, positions: start..end, digest };
+        let is_worthwhile = memory.read_tokens(id) - start >= bytes / BYTES_PER_SPARED_TOKEN;
+        Ok(is_worthwhile && self.write(memory, id, start, Some((label, bytes)))?)
+    }
+
+    /// Writes the keys and values before `position`, and then a snapshot, or else this chunk, whose
+    /// body has so many bytes.
+    fn write(
+        &mut self,
+        memory: &mut Memory,
+        id: SequenceId,
+        position: usize,
+        chunk: Option<(Label, usize)>,
+    ) -> Result<bool> {
         // State of files that have changed could serve no later run.
-        if position < self.worthwhile_tokens || memory.files().check().is_err() {
+        if memory.files().check().is_err() {
             return Ok(false);
         }
-        let complaint = match self.try_save(memory, id, position) {
+        let complaint = match self.try_write(memory, id, position, chunk) {
             Ok(()) => None,
             Err(Fault::Engine(error)) => return Err(error),
             Err(Fault::Disk(cause)) => Some(self.unsaved(cause)),
@@ -117,28 +149,34 @@ impl Archive {
         ))
     }
 
-    fn try_save(
+    fn try_write(
         &mut self,
         memory: &mut Memory,
         id: SequenceId,
         position: usize,
+        chunk: Option<(Label, usize)>,
     ) -> Result<(), Fault> {
         self.folder.prepare()?;
         let (mut listing, sequence) = (self.list(), memory.sequence(id));
         let (tokens, anchor) = (&sequence.tokens[..position], sequence.anchor);
         let mut trail = self.trail(&listing, tokens);
-        let new = trail.lacking(Digests::new(&self.identity, tokens), self.owner, anchor);
+        let mut new = trail.lacking(Digests::new(&self.identity, tokens), self.owner, anchor);
+        new.retain(|label| chunk.is_none() || label.kind == Kind::KeyValues);
         trail.snapshots.extend(new.iter().filter(|label| label.kind == Kind::Snapshot).cloned());
 
-        let sizes = new.iter().map(|label| file_bytes(body_bytes(label, memory)));
+        let bodies = new.iter().map(|label| body_bytes(label, memory));
+        let sizes = bodies.chain(chunk.iter().map(|&(_, bytes)| bytes)).map(file_bytes);
         if sizes.clone().max() > Some(pages::file_limit_bytes()) {
             let message = "a file would pass this process's size limit. Raise `ulimit -f`.";
             return Err(io::Error::other(Error::new(ErrorKind::Io, message)).into());
         }
-        let bytes = sizes.sum();
-        quota::make_room(&self.folder, &self.options, &mut listing, &trail, bytes, new.len())?;
+        let (files, bytes) = (sizes.clone().count(), sizes.sum());
+        quota::make_room(&self.folder, &self.options, &mut listing, &trail, bytes, files)?;
         for label in &new {
             transfer::write(&self.folder, memory, id, label)?;
+        }
+        if let Some((label, _)) = &chunk {
+            paused::write(&self.folder, memory, id, label)?;
         }
         self.held_bytes = listing.bytes() + bytes;
         trail.pieces.extend(new.into_iter().filter(|label| label.kind == Kind::KeyValues));
@@ -160,27 +198,70 @@ impl Archive {
         position: usize,
         trail: &mut Trail,
     ) -> Result<bool> {
-        let held = memory.sequence(id).len();
-        let pieces =
-            trail.chain(held).take_while(|piece| piece.positions.start.max(held) < position);
-        let labels: Vec<_> = pieces.chain(trail.snapshot_by(position)).cloned().collect();
-        for label in &labels {
-            let wanted = match label.kind {
-                Kind::KeyValues => memory.sequence(id).len()..label.positions.end.min(position),
-                Kind::Snapshot => 0..0,
-            };
-            if label.kind == Kind::KeyValues && wanted.is_empty() {
-                continue;
+        if !self.load_pieces(memory, id, &tokens[..position], trail)? {
+            return Ok(false);
+        }
+        let snapshot = trail.snapshot_by(position).cloned();
+        if let Some(label) = &snapshot
+            && let Some(cause) = transfer::read(&self.folder, memory, label, Some((id, 0..0)))?
+        {
+            self.weed(memory, trail, label, &cause)?;
+            return Ok(false);
+        }
+        self.folder.touch(trail.chain(0).chain(&snapshot));
+        Ok(true)
+    }
+
+    /// The same up to the trail's paused chunk, which the sequence then has, if it may take so many
+    /// checkpoints. The file has then served its purpose.
+    pub fn load_chunk(
+        &mut self,
+        memory: &mut Memory,
+        id: SequenceId,
+        tokens: &[TokenId],
+        trail: &mut Trail,
+        most_checkpoints: usize,
+    ) -> Result<bool> {
+        let Some(label) = trail.chunk.take() else { return Ok(false) };
+        if !self.load_pieces(memory, id, &tokens[..label.positions.start], trail)? {
+            return Ok(false);
+        }
+        let chunk = (&label, &tokens[label.positions.clone()]);
+        match paused::read(&self.folder, memory, id, chunk, most_checkpoints) {
+            Ok(is_loaded) => {
+                self.folder.remove(&label);
+                Ok(is_loaded)
             }
+            Err(Fault::Engine(error)) => Err(error),
+            Err(Fault::Disk(cause)) => {
+                memory.sequence_mut(id).chunk = None;
+                self.weed(memory, trail, &label, &cause).map(|()| false)
+            }
+        }
+    }
+
+    /// Extends a sequence's keys and values to all of `tokens`, and says whether it got there.
+    fn load_pieces(
+        &mut self,
+        memory: &mut Memory,
+        id: SequenceId,
+        tokens: &[TokenId],
+        trail: &mut Trail,
+    ) -> Result<bool> {
+        while let held = memory.sequence(id).len()
+            && held < tokens.len()
+        {
+            let Some(label) = trail.piece_at(held).cloned() else { return Ok(false) };
+            let wanted = held..label.positions.end.min(tokens.len());
+            memory.sequence_mut(id).settled = false;
             if let Some(cause) =
-                transfer::read(&self.folder, memory, label, Some((id, wanted.clone())))?
+                transfer::read(&self.folder, memory, &label, Some((id, wanted.clone())))?
             {
-                self.weed(memory, trail, label, &cause)?;
+                self.weed(memory, trail, &label, &cause)?;
                 return Ok(false);
             }
             memory.sequence_mut(id).tokens.extend(&tokens[wanted]);
         }
-        self.folder.touch(trail.chain(0).chain(labels.last()));
         Ok(true)
     }
 

@@ -1,16 +1,18 @@
 //! One file of saved state, format version 1. Numbers are little-endian.
 //!
 //! ```text
-//! "SPILLWAY", version: u32, kind: u32      0: keys and values; 1: a snapshot
+//! "SPILLWAY", version: u32, kind: u32      0: keys and values; 1: a snapshot; 2: a paused chunk
 //! start: u64, end: u64                     positions; a snapshot starts at zero
 //! digest: 32 bytes                         of the identity and the tokens before `end`
 //! kind 0: the tokens from `start` to `end` as u32, then their keys and values, layer by layer
 //! kind 1: each expert's heat as u16, then the recurrent state at `end`, layer by layer
+//! kind 2: the layers that are done, and seven positions of checkpoints or zeros, as u32; the
+//!         activations; those checkpoints; the recurrent state; keys and values, piece by piece
 //! checksum: 32 bytes                       BLAKE3 of all the above
 //! ```
 //!
 //! A reader knows from its prompt what the header must be and how long the file is, so it takes no
-//! size from the file.
+//! size from the file but a paused chunk's count of checkpoints.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -29,7 +31,11 @@ pub const CACHED_BYTES: usize = 4 << 20;
 pub enum Kind {
     KeyValues,
     Snapshot,
+    Chunk,
 }
+
+const EXTENSIONS: [(Kind, &str); 3] =
+    [(Kind::KeyValues, "kv"), (Kind::Snapshot, "snapshot"), (Kind::Chunk, "chunk")];
 
 /// What a file holds. Its name says the same.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,7 +50,7 @@ pub struct Label {
 impl Label {
     pub fn file_name(&self) -> String {
         let Self { owner, positions: Range { start, end }, digest, .. } = self;
-        let extension = if self.kind == Kind::Snapshot { "snapshot" } else { "kv" };
+        let (_, extension) = EXTENSIONS[self.kind as usize];
         format!("{owner:016x}-{start}-{end}-{digest}.{extension}")
     }
 
@@ -56,7 +62,7 @@ impl Label {
         };
         let label = Self {
             owner: u64::from_str_radix(owner, 16).ok()?,
-            kind: if extension == "kv" { Kind::KeyValues } else { Kind::Snapshot },
+            kind: EXTENSIONS.iter().find(|known| known.1 == extension)?.0,
             positions: start.parse().ok()?..end.parse().ok()?,
             digest: digest.parse().ok()?,
         };
@@ -91,8 +97,13 @@ impl<'a> Record<'a> {
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.file.write_all(bytes)?;
-        if self.count(bytes) { pages::sync_and_drop(self.file) } else { Ok(()) }
+        for piece in bytes.chunks(CACHED_BYTES) {
+            self.file.write_all(piece)?;
+            if self.count(piece) {
+                pages::sync_and_drop(self.file)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn seal(mut self) -> io::Result<()> {
@@ -123,9 +134,11 @@ impl<'a> Record<'a> {
 
     /// The bytes are not to be trusted before [`Self::verify`].
     pub fn read(&mut self, bytes: &mut [u8]) -> io::Result<()> {
-        self.file.read_exact(bytes)?;
-        if self.count(bytes) {
-            pages::drop_clean(self.file);
+        for piece in bytes.chunks_mut(CACHED_BYTES) {
+            self.file.read_exact(piece)?;
+            if self.count(piece) {
+                pages::drop_clean(self.file);
+            }
         }
         Ok(())
     }

@@ -34,6 +34,8 @@ impl<'a> Digests<'a> {
 pub struct Trail {
     pub pieces: Vec<Label>,
     pub snapshots: Vec<Label>,
+    /// The paused chunk that goes furthest.
+    pub chunk: Option<Label>,
 }
 
 impl Trail {
@@ -41,13 +43,20 @@ impl Trail {
         let mut labels: Vec<_> =
             labels.filter(|label| label.positions.end <= digests.tokens.len()).collect();
         labels.retain(|label| {
-            label.kind == Kind::Snapshot || label.positions.len() <= PIECE_POSITIONS
+            label.kind != Kind::KeyValues || label.positions.len() <= PIECE_POSITIONS
         });
         labels.sort_unstable_by_key(|label| label.positions.end);
         let along =
             labels.into_iter().filter(|label| digests.up_to(label.positions.end) == label.digest);
-        let (pieces, snapshots) = along.cloned().partition(|label| label.kind == Kind::KeyValues);
-        Self { pieces, snapshots }
+        let mut trail = Self::default();
+        for label in along.cloned() {
+            match label.kind {
+                Kind::KeyValues => trail.pieces.push(label),
+                Kind::Snapshot => trail.snapshots.push(label),
+                Kind::Chunk => trail.chunk = Some(label),
+            }
+        }
+        trail
     }
 
     /// The piece that goes furthest from `position`.

@@ -1,4 +1,4 @@
-//! One file's worth of state, from a sequence to the disk and back.
+//! A piece of keys and values or a snapshot, from a sequence to the disk and back.
 
 use std::fs::File;
 use std::io;
@@ -9,6 +9,7 @@ use spillway_ops::SequenceId;
 use super::folder::Folder;
 use super::record::{Kind, Label, Record};
 use crate::runner::Memory;
+use crate::sequence::Checkpoint;
 use crate::state::Part;
 use crate::{Error, Result};
 
@@ -40,13 +41,18 @@ pub fn write(
             .iter()
             .flat_map(|token| token.to_le_bytes())
             .collect(),
-        Kind::Snapshot => memory.heat().flat_map(|(heat, _)| heat.to_le_bytes()).collect(),
+        _ => memory.heat().flat_map(|(heat, _)| heat.to_le_bytes()).collect(),
     };
     let partial = folder.begin_file()?;
     let mut record = Record::create(partial.as_file(), label)?;
     record.write(&lead)?;
-    memory
-        .export(id, &contents(label, memory).0, |layer| record.write(layer).map_err(Fault::Disk))?;
+    let (part, _) = contents(label, memory);
+    let is_taken =
+        |kept: &&Checkpoint| part == Part::Recurrent && kept.position == label.positions.end;
+    match memory.sequence(id).checkpoints.iter().find(is_taken) {
+        Some(checkpoint) => record.write(&checkpoint.bytes)?,
+        None => memory.export(id, &part, |layer| record.write(layer).map_err(Fault::Disk))?,
+    }
     record.seal()?;
     partial.persist(folder.path_of(label)).map_err(|refusal| refusal.error)?;
     Ok(())
@@ -94,7 +100,7 @@ fn try_read(
 fn contents(label: &Label, memory: &Memory) -> (Part, usize) {
     match label.kind {
         Kind::KeyValues => (Part::KeyValues(label.positions.clone()), 4 * label.positions.len()),
-        Kind::Snapshot => (Part::Recurrent, 2 * memory.arena().experts),
+        _ => (Part::Recurrent, 2 * memory.arena().experts),
     }
 }
 

@@ -8,7 +8,9 @@ use spillway_ops::SequenceId;
 
 use self::room::Room;
 use crate::archive::Archive;
+use crate::arena::Demand;
 use crate::runner::Memory;
+use crate::sequence::Checkpoint;
 use crate::vision::Load;
 use crate::{Result, TokenId};
 
@@ -52,13 +54,21 @@ impl Conversations {
     ) -> Result<(SequenceId, Option<usize>)> {
         memory.files().check()?;
         let wanted = &tokens[..tokens.len() - 1];
+        let awaits = |&id: &SequenceId| {
+            memory.sequence(id).is_idle() && memory.sequence(id).is_paused_in(tokens)
+        };
+        if let Some(id) = memory.ids().find(awaits) {
+            self.claim(memory, id, tokens.len());
+            return Ok((id, None));
+        }
+        self.drop_idle_chunks(memory);
         let in_memory = memory.sequences().iter().filter_map(|held| held.likeness(tokens)).max();
         let id = self.choose(memory, wanted);
         let sequence = memory.sequence_mut(id);
         sequence.truncate(sequence.common(wanted));
         self.claim(memory, id, tokens.len());
-        let on_disk =
-            resume::fill(memory, self.archive.as_mut(), id, tokens).inspect_err(|_| {
+        let on_disk = resume::fill(memory, &self.room, self.archive.as_mut(), id, tokens)
+            .inspect_err(|_| {
                 memory.sequence_mut(id).truncate(0);
                 self.release(memory, id);
             })?;
@@ -69,16 +79,70 @@ impl Conversations {
     /// Makes room for a sequence to grow to `positions`. It cannot if other requests need it.
     pub fn claim(&mut self, memory: &mut Memory, id: SequenceId, positions: usize) -> bool {
         memory.sequence_mut(id).claimed = positions;
-        while !self.room.fits(memory, 0, 0) {
-            let has_spare =
-                memory.sequences().iter().any(|sequence| sequence.checkpoints.len() > 1);
-            match self.room.least_worth(memory) {
-                Some(idle) if !has_spare => self.retire(memory, idle),
-                _ if checkpoints::drop_least_missed(memory, &self.room, None) => {}
-                _ => return false,
+        self.make_room(memory, |room, memory| room.fits(memory, 0, 0))
+    }
+
+    /// The longest prefix of a prompt that needs no reading.
+    pub fn known_tokens(&mut self, memory: &Memory, tokens: &[TokenId]) -> usize {
+        let (sequences, is_recurrent) = (memory.sequences().iter(), memory.arena().is_recurrent());
+        let held = sequences.map(|sequence| sequence.resumable(tokens, is_recurrent));
+        let trail = self.archive.as_mut().map(|archive| archive.find(tokens).0);
+        held.chain(trail.map(|trail| trail.resumable(0, tokens.len(), is_recurrent)))
+            .fold(0, usize::max)
+    }
+
+    /// Whether a sequence's paused chunk would fit if idle conversations and checkpoints left.
+    pub fn can_resume(&self, memory: &Memory, id: SequenceId) -> bool {
+        let mut demand = Demand { borrowed_bytes: room::chunk_bytes(memory), ..memory.demand(1) };
+        room::idle(memory).for_each(|idle| demand.positions[idle.0] = 0);
+        chunk_fits(memory, id, demand)
+    }
+
+    /// Has them leave, as far as it needs.
+    pub fn make_room_to_resume(&mut self, memory: &mut Memory, id: SequenceId) {
+        self.make_room(memory, |_, memory| chunk_fits(memory, id, memory.demand(1)));
+    }
+
+    /// Moves a sequence's paused chunk to the disk, if it has one and the disk will have it.
+    pub fn put_chunk_away(&mut self, memory: &mut Memory, id: SequenceId) {
+        if let Some(archive) = &mut self.archive
+            && archive.save_chunk(memory, id).unwrap_or(false)
+        {
+            memory.sequence_mut(id).chunk = None;
+        }
+    }
+
+    /// A paused chunk that stayed in memory waits only for the next prompt.
+    pub fn drop_idle_chunks(&self, memory: &mut Memory) {
+        for id in memory.ids() {
+            let sequence = memory.sequence_mut(id);
+            sequence.chunk.take_if(|_| sequence.claimed == 0);
+        }
+    }
+
+    /// How many checkpoints the next chunk may take.
+    pub fn spare_checkpoints(&self, memory: &Memory) -> usize {
+        self.room.spare_checkpoints(memory)
+    }
+
+    /// [Keeps](Self::keep) the checkpoints that were taken inside a sequence's last chunk.
+    pub fn adopt(
+        &mut self,
+        memory: &mut Memory,
+        id: SequenceId,
+        taken: Vec<Checkpoint>,
+    ) -> Result<()> {
+        for checkpoint @ Checkpoint { position, .. } in taken {
+            memory.sequence_mut(id).checkpoints.push(checkpoint);
+            if self.save(memory, id, position)? {
+                memory.sequence_mut(id).checkpoints.clear();
             }
         }
-        true
+        let most = self.room.most_checkpoints(memory.arena());
+        while memory.checkpoints() > most
+            && checkpoints::drop_least_missed(memory, &self.room, None)
+        {}
+        Ok(())
     }
 
     /// Lets later prompts resume after the first `position` tokens of a sequence: from the disk if
@@ -108,6 +172,20 @@ impl Conversations {
     pub fn retire(&mut self, memory: &mut Memory, id: SequenceId) {
         self.save_end(memory, id);
         memory.sequence_mut(id).truncate(0);
+    }
+
+    /// Frees what is missed least until `fits` holds, and says whether it does.
+    fn make_room(&mut self, memory: &mut Memory, fits: impl Fn(&Room, &Memory) -> bool) -> bool {
+        while !fits(&self.room, memory) {
+            let has_spare =
+                memory.sequences().iter().any(|sequence| sequence.checkpoints.len() > 1);
+            match self.room.least_worth(memory) {
+                Some(idle) if !has_spare => self.retire(memory, idle),
+                _ if checkpoints::drop_least_missed(memory, &self.room, None) => {}
+                _ => return false,
+            }
+        }
+        true
     }
 
     /// Chooses the sequence for a prompt: that of the conversation which it continues, or else an
@@ -168,4 +246,9 @@ impl Conversations {
         }
         Ok(saved)
     }
+}
+
+fn chunk_fits(memory: &Memory, id: SequenceId, demand: Demand) -> bool {
+    let (arena, sequence) = (memory.arena(), memory.sequence(id));
+    arena.shares(demand, sequence.positions() - sequence.len()).slots >= arena.costs.minimum_slots
 }

@@ -3,6 +3,7 @@
 use spillway_ops::SequenceId;
 
 use super::checkpoints;
+use super::room::Room;
 use crate::archive::{Archive, Trail};
 use crate::runner::Memory;
 use crate::sequence::Likeness;
@@ -16,6 +17,7 @@ const UNSOUGHT_TOKENS: usize = 4;
 /// like the prompt the disk's closest conversation is, if it looked there.
 pub fn fill(
     memory: &mut Memory,
+    room: &Room,
     archive: Option<&mut Archive>,
     id: SequenceId,
     tokens: &[TokenId],
@@ -24,9 +26,11 @@ pub fn fill(
     let is_sought = wanted.len() - best_in_memory(memory, id, wanted).1 > UNSOUGHT_TOKENS;
     let mut likeness = None;
     if let Some(archive) = archive.filter(|_| is_sought) {
-        let trail;
+        let mut trail;
         (trail, likeness) = archive.find(tokens);
-        if fill_from_disk(memory, (archive, trail), id, tokens)? {
+        if resume_chunk(memory, room, (archive, &mut trail), id, tokens)?
+            || fill_from_disk(memory, (archive, &mut trail), id, tokens)?
+        {
             return Ok(likeness);
         }
     }
@@ -34,10 +38,31 @@ pub fn fill(
     fill_from_memory(memory, id, &wanted[..position], source).map(|()| likeness)
 }
 
+/// Says whether the disk had a paused chunk that starts where all else ends.
+fn resume_chunk(
+    memory: &mut Memory,
+    room: &Room,
+    (archive, trail): (&mut Archive, &mut Trail),
+    id: SequenceId,
+    tokens: &[TokenId],
+) -> Result<bool> {
+    let Some(start) = trail.chunk.as_ref().map(|chunk| chunk.positions.start) else {
+        return Ok(false);
+    };
+    let wanted = &tokens[..tokens.len() - 1];
+    let (nearest, common) = best(memory, id, |other| memory.sequence(other).common(wanted));
+    let saved = trail.resumable(common, wanted.len(), memory.arena().is_recurrent());
+    if trail.reach(common) < start || saved.max(best_in_memory(memory, id, wanted).1) > start {
+        return Ok(false);
+    }
+    copy_key_values(memory, nearest, id, &tokens[..start], common.min(start))?;
+    archive.load_chunk(memory, id, tokens, trail, room.spare_checkpoints(memory))
+}
+
 /// Says whether sound files had more than memory has.
 fn fill_from_disk(
     memory: &mut Memory,
-    (archive, mut trail): (&mut Archive, Trail),
+    (archive, trail): (&mut Archive, &mut Trail),
     id: SequenceId,
     tokens: &[TokenId],
 ) -> Result<bool> {
@@ -51,7 +76,7 @@ fn fill_from_disk(
         }
         copy_key_values(memory, nearest, id, &wanted[..saved], common.min(saved))?;
         memory.sequence_mut(id).settled = false;
-        if archive.load(memory, id, tokens, saved, &mut trail)? {
+        if archive.load(memory, id, tokens, saved, trail)? {
             let sequence = memory.sequence_mut(id);
             (sequence.settled, sequence.archived) = (true, saved);
             return Ok(true);

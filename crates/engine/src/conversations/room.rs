@@ -5,7 +5,7 @@ use spillway_ops::SequenceId;
 
 use crate::arena::Arena;
 use crate::runner::Memory;
-use crate::sequence::Sequence;
+use crate::sequence::{Chunk, MOST_CHUNK_CHECKPOINTS, Sequence};
 use crate::vision::Load;
 
 /// Idle conversations may take one part in so many of the room that they share with the cache.
@@ -35,7 +35,8 @@ impl Room {
         let claim =
             |sequence: &Sequence| arena.sequence_bytes(sequence.claimed).max(sequence.image_bytes);
         let new_bytes = arena.sequence_bytes(tokens).max(arena.image_bytes(images));
-        memory.sequences().iter().map(claim).sum::<u64>() + new_bytes <= self.bytes
+        let paused_bytes = arena.lent_bytes(chunk_bytes(memory));
+        memory.sequences().iter().map(claim).sum::<u64>() + paused_bytes + new_bytes <= self.bytes
     }
 
     /// Whether there is room for the claims, a new sequence of so many positions, and host bytes.
@@ -46,7 +47,7 @@ impl Room {
         };
         let device_bytes =
             memory.sequences().iter().map(held).sum::<u64>() + arena.sequence_bytes(new_positions);
-        let host_bytes = host_bytes + memory.checkpoints() as u64 * arena.checkpoint_bytes;
+        let host_bytes = host_bytes + memory.demand(1).borrowed_bytes;
         device_bytes + arena.lent_bytes(host_bytes) <= self.bytes
     }
 
@@ -64,6 +65,19 @@ impl Room {
         arena.parallel + affordable.clamp(EXTRA_CHECKPOINTS, MOST_EXTRA_CHECKPOINTS)
     }
 
+    /// How many checkpoints a chunk may add for as long as it is read. Beside a card they come out
+    /// of the host's plan, which has one more than are kept.
+    pub fn spare_checkpoints(&self, memory: &Memory) -> usize {
+        let arena = memory.arena();
+        let most = match arena.costs.card_bytes {
+            _ if !arena.is_recurrent() => 0,
+            Some(_) => (self.most_checkpoints(arena) + 1).saturating_sub(memory.checkpoints()),
+            None => usize::MAX,
+        };
+        let fits = |&count: &usize| self.fits(memory, 0, count as u64 * arena.checkpoint_bytes);
+        (1..=most.min(MOST_CHUNK_CHECKPOINTS)).take_while(fits).count()
+    }
+
     /// What an idle conversation is worth: its length, over its age.
     pub fn worth(&self, sequence: &Sequence) -> u64 {
         sequence.len() as u64 * 1000 / (self.clock - sequence.used_at + 1)
@@ -72,6 +86,15 @@ impl Room {
     pub fn least_worth(&self, memory: &Memory) -> Option<SequenceId> {
         idle(memory).min_by_key(|&id| self.worth(memory.sequence(id)))
     }
+}
+
+/// The host memory of a running request's paused chunk.
+pub fn chunk_bytes(memory: &Memory) -> u64 {
+    let bytes = |chunk: &Chunk| {
+        chunk.rows_bytes() + chunk.checkpoints.len() as u64 * memory.arena().checkpoint_bytes
+    };
+    let running = memory.sequences().iter().filter(|sequence| !sequence.is_idle());
+    running.filter_map(|sequence| sequence.chunk.as_ref()).map(bytes).sum()
 }
 
 /// The conversations that no request is using.

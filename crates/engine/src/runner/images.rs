@@ -25,6 +25,7 @@ impl Images {
             position: shown.positions.start,
             grid: shown.grid,
         };
+        self.encoded.clear();
         // Text alone never calls the allocator.
         if !(images.is_empty() && self.spans.is_empty()) {
             let others = self.spans.iter().copied().filter(|span| span.sequence != sequence);
@@ -32,7 +33,9 @@ impl Images {
         }
         let held = &mut memory.sequences[sequence.0];
         // Keys and values can be cut anywhere, but an image is read whole.
-        if let Some(cut) = images.iter().find(|shown| shown.positions.contains(&held.len())) {
+        let is_cut =
+            |shown: &&Shown| (shown.positions.start + 1..shown.positions.end).contains(&held.len());
+        if let Some(cut) = images.iter().find(is_cut) {
             held.truncate(cut.positions.start);
         }
         held.unread_images = images.into();

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use spillway_ops::{Backend, MOST_SEQUENCES, MixtureId, SequenceId, Shares};
-use spillway_store::{Counters, Files};
+use spillway_store::{Counters, Files, Region};
 
-use crate::arena::{Arena, Demand, LOGIT_ROWS, decoded_rows};
+use crate::arena::{Arena, Demand, LOGIT_ROWS, decoded_rows, paused_bytes};
 use crate::recovery::Recovery;
-use crate::sequence::Sequence;
+use crate::sequence::{Checkpoint, Chunk, Sequence};
 use crate::state::{self, Part};
-use crate::{Error, Model, Result};
+use crate::{Error, Model, Result, TokenId};
 
 /// Hot experts are read so many at a time, which gives each layer several reads in flight.
 const WARMING_EXPERTS: usize = 512;
@@ -77,8 +77,69 @@ impl Memory {
     /// How many checkpoints are in memory, counting one that is shared once.
     pub fn checkpoints(&self) -> usize {
         let all = self.sequences.iter().flat_map(|sequence| &sequence.checkpoints);
-        all.map(|kept| (Arc::strong_count(&kept.bytes) as f64).recip()).sum::<f64>().round()
-            as usize
+        let whole: f64 = all.map(|kept| (Arc::strong_count(&kept.bytes) as f64).recip()).sum();
+        whole.round() as usize + self.chunks().map(|chunk| chunk.checkpoints.len()).sum::<usize>()
+    }
+
+    /// The chunks that are paused or being read.
+    pub fn chunks(&self) -> impl Iterator<Item = &Chunk> {
+        self.sequences.iter().filter_map(|sequence| sequence.chunk.as_ref())
+    }
+
+    /// The slots that are left while a sequence reads so many tokens, with so many more host bytes.
+    pub fn chunk_slots(&self, id: SequenceId, tokens: usize, host_bytes: u64) -> usize {
+        let (mut demand, sequence) = (self.demand(1), self.sequence(id));
+        demand.positions[id.0] = sequence.len() + tokens;
+        demand.borrowed_bytes += sequence.image_load.rows_bytes + host_bytes;
+        self.arena.shares(demand, tokens).slots
+    }
+
+    /// Whether a new chunk with so many checkpoints has the room to be paused, even once other
+    /// requests have grown to their claims. One at a time is.
+    pub fn can_pause(&self, id: SequenceId, tokens: usize, checkpoints: usize) -> bool {
+        let (arena, ceiling) = (&self.arena, self.arena.ceiling());
+        let rows_bytes = paused_bytes(&arena.model, tokens);
+        let bytes = rows_bytes + checkpoints as u64 * arena.checkpoint_bytes;
+        let running = || self.sequences.iter().filter(|sequence| !sequence.is_idle());
+        let claim = |held: &Sequence| arena.sequence_bytes(held.claimed).max(held.image_bytes);
+        let claimed_bytes = running().map(claim).sum::<u64>() + arena.lent_bytes(bytes);
+        rows_bytes > 0
+            && (running().count() == 1 || claimed_bytes <= arena.conversation_bytes())
+            && self.chunks().next().is_none()
+            && tokens <= ceiling.tokens
+            && arena.shares(self.demand(1), tokens).scratch_floats <= ceiling.scratch_floats
+            && self.chunk_slots(id, tokens, bytes) >= arena.costs.minimum_slots
+    }
+
+    /// Gives a sequence a chunk, with checkpoints at `positions`. Their pages are not touched yet.
+    /// One that has none and cannot be paused needs no record, and so no call of the allocator.
+    pub fn begin_chunk(
+        &mut self,
+        id: SequenceId,
+        tokens: &[TokenId],
+        positions: &[usize],
+    ) -> Result<()> {
+        let (model, can_pause) =
+            (&self.arena.model, self.can_pause(id, tokens.len(), positions.len()));
+        if !can_pause && positions.is_empty() {
+            return Ok(());
+        }
+        let rows =
+            Region::new(if can_pause { 4 * state::paused_floats(model, tokens.len()) } else { 0 })?;
+        let checkpoint = |&position: &usize| {
+            Ok(Checkpoint { position, bytes: Arc::new(Region::new(Part::Recurrent.bytes(model))?) })
+        };
+        let checkpoints = positions.iter().map(checkpoint).collect::<Result<_>>()?;
+        self.sequences[id.0].chunk =
+            Some(Chunk { tokens: tokens.into(), done_layers: 0, rows, checkpoints });
+        Ok(())
+    }
+
+    /// How many of a sequence's tokens have been read, counting a paused chunk by its layers.
+    pub fn read_tokens(&self, id: SequenceId) -> usize {
+        let (sequence, layers) = (self.sequence(id), self.arena.model.network().layers());
+        let share = |chunk: &Chunk| chunk.tokens.len() * chunk.done_layers / layers;
+        sequence.len() + sequence.chunk.as_ref().map_or(0, share)
     }
 
     /// What the sequences hold now, for a pass that gives so many rows of logits.
@@ -88,9 +149,10 @@ impl Memory {
         positions
             .iter_mut()
             .zip(&self.sequences)
-            .for_each(|(held, sequence)| *held = sequence.len());
+            .for_each(|(held, sequence)| *held = sequence.positions());
         let is_scoring = logit_rows.min(LOGIT_ROWS) > decoded_rows(model, self.arena.parallel);
         let borrowed_bytes = self.checkpoints() as u64 * self.arena.checkpoint_bytes
+            + self.chunks().map(Chunk::rows_bytes).sum::<u64>()
             + if is_scoring { scored_rows_bytes(model) } else { 0 };
         Demand { positions, logit_rows: logit_rows.min(LOGIT_ROWS), drafts: 0, borrowed_bytes }
     }

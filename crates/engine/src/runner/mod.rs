@@ -3,6 +3,7 @@
 mod images;
 mod memory;
 mod shortlists;
+mod splitter;
 
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
@@ -13,9 +14,11 @@ use spillway_store::Files;
 
 use self::images::{Encoded, Images};
 use self::shortlists::Shortlists;
+use self::splitter::Splitter;
 use crate::arena::{Arena, Demand, LOGIT_ROWS, MOST_PARALLEL, decoded_rows};
 use crate::profile::{Profile, timed};
 use crate::sampler::ALL_LOGITS;
+use crate::sequence::{Checkpoint, Chunk};
 use crate::tables::Tables;
 use crate::vision::Shown;
 use crate::{Error, ErrorKind, Model, Result, TokenId, state};
@@ -70,6 +73,10 @@ impl Runner {
         std::mem::replace(&mut self.profile, profile)
     }
 
+    pub fn is_profiled(&self) -> bool {
+        self.profile.is_some()
+    }
+
     /// Says which images a sequence's tokens have, for as long as a request uses it.
     pub fn show(&mut self, sequence: SequenceId, images: &[Shown]) {
         self.images.show(&mut self.memory, sequence, images);
@@ -84,17 +91,39 @@ impl Runner {
         self.images.encode(&mut self.memory, run, after_layer)
     }
 
-    /// Adds a chunk of a prompt to the sequence of `run`, and leaves the [logits](Self::logits) after it.
+    /// Takes `tokens`, a sequence's [chunk](Memory::begin_chunk), through the layers that are left.
+    /// At the end it gives the chunk's checkpoints, and leaves the [logits](Self::logits) after it.
+    /// If `after_layer` stops it sooner, the chunk is paused if it can be, and otherwise lost.
     pub fn prefill(
         &mut self,
-        run: Run,
-        chunk: &[TokenId],
+        sequence: SequenceId,
+        tokens: &[TokenId],
         after_layer: AfterLayer,
-    ) -> Result<ControlFlow<()>> {
-        let last_row = (run.tokens - 1..run.tokens, ALL_LOGITS);
-        let flow = self.pass(&[run], chunk, last_row, after_layer, &mut |_, _| {})?;
-        images::forget_read(&mut self.memory, run.sequence);
-        Ok(flow)
+    ) -> Result<ControlFlow<(), Vec<Checkpoint>>> {
+        let position = self.memory.sequence(sequence).len();
+        let run = Run { sequence, position, tokens: tokens.len(), tentative: 0 };
+        let (last_row, mut done_layers) = ((run.tokens - 1..run.tokens, ALL_LOGITS), 0);
+        let after_layer = &mut |done| {
+            done_layers = done;
+            after_layer(done)
+        };
+        let flow = self.pass(&[run], tokens, last_row, after_layer, &mut |_, _| {});
+        let chunk = self.memory.sequence_mut(sequence).chunk.take();
+        if flow?.is_continue() {
+            images::forget_read(&mut self.memory, sequence);
+            return Ok(ControlFlow::Continue(
+                chunk.map_or_else(Vec::new, |chunk| chunk.checkpoints),
+            ));
+        }
+        if let Some(mut chunk) = chunk.filter(Chunk::can_pause) {
+            let mut rest: &mut [f32] = bytemuck::cast_slice_mut(&mut chunk.rows);
+            for rows in self.memory.arena.model.network().frame(run.tokens).carried() {
+                let floats = rest.split_off_mut(..rows.floats().len()).expect("sized alike");
+                self.memory.backend.read(rows, floats)?;
+            }
+            self.memory.sequence_mut(sequence).chunk = Some(Chunk { done_layers, ..chunk });
+        }
+        Ok(ControlFlow::Break(()))
     }
 
     /// Adds a token to each of some sequences, which have claimed the room, in one pass. Here and
@@ -235,15 +264,31 @@ impl Runner {
 
         let (backend, network) = (&mut *memory.backend, memory.arena.model.network());
         let frame = network.frame(tokens.len());
-        self.tables.write(backend, (pass.runs, tokens), &memory.sequences)?;
+        let id = pass.runs[0].sequence.0;
+        if let Some(paused) = memory.sequences[id].chunk.as_ref().filter(|it| it.done_layers > 0) {
+            let mut rest: &[f32] = bytemuck::cast_slice(&paused.rows);
+            for rows in frame.carried() {
+                backend.write(rows, rest.split_off(..rows.floats().len()).expect("sized alike"));
+            }
+        } else {
+            self.tables.write(backend, (pass.runs, tokens), &memory.sequences)?;
+        }
         encoded.into_iter().for_each(|image| image.write(backend, frame));
         for (number, run) in pass.runs.iter().enumerate().filter(|_| network.has_drafts()) {
             let output = &memory.sequences[run.sequence.0].output;
             backend.write(frame.previous.slice(number..number + 1), output);
         }
+        let chunk = memory.sequences[id].chunk.as_mut();
+        let done_layers = chunk.as_ref().map_or(0, |chunk| chunk.done_layers);
+        let mut forward =
+            |ops: &mut dyn Operations| network.resume(ops, pass, done_layers, after_layer);
+        if let Some(Chunk { checkpoints, .. }) = chunk.filter(|chunk| !chunk.checkpoints.is_empty())
+        {
+            let states = &network.manifest().states;
+            return Ok(forward(&mut Splitter { backend, states, checkpoints })?);
+        }
         let mut phases = self.profile.as_mut().map(|profile| profile.of(pass));
         phases.iter_mut().for_each(|phases| phases.tokens += tokens.len());
-        let forward = |ops: &mut dyn Operations| network.forward(ops, pass, after_layer);
         Ok(timed(backend, network.manifest(), phases, false, forward)?)
     }
 

@@ -47,8 +47,8 @@ impl Shortlists {
 mod tests {
     use std::ops::ControlFlow;
 
+    use crate::branches::Branches;
     use crate::drafts::Drawer;
-    use crate::generation::Branches;
     use crate::sampler::ALL_LOGITS;
     use crate::{Backend, Drafts, Model, Options, TokenId};
 
@@ -88,7 +88,7 @@ mod tests {
             session.forget_all();
             let generation = &mut session.begin(&[0], &[], Branches::default()).unwrap();
             let go_on = &mut |_: crate::Event| ControlFlow::Continue(());
-            _ = session.read_chunk(generation, &[0], 1, go_on).unwrap();
+            _ = session.read_chunk(generation, &[0], &|| false, go_on).unwrap();
             let mut recorder = Recorder { needs, rows: Vec::new() };
             while recorder.rows.len() < NEEDS.len() {
                 let token = session.held(generation) as TokenId;

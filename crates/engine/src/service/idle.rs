@@ -5,7 +5,8 @@ use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use super::inbox::Inbox;
-use crate::generation::{Branches, Generation};
+use crate::branches::Branches;
+use crate::generation::Generation;
 use crate::governor::PERIOD;
 use crate::{Result, Session, TokenId};
 
@@ -54,8 +55,8 @@ pub fn rest(session: &mut Session, inbox: &Inbox) {
     ration.set_idle(None);
 }
 
-/// Reads the prompt that was expected last, in chunks of at `most` so many tokens, unless a request waits.
-pub fn read_expected(session: &mut Session, inbox: &Inbox, most: usize) {
+/// Reads the prompt that was expected last, unless a request waits.
+pub fn read_expected(session: &mut Session, inbox: &Inbox) {
     let next = {
         let mut mail = inbox.mail();
         if mail.queue.is_empty() { mail.expected.pop_back() } else { None }
@@ -69,41 +70,30 @@ pub fn read_expected(session: &mut Session, inbox: &Inbox, most: usize) {
     let branches = Branches::of(&prompt).without_turn();
     if !is_nearly_held && let Ok(mut generation) = session.begin(tokens, &prompt.images, branches) {
         inbox.status().reading_ahead = true;
-        let _ = read_ahead(session, inbox, &mut generation, tokens, most);
+        let _ = read_ahead(session, inbox, &mut generation, tokens);
         inbox.status().reading_ahead = false;
         session.end(&generation);
     }
 }
 
-/// A request stops it within a layer, unless it needs the very chunk that is being read.
+/// A request pauses it within a layer, and goes on with the chunk if it has those tokens.
 fn read_ahead(
     session: &mut Session,
     inbox: &Inbox,
     generation: &mut Generation,
     tokens: &[TokenId],
-    most: usize,
 ) -> Result<()> {
     let files = session.memory().files().clone();
-    while session.held(generation) < tokens.len() && inbox.mail().queue.is_empty() {
-        let end =
-            session.held(generation) + generation.chunk_tokens(session.memory(), tokens, most);
-        let flow = session.read_chunk(generation, tokens, most, &mut |_| {
+    let is_wanted = || {
+        let mail = inbox.mail();
+        !mail.queue.is_empty() || mail.is_closed
+    };
+    while session.held(generation) < tokens.len() && !is_wanted() {
+        _ = session.read_chunk(generation, tokens, &is_wanted, &mut |_| {
             inbox.status().record_reads(files.bytes_read());
-            let mail = inbox.mail();
-            let is_wanted = mail
-                .queue
-                .front()
-                .is_none_or(|next| next.prompt.tokens().starts_with(&tokens[..end]));
-            if is_wanted && !mail.is_closed {
-                ControlFlow::Continue(())
-            } else {
-                ControlFlow::Break(())
-            }
+            ControlFlow::Continue(())
         })?;
         inbox.status().observe(session);
-        if flow.is_break() {
-            break;
-        }
     }
     Ok(())
 }

@@ -2,12 +2,12 @@
 
 mod idle;
 mod inbox;
-mod pace;
 mod progress;
 mod recent;
 mod request;
 mod running;
 mod status;
+mod turns;
 mod worker;
 
 use std::sync::{Arc, Mutex, Weak};
@@ -31,7 +31,7 @@ pub use status::Status;
 const STACK_BYTES: usize = 8 << 20;
 
 /// Answers requests from any thread, in order of arrival and [`crate::Options::parallel`] at a
-/// time. An answer does not depend on what else is served. Dropping the service cancels what is
+/// time, but a short one may go ahead of a long prompt. An answer does not depend on what else is served. Dropping the service cancels what is
 /// left, and saves the conversations that are in memory.
 pub struct Service {
     inbox: Arc<Inbox>,

@@ -42,6 +42,8 @@ pub struct Request {
     pub sampling: Sampling,
     /// The answer so far, if it had to give up its memory and wait again.
     pub suspended: Option<Box<(Generation, Writer)>>,
+    /// How many of its tokens had to be read, when that was first asked.
+    pub unknown_tokens: Option<usize>,
     pub meter: Arc<Meter>,
     listener: Option<Box<dyn Listener>>,
 }
@@ -55,7 +57,17 @@ impl Request {
     ) -> (Self, Ticket) {
         let (meter, listener) = (Arc::new(Meter::new(id, prompt.tokens.len())), Box::new(listener));
         let ticket = Ticket(meter.clone());
-        (Self { prompt, sampling, suspended: None, meter, listener: Some(listener) }, ticket)
+        (
+            Self {
+                prompt,
+                sampling,
+                suspended: None,
+                unknown_tokens: None,
+                meter,
+                listener: Some(listener),
+            },
+            ticket,
+        )
     }
 
     pub fn is_cancelled(&self) -> bool {

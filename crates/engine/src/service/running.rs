@@ -8,9 +8,11 @@ use spillway_ops::SequenceId;
 
 use super::inbox::Inbox;
 use super::request::Request;
+use super::turns::{Turn, overtakes};
 use super::{RequestState, Work};
 use crate::arena::MINIMUM_CHUNK_TOKENS;
-use crate::generation::{Branches, Generation};
+use crate::branches::Branches;
+use crate::generation::Generation;
 use crate::sequence::common_tokens;
 use crate::writer::{Writer, Writing};
 use crate::{Event, FinishReason, Result, Session, TokenId};
@@ -20,6 +22,7 @@ pub struct Running {
     pub outcome: Option<Result<FinishReason>>,
     /// Its place in the order of admission.
     pub number: u64,
+    pub turn: Turn,
     request: Request,
     writer: Writer,
     /// The tokens to read before it can decode: its prompt, and the answer so far if it was suspended.
@@ -39,6 +42,7 @@ impl Running {
                 generation,
                 outcome: None,
                 number,
+                turn: Turn::default(),
                 request,
                 writer,
                 unread: Some(tokens),
@@ -78,6 +82,11 @@ impl Running {
         self.unread.is_some()
     }
 
+    /// Whether it is in the middle of a chunk.
+    pub fn is_paused(&self, session: &Session) -> bool {
+        session.memory().sequence(self.generation.sequence).chunk.is_some()
+    }
+
     pub fn is_decoding(&self) -> bool {
         self.unread.is_none() && self.outcome.is_none()
     }
@@ -86,27 +95,41 @@ impl Running {
         self.outcome.is_some() || self.request.is_cancelled()
     }
 
-    /// Whether it is still reading a prefix of `tokens` that is worth waiting for.
+    /// Whether it is still reading a prefix of `tokens` that is worth waiting for. The prefix comes
+    /// with the rest of its chunk, so reading it twice may be much quicker.
     pub fn will_supply(&self, session: &Session, tokens: &[TokenId]) -> bool {
         let common = self.unread.as_ref().map_or(0, |unread| common_tokens(unread, tokens));
+        let held = session.held(&self.generation);
+        let awaited =
+            self.unread_tokens(session).min(common + session.arena().costs.maximum_tokens);
         common >= self.generation.cached_tokens() + MINIMUM_CHUNK_TOKENS
-            && common > session.held(&self.generation)
+            && common > held
+            && !overtakes(common - held, awaited)
     }
 
     /// How many tokens it has yet to read, if it goes on.
     pub fn unread_tokens(&self, session: &Session) -> usize {
         let unread = self.unread.as_ref().filter(|_| self.outcome.is_none());
-        unread.map_or(0, |tokens| tokens.len() - session.held(&self.generation))
+        unread.map_or(0, |tokens| {
+            tokens.len() - session.memory().read_tokens(self.generation.sequence)
+        })
     }
 
-    /// Reads a chunk of at `most` so many tokens. After the last, it draws a token.
-    pub fn read_chunk(&mut self, session: &mut Session, inbox: &Inbox, most: usize) {
+    /// Reads a chunk, or some of its layers if it `should_pause`. After the last, it draws a token.
+    pub fn read_chunk(
+        &mut self,
+        session: &mut Session,
+        inbox: &Inbox,
+        should_pause: &dyn Fn() -> bool,
+    ) {
         let Self { request, generation, writer, unread: Some(tokens), .. } = self else { return };
         let files = session.memory().files().clone();
-        let mut counted_tokens =
-            session.held(generation).saturating_sub(generation.cached_tokens());
+        let mut counted_tokens = session
+            .memory()
+            .read_tokens(generation.sequence)
+            .saturating_sub(generation.cached_tokens());
         let mut counted_at = Instant::now();
-        let flow = session.read_chunk(generation, tokens, most, &mut |event| {
+        let flow = session.read_chunk(generation, tokens, should_pause, &mut |event| {
             if let Event::Prefill { done_tokens, .. } = event
                 && writer.tokens().is_empty()
             {

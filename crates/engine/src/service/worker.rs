@@ -1,14 +1,14 @@
 //! The engine's thread: it admits requests in order, reads their prompts a chunk at a time, and
-//! decodes all their answers in one batch.
+//! decodes all their answers in one batch. A long prompt takes [turns](super::turns) with the rest.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::inbox::Inbox;
-use super::pace::Pace;
 use super::request::Request;
 use super::running::Running;
+use super::turns::{is_long, overtakes};
 use super::{Work, idle};
 use crate::arena::MINIMUM_CHUNK_TOKENS;
 use crate::{Error, ErrorKind, FinishReason, Result, Session};
@@ -19,26 +19,23 @@ const STATUS_INTERVAL: Duration = Duration::from_millis(200);
 pub struct Worker {
     session: Session,
     inbox: Arc<Inbox>,
-    pace: Pace,
     /// Prompts take turns in this order.
     running: VecDeque<Running>,
     admitted: u64,
-    /// After a chunk of a long prompt, the answers get as much time.
-    decode_until: Instant,
+    /// How many requests had arrived when the queue was last looked at.
+    seen: u64,
     observed_at: Instant,
 }
 
 impl Worker {
     pub fn new(session: Session, inbox: Arc<Inbox>) -> Self {
-        let (pace, now) = (Pace::new(session.arena()), Instant::now());
         Self {
             session,
             inbox,
-            pace,
             running: VecDeque::new(),
             admitted: 0,
-            decode_until: now,
-            observed_at: now,
+            seen: 0,
+            observed_at: Instant::now(),
         }
     }
 
@@ -48,15 +45,14 @@ impl Worker {
             self.finish_ended();
             self.admit();
             let any_decodes = self.running.iter().any(Running::is_decoding);
-            let may_read = !any_decodes || Instant::now() >= self.decode_until;
-            if may_read && let Some(index) = self.running.iter().position(Running::is_reading) {
+            if let Some(index) = self.next_reader(any_decodes) {
                 self.read(index);
             } else if any_decodes {
                 self.decode();
             } else {
                 self.observe();
                 idle::rest(&mut self.session, &self.inbox);
-                idle::read_expected(&mut self.session, &self.inbox, self.pace.most_tokens(true));
+                idle::read_expected(&mut self.session, &self.inbox);
             }
         }
         for running in &mut self.running {
@@ -67,10 +63,8 @@ impl Worker {
     }
 
     fn admit(&mut self) {
-        while self.running.len() < self.session.arena().parallel {
-            self.inbox.sweep();
-            let next = self.inbox.mail().queue.pop_front_if(|request| self.can_start(request));
-            let Some(request) = next else { return };
+        self.seen = self.inbox.mail().accepted;
+        while let Some(request) = self.next_request() {
             self.admitted += 1;
             match Running::start(&mut self.session, &self.inbox, request, self.admitted) {
                 Ok(running) => {
@@ -83,6 +77,48 @@ impl Worker {
         }
     }
 
+    /// The first that waits, if there is a place. Otherwise one that overtakes a long prompt, for
+    /// which there is one more place.
+    fn next_request(&mut self) -> Option<Request> {
+        let parallel = self.session.arena().parallel;
+        if self.running.len() > parallel || self.is_stuck() {
+            return None;
+        }
+        self.inbox.sweep();
+        let may_start =
+            |request: &mut Request| self.running.len() < parallel && self.can_start(request);
+        if let Some(request) = self.inbox.mail().queue.pop_front_if(may_start) {
+            return Some(request);
+        }
+        let unread = self.running.iter().map(|running| running.unread_tokens(&self.session));
+        let longest = unread.max().filter(|&tokens| is_long(tokens))?;
+        self.measure_queue();
+        let queue = &mut self.inbox.mail().queue;
+        let is_short =
+            |request: &Request| request.unknown_tokens.is_some_and(|it| overtakes(it, longest));
+        queue.remove(queue.iter().position(|request| is_short(request) && self.can_start(request))?)
+    }
+
+    /// Finds how much each waiting request has to read. That asks the disk, so it holds no lock then.
+    fn measure_queue(&mut self) {
+        let unmeasured = |request: &Request| {
+            request
+                .unknown_tokens
+                .is_none()
+                .then(|| (request.meter.id(), request.prompt.tokens.clone()))
+        };
+        loop {
+            let Some((id, tokens)) = self.inbox.mail().queue.iter().find_map(unmeasured) else {
+                return;
+            };
+            let unknown_tokens = Some(self.session.unknown_tokens(&tokens));
+            if let Some(request) = self.inbox.mail().queue.iter_mut().find(|it| it.meter.id() == id)
+            {
+                request.unknown_tokens = unknown_tokens;
+            }
+        }
+    }
+
     fn can_start(&self, request: &Request) -> bool {
         let (session, prompt) = (&self.session, &request.prompt);
         self.running.is_empty()
@@ -90,18 +126,51 @@ impl Worker {
                 && !self.running.iter().any(|running| running.will_supply(session, prompt.tokens()))
     }
 
-    /// Reads one chunk of a prompt, which then goes to the back of the line.
+    fn paused(&self) -> Option<&Running> {
+        self.running.iter().find(|running| running.is_paused(&self.session))
+    }
+
+    /// Whether a paused chunk has to wait for the memory of other requests.
+    fn is_stuck(&self) -> bool {
+        self.paused().is_some_and(|paused| !self.session.can_resume(&paused.generation))
+    }
+
+    /// The first prompt that is not resting, or with nothing else to do one that is. Only one chunk
+    /// can be paused, so meanwhile other long prompts wait.
+    fn next_reader(&self, any_decodes: bool) -> Option<usize> {
+        let (session, is_stuck) = (&self.session, self.is_stuck());
+        let may_read = |running: &Running| match self.paused() {
+            _ if running.is_paused(session) => !is_stuck,
+            Some(paused) if !is_stuck => self.goes_before(running, paused),
+            _ => running.is_reading(),
+        };
+        let is_due = |running: &Running| may_read(running) && !running.turn.is_resting();
+        let any = || self.running.iter().position(may_read).filter(|_| !any_decodes);
+        self.running.iter().position(is_due).or_else(any)
+    }
+
+    /// Whether a prompt is short, or much shorter than another.
+    fn goes_before(&self, running: &Running, other: &Running) -> bool {
+        let [own, others] = [running, other].map(|it| it.unread_tokens(&self.session));
+        running.is_reading() && (!is_long(own) || overtakes(own, others))
+    }
+
+    /// Reads a prompt to the end of a chunk or of its turn. A new request ends a long one's turn.
     fn read(&mut self, index: usize) {
         let mut running = self.running.remove(index).expect("it was found there");
-        let most = self.pace.most_tokens(self.running.is_empty());
-        let (start, held) = (Instant::now(), self.session.held(&running.generation));
-        running.read_chunk(&mut self.session, &self.inbox, most);
-        let time = start.elapsed();
-        self.pace.record(self.session.held(&running.generation) - held, time);
-        if running.unread_tokens(&self.session) > MINIMUM_CHUNK_TOKENS {
-            self.decode_until = Instant::now() + time;
+        running.turn.take();
+        let waits = |other: &Running| other.is_decoding() || self.goes_before(other, &running);
+        let (is_awaited, turn) = (self.running.iter().any(waits), running.turn);
+        let is_long = is_long(running.unread_tokens(&self.session));
+        let is_over =
+            || is_awaited && turn.is_up() || is_long && self.inbox.mail().accepted > self.seen;
+        running.read_chunk(&mut self.session, &self.inbox, &is_over);
+        if running.is_reading() && !is_over() {
+            self.running.push_front(running);
+        } else {
+            running.turn.end();
+            self.running.push_back(running);
         }
-        self.running.push_back(running);
         self.observe();
     }
 
@@ -124,6 +193,7 @@ impl Worker {
         let (is_alone, session) = (self.running.len() == 1, &mut self.session);
         let mut batch: Vec<_> =
             self.running.iter_mut().filter(|running| running.is_decoding()).collect();
+        batch.truncate(session.arena().parallel);
         let (before, mut written) = (session.memory_mut().counters(), 0);
         match &mut batch[..] {
             [] => {}

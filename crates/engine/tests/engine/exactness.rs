@@ -11,6 +11,7 @@ use crate::conversation::fingerprint;
 pub use crate::drafts::drafts_change_no_answer;
 use crate::fixtures::*;
 pub use crate::images::images_give_the_logits_of_transformers;
+pub use crate::long_messages::checkpoints_and_pauses_inside_a_chunk_change_no_answer;
 pub use crate::reuse::any_history_of_requests_gives_the_tokens_of_fresh_reads;
 pub use crate::service::a_batch_gives_each_request_the_answer_that_it_gets_alone;
 

@@ -19,6 +19,7 @@ macro_rules! on_backend {
             decoding_gives_the_logits_of_a_fresh_read,
             a_conversation_reuses_its_history_and_answers_as_a_fresh_read_would,
             a_stopped_prefill_leaves_no_trace,
+            checkpoints_and_pauses_inside_a_chunk_change_no_answer,
             drafts_change_no_answer,
             drafts_from_the_context_change_no_answer,
             a_read_that_fails_is_an_error_until_the_model_is_opened_again
@@ -57,6 +58,7 @@ mod drafts;
 mod eight_bits;
 mod exactness;
 mod images;
+mod long_messages;
 mod reuse;
 mod service;
 mod small_files;

@@ -1,6 +1,7 @@
 //! Many callers at once.
 
 use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
+use std::time::Duration;
 
 use spillway_engine::{
     Answer, Backend, ChatOptions, ErrorKind, Event, FinishReason, Listener, Message, Model,
@@ -159,6 +160,35 @@ fn the_status_follows_each_request_from_the_queue_to_its_answer() {
     let Pending { ticket: _kept, answer } = second;
     answer.recv().unwrap().unwrap();
     assert_eq!(service.status().requests, []);
+}
+
+#[test]
+fn a_short_request_is_answered_in_the_middle_of_a_long_prompts_chunk() {
+    for (model, parallel) in [(open(HYBRID), 1), (open(PLAIN), 1), (open(HYBRID), 2)] {
+        let mut options = long_options(Backend::Cpu);
+        options.parallel = Some(parallel);
+        let service = serve(&model, &options, 2);
+        let prompts = [1500, 1400, 100].map(|length| Prompt::from_tokens(random_tokens(length)));
+        let (sender, gate) = sync_channel(0);
+        let long = submit(&service, prompts[0].clone(), 5, Some(sender)).unwrap();
+        while service.status().requests[0].read_tokens == 0 {
+            std::thread::yield_now();
+        }
+        let other = submit(&service, prompts[1].clone(), 5, None).unwrap();
+        let short = submit(&service, prompts[2].clone(), 5, None).unwrap();
+        // The long prompt ends its first layer, and would hold the engine at its second.
+        gate.recv().unwrap();
+        let short = short.answer.recv_timeout(Duration::from_secs(60)).unwrap().unwrap();
+        let progress = service.status().requests[0];
+        assert!(progress.state == RequestState::Reading && progress.generated_tokens == 0);
+        drop(gate);
+        let mut alone = load(&model, &options);
+        for (prompt, answer) in prompts.iter().zip([long.wait(), other.wait(), short]) {
+            let expected = alone.generate(prompt, &sampling(&model, answer.tokens.len()), go_on);
+            assert_eq!(fingerprint(&answer), fingerprint(&expected.unwrap()));
+        }
+        assert_eq!(service.status().prompt_tokens, 3000, "nothing was read twice");
+    }
 }
 
 #[test]

@@ -186,21 +186,23 @@ impl Decoder {
         }
     }
 
+    /// Runs the layers after the first `done_layers`.
     pub fn forward(
         &self,
         step: &mut Step,
+        done_layers: usize,
         after_layer: &mut dyn FnMut(usize) -> ControlFlow<()>,
     ) -> spillway_ops::Result<ControlFlow<()>> {
         let Frame { embedded, x, .. } = step.frame;
-        if self.embedding_scale != 1.0 {
+        if done_layers == 0 && self.embedding_scale != 1.0 {
             step.ops.rowwise(embedded, Rowwise::Scale(self.embedding_scale));
         }
-        if x != embedded {
+        if done_layers == 0 && x != embedded {
             step.ops.rowwise(x, Rowwise::Repeat(embedded));
         }
         step.mutual_rows = self.mutual_rows;
         self.write_angles(step);
-        for (index, layer) in self.layers.iter().enumerate() {
+        for (index, layer) in self.layers.iter().enumerate().skip(done_layers) {
             step.scope(|step| layer.mix_tokens(step, x));
             step.scope(|step| layer.feed_forward(step, x));
             step.ops.check()?;
