@@ -217,6 +217,9 @@ pub struct Bench {
     /// Fill the caches first, with other tokens of the same lengths
     #[arg(long)]
     pub warm_up: bool,
+    /// Fill the caches first, as an idle server does
+    #[arg(long)]
+    pub idle_start: bool,
     /// How many of a CUDA card's misses the CPU computes. The logits are the same
     #[arg(long, value_name = "SHARE", default_value = "auto", value_parser = cpu_share())]
     pub cpu_share: CpuShare,

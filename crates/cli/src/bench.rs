@@ -28,6 +28,9 @@ pub fn bench(arguments: &Bench) -> Result<()> {
         let stats = session.benchmark(&other, &draw(arguments.decode_tokens), go_on)?;
         output::note(format_args!("Warm-up: {}", output::summary(&json!(stats))));
     }
+    if arguments.idle_start {
+        session.fill_caches();
+    }
     if let Some(path) = &arguments.trace {
         session.start_trace(path)?;
     }

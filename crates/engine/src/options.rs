@@ -16,8 +16,8 @@ pub struct Options {
     /// Without `memory`, the footprint is at most this, and the expert cache shrinks while other
     /// programs need the room. By default, 60% of what is free.
     pub memory_limit: Option<Size>,
-    /// Without `memory`, a [`crate::Service`] gives its expert cache back after so long without a
-    /// request. By default, never.
+    /// Without `memory`, a [`crate::Service`] or a [resting](crate::Session::rest_during) session
+    /// gives its expert cache back after so long without a request. By default, never.
     pub idle_release: Option<Duration>,
     /// The same for a discrete GPU, driver included. By default, 90% of what is free on it.
     pub gpu_memory: Option<Size>,

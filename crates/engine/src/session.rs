@@ -3,6 +3,7 @@
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError, TryRecvError};
 use std::time::Instant;
 
 use spillway_ops::{Device, SequenceId};
@@ -16,6 +17,7 @@ use crate::conversations::Conversations;
 use crate::drafts::{Drafting, Drawer};
 use crate::generation::Generation;
 use crate::recovery::Recovery;
+use crate::rest::Rest;
 use crate::runner::{EachRow, Memory, Runner};
 use crate::script::Script;
 use crate::vision::{Load, Shown};
@@ -136,6 +138,36 @@ impl Session {
             let reason = outcome.unwrap_or(Ok(FinishReason::Cancelled))?;
             let stats = session.stats(generation, writer.tokens().len());
             Ok(writer.finish(reason, stats, &mut |event| _ = on_event(event)))
+        })
+    }
+
+    /// Fills the empty slots of the expert caches, hottest experts first, so that the next prompt
+    /// does not start cold. It stops early if other programs need the memory.
+    pub fn fill_caches(&mut self) {
+        let mut rest = self.begin_rest();
+        while rest.is_filling() {
+            rest.step(&mut self.runner.memory, &|| false);
+        }
+        rest.end(self.memory());
+    }
+
+    /// Calls `wait`, which may be for the user's next line. Meanwhile another thread does what an
+    /// idle [`crate::Service`] does: it fills the caches, and gives their memory back as it must.
+    pub fn rest_during<T>(&mut self, wait: impl FnOnce() -> T) -> T {
+        let (waiting, ended) = mpsc::channel::<()>();
+        let work = move || {
+            let mut rest = self.begin_rest();
+            let has_ended = || ended.try_recv() != Err(TryRecvError::Empty);
+            while ended.recv_timeout(rest.pause(self.memory())) == Err(RecvTimeoutError::Timeout) {
+                rest.step(&mut self.runner.memory, &has_ended);
+            }
+            rest.end(self.memory());
+        };
+        std::thread::scope(|scope| {
+            // Without the thread, the caches only stay as they are.
+            let _ = std::thread::Builder::new().name("rest".into()).spawn_scoped(scope, work);
+            let _waiting = waiting;
+            wait()
         })
     }
 
@@ -353,10 +385,15 @@ impl Session {
         generation.held(self.memory())
     }
 
-    /// Favours the experts that were hot when the model was last used. False if it could not look.
-    pub(crate) fn recall_heat(&mut self) -> bool {
-        let archive = self.conversations.archive.as_mut();
-        archive.is_some_and(|archive| archive.recall_latest(&mut self.runner.memory).is_ok())
+    /// Until a pass has run, the hottest experts are those of when the model was last used.
+    pub(crate) fn begin_rest(&mut self) -> Rest {
+        let memory = &mut self.runner.memory;
+        if let Some(archive) = &mut self.conversations.archive
+            && memory.heat().all(|(heat, _)| heat == 0)
+        {
+            let _ = archive.recall_latest(memory);
+        }
+        Rest::begin(memory)
     }
 
     /// Takes every conversation out of memory, saving what the disk lacks of them.

@@ -65,6 +65,16 @@ pub trait Backend: Operations + Send {
     /// Brings experts into the cache, between passes. This changes no result.
     fn preload(&mut self, mixture: MixtureId, experts: &[ExpertId]) -> Result<()>;
 
+    /// The index of a card's second cache, in host memory.
+    fn second_index(&mut self) -> Option<&mut Index> {
+        None
+    }
+
+    /// Brings experts into that cache only, between passes.
+    fn preload_second(&mut self, _mixture: MixtureId, _experts: &[ExpertId]) -> Result<()> {
+        Ok(())
+    }
+
     /// The index of the cache that kernels read, for its counters, its heat and its trace. It has
     /// every pick up to the last read, and asking for it waits for nothing.
     fn index(&mut self) -> &mut Index;

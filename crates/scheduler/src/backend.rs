@@ -151,6 +151,14 @@ impl<M: Machine> Backend for Loaded<M> {
         self.flush(|machine, scheduler| scheduler.preload(machine, mixture.0, experts))
     }
 
+    fn second_index(&mut self) -> Option<&mut Index> {
+        self.scheduler.second_index()
+    }
+
+    fn preload_second(&mut self, mixture: MixtureId, experts: &[ExpertId]) -> Result<()> {
+        self.flush(|machine, scheduler| scheduler.preload_second(machine, mixture.0, experts))
+    }
+
     fn index(&mut self) -> &mut Index {
         self.scheduler.index_mut()
     }

@@ -67,6 +67,21 @@ impl Card {
         self.index.slots_of(layer).flatten().for_each(|slot| self.last_waves[slot.0] = self.wave);
     }
 
+    /// Pins the piece of the host's memory that a slot lies in, once.
+    ///
+    /// # Safety
+    /// `host` must keep its size, and outlive the device.
+    pub unsafe fn pin(&mut self, device: &mut impl ExpertDevice, host: &Store, slot: SlotId) {
+        let piece = slot.0 / self.piece_slots;
+        if !std::mem::replace(&mut self.is_pinned[piece], true) {
+            let (slots, capacity) = (host.index().slots(), host.index().capacity());
+            let [start, end] =
+                [piece, piece + 1].map(|piece| slots.bytes(capacity.min(piece * self.piece_slots)));
+            // SAFETY: these are slots of the host's store, which are whole pages.
+            unsafe { device.pin(host.memory().add(start), end - start) };
+        }
+    }
+
     /// Queues an expert's copy, unless the present wave and the last have every slot that it fits.
     ///
     /// # Safety
@@ -84,14 +99,8 @@ impl Card {
         self.keep(slot);
         self.copies += 1;
 
-        let piece = lease.slot().0 / self.piece_slots;
-        if !std::mem::replace(&mut self.is_pinned[piece], true) {
-            let (slots, capacity) = (host.index().slots(), host.index().capacity());
-            let [start, end] =
-                [piece, piece + 1].map(|piece| slots.bytes(capacity.min(piece * self.piece_slots)));
-            // SAFETY: these are slots of the host's store, which are whole pages.
-            unsafe { device.pin(host.memory().add(start), end - start) };
-        }
+        // SAFETY: the caller promises the same.
+        unsafe { self.pin(device, host, lease.slot()) };
 
         // SAFETY: the bytes are the lease's.
         let mut copy = |(offset, bytes)| unsafe { device.upload(slot, offset, bytes) };

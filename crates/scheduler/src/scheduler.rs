@@ -222,7 +222,24 @@ impl Scheduler {
         self.is_settled = false;
         let layer = Layer { is_few: false, ..self.layer(layer, Rows::NONE) };
         self.waves.preload(device, &mut self.tiers, layer, experts)?;
-        self.settle(device)
+        self.settle(device)?;
+        self.tiers.forget_copied(layer.number, experts);
+        Ok(())
+    }
+
+    pub(crate) fn second_index(&mut self) -> Option<&mut Index> {
+        self.tiers.card.as_ref().map(|_| self.tiers.host.index_mut())
+    }
+
+    /// Brings experts to a card's second cache, between passes.
+    pub(crate) fn preload_second(
+        &mut self,
+        device: &mut impl ExpertDevice,
+        layer: usize,
+        experts: &[ExpertId],
+    ) -> Result<()> {
+        self.settle(device)?;
+        self.tiers.read_to_host(device, layer, experts)
     }
 
     fn layer(&self, number: usize, x: Rows) -> Layer {

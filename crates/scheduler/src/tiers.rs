@@ -185,6 +185,34 @@ impl Tiers {
         placed
     }
 
+    /// Reads experts into a card's second cache, and pins them now so that no pass has to.
+    pub fn read_to_host(
+        &mut self,
+        device: &mut impl ExpertDevice,
+        layer: usize,
+        experts: &[ExpertId],
+    ) -> Result<()> {
+        let Self { host, card: Some(card), .. } = self else { return Ok(()) };
+        host.begin(layer);
+        host.request_also(experts.iter().copied());
+        while let Some(lease) = host.wait()? {
+            // SAFETY: as in `place`, the store never shrinks, and outlives the device.
+            unsafe { card.pin(device, host, lease.slot()) };
+        }
+        Ok(())
+    }
+
+    /// Frees the host's slots of experts that only passed through on their way to a card, unless it
+    /// has room for all. The device must be idle.
+    pub fn forget_copied(&mut self, layer: usize, experts: &[ExpertId]) {
+        if self.card.is_some() && !self.host.index().has_room_for_all() && !self.host.is_reading() {
+            let index = self.host.index_mut();
+            for &expert in experts {
+                index.slot_of(layer, expert).into_iter().for_each(|slot| index.clear(slot));
+            }
+        }
+    }
+
     /// Gives up on the expert that found no room.
     pub fn drop_unplaced(&mut self) {
         self.unplaced = None;

@@ -153,16 +153,25 @@ impl Index {
     /// The layer and number of the hottest experts that have no slot, as many as there are empty
     /// slots of their classes, hottest first.
     pub fn missing_favourites(&self) -> Vec<(usize, ExpertId)> {
+        let missing = self.ranking.missing_favourites().into_iter();
+        self.fitting(missing.map(|key| self.layout.expert(key)))
+    }
+
+    /// The first of `experts` that have no slot, as many as there are empty slots of their classes.
+    pub fn fitting(
+        &self,
+        experts: impl IntoIterator<Item = (usize, ExpertId)>,
+    ) -> Vec<(usize, ExpertId)> {
         let mut room = vec![0_usize; self.layout.layers()];
         for slot in (0..self.capacity()).filter(|&slot| self.ranking.is_empty(slot)) {
             room[usize::from(self.slots.classes()[slot])] += 1;
         }
-        let missing = self.ranking.missing_favourites().into_iter();
+        let missing = experts.into_iter().filter(|&(layer, it)| self.slot_of(layer, it).is_none());
         let fits = |&(layer, _): &(usize, ExpertId)| {
             let room = &mut room[usize::from(self.slots.class_of_layer(layer))];
             room.checked_sub(1).map(|less| *room = less).is_some()
         };
-        missing.map(|key| self.layout.expert(key)).filter(fits).collect()
+        missing.filter(fits).collect()
     }
 
     /// Goes on from an index of the same model that is about to be dropped: with its totals, its

@@ -53,6 +53,9 @@ pub struct Bench {
     /// Fill the caches first, with other tokens of the same lengths
     #[arg(long)]
     warm_up: bool,
+    /// Let Spillway fill its caches as an idle server does, and read no other tokens first
+    #[arg(long, conflicts_with = "warm_up")]
+    idle_start: bool,
     /// [default: all the cores]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
@@ -220,9 +223,12 @@ impl Bench {
                 backend: Some(backend.clone()),
                 program: Program::Spillway,
                 is_warm: self.warm_up || card_bytes.is_some(),
+                starts_idle: false,
                 flags: self.spillway_flag.clone(),
             };
-            [Some(engine.clone()), baseline.map(|program| Engine { program, ..engine })]
+            let is_warm = engine.is_warm && !self.idle_start;
+            let own = Engine { is_warm, starts_idle: self.idle_start, ..engine.clone() };
+            [Some(own), baseline.map(|program| Engine { program, ..engine })]
         };
         backends.iter().flat_map(builds).flatten().collect()
     }
@@ -252,6 +258,7 @@ impl Bench {
             backend: None,
             program: Program::Llama,
             is_warm: self.warm_up || card_bytes.is_some(),
+            starts_idle: false,
             flags: flags
                 .split_whitespace()
                 .map(Into::into)

@@ -48,6 +48,9 @@ pub struct Engine {
     pub program: Program,
     /// Whether other tokens of the same lengths fill the caches first.
     pub is_warm: bool,
+    /// Whether Spillway fills them as an idle server does instead.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub starts_idle: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub flags: Vec<String>,
 }
@@ -113,6 +116,9 @@ impl fmt::Display for Engine {
         // On a card, every engine is.
         if self.is_warm && self.card_bytes.is_none() {
             write!(formatter, ", warm")?;
+        }
+        if self.starts_idle {
+            write!(formatter, ", after an idle start")?;
         }
         match self.flags.as_slice() {
             [] => Ok(()),

@@ -18,6 +18,7 @@ pub fn timing(bench: &Bench, engine: &Engine, prompt_tokens: usize) -> Command {
     } else {
         command.args(["--prompt-tokens", &prompt, "--decode-tokens", &decode, "--json"]);
         command.args(engine.is_warm.then_some("--warm-up"));
+        command.args(engine.starts_idle.then_some("--idle-start"));
         // A profile slows a GPU.
         command.args((engine.backend.as_deref() == Some("cpu")).then_some("--profile"));
     }

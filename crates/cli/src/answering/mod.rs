@@ -39,6 +39,14 @@ impl<'a> Answerer<'a> {
         }
     }
 
+    /// Calls `wait`. Meanwhile a model in this process fills its caches.
+    pub fn rest_during<T>(&mut self, wait: impl FnOnce() -> T) -> T {
+        match &mut self.session {
+            Some(session) => session.rest_during(wait),
+            None => wait(),
+        }
+    }
+
     /// `keep` gets the answer before the user is shown that it is over.
     pub fn answer(&mut self, request: &Request, keep: &mut dyn FnMut(&Answer)) -> Result<Answer> {
         let mut loaded_for = None;

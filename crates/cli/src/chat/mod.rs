@@ -75,7 +75,7 @@ impl Chat<'_> {
         note(HINT);
         loop {
             let prompt = "[image] ".repeat(self.next_images.len()) + "> ";
-            match editor.read(&prompt)? {
+            match self.answerer.rest_during(|| editor.read(&prompt))? {
                 Typed::Nothing => {}
                 Typed::CtrlC => note(HINT),
                 Typed::End => return Ok(()),

@@ -93,6 +93,8 @@ fn a_warm_up_fills_the_cache_and_leaves_no_prompt_to_reuse() {
     let [cold, warm] = [&[][..], &["--warm-up"]].map(|more| json(&[&flags, more].concat(), ""));
     assert!(warm["stats"]["expert_misses"].as_u64() < cold["stats"]["expert_misses"].as_u64());
     assert!(warm["stats"]["cached_tokens"] == 0 && warm["stats"]["generated_tokens"] == 30);
+    let idle = json(&[&flags[..], &["--idle-start"]].concat(), "");
+    assert!(idle["stats"]["expert_misses"] == 0 && idle["stats"]["cached_tokens"] == 0);
 }
 
 #[test]

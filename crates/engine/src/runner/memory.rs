@@ -6,17 +6,15 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use spillway_ops::{Backend, MOST_SEQUENCES, MixtureId, SequenceId, Shares};
+use spillway_ops::{Backend, MOST_SEQUENCES, SequenceId, Shares};
 use spillway_store::{Counters, Files, Region};
 
 use crate::arena::{Arena, Demand, LOGIT_ROWS, decoded_rows, paused_bytes};
+use crate::filling::Filling;
 use crate::recovery::Recovery;
 use crate::sequence::{Checkpoint, Chunk, Sequence};
 use crate::state::{self, Part};
 use crate::{Error, Model, Result, TokenId};
-
-/// Hot experts are read so many at a time, which gives each layer several reads in flight.
-const WARMING_EXPERTS: usize = 512;
 
 /// The host memory for the logits of a pass that is scored.
 pub fn scored_rows_bytes(model: &Model) -> u64 {
@@ -264,14 +262,18 @@ impl Memory {
     /// Reads the hottest experts into the cache's empty slots, for as long as `go_on` says.
     pub fn warm(&mut self, go_on: &dyn Fn() -> bool) -> Result<()> {
         self.reserve(self.demand(1), 1)?;
-        let mut missing = self.backend.index().missing_favourites();
-        for round in missing.chunks_mut(WARMING_EXPERTS) {
-            round.sort_unstable();
-            for layer in round.chunk_by(|a, b| a.0 == b.0).take_while(|_| go_on()) {
-                let experts: Vec<_> = layer.iter().map(|&(_, expert)| expert).collect();
-                self.backend.preload(MixtureId(layer[0].0), &experts)?;
-            }
-        }
-        Ok(())
+        Filling::of_favourites(&mut *self.backend).run(&mut *self.backend, go_on).map(drop)
+    }
+
+    /// Gives the caches all the room that there is between passes, and lists what would fill it.
+    pub fn begin_filling(&mut self) -> Result<Filling> {
+        self.files.check()?;
+        self.reserve(self.demand(1), 1)?;
+        Ok(Filling::of_all(&mut *self.backend))
+    }
+
+    /// Goes on with that for as long as `go_on` says, and says whether it came to the end.
+    pub fn fill(&mut self, filling: &mut Filling, go_on: &dyn Fn() -> bool) -> Result<bool> {
+        filling.run(&mut *self.backend, go_on)
     }
 }

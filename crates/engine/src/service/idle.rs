@@ -2,57 +2,32 @@
 //! meets the same fault will report it.
 
 use std::ops::ControlFlow;
-use std::time::{Duration, Instant};
 
 use super::inbox::Inbox;
 use crate::branches::Branches;
 use crate::generation::Generation;
-use crate::governor::PERIOD;
 use crate::{Result, Session, TokenId};
 
 /// Reading fewer tokens ahead gains less than a wrong guess would lose.
 const FEWEST_TOKENS: usize = 32;
 
-/// The cache is filled in turns of this length, and the status is brought up to date between them.
-const WARMING_TURN: Duration = Duration::from_secs(1);
-
-/// Fills the cache with the experts that were hot when the model was last used.
-pub fn warm_up(session: &mut Session, inbox: &Inbox) {
-    if !session.recall_heat() {
+/// Waits until there is something to do, or nothing ever will be. Meanwhile the caches fill.
+pub fn rest(session: &mut Session, inbox: &Inbox) {
+    let is_wanted = || inbox.mail().has_work();
+    if is_wanted() {
         return;
     }
-    inbox.status().reading_ahead = true;
-    loop {
-        let (start, cached_experts) = (Instant::now(), inbox.status().cached_experts);
-        let go_on = || {
-            let mail = inbox.mail();
-            mail.queue.is_empty() && !mail.is_closed && start.elapsed() < WARMING_TURN
-        };
-        let has_failed = session.memory_mut().warm(&go_on).is_err();
-        inbox.status().observe(session);
-        if has_failed || inbox.status().cached_experts <= cached_experts {
-            break;
+    let mut rest = session.begin_rest();
+    while !inbox.wait(rest.pause(session.memory())) {
+        inbox.status().reading_ahead = rest.is_filling();
+        if rest.step(session.memory_mut(), &is_wanted) {
+            let mut status = inbox.status();
+            status.observe(session);
+            status.reading_ahead = rest.is_filling();
         }
     }
     inbox.status().reading_ahead = false;
-}
-
-/// Waits until there is something to do, or nothing ever will be. Meanwhile the expert cache follows
-/// the governor.
-pub fn rest(session: &mut Session, inbox: &Inbox) {
-    let (ration, start) = (session.arena().ration.clone(), Instant::now());
-    let period = if ration.is_governed() { PERIOD } else { Duration::MAX };
-    let mut applied_bytes = 0;
-    while !inbox.wait(period) {
-        ration.set_idle(Some(start.elapsed()));
-        let withheld_bytes = ration.withheld_bytes();
-        if withheld_bytes != std::mem::replace(&mut applied_bytes, withheld_bytes) {
-            let memory = session.memory_mut();
-            let _ = memory.reserve(memory.demand(1), 1);
-            inbox.status().observe(session);
-        }
-    }
-    ration.set_idle(None);
+    rest.end(session.memory());
 }
 
 /// Reads the prompt that was expected last, unless a request waits.

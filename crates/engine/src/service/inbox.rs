@@ -23,6 +23,13 @@ pub struct Mail {
     pub meters: Vec<Weak<Meter>>,
 }
 
+impl Mail {
+    /// Whether there is something to do, or nothing ever will be.
+    pub fn has_work(&self) -> bool {
+        !self.queue.is_empty() || !self.expected.is_empty() || self.is_closed
+    }
+}
+
 pub struct Inbox {
     mail: Mutex<Mail>,
     pub arrival: Condvar,
@@ -55,9 +62,7 @@ impl Inbox {
 
     /// Sleeps until there is something to do, or nothing ever will be. False if `time` ran out first.
     pub fn wait(&self, time: Duration) -> bool {
-        let is_quiet =
-            |mail: &mut Mail| mail.queue.is_empty() && mail.expected.is_empty() && !mail.is_closed;
-        let woken = self.arrival.wait_timeout_while(self.mail(), time, is_quiet);
+        let woken = self.arrival.wait_timeout_while(self.mail(), time, |mail| !mail.has_work());
         !woken.is_ok_and(|(_, outcome)| outcome.timed_out())
     }
 

@@ -40,7 +40,6 @@ impl Worker {
     }
 
     pub fn run(mut self) {
-        idle::warm_up(&mut self.session, &self.inbox);
         while !self.inbox.mail().is_closed {
             self.finish_ended();
             self.admit();

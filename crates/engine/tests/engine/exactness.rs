@@ -10,6 +10,7 @@ pub use crate::context_drafts::drafts_from_the_context_change_no_answer;
 use crate::conversation::fingerprint;
 pub use crate::drafts::drafts_change_no_answer;
 use crate::fixtures::*;
+pub use crate::idle::filled_caches_spare_the_disk_and_change_no_answer;
 pub use crate::images::images_give_the_logits_of_transformers;
 pub use crate::long_messages::checkpoints_and_pauses_inside_a_chunk_change_no_answer;
 pub use crate::reuse::any_history_of_requests_gives_the_tokens_of_fresh_reads;

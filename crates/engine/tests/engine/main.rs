@@ -22,6 +22,7 @@ macro_rules! on_backend {
             checkpoints_and_pauses_inside_a_chunk_change_no_answer,
             drafts_change_no_answer,
             drafts_from_the_context_change_no_answer,
+            filled_caches_spare_the_disk_and_change_no_answer,
             a_read_that_fails_is_an_error_until_the_model_is_opened_again
         );
     };
@@ -57,6 +58,7 @@ mod conversation;
 mod drafts;
 mod eight_bits;
 mod exactness;
+mod idle;
 mod images;
 mod long_messages;
 mod reuse;
