@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use spillway_formats::{Encoding, Float, Matrix};
 use spillway_ops::{
-    Attention, Backend, Convolution, Factor, Fuser, GatedDelta, MOST_PICKS, Manifest, MatrixId,
-    Mixture, MixtureId, MixtureShape, Norm, Operation, Operations, Pattern, PrefetchTrial,
-    Products, Result, Rows, Selection, SequenceId, Shares, State, StateId,
+    Attention, Backend, Convolution, Factor, Fuser, GatedDelta, Manifest, MatrixId, Mixture,
+    MixtureId, MixtureShape, Norm, Operation, Operations, Pattern, PrefetchTrial, Products, Result,
+    Rows, Selection, SequenceId, Shares, State, StateId,
 };
-use spillway_store::{ExpertId, Files, Index, Region, Store};
+use spillway_store::{ExpertId, Files, Index, Store};
 
 use crate::attention::Attend;
 use crate::convolution::convolve;
@@ -19,10 +19,10 @@ use crate::grid::{Grid, run};
 use crate::kernels::elementwise::{add_scaled, sigmoid, swiglu};
 use crate::kernels::product::Weights;
 use crate::kernels::simd::Isa;
-use crate::memory::{Share, carve};
+use crate::memory::{Share, touch};
 use crate::pool::Pool;
+use crate::prediction::Predictor;
 use crate::projection::{project, project_all};
-use crate::router::pick;
 use crate::routing::Routing;
 use crate::sizes::{Place, Sizes};
 use crate::weights::Dense;
@@ -45,6 +45,7 @@ pub struct CpuBackend<S> {
     routed: MixtureId,
     routing: Routing,
     trial: PrefetchTrial,
+    predictor: Predictor,
 }
 
 impl<S: Isa> CpuBackend<S> {
@@ -60,11 +61,12 @@ impl<S: Isa> CpuBackend<S> {
             ceiling.positions.map(|positions| Share::new(sizes.sequence_bytes(positions)));
         let [scratch, workspace] = sizes.bytes(ceiling).map(Share::new);
         let picks = ceiling.tokens * sizes.picks_per_token;
+        let mut pool = Pool::new(cpu.threads).map_err(spillway_store::Error::Thread)?;
         Ok(Box::new(Self {
             isa: S::detect(cpu.instruction_set.is_extension())
                 .expect("the device checked the instruction set"),
-            pool: Pool::new(cpu.threads).map_err(spillway_store::Error::Thread)?,
-            dense: Dense::load(manifest, &files, progress)?,
+            dense: Dense::load(manifest, &files, &mut pool, progress)?,
+            pool,
             routing: Routing::with_capacity(picks, layout.layer_experts()),
             store: Store::new(&files, layout, sizes.picks_per_token, ceiling.slots)?,
             sequences: sequences.into_iter().collect::<Result<_, _>>()?,
@@ -75,21 +77,8 @@ impl<S: Isa> CpuBackend<S> {
             layers: manifest.mixtures.iter().map(Mixture::shape).collect(),
             routed: MixtureId(0),
             trial: PrefetchTrial::default(),
+            predictor: Predictor::new(manifest),
         }))
-    }
-
-    /// Has all threads fault in the slots that the next reads of a layer will fill.
-    fn commit_slots(&mut self, mixture: MixtureId, experts: usize) {
-        const PAGE_BYTES: usize = 4096;
-        let fresh = self.store.fresh_memory(mixture.0, experts);
-        let lead = fresh.as_ptr().align_offset(Region::GRAIN).min(fresh.len());
-        self.pool.for_each_row(
-            Grid::new(&mut fresh[lead..], Region::GRAIN),
-            usize::MAX,
-            |_, grain| {
-                grain.iter_mut().step_by(PAGE_BYTES).for_each(|byte| *byte = 0);
-            },
-        );
     }
 
     fn floats_of(&self, state: StateId) -> Range<usize> {
@@ -200,34 +189,49 @@ impl<S: Isa> CpuBackend<S> {
         convolve((self.isa, &mut self.pool), operation, (weights, history), (out, input));
     }
 
-    /// A token mixer changes the residual stream only a little, so for a decoded token the router,
-    /// run before it, names most of the picks.
-    fn prefetch(&mut self, mixture: MixtureId, x: Rows, norm: Option<Norm>, matrix: MatrixId) {
-        let MixtureShape { experts: count, per_token, router, .. } = self.layers[mixture.0];
+    /// A long chunk reads a whole layer while its token mixer runs. Others have been predicted a
+    /// layer before, but for the first.
+    fn prefetch(&mut self, mixture: MixtureId, x: Rows, norm: Option<Norm>, router: MatrixId) {
         self.trial.add_layer();
-        self.commit_slots(mixture, count.min(x.count * per_token));
-        if !self.store.prefetch_all_for(mixture.0, x.count * per_token) && self.trial.is_on() {
-            let mut workspace = self.workspace.as_mut();
-            let [normed, logits] = [x.width, count].map(|floats| carve(&mut workspace, floats));
-            normed.copy_from_slice(&self.scratch.as_mut()[x.floats()]);
-            norm.inspect(|&norm| self.dense.normalize(self.isa, normed, norm));
-            let weights = self.dense.matrix(matrix);
-            project(self.isa, &mut self.pool, workspace, (logits, normed), weights, || {});
-            let likely = &mut [0; MOST_PICKS][..per_token];
-            pick(&router, &self.dense, logits, likely, &mut [0.0; MOST_PICKS][..per_token]);
-            self.store.prefetch_likeliest(mixture.0, likely);
+        self.grow_cache(mixture, x.count);
+        if !self.store.prefetch_all_for(mixture.0, x.count * self.layers[mixture.0].per_token) {
+            self.predictor.expect(mixture, x, norm, router);
+            if !self.predictor.has_predicted(mixture) {
+                self.predict(mixture, x);
+            }
         }
+    }
+
+    fn predict(&mut self, mixture: MixtureId, x: Rows) {
+        if self.trial.pays() && self.store.index().absent(mixture.0).next().is_some() {
+            self.grow_cache(mixture, x.count);
+            let machine = (self.isa, &mut self.pool, &mut self.store, &self.dense);
+            let (layer, x) =
+                ((mixture, &self.layers[mixture.0]), &self.scratch.as_mut()[x.floats()]);
+            self.predictor.predict(layer, machine, self.workspace.as_mut(), x);
+        }
+    }
+
+    /// Gives pages to the slots that a layer's reads for so many tokens will fill.
+    fn grow_cache(&mut self, mixture: MixtureId, tokens: usize) {
+        let MixtureShape { experts, per_token, .. } = self.layers[mixture.0];
+        let touch = &mut |bytes: &mut [u8]| touch(&mut self.pool, bytes);
+        self.store.commit_rationed(mixture.0, experts.min(tokens * per_token), touch);
     }
 
     fn route(&mut self, mixture: MixtureId, logits: Rows) {
         let MixtureShape { experts: count, per_token, router, .. } = self.layers[mixture.0];
         let logits = &self.scratch.as_mut()[logits.floats()];
         self.routing.route(&router, &self.dense, logits, count, per_token);
-        self.store.request(mixture.0, &self.routing.picks, per_token);
+        self.store.queue_request(mixture.0, &self.routing.picks, per_token);
+        self.predictor.learn(mixture, logits);
         self.routed = mixture;
     }
 
     fn mix(&mut self, residual: Rows, x: Rows, scale: f32) -> Result<()> {
+        if let Some((next, x)) = self.predictor.next(self.routed, x) {
+            self.predict(next, x);
+        }
         let [residual, x] = self.scratch.split([residual, x]);
         let machine = (self.isa, &mut self.pool, &mut self.store, &self.dense);
         let shape = &self.layers[self.routed.0];
@@ -242,7 +246,10 @@ impl<S: Isa> Operations for CpuBackend<S> {
             self.finish_projections();
         }
         match operation {
-            Operation::BeginPass { tokens } => self.trial.begin_pass(self.store.reads(), tokens),
+            Operation::BeginPass { tokens } => {
+                self.trial.begin_pass(self.store.reads(), tokens);
+                self.predictor.begin_pass();
+            }
             Operation::EndPass => self.trial.end_pass(self.store.reads()),
             Operation::RmsNorm { out, x, norm } => self.rms_norm(out, x, norm),
             Operation::Project { .. } => self.projections.push(operation),
@@ -298,6 +305,12 @@ impl<S: Isa> Backend for CpuBackend<S> {
         Ok(())
     }
 
+    fn commit_slots(&mut self, slots: usize) -> Result<()> {
+        self.store.resize(slots)?;
+        self.store.commit_at_start(&mut |bytes| touch(&mut self.pool, bytes));
+        Ok(())
+    }
+
     fn save(
         &mut self,
         sequence: SequenceId,
@@ -343,7 +356,7 @@ impl<S: Isa> Backend for CpuBackend<S> {
     }
 
     fn preload(&mut self, mixture: MixtureId, experts: &[ExpertId]) -> Result<()> {
-        self.commit_slots(mixture, experts.len());
+        self.store.commit(mixture.0, experts.len(), &mut |bytes| touch(&mut self.pool, bytes));
         self.store.begin(mixture.0);
         self.store.request_also(experts.iter().copied());
         while self.store.wait()?.is_some() {}

@@ -8,6 +8,7 @@ use spillway_ops::{Backend, Costs, Device, Error, KeyValueBits, Manifest, Remedy
 use spillway_store::{Files, Region, Slots, Store};
 
 use crate::backend::CpuBackend;
+use crate::correction::Correction;
 use crate::kernels::attention::SPAN;
 use crate::kernels::probe;
 use crate::kernels::quantize::Grain;
@@ -151,7 +152,11 @@ impl Device for Cpu {
         let slots = Slots::for_reads(&layout, sizes.picks_per_token);
         let routing_bytes = MAXIMUM_TOKENS * sizes.picks_per_token * Routing::BYTES_PER_PICK;
         let staging_bytes = manifest.vectors.iter().map(|vector| vector.source.bytes()).max();
-        let host_bytes = self.threads * STACK_BYTES + routing_bytes + staging_bytes.unwrap_or(0);
+        let correction_bytes = layout.experts() * Correction::BYTES_PER_EXPERT;
+        let host_bytes = self.threads * STACK_BYTES
+            + routing_bytes
+            + correction_bytes
+            + staging_bytes.unwrap_or(0);
         Ok(Costs {
             card_bytes: None,
             working_set_bytes: None,

@@ -23,12 +23,11 @@ use crate::weights::Dense;
 const WAVE_EXPERTS: usize = 16;
 const WAVE_ROWS: usize = IN_ORDER.len();
 
-/// The workspace that `mix` or a prediction needs for any number of tokens, and for each token.
+/// The workspace that `mix` needs for any number of tokens, and for each token.
 pub fn workspace_bytes(shape: &MixtureShape) -> (usize, usize) {
     let (width, hidden) = (shape.expert.gate.rows, shape.expert.gate.columns);
     let wave = 2 * room::<f32>(WAVE_ROWS * width) + quantized_bytes(WAVE_ROWS, width);
-    let prediction = room::<f32>(hidden) + room::<f32>(shape.experts) + quantized_bytes(1, hidden);
-    (wave.max(prediction), room::<f32>(shape.per_token * hidden) + 2 * quantized_bytes(1, hidden))
+    (wave, room::<f32>(shape.per_token * hidden) + 2 * quantized_bytes(1, hidden))
 }
 
 /// `residual += scale * Σ weight * expert(x)`, once the store has been asked for the experts.
@@ -56,7 +55,6 @@ pub fn mix<'a, S: Isa>(
     while let Some(first) = store.wait()? {
         let mut leases = [const { None }; WAVE_EXPERTS];
         leases[0] = Some(first);
-        store.poll();
         for lease in &mut leases[1..wave_experts] {
             *lease = store.take()?;
         }

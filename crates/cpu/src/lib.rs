@@ -10,6 +10,7 @@
 mod attention;
 mod backend;
 mod convolution;
+mod correction;
 mod delta;
 mod device;
 mod experts;
@@ -19,6 +20,7 @@ mod key_values;
 mod limits;
 mod memory;
 mod pool;
+mod prediction;
 mod projection;
 mod router;
 mod routing;

@@ -4,6 +4,9 @@ use bytemuck::Pod;
 use spillway_ops::Rows;
 use spillway_store::Region;
 
+use crate::grid::{Grid, run};
+use crate::pool::Pool;
+
 /// Everything is placed on a cache line.
 const LINE_BYTES: usize = 64;
 
@@ -17,6 +20,20 @@ pub fn carve<'a, T: Pod>(bytes: &mut &'a mut [u8], count: usize) -> &'a mut [T] 
     let (front, rest) = std::mem::take(bytes).split_at_mut(room::<T>(count));
     *bytes = rest;
     bytemuck::cast_slice_mut(&mut front[..count * size_of::<T>()])
+}
+
+/// Has all threads fault in the pages of unused memory, a huge page each. One that the bytes start
+/// in the middle of is taken to be in use.
+pub fn touch(pool: &mut Pool, bytes: &mut [u8]) {
+    const PAGE_BYTES: usize = 4096;
+    let lead = bytes.as_ptr().align_offset(Region::GRAIN).min(bytes.len());
+    let length = bytes.len() - lead;
+    let whole = Grid::new(&mut bytes[lead..], length);
+    pool.run(length.div_ceil(Region::GRAIN), |task| {
+        // SAFETY: each task has its own run of bytes.
+        let mut grain = unsafe { whole.part(0..1, run(task, Region::GRAIN, length)) };
+        grain.row(0).iter_mut().step_by(PAGE_BYTES).for_each(|byte| *byte = 0);
+    });
 }
 
 /// A region that grows and shrinks in place.

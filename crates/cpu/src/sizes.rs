@@ -9,6 +9,7 @@ use crate::experts;
 use crate::kernels::attention::SPAN;
 use crate::key_values::KeyValues;
 use crate::memory::room;
+use crate::prediction;
 use crate::projection::{BLOCK_TOKENS, quantized_bytes};
 use crate::selection::Index;
 
@@ -71,6 +72,7 @@ impl Sizes {
         let projections =
             manifest.matrices.iter().map(|m| quantized_bytes(BLOCK_TOKENS, m.columns));
         let waves = layers().map(|shape| experts::workspace_bytes(&shape).0);
+        let predictions = layers().map(|shape| prediction::workspace_bytes(&shape));
         let convolved = manifest.states.iter().map(|state| match state {
             State::Delta(heads) => room::<f32>(heads.channels()),
             _ => 0,
@@ -81,6 +83,7 @@ impl Sizes {
             span_words,
             workspace_bytes: projections
                 .chain(waves)
+                .chain(predictions)
                 .fold(attention::workspace_bytes(), usize::max),
             workspace_bytes_per_token: layers()
                 .map(|shape| experts::workspace_bytes(&shape).1)

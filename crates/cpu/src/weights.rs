@@ -9,7 +9,8 @@ use spillway_store::{Files, Region};
 use crate::kernels::elementwise::rms_norm;
 use crate::kernels::product::Weights;
 use crate::kernels::simd::Isa;
-use crate::memory::room;
+use crate::memory::{room, touch};
+use crate::pool::Pool;
 
 pub struct Dense {
     region: Region,
@@ -27,9 +28,11 @@ impl Dense {
     pub fn load(
         manifest: &Manifest,
         files: &Files,
+        pool: &mut Pool,
         progress: &mut dyn FnMut(usize),
     ) -> Result<Self> {
         let mut region = Region::new(Self::bytes(manifest))?;
+        touch(pool, &mut region);
         let mut used = 0;
         let mut place = |bytes: usize| {
             used += room::<u8>(bytes);

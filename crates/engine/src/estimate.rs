@@ -1,5 +1,7 @@
 //! Predicted speeds, from what a model has to do and what this machine was measured to do.
 
+use spillway_store::Store;
+
 use crate::Options;
 use crate::arena::Arena;
 use crate::capacity::Capacity;
@@ -14,7 +16,8 @@ const PROMPT_TOKENS: usize = 1000;
 const DECODE_EFFICIENCY: f64 = 0.85;
 const PREFILL_EFFICIENCY: f64 = 0.75;
 /// The share of the shorter of arithmetic and reading that hides behind the longer.
-const DECODE_OVERLAP: f64 = 0.2;
+const DECODE_OVERLAP: f64 = 0.7;
+const CARD_DECODE_OVERLAP: f64 = 0.2;
 const PREFILL_OVERLAP: f64 = 0.7;
 
 /// What a card copies from the host, over eight lanes of PCIe 4. It is not measured.
@@ -129,15 +132,14 @@ impl Workload {
             fetch_seconds(miss_rate, &|share| {
                 picked_bytes * missed_share(self.picked_share, share)
             }),
-            DECODE_OVERLAP,
+            if cached.behind_card.is_some() { CARD_DECODE_OVERLAP } else { DECODE_OVERLAP },
         );
         // The first chunk reads every expert, and each later one those that are not cached.
         let later_chunks = (PROMPT_TOKENS.div_ceil(chunk_tokens) - 1) as f64;
         let multiply_adds = PROMPT_TOKENS as f64 * self.multiply_adds;
-        let fresh_bytes = self.expert_bytes * cached.behind_card.unwrap_or(cached.near);
         let first_token_seconds = overlapped(
             multiply_adds / (speeds.multiply_adds_per_second * PREFILL_EFFICIENCY)
-                + fresh_bytes / supply.fresh_bytes_per_second,
+                + self.commit_seconds(supply, cached),
             fetch_seconds(BUS_BYTES_PER_SECOND, &|share| {
                 self.expert_bytes * (1.0 + later_chunks * (1.0 - share))
             }),
@@ -149,6 +151,18 @@ impl Workload {
             memory_bytes_per_second: speeds.weight_bytes_per_second,
             multiply_adds_per_second: speeds.multiply_adds_per_second,
             disk_bytes_per_second: disk,
+        }
+    }
+
+    /// What a first prompt waits for its cache's pages. Without a card, loading has taken the first
+    /// of them, and the rest are left alone if they are slow to get.
+    fn commit_seconds(&self, supply: Supply, cached: Cached) -> f64 {
+        let rate = supply.fresh_bytes_per_second;
+        let seconds = self.expert_bytes * cached.behind_card.unwrap_or(cached.near) / rate;
+        match cached.behind_card {
+            Some(_) => seconds,
+            None if rate < Store::CHEAP_BYTES_PER_SECOND => 0.0,
+            None => (seconds - Store::START_TIME.as_secs_f64()).max(0.0),
         }
     }
 
@@ -179,7 +193,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_first_prompt_waits_for_the_memory_that_its_cache_takes() {
+    fn the_first_prompt_waits_only_for_cheap_memory_that_loading_has_not_taken() {
         let workload = Workload {
             dense_bytes: 1e9,
             expert_bytes: 20e9,
@@ -191,12 +205,14 @@ mod tests {
             multiply_adds_per_second: 200e9,
             card_bytes: None,
         };
-        let supply = Supply { disk_bytes_per_second: 4e9, fresh_bytes_per_second: 1e9 };
-        let [small, large] = [0.1, 0.6].map(|near| {
-            let cached = Cached { near, behind_card: None, cpu_share_threads: 0 };
-            workload.estimate(speeds, supply, cached, usize::MAX).first_token_seconds
-        });
-        assert!((large - small - 10.0).abs() < 1e-6, "{small} and {large}");
+        for (fresh_bytes_per_second, wait) in [(1e9, 0.0), (4e9, 2.0), (20e9, 0.0)] {
+            let supply = Supply { disk_bytes_per_second: 4e9, fresh_bytes_per_second };
+            let [small, large] = [0.1, 0.6].map(|near| {
+                let cached = Cached { near, behind_card: None, cpu_share_threads: 0 };
+                workload.estimate(speeds, supply, cached, usize::MAX).first_token_seconds
+            });
+            assert!((large - small - wait).abs() < 1e-6, "{small} and {large}");
+        }
     }
 
     #[test]

@@ -194,7 +194,7 @@ impl Plan {
     #[doc(hidden)]
     pub fn estimate_from(&self, timings: &mut Timings) -> Result<Estimate> {
         let arena = &self.capacity.arena;
-        let encoding = arena.model.network().manifest().mixtures[0].experts[0].gate.encoding;
+        let encoding = arena.model.network().manifest().typical_encoding();
         let bytes = WEIGHT_BYTES.min(arena.costs.dense_bytes);
         let (fresh_bytes_per_second, speeds) =
             timings.get_or_measure((self.backend(), encoding), || {

@@ -238,7 +238,7 @@ fn read_speed(files: Files, layout: Layout, experts: &[usize]) -> Result<f64> {
     let files = Arc::new(files);
     let mut store = Store::new(&files, layout, MISSES, MISSES)?;
     store.resize(MISSES)?;
-    store.fresh_memory(0, MISSES).fill(0);
+    store.commit(0, MISSES, &mut |bytes| bytes.fill(0));
     let stride = |layer: usize| experts[layer].div_ceil(MISSES);
     let firsts = 0..(0..experts.len()).map(stride).min().unwrap_or(0);
     let rounds = firsts.flat_map(|first| (0..experts.len()).map(move |layer| (layer, first)));

@@ -70,6 +70,7 @@ impl Session {
             memory.govern(options.idle_release);
             governor::start(&arena.ration, capacity.budgets.host_bytes)?;
         }
+        memory.commit_slots()?;
         let archive = options.state.map(|state| Archive::new(state, memory, &recovery.numerics));
         Ok(Self {
             conversations: Conversations::new(memory, archive.transpose()?),

@@ -28,6 +28,12 @@ pub trait Backend: Operations + Send {
     /// Scratch memory loses its contents; state keeps the positions that still fit.
     fn reserve(&mut self, shares: Shares) -> Result<()>;
 
+    /// Before the first pass, has the system give a cache of `slots` its pages, for a few seconds at
+    /// most. Otherwise the first prompt would stop for them, and the longer the larger the cache.
+    fn commit_slots(&mut self, _slots: usize) -> Result<()> {
+        Ok(())
+    }
+
     /// Copies out one layer's state at `positions`, or all of it if it is recurrent:
     /// [`crate::State::bytes`] bytes, in a layout of the back end's own. Positions come
     /// one after another, so the pieces of a range can be cut and joined.

@@ -49,6 +49,11 @@ impl Manifest {
         matrices.chain(self.matrices.iter().copied()).map(|matrix| matrix.encoding)
     }
 
+    /// The one that stands for the model when a back end is timed. There must be a mixture.
+    pub fn typical_encoding(&self) -> Encoding {
+        self.mixtures[0].experts[0].gate.encoding
+    }
+
     /// The experts as the store sees them: nine parts each, in the order of [`Expert::parts`].
     pub fn layout(&self) -> Layout {
         Layout::new(self.mixtures.iter().map(|mixture| mixture.experts.iter().map(Expert::parts)))

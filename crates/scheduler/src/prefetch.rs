@@ -93,7 +93,7 @@ impl Prefetcher {
     }
 
     /// Fetches the first few of a prediction: to a card those that only the host has, and
-    /// otherwise one from the disk.
+    /// otherwise from the disk.
     pub fn fetch_likely(
         &mut self,
         device: &mut impl ExpertDevice,
@@ -102,7 +102,8 @@ impl Prefetcher {
     ) -> Result<()> {
         mail::receive(device, (mailbox, None), &mut self.likely, |_| Ok(()))?;
         let Some(card) = &tiers.card else {
-            tiers.host.prefetch_likeliest(layer, &self.likely);
+            tiers.host.prefetch_likeliest(layer, &self.likely, 1);
+            tiers.host.poll();
             return Ok(());
         };
         let [card, host] = [&card.index, tiers.host.index()];

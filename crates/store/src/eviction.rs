@@ -28,6 +28,8 @@ pub(crate) struct Ranking {
     key_in: Vec<Option<u32>>,
     /// For each slot, one more than its expert's counts; zero when empty.
     ranks: Vec<u32>,
+    /// No slot before this one is empty.
+    first_empty: usize,
 }
 
 impl Ranking {
@@ -37,6 +39,7 @@ impl Ranking {
             slot_of: vec![None; keys],
             key_in: Vec::with_capacity(keys),
             ranks: Vec::with_capacity(keys),
+            first_empty: 0,
         };
         ranking.resize(slots);
         ranking
@@ -88,11 +91,18 @@ impl Ranking {
         self.key_in[slot].is_none()
     }
 
+    pub fn empty_slots(&self) -> impl Iterator<Item = usize> {
+        (self.first_empty..self.slots()).filter(|&slot| self.is_empty(slot))
+    }
+
     pub fn assign(&mut self, slot: usize, key: Key) {
+        let first_empty = self.first_empty;
         self.clear(slot);
         self.key_in[slot] = Some(key as u32);
         self.slot_of[key] = Some(slot as u32);
         self.ranks[slot] = self.rank(key);
+        let next = (first_empty..self.slots()).find(|&slot| self.is_empty(slot));
+        self.first_empty = next.unwrap_or(self.slots());
     }
 
     pub fn clear(&mut self, slot: usize) {
@@ -100,6 +110,7 @@ impl Ranking {
             self.slot_of[key as usize] = None;
         }
         self.ranks[slot] = 0;
+        self.first_empty = self.first_empty.min(slot);
     }
 
     /// Every expert's slow count, in 16 bits.
@@ -184,5 +195,19 @@ mod tests {
         assert_eq!(ranking.victim(|_| true), Some(1));
         assert_eq!(ranking.victim(|slot| slot == 0), Some(0));
         assert_eq!(ranking.victim(|_| false), None);
+    }
+
+    #[test]
+    fn the_empty_slots_are_known_whatever_is_filled_cleared_or_cut() {
+        let (mut ranking, mut random) = (Ranking::new(1000, 6), fastrand::Rng::with_seed(1));
+        for key in 0..1000 {
+            match random.u8(..8) {
+                0 => ranking.resize(random.usize(1..9)),
+                1 => ranking.clear(random.usize(..ranking.slots())),
+                _ => ranking.assign(random.usize(..ranking.slots()), key),
+            }
+            let empty = (0..ranking.slots()).filter(|&slot| ranking.is_empty(slot));
+            assert!(ranking.empty_slots().eq(empty));
+        }
     }
 }

@@ -89,8 +89,7 @@ impl Index {
     /// The slots of a layer's class that hold nothing, in the order in which they will be filled.
     pub(crate) fn empty_slots(&self, layer: usize) -> impl Iterator<Item = SlotId> {
         let (own, classes) = (self.slots.class_of_layer(layer), self.slots.classes());
-        let slots = (0..self.capacity()).filter(|&slot| self.ranking.is_empty(slot));
-        slots.filter(move |&slot| classes[slot] == own).map(SlotId)
+        self.ranking.empty_slots().filter(move |&slot| classes[slot] == own).map(SlotId)
     }
 
     /// Ranks, counts and traces a layer's picks: `per_token` experts for each token, in router order.

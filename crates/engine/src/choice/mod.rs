@@ -169,7 +169,7 @@ impl Chooser<'_> {
         let manifest = self.model.network().manifest();
         let dense_bytes: usize = manifest.matrices.iter().map(|matrix| matrix.bytes()).sum();
         let bytes = PROBE_BYTES.into_iter().find(|&bytes| bytes <= dense_bytes as u64);
-        Probe::new(manifest.mixtures[0].experts[0].gate.encoding, bytes.unwrap_or(PROBE_BYTES[2]))
+        Probe::new(manifest.typical_encoding(), bytes.unwrap_or(PROBE_BYTES[2]))
     }
 
     /// A child has a driver of its own, beside what this process has kept of the first.

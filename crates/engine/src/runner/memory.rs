@@ -160,6 +160,14 @@ impl Memory {
         self.divide(demand, self.arena.shares(demand, tokens))
     }
 
+    /// Takes the first pages of a new expert cache.
+    pub fn commit_slots(&mut self) -> Result<()> {
+        let demand = self.demand(1);
+        let shares = self.arena.shares(demand, 1);
+        self.arena.announce(demand, shares);
+        Ok(self.backend.commit_slots(shares.slots)?)
+    }
+
     pub(super) fn divide(&mut self, demand: Demand, shares: Shares) -> Result<()> {
         self.arena.announce(demand, shares);
         if shares != self.shares {

@@ -3,9 +3,6 @@
 use super::Store;
 use crate::{ExpertId, Lease, Result};
 
-/// With this many picks for each expert, a pass needs over nine tenths of them on the stand-in.
-const PICKS_FOR_ALL: usize = 32;
-
 impl Store {
     /// Starts a layer with no picks, abandoning what is left of the last.
     pub fn begin(&mut self, layer: usize) {
@@ -17,6 +14,14 @@ impl Store {
 
     /// [Begins](Self::begin) a layer, [records](crate::Index::record) its picks and asks for them.
     pub fn request(&mut self, layer: usize, picks: &[ExpertId], per_token: usize) {
+        self.queue_request(layer, picks, per_token);
+        self.start_reads();
+    }
+
+    /// The same, but the reads start at the next [`Self::poll`]. Starting them takes the system tens
+    /// of microseconds each, which a caller can spend while its other threads compute.
+    pub fn queue_request(&mut self, layer: usize, picks: &[ExpertId], per_token: usize) {
+        self.judge_prefetches();
         self.begin(layer);
         self.index.record(layer, picks, per_token);
         picks.iter().for_each(|&expert| self.wanted[usize::from(expert)] = true);
@@ -26,7 +31,6 @@ impl Store {
                 self.demand(expert as ExpertId);
             }
         }
-        self.start_reads();
     }
 
     /// Adds experts that nobody picked to the current layer. They are leased like the others, but
@@ -40,45 +44,9 @@ impl Store {
         self.start_reads();
     }
 
-    /// Names experts that a layer may pick, likeliest first. They are read once every read that was
-    /// asked for has started, and until the next layer begins. A prefetch never changes a result.
-    pub fn prefetch(&mut self, layer: usize, experts: impl IntoIterator<Item = ExpertId>) {
-        if self.remaining() == 0 {
-            self.heed_limit();
-        }
-        for expert in experts {
-            match self.index.slot_of(layer, expert) {
-                Some(slot) => self.is_prefetched[slot.0] = true,
-                None => self.prefetches.push_back((layer, expert)),
-            }
-        }
-        self.start_reads();
-    }
-
-    /// Prefetches a whole layer if so many `picks` will need nearly all of it, and says so.
-    pub fn prefetch_all_for(&mut self, layer: usize, picks: usize) -> bool {
-        let experts = self.index.layout().experts_in(layer);
-        let needs_all = picks >= PICKS_FOR_ALL * experts;
-        if needs_all {
-            self.prefetch(layer, 0..experts as ExpertId);
-        }
-        needs_all
-    }
-
-    /// Prefetches the first of `likely` that the cache lacks. One read is over before a token
-    /// mixer is, so the layer's own do not wait for it. Two or more measured slower.
-    pub fn prefetch_likeliest(&mut self, layer: usize, likely: &[ExpertId]) {
-        let is_absent = |&expert| self.index.slot_of(layer, expert).is_none();
-        if let Some(first) = likely.iter().position(is_absent) {
-            self.prefetch(layer, likely[..=first].iter().copied());
-        }
-    }
-
     /// Notes the reads that have ended and starts more. Call it often while reads are queued.
     pub fn poll(&mut self) {
-        if self.is_reading() {
-            self.collect(false);
-        }
+        self.collect_landed();
         self.start_reads();
     }
 
@@ -108,10 +76,13 @@ impl Store {
     }
 
     /// The next expert, waiting for its read. `None` if none remains, or if none can be read until
-    /// a lease is dropped; [`Self::remaining`] tells which.
+    /// a lease is dropped; [`Self::remaining`] tells which. It starts reads only if no expert is ready.
     pub fn wait(&mut self) -> Result<Option<Lease>> {
+        self.collect_landed();
         loop {
-            self.start_reads();
+            if self.ready.is_empty() {
+                self.start_reads();
+            }
             if let Some(lease) = self.take()? {
                 return Ok(Some(lease));
             }

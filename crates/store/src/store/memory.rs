@@ -1,4 +1,4 @@
-//! How many slots there are, and their pages.
+//! How many slots there are.
 #![allow(unsafe_code)]
 
 use super::Store;
@@ -42,27 +42,7 @@ impl Store {
         // SAFETY: no read is in flight to the slots that go, and no lease is on them.
         unsafe { self.memory.region.resize_unchecked(self.index.slots().bytes(slots)) }?;
         self.index.resize(slots);
-        self.used_slots = self.used_slots.min(slots);
         self.committed_slots = self.committed_slots.min(slots);
         Ok(())
-    }
-
-    /// The untouched memory up to the slots that a layer's next `experts` would fill. A read into it
-    /// would first wait while the system clears its pages; a caller with several threads can write
-    /// to each page sooner.
-    pub fn fresh_memory(&mut self, layer: usize, experts: usize) -> &mut [u8] {
-        let first = self.committed_slots.max(self.used_slots);
-        if first == self.index.capacity() {
-            return &mut [];
-        }
-        let end = self.index.empty_slots(layer).take(experts).last().map_or(0, |slot| slot.0 + 1);
-        if end <= first {
-            return &mut [];
-        }
-        self.committed_slots = end;
-        let bytes = self.index.slots().bytes(end) - self.index.slots().bytes(first);
-        // SAFETY: the slots are in the region, no read or lease has had them since they were last
-        // released, and the borrow of `self` keeps it so.
-        unsafe { std::slice::from_raw_parts_mut(self.memory.start(SlotId(first)), bytes) }
     }
 }

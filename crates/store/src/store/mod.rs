@@ -1,13 +1,17 @@
 //! An index and a reader, around slots in host memory: turns a layer's picks into leases.
 
+mod growth;
 mod layer;
 mod memory;
+mod prefetch;
 mod reads;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::growth::Allowance;
+use self::prefetch::Depth;
 use crate::lanes::LANES;
 use crate::layout::Key;
 use crate::lease::Memory;
@@ -25,9 +29,10 @@ pub struct Store {
     /// What the last [`Self::resize`] gave, and who may cut that before the next.
     granted_slots: usize,
     limit: Option<Box<dyn Fn() -> usize + Send>>,
-    /// No read has gone to a slot from the first number on, and no write from the second.
-    used_slots: usize,
+    /// Nothing has been written to a slot from this one on.
     committed_slots: usize,
+    allowance: Allowance,
+    is_rationed: bool,
     /// The current layer, and which of its experts have been asked for.
     layer: usize,
     wanted: Vec<bool>,
@@ -38,6 +43,7 @@ pub struct Store {
     /// Prefetches that have not been started, and the slots that hold or await prefetches.
     prefetches: VecDeque<(usize, ExpertId)>,
     is_prefetched: Vec<bool>,
+    depth: Depth,
     error: Option<Error>,
 }
 
@@ -64,8 +70,9 @@ impl Store {
             maximum_slots,
             granted_slots: 0,
             limit: None,
-            used_slots: 0,
             committed_slots: 0,
+            allowance: Allowance::new(),
+            is_rationed: false,
             layer: 0,
             wanted: vec![false; layer_experts],
             unread: VecDeque::with_capacity(layer_experts),
@@ -73,6 +80,7 @@ impl Store {
             ready: VecDeque::with_capacity(layer_experts),
             prefetches: VecDeque::with_capacity(layer_experts),
             is_prefetched: vec![false; maximum_slots],
+            depth: Depth::new(),
             error: None,
         })
     }

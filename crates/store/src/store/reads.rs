@@ -17,8 +17,10 @@ impl Store {
             self.unread.pop_front();
             self.awaited.push(self.index.layout().key(self.layer, expert));
         }
+        // Reads share a disk's speed, and some disks report them only in batches.
         while let Some(&(layer, expert)) = self.prefetches.front()
             && self.unread.is_empty()
+            && self.awaited.is_empty()
             && (self.index.slot_of(layer, expert).is_some() || self.start(layer, expert, true))
         {
             self.prefetches.pop_front();
@@ -32,7 +34,8 @@ impl Store {
         if !self.reader.has_room() {
             return false;
         }
-        let is_free = |slot| self.memory.is_free(slot);
+        let open_slots = self.open_slots();
+        let is_free = |slot: SlotId| slot.0 < open_slots && self.memory.is_free(slot);
         let is_spare = |slot: SlotId| !self.is_prefetched[slot.0] && is_free(slot);
         let slot = match self.index.claim(layer, expert, is_spare) {
             None if !is_prefetch => self.index.claim(layer, expert, is_free),
@@ -40,7 +43,7 @@ impl Store {
         };
         let Some(slot) = slot else { return false };
         self.memory.hold(slot);
-        self.used_slots = self.used_slots.max(slot.0 + 1);
+        self.committed_slots = self.committed_slots.max(slot.0 + 1);
         self.is_prefetched[slot.0] = is_prefetch;
         let key = self.index.layout().key(layer, expert);
         // SAFETY: the slot is aligned, and of the expert's class or a larger one. It was free, and
@@ -52,6 +55,12 @@ impl Store {
     pub(super) fn finish_reads(&mut self) {
         while self.is_reading() {
             self.collect(true);
+        }
+    }
+
+    pub(super) fn collect_landed(&mut self) {
+        if self.is_reading() {
+            self.collect(false);
         }
     }
 

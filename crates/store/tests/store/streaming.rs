@@ -1,5 +1,6 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use spillway_store::{Access, Counters, Error, ExpertId, Files, Result, Store};
 
@@ -27,11 +28,13 @@ fn every_lease_has_its_experts_bytes_whatever_else_happens() {
         for _ in 0..400 {
             let (layer, count) = (random.usize(..LAYERS), random.usize(1..=EXPERTS));
             let picks = picks(&mut random, count);
-            match random.u8(..10) {
+            match random.u8(..14) {
                 0 => store.resize(random.usize(1..=LAYERS * EXPERTS)).unwrap(),
                 1 => store.request(layer, &picks, count),
                 2 | 3 => store.prefetch(layer, picks),
-                4 => store.fresh_memory(layer, count).fill(0xee),
+                4 => store.commit_rationed(layer, count, &mut |bytes| bytes.fill(0xee)),
+                5 => store.queue_request(layer, &picks, count),
+                6 => store.prefetch_likeliest(layer, &picks, count),
                 _ => check_layer(&disk, &mut store, layer, &picks).unwrap(),
             }
         }
@@ -71,6 +74,40 @@ fn reads_go_to_every_copy_and_a_fault_names_the_one_that_has_it() {
             matches!(error, Error::Shrunk { path, .. } if disks[broken].paths().contains(&path))
         );
     }
+}
+
+#[test]
+fn after_a_slow_commit_passes_keep_to_the_committed_slots_until_more_are_asked_for() {
+    let (disk, all) = (Disk::new(), Vec::from_iter(0..EXPERTS as ExpertId));
+    let mut store = disk.store(Access::Direct, 2 * EXPERTS);
+    let cached = |store: &Store| store.index().heat().filter(|&(_, is_cached)| is_cached).count();
+    store.commit_at_start(&mut |_| {});
+    store.resize(2 * EXPERTS + 1).unwrap();
+    // One layer's class has the new slot, which takes a quarter of a minute to pay off.
+    let slowly = &mut |_: &mut [u8]| std::thread::sleep(Duration::from_millis(250));
+    (0..LAYERS).for_each(|layer| store.commit_rationed(layer, EXPERTS, slowly));
+    store.resize(LAYERS * EXPERTS).unwrap();
+    for layer in (0..LAYERS).rev() {
+        store.commit_rationed(layer, EXPERTS, &mut |_| panic!("there is no allowance"));
+        check_layer(&disk, &mut store, layer, &all).unwrap();
+    }
+    assert!(cached(&store) <= 2 * EXPERTS + 1);
+    for layer in (0..LAYERS).chain(0..LAYERS) {
+        store.commit(layer, EXPERTS, &mut |bytes| bytes.fill(0xee));
+        check_layer(&disk, &mut store, layer, &all).unwrap();
+    }
+    assert!(cached(&store) > 2 * EXPERTS + 1);
+}
+
+#[test]
+fn a_prefetch_starts_only_when_the_layers_own_reads_have_ended() {
+    let disk = Disk::new();
+    let mut store = disk.store(Access::Direct, 8);
+    store.request(0, &[1, 2], 2);
+    store.prefetch(1, [3]);
+    assert_eq!(store.reads(), 2);
+    while store.wait().unwrap().is_some() {}
+    assert!(store.index().slot_of(1, 3).is_some());
 }
 
 #[test]

@@ -1,0 +1,103 @@
+//! Reads of experts that a layer is only expected to pick. No prefetch changes a result.
+
+use super::Store;
+use crate::ExpertId;
+
+/// With this many picks for each expert, a pass needs over nine tenths of them on the stand-in.
+const PICKS_FOR_ALL: usize = 32;
+
+/// About so many tokens go through a layer in the time of one, which is bound by memory.
+const TOKENS_AS_ONE: usize = 6;
+
+/// What one layer adds to the depth or takes from it, so that it settles within a token. Most
+/// prefetches are right, so one too many costs less than one too few.
+const STEP_UP: f32 = 0.2;
+const STEP_DOWN: f32 = 0.1;
+
+/// How many experts of a prediction are read: as many as the disk finishes before the picks come.
+/// Any more would hold up the layer's own reads, and some of them are wrong.
+pub(super) struct Depth {
+    experts: f32,
+    /// While a prediction waits for its picks: whether it named more than were read.
+    was_cut: Option<bool>,
+}
+
+impl Depth {
+    pub fn new() -> Self {
+        Self { experts: 1.0, was_cut: None }
+    }
+
+    fn adapt(&mut self, has_landed: bool) {
+        match self.was_cut.take() {
+            Some(_) if !has_landed => self.experts = (self.experts - STEP_DOWN).max(1.0),
+            Some(true) => self.experts += STEP_UP,
+            _ => {}
+        }
+    }
+}
+
+impl Store {
+    /// Names experts that a layer may pick, likeliest first. They are read once every read that was
+    /// asked for has ended, and until the next layer begins.
+    pub fn prefetch(&mut self, layer: usize, experts: impl IntoIterator<Item = ExpertId>) {
+        self.queue_prefetches(layer, experts);
+        self.start_reads();
+    }
+
+    /// Prefetches a whole layer if so many `picks` will need nearly all of it, and says so.
+    pub fn prefetch_all_for(&mut self, layer: usize, picks: usize) -> bool {
+        let experts = self.index.layout().experts_in(layer);
+        let needs_all = picks >= PICKS_FOR_ALL * experts;
+        if needs_all {
+            self.prefetch(layer, 0..experts as ExpertId);
+        }
+        needs_all
+    }
+
+    /// Prefetches the first of a prediction for so many tokens, as far as the disk has the time.
+    /// The reads start at a later [`Self::poll`].
+    pub fn prefetch_likeliest(&mut self, layer: usize, likely: &[ExpertId], tokens: usize) {
+        let depth = self.depth.experts.round() as usize * tokens.div_ceil(TOKENS_AS_ONE);
+        let is_absent = |&place: &usize| self.index.slot_of(layer, likely[place]).is_none();
+        let cut = (0..likely.len()).filter(is_absent).nth(depth);
+        self.depth.was_cut = Some(cut.is_some());
+        self.queue_prefetches(layer, likely[..cut.unwrap_or(likely.len())].iter().copied());
+    }
+
+    /// Comes when a layer's picks do.
+    pub(super) fn judge_prefetches(&mut self) {
+        self.collect_landed();
+        self.depth.adapt(self.prefetches.is_empty() && !self.is_reading());
+    }
+
+    fn queue_prefetches(&mut self, layer: usize, experts: impl IntoIterator<Item = ExpertId>) {
+        if self.remaining() == 0 {
+            self.heed_limit();
+        }
+        self.prefetches.clear();
+        for expert in experts {
+            match self.index.slot_of(layer, expert) {
+                Some(slot) => self.is_prefetched[slot.0] = true,
+                None => self.prefetches.push_back((layer, expert)),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_depth_follows_the_disk_up_and_down_and_never_passes_the_predictions() {
+        let mut depth = Depth::new();
+        for (room, named, expected) in [(5.0, 8.0, 5.0), (0.0, 8.0, 1.0), (9.0, 3.0, 3.0)] {
+            for _ in 0..60 {
+                let read = depth.experts.round().min(named);
+                depth.was_cut = Some(read < named);
+                depth.adapt(read <= room);
+            }
+            assert!((depth.experts - expected).abs() < 0.75, "{} for {room}", depth.experts);
+        }
+    }
+}
