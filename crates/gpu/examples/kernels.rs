@@ -43,11 +43,15 @@ fn main() -> Result<()> {
     let mut backend = Box::new(gpu).load(&weights.manifest, weights.open(), SHARES, &mut |_| ())?;
     backend.reserve(SHARES)?;
     let floats = weights.floats(SHARES.scratch_floats, 1.0);
-    println!("{:52} {:>14} {:>14}", "microseconds for", "1,024 tokens", "1 token");
+    println!(
+        "{:52} {:>14} {:>14} {:>14}",
+        "microseconds for", "1,024 tokens", "8 tokens", "1 token"
+    );
     for (name, in_prefill, work) in works {
         backend.write(operand(0, 1, floats.len()), &floats);
         let prefill = if in_prefill { time(backend.as_mut(), &work, 1024, 50)? } else { f64::NAN };
-        println!("{name:52} {prefill:14.1} {:14.1}", time(backend.as_mut(), &work, 1, 500)?);
+        let [few, one] = [8, 1].map(|tokens| time(backend.as_mut(), &work, tokens, 200));
+        println!("{name:52} {prefill:14.1} {:14.1} {:14.1}", few?, one?);
     }
     Ok(())
 }

@@ -21,7 +21,7 @@ use crate::decoders::CODEBOOK_WORDS;
 use crate::driver::{Buffer, Serial};
 use crate::footprint::Footprint;
 use crate::kernels::experts::{JOB_WORDS, Job, Jobs};
-use crate::kernels::product::{FEW_TOKENS, TILE};
+use crate::kernels::product::Kind;
 use crate::machine::Machine;
 use crate::platform::{self, CopyQueue};
 use crate::stream::Common;
@@ -94,9 +94,15 @@ impl Machine {
         &mut self,
         Mailbox { layer, picks, .. }: Mailbox,
         x: Rows,
-        is_beside: bool,
+        mut is_beside: bool,
     ) {
         let (mut launcher, experts) = self.launcher();
+        if launcher.kind_of_experts(layer, x) == Kind::Few {
+            launcher.stream.beside(std::mem::take(&mut is_beside));
+            launcher.ready_for_experts(layer, x);
+            launcher.stream.beside(true);
+            launcher.sort_picks(picks);
+        }
         let jobs = experts.tables[layer].banks.iter().map(|&bank| experts.jobs(0..picks, bank));
         launcher.run_experts(layer, x, &Vec::from_iter(jobs), is_beside);
     }
@@ -184,17 +190,18 @@ impl ExpertDevice for Machine {
     }
 
     fn run(&mut self, wave @ &Wave { layer, x, .. }: &Wave) -> Result<()> {
-        let ((mut launcher, experts), is_tiled) = (self.launcher(), x.count > FEW_TOKENS);
-        let layout = launcher.arena.layout;
+        let (mut launcher, experts) = self.launcher();
+        let (layout, kind) = (launcher.arena.layout, launcher.kind_of_experts(layer, x));
+        let is_sorted = kind != Kind::Single;
         experts.clock.note_wave(layer, wave.is_first);
         experts.copies.iter().for_each(|copies| copies.hold_work(wave.after.0));
-        let jobs = Vec::from_iter(wave.jobs(if is_tiled { TILE } else { 1 }).map(|job| Job {
-            first: if is_tiled { job.places.start as u32 } else { wave.order()[job.places.start] },
+        let jobs = Vec::from_iter(wave.jobs(kind.tokens()).map(|job| Job {
+            first: if is_sorted { job.places.start as u32 } else { wave.order()[job.places.start] },
             count: job.places.len() as u32,
             ..experts.job(launcher.footprint, layer, job.expert, job.slot)
         }));
         launcher.stream.deliver(Common::Control, layout.jobs, cast_slice(&jobs));
-        if wave.is_first && is_tiled {
+        if wave.is_first && is_sorted {
             launcher.stream.deliver(Common::Control, layout.sorted_picks, cast_slice(wave.order()));
             launcher.ready_for_experts(layer, x);
         }
@@ -204,7 +211,7 @@ impl ExpertDevice for Machine {
             experts.jobs(end - same_bank.len()..end, same_bank[0].bank)
         });
         launcher.run_experts(layer, x, &Vec::from_iter(by_bank), false);
-        if is_tiled || !wave.is_last {
+        if kind == Kind::Tiled || !wave.is_last {
             self.stream.submit();
         }
         self.stream.check()

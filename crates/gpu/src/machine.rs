@@ -157,6 +157,7 @@ fn compile_early(context: &mut Context, manifest: &Manifest, footprint: &Footpri
     let joined = dense().zip(dense().skip(1)).filter_map(|(first, next)| first.with(next));
     let mut shaders = Vec::from_iter(dense().chain(joined).chain(routed()).map(Shader::Matvec));
     shaders.extend(routed().map(Shader::Matmul));
+    shaders.extend(routed().filter(|product| product.integers).map(Shader::Few));
     for (matrix, product) in manifest.matrices.iter().zip(dense()) {
         shaders.push(Kind::for_many_tokens(matrix).shader(product));
     }

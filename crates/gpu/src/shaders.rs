@@ -33,6 +33,7 @@ pub enum Shader {
     Shortlist,
     Ready(Product),
     Matvec(Product),
+    Few(Product),
     Matmul(Product),
     Narrow(Product),
     Rotary,
@@ -45,6 +46,7 @@ pub enum Shader {
     Finish(DeltaHeads),
     Convolve,
     Route,
+    SortPicks,
     Combine,
     Deliver,
     Pulse,
@@ -74,10 +76,10 @@ impl Shader {
         use Shader::*;
         match self {
             Matmul(Product { weights: Weights::Scratch, .. }) => Binds::State,
-            Matvec(_) | Matmul(_) | Narrow(_) | Deliver => Binds::Weights,
+            Matvec(_) | Few(_) | Matmul(_) | Narrow(_) | Deliver => Binds::Weights,
             Rotary | Attend(_) | Merge(_) | IndexHeads | Score | Pick => Binds::State,
             Recur(_) | Finish(_) | Convolve | Route | Receipt => Binds::State,
-            RmsNorm | Add | Swiglu | Ready(_) | Combine | Pulse => Binds::Nothing,
+            RmsNorm | Add | Swiglu | Ready(_) | SortPicks | Combine | Pulse => Binds::Nothing,
             Change | NormalizeGroups | Softmax | MatchStreams | Shortlist => Binds::Nothing,
         }
     }
@@ -112,7 +114,12 @@ impl Shader {
             Change | NormalizeGroups | Softmax | MatchStreams | Shortlist => {
                 threads + files!("reduce", "rowwise")
             }
+            // An expert has so few hidden floats that most threads of a full workgroup would idle.
+            Ready(product @ Product { weights: Weights::Routed, .. }) => {
+                in_threads(64, product, files!("inputs"))
+            }
             Ready(product) => around(product, files!("inputs")),
+            Few(product) => around(product, files!("inputs", "matvec", "matmul_few")),
             Matvec(product) => around(product, files!("inputs", "matvec")),
             Matmul(product) if matrices.is_some() => {
                 in_threads(bindings::product::ROWS, product, files!("matmul_matrices"))
@@ -145,7 +152,7 @@ impl Shader {
                 constants(&shape) + &constants(&[("THREADS", threads)]) + files!("reduce", "delta")
             }
             Convolve => threads + files!("convolution"),
-            Route | Combine => {
+            Route | SortPicks | Combine => {
                 let epsilon = format!("const ROUTER_EPSILON = {:e};\n", Router::EPSILON);
                 threads + &epsilon + files!("reduce", "experts")
             }
@@ -195,7 +202,7 @@ mod tests {
         use Shader::*;
         let mut shaders = HashSet::from([RmsNorm, Add, Swiglu, Change, NormalizeGroups, Softmax]);
         shaders.extend([MatchStreams, Shortlist, Rotary, IndexHeads, Score, Pick, Convolve]);
-        shaders.extend([Route, Combine, Deliver, Pulse, Receipt]);
+        shaders.extend([Route, SortPicks, Combine, Deliver, Pulse, Receipt]);
         let product = |weights, encoding, aligned, integers| {
             Product::new(weights, Decoder::new(encoding, aligned), integers)
         };
@@ -211,7 +218,8 @@ mod tests {
             // With the largest codebook.
             let quants = product(weights, Encoding::Iq1S, true, true);
             let both = quants.with(floats(weights)).expect("one of each kind");
-            shaders.extend([Ready(Product::bare(weights, true)), Matvec(both), Matmul(quants)]);
+            shaders.extend([Ready(Product::bare(weights, true)), Matvec(both)]);
+            shaders.extend([Few(quants), Matmul(quants)]);
         }
         for (heads, width) in [(1, 16), (3, 48), (attention::MOST_TEAM_HEADS, 512)] {
             let teams = [false, true].map(|in_bytes| Team { heads, width, in_bytes });

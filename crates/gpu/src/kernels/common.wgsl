@@ -48,14 +48,6 @@ fn gelu(x: f32) -> f32 {
     return x * sigmoid(1.5957691 * near * fma(0.044715 * near, near, 1.0));
 }
 
-// What multiplies a row that is added to another: its gate's sigmoid, or `scale` if there are no gates.
-fn addend_factor(gates: u32, row: u32, scale: f32) -> f32 {
-    if gates == NONE {
-        return scale;
-    }
-    return sigmoid(arena[gates + row]);
-}
-
 fn apply_swiglu(gate: u32, up: u32) {
     arena[gate] = silu(arena[gate]) * arena[up];
 }

@@ -230,11 +230,15 @@ fn recur(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_inde
         inputs = fetch(channels, first + tokens, false, head, thread);
         find_steps(thread);
         workgroupBarrier();
-        for (var token = 0u; token < BLOCK; token++) {
-            if token == tokens {
-                break;
+        // With a constant count the compiler unrolls it, and loads a token ahead.
+        if tokens == BLOCK {
+            for (var token = 0u; token < BLOCK; token++) {
+                advance(&cells, token, thread);
             }
-            advance(&cells, token, thread);
+        } else {
+            for (var token = 0u; token < tokens; token++) {
+                advance(&cells, token, thread);
+            }
         }
         workgroupBarrier();
         let answered = group.x * COLUMNS + thread % COLUMNS;

@@ -162,6 +162,7 @@ impl Launcher<'_> {
             input: self.arena.start(x),
             norm: NONE,
             sum: NONE,
+            gate: NONE,
             one: 1.0,
             ..Arguments::default()
         };

@@ -94,12 +94,19 @@ fn finish4(x: vec4<f32>, weights: vec4<f32>, factor: f32) -> vec4<f32> {
     return select(x * factor * weights, x, arguments.norm == NONE);
 }
 
-fn store(task: Task, member: u32, row: u32, total: f32) {
+// The sum's float and its gate. Without a branch, so that several can be under way together.
+fn fetch_addend(task: Task, member: u32, row: u32) -> vec2<f32> {
+    let at = vec2(arguments.sum + member * task.stride + row, arguments.gate + member);
+    let safe = select(at, vec2(arguments.input), vec2(arguments.sum, arguments.gate) == vec2(NONE));
+    return vec2(arena[safe.x], arena[safe.y]);
+}
+
+fn store_with(task: Task, member: u32, row: u32, total: f32, addend: vec2<f32>) {
     let result = total * tensor_scale(task);
     let at = member * task.stride + row;
     arena[task.output + at] = result;
     if arguments.sum != NONE {
-        let factor = addend_factor(arguments.gate, member, arguments.scale);
-        arena[arguments.sum + at] = fma(factor, result, arena[arguments.sum + at]);
+        let factor = select(sigmoid(addend.y), arguments.scale, arguments.gate == NONE);
+        arena[arguments.sum + at] = fma(factor, result, addend.x);
     }
 }

@@ -15,7 +15,7 @@ impl Launcher<'_> {
         self.stream.dispatch(Shader::RmsNorm, None, &arguments, [1, out.count, 1], work::rows(out));
     }
 
-    /// The gates and the scale that `addend_factor` takes.
+    /// The gates, or `NONE` and the scale.
     pub fn factor(&self, factor: Factor, rows: usize) -> (u32, f32) {
         match factor {
             Factor::Scale(scale) => (NONE, scale),

@@ -26,7 +26,10 @@ fn rms_norm(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_i
 @compute @workgroup_size(THREADS)
 fn add(@builtin(global_invocation_id) id: vec3<u32>) {
     if id.x < arguments.width {
-        let factor = addend_factor(arguments.extra, id.y, arguments.factor);
+        var factor = arguments.factor;
+        if arguments.extra != NONE {
+            factor = sigmoid(arena[arguments.extra + id.y]);
+        }
         let at = id.y * arguments.width + id.x;
         let out = arguments.out + at;
         arena[out] = fma(factor, arena[arguments.other + at], arena[out]);

@@ -29,7 +29,7 @@ pub struct Job {
     pub planes: [u32; PARTS],
     pub bank: u32,
     pub expert: u32,
-    /// The pick itself for `matvec`; for a tile, where its picks start among the sorted ones.
+    /// The pick itself for `matvec`; otherwise where its picks start among the sorted ones.
     pub first: u32,
     pub count: u32,
 }
@@ -113,6 +113,18 @@ impl Launcher<'_> {
         // Each expert is ranked against every other.
         let work = logits.floats().len() * logits.width + swiglu.map_or(0, |it| work::rows(it[0]));
         self.stream.dispatch(Shader::Route, Some(&self.mail.group), &arguments, grid, work);
+    }
+
+    /// Turns the jobs that [`Self::pick`] made for a few tokens into one for each expert.
+    pub fn sort_picks(&mut self, picks: usize) {
+        assert!(picks <= THREADS);
+        let arguments = Arguments {
+            picks: picks as u32,
+            jobs: self.arena.layout.jobs as u32,
+            sorted_picks: self.arena.layout.sorted_picks as u32,
+            ..Arguments::default()
+        };
+        self.stream.dispatch(Shader::SortPicks, None, &arguments, [1; 3], picks * picks);
     }
 
     /// False if the router does not take `x`. Its rows lie in the working floats.

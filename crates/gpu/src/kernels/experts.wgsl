@@ -27,6 +27,9 @@ struct Arguments {
     gate: u32,
     up: u32,
     gate_width: u32,
+    // `sort_picks`: how many there are, and where they go.
+    picks: u32,
+    sorted_picks: u32,
     // `combine`: each pick's output.
     outputs: u32,
     scale: f32,
@@ -181,6 +184,30 @@ fn route(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_inde
     }
     mail[arguments.experts + first_pick + thread] = expert;
     control[arguments.weights + first_pick + thread] = bitcast<u32>(weight);
+}
+
+// A thread for each pick of a few tokens. The job of an expert's first pick takes them all, and the
+// others are left empty.
+@compute @workgroup_size(THREADS)
+fn sort_picks(@builtin(local_invocation_index) pick: u32) {
+    let job = arguments.jobs + min(pick, arguments.picks - 1u) * JOB_WORDS;
+    let expert = i32(control[job + JOB_EXPERT]);
+    keys[pick] = expert;
+    workgroupBarrier();
+    if pick >= arguments.picks {
+        return;
+    }
+    var first = 0u;
+    var count = 0u;
+    var earlier = 0u;
+    for (var other = 0u; other < arguments.picks; other++) {
+        first += u32(keys[other] < expert);
+        count += u32(keys[other] == expert);
+        earlier += u32(keys[other] == expert) & u32(other < pick);
+    }
+    control[arguments.sorted_picks + first + earlier] = pick;
+    control[job + JOB_FIRST] = first;
+    control[job + JOB_COUNT] = select(0u, count, earlier == 0u);
 }
 
 // Summed in router order, so the result does not depend on which read finished first.

@@ -1,5 +1,7 @@
-// Makes a product's input ready, a stretch of up to MOST_LANES runs at a time: norms or gates it,
-// and rounds it. `matvec` does that for itself, and `ready` does it for the tiled products.
+// Makes a product's input ready, a stretch of up to STRETCH_RUNS runs at a time: norms or gates it,
+// and rounds it. `matvec` does that for itself, and `ready` does it for the others.
+
+const STRETCH_RUNS = THREADS / 4u;
 
 struct Stretch {
     member: u32,
@@ -10,7 +12,7 @@ struct Stretch {
 }
 
 // A float after each run keeps the threads that read a run each on different memory banks.
-var<workgroup> staged: array<f32, MOST_LANES * 33u>;
+var<workgroup> staged: array<f32, STRETCH_RUNS * 33u>;
 
 fn columns_of(thread: u32, half: u32) -> vec4<u32> {
     return thread + THREADS * (4u * half + vec4(0u, 1u, 2u, 3u));
@@ -43,7 +45,7 @@ fn stage(stretch: Stretch, thread: u32, fetched: mat4x4<f32>) {
         factor = input_factor(stretch.member, mat2x4(low, high), thread);
     }
     stage4(0u, finish4(fetched[0], fetched[1], factor), thread);
-    if stretch.runs > MOST_LANES / 2u {
+    if stretch.runs > STRETCH_RUNS / 2u {
         stage4(1u, finish4(fetched[2], fetched[3], factor), thread);
     }
     workgroupBarrier();
@@ -66,10 +68,10 @@ fn staged_run(run: u32) -> Run {
     return Run(staged16(run * 33u), staged16(run * 33u + 16u));
 }
 
-var<workgroup> quarters: array<vec2<u32>, 4u * MOST_LANES>;
-var<workgroup> scales: array<f32, MOST_LANES>;
+var<workgroup> quarters: array<vec2<u32>, 4u * STRETCH_RUNS>;
+var<workgroup> scales: array<f32, STRETCH_RUNS>;
 // Of the bytes of each half of a run.
-var<workgroup> half_sums: array<f32, 2u * MOST_LANES>;
+var<workgroup> half_sums: array<f32, 2u * STRETCH_RUNS>;
 
 fn byte_sum(bytes: u32) -> f32 {
     if BYTE_PRODUCTS {
@@ -117,8 +119,8 @@ fn ready(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_inde
         return;
     }
     let member = member_of(task, group.y);
-    for (var first_run = 0u; first_run < arguments.runs; first_run += MOST_LANES) {
-        let runs = min(MOST_LANES, arguments.runs - first_run);
+    for (var first_run = 0u; first_run < arguments.runs; first_run += STRETCH_RUNS) {
+        let runs = min(STRETCH_RUNS, arguments.runs - first_run);
         let stretch = Stretch(member, first_run, runs, kept_at(member));
         stage(stretch, thread, fetch(stretch, thread));
         if INTEGERS {

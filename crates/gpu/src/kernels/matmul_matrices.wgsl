@@ -180,7 +180,8 @@ fn add_run(task: Task, w: ptr<function, Weights>, totals: ptr<function, Totals>,
     }
 }
 
-// Through workgroup memory once more, so that neighbouring threads write neighbouring rows.
+// Through workgroup memory once more, so that neighbouring threads write neighbouring rows. All the
+// loads come first, since the compiler must assume that a store changes what they read.
 fn store_piece(task: Task, piece: u32, thread: u32, totals: mat4x4<f32>) {
     let own = own_sums(thread);
     subgroupBarrier();
@@ -189,10 +190,19 @@ fn store_piece(task: Task, piece: u32, thread: u32, totals: mat4x4<f32>) {
     set_sums(own + 2u * PITCH, totals[2]);
     set_sums(own + 3u * PITCH, totals[3]);
     subgroupBarrier();
-    if thread < task.rows {
-        for (var index = piece * PIECE; index < min(task.count, (piece + 1u) * PIECE); index++) {
-            let total = get_sum(first_sum(thread) + index % PIECE * PITCH + thread % 32u);
-            store(task, member_of(task, index), task.first_row + thread, total);
+    if thread >= task.rows || piece * PIECE >= task.count {
+        return;
+    }
+    var members: array<u32, PIECE>;
+    var addends: array<vec2<f32>, PIECE>;
+    for (var index = 0u; index < PIECE; index++) {
+        members[index] = member_of(task, min(piece * PIECE + index, task.count - 1u));
+        addends[index] = fetch_addend(task, members[index], task.first_row + thread);
+    }
+    for (var index = 0u; index < PIECE; index++) {
+        if piece * PIECE + index < task.count {
+            let total = get_sum(first_sum(thread) + index * PITCH + thread % 32u);
+            store_with(task, members[index], task.first_row + thread, total, addends[index]);
         }
     }
 }

@@ -17,6 +17,19 @@ struct Lane {
     run: u32,
 }
 
+// The logarithm of the lanes in a team.
+fn lane_shift() -> u32 {
+    return firstLeadingBit(clamp(arguments.runs, FEWEST_LANES, MOST_LANES) - 1u) + 1u;
+}
+
+fn find_lane(task: Task, first_run: u32, thread: u32) -> Lane {
+    let shift = lane_shift();
+    let index = thread & ((1u << shift) - 1u);
+    let input = min(index, arguments.runs - first_run - 1u);
+    let run = task.first_row * arguments.runs + first_run + input;
+    return Lane(index, 1u << shift, thread >> shift, THREADS >> shift, input, run);
+}
+
 fn set_term(lane: Lane, row: u32, term: f32) {
     terms[row * (lane.lanes + 1u) + lane.index] = select(0.0, term, lane.index == lane.input);
 }
@@ -41,6 +54,18 @@ fn exact_term(w: Quants, x: Rounded, bytes: Run) -> f32 {
     return term_of(low, high, w.factors, x.factors);
 }
 
+fn set_four_terms(lane: Lane, rows: vec4<u32>, w: array<Quants, 4>, x: Rounded, bytes: Run) {
+    set_term(lane, rows.x, exact_term(w[0], x, bytes));
+    set_term(lane, rows.y, exact_term(w[1], x, bytes));
+    set_term(lane, rows.z, exact_term(w[2], x, bytes));
+    set_term(lane, rows.w, exact_term(w[3], x, bytes));
+}
+
+fn decode_four(task: Task, lane: Lane, rows: vec4<u32>) -> array<Quants, 4> {
+    let runs = lane.run + min(rows, vec4(task.rows - 1u)) * arguments.runs;
+    return array(decode(task.planes, runs.x), decode(task.planes, runs.y), decode(task.planes, runs.z), decode(task.planes, runs.w));
+}
+
 // Four rows at a time, so that their loads are under way together.
 fn integer_terms(task: Task, stretch: Stretch, lane: Lane, thread: u32) {
     let fetched = fetch(stretch, thread);
@@ -48,21 +73,14 @@ fn integer_terms(task: Task, stretch: Stretch, lane: Lane, thread: u32) {
     var bytes: Run;
     for (var first = 0u; first < task.rows; first += 4u * lane.teams) {
         let rows = first + lane.team + lane.teams * vec4(0u, 1u, 2u, 3u);
-        let runs = lane.run + min(rows, vec4(task.rows - 1u)) * arguments.runs;
-        let a = decode(task.planes, runs.x);
-        let b = decode(task.planes, runs.y);
-        let c = decode(task.planes, runs.z);
-        let d = decode(task.planes, runs.w);
+        let w = decode_four(task, lane, rows);
         if first == 0u {
             stage(stretch, thread, fetched);
             round_stretch(stretch, thread);
             x = Rounded(rounded_half(2u * lane.index), rounded_half(2u * lane.index + 1u), factors_of(lane.index));
             bytes = Run(sixteen_bytes(x.low), sixteen_bytes(x.high));
         }
-        set_term(lane, rows.x, exact_term(a, x, bytes));
-        set_term(lane, rows.y, exact_term(b, x, bytes));
-        set_term(lane, rows.z, exact_term(c, x, bytes));
-        set_term(lane, rows.w, exact_term(d, x, bytes));
+        set_four_terms(lane, rows, w, x, bytes);
     }
 }
 
@@ -94,18 +112,14 @@ fn matvec(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
         return;
     }
     load_codebook(thread);
-    let shift = firstLeadingBit(clamp(arguments.runs, FEWEST_LANES, MOST_LANES) - 1u) + 1u;
-    let lanes = 1u << shift;
-    let index = thread & (lanes - 1u);
+    let lanes = 1u << lane_shift();
     let kept = select(NONE, kept_at(task.first), group.y == 0u);
 
     var total = 0.0;
     for (var first_run = 0u; first_run < arguments.runs; first_run += lanes) {
         let runs = min(lanes, arguments.runs - first_run);
         let stretch = Stretch(task.first, first_run, runs, kept);
-        let input = min(index, runs - 1u);
-        let run = task.first_row * arguments.runs + first_run + input;
-        let lane = Lane(index, lanes, thread >> shift, THREADS >> shift, input, run);
+        let lane = find_lane(task, first_run, thread);
         if INTEGERS && !has_floats(task) {
             integer_terms(task, stretch, lane, thread);
         } else if FLOATS || !INTEGERS {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use spillway_formats::{Encoding, Matrix};
 
 use super::THREADS;
+pub use super::bindings::matmul_few::FEW_TOKENS;
 use super::bindings::matmul_narrow::SIDE;
 pub use super::bindings::product::TILE;
 use super::bindings::product::{
@@ -18,10 +19,6 @@ pub const RUN: usize = 32;
 /// Elements of the rounded inputs for a run, and their size.
 pub const RUN_QUADS: usize = 3;
 pub const QUAD_BYTES: usize = 16;
-
-/// Up to this many tokens go through `matvec`. Each reads the weights for itself, but together, so
-/// that all but one find them in the device's cache.
-pub const FEW_TOKENS: usize = 8;
 
 /// The rows of one matrix in a launch. Deep threads keep them within a grid.
 pub const MOST_ROWS: usize = 1 << 18;
@@ -40,12 +37,23 @@ const BUSY_WORKGROUPS: usize = 128;
 /// The kernel that a product goes through.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
+    /// Each token reads the weights for itself, but together, so most find them in the device's cache.
     Single,
+    /// An expert is read and decoded once for the few tokens that picked it.
+    Few,
     Tiled,
     Narrow,
 }
 
 impl Kind {
+    pub fn for_experts(products: &[Product; 3], tokens: usize) -> Self {
+        match tokens {
+            _ if tokens > FEW_TOKENS => Self::Tiled,
+            2.. if products.iter().all(|product| product.integers) => Self::Few,
+            _ => Self::Single,
+        }
+    }
+
     /// For a dense matrix and more than [`FEW_TOKENS`].
     pub fn for_many_tokens(matrix: &Matrix) -> Self {
         match matrix.encoding {
@@ -60,6 +68,7 @@ impl Kind {
     pub fn shader(self, product: Product) -> Shader {
         match self {
             Self::Single => Shader::Matvec(product),
+            Self::Few => Shader::Few(product),
             Self::Tiled => Shader::Matmul(product),
             Self::Narrow => Shader::Narrow(product),
         }
@@ -69,6 +78,7 @@ impl Kind {
     pub fn tokens(self) -> usize {
         match self {
             Self::Single => 1,
+            Self::Few => FEW_TOKENS,
             Self::Tiled => TILE,
             Self::Narrow => SIDE,
         }
@@ -96,6 +106,7 @@ impl Geometry {
         let depth = (rows * members / teams / BUSY_WORKGROUPS).clamp(least, MOST_DEPTH);
         let group_rows = match kind {
             Kind::Single => teams << depth.ilog2(),
+            Kind::Few => teams * INTEGER_DEPTH,
             Kind::Tiled => ROWS,
             Kind::Narrow => SIDE,
         };

@@ -73,6 +73,10 @@ fn load_codebook(thread: u32) {
     }
 }
 
+fn store(task: Task, member: u32, row: u32, total: f32) {
+    store_with(task, member, row, total, fetch_addend(task, member, row));
+}
+
 fn uniform_run(low: vec4<u32>, high: vec4<u32>, scale: f32, bias: f32) -> Quants {
     return Quants(low, high, vec4(scale, bias, scale, bias));
 }

@@ -1,7 +1,7 @@
 //! Launches the products around `routed.wgsl`.
 //!
-//! The working floats hold each pick's output, and after those each pick's gate and up. For tiles
-//! in integers, the rounded inputs hold the tokens, and after those each pick's hidden floats.
+//! The working floats hold each pick's output, and after those each pick's gate and up. For several
+//! tokens in integers, the rounded inputs hold the tokens, and after those each pick's hidden floats.
 
 use spillway_formats::Matrix;
 use spillway_ops::{Expert, Gating, MixtureShape, Rows, batches};
@@ -9,18 +9,21 @@ use spillway_ops::{Expert, Gating, MixtureShape, Rows, batches};
 use super::NONE;
 use super::bindings::routed::{Arguments, GATING_CLAMPED, GATING_GELU, GATING_SILU};
 use super::experts::{JOB_WORDS, Jobs};
-use super::product::{FEW_TOKENS, Geometry, Kind, RUN, RUN_QUADS, TILE};
+use super::product::{Geometry, Kind, RUN, RUN_QUADS};
 use crate::decoders::{Product, Weights};
 use crate::machine::Launcher;
 use crate::shaders::Shader;
 use crate::work;
 
 impl Launcher<'_> {
-    /// Comes before a mixture's first [`Self::run_experts`].
+    /// A job of [`Kind::Single`] is one pick. The others have picks that are sorted by expert.
+    pub fn kind_of_experts(&self, layer: usize, x: Rows) -> Kind {
+        Kind::for_experts(&self.footprint.mixtures[layer].1, x.count)
+    }
+
+    /// Comes before the first [`Self::run_experts`] of sorted picks.
     pub fn ready_for_experts(&mut self, layer: usize, x: Rows) {
-        if x.count > FEW_TOKENS
-            && self.footprint.mixtures[layer].1[..2].iter().any(|product| product.integers)
-        {
+        if self.footprint.mixtures[layer].1[..2].iter().any(|product| product.integers) {
             self.ready(x, None, true);
         }
     }
@@ -29,7 +32,7 @@ impl Launcher<'_> {
     pub fn run_experts(&mut self, layer: usize, x: Rows, jobs: &[Jobs], is_beside: bool) {
         let (shape, products) = &self.footprint.mixtures[layer];
         let Expert { gate, up, down } = &shape.expert;
-        let tiled = x.count > FEW_TOKENS;
+        let kind = self.kind_of_experts(layer, x);
         let (outputs, layout) = (self.arena.work.start, self.arena.layout);
         let hidden = (outputs + x.count * shape.per_token * down.rows) as u32;
         let common = Arguments {
@@ -75,7 +78,7 @@ impl Launcher<'_> {
         };
 
         // The gate and the up may share a dispatch.
-        let at_once = self.stream.at_once(2 * job_work(gate, tiled), 1);
+        let at_once = self.stream.at_once(2 * job_work(gate, kind), 1);
         let pieces = || {
             jobs.iter().flat_map(|jobs| {
                 batches(jobs.numbers.len(), at_once).map(move |some| {
@@ -88,7 +91,6 @@ impl Launcher<'_> {
         let members = jobs.last().map_or(0, |jobs| jobs.numbers.end);
         let launch = |launcher: &mut Self, matrix: &Matrix, arguments: Arguments, layers, joins| {
             let product = products[arguments.projection as usize];
-            let kind = if tiled { Kind::Tiled } else { Kind::Single };
             let shape = [matrix.rows, matrix.columns];
             let Geometry { code, groups } =
                 Geometry::new(kind, matrix.encoding, shape, members * layers, product.integers);
@@ -96,7 +98,7 @@ impl Launcher<'_> {
                 let arguments =
                     Arguments { rows: matrix.rows as u32, code, jobs, bank, ..arguments };
                 let (grid, work) =
-                    ([count, groups, layers], count * layers * job_work(matrix, tiled));
+                    ([count, groups, layers], count * layers * job_work(matrix, kind));
                 let stream = launcher.stream.beside(joins || number > 0);
                 stream.dispatch(kind.shader(product), Some(weights), &arguments, grid, work);
             }
@@ -108,11 +110,13 @@ impl Launcher<'_> {
             let inward = Arguments { projection: 1, first_biases: up_biases, ..inward };
             launch(self, up, inward, 1, true);
         }
-        for (number, (&Jobs { bank, .. }, jobs, count)) in pieces().enumerate().filter(|_| tiled) {
+        let (readied, picks) =
+            (pieces().filter(|_| kind != Kind::Single), x.count.min(kind.tokens()));
+        for (number, (&Jobs { bank, .. }, jobs, count)) in readied.enumerate() {
             let integers = products[2].integers;
             let shader = Shader::Ready(Product::bare(Weights::Routed, integers));
             let arguments = Arguments { keep: u32::from(!integers), jobs, bank, ..outward };
-            let (grid, work) = ([count, TILE, 1], work::FLOAT * count * TILE * down.columns);
+            let (grid, work) = ([count, picks, 1], work::FLOAT * count * picks * down.columns);
             self.stream.beside(number > 0).dispatch(shader, None, &arguments, grid, work);
         }
         launch(self, down, outward, 1, false);
@@ -132,7 +136,7 @@ impl Launcher<'_> {
     }
 }
 
-/// A tile takes as long with one pick as with all.
-fn job_work(matrix: &Matrix, tiled: bool) -> usize {
-    work::product(matrix.rows * matrix.columns, tiled) * if tiled { TILE } else { 1 }
+/// As if it had all the picks that it can.
+fn job_work(matrix: &Matrix, kind: Kind) -> usize {
+    work::product(matrix.rows * matrix.columns, kind != Kind::Single) * kind.tokens()
 }

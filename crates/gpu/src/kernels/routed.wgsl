@@ -8,7 +8,7 @@ struct Arguments {
     // The first job, and the bank that is bound. Jobs of other banks are passed over.
     jobs: u32,
     bank: u32,
-    // The picks sorted by expert, which tiled jobs index.
+    // The picks sorted by expert, which jobs of several picks index.
     sorted_picks: u32,
     // Gate, up or down. The grid's third dimension adds to it.
     projection: u32,
@@ -105,7 +105,12 @@ fn finish4(x: vec4<f32>, up: vec4<f32>, factor: f32) -> vec4<f32> {
     return vec4(joined_gate(x.x, up.x), joined_gate(x.y, up.y), joined_gate(x.z, up.z), joined_gate(x.w, up.w));
 }
 
-fn store(task: Task, member: u32, row: u32, total: f32) {
+// The bias.
+fn fetch_addend(task: Task, member: u32, row: u32) -> vec2<f32> {
+    return vec2(vectors[select(task.biases + row, 0u, task.biases == NONE)]);
+}
+
+fn store_with(task: Task, member: u32, row: u32, total: f32, addend: vec2<f32>) {
     let result = total * tensor_scale(task);
     var column = task.output + row;
     if arguments.interleaved != 0u {
@@ -113,7 +118,7 @@ fn store(task: Task, member: u32, row: u32, total: f32) {
     }
     var sum = result;
     if task.biases != NONE {
-        sum = fma(vectors[task.biases + row], arguments.one, result);
+        sum = fma(addend.x, arguments.one, result);
     }
     arena[arguments.output + member * task.stride + column] = sum;
 }

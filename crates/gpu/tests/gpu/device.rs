@@ -4,7 +4,7 @@ use spillway_formats::{Encoding, Float};
 use spillway_gpu::{Abilities, Gpu};
 use spillway_ops::{
     Backend, Device, Error, Mixture, MixtureId, Operation, Remedy, Rows, Selection, SequenceId,
-    Shares, State,
+    Shares, State, batches,
 };
 use spillway_reference::Reference;
 use spillway_reference::conformance::Weights;
@@ -115,6 +115,44 @@ fn products_in_integers_are_near_the_reference_and_the_same_in_every_kernel() {
         assert!(found == project(&mut *bytes, 0));
         assert!(found.ends_with(&project(&mut *bytes, x.count - 1)));
     }
+}
+
+/// The rows take more than one stretch, and each expert gets some of the tokens.
+#[test]
+#[ignore = "needs a GPU adapter"]
+fn tokens_that_share_an_expert_get_the_bits_that_each_gets_alone() {
+    const WIDTH: usize = 2080;
+    const TOKENS: usize = 8;
+    let mut weights = Weights::new(6);
+    let experts = (0..4).map(|_| weights.expert(WIDTH, 32, [Encoding::Q8_0; 3])).collect();
+    let mixture = weights.mixture(Mixture::plain(experts, 3, true));
+    let rows = |column: usize, width| Rows { start: column * TOKENS, count: TOKENS, width };
+    let (all, operands) =
+        (rows(0, 2 * WIDTH + 4), [rows(0, WIDTH), rows(WIDTH, WIDTH), rows(2 * WIDTH, 4)]);
+    let mut floats = weights.floats(all.floats().len(), 1.0);
+    // Every token picks the first.
+    floats[operands[2].floats()].iter_mut().step_by(4).for_each(|logit| *logit = 1.5);
+    let shares =
+        Shares { tokens: TOKENS, scratch_floats: floats.len(), slots: 4, ..Shares::default() };
+    let gpu = Box::new(gpu().like(|it| it.integers = true));
+    let mut backend = gpu.load(&weights.manifest, weights.open(), shares, &mut |_| ()).unwrap();
+    let mut results = Vec::new();
+    // With two slots the host sorts the picks, and with all of them the device does.
+    for (slots, at_once) in [(2, 1), (2, TOKENS), (4, 1), (4, TOKENS), (4, 5)] {
+        backend.reserve(Shares { slots, ..shares }).unwrap();
+        backend.write(all, &floats);
+        for tokens in batches(TOKENS, at_once) {
+            let [residual, x, logits] = operands.map(|rows| rows.slice(tokens.clone()));
+            backend.run(Operation::BeginPass { tokens: x.count }).unwrap();
+            backend.run(Operation::Route { mixture, logits }).unwrap();
+            backend.run(Operation::Mix { residual, x, scale: 1.0 }).unwrap();
+            backend.run(Operation::EndPass).unwrap();
+        }
+        let mut result = vec![0.0; TOKENS * WIDTH];
+        backend.read(operands[0], &mut result).unwrap();
+        results.push(result);
+    }
+    assert!(!floats.starts_with(&results[0]) && results.iter().all(|it| *it == results[0]));
 }
 
 /// One head scores half of the groups zero, so the last picks are among ties.
