@@ -7,8 +7,8 @@ use crate::kernels::elementwise::Strided;
 use crate::kernels::{FEW_TOKENS, Launcher};
 use crate::share::Share;
 
-/// Layers that need no host are submitted in runs of about this many launches, and the first layer by
-/// itself, so that the card starts on a token while the host is still recording it.
+/// Layers that need no host are submitted in runs of about this many launches, so that the card
+/// starts on a token while the host is still recording it.
 const RUN_LAUNCHES: usize = 48;
 
 impl Machine for Launcher {
@@ -59,7 +59,7 @@ impl Machine for Launcher {
                 self.start_experts(layer, x, shared.down);
                 scheduler.mix(self, x)?;
                 self.combine(layer, residual, scale, shared.gated);
-                if x.count > FEW_TOKENS || layer == 0 || self.queue.pending() >= RUN_LAUNCHES {
+                if x.count > FEW_TOKENS || self.queue.pending() >= RUN_LAUNCHES {
                     self.submit(x.count);
                 }
             }
