@@ -16,6 +16,8 @@ pub(crate) use files;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Team {
     pub heads: usize,
+    /// A workgroup of the matrix kernel can take two tokens that see the same places.
+    pub tokens: usize,
     pub width: usize,
     /// Whether keys and values have eight bits.
     pub in_bytes: bool,
@@ -134,7 +136,11 @@ impl Shader {
             Rotary => files!("reduce", "head", "rotary").into(),
             Attend(team) | Merge(team) => {
                 let stored = if team.in_bytes { files!("stored_8") } else { files!("stored_16") };
-                let shape = constants(&[("TEAM", team.heads), ("WIDTH", team.width)]);
+                let shape = constants(&[
+                    ("TEAM", team.heads),
+                    ("TOKENS", team.tokens),
+                    ("WIDTH", team.width),
+                ]);
                 let span = matrices.map_or(files!("attend_floats"), |_| files!("attend_matrices"));
                 shape + stored + files!("attention") + span
             }
@@ -222,7 +228,7 @@ mod tests {
             shaders.extend([Few(quants), Matmul(quants)]);
         }
         for (heads, width) in [(1, 16), (3, 48), (attention::MOST_TEAM_HEADS, 512)] {
-            let teams = [false, true].map(|in_bytes| Team { heads, width, in_bytes });
+            let teams = [false, true].map(|in_bytes| Team { heads, tokens: 2, width, in_bytes });
             shaders.extend(teams.into_iter().flat_map(|team| [Attend(team), Merge(team)]));
         }
         for (width, taps) in [(16, 2), (256, 8)] {

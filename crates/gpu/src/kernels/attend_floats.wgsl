@@ -1,4 +1,4 @@
-// One span of attention in `f32`, bound by its multiplications.
+// One span of attention in `f32`, bound by its multiplications. It takes only one token.
 
 // [head][half of a chunk][chunk].
 var<workgroup> queries: array<vec4<f32>, TEAM * 2u * CHUNKS>;
@@ -46,7 +46,7 @@ fn scales_of(position: u32) -> vec2<f32> {
     return select(vec2(1.0), scales[position * u32(IN_BYTES)], IN_BYTES);
 }
 
-fn get_scores(half: u32, thread: u32) -> vec4<f32> {
+fn get_scores(token: u32, half: u32, thread: u32) -> vec4<f32> {
     var four: vec4<f32>;
     for (var index = 0u; index < 4u; index++) {
         let position = softened(half, thread)[index];
@@ -55,7 +55,7 @@ fn get_scores(half: u32, thread: u32) -> vec4<f32> {
     return four;
 }
 
-fn set_weights(half: u32, weights: vec4<f32>, thread: u32) {
+fn set_weights(token: u32, half: u32, weights: vec4<f32>, thread: u32) {
     for (var index = 0u; index < 4u; index++) {
         let position = softened(half, thread)[index];
         scores[position][thread / 16u] = weights[index] * scales_of(position).y;
@@ -95,12 +95,13 @@ fn weigh(chunk: u32, positions: u32, partials: u32, thread: u32) {
     }
 }
 
-fn attend_span(team: Team, positions: u32, partials: u32, thread: u32) {
+fn attend_span(span: Span, thread: u32) {
+    let positions = span.positions.x;
     for (var step = 0u; step < (TEAM * 2u * CHUNKS + SPAN - 1u) / SPAN; step++) {
         let index = step * SPAN + thread;
         let head = index / (2u * CHUNKS);
         let quad = index % (2u * CHUNKS);
-        let query = query_quad(team, head, quad);
+        let query = query_quad(span, 0u, head, quad);
         if head < TEAM {
             queries[(2u * head + quad % 2u) * CHUNKS + quad / 2u] = query;
         }
@@ -110,9 +111,9 @@ fn attend_span(team: Team, positions: u32, partials: u32, thread: u32) {
         score(position + 4u * eight_of(thread), thread);
     }
     workgroupBarrier();
-    soften(positions, partials, thread);
+    soften(span, 0u, thread);
     workgroupBarrier();
     for (var chunk = 0u; chunk < CHUNKS; chunk += SPAN / 4u) {
-        weigh(chunk + thread / 32u * 8u + thread % 8u, positions, partials, thread);
+        weigh(chunk + thread / 32u * 8u + thread % 8u, positions, span.partials.x, thread);
     }
 }

@@ -1,21 +1,24 @@
 // One span of attention on the matrix units, bound by moving keys and values through workgroup
 // memory. Queries and weights are rounded to f16. A subgroup stages a slab of 16 positions and 32
-// columns at a time. The heads are a matrix's columns; those past the team's are never read.
+// columns at a time. The heads are a matrix's columns, eight for each token; those past the team's are
+// never read.
 
+const HEADS = 8u * TOKENS;
 const SLABS = (WIDTH + 31u) / 32u;
 // `operands` has [head][column] of the queries, which [head][position] of the weights replace; and
 // then each subgroup's slab. The gaps keep the lines of a matrix on different memory banks.
 const HEAD_PITCH = max(32u * SLABS, SPAN) + 8u;
 const SLAB_PITCH = 40u;
-const SLABS_AT = 8u * HEAD_PITCH;
+const SLABS_AT = HEADS * HEAD_PITCH;
 const OPERAND_HALVES = max(SLABS_AT + 4u * 16u * SLAB_PITCH, SIDE * HEAD_PITCH);
 // A subgroup's `sums` are [16 of its 32 positions or columns][head][16]. The second sixteen start
-// after the eighth head of the first, and so must be stored later.
-const SUBGROUP_SUMS = (8u + SIDE) * 16u;
+// after the last head of the first, and so must be stored later.
+const SUBGROUP_SUMS = (HEADS + WIDE * SIDE) * 16u;
 const SUM_FLOATS = 4u * SUBGROUP_SUMS;
-// The matrices along a slab's columns, and along its positions.
+// The matrices along a slab's columns, along its positions, and along the heads.
 const LONG = 32u / SIDE;
 const SHORT = 16u / SIDE;
+const WIDE = (HEADS + SIDE - 1u) / SIDE;
 // Slabs whose loads are under way together.
 const DEPTH = 4u;
 
@@ -58,15 +61,15 @@ fn stage(share: Share, first: u32, is_value: bool, thread: u32) {
 }
 
 // Matrix `index` of those that make up a subgroup's 32 positions or columns.
-fn store_sums(matrix: Sums, index: u32, thread: u32) {
-    let at = thread / 32u * SUBGROUP_SUMS + index / SHORT * 128u + index % SHORT * SIDE;
+fn store_sums(matrix: Sums, index: u32, across: u32, thread: u32) {
+    let at = sum_at(thread / 32u * 32u + index * SIDE, across * SIDE);
     subgroupBarrier();
     coopStore(matrix, &sums[at / PACKED], 16u / PACKED);
 }
 
 // `line` counts 32 positions or columns for each subgroup.
 fn sum_at(line: u32, head: u32) -> u32 {
-    return line / 32u * SUBGROUP_SUMS + line / 16u % 2u * 128u + head * 16u + line % 16u;
+    return line / 32u * SUBGROUP_SUMS + (line / 16u % 2u * HEADS + head) * 16u + line % 16u;
 }
 
 // Half of the positions that a thread softens.
@@ -74,18 +77,23 @@ fn softened(half: u32, thread: u32) -> vec4<u32> {
     return half * 64u + thread % 16u * 4u + vec4(0u, 1u, 2u, 3u);
 }
 
-fn get_scores(half: u32, thread: u32) -> vec4<f32> {
-    return get_sums(sum_at(softened(half, thread).x, thread / 16u) / 4u);
+fn get_scores(token: u32, half: u32, thread: u32) -> vec4<f32> {
+    return get_sums(sum_at(softened(half, thread).x, 8u * token + thread / 16u) / 4u);
 }
 
-fn set_weights(half: u32, weights: vec4<f32>, thread: u32) {
-    set_operands((thread / 16u * HEAD_PITCH + softened(half, thread).x) / 4u, vec4<f16>(weights));
+fn set_weights(token: u32, half: u32, weights: vec4<f32>, thread: u32) {
+    set_operands(((8u * token + thread / 16u) * HEAD_PITCH + softened(half, thread).x) / 4u, vec4<f16>(weights));
+}
+
+// The queries or the weights, from a column or a position on.
+fn load_heads(across: u32, first: u32) -> Right {
+    return coopLoad<Right>(&operands[(across * SIDE * HEAD_PITCH + first) / PACKED], HEAD_PITCH / PACKED);
 }
 
 // The first or the second 16 of a subgroup's positions.
 fn score(half: u32, thread: u32) {
     let first = thread / 32u * 32u + 16u * half;
-    var scores: array<Sums, SHORT>;
+    var scores: array<Sums, SHORT * WIDE>;
     for (var slab = 0u; slab < SLABS; slab += DEPTH) {
         var shares: array<Share, DEPTH>;
         for (var ahead = 0u; ahead < min(DEPTH, SLABS); ahead++) {
@@ -97,23 +105,29 @@ fn score(half: u32, thread: u32) {
             }
             stage(shares[ahead], first, false, thread);
             for (var step = 0u; step < LONG; step++) {
-                let queries = coopLoad<Right>(&operands[((slab + ahead) * 32u + step * SIDE) / PACKED], HEAD_PITCH / PACKED);
+                var queries: array<Right, WIDE>;
+                for (var across = 0u; across < WIDE; across++) {
+                    queries[across] = load_heads(across, (slab + ahead) * 32u + step * SIDE);
+                }
                 for (var down = 0u; down < SHORT; down++) {
                     let at = slab_at(thread) + (down * SLAB_PITCH + step) * SIDE;
-                    scores[down] = coopMultiplyAdd(coopLoadT<Left>(&operands[at / PACKED], SLAB_PITCH / PACKED), queries, scores[down]);
+                    let staged = coopLoadT<Left>(&operands[at / PACKED], SLAB_PITCH / PACKED);
+                    for (var across = 0u; across < WIDE; across++) {
+                        scores[down * WIDE + across] = coopMultiplyAdd(staged, queries[across], scores[down * WIDE + across]);
+                    }
                 }
             }
         }
     }
-    for (var down = 0u; down < SHORT; down++) {
-        store_sums(scores[down], half * SHORT + down, thread);
+    for (var index = 0u; index < SHORT * WIDE; index++) {
+        store_sums(scores[index], half * SHORT + index / WIDE, index % WIDE, thread);
     }
 }
 
 // A subgroup sums one slab's columns of the values over all the positions.
-fn weigh(slab: u32, positions: u32, partials: u32, thread: u32) {
-    var totals: array<Sums, LONG>;
-    for (var first = 0u; first < positions; first += 16u * DEPTH) {
+fn weigh(span: Span, slab: u32, thread: u32) {
+    var totals: array<Sums, LONG * WIDE>;
+    for (var first = 0u; first < span.positions.y; first += 16u * DEPTH) {
         var shares: array<Share, DEPTH>;
         for (var ahead = 0u; ahead < DEPTH; ahead++) {
             shares[ahead] = fetch(first + 16u * ahead, slab, arguments.key_heads * CHUNKS, thread);
@@ -121,34 +135,44 @@ fn weigh(slab: u32, positions: u32, partials: u32, thread: u32) {
         for (var ahead = 0u; ahead < DEPTH; ahead++) {
             stage(shares[ahead], first + 16u * ahead, true, thread);
             for (var step = 0u; step < SHORT; step++) {
-                let weights = coopLoad<Right>(&operands[(first + 16u * ahead + step * SIDE) / PACKED], HEAD_PITCH / PACKED);
+                var weights: array<Right, WIDE>;
+                for (var across = 0u; across < WIDE; across++) {
+                    weights[across] = load_heads(across, first + 16u * ahead + step * SIDE);
+                }
                 for (var down = 0u; down < LONG; down++) {
                     let at = slab_at(thread) + (step * SLAB_PITCH + down) * SIDE;
-                    totals[down] = coopMultiplyAdd(coopLoad<Left>(&operands[at / PACKED], SLAB_PITCH / PACKED), weights, totals[down]);
+                    let staged = coopLoad<Left>(&operands[at / PACKED], SLAB_PITCH / PACKED);
+                    for (var across = 0u; across < WIDE; across++) {
+                        totals[down * WIDE + across] = coopMultiplyAdd(staged, weights[across], totals[down * WIDE + across]);
+                    }
                 }
             }
         }
     }
-    for (var down = 0u; down < LONG; down++) {
-        store_sums(totals[down], down, thread);
+    for (var index = 0u; index < LONG * WIDE; index++) {
+        store_sums(totals[index], index / WIDE, index % WIDE, thread);
     }
     subgroupBarrier();
     let column = 32u * slab + thread % 32u;
     if column < WIDTH {
-        for (var head = 0u; head < TEAM; head++) {
-            arena[partials + head * PARTIAL_FLOATS + column] = get_sum(sum_at(thread, head));
+        for (var token = 0u; token < TOKENS; token++) {
+            for (var head = 0u; head < TEAM; head++) {
+                arena[span.partials[token] + head * PARTIAL_FLOATS + column] = get_sum(sum_at(thread, 8u * token + head));
+            }
         }
     }
 }
 
-fn attend_span(team: Team, positions: u32, partials: u32, thread: u32) {
+fn attend_span(span: Span, thread: u32) {
     // Zeros follow a query to the end of its last slab.
     for (var step = 0u; step < (TEAM * 8u * SLABS + SPAN - 1u) / SPAN; step++) {
         let head = (step * SPAN + thread) / (8u * SLABS);
         let quad = (step * SPAN + thread) % (8u * SLABS);
-        let query = query_quad(team, head, min(quad, WIDTH / 4u - 1u));
-        if head < TEAM {
-            set_operands(head * HEAD_PITCH / 4u + quad, vec4<f16>(select(vec4(0.0), query, quad < WIDTH / 4u)));
+        for (var token = 0u; token < TOKENS; token++) {
+            let query = query_quad(span, token, head, min(quad, WIDTH / 4u - 1u));
+            if head < TEAM {
+                set_operands((8u * token + head) * HEAD_PITCH / 4u + quad, vec4<f16>(select(vec4(0.0), query, quad < WIDTH / 4u)));
+            }
         }
     }
     workgroupBarrier();
@@ -156,9 +180,11 @@ fn attend_span(team: Team, positions: u32, partials: u32, thread: u32) {
         score(half, thread);
     }
     workgroupBarrier();
-    soften(positions, partials, thread);
+    for (var token = 0u; token < TOKENS; token++) {
+        soften(span, token, thread);
+    }
     workgroupBarrier();
     for (var slab = thread / 32u; slab < SLABS; slab += 4u) {
-        weigh(slab, positions, partials, thread);
+        weigh(span, slab, thread);
     }
 }

@@ -4,6 +4,7 @@ use spillway_ops::{Attention, KeyValueBits, Norm, Picked, Rotation, Rows, Window
 
 use super::bindings::attention::{Arguments, SPAN};
 use super::bindings::rotary;
+use super::product::FEW_TOKENS;
 use super::{MOST_WORKGROUPS, NONE};
 use crate::machine::Launcher;
 use crate::shaders::{Shader, Team};
@@ -50,7 +51,8 @@ impl Launcher<'_> {
         let spans = end.min(most_seen).div_ceil(SPAN);
         let group = attention.heads / key_heads;
         let teams = group.div_ceil(MOST_TEAM_HEADS);
-        let team = Team { heads: group.div_ceil(teams), width, in_bytes: rotary.in_bytes != 0 };
+        let team =
+            Team { heads: group.div_ceil(teams), tokens: 1, width, in_bytes: rotary.in_bytes != 0 };
         let (picked, dense) = (attention.picked, &self.footprint.dense);
         let groups = |Picked { groups, .. }| self.arena.address(groups, tokens, groups.width);
         let mut arguments = Arguments {
@@ -69,19 +71,26 @@ impl Launcher<'_> {
             group_positions: picked.map_or(1, |picked| picked.group_positions as u32),
             sinks: attention.sinks.map_or(NONE, |sinks| dense.vector(sinks, attention.heads)),
             first_team: 0,
+            count: 0,
             partials: self.arena.work.start as u32,
             spans: spans as u32,
             scale: attention.scale,
         };
-        let all_teams = tokens * key_heads * teams;
         let batch = self.arena.work.len() / (spans * team.heads * partial_floats(width));
         let team_work = work::ATTENTION * 2 * spans * SPAN * team.heads * width;
         let batch = batch.min(MOST_WORKGROUPS).min(self.stream.at_once(team_work, 1));
-        for some in batches(all_teams, batch) {
+        let (token_teams, has_matrices) =
+            (key_heads * teams, self.stream.context.abilities.matrix_side.is_some());
+        let see_alike = picked.is_none() && end <= window;
+        let in_pairs = has_matrices && see_alike && tokens > FEW_TOKENS && batch >= 2 * token_teams;
+        // So many teams are taken together, by so many workgroups.
+        let (together, groups) = if in_pairs { (2 * token_teams, token_teams) } else { (1, 1) };
+        let attend = Shader::Attend(Team { tokens: together / groups, ..team });
+        for some in batches(tokens * token_teams, batch / together * together) {
             let count = some.len();
-            arguments.first_team = some.start as u32;
-            let work = count * team_work;
-            self.stream.dispatch(Shader::Attend(team), state, &arguments, [count, spans, 1], work);
+            (arguments.first_team, arguments.count) = (some.start as u32, count as u32);
+            let grid = [count.div_ceil(together) * groups, spans, 1];
+            self.stream.dispatch(attend, state, &arguments, grid, count * team_work);
             let grid = [(team.heads * width).div_ceil(SPAN), count, 1];
             let work = work::FLOAT * count * spans * team.heads * width;
             self.stream.dispatch(Shader::Merge(team), state, &arguments, grid, work);

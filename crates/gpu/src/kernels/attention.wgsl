@@ -28,8 +28,9 @@ struct Arguments {
     group_positions: u32,
     // A score for each query head, or NONE.
     sinks: u32,
-    // This dispatch's first team, counted over all tokens.
+    // This dispatch's first team, counted over all tokens, and how many it has.
     first_team: u32,
+    count: u32,
     // [team][span][head]: the weighted values, the top score, and the sum of the weights.
     partials: u32,
     spans: u32,
@@ -52,6 +53,14 @@ struct Team {
     // The first query head, counted over all tokens.
     first_head: u32,
     heads: u32,
+}
+
+// A workgroup's share of a team, and of the same heads of the next token if TOKENS is two.
+struct Span {
+    heads: u32,
+    first_heads: vec2<u32>,
+    positions: vec2<u32>,
+    partials: vec2<u32>,
 }
 
 fn find_team(index: u32) -> Team {
@@ -101,20 +110,22 @@ var<workgroup> keys: array<u32, SPAN>;
 var<workgroup> scales: array<vec2<f32>, select(1u, SPAN, IN_BYTES)>;
 
 // A short team repeats its last head.
-fn query_quad(team: Team, head: u32, quad: u32) -> vec4<f32> {
-    return arena4(arguments.queries + (team.first_head + min(head, team.heads - 1u)) * arguments.query_stride + 4u * quad);
+fn query_quad(span: Span, token: u32, head: u32, quad: u32) -> vec4<f32> {
+    return arena4(arguments.queries + (span.first_heads[token] + min(head, span.heads - 1u)) * arguments.query_stride + 4u * quad);
 }
 
 // Sixteen threads turn one head's scores into weights, eight each, and leave the top score and their sum.
-fn soften(positions: u32, partials: u32, thread: u32) {
+fn soften(span: Span, token: u32, thread: u32) {
+    let positions = span.positions[token];
+    let partials = span.partials[token];
     let head = thread / 16u;
     let is_low_seen = softened(0u, thread) < vec4(positions);
     let is_high_seen = softened(1u, thread) < vec4(positions);
     var low = vec4(LOWEST);
     var high = low;
     if head < TEAM {
-        low = select(low, get_scores(0u, thread) * arguments.scale, is_low_seen);
-        high = select(high, get_scores(1u, thread) * arguments.scale, is_high_seen);
+        low = select(low, get_scores(token, 0u, thread) * arguments.scale, is_low_seen);
+        high = select(high, get_scores(token, 1u, thread) * arguments.scale, is_high_seen);
     }
     let four = max(low, high);
     var top = max(max(four.x, four.y), max(four.z, four.w));
@@ -125,8 +136,8 @@ fn soften(positions: u32, partials: u32, thread: u32) {
     low = select(vec4(0.0), exp(low - top), is_low_seen);
     high = select(vec4(0.0), exp(high - top), is_high_seen);
     if head < TEAM {
-        set_weights(0u, low, thread);
-        set_weights(1u, high, thread);
+        set_weights(token, 0u, low, thread);
+        set_weights(token, 1u, high, thread);
     }
     let total = sum_two(sum_slices(dot(low + high, vec4(1.0)), thread), thread, 1u);
     if head < TEAM && thread % 16u == 0u {
@@ -138,20 +149,26 @@ fn soften(positions: u32, partials: u32, thread: u32) {
 // The teams are the grid's first dimension, so that workgroups that read the same span run together.
 @compute @workgroup_size(SPAN)
 fn attend(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let team = find_team(group.x);
+    // A last token that has no partner is its own.
+    let token_teams = arguments.key_heads * arguments.teams;
+    let early = group.x + group.x / token_teams * token_teams * (TOKENS - 1u);
+    let late = select(early, early + token_teams, TOKENS == 2u && early + token_teams < arguments.count);
+    let partner = find_team(early);
+    let team = find_team(late);
     let first = group.y * SPAN;
-    let end = seen(team.token);
-    if first >= end {
+    let ends = vec2(seen(partner.token), seen(team.token));
+    if first >= ends.y {
         return;
     }
-    let positions = min(SPAN, end - first);
-    let place = place_of(team.token, first + min(thread, positions - 1u));
+    let positions = min(vec2(SPAN), max(ends, vec2(first)) - first);
+    let place = place_of(team.token, first + min(thread, positions.y - 1u));
     let start = place * arguments.key_heads * (2u * CHUNKS + u32(IN_BYTES));
     keys[thread] = start + team.key_head * CHUNKS;
     if IN_BYTES {
         scales[thread] = bitcast<vec2<f32>>(state[start + 2u * arguments.key_heads * CHUNKS + team.key_head].xy);
     }
-    attend_span(team, positions, partial_at(group.x, group.y, 0u), thread);
+    let partials = vec2(partial_at(early, group.y, 0u), partial_at(late, group.y, 0u));
+    attend_span(Span(team.heads, vec2(partner.first_head, team.first_head), positions, partials), thread);
 }
 
 // A thread for each float of each team's output.
