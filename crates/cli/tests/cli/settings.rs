@@ -15,18 +15,18 @@ fn model_line() -> String {
 fn flags_beat_the_environment_which_beats_a_models_table_and_then_the_defaults() {
     let user = User::new();
     user.configure(format!(
-        "memory = '400MB'\ncontext = 100\n[models.Small]\n{}\nmemory-limit = '300MB'\n",
+        "memory = '500MB'\ncontext = 100\n[models.Small]\n{}\nmemory-limit = '400MB'\n",
         model_line()
     ));
     for (line, variable, megabytes) in [
-        (MODEL, None, 400),
-        ("small", None, 300),
-        ("small", Some("SPILLWAY_MEMORY"), 250),
-        (MODEL, Some("SPILLWAY_MEMORY_LIMIT"), 250),
-        ("small --memory-limit 200MB", Some("SPILLWAY_MEMORY"), 200),
+        (MODEL, None, 500),
+        ("small", None, 400),
+        ("small", Some("SPILLWAY_MEMORY"), 350),
+        (MODEL, Some("SPILLWAY_MEMORY_LIMIT"), 350),
+        ("small --memory-limit 300MB", Some("SPILLWAY_MEMORY"), 300),
     ] {
         let mut command = user.command(&format!("serve --port 0 {line}"));
-        let server = Served::start(command.envs(variable.map(|name| (name, "250MB"))));
+        let server = Served::start(command.envs(variable.map(|name| (name, "350MB"))));
         let status = server.request("GET /status", "");
         assert_eq!(status["memory_bytes"], megabytes * 1_000_000, "{line} {variable:?}");
         assert_eq!(status["context"], 100);
