@@ -1,7 +1,6 @@
 //! The server's log on standard error. A thread of its own writes it, so that a full pipe or a
 //! paused terminal costs lines and holds up no request.
 
-use std::fmt::{Debug, Write as _};
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender};
@@ -9,10 +8,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
-use jiff::Timestamp;
-use tracing::field::{Field, Visit};
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Metadata, Subscriber};
 
 const QUEUED_LINES: usize = 256;
 /// How long the last lines may hold up the end of the program.
@@ -42,7 +37,11 @@ impl Log {
             drop(writing);
         })?;
         *queue() = Some(sender);
-        tracing::subscriber::set_global_default(Lines).expect("there is one log");
+        tracing_subscriber::fmt()
+            .with_level(false)
+            .with_target(false)
+            .with_writer(|| Events)
+            .init();
         Ok(Self { written })
     }
 }
@@ -72,41 +71,16 @@ fn write_now(line: String) {
     let _ = io::stderr().write_all((line + "\n").as_bytes());
 }
 
-/// Makes a line of each of the server's events. It has no spans.
-struct Lines;
+/// Each write is one whole event.
+struct Events;
 
-impl Subscriber for Lines {
-    fn enabled(&self, metadata: &Metadata) -> bool {
-        metadata.is_event() && metadata.target().starts_with("spillway")
+impl Write for Events {
+    fn write(&mut self, event: &[u8]) -> io::Result<usize> {
+        write(String::from_utf8_lossy(event).trim_end().into());
+        Ok(event.len())
     }
 
-    fn event(&self, event: &Event) {
-        let mut line = Line(format!("{:.0}", Timestamp::now()));
-        event.record(&mut line);
-        write(line.0);
-    }
-
-    fn new_span(&self, _: &Attributes) -> Id {
-        Id::from_u64(1)
-    }
-    fn record(&self, _: &Id, _: &Record) {}
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-    fn enter(&self, _: &Id) {}
-    fn exit(&self, _: &Id) {}
-}
-
-struct Line(String);
-
-impl Visit for Line {
-    /// A string's `Debug` quotes it, and escapes all that is not printable.
-    fn record_debug(&mut self, field: &Field, value: &dyn Debug) {
-        let _ = match field.name() {
-            "message" => write!(self.0, " {value:?}"),
-            name => write!(self.0, " {name}={value:?}"),
-        };
-    }
-
-    fn record_f64(&mut self, field: &Field, value: f64) {
-        self.record_debug(field, &format_args!("{value:.2}"));
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

@@ -207,13 +207,13 @@ impl Drop for Line {
             request = self.number,
             model = self.model,
             ending = self.ending.or(was_awaited.then_some("cancelled")),
-            seconds = seconds_since(self.arrived),
+            seconds = rounded(seconds_since(self.arrived)),
             reused_tokens = self.reused_tokens,
             first_difference = stats.and_then(|stats| stats.first_difference),
             read_tokens = self.read_tokens,
-            read_per_second = stats.map(|stats| stats.prefill_tokens_per_second),
+            read_per_second = stats.map(|stats| rounded(stats.prefill_tokens_per_second)),
             written_tokens = self.written_tokens,
-            written_per_second = stats.map(|stats| stats.decode_tokens_per_second),
+            written_per_second = stats.map(|stats| rounded(stats.decode_tokens_per_second)),
             error = self.error,
             question = self.question,
             answer = self.answer,
@@ -223,6 +223,10 @@ impl Drop for Line {
 
 fn seconds_since(start: Option<Instant>) -> f64 {
     start.map_or(0.0, |start| start.elapsed().as_secs_f64())
+}
+
+fn rounded(figure: f64) -> f64 {
+    (figure * 100.0).round() / 100.0
 }
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
