@@ -72,7 +72,8 @@ fn a_cuda_card_and_its_second_cache_stay_in_their_budgets() {
     assert_eq!((roomy.expert_slots(), roomy.host_expert_slots()), (roomy.experts(), 0));
 
     let mut options = tight_options(&model, Backend::Cuda);
-    let least = [roomy.minimum_memory_bytes(), roomy.minimum_gpu_memory_bytes().unwrap()];
+    let tight = model.plan(&options).unwrap();
+    let least = [tight.minimum_memory_bytes(), tight.minimum_gpu_memory_bytes().unwrap()];
     let host_slots = [0, 100_000, 100_000_000].map(|spare_bytes| {
         options.memory = Some(Size::Bytes(least[0] + spare_bytes));
         let plan = model.plan(&options).unwrap();
