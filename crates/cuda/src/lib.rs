@@ -1,4 +1,4 @@
-//! The CUDA back end. `docs/cuda.md` describes how it works.
+//! The CUDA back end. `docs/contributing/cuda.md` describes how it works.
 
 mod backend;
 mod dense;

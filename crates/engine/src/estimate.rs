@@ -237,7 +237,7 @@ mod tests {
         assert_eq!([speed(1.0, 1), speed(0.0, 8)], [speed(1.0, 0), speed(0.0, 0)]);
     }
 
-    /// The misses of Spillway's policy in docs/benchmarks.md.
+    /// The misses of Spillway's policy in docs/contributing/speed.md.
     #[test]
     fn predicted_misses_are_near_those_of_the_traces() {
         let traces = [

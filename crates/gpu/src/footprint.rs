@@ -21,7 +21,7 @@ use crate::platform::IMPORT_ALIGNMENT;
 use crate::state::RecurrentPlan;
 use crate::stream::{CHUNK_BYTES, UPLOAD_CHUNKS};
 
-/// Host memory of the driver with its shader compiler, and of wgpu. `docs/gpu.md` has the
+/// Host memory of the driver with its shader compiler, and of wgpu. `docs/contributing/gpu.md` has the
 /// measurements behind these three.
 const DRIVER_HOST_BYTES: usize = 256 << 20;
 /// The same for a driver that runs in software, and keeps all its code on the host.

@@ -1,4 +1,4 @@
-//! The GPU back end, on wgpu. `docs/gpu.md` describes how it works.
+//! The GPU back end, on wgpu. `docs/contributing/gpu.md` describes how it works.
 
 mod abilities;
 mod backend;

@@ -1,5 +1,5 @@
-//! Spillway's benchmark, and the manual's figures that come from it. See docs/benchmarks.md.
-//! Also trials of the Metal shaders and the Windows build on Linux. See docs/tested.md.
+//! Spillway's benchmark, and the manual's figures that come from it. See docs/contributing/speed.md.
+//! Also trials of the Metal shaders and the Windows build on Linux. See docs/contributing/testing.md.
 
 #![forbid(unsafe_code)]
 

@@ -20,9 +20,9 @@ pub fn cargo() -> Command {
 
 pub fn run(command: &mut Command) -> Result<()> {
     let name = command.get_program().to_owned();
-    let status = command
-        .status()
-        .with_context(|| format!("cannot run {name:?}. docs/tested.md says what to install"))?;
+    let status = command.status().with_context(|| {
+        format!("cannot run {name:?}. docs/contributing/testing.md says what to install")
+    })?;
     ensure!(status.success(), "{name:?} failed: {status}");
     Ok(())
 }
