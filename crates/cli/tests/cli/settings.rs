@@ -15,7 +15,7 @@ fn model_line() -> String {
 fn flags_beat_the_environment_which_beats_a_models_table_and_then_the_defaults() {
     let user = User::new();
     user.configure(format!(
-        "memory = '500MB'\ncontext = 100\n[models.Small]\n{}\nmemory-limit = '400MB'\n",
+        "backend = 'CPU'\nmemory = '500MB'\ncontext = 100\n[models.Small]\n{}\nmemory-limit = '400MB'\n",
         model_line()
     ));
     for (line, variable, megabytes) in [
