@@ -1,4 +1,7 @@
-"""Writes a GGUF with a real model's shapes and random weights. See docs/contributing/standins.md."""
+"""Writes a GGUF with a real model's shapes and random weights.
+
+See docs/contributing/standins.md.
+"""
 
 import argparse
 from collections.abc import Callable
