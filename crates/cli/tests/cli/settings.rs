@@ -8,7 +8,8 @@ use crate::user::{SAMPLED, Served, User, with_notes};
 use crate::*;
 
 fn model_line() -> String {
-    format!("model = '{}'", fixtures().join(MODEL).display())
+    // Under Wine, the fixtures' path has no drive, and would get that of the settings file.
+    format!("model = '{}'", std::path::absolute(fixtures().join(MODEL)).unwrap().display())
 }
 
 #[test]
