@@ -28,6 +28,11 @@ const FEW_TOKENS_ADVANTAGE: f64 = 2.0;
 /// It aims at a part of the bus's time, since copies in a row are faster than a timed one.
 const QUEUING_SECONDS: f64 = 10e-6;
 const LONG_CHUNK_AIM: f64 = 0.85;
+/// The card idles behind a CPU that ends after the bus. That cuts the aim by the first of these, and
+/// every long layer raises it by the second, so about one layer in six is late at worst.
+const LATE_CUT: f64 = 0.75;
+const RECOVERY: f64 = 1.05;
+const LOWEST_AIM: f64 = 0.1;
 
 /// Seconds for each byte.
 #[derive(Clone, Copy)]
@@ -38,23 +43,24 @@ struct Rate {
 
 impl Rate {
     const UNKNOWN: Self = Self { seconds: f64::INFINITY, samples: 0 };
-    /// The first samples meet cold memory and sleeping threads, so the best of them counts. Later
-    /// ones make a moving average of about as many.
-    const SAMPLES: u32 = 8;
+    /// The first samples meet cold memory and sleeping threads, so the best of them counts.
+    const FIRST_SAMPLES: u32 = 8;
+    /// Later ones make a moving average of about so many, which is about a token's layers.
+    const AVERAGED_SAMPLES: f64 = 32.0;
 
     fn is_new(self) -> bool {
-        self.samples < Self::SAMPLES
+        self.samples < Self::FIRST_SAMPLES
     }
 
-    /// A stall of the whole machine is little evidence, so a sample is cut to `most` times the rate.
-    fn add(&mut self, time: Duration, bytes: f64, most: f64) {
-        let sample = time.as_secs_f64().max(1e-9) / bytes;
+    /// A stall of the whole machine is little evidence, so a sample is cut to twice the rate. Gives it.
+    fn add(&mut self, time: Duration, bytes: f64) -> f64 {
+        let sample = (time.as_secs_f64().max(1e-9) / bytes).min(2.0 * self.seconds);
         if self.is_new() {
             *self = Self { seconds: self.seconds.min(sample), samples: self.samples + 1 };
         } else {
-            let sample = sample.min(most * self.seconds);
-            self.seconds += (sample - self.seconds) / f64::from(Self::SAMPLES);
+            self.seconds += (sample - self.seconds) / Self::AVERAGED_SAMPLES;
         }
+        sample
     }
 }
 
@@ -92,6 +98,7 @@ pub struct Split {
     untimed_copies: Option<u32>,
     /// For a long chunk, and for a few tokens.
     cpus: [Cpu; 2],
+    long_chunk_aim: f64,
     misses: Vec<Miss>,
     /// For each expert of the present layer.
     is_cpus: Vec<bool>,
@@ -104,19 +111,22 @@ impl Split {
             bus_end: Instant::now(),
             untimed_copies: None,
             cpus: [Cpu { rate: Rate::UNKNOWN, lost_layers: 0 }; 2],
+            long_chunk_aim: LONG_CHUNK_AIM,
             misses: Vec::with_capacity(layer_experts),
             is_cpus: vec![false; layer_experts],
         }
     }
 
-    /// Gives the CPU nothing of the present layer.
-    pub fn clear(&mut self) {
+    /// Says that the bus is idle, and gives the CPU nothing of the present layer.
+    pub fn settle(&mut self) {
         self.is_cpus.fill(false);
+        // Or else a rate that is too low would keep the bus from ever being timed again.
+        self.bus_end = Instant::now();
     }
 
     /// Divides a layer's misses, and says whether the CPU has any.
     pub fn divide(&mut self, terms: Terms, misses: impl Iterator<Item = Miss>) -> bool {
-        self.clear();
+        self.is_cpus.fill(false);
         self.misses.clear();
         if terms.share == CpuShare::None {
             return false;
@@ -151,7 +161,8 @@ impl Split {
         }
         let mut copy_seconds = expert_bytes as f64 * self.bus.seconds;
         if !is_few {
-            copy_seconds = LONG_CHUNK_AIM * copy_seconds - QUEUING_SECONDS;
+            self.long_chunk_aim = LONG_CHUNK_AIM.min(RECOVERY * self.long_chunk_aim);
+            copy_seconds = self.long_chunk_aim * copy_seconds - QUEUING_SECONDS;
         }
         let backlog = self.bus_end.saturating_duration_since(Instant::now()).as_secs_f64();
         let mut lead = backlog + WAVE_SECONDS + self.misses.len() as f64 * copy_seconds;
@@ -192,7 +203,13 @@ impl Split {
 
     pub fn add_cpu_time(&mut self, terms: Terms, [experts, picks]: [usize; 2], time: Duration) {
         let work = work(terms.expert_bytes, experts, picks);
-        self.cpus[usize::from(terms.is_few)].rate.add(time, work, 2.0);
+        self.cpus[usize::from(terms.is_few)].rate.add(time, work);
+    }
+
+    /// Says that the bus ended its share of a long chunk's layer before the CPU did.
+    pub fn add_late_layer(&mut self) {
+        self.long_chunk_aim = LOWEST_AIM.max(LATE_CUT * self.long_chunk_aim);
+        self.bus_end = Instant::now();
     }
 
     /// Whether the copies so far should have ended by then.
@@ -211,7 +228,8 @@ impl Split {
         if let Some(time) = time {
             *copies = 0;
             // A bus's rate hardly varies, so a slow sample is nearly always the host's delay.
-            self.bus.add(time.saturating_sub(TIMING).max(time / 2), bytes as f64, 1.2);
+            let sample = self.bus.add(time.saturating_sub(TIMING).max(time / 2), bytes as f64);
+            self.bus.seconds = self.bus.seconds.min(sample);
         } else if !self.bus.is_new() {
             *copies = copies.saturating_add(1);
             let time = Duration::from_secs_f64(bytes as f64 * self.bus.seconds);
@@ -223,4 +241,56 @@ impl Split {
 /// The bytes that the CPU could have gone through for one pick, in the time of so many.
 fn work(expert_bytes: usize, experts: usize, picks: usize) -> f64 {
     expert_bytes as f64 * (experts as f64 + (picks - experts) as f64 / DOUBLING_PICKS)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BYTES: usize = 1_000_000;
+    const LONG: Terms = Terms {
+        share: CpuShare::Auto,
+        is_few: false,
+        picks: 1000,
+        expert_bytes: BYTES,
+        output_bytes: 0,
+    };
+
+    /// After so many microseconds for each expert, on the bus and on the CPU.
+    fn timed(bus: u64, cpu: u64) -> Split {
+        let mut split = Split::new(100);
+        split.divide(LONG, std::iter::empty());
+        for _ in 0..Rate::FIRST_SAMPLES {
+            split.add_copy(BYTES, Some(TIMING + Duration::from_micros(bus)));
+            split.add_cpu_time(LONG, [1, 1], Duration::from_micros(cpu));
+        }
+        split
+    }
+
+    fn cpus_percent(split: &mut Split) -> usize {
+        split.divide(LONG, (0..100).map(|expert| Miss { expert, picks: 1, is_in_memory: true }));
+        (0..100).filter(|&expert| split.is_cpus(expert)).count()
+    }
+
+    #[test]
+    fn a_bus_that_was_timed_too_slow_is_timed_again_and_believed_at_once() {
+        let mut split = timed(1_000_000, 100);
+        assert!(cpus_percent(&mut split) > 95);
+        (0..COPIES_FOR_A_SAMPLE).for_each(|_| split.add_copy(BYTES, None));
+        assert!(!split.wants_copy_timed());
+        split.settle();
+        assert!(split.wants_copy_timed());
+        split.add_copy(BYTES, Some(TIMING + Duration::from_micros(100)));
+        assert_eq!(cpus_percent(&mut split), cpus_percent(&mut timed(100, 100)));
+    }
+
+    #[test]
+    fn a_cpu_that_ends_after_the_bus_gets_less_until_it_stops_doing_so() {
+        let mut split = timed(100, 100);
+        let first = cpus_percent(&mut split);
+        assert!((40..50).contains(&first), "{first}");
+        (0..4).for_each(|_| split.add_late_layer());
+        assert!(cpus_percent(&mut split) < first / 2);
+        assert_eq!((0..30).map(|_| cpus_percent(&mut split)).last(), Some(first));
+    }
 }

@@ -101,7 +101,7 @@ impl Tiers {
         self.unfenced.clear();
         self.unplaced = None;
         self.for_cpu.clear();
-        self.split.clear();
+        self.split.settle();
         self.restart(&[]);
     }
 

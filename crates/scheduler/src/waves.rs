@@ -7,7 +7,7 @@ use crate::picks::Picks;
 use crate::prefetch::Prefetcher;
 use crate::split::{Miss, Terms};
 use crate::tiers::Tiers;
-use crate::{CpuWave, ExpertDevice, Fence, Wave};
+use crate::{CpuWave, ExpertDevice, Fence, Queue, Wave};
 
 /// With so many picks for each expert, copying all of a layer to a card early gains more than it wastes.
 const PICKS_FOR_ALL: usize = 16;
@@ -162,12 +162,21 @@ impl Waves {
         tiers: &mut Tiers,
         layer: Layer,
     ) -> Result<()> {
-        let most = if tiers.host.is_reading() { EXPERTS_BETWEEN_READS } else { usize::MAX };
+        let is_reading = tiers.host.is_reading();
+        let most = if is_reading { EXPERTS_BETWEEN_READS } else { usize::MAX };
+        // A bus that waits for the disk says nothing of the CPU.
+        let races_bus = !layer.is_few && !is_reading;
+        let copies = races_bus.then(|| device.fence(Queue::Copies)).transpose()?;
         let (terms, count) = (terms(device, tiers, layer), most.min(tiers.for_cpu.len()));
         let experts = &tiers.for_cpu[..count];
         let wave = CpuWave { layer: layer.number, x: layer.x, experts, picks: &self.picks };
         let picks = experts.iter().map(|expert| wave.picks(expert).len()).sum();
         tiers.split.add_cpu_time(terms, [count, picks], device.run_on_cpu(&wave)?);
+        if let Some(copies) = copies
+            && device.has_passed(Queue::Copies, copies, false)?
+        {
+            tiers.split.add_late_layer();
+        }
         // The bus has had the most picked of a long chunk's.
         for lease in tiers.for_cpu.drain(..count).filter(|_| layer.is_few) {
             if self.computed.len() == self.computed.capacity() {

@@ -80,6 +80,8 @@ pub struct Layout {
     experts: Arc<[[Extent; PARTS]]>,
     /// Each layer's first key, then the number of keys.
     starts: Arc<[Key]>,
+    /// For each layer. Working it out takes longer than a card's token spends in one.
+    padded_bytes: Arc<[usize]>,
 }
 
 impl Layout {
@@ -92,12 +94,17 @@ impl Layout {
             experts.extend(layer);
             starts.push(experts.len());
         }
-        Self { experts: experts.into(), starts: starts.into() }
+        let largest = |keys: &[Key]| {
+            let placements = experts[keys[0]..keys[1]].iter().map(Placement::new);
+            placements.map(|placement| placement.bytes()).fold(0, usize::max)
+        };
+        let padded_bytes = starts.windows(2).map(largest).collect();
+        Self { experts: experts.into(), starts: starts.into(), padded_bytes }
     }
 
     /// Room for the largest expert of a layer as it is read; a multiple of [`ALIGNMENT`].
     pub fn padded_bytes(&self, layer: usize) -> usize {
-        self.keys(layer).map(|key| self.placement(key).bytes()).fold(0, usize::max)
+        self.padded_bytes[layer]
     }
 
     /// Experts in all layers.

@@ -41,6 +41,8 @@ pub fn watched<T>(
     for path in files {
         spillway_store::pages::sync_and_drop(&File::open(path)?)?;
     }
+    // So that a missing `fincore` does not cost a whole run.
+    cached_bytes(files)?;
     let mut child = (command.stdin(Stdio::null()).spawn())
         .with_context(|| format!("cannot run {:?}", command.get_program()))?;
     let (id, status) = (Pid::from_child(&child), format!("/proc/{}/status", child.id()));
