@@ -1,7 +1,7 @@
 //! The manual's tables and charts, generated from one results file for each kind of machine.
 //!
 //! A page has `<!-- results: VIEW MACHINE... -->` and `<!-- end -->` on lines of their own, and what
-//! lies between them is replaced. `VIEW` is a table's name, a chart's file, or `headline`. A
+//! lies between them is replaced. `VIEW` is a table's name, a chart's file, `headline` or `turns`. A
 //! `MACHINE` such as `new|old` is the first of those that has something to show.
 
 use std::collections::BTreeMap;
@@ -12,9 +12,10 @@ use anyhow::{Context, Result, ensure};
 
 use crate::case::{AS_METAL, Case, Program, Workload};
 use crate::charts;
-use crate::figures::Figure::{Decode, Prefill};
+use crate::figures::Figure::{Decode, FirstTurnSeconds, LaterTurnsSeconds, Prefill};
+use crate::measure::ADDED_TOKENS;
 use crate::results::Results;
-use crate::tables::Column::Compared;
+use crate::tables::Column::{Compared, Mean};
 use crate::tables::{Entry, Sources, TABLES, Table, markdown};
 
 const DOCS: &str = "docs";
@@ -22,22 +23,33 @@ const RESULTS: &str = "docs/results";
 const OPENING: &str = "<!-- results: ";
 const END: &str = "<!-- end -->\n";
 
-/// The README's table has this model, and on a card only this budget.
+/// The README's table has this model, and on a card only an idle start with this budget.
 const HEADLINE_MODEL: &str = "qwen3.6";
 const HEADLINE_CARD_BYTES: u64 = 6_000_000_000;
 const HEADLINE: Table = Table {
     name: "headline",
     wants: |row| {
         let Case { model, engine, .. } = &row.case;
-        let is_ours = engine.program == Program::Spillway;
-        let is_shown =
-            engine.card_bytes.is_none_or(|bytes| is_ours && bytes == HEADLINE_CARD_BYTES);
+        let is_shown = engine
+            .card_bytes
+            .is_none_or(|bytes| engine.starts_idle && bytes == HEADLINE_CARD_BYTES);
         let is_forced = engine.backend.as_ref().is_some_and(|name| name.ends_with(AS_METAL));
         let is_plain = engine.flags.is_empty() || engine.program == Program::Ik;
         model == HEADLINE_MODEL && is_plain && is_shown && !is_forced
     },
     heading: "Prompt",
     columns: &[("Prefill", Compared(Prefill)), ("Decode", Compared(Decode))],
+};
+
+/// The README's conversation.
+const TURNS: Table = Table {
+    name: "turns",
+    wants: |row| matches!(row.case.workload, Workload::Conversation(_)),
+    heading: "First prompt",
+    columns: &[
+        ("First turn", Compared(FirstTurnSeconds)),
+        ("Each later turn", Mean(LaterTurnsSeconds, ADDED_TOKENS.len())),
+    ],
 };
 
 /// Paths, with what each should hold.
@@ -128,9 +140,10 @@ impl<'a> Page<'a, '_> {
             self.charts.push((Path::new(DOCS).join(name), chart));
             return Ok(Some(format!("![{}]({name})\n", charts::description(name))));
         }
-        if name == HEADLINE.name {
-            let entries = self.chosen(machines, |results| Ok(headline(results)))?.concat();
-            let mut columns = HEADLINE.figures(&entries);
+        // These have no sources.
+        if let Some(table) = [HEADLINE, TURNS].into_iter().find(|table| table.name == name) {
+            let entries = self.chosen(machines, |results| Ok(typical(&table, results)))?.concat();
+            let mut columns = table.figures(&entries);
             columns.retain(|&(heading, _)| heading != "Model");
             return Ok(entries.first().map(|_| markdown(columns)));
         }
@@ -154,9 +167,11 @@ impl<'a> Page<'a, '_> {
     }
 }
 
-fn headline(results: &Results) -> Option<Vec<Entry<'_>>> {
-    let mut entries = HEADLINE.entries(results);
-    let tokens = charts::typical_tokens(entries.iter().map(|entry| entry.row))?;
-    entries.retain(|entry| entry.row.case.workload == Workload::Prompt(tokens));
-    Some(entries)
+/// A table's entries, with prompts of only one length.
+fn typical<'a>(table: &Table, results: &'a Results) -> Option<Vec<Entry<'a>>> {
+    let mut entries = table.entries(results);
+    if let Some(tokens) = charts::typical_tokens(entries.iter().map(|entry| entry.row)) {
+        entries.retain(|entry| entry.row.case.workload == Workload::Prompt(tokens));
+    }
+    Some(entries).filter(|all| !all.is_empty())
 }

@@ -17,7 +17,7 @@ use crate::server::{self, Server};
 use crate::{ballast, card, launch, watch};
 
 /// What each turn after the first adds: the last answer, and a file, a test's output or a remark.
-const ADDED_TOKENS: [usize; 9] = [700, 150, 400, 80, 250, 900, 120, 300, 100];
+pub const ADDED_TOKENS: [usize; 9] = [700, 150, 400, 80, 250, 900, 120, 300, 100];
 const TURN_ANSWER_TOKENS: usize = 48;
 /// A prompt that picks nearly every expert, and so fills a cache.
 const FILLING_TOKENS: usize = 1000;

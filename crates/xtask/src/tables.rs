@@ -4,6 +4,7 @@ use std::fmt::Write;
 
 use crate::case::{Case, Engine, Program, Workload};
 use crate::figures::Figure::{self, *};
+use crate::measure::ADDED_TOKENS;
 use crate::results::{Results, Row, Series};
 
 /// Marks a ratio of two figures that were not measured in one benchmark.
@@ -21,6 +22,8 @@ pub struct Table {
 #[derive(Clone, Copy)]
 pub enum Column {
     Plain(Figure),
+    /// The mean of the parts, of a figure that is the sum of so many.
+    Mean(Figure, usize),
     /// With its ratio to the faster llama.cpp's, in brackets.
     Compared(Figure),
     /// Only the ratios of these figures to a peer's.
@@ -93,6 +96,7 @@ pub const TABLES: &[Table] = &[
         columns: &[
             ("First turn", Compared(FirstTurnSeconds)),
             ("Nine more", Compared(LaterTurnsSeconds)),
+            ("Each of those", Mean(LaterTurnsSeconds, ADDED_TOKENS.len())),
             ("Both, to the baseline", Ratios(TURNS, Peer::Baseline)),
             ("Card peak", Plain(CardPeakBytes)),
             ("Footprint", Plain(FootprintBytes)),
@@ -222,6 +226,7 @@ impl Entry<'_> {
     fn cell(&self, column: Column) -> Option<String> {
         match column {
             Plain(figure) => Some(figure.show(self.row.median(figure)?)),
+            Mean(figure, parts) => Some(figure.show(self.row.median(figure)? / parts as f64)),
             Compared(figure) => {
                 let ratio = self.ratio(figure, Peer::Llama).map(|ratio| format!(" ({ratio})"));
                 Some(self.cell(Plain(figure))? + &ratio.unwrap_or_default())
