@@ -64,6 +64,19 @@ def test_the_shortest_one_runs(spillway, tmp_path, name, layers, flags):
     assert 8 < math.log(report["perplexity"]) < 20
 
 
+def test_the_smallest_has_each_kind_of_layer_and_a_short_table(tmp_path):
+    model = tmp_path / "standin.gguf"
+    command = [sys.executable, "-m", "tools.standin", "flash-next", model, "--smallest"]
+    subprocess.run([*command, "--hollow", "experts"], cwd=ROOT, check=True)
+    with model.open("rb") as file:
+        header = file.read(1 << 24)
+    size = model.stat().st_size
+    model.unlink()
+    assert all(name in header for name in [b"blk.0.ssm_a", b"blk.1.ple_key", b"blk.3.indexer"])
+    # Four layers' experts take 5.7 GB, and the whole table 28.8.
+    assert b"blk.4." not in header and size < 7e9
+
+
 def test_mixed_experts_come_in_three_sizes():
     layer_bytes = Counter()
     for tensor in qwen.model(qwen.QWEN36, WHOLE).tensors:

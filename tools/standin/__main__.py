@@ -22,7 +22,10 @@ MODELS: dict[str, Callable[[Options], Model]] = {
 }
 # These cannot be loaded without a layer of each kind.
 MINIMUM_LAYERS = {"flash-next": qwen.ATTENTION_INTERVAL, "gemma4": gemma.GLOBAL_INTERVAL}
+# These can, but need so many for `--smallest`.
+SMALLEST_LAYERS = {"qwen3.6": qwen.ATTENTION_INTERVAL}
 MAXIMUM_LAYERS = 64
+NGRAM_ROWS, SMALLEST_NGRAM_ROWS = 20_000_000, 1000
 # llama.cpp counts the table's rows in 31 bits.
 MAXIMUM_NGRAM_ROWS = 100_000_000
 
@@ -38,13 +41,15 @@ def arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("model", choices=MODELS)
     add("output", type=Path)
-    add("--layers", type=int, help="fewer than the real model has, to fit a disk")
+    depth = parser.add_mutually_exclusive_group().add_argument
+    depth("--layers", type=int, help="fewer than the real model has, to fit a disk")
+    depth("--smallest", action="store_true", help="the fewest layers and rows with every feature")
     add("--draft-head", action="store_true", help="add the draft layer of qwen3.6 or flash-next")
     add("--dense-8bit", action="store_true", help="Q8_0 in the layers, as popular GGUFs have")
     either = parser.add_mutually_exclusive_group().add_argument
     either("--mixed-experts", action="store_true", help="experts of three sizes, by layer")
     either("--experts", choices=[kind.name for kind in GRIDS], help="experts of fewer bits")
-    add("--ngram-rows", type=int, default=20_000_000, help="for each head of flash-next's table")
+    add("--ngram-rows", type=int, help="for each head of flash-next's table")
     add(
         "--hollow",
         choices=["experts", "table"],
@@ -54,6 +59,10 @@ def arguments() -> argparse.Namespace:
     )
     given = parser.parse_args()
     fewest = MINIMUM_LAYERS.get(given.model, 2)
+    if given.smallest:
+        given.layers = SMALLEST_LAYERS.get(given.model, fewest)
+    if given.ngram_rows is None:
+        given.ngram_rows = SMALLEST_NGRAM_ROWS if given.smallest else NGRAM_ROWS
     if given.layers is not None and not fewest <= given.layers <= MAXIMUM_LAYERS:
         parser.error(f"--layers must be from {fewest} to {MAXIMUM_LAYERS} for {given.model}")
     if not 1 <= given.ngram_rows <= MAXIMUM_NGRAM_ROWS:
