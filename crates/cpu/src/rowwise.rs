@@ -1,12 +1,13 @@
 //! The operations on one row at a time, cut into tasks by rows.
 
-use spillway_ops::{Rows, Rowwise, shortlist};
+use spillway_ops::{Gating, Rows, Rowwise, shortlist};
 
 use crate::grid::Grid;
 use crate::kernels::elementwise::{
-    activate, add_gated, add_scaled, dot, multiply, scale, sigmoid, softmax, sum_of_squares,
+    activate, add_gated, add_scaled, dot, join, multiply, scale, sigmoid, softmax, sum_of_squares,
 };
 use crate::kernels::simd::Isa;
+use crate::kernels::streams;
 use crate::memory::Share;
 use crate::pool::Pool;
 use crate::weights::Dense;
@@ -55,6 +56,7 @@ fn change<S: Isa>(
             softmax(isa, &mut x[..columns]);
         }
         Rowwise::Activate { activation, scale } => activate(isa, x, activation, scale),
+        Rowwise::ClampedSwiglu { limit, .. } => join(isa, x, first, Gating::ClampedSilu { limit }),
         Rowwise::Copy { parts, from_column, to_column, columns, .. } => {
             let sources = first.chunks_exact(first.len() / parts);
             for (part, source) in x.chunks_exact_mut(x.len() / parts).zip(sources) {
@@ -86,6 +88,11 @@ fn change<S: Isa>(
                 add_scaled(isa, stream, first, scale * sigmoid(gate_scale * gate));
             }
         }
+        Rowwise::WeighStreams { scales, biases, iterations, epsilon } => {
+            streams::weigh(x, [scales, biases].map(|id| dense.vector(id)), iterations, epsilon);
+        }
+        Rowwise::SumStreams { .. } => streams::sum(isa, x, first, second),
+        Rowwise::MixStreams { .. } => streams::mix(isa, x, first, second),
         Rowwise::Shortlist(_) => shortlist::make(x, first),
         Rowwise::MatchStreams { .. } => {
             let width = first.len() / x.len();

@@ -32,6 +32,9 @@ pub enum Shader {
     NormalizeGroups,
     Softmax,
     MatchStreams,
+    WeighStreams,
+    SumStreams,
+    MixStreams,
     Shortlist,
     Ready(Product),
     Matvec(Product),
@@ -83,6 +86,7 @@ impl Shader {
             Recur(_) | Finish(_) | Convolve | Route | Receipt => Binds::State,
             RmsNorm | Add | Swiglu | Ready(_) | SortPicks | Combine | Pulse => Binds::Nothing,
             Change | NormalizeGroups | Softmax | MatchStreams | Shortlist => Binds::Nothing,
+            WeighStreams | SumStreams | MixStreams => Binds::Nothing,
         }
     }
 
@@ -115,6 +119,9 @@ impl Shader {
             RmsNorm | Add | Swiglu => threads + files!("reduce", "elementwise"),
             Change | NormalizeGroups | Softmax | MatchStreams | Shortlist => {
                 threads + files!("reduce", "rowwise")
+            }
+            WeighStreams | SumStreams | MixStreams => {
+                threads + files!("reduce", "rowwise", "streams")
             }
             // An expert has so few hidden floats that most threads of a full workgroup would idle.
             Ready(product @ Product { weights: Weights::Routed, .. }) => {
@@ -208,6 +215,7 @@ mod tests {
         use Shader::*;
         let mut shaders = HashSet::from([RmsNorm, Add, Swiglu, Change, NormalizeGroups, Softmax]);
         shaders.extend([MatchStreams, Shortlist, Rotary, IndexHeads, Score, Pick, Convolve]);
+        shaders.extend([WeighStreams, SumStreams, MixStreams]);
         shaders.extend([Route, SortPicks, Combine, Deliver, Pulse, Receipt]);
         let product = |weights, encoding, aligned, integers| {
             Product::new(weights, Decoder::new(encoding, aligned), integers)

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use spillway_ops::{MOST_SEQUENCES, Norm, Operation, Result, Rows, Rowwise, SequenceId};
+use spillway_ops::{
+    MIXED_STREAMS, MOST_SEQUENCES, Norm, Operation, Result, Rows, Rowwise, SequenceId,
+};
 
 use crate::ImageSpan;
 use crate::blocks::Projection;
@@ -73,6 +75,8 @@ pub struct Frame {
     pub previous: Rows,
     /// The residual stream. After a pass it holds the last layer's output.
     pub x: Rows,
+    /// The weights by which the next block reads the streams, where the block before it makes them.
+    pub(crate) read_weights: Rows,
     /// Where the log of recurrent state's inputs starts. Only a pass with tentative tokens has one.
     pub(crate) log: usize,
     /// Where the stack starts.
@@ -83,12 +87,20 @@ impl Frame {
     /// The rows that carry a pass from one layer to the next.
     pub fn carried(self) -> impl Iterator<Item = Rows> {
         let x = if self.x == self.embedded { Rows::NONE } else { self.x };
-        [self.embedded, x, self.ngrams].into_iter().filter(|&rows| rows != Rows::NONE)
+        [self.embedded, x, self.ngrams, self.read_weights]
+            .into_iter()
+            .filter(|&rows| rows != Rows::NONE)
+    }
+
+    /// Those that belong to some rows of `x`.
+    pub(crate) fn read_weights_of(self, x: Rows) -> Rows {
+        let first = (x.start - self.x.start) / x.width;
+        self.read_weights.slice(first..first + x.count)
     }
 
     pub(crate) fn new(
         tokens: usize,
-        (width, streams): (usize, usize),
+        (width, streams, lags): (usize, usize, bool),
         ngram_width: Option<usize>,
         has_draft_head: bool,
     ) -> Self {
@@ -105,8 +117,9 @@ impl Frame {
         let ngrams = ngram_width.map_or(Rows::NONE, |width| take(tokens, width));
         let previous =
             if has_draft_head { take(tokens.min(MOST_SEQUENCES), x.width) } else { Rows::NONE };
+        let read_weights = if lags { take(tokens, MIXED_STREAMS) } else { Rows::NONE };
         let end = end.next_multiple_of(ALIGNMENT_FLOATS);
-        Self { embedded, ngrams, previous, x, log: end, end }
+        Self { embedded, ngrams, previous, x, read_weights, log: end, end }
     }
 }
 

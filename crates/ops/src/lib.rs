@@ -36,5 +36,5 @@ pub use operation::{Factor, Operation};
 pub use prefetch::PrefetchTrial;
 pub use router::{Groups, MOST_GROUPS, Router, Score};
 pub use rows::{Rows, batches};
-pub use rowwise::{Activation, Rowwise};
+pub use rowwise::{Activation, MIXED_STREAMS, Rowwise, STREAM_WEIGHTS};
 pub use state::{State, Window};

@@ -153,6 +153,8 @@ pub enum Gating {
     Gelu,
     /// `g * sigmoid(slope * g) * (u + 1)`, where `g = min(gate, limit)` and `u` is up within ±`limit`.
     Clamped { slope: f32, limit: f32 },
+    /// `silu(g) * u`, with the same `g` and `u`.
+    ClampedSilu { limit: f32 },
 }
 
 /// What is added to the result of each matrix, as `[expert][row]`. In an interleaved mixture `gate`

@@ -2,6 +2,11 @@
 
 use crate::{Rows, VectorId};
 
+/// The residual streams that [`Rowwise::MixStreams`] mixes.
+pub const MIXED_STREAMS: usize = 4;
+/// A token's weights for them: `read[s]`, then `write[s]`, then `mix[s][d]`.
+pub const STREAM_WEIGHTS: usize = MIXED_STREAMS * (2 + MIXED_STREAMS);
+
 /// What becomes of the rows `x`. A vector that is shorter than a row repeats along it.
 ///
 /// Some treat a row as *streams*: equal parts, one after another, as many as the widths imply.
@@ -23,6 +28,8 @@ pub enum Rowwise {
     Softmax { columns: usize },
     /// `x = activation(scale * x)`.
     Activate { activation: Activation, scale: f32 },
+    /// `x = silu(min(x, limit)) * up`, with `up` held within ±`limit`.
+    ClampedSwiglu { up: Rows, limit: f32 },
     /// Rows of `x` and of `from` are each cut into `parts` equal parts. Each part of `x` gets, from
     /// its column `to_column` on, `columns` floats of the same part of `from`, from `from_column`
     /// on. The rest of `x` is unchanged.
@@ -39,6 +46,22 @@ pub enum Rowwise {
     /// One float for each stream `s`: `sign(d) * sqrt(max(|d|, 1e-6))`, where `d` is
     /// `keys[s] · queries[s] / sqrt(a stream's width)`, and the sign of zero is zero.
     MatchStreams { keys: Rows, queries: Rows },
+    /// Turns logits into [`STREAM_WEIGHTS`], or into `read` alone if `x` is only that wide. Each of
+    /// the three parts has one of the `scales`, and `z = scale * x + biases`.
+    ///
+    /// ```text
+    /// read  = sigmoid(z) + epsilon
+    /// write = 2 * sigmoid(z)
+    /// mix   = softmax(z[s]) + epsilon, for each s
+    /// ```
+    ///
+    /// Sinkhorn's `iterations` then divide each row of `mix` by its sum plus `epsilon`, and each
+    /// column likewise. The first leaves out the rows.
+    WeighStreams { scales: VectorId, biases: VectorId, iterations: usize, epsilon: f32 },
+    /// `x = Σ read[s] * streams[s]`, where the rows of `weights` start with `read`.
+    SumStreams { streams: Rows, weights: Rows },
+    /// `x[d] = write[d] * from + Σ mix[s][d] * x[s]`, by [`STREAM_WEIGHTS`].
+    MixStreams { from: Rows, weights: Rows },
     /// The [shortlist](crate::shortlist) of each of the rows.
     Shortlist(Rows),
 }
@@ -52,15 +75,19 @@ impl Rowwise {
             | Self::AddVector(_)
             | Self::MultiplyVector(_)
             | Self::Softmax { .. }
+            | Self::WeighStreams { .. }
             | Self::Activate { .. } => [None, None],
             Self::Add(from)
             | Self::Multiply(from)
             | Self::Repeat(from)
             | Self::Shortlist(from)
+            | Self::ClampedSwiglu { up: from, .. }
             | Self::Copy { from, .. }
             | Self::Normalize { from, .. } => [Some(from), None],
             Self::MergeStreams { streams: first, gates: second }
             | Self::AddToStreams { from: first, gates: second, .. }
+            | Self::SumStreams { streams: first, weights: second }
+            | Self::MixStreams { from: first, weights: second }
             | Self::MatchStreams { keys: first, queries: second } => [Some(first), Some(second)],
         }
     }

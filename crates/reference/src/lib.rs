@@ -12,5 +12,6 @@ mod math;
 mod router;
 mod rowwise;
 mod selection;
+mod streams;
 
 pub use device::Reference;

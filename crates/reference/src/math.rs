@@ -48,6 +48,7 @@ pub fn gate(gating: Gating, gate: f32, up: f32) -> f32 {
         Gating::Clamped { slope, limit } => {
             gate.min(limit) * sigmoid(slope * gate.min(limit)) * (up.clamp(-limit, limit) + 1.0)
         }
+        Gating::ClampedSilu { limit } => silu(gate.min(limit)) * up.clamp(-limit, limit),
     }
 }
 

@@ -1,9 +1,9 @@
 //! The operations on one row at a time.
 
-use spillway_ops::{Rows, Rowwise, shortlist};
+use spillway_ops::{Gating, Rows, Rowwise, shortlist};
 
 use crate::backend::Scalar;
-use crate::math;
+use crate::{math, streams};
 
 impl Scalar {
     pub(crate) fn changed_row(&self, x: Rows, token: usize, operation: Rowwise) -> Vec<f32> {
@@ -28,6 +28,10 @@ impl Scalar {
             }
             Rowwise::Activate { activation, scale } => {
                 row.iter().map(|x| math::activate(activation, scale * x)).collect()
+            }
+            Rowwise::ClampedSwiglu { up, limit } => {
+                let join = |(&gate, up)| math::gate(Gating::ClampedSilu { limit }, gate, up);
+                row.iter().zip(of(up)).map(join).collect()
             }
             Rowwise::Copy { from, parts, from_column, to_column, columns } => {
                 let source = of(from);
@@ -60,6 +64,12 @@ impl Scalar {
                 }
                 row
             }
+            Rowwise::WeighStreams { scales, biases, iterations, epsilon } => {
+                let [scales, biases] = [scales, biases].map(|vector| &self.vectors[vector.0][..]);
+                streams::weigh(&row, [scales, biases], iterations, epsilon.into())
+            }
+            Rowwise::SumStreams { streams, weights } => streams::sum(&of(streams), &of(weights)),
+            Rowwise::MixStreams { from, weights } => streams::mix(&row, &of(from), &of(weights)),
             Rowwise::Shortlist(from) => {
                 let (from, classes) = (of(from), x.width / shortlist::ENTRY);
                 let entry = |class: usize| {

@@ -53,6 +53,14 @@ pub fn join(gating: Gating, mut gates: [f32; RUN], mut ups: [f32; RUN]) -> [f32;
                 arguments[at] = slope * gates[at];
             }
         }
+        Gating::ClampedSilu { limit } => {
+            for at in 0..RUN {
+                let (gate, up) = (gates[at], ups[at]);
+                gates[at] = if gate > limit { limit } else { gate };
+                ups[at] = if up.abs() > limit { limit.copysign(up) } else { up };
+            }
+            arguments = gates;
+        }
     }
     for at in 0..RUN {
         ups[at] *= gates[at] * sigmoid(arguments[at]);

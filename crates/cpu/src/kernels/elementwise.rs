@@ -119,12 +119,20 @@ combine! {
     }
 }
 
+combine! {
+    clamped_silu(gate, up, limit) = {
+        let (gate, up) = (L::min(limit, gate), L::max(L::sub(L::splat(0.0), limit), L::min(limit, up)));
+        times_sigmoid::<L>(L::mul(gate, up), gate)
+    }
+}
+
 /// `gate = gating(gate, up)`.
 pub fn join<S: Isa>(isa: S, gate: &mut [f32], up: &[f32], gating: Gating) {
     match gating {
         Gating::Silu => swiglu(isa, gate, up),
         Gating::Gelu => geglu(isa, gate, up),
         Gating::Clamped { slope, limit } => clamped_swiglu(isa, gate, up, slope, limit),
+        Gating::ClampedSilu { limit } => clamped_silu(isa, gate, up, limit),
     }
 }
 

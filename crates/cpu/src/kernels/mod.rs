@@ -23,4 +23,5 @@ pub mod product;
 pub mod quantize;
 pub mod selection;
 pub mod simd;
+pub mod streams;
 mod walk;

@@ -53,6 +53,10 @@ DEVICE float softplus(float x) { return fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x)))
 // GELU is `x` times the sigmoid of this.
 DEVICE float gelu_argument(float x) { return 1.5957692f * fmaf(0.044715f * x * x, x, x); }
 
+// Unlike `fminf`, these keep a NaN.
+DEVICE float at_most(float x, float limit) { return x > limit ? limit : x; }
+DEVICE float within(float x, float limit) { return fabsf(x) > limit ? copysignf(limit, x) : x; }
+
 HOST enum Activation : u32 { SIGMOID, SILU, GELU };
 
 DEVICE float activate(Activation activation, float x) {

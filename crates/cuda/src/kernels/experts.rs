@@ -175,6 +175,7 @@ impl Launcher {
             Gating::Silu => (bindings::Gating::GATED_BY_SILU, 1.0, 0.0),
             Gating::Gelu => (bindings::Gating::GATED_BY_GELU, 0.0, 0.0),
             Gating::Clamped { slope, limit } => (bindings::Gating::CLAMPED, slope, limit),
+            Gating::ClampedSilu { limit } => (bindings::Gating::CLAMPED_SILU, 1.0, limit),
         };
         let width = shape.expert.down.columns;
         let job_blocks = (jobs.selection.job_rows as usize * width).div_ceil(THREADS);

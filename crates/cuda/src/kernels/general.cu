@@ -11,3 +11,4 @@
 #include "scratch_product.cuh"
 #include "selection.cuh"
 #include "share.cuh"
+#include "streams.cuh"

@@ -2,7 +2,9 @@
 #pragma once
 #include "common.cuh"
 
-HOST enum Kind : u32 { FILL, SCALE, ADD, MULTIPLY, REPEAT, ACTIVATE, COPY, MERGE_STREAMS, ADD_TO_STREAMS, SOFTMAX, NORMALIZE, MATCH_STREAMS, SHORTLIST };
+HOST enum Kind : u32 { FILL, SCALE, ADD, MULTIPLY, REPEAT, ACTIVATE, COPY, MERGE_STREAMS, ADD_TO_STREAMS, SOFTMAX, NORMALIZE, MATCH_STREAMS, SHORTLIST, CLAMPED_SWIGLU, SUM_STREAMS };
+
+HOST constexpr int MIXED_STREAMS = 4;
 
 // Rows, or one that serves every token. It repeats along a row that is wider.
 HOST struct Operand {
@@ -20,7 +22,7 @@ HOST struct Rowwise {
     u32 items, width;
     Kind kind;
     Activation activation;
-    // The length of a run, or of a part that is copied to.
+    // The length of a run or of a part that is copied to, or Sinkhorn's iterations.
     u32 run;
     u32 from_column, to_column, columns, centered;
     // The threads that share a run: a warp or a block.
@@ -39,6 +41,14 @@ KERNEL(rowwise, THREADS, 4, Rowwise) {
         case MULTIPLY: x *= a.first.at(token, column); break;
         case REPEAT: x = a.first.at(token, column); break;
         case ACTIVATE: x = activate(a.activation, a.scale * x); break;
+        case CLAMPED_SWIGLU: x = silu(at_most(x, a.value)) * within(a.first.row(token)[column], a.value); break;
+        case SUM_STREAMS: {
+            float sum = 0;
+#pragma unroll
+            for (u32 s = 0; s < MIXED_STREAMS; s++) sum = fmaf(a.second.row(token)[s], a.first.row(token)[s * a.width + column], sum);
+            x = sum;
+            break;
+        }
         case COPY: {
             u32 part = column / a.run, place = column % a.run - a.to_column;
             if (place < a.columns) x = a.first.row(token)[part * (a.first.width / (a.width / a.run)) + a.from_column + place];

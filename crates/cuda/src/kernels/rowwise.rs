@@ -3,11 +3,13 @@
 use spillway_ops::{Rows, Rowwise, VectorId, shortlist};
 
 use super::Launcher;
-use super::bindings::{Kind, Operand, Rowwise as Arguments, THREADS};
+use super::bindings::{Kind, MIXED_STREAMS, Operand, Rowwise as Arguments, THREADS};
 use super::code::Kernel;
 
 /// A longer run is shared by a block instead of a warp. This changes its rounding.
 const WARP_RUN: usize = 512;
+
+const _: () = assert!(MIXED_STREAMS == spillway_ops::MIXED_STREAMS);
 
 impl Launcher {
     pub fn rowwise(&mut self, x: Rows, operation: Rowwise) {
@@ -15,6 +17,8 @@ impl Launcher {
         let threads = arguments.items as usize * arguments.team.max(1) as usize;
         let kernel = match operation {
             Rowwise::Shortlist(_) => Kernel::SHORTLIST,
+            Rowwise::WeighStreams { .. } => Kernel::WEIGH_STREAMS,
+            Rowwise::MixStreams { .. } => Kernel::MIX_STREAMS,
             _ if arguments.team == 0 => Kernel::ROWWISE,
             _ => Kernel::ROWWISE_RUNS,
         };
@@ -73,6 +77,23 @@ impl Launcher {
             Rowwise::AddToStreams { gate_scale, scale, .. } => {
                 Arguments { gate_scale, scale, ..floats(Kind::ADD_TO_STREAMS) }
             }
+            Rowwise::ClampedSwiglu { limit, .. } => {
+                Arguments { value: limit, ..floats(Kind::CLAMPED_SWIGLU) }
+            }
+            Rowwise::WeighStreams { scales, biases, iterations, epsilon } => Arguments {
+                first: vector(scales),
+                second: vector(biases),
+                items: x.count as u32,
+                run: iterations as u32,
+                epsilon,
+                ..floats(Kind::default())
+            },
+            Rowwise::SumStreams { .. } => floats(Kind::SUM_STREAMS),
+            Rowwise::MixStreams { from, .. } => Arguments {
+                items: (x.count * from.width) as u32,
+                width: from.width as u32,
+                ..floats(Kind::default())
+            },
             Rowwise::Softmax { columns } => {
                 Arguments { columns: columns as u32, ..runs(Kind::SOFTMAX, 1, x.width) }
             }

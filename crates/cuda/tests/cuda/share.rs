@@ -116,6 +116,7 @@ fn the_cpu_gives_every_kind_of_expert_the_cards_bits() {
     let clamped = Gating::Clamped { slope: 1.7, limit: 1.5 };
     for (gating, is_biased, interleaved) in [
         (Gating::Gelu, false, false),
+        (Gating::ClampedSilu { limit: 0.5 }, false, false),
         (clamped, true, false),
         (clamped, true, true),
         (Gating::Silu, false, true),

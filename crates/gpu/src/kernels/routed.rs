@@ -7,7 +7,9 @@ use spillway_formats::Matrix;
 use spillway_ops::{Expert, Gating, MixtureShape, Rows, batches};
 
 use super::NONE;
-use super::bindings::routed::{Arguments, GATING_CLAMPED, GATING_GELU, GATING_SILU};
+use super::bindings::routed::{
+    Arguments, GATING_CLAMPED, GATING_CLAMPED_SILU, GATING_GELU, GATING_SILU,
+};
 use super::experts::{JOB_WORDS, Jobs};
 use super::product::{Geometry, Kind, RUN, RUN_QUADS};
 use crate::decoders::{Product, Weights};
@@ -59,6 +61,7 @@ impl Launcher<'_> {
             Gating::Silu => (GATING_SILU, 0.0, 0.0),
             Gating::Gelu => (GATING_GELU, 0.0, 0.0),
             Gating::Clamped { slope, limit } => (GATING_CLAMPED, slope, limit),
+            Gating::ClampedSilu { limit } => (GATING_CLAMPED_SILU, 1.0, limit),
         };
         let outward = Arguments {
             runs: (down.columns / RUN) as u32,

@@ -39,6 +39,7 @@ struct Arguments {
 const GATING_SILU: u32 = 0u;
 const GATING_GELU: u32 = 1u;
 const GATING_CLAMPED: u32 = 2u;
+const GATING_CLAMPED_SILU: u32 = 3u;
 
 fn find_task(group: vec3<u32>, tile: u32) -> Task {
     let job = arguments.jobs + group.x * JOB_WORDS;
@@ -94,7 +95,7 @@ fn joined_gate(gate: f32, up: f32) -> f32 {
         return gelu(gate) * up;
     }
     let limited = min(gate, arguments.limit);
-    let factor = clamp(up, -arguments.limit, arguments.limit) + 1.0;
+    let factor = clamp(up, -arguments.limit, arguments.limit) + f32(arguments.gating == GATING_CLAMPED);
     return limited * sigmoid(arguments.slope * limited) * factor;
 }
 

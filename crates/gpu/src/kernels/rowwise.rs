@@ -1,12 +1,15 @@
 //! Launches `rowwise.wgsl`.
 
-use spillway_ops::{Activation, Rows, Rowwise, VectorId, shortlist};
+use spillway_ops::{Activation, MIXED_STREAMS, Rows, Rowwise, STREAM_WEIGHTS, VectorId, shortlist};
 
 use super::bindings::rowwise::{self as kind, Arguments, GRID_WIDTH};
 use super::{NONE, THREADS};
 use crate::machine::Launcher;
 use crate::shaders::Shader;
 use crate::work;
+
+// `streams.wgsl` has them in one vector.
+const _: () = assert!(MIXED_STREAMS == 4);
 
 impl Launcher<'_> {
     pub fn rowwise(&mut self, x: Rows, operation: Rowwise) {
@@ -17,8 +20,8 @@ impl Launcher<'_> {
         let rows = arguments.rows as usize;
         let floats = rows * arguments.width as usize;
         let groups = match shader {
-            Shader::Change => floats.div_ceil(THREADS),
-            Shader::Shortlist => rows.div_ceil(THREADS),
+            Shader::Change | Shader::SumStreams | Shader::MixStreams => floats.div_ceil(THREADS),
+            Shader::Shortlist | Shader::WeighStreams => rows.div_ceil(THREADS),
             _ => rows,
         };
         let grid = [groups.min(GRID_WIDTH), groups.div_ceil(GRID_WIDTH), 1];
@@ -98,6 +101,30 @@ impl Launcher<'_> {
                 let arguments = Arguments { scalar: scale, gate_scale, ..with_rows(from) };
                 has_width(gates, arguments.streams as usize);
                 change(kind::ADD_TO_STREAMS, arguments)
+            }
+            Rowwise::ClampedSwiglu { up, limit } => {
+                change(kind::CLAMPED_SWIGLU, Arguments { scalar: limit, ..with_rows(up) })
+            }
+            Rowwise::WeighStreams { scales, biases, iterations, epsilon } => {
+                assert!([MIXED_STREAMS, STREAM_WEIGHTS].contains(&x.width));
+                let (second, period) =
+                    (self.footprint.dense.vector(biases, x.width), iterations as u32);
+                (
+                    Shader::WeighStreams,
+                    Arguments { second, period, scalar: epsilon, ..with_vector(scales) },
+                )
+            }
+            Rowwise::SumStreams { streams, weights } => {
+                has_width(streams, MIXED_STREAMS * x.width);
+                has_width(weights, weights.width.max(MIXED_STREAMS));
+                (Shader::SumStreams, Arguments { second_stride: weights.width as u32, ..plain })
+            }
+            Rowwise::MixStreams { from, weights } => {
+                let (width, second_stride) =
+                    (quotient(x.width, MIXED_STREAMS), STREAM_WEIGHTS as u32);
+                has_width(from, width as usize);
+                has_width(weights, STREAM_WEIGHTS);
+                (Shader::MixStreams, Arguments { width, second_stride, ..plain })
             }
             Rowwise::Softmax { columns } => {
                 assert!(columns <= x.width);

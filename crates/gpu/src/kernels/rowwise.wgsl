@@ -11,9 +11,11 @@ struct Arguments {
     first: u32,
     first_stride: u32,
     second: u32,
+    second_stride: u32,
     // A vector, or NONE.
     vector: u32,
-    // The floats of the vector or of a row of `first`, which repeat; the columns of a softmax.
+    // The floats of the vector or of a row of `first`, which repeat; the columns of a softmax;
+    // Sinkhorn's iterations.
     period: u32,
     streams: u32,
     centered: u32,
@@ -31,6 +33,7 @@ const SILU: u32 = 4u;
 const GELU: u32 = 5u;
 const MERGE_STREAMS: u32 = 6u;
 const ADD_TO_STREAMS: u32 = 7u;
+const CLAMPED_SWIGLU: u32 = 8u;
 
 // Workgroups in a row of the grid. Some operations need more than one row can have.
 const GRID_WIDTH: u32 = 1u << 15u;
@@ -76,6 +79,9 @@ fn change(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
         case SIGMOID: { x = sigmoid(arguments.scalar * x); }
         case SILU: { x = silu(arguments.scalar * x); }
         case GELU: { x = gelu(arguments.scalar * x); }
+        case CLAMPED_SWIGLU: {
+            x = silu(min(x, arguments.scalar)) * clamp(operand(row, column), -arguments.scalar, arguments.scalar);
+        }
         case MERGE_STREAMS: { x = merged_streams(row, column); }
         case ADD_TO_STREAMS, default: {
             let gate = arena[arguments.second + row * arguments.streams + column / arguments.period];

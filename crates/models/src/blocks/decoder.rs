@@ -3,9 +3,11 @@
 use std::ops::{ControlFlow, Range};
 
 use spillway_formats::{Matrix, Result};
-use spillway_ops::{Activation, Norm, Operation, Operations, Rows, Rowwise, shortlist};
+use spillway_ops::{
+    Activation, MIXED_STREAMS, Norm, Operation, Operations, Rows, Rowwise, shortlist,
+};
 
-use super::{Connection, DraftHead, Layer, Ngrams, Projection, Rotary};
+use super::{Connection, DraftHead, Layer, Merged, Ngrams, Projection, Rotary};
 use crate::loader::{EMBEDDING, Loader};
 use crate::settings::Setting::{Null, Number};
 use crate::settings::{Name, Settings};
@@ -37,11 +39,20 @@ pub fn layer_count(settings: &Settings) -> Result<usize> {
 pub enum Output {
     Norm(Norm),
     Streams(Connection),
+    Merged(Merged),
 }
 
 impl Output {
     fn streams(&self) -> usize {
-        if let Self::Streams(connection) = self { connection.streams } else { 1 }
+        match self {
+            Self::Norm(_) => 1,
+            Self::Streams(connection) => connection.streams,
+            Self::Merged(_) => MIXED_STREAMS,
+        }
+    }
+
+    fn lags(&self) -> bool {
+        matches!(self, Self::Merged(merged) if merged.lags())
     }
 
     fn apply(&self, step: &mut Step, x: Rows) -> Rows {
@@ -52,6 +63,7 @@ impl Output {
                 connection.read(step, x, out, Rows::NONE);
                 out
             }
+            Self::Merged(merged) => merged.apply(step, x),
         }
     }
 
@@ -91,7 +103,7 @@ pub struct Decoder {
     pub logit_divisor: f32,
     /// Logits become `cap * tanh(logit / cap)`.
     logit_cap: Option<f32>,
-    /// One or two, for [`Step::angles`].
+    /// Up to two, for [`Step::angles`].
     pub rotaries: Vec<Rotary>,
     pub ngrams: Option<Ngrams>,
     pub draft: Option<DraftHead>,
@@ -128,7 +140,7 @@ impl Decoder {
         }
         let context = Name("max_position_embeddings", "context_length");
         // Qwen's advice on turning YaRN on leaves that setting as it was.
-        let stretched = rotaries[0].stretched_context.min(MAXIMUM_CONTEXT);
+        let stretched = rotaries.first().map_or(0, |it| it.stretched_context.min(MAXIMUM_CONTEXT));
         let maximum_context = settings.count(context, 1..=MAXIMUM_CONTEXT)?.max(stretched);
 
         let embedding = Self::embedding(loader)?;
@@ -176,7 +188,7 @@ impl Decoder {
     }
 
     pub fn frame(&self, tokens: usize, has_draft_head: bool) -> Frame {
-        let shape = (self.embedding.columns, self.output.streams());
+        let shape = (self.embedding.columns, self.output.streams(), self.output.lags());
         Frame::new(tokens, shape, self.ngrams.as_ref().map(Ngrams::width), has_draft_head)
     }
 
@@ -199,6 +211,9 @@ impl Decoder {
         }
         if done_layers == 0 && x != embedded {
             step.ops.rowwise(x, Rowwise::Repeat(embedded));
+        }
+        if done_layers == 0 && self.output.lags() {
+            Merged::read_first_stream(step);
         }
         step.mutual_rows = self.mutual_rows;
         self.write_angles(step);

@@ -13,6 +13,8 @@ mod mlp;
 mod ngrams;
 mod recurrence;
 mod rotary;
+#[allow(dead_code)]
+mod sinkhorn;
 mod streams;
 mod yarn;
 
@@ -28,9 +30,12 @@ pub use indexer::IndexerConfig;
 pub use layer::{
     FEED_FORWARD_NORM, FeedForward, Layer, MIXER_NORM, Mixer, POST_MIXER_NORM, PreNorm,
 };
-pub use mlp::{MLP, Mlp};
+#[allow(unused_imports)]
+pub use mlp::{MLP, Mlp, swiglu_limit};
 pub use ngrams::{NgramBlock, Ngrams};
 pub use rotary::{Rotary, refuse_scaling};
+#[allow(unused_imports)]
+pub use sinkhorn::{Merge, Merged, Sinkhorn, SinkhornConfig};
 pub use streams::{Connection, StreamsConfig};
 pub use yarn::Yarn;
 

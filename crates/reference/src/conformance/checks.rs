@@ -72,6 +72,7 @@ enum GatingFields {
     Silu,
     Gelu,
     Clamped { slope: f32, limit: f32 },
+    ClampedSilu { limit: f32 },
 }
 
 #[derive(Serialize, Deserialize)]

@@ -71,6 +71,7 @@ pub fn other_kinds_of_experts_match_the_reference_in_any_pieces(subject: &Subjec
         23,
         MixtureShape { gating: Gating::Gelu, expert_scales: true, encodings, ..shape },
     );
+    scene.mixture(23, MixtureShape { gating: Gating::ClampedSilu { limit: 0.5 }, ..shape });
     let shape =
         MixtureShape { gating: Gating::Clamped { slope: 1.7, limit: 1.5 }, biased: true, ..shape };
     scene.mixture(23, shape);

@@ -1,6 +1,9 @@
 //! The scenes of the operations that make each row from the same row of their inputs.
 
-use spillway_ops::{Activation, Factor, Operation, Rows, Rowwise, Transform, shortlist};
+use spillway_ops::{
+    Activation, Factor, MIXED_STREAMS, Operation, Rows, Rowwise, STREAM_WEIGHTS, Transform,
+    shortlist,
+};
 
 use super::scenes::{OUTPUT, Precision, Scene};
 
@@ -50,6 +53,30 @@ impl Scene {
         });
     }
 
+    fn mixed_streams(&mut self, tokens: usize, width: usize) {
+        // Logits of 100 overflow a careless exponential. A large epsilon shows where it is added.
+        for (floats, bound, iterations, epsilon) in [
+            (STREAM_WEIGHTS, 3.0, 20, 1e-6),
+            (STREAM_WEIGHTS, 3.0, 2, 0.05),
+            (STREAM_WEIGHTS, 100.0, 1, 0.05),
+            (MIXED_STREAMS, 3.0, 1, 0.05),
+        ] {
+            let [scales, biases] = [(floats / MIXED_STREAMS).min(3), floats]
+                .map(|floats| self.weights.vector(floats, 1, Transform::PlusOne));
+            let weigh = Rowwise::WeighStreams { scales, biases, iterations, epsilon };
+            self.rowwise(tokens, &[(floats, bound)], move |_| weigh);
+        }
+        let streams = (MIXED_STREAMS * width, 2.0);
+        for floats in [MIXED_STREAMS, STREAM_WEIGHTS] {
+            self.rowwise(tokens, &[(width, OUTPUT), streams, (floats, 1.0)], |rows| {
+                Rowwise::SumStreams { streams: rows[1], weights: rows[2] }
+            });
+        }
+        self.rowwise(tokens, &[streams, (width, 2.0), (STREAM_WEIGHTS, 1.0)], |rows| {
+            Rowwise::MixStreams { from: rows[1], weights: rows[2] }
+        });
+    }
+
     /// Every kind, on rows of `streams` times `width`.
     pub fn all_rowwise(&mut self, tokens: usize, streams: usize, width: usize) {
         let all = streams * width;
@@ -80,6 +107,8 @@ impl Scene {
             to_column: 1,
             columns: width - 2,
         });
+        self.rowwise(tokens, &[x, x], |rows| Rowwise::ClampedSwiglu { up: rows[1], limit: 1.5 });
+        self.mixed_streams(tokens, width);
         self.rowwise(tokens, &[out, one], |rows| Rowwise::Repeat(rows[1]));
         for (centered, weight) in [(false, Some(long)), (false, Some(short)), (true, None)] {
             self.rowwise(tokens, &[out, x], move |rows| Rowwise::Normalize {
