@@ -4,7 +4,9 @@ use spillway_ops::{Activation, DeltaHeads, GatedDelta, MOST_TENTATIVE_CALL};
 
 use crate::grid::{Grid, run};
 use crate::kernels::delta::{Step, convolve, recur};
-use crate::kernels::elementwise::{gate_by_sigmoid, gate_by_silu, scale, sigmoid, sum_of_squares};
+use crate::kernels::elementwise::{
+    bounded_decay, gate_by_sigmoid, gate_by_silu, multiply, scale, sigmoid, sum_of_squares,
+};
 use crate::kernels::simd::Isa;
 use crate::pool::Pool;
 use crate::weights::Dense;
@@ -37,15 +39,18 @@ impl<S: Isa> Delta<'_, S> {
         self.convolve(pool, history, convolved, mixed);
         let inputs = [&*convolved, gate, alpha, beta];
         // What tentative tokens do to a strip is lost at the end of their batch.
-        if self.operation.tentative > 0 && self.operation.mixed.count > BATCH_TOKENS {
-            self.recur::<MOST_TENTATIVE_CALL>(pool, matrices, out, inputs);
-        } else {
-            self.recur::<BATCH_TOKENS>(pool, matrices, out, inputs);
-        }
+        let is_long = self.operation.tentative > 0 && self.operation.mixed.count > BATCH_TOKENS;
+        let recur = match (is_long, self.heads.decays_by_channel) {
+            (false, false) => Self::recur::<BATCH_TOKENS, 0>,
+            (true, false) => Self::recur::<MOST_TENTATIVE_CALL, 0>,
+            (false, true) => Self::recur::<BATCH_TOKENS, { DeltaHeads::MOST_DECAYS }>,
+            (true, true) => Self::recur::<MOST_TENTATIVE_CALL, { DeltaHeads::MOST_DECAYS }>,
+        };
+        recur(self, pool, matrices, out, inputs);
     }
 
     fn convolve(&self, pool: &mut Pool, history: &mut [f32], out: &mut [f32], mixed: &[f32]) {
-        let DeltaHeads { key_heads, value_heads, key_width, value_width, taps } = self.heads;
+        let DeltaHeads { key_heads, value_heads, key_width, value_width, taps, .. } = self.heads;
         let weights = self.dense.vector(self.operation.convolution);
         let history = Grid::new(history, self.heads.history_floats());
         let out = Grid::new(out, self.heads.channels());
@@ -76,7 +81,7 @@ impl<S: Isa> Delta<'_, S> {
         });
     }
 
-    fn recur<const BATCH: usize>(
+    fn recur<const BATCH: usize, const DECAYS: usize>(
         &self,
         pool: &mut Pool,
         matrices: &mut [f32],
@@ -94,7 +99,7 @@ impl<S: Isa> Delta<'_, S> {
         pool.for_each_row(matrices, usize::MAX, |head, matrix| {
             let key_head = operation.pairing.key_head(head, &self.heads);
             let columns = head * value_width..(head + 1) * value_width;
-            let mut steps = [Step::BLANK; BATCH];
+            let mut steps = [Step::<DECAYS>::BLANK; BATCH];
             for number in 0..out.rows().div_ceil(BATCH) {
                 let tokens = run(number, BATCH, out.rows());
                 // SAFETY: each task has its own head's columns.
@@ -107,10 +112,19 @@ impl<S: Isa> Delta<'_, S> {
                         .copy_from_slice(&queries[key_head * key_width..][..key_width]);
                     step.key[..key_width]
                         .copy_from_slice(&keys[key_head * key_width..][..key_width]);
-                    step.decay = (rates[head]
-                        * softplus(alpha[token * value_heads + head] + biases[head]))
-                    .exp();
-                    step.beta = sigmoid(beta[token * value_heads + head]);
+                    let at = token * value_heads + head;
+                    if DECAYS == 0 {
+                        step.decay = (rates[head] * softplus(alpha[at] + biases[head])).exp();
+                    } else {
+                        let (decays, key) =
+                            (&mut step.decays[..key_width], &mut step.decayed_key[..key_width]);
+                        decays.copy_from_slice(&alpha[at * key_width..][..key_width]);
+                        let biases = &biases[head * key_width..][..key_width];
+                        bounded_decay(isa, decays, biases, -rates[head], operation.decay_floor);
+                        key.copy_from_slice(&step.key[..key_width]);
+                        multiply(isa, key, decays, 1.0);
+                    }
+                    step.beta = sigmoid(beta[at]);
                     values.row(row).copy_from_slice(&all_values[columns.clone()]);
                 }
                 recur(isa, matrix, &mut values, &steps[..tokens.len()], operation.tentative);

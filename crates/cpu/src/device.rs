@@ -151,7 +151,7 @@ impl Device for Cpu {
         let (sizes, layout) = (Sizes::of(manifest, self.bits), manifest.layout());
         let slots = Slots::for_reads(&layout, sizes.picks_per_token);
         let routing_bytes = MAXIMUM_TOKENS * sizes.picks_per_token * Routing::BYTES_PER_PICK;
-        let staging_bytes = manifest.vectors.iter().map(|vector| vector.source.bytes()).max();
+        let staging_bytes = manifest.vectors.iter().map(|vector| vector.stored_bytes()).max();
         let correction_bytes = layout.experts() * Correction::BYTES_PER_EXPERT;
         let host_bytes = self.threads * STACK_BYTES
             + routing_bytes

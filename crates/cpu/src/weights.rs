@@ -52,10 +52,9 @@ impl Dense {
         for vector in &manifest.vectors {
             let bytes = place(4 * vector.floats());
             let floats = bytemuck::cast_slice_mut(&mut region[bytes.clone()]);
-            files.read_floats(&vector.source, &mut staging, floats)?;
-            floats.iter_mut().for_each(|value| *value = vector.transform.apply(*value));
+            vector.read_into(files, &mut staging, floats)?;
             vectors.push(bytes);
-            progress(vector.source.bytes());
+            progress(vector.stored_bytes());
         }
         Ok(Self { region, matrices, vectors })
     }

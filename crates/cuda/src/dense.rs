@@ -53,7 +53,7 @@ impl Dense {
             let address = memory.at(packer.take(4 * floats.len()));
             stream.copy(address, bytemuck::cast_slice(&floats))?;
             vectors.push((address, floats.len()));
-            progress(vector.source.bytes());
+            progress(vector.stored_bytes());
         }
         Ok(Self { _memory: memory, matrices, vectors, grids })
     }

@@ -240,8 +240,14 @@ mod tests {
         weights.mixture(mixture);
         weights.state(State::History { rows: 3, width: 7 });
         weights.state(State::KeyValues { heads: 3, head_width: 48 });
-        let heads =
-            DeltaHeads { key_heads: 1, value_heads: 2, key_width: 16, value_width: 16, taps: 2 };
+        let heads = DeltaHeads {
+            key_heads: 1,
+            value_heads: 2,
+            key_width: 16,
+            value_width: 16,
+            taps: 2,
+            decays_by_channel: false,
+        };
         weights.state(State::Delta(heads));
         let footprint = Footprint::new(&weights.manifest, KeyValueBits::Sixteen).unwrap();
         let costs = footprint.costs(0, 0);

@@ -53,7 +53,7 @@ impl Session {
         let (start, name, arena) = (Instant::now(), device.backend(), &capacity.arena);
         let manifest = arena.model.network().manifest();
         let files = Arc::new(copies::open(&arena.model, &options, progress)?);
-        let vectors = manifest.vectors.iter().map(|vector| &vector.source);
+        let vectors = manifest.vectors.iter().flat_map(|vector| &vector.sources);
         let total_bytes =
             manifest.matrices.iter().chain(vectors).map(|matrix| matrix.bytes() as u64).sum();
         let mut done_bytes = 0;

@@ -29,7 +29,7 @@ impl Weights {
         let matrices = experts
             .flat_map(|expert| [expert.gate, expert.up, expert.down])
             .chain(manifest.matrices.iter().copied())
-            .chain(manifest.vectors.iter().map(|vector| vector.source))
+            .chain(manifest.vectors.iter().flat_map(|vector| vector.sources.iter().copied()))
             .chain((!is_tied).then_some(embedding))
             .chain(network.ngrams().into_iter().flat_map(|ngrams| ngrams.shards.iter().copied()));
         let mut counts = HashMap::<_, u64>::new();

@@ -139,8 +139,14 @@ fn attention(weights: &mut Weights) -> Work {
 }
 
 fn delta(weights: &mut Weights) -> Work {
-    let heads =
-        DeltaHeads { key_heads: 16, value_heads: 32, key_width: 128, value_width: 128, taps: 4 };
+    let heads = DeltaHeads {
+        key_heads: 16,
+        value_heads: 32,
+        key_width: 128,
+        value_width: 128,
+        taps: 4,
+        decays_by_channel: false,
+    };
     let state = weights.state(State::Delta(heads));
     let convolution = weights.vector(heads.channels(), heads.taps, Transform::None);
     let decay_rate = weights.vector(32, 1, Transform::NegativeExp);
@@ -159,6 +165,7 @@ fn delta(weights: &mut Weights) -> Work {
             convolution,
             decay_rate,
             decay_bias,
+            decay_floor: 0.0,
             norm,
             pairing: HeadPairing::Tiled,
             activation: Activation::Silu,

@@ -122,7 +122,7 @@ impl Dense {
         }
         for (vector, place) in manifest.vectors.iter().zip(&plan.vectors) {
             stream.upload(&vectors, 4 * place.start, bytemuck::cast_slice(&vector.read(files)?));
-            progress(vector.source.bytes());
+            progress(vector.stored_bytes());
         }
         stream.finish()?;
         let banks =

@@ -159,6 +159,7 @@ impl Shader {
                     ("KEY_WIDTH", heads.key_width),
                     ("VALUE_WIDTH", heads.value_width),
                     ("TAPS", heads.taps),
+                    ("BY_CHANNEL", heads.decays_by_channel.into()),
                 ];
                 let is_recur = matches!(self, Recur(_));
                 let threads = if is_recur { 8 * bindings::delta::COLUMNS } else { 128 };
@@ -239,13 +240,14 @@ mod tests {
             let teams = [false, true].map(|in_bytes| Team { heads, tokens: 2, width, in_bytes });
             shaders.extend(teams.into_iter().flat_map(|team| [Attend(team), Merge(team)]));
         }
-        for (width, taps) in [(16, 2), (256, 8)] {
+        for (width, taps, decays_by_channel) in [(16, 2, false), (256, 8, false), (128, 8, true)] {
             let heads = DeltaHeads {
                 key_heads: 2,
                 value_heads: 6,
                 key_width: width,
                 value_width: width,
                 taps,
+                decays_by_channel,
             };
             shaders.extend([Recur(heads), Finish(heads)]);
         }

@@ -275,7 +275,7 @@ impl<'a> Loader<'a> {
     }
 
     fn keep_vector(&mut self, source: Matrix, transform: Transform) -> VectorId {
-        self.manifest.vectors.push(Vector { source, transform });
+        self.manifest.vectors.push(Vector { sources: vec![source], transform });
         VectorId(self.manifest.vectors.len() - 1)
     }
 

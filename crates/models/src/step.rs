@@ -234,6 +234,15 @@ impl<'a> Step<'a> {
         }
     }
 
+    /// Lays the `parts` side by side in `to`.
+    pub fn join_columns(&mut self, to: Rows, parts: &[Rows]) {
+        let mut column = 0;
+        for &part in parts {
+            self.copy_columns((to, column), (part, 0), part.width);
+            column += part.width;
+        }
+    }
+
     /// Each of the rows comes with the column at which its part starts.
     pub fn copy_columns(
         &mut self,

@@ -133,9 +133,19 @@ pub struct DeltaHeads {
     pub value_width: usize,
     /// Taps of the causal convolution.
     pub taps: usize,
+    /// Whether each element of a key has a decay of its own, and not only each head. Keys are then
+    /// at most [`Self::MOST_DECAYS`] wide.
+    pub decays_by_channel: bool,
 }
 
 impl DeltaHeads {
+    pub const MOST_DECAYS: usize = 128;
+
+    /// The decays of one token.
+    pub fn decays(&self) -> usize {
+        self.value_heads * if self.decays_by_channel { self.key_width } else { 1 }
+    }
+
     /// The convolution's channels: all queries, then all keys, then all values.
     pub fn channels(&self) -> usize {
         2 * self.key_heads * self.key_width + self.value_heads * self.value_width
@@ -180,13 +190,17 @@ pub const MOST_TENTATIVE_CALL: usize = 16;
 /// S       = S + k ⊗ (v - Sᵀk) * sigmoid(beta)
 /// out     = norm(Sᵀq) * activation(gate)
 /// ```
+///
+/// Where it [decays by channel](DeltaHeads::decays_by_channel), the row of `S` for each element of the
+/// key is instead multiplied by `exp(decay_floor * sigmoid(-decay_rate * (alpha + decay_bias)))`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct GatedDelta {
     /// [`DeltaHeads::channels`] floats a row.
     pub mixed: Rows,
     pub gate: Rows,
-    /// One float for each value head, as are `beta`, `decay_rate` and `decay_bias`.
+    /// [`DeltaHeads::decays`] floats a row, and `decay_bias` has as many.
     pub alpha: Rows,
+    /// One float for each value head, as is `decay_rate`.
     pub beta: Rows,
     /// A [`crate::State::Delta`].
     pub state: StateId,
@@ -200,6 +214,8 @@ pub struct GatedDelta {
     pub convolution: VectorId,
     pub decay_rate: VectorId,
     pub decay_bias: VectorId,
+    /// Below zero, for decay by channel.
+    pub decay_floor: f32,
     /// Applied to each value head.
     pub norm: Norm,
     pub pairing: HeadPairing,

@@ -60,23 +60,41 @@ impl Manifest {
     }
 }
 
-/// Small parameters, kept in memory as `f32`: every element of `source`, transformed.
-#[derive(Clone, Copy, Debug)]
+/// Small parameters, kept in memory as `f32`: every element of the `sources` in turn, transformed.
+#[derive(Clone, Debug)]
 pub struct Vector {
-    pub source: Matrix,
+    pub sources: Vec<Matrix>,
     pub transform: Transform,
 }
 
 impl Vector {
     pub fn floats(&self) -> usize {
-        self.source.rows * self.source.columns
+        self.sources.iter().map(|source| source.rows * source.columns).sum()
+    }
+
+    pub fn stored_bytes(&self) -> usize {
+        self.sources.iter().map(Matrix::bytes).sum()
     }
 
     pub fn read(&self, files: &Files) -> Result<Vec<f32>> {
         let mut floats = vec![0.0; self.floats()];
-        files.read_floats(&self.source, &mut Vec::new(), &mut floats)?;
+        self.read_into(files, &mut Vec::new(), &mut floats).map(|()| floats)
+    }
+
+    pub fn read_into(
+        &self,
+        files: &Files,
+        staging: &mut Vec<u8>,
+        floats: &mut [f32],
+    ) -> Result<()> {
+        let mut start = 0;
+        for source in &self.sources {
+            let count = source.rows * source.columns;
+            files.read_floats(source, staging, &mut floats[start..][..count])?;
+            start += count;
+        }
         floats.iter_mut().for_each(|float| *float = self.transform.apply(*float));
-        Ok(floats)
+        Ok(())
     }
 }
 

@@ -29,13 +29,20 @@ impl Scalar {
                 let length = 1.0 / (heads.key_width as f64).sqrt();
                 let query = with_length(&queries[start..][..heads.key_width], length);
                 let key = with_length(&keys[start..][..heads.key_width], 1.0);
-                let step = math::softplus(alpha[head] + self.vectors[delta.decay_bias.0][head]);
-                let decay = (self.vectors[delta.decay_rate.0][head] * step).exp();
+                let rate = self.vectors[delta.decay_rate.0][head];
+                let step = |at: usize| alpha[at] + self.vectors[delta.decay_bias.0][at];
+                let decays = Vec::from_iter((0..heads.key_width).map(|element| {
+                    if !heads.decays_by_channel {
+                        return (rate * math::softplus(step(head))).exp();
+                    }
+                    let step = step(head * heads.key_width + element);
+                    (delta.decay_floor * math::sigmoid(-rate * step)).exp()
+                }));
 
                 let values = &values[head * heads.value_width..];
                 let mut output = Vec::new();
                 for (column, value) in matrix.chunks_mut(heads.key_width).zip(values) {
-                    column.iter_mut().for_each(|cell| *cell *= decay);
+                    column.iter_mut().zip(&decays).for_each(|(cell, decay)| *cell *= decay);
                     let error = value - math::dot(column, &key) as f32;
                     let change = error * math::sigmoid(beta[head]);
                     column.iter_mut().zip(&key).for_each(|(cell, key)| *cell += key * change);

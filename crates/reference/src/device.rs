@@ -65,7 +65,7 @@ impl Device for Reference {
         let mut vectors = Vec::new();
         for vector in &manifest.vectors {
             vectors.push(vector.read(&files)?);
-            progress(vector.source.bytes());
+            progress(vector.stored_bytes());
         }
         Ok(Box::new(Scalar {
             index: Index::without_slots(manifest.layout()),

@@ -70,30 +70,42 @@ pub fn convolve<S: Isa>(
 
 /// What one token brings to one value head. The query and key are copied here because the rows of
 /// different tokens are a power of two apart, and would evict each other from the cache.
-pub struct Step {
+///
+/// `DECAYS` is zero, unless each element of the key has a decay of its own.
+pub struct Step<const DECAYS: usize> {
     pub query: [f32; MOST_WIDTH],
     pub key: [f32; MOST_WIDTH],
     pub decay: f32,
     pub beta: f32,
+    /// In place of `decay`, which is then one; and the key times those.
+    pub decays: [f32; DECAYS],
+    pub decayed_key: [f32; DECAYS],
 }
 
-impl Step {
-    pub const BLANK: Self =
-        Self { query: [0.0; MOST_WIDTH], key: [0.0; MOST_WIDTH], decay: 0.0, beta: 0.0 };
+impl<const DECAYS: usize> Step<DECAYS> {
+    pub const BLANK: Self = Self {
+        query: [0.0; MOST_WIDTH],
+        key: [0.0; MOST_WIDTH],
+        decay: 1.0,
+        beta: 0.0,
+        decays: [0.0; DECAYS],
+        decayed_key: [0.0; DECAYS],
+    };
 }
 
 /// Runs the steps over a head's matrix. Each row of `values` is replaced with that token's output.
 /// The last `tentative` steps write to a spare strip, which never leaves the cache.
-pub fn recur<S: Isa>(
+pub fn recur<S: Isa, const DECAYS: usize>(
     isa: S,
     matrix: &mut [f32],
     values: &mut Grid,
-    steps: &[Step],
+    steps: &[Step<DECAYS>],
     tentative: usize,
 ) {
     let key_width = matrix.len() / values.width();
     assert!(values.width().is_multiple_of(STRIP) && values.rows() == steps.len());
     assert!(key_width.is_multiple_of(CHAINS) && key_width <= MOST_WIDTH);
+    assert!(DECAYS == 0 || key_width <= DECAYS);
     // The steps share the prefetching of the next strip, so that memory is busy during them all.
     let pace = size_of::<Line>().div_ceil(steps.len());
     let mut spare = MaybeUninit::<[Line; MOST_WIDTH]>::uninit();
@@ -110,7 +122,13 @@ pub fn recur<S: Isa>(
                     // SAFETY: `isa` vouches for the instructions, and the sizes were checked above.
                     // The spare strip is read only after a step has written it.
                     unsafe {
-                        update::<S::Wide>([from, to], key_width, values, step, (ahead, pace))
+                        update::<S::Wide, DECAYS>(
+                            [from, to],
+                            key_width,
+                            values,
+                            step,
+                            (ahead, pace),
+                        )
                     };
                     (from, ahead) = (to, ahead.wrapping_add(key_width * pace));
                 }
@@ -124,19 +142,20 @@ pub fn recur<S: Isa>(
 struct Line(#[expect(dead_code)] [f32; STRIP]);
 
 #[inline(always)]
-unsafe fn update<L: Lanes>(
+unsafe fn update<L: Lanes, const DECAYS: usize>(
     [strip, to]: [*mut f32; 2],
     key_width: usize,
     values: *mut f32,
-    step: &Step,
+    step: &Step<DECAYS>,
     (ahead, pace): (*const u8, usize),
 ) {
     let (vectors, decay) = (STRIP / L::COUNT, L::splat(step.decay));
+    let recalling = if DECAYS == 0 { &step.key[..] } else { &step.decayed_key };
     let mut sums = [[L::splat(0.0); CHAINS]; 2];
     for first in 0..key_width / CHAINS {
         for chain in 0..CHAINS {
             let element = first * CHAINS + chain;
-            let key = L::splat(*step.key.get_unchecked(element));
+            let key = L::splat(*recalling.get_unchecked(element));
             for vector in 0..vectors {
                 let state = L::load(strip.add(element * STRIP + vector * L::COUNT));
                 sums[vector][chain] = L::fma(state, key, sums[vector][chain]);
@@ -157,6 +176,8 @@ unsafe fn update<L: Lanes>(
             prefetch(ahead.wrapping_add(element * pace));
             let key = L::splat(*step.key.get_unchecked(element));
             let query = L::splat(*step.query.get_unchecked(element));
+            let decay =
+                if DECAYS == 0 { decay } else { L::splat(*step.decays.get_unchecked(element)) };
             for vector in 0..vectors {
                 let at = element * STRIP + vector * L::COUNT;
                 let state = L::fma(key, corrections[vector], L::mul(L::load(strip.add(at)), decay));

@@ -126,6 +126,11 @@ combine! {
     }
 }
 
+combine! {
+    /// `x = exp(floor * sigmoid(slope * (x + bias)))`.
+    bounded_decay(x, bias, slope, floor) = exp::<L>(times_sigmoid::<L>(floor, L::mul(slope, L::add(x, bias))))
+}
+
 /// `gate = gating(gate, up)`.
 pub fn join<S: Isa>(isa: S, gate: &mut [f32], up: &[f32], gating: Gating) {
     match gating {

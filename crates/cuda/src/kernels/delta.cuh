@@ -24,7 +24,8 @@ HOST struct Delta {
     float epsilon;
     u32 norm_blocks;
     // So many of the tokens go into the state.
-    u64 kept;
+    u32 kept;
+    float decay_floor;
 
     DEVICE u64 row(u32 token) const { return blockIdx.z * tokens + token; }
     DEVICE float* history(const Cursor& cursor) const { return (float*)(cursor.state + state_offset); }
@@ -99,6 +100,14 @@ struct Eighth {
         for (float4& a : chunks) a = make_float4(a.x * factor, a.y * factor, a.z * factor, a.w * factor);
     }
 
+    DEVICE void scale(const Eighth& factors) {
+#pragma unroll
+        for (int i = 0; i < CHUNKS; i++) {
+            float4 a = chunks[i], b = factors.chunks[i];
+            chunks[i] = make_float4(a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w);
+        }
+    }
+
     static DEVICE float4 multiply_add(float4 a, float4 b, float4 c) {
         return make_float4(fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y), fmaf(a.z, b.z, c.z), fmaf(a.w, b.w, c.w));
     }
@@ -117,11 +126,12 @@ struct Eighth {
 };
 
 // Block `x` has strip `x` of value head `y`. It leaves the outputs for `finish_delta` to norm.
-template <int CHUNKS>
+template <int CHUNKS, bool BY_CHANNEL>
 DEVICE void recur(const Delta& a) {
     constexpr int WIDTH = 32 * CHUNKS, OWN_FLOATS = 2 * WIDTH + STRIP;
     __shared__ float4 queries[STRIP][WIDTH / 4], keys[STRIP][WIDTH / 4], own[OWN_TOKENS * OWN_FLOATS / 4];
     __shared__ float values[STRIP][STRIP], decays[STRIP], strengths[STRIP];
+    __shared__ float4 channel_decays[BY_CHANNEL ? STRIP : 1][WIDTH / 4];
     const Cursor cursor = a.cursors[blockIdx.z];
     u32 head = blockIdx.y, member = threadIdx.x / 8, width = a.key_width;
     u32 key_head = a.tiled ? head % a.key_heads : head / (a.value_heads / a.key_heads);
@@ -162,25 +172,39 @@ DEVICE void recur(const Delta& a) {
         query.store((float*)queries[member]), key.store((float*)keys[member]);
         values[member][threadIdx.x % 8 * 2] = pair.x, values[member][threadIdx.x % 8 * 2 + 1] = pair.y;
         if (threadIdx.x % 8 == 0) {
-            decays[member] = expf(rate * softplus(step));
+            if (!BY_CHANNEL) decays[member] = expf(rate * softplus(step));
             strengths[member] = sigmoid(beta);
+        }
+        if (BY_CHANNEL) {
+            const float *alpha = a.alpha + (a.row(token) * a.value_heads + head) * width, *biases = a.decay_bias + head * width;
+#pragma unroll 8
+            for (u32 at = threadIdx.x % 8; at < WIDTH; at += 8) {
+                u32 element = min(at, width - 1);
+                ((float*)channel_decays[member])[at] = expf(a.decay_floor * sigmoid(-rate * (alpha[element] + biases[element])));
+            }
         }
         __syncthreads();
         float* out = a.out + a.row(first) * a.value_heads * a.value_width + first_value + member;
 #pragma unroll 2
         for (u32 i = 0; i < min((u32)STRIP, a.tokens - first); i++) {
             key.load((const float*)keys[i]), query.load((const float*)queries[i]);
-            state.scale(decays[i]);
+            if (BY_CHANNEL) {
+                Eighth<CHUNKS> factors;
+                factors.load((const float*)channel_decays[i]), state.scale(factors);
+            } else {
+                state.scale(decays[i]);
+            }
             state.add(key, (values[i][member] - state.dot(key)) * strengths[i]);
             float recalled = state.dot(query);
             if (threadIdx.x % 8 == 0) out[i * a.value_heads * a.value_width] = recalled;
-            if (first + i + 1 == (u32)a.kept) state.store(stored, width);
+            if (first + i + 1 == a.kept) state.store(stored, width);
         }
     }
 }
 
-KERNEL(recur_128, 8 * STRIP, 4, Delta) { recur<4>(a); }
-KERNEL(recur_256, 8 * STRIP, 2, Delta) { recur<8>(a); }
+KERNEL(recur_128, 8 * STRIP, 4, Delta) { recur<4, false>(a); }
+KERNEL(recur_256, 8 * STRIP, 2, Delta) { recur<8, false>(a); }
+KERNEL(recur_by_channel, 8 * STRIP, 4, Delta) { recur<4, true>(a); }
 
 // A warp norms and gates each head of each token. The blocks after those move the history on,
 // which nothing reads any more.

@@ -39,14 +39,19 @@ impl Launcher {
             activation: Activation::from(delta.activation).0 as u16,
             epsilon: delta.norm.epsilon,
             norm_blocks: norm_blocks as u32,
-            kept: (tokens - delta.tentative) as u64,
+            kept: (tokens - delta.tentative) as u32,
+            decay_floor: delta.decay_floor,
         };
         let channel_blocks = heads.channels().div_ceil(THREADS);
         if tokens > OWN_TOKENS {
             let blocks = [channel_blocks, tokens.div_ceil(CONVOLVED_TOKENS), 1];
             self.launch(Kernel::CONVOLVE_DELTA, blocks, &arguments);
         }
-        let kernel = if heads.key_width <= 128 { Kernel::RECUR_128 } else { Kernel::RECUR_256 };
+        let kernel = match heads.key_width {
+            _ if heads.decays_by_channel => Kernel::RECUR_BY_CHANNEL,
+            ..=128 => Kernel::RECUR_128,
+            _ => Kernel::RECUR_256,
+        };
         self.launch(kernel, [heads.value_width / STRIP, heads.value_heads, call_count], &arguments);
         self.launch(
             Kernel::FINISH_DELTA,

@@ -9,6 +9,7 @@ struct Arguments {
     convolution: u32,
     decay_rate: u32,
     decay_bias: u32,
+    decay_floor: f32,
     norm: u32,
     epsilon: f32,
     tokens: u32,
@@ -44,6 +45,8 @@ var<workgroup> values: array<f32, BLOCK * COLUMNS>;
 var<workgroup> answers: array<f32, BLOCK * COLUMNS>;
 // Its decay and its strength; and those with the factors of the norms.
 var<workgroup> rates: array<vec2<f32>, BLOCK>;
+// With BY_CHANNEL, the decay of each element of its key. The head's decay is then one.
+var<workgroup> decays: array<f32, BY_CHANNEL * (BLOCK * PADDED - 1u) + 1u>;
 var<workgroup> steps: array<Step, BLOCK>;
 
 struct Step {
@@ -147,7 +150,16 @@ fn convolve(channels: Channels, inputs: Fetched, thread: u32) {
     values[thread] = silu(sum);
     if thread % COLUMNS == 0u {
         let step = softplus(inputs.alpha + channels.decay.y);
-        rates[thread / COLUMNS] = vec2(exp(channels.decay.x * step), sigmoid(inputs.beta));
+        rates[thread / COLUMNS] = vec2(select(exp(channels.decay.x * step), 1.0, BY_CHANNEL != 0u), sigmoid(inputs.beta));
+    }
+}
+
+fn find_decays(rate: f32, first: u32, head: u32, thread: u32) {
+    for (var index = thread; index < BLOCK * PADDED; index += THREADS) {
+        let token = min(first + index / PADDED, arguments.tokens - 1u);
+        let channel = head * KEY_WIDTH + min(index % PADDED, KEY_WIDTH - 1u);
+        let step = arena[arguments.alpha + token * VALUE_HEADS * KEY_WIDTH + channel] + vectors[arguments.decay_bias + channel];
+        decays[index] = exp(arguments.decay_floor * sigmoid(-rate * step));
     }
 }
 
@@ -189,6 +201,14 @@ fn advance(cells: ptr<function, Slice>, token: u32, thread: u32) {
     let key = direction(2u * token + 1u, thread);
     let step = steps[token];
     let at = token * COLUMNS + eight_of(thread);
+    if BY_CHANNEL != 0u {
+        for (var quad = 0u; quad < QUADS; quad++) {
+            let start = token * PADDED + 32u * quad + 4u * slice_of(thread);
+            let factors = vec4(decays[start], decays[start + 1u], decays[start + 2u], decays[start + 3u]);
+            // Adds a zero that the compiler cannot know: it may reorder products, but not a fused multiply-add.
+            (*cells)[quad] = fma((*cells)[quad], factors, vec4(step.decay - 1.0));
+        }
+    }
     // Both come from the matrix as it was, so that neither waits for the other.
     let recalled = whole_dot(*cells, key, thread);
     let answered = whole_dot(*cells, direction(2u * token, thread), thread);
@@ -226,6 +246,9 @@ fn recur(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_inde
             inputs = fetch(channels, first, true, head, thread);
         }
         convolve(channels, inputs, thread);
+        if BY_CHANNEL != 0u {
+            find_decays(channels.decay.x, first, head, thread);
+        }
         workgroupBarrier();
         inputs = fetch(channels, first + tokens, false, head, thread);
         find_steps(thread);

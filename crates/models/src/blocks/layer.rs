@@ -43,7 +43,7 @@ impl Mixer {
 
     pub fn accept(&self, step: &mut Step, tokens: usize) {
         if let Self::GatedDelta(delta) = self {
-            delta.accept(step, tokens);
+            delta.rule.accept(step, tokens);
         }
     }
 }

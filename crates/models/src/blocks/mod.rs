@@ -3,6 +3,7 @@
 
 mod attention;
 mod decoder;
+mod delta_rule;
 mod draft;
 mod expert_tensors;
 mod experts;

@@ -40,7 +40,7 @@ fn assert_loads_all(path: &Path, tensors: &[Tensor], offset_norms: usize) -> Mod
     assert_eq!(model.maximum_context(), 262_144);
     let experts = manifest.mixtures.iter().flat_map(|mixture| &mixture.experts);
     let matrices = experts.flat_map(|expert| [expert.gate, expert.up, expert.down]);
-    let vectors = manifest.vectors.iter().map(|vector| vector.source);
+    let vectors = manifest.vectors.iter().flat_map(|vector| vector.sources.iter().copied());
     let mut tables = model.ngrams().map_or(Vec::new(), |ngrams| ngrams.shards.clone());
     tables
         .extend(Some(model.embedding()).filter(|embedding| !manifest.matrices.contains(embedding)));

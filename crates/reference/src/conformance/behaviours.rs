@@ -27,8 +27,14 @@ pub(super) const ATTENTION: AttentionShape = AttentionShape {
     sinks: false,
     sight: Sight::All,
 };
-const DELTA: DeltaHeads =
-    DeltaHeads { key_heads: 2, value_heads: 4, key_width: 16, value_width: 32, taps: 4 };
+const DELTA: DeltaHeads = DeltaHeads {
+    key_heads: 2,
+    value_heads: 4,
+    key_width: 16,
+    value_width: 32,
+    taps: 4,
+    decays_by_channel: false,
+};
 pub(super) const MIXTURE: MixtureShape = MixtureShape {
     experts: 12,
     picks: 3,
@@ -131,9 +137,16 @@ pub fn the_delta_rule_matches_the_reference_in_any_pieces(subject: &Subject) {
     scene.delta(70, DELTA, HeadPairing::Grouped);
     let odd = DeltaHeads { value_heads: 6, key_width: 48, value_width: 16, taps: 2, ..DELTA };
     scene.delta(70, odd, HeadPairing::Tiled);
-    let wide =
-        DeltaHeads { key_heads: 1, value_heads: 1, key_width: 256, value_width: 80, taps: 8 };
+    let wide = DeltaHeads {
+        key_heads: 1,
+        value_heads: 1,
+        key_width: 256,
+        value_width: 80,
+        taps: 8,
+        decays_by_channel: false,
+    };
     scene.delta(23, wide, HeadPairing::Grouped);
+    scene.delta(40, DeltaHeads { decays_by_channel: true, ..odd }, HeadPairing::Grouped);
     subject.check(&scene);
 }
 
@@ -142,6 +155,8 @@ pub fn tentative_rows_stay_out_of_the_state(subject: &Subject) {
     scene.is_tentative = true;
     scene.delta(50, DELTA, HeadPairing::Grouped);
     scene.delta(50, DeltaHeads { key_width: 256, taps: 8, ..DELTA }, HeadPairing::Tiled);
+    let by_channel = DeltaHeads { key_width: 128, decays_by_channel: true, ..DELTA };
+    scene.delta(50, DeltaHeads { value_heads: 2, ..by_channel }, HeadPairing::Tiled);
     scene.convolution(50, 96, 3);
     let mut rig = subject.load(&scene);
     for case in &scene.cases {
@@ -160,8 +175,14 @@ pub fn real_head_shapes_match_the_reference_in_any_pieces(subject: &Subject) {
     let mut scene = Scene::new(6);
     let shape = AttentionShape { group: 8, head_width: 256, angles: 32, ..ATTENTION };
     scene.attention(19, AttentionShape { gated: true, normed: true, ..shape });
-    let heads =
-        DeltaHeads { key_heads: 16, value_heads: 32, key_width: 128, value_width: 128, taps: 4 };
+    let heads = DeltaHeads {
+        key_heads: 16,
+        value_heads: 32,
+        key_width: 128,
+        value_width: 128,
+        taps: 4,
+        decays_by_channel: false,
+    };
     scene.delta(9, heads, HeadPairing::Tiled);
     subject.check(&scene);
 }

@@ -91,6 +91,8 @@ struct DeltaFields {
     key_width: usize,
     value_width: usize,
     taps: usize,
+    #[serde(default)]
+    decays_by_channel: bool,
 }
 
 /// One of [`Encoding::all`], which is stored by its name.

@@ -141,14 +141,14 @@ impl Scene {
         let state = self.weights.state(State::Delta(heads));
         let convolution = self.weights.vector(heads.channels(), heads.taps, Transform::None);
         let decay_rate = self.weights.vector(heads.value_heads, 1, Transform::NegativeExp);
-        let decay_bias = self.weights.vector(heads.value_heads, 1, Transform::None);
+        let decay_bias = self.weights.vector(heads.decays(), 1, Transform::None);
         let norm = self.weights.norm(heads.value_width);
         let width = heads.value_heads * heads.value_width;
         let operands = [
             (width, OUTPUT),
             (heads.channels(), 2.0),
             (width, 3.0),
-            (heads.value_heads, 3.0),
+            (heads.decays(), 3.0),
             (heads.value_heads, 3.0),
         ];
         let name = format!("{heads:?}, {pairing:?}");
@@ -166,6 +166,7 @@ impl Scene {
                     convolution,
                     decay_rate,
                     decay_bias,
+                    decay_floor: -3.0,
                     norm,
                     pairing,
                     activation,
@@ -174,8 +175,8 @@ impl Scene {
             });
         // Slow decay, so that old tokens matter; and two steps that overflow a careless softplus.
         case.operands[3].iter_mut().for_each(|alpha| *alpha -= 4.0);
-        case.operands[3][heads.value_heads] = 100.0;
-        case.operands[3][2 * heads.value_heads] = -100.0;
+        case.operands[3][heads.decays()] = 100.0;
+        case.operands[3][2 * heads.decays()] = -100.0;
     }
 
     pub fn convolution(&mut self, tokens: usize, width: usize, dilation: usize) {

@@ -69,7 +69,7 @@ impl Weights {
     pub fn vector(&mut self, rows: usize, columns: usize, transform: Transform) -> VectorId {
         let float = Float::ALL[self.manifest.vectors.len() % Float::ALL.len()];
         let source = self.matrix(rows, columns, Encoding::Float(float));
-        self.manifest.vectors.push(Vector { source, transform });
+        self.manifest.vectors.push(Vector { sources: vec![source], transform });
         VectorId(self.manifest.vectors.len() - 1)
     }
 
