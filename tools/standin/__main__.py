@@ -16,6 +16,7 @@ from .tensors import GRIDS, Kind, Tensor, stored_bytes, write
 MODELS: dict[str, Callable[[Options], Model]] = {
     "qwen3.6": partial(qwen.model, qwen.QWEN36),
     "flash-next": partial(qwen.model, qwen.FLASH_NEXT),
+    "qwen3-next": partial(qwen.model, qwen.QWEN3_NEXT),
     "gemma4": gemma.model,
     "gpt-oss-20b": partial(gpt_oss.model, 24, 32),
     "gpt-oss-120b": partial(gpt_oss.model, 36, 128),
@@ -23,7 +24,7 @@ MODELS: dict[str, Callable[[Options], Model]] = {
 # These cannot be loaded without a layer of each kind.
 MINIMUM_LAYERS = {"flash-next": qwen.ATTENTION_INTERVAL, "gemma4": gemma.GLOBAL_INTERVAL}
 # These can, but need so many for `--smallest`.
-SMALLEST_LAYERS = {"qwen3.6": qwen.ATTENTION_INTERVAL}
+SMALLEST_LAYERS = {"qwen3.6": qwen.ATTENTION_INTERVAL, "qwen3-next": qwen.ATTENTION_INTERVAL}
 MAXIMUM_LAYERS = 64
 NGRAM_ROWS, SMALLEST_NGRAM_ROWS = 20_000_000, 1000
 # llama.cpp counts the table's rows in 31 bits.

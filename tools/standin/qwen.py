@@ -1,4 +1,4 @@
-"""Qwen3.6-35B-A3B and Qwen3.8-Flash-Next: three gated delta layers to each attention layer."""
+"""Qwen3-Next, Qwen3.6 and Qwen3.8-Flash-Next: three gated delta layers to each attention layer."""
 
 import itertools
 import math
@@ -13,7 +13,6 @@ from .family import Model, Options
 from .stream import AVERAGE_SIZE, FASTEST_RATE, SLOWEST_RATE, Stream, filled, recency
 from .tensors import Floats, Kind, Matrix, Tensor
 
-TOKENS = 248_320
 ATTENTION_INTERVAL = 4
 KEY_VALUE_HEADS, HEAD_WIDTH, ROTATED, ROPE_BASE = 2, 256, 64, 1e7
 DELTA_KEY_HEADS, DELTA_WIDTH, TAPS = 16, 128, 4
@@ -36,6 +35,8 @@ class Shape:
     expert_width: int
     # Whether it has several residual streams, sparse attention and an n-gram table.
     flash: bool
+    architecture: str
+    tokens: int = 248_320
 
     @property
     def float_kind(self) -> Kind:
@@ -43,8 +44,11 @@ class Shape:
         return Kind.BF16 if self.flash else Kind.F32
 
 
-QWEN36 = Shape(40, 2048, 16, 32, 256, 8, 512, flash=False)
-FLASH_NEXT = Shape(48, 2560, 24, 48, 512, 10, 640, flash=True)
+QWEN36 = Shape(40, 2048, 16, 32, 256, 8, 512, flash=False, architecture="qwen35moe")
+FLASH_NEXT = Shape(48, 2560, 24, 48, 512, 10, 640, flash=True, architecture="qwen4exp")
+QWEN3_NEXT = replace(
+    QWEN36, layers=48, experts=512, picks=10, architecture="qwen3next", tokens=151_936
+)
 
 
 def sigmoid(x: float) -> float:
@@ -75,8 +79,17 @@ def delta(shape: Shape, stream: Stream, at: str) -> Iterator[Tensor]:
     yield stream.constant(at + "attn_gate.weight", np.ones(values))
     yield Floats(at + "ssm_conv1d.weight", np.tile(np.eye(TAPS)[-1], (len(is_value), 1)))
     rates = np.geomspace(SLOWEST_RATE, FASTEST_RATE, shape.delta_heads)
-    yield stream.constant(at + "ssm_beta.weight", np.log(rates / (1 - rates)), shape.float_kind)
-    yield stream.mixed(at + "ssm_alpha.weight", shape.delta_heads, kind=shape.float_kind)
+    betas = np.log(rates / (1 - rates))
+    if shape.architecture == "qwen3next":
+        # Each key head's betas, and then its alphas.
+        betas = betas.reshape(DELTA_KEY_HEADS, -1)
+        is_alpha = np.hstack([np.zeros_like(betas), np.ones_like(betas)]).ravel()
+        spread = np.outer(is_alpha, stream.reading(0.7, 0.7))
+        bias = np.hstack([betas, np.zeros_like(betas)]).ravel()
+        yield Matrix(at + "ssm_ba.weight", (len(bias), shape.width), spread, bias)
+    else:
+        yield stream.constant(at + "ssm_beta.weight", betas, shape.float_kind)
+        yield stream.mixed(at + "ssm_alpha.weight", shape.delta_heads, kind=shape.float_kind)
     yield filled(at + "ssm_dt.bias", 0, shape.delta_heads)
     yield filled(at + "ssm_a", -0.001, shape.delta_heads)
     # At one, SiLU and the sigmoid agree.
@@ -141,14 +154,14 @@ def draft_head(shape: Shape, trunk: Stream, at: str) -> Iterator[Tensor]:
 
 def tensors(shape: Shape, has_draft_head: bool, table_rows: int) -> Iterator[Tensor]:
     stream = Stream(shape.width)
-    yield stream.embedding(TOKENS)
+    yield stream.embedding(shape.tokens)
     for number in range(shape.layers):
         at = f"blk.{number}."
         if shape.flash and number == NGRAM_LAYER:
             yield from ngrams(shape, stream, at, table_rows)
         yield from layer(shape, stream, at, attends=(number + 1) % ATTENTION_INTERVAL == 0)
     yield from norm(shape, stream, "output_norm", "output_hc")
-    yield Matrix("output.weight", (TOKENS, shape.width), stream.reading(1.4, 1.4))
+    yield Matrix("output.weight", (shape.tokens, shape.width), stream.reading(1.4, 1.4))
     if has_draft_head:
         yield from draft_head(shape, stream, f"blk.{shape.layers}.")
 
@@ -194,7 +207,6 @@ def model(shape: Shape, options: Options) -> Model:
         "attention.value_length": HEAD_WIDTH,
         "attention.layer_norm_rms_epsilon": 1e-6,
         "rope.dimension_count": ROTATED,
-        "rope.dimension_sections": [11, 11, 10, 0],
         "rope.freq_base": ROPE_BASE,
         "expert_count": shape.experts,
         "expert_used_count": shape.picks,
@@ -206,6 +218,9 @@ def model(shape: Shape, options: Options) -> Model:
         "ssm.time_step_rank": shape.delta_heads,
         "ssm.inner_size": shape.delta_heads * DELTA_WIDTH,
     }
+    words = replace(vocabulary.QWEN, kind="qwen2")
+    if shape.architecture != "qwen3next":
+        words, settings["rope.dimension_sections"] = vocabulary.QWEN, [11, 11, 10, 0]
     if drafts:
         settings["nextn_predict_layers"] = drafts
     head_rows = primes(options.ngram_rows, NGRAM_HEADS)
@@ -213,5 +228,4 @@ def model(shape: Shape, options: Options) -> Model:
         settings |= flash_settings(shape.layers, drafts, head_rows)
     table_rows = int(head_rows.sum() + -head_rows.sum() % 128)
     stored = list(tensors(shape, options.draft_head, table_rows))
-    architecture = "qwen4exp" if shape.flash else "qwen35moe"
-    return Model(architecture, settings, vocabulary.QWEN.metadata(TOKENS), stored)
+    return Model(shape.architecture, settings, words.metadata(shape.tokens), stored)

@@ -67,7 +67,7 @@ fn a_stopped_prefill_keeps_its_finished_chunks() {
 pub fn any_history_of_requests_gives_the_tokens_of_fresh_reads(backend: Backend) {
     let (seeds, steps) = if backend == Backend::Cpu { (4, 30) } else { (1, 8) };
     let first = [HYBRID, PLAIN].iter().flat_map(|name| (0..seeds).map(move |seed| (name, seed)));
-    for (name, seed) in first.chain(OTHERS.iter().zip([3, 1, 2, 0])) {
+    for (name, seed) in first.chain(OTHERS.iter().zip([3, 1, 2, 0].into_iter().cycle())) {
         let model = &open(name);
         let (mut random, folder) = (fastrand::Rng::with_seed(seed), tempfile::tempdir().unwrap());
         let mut options = options(backend);

@@ -6,6 +6,7 @@ mod granite;
 mod norms;
 mod qwen3;
 mod qwen35;
+mod qwen3_next;
 mod qwen4;
 
 use spillway_formats::{Error, Result};
@@ -24,7 +25,7 @@ pub struct Family {
     pub load: fn(&mut Loader) -> Result<Decoder>,
 }
 
-static FAMILIES: [Family; 6] = [
+static FAMILIES: [Family; 7] = [
     Family {
         name: "Qwen3.5/3.6 MoE",
         architectures: &["qwen3_5_moe", "qwen3_5_moe_text", "qwen35moe"],
@@ -34,6 +35,11 @@ static FAMILIES: [Family; 6] = [
         name: "Qwen3.8-Flash-Next",
         architectures: &["qwen4_exp", "qwen4_exp_text", "qwen4exp"],
         load: qwen4::load,
+    },
+    Family {
+        name: "Qwen3-Next",
+        architectures: &["qwen3_next", "qwen3next"],
+        load: qwen3_next::load,
     },
     Family { name: "Gemma 4 MoE", architectures: &["gemma4", "gemma4_text"], load: gemma4::load },
     Family {

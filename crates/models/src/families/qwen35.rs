@@ -22,7 +22,7 @@ const SHARED_EXPERT: [Name; 3] = [
     Name("mlp.shared_expert.down_proj.weight", "ffn_down_shexp.weight"),
 ];
 const SHARED_WEIGHT: Name = Name("mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight");
-const IN_OLLAMA: Synonyms = &[
+pub const IN_OLLAMA: Synonyms = &[
     ("ssm_dt.bias", "ssm_dt"),
     ("nextn.enorm", "pre_fc_norm_embedding"),
     ("nextn.hnorm", "pre_fc_norm_hidden"),
@@ -63,7 +63,7 @@ pub fn load(loader: &mut Loader) -> Result<Decoder> {
 /// The blocks that a layer is made of.
 pub struct Blocks {
     pub attention: AttentionConfig,
-    delta: DeltaConfig,
+    pub delta: DeltaConfig,
     experts: ExpertsConfig,
     shared_width: usize,
 }

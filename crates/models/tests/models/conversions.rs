@@ -4,7 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use spillway_formats::Catalog;
-use spillway_ops::Transform;
+use spillway_ops::{Transform, Vector};
+use spillway_store::Files;
 
 use crate::ggufs::{floats as float_tensor, parts};
 use crate::lists::write_gguf;
@@ -34,6 +35,40 @@ fn conversions_give_the_logits_of_transformers() {
         let error = largest_error(&found, &expected[..found.len()]);
         assert!(error < LARGEST_ERROR, "{} is off by {error}", path.display());
     }
+}
+
+fn values_of(catalog: &Catalog, name: &str) -> Vec<f32> {
+    let source = catalog.matrix(name, catalog.shape(name).unwrap()).unwrap();
+    let vector = Vector { sources: vec![source], transform: Transform::None };
+    vector.read(&Files::open(catalog.files()).unwrap()).unwrap()
+}
+
+/// Until 2026, llama.cpp's converter only renamed the matrix that it now takes apart.
+#[test]
+fn qwen3_next_gives_the_same_logits_from_its_first_ggufs() {
+    const GROUPED: &str = "blk.0.ssm_in.weight";
+    let (header, mut tensors) = parts("qwen3-next/f16.gguf");
+    tensors.retain(|it| !["blk.0.attn_qkv.weight", "blk.0.attn_gate.weight"].contains(&&*it.name));
+    tensors.push(float_tensor(GROUPED, vec![64, 256]));
+    let folder = write_gguf(header, &tensors);
+    let file = folder.path().join("model.gguf");
+    let [old, new, original] = [&file, &fixture("qwen3-next/f16.gguf"), &fixture("qwen3-next/hf")]
+        .map(|path| Catalog::open(path).unwrap());
+    let mut bytes = fs::read(&file).unwrap();
+    for name in old.names() {
+        let values = match name {
+            GROUPED => values_of(&original, "model.layers.0.linear_attn.in_proj_qkvz.weight"),
+            _ => values_of(&new, name),
+        };
+        let extent = old.matrix(name, old.shape(name).unwrap()).unwrap().planes[0];
+        let values = Vec::from_iter(values.into_iter().flat_map(f32::to_le_bytes));
+        bytes[extent.offset as usize..][..extent.bytes].copy_from_slice(&values);
+    }
+    fs::write(&file, bytes).unwrap();
+    let tokens = tokens(&fixture("qwen3-next/hf.tokens.json"));
+    let found = run(&file, &tokens[..TOKENS], TOKENS, TOKENS);
+    let error = largest_error(&found, &floats(&fixture("qwen3-next/hf.f32"))[..found.len()]);
+    assert!(error < LARGEST_ERROR, "off by {error}");
 }
 
 #[test]

@@ -86,13 +86,14 @@ fn features_that_are_not_implemented_are_refused() {
     }
 }
 
-const ARCHITECTURES: [(&str, &str); 6] = [
+const ARCHITECTURES: [(&str, &str); 7] = [
     (QWEN35, "qwen35moe"),
     ("qwen3/f16.gguf", "qwen3moe"),
     ("granite/f16.gguf", "granitemoe"),
     ("gemma4/f16.gguf", "gemma4"),
     ("gpt-oss/f16.gguf", "gpt-oss"),
     ("qwen4/f16.gguf", "qwen4exp"),
+    ("qwen3-next/f16.gguf", "qwen3next"),
 ];
 
 #[test]

@@ -189,6 +189,11 @@ fn flash_next_matches_its_oracles_in_every_format() {
     assert_matches_oracles("qwen4");
 }
 
+#[test]
+fn qwen3_next_matches_its_oracles_in_every_format() {
+    assert_matches_oracles("qwen3-next");
+}
+
 /// The draft head's logits after each of `tokens`.
 pub fn drafts(path: &Path, tokens: &[u32]) -> Vec<f32> {
     let (mut rig, mut logits) = (Rig::new(path, tokens, 1, 1), Vec::new());
@@ -229,7 +234,7 @@ fn draft_heads_match_llama_cpp() {
 fn tentative_tokens_count_only_if_they_are_accepted() {
     let mut random = fastrand::Rng::with_seed(1);
     let tokens = Vec::from_iter((0..60).map(|_| random.u32(..300)));
-    for path in ["qwen35/hf-drafts", "qwen4/hf"].map(fixture) {
+    for path in ["qwen35/hf-drafts", "qwen4/hf", "qwen3-next/hf"].map(fixture) {
         let (mut rig, mut found) = (Rig::new(&path, &tokens, 16, 16), Vec::new());
         while let start @ ..44 = found.len() / rig.model.vocabulary_size() {
             let tentative = random.usize(..=MOST_DRAFTS);

@@ -20,7 +20,8 @@ use serde_json::Value;
 use spillway_formats::Catalog;
 use spillway_models::{Error, Model};
 
-const FAMILIES: [&str; 6] = ["qwen35", "qwen3", "granite", "gemma4", "gpt-oss", "qwen4"];
+const FAMILIES: [&str; 7] =
+    ["qwen35", "qwen3", "granite", "gemma4", "gpt-oss", "qwen4", "qwen3-next"];
 
 fn workspace() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")

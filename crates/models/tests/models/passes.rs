@@ -58,7 +58,7 @@ impl Operations for Watcher {
     }
 }
 
-fn models() -> [Model; 6] {
+fn models() -> [Model; FAMILIES.len()] {
     FAMILIES.map(|family| load(&fixture(family).join("hf")).unwrap())
 }
 
