@@ -33,6 +33,14 @@ fn no_id() -> TokenId {
 }
 
 impl AddedToken {
+    /// DeepSeek spells its control tokens between full-width bars, as in `<｜User｜>` and `｜DSML｜`,
+    /// and calls few of them special.
+    pub fn with_implied_role(mut self) -> Self {
+        let inner = self.content.trim_start_matches('<').trim_end_matches('>');
+        self.special |= inner.strip_prefix('｜').is_some_and(|rest| rest.ends_with('｜'));
+        self
+    }
+
     /// Whether it is spelled like `<think>`, and so may mark structure without being special.
     pub fn is_tag(&self) -> bool {
         self.content.starts_with('<') && self.content.ends_with('>')

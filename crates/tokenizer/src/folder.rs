@@ -178,6 +178,7 @@ fn parse(
         !ids.contains(id) && (bytes.is_empty() || bytes == token.content.as_bytes())
     };
     added.extend(listed.into_iter().filter(is_new).map(|(id, token)| AddedToken { id, ..token }));
+    let added: Vec<_> = added.into_iter().map(AddedToken::with_implied_role).collect();
     added.iter().try_for_each(|token| vocabulary.insert_added(token))?;
     let merges = stream("merges", merge_section, Pairs(&vocabulary))?;
     Ok((

@@ -19,10 +19,17 @@ const GPT4O: &str = concat!(
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+/// Numbers are cut out first, then runs of Chinese and Japanese, and then words.
+const DEEPSEEK: [&str; 3] = [
+    r"\p{N}{1,3}",
+    r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+",
+    r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+];
+const GLM_NAMES: [&str; 2] = ["glm4", "glm5"];
 const LLAMA3_NAMES: [&str; 6] = ["llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "lfm2"];
 
 /// GGUF has room for three stop tokens and converters seldom fill it, so these count by spelling.
-const TURN_ENDS: [&str; 12] = [
+const TURN_ENDS: [&str; 14] = [
     "<|im_end|>",
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -35,7 +42,11 @@ const TURN_ENDS: [&str; 12] = [
     "<eos>",
     "<turn|>",
     "<|tool_response>",
+    "<|content_model_end_sampling|>",
+    "<｜end▁of▁sentence｜>",
 ];
+/// GLM ends its turn by opening the next. Other vocabularies have these for the prompt only.
+const GLM_TURN_ENDS: [&str; 2] = ["<|user|>", "<|observation|>"];
 
 /// Control tokens of Gemma 4 that llama.cpp's converter retypes, to have them printed.
 const RETYPED_CONTROLS: [&str; 7] = [
@@ -106,7 +117,8 @@ pub(crate) fn load(metadata: &Metadata) -> Result<Tokenizer, Error> {
                 special,
                 normalized,
                 ..Default::default()
-            };
+            }
+            .with_implied_role();
             vocabulary.insert_added(&token)?;
             added.push(token);
         }
@@ -128,7 +140,11 @@ pub(crate) fn load(metadata: &Metadata) -> Result<Tokenizer, Error> {
         || typed(metadata, "add_bos_token", Metadata::boolean)?
             .unwrap_or(LLAMA3_NAMES.contains(&pre));
     let adds_eos = typed(metadata, "add_eos_token", Metadata::boolean)? == Some(true);
-    let turn_ends = added.iter().filter(|token| TURN_ENDS.contains(&token.content.as_str()));
+    let turn_ends = added.iter().filter(|token| {
+        let spelling = &token.content.as_str();
+        TURN_ENDS.contains(spelling)
+            || (GLM_NAMES.contains(&pre) && GLM_TURN_ENDS.contains(spelling))
+    });
     let listed = typed(metadata, "eos_token_ids", Metadata::integers)?.into_iter().flatten();
     let listed =
         listed.filter(|id| (0..spellings.len() as i64).contains(id)).map(|id| id as TokenId);
@@ -179,9 +195,10 @@ fn rules(pre: &str) -> Result<Rules, Error> {
         }
         "gpt-2" | "phi-2" | "mpt" | "olmo" | "exaone4" | "granite-docling" => (&[GPT2], false),
         "dbrx" | "smaug-bpe" | "chatglm-bpe" => (&[LLAMA3], false),
-        "glm4" | "glm5" => (&[LLAMA3], true),
-        _ if LLAMA3_NAMES.contains(&pre) => (&[LLAMA3], true),
+        _ if LLAMA3_NAMES.contains(&pre) || GLM_NAMES.contains(&pre) => (&[LLAMA3], true),
         "gpt-4o" | "llama4" | "minimax-m2" => (&[GPT4O], false),
+        "inkling2" => (&[GPT4O], true),
+        "deepseek-v3" | "joyai-llm" => (&DEEPSEEK, false),
         "default" => (&[r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}"], false),
         _ => return Err(Error::Unsupported(format!("its pre-tokenizer is `{}`", excerpt(pre)))),
     };

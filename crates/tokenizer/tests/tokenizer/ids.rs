@@ -3,7 +3,18 @@ use spillway_tokenizer::{TokenId, Tokenizer};
 
 use crate::{fixture, from_gguf, read_json, root};
 
-const KINDS: [&str; 7] = ["qwen2", "qwen35", "llama3", "gpt-4o", "gpt-2", "refact", "gemma4"];
+const KINDS: [&str; 10] = [
+    "qwen2",
+    "qwen35",
+    "llama3",
+    "gpt-4o",
+    "gpt-2",
+    "refact",
+    "gemma4",
+    "glm4",
+    "inkling2",
+    "joyai-llm",
+];
 
 #[derive(Deserialize)]
 struct Expected {
@@ -98,6 +109,33 @@ fn tokens_are_found_by_spelling_and_unknown_ids_are_empty() {
     assert_eq!(tokenizer.stop_tokens(), [id("<|im_end|>"), id("<|endoftext|>"), id("<turn|>")]);
     for beyond in [tokenizer.len() as TokenId, TokenId::MAX] {
         assert!(tokenizer.bytes(beyond).is_empty() && !tokenizer.is_control(beyond));
+    }
+}
+
+#[test]
+fn deepseeks_markers_are_control_tokens_whatever_the_file_calls_them() {
+    let folder = Tokenizer::from_folder(&fixture("joyai-llm")).unwrap();
+    for tokenizer in [folder, from_gguf(&fixture("joyai-llm/vocabulary.gguf"))] {
+        for spelling in ["<｜User｜>", "｜DSML｜"] {
+            let [id] = tokenizer.encode(spelling)[..] else { panic!("{spelling}") };
+            let plain = tokenizer.encode_plain(spelling);
+            assert!(tokenizer.is_control(id) && !plain.contains(&id), "{spelling}");
+            assert_eq!([decode(&tokenizer, &[id]), decode(&tokenizer, &plain)], [spelling; 2]);
+        }
+    }
+}
+
+#[test]
+fn a_gguf_that_names_too_few_stop_tokens_gets_its_familys() {
+    for (kind, spelling, stops) in [
+        ("glm4", "<|user|>", true),
+        ("glm4", "<|observation|>", true),
+        ("inkling2", "<|content_model_end_sampling|>", true),
+        ("inkling2", "<|user|>", false),
+    ] {
+        let tokenizer = from_gguf(&fixture(kind).join("vocabulary.gguf"));
+        let id = tokenizer.token(spelling).unwrap();
+        assert_eq!(tokenizer.stop_tokens().contains(&id), stops, "{kind} {spelling}");
     }
 }
 
