@@ -23,7 +23,7 @@ const MOST_PICKED_WIDTH: usize = 256;
 
 /// The floats that one token's spans may leave between two merges: a span of the widest model, and
 /// dozens of a usual one.
-const ROUND_FLOATS: usize = 64 * TASK_HEADS * (MOST_WIDTH + STATISTICS);
+pub const ROUND_FLOATS: usize = 64 * TASK_HEADS * (MOST_WIDTH + STATISTICS);
 
 /// The workspace that attention needs, besides a token's own queries.
 pub fn workspace_bytes() -> usize {
@@ -124,8 +124,9 @@ impl<S: Isa> Attend<'_, S> {
                     let spans = self.spans(token);
                     if spans.contains(&span) {
                         self.partial(&mut partial, cache, (queries, token), &group, span);
-                        self.merge(
-                            out.row(row),
+                        merge(
+                            self.isa,
+                            (out.row(row), width),
                             &mut statistics[row],
                             &partial,
                             span == spans.start,
@@ -167,7 +168,7 @@ impl<S: Isa> Attend<'_, S> {
                 let mut statistics = unsafe { statistics.band(head..head + 1) };
                 for (span, partials) in round.clone().zip(partials.chunks_exact(span_floats)) {
                     let partial = &partials[head * head_floats..][..head_floats];
-                    self.merge(out, statistics.row(0), partial, span == spans.start);
+                    merge(self.isa, (out, width), statistics.row(0), partial, span == spans.start);
                 }
                 if round.end == spans.end {
                     self.finish(out, statistics.row(0), query, head);
@@ -238,31 +239,6 @@ impl<S: Isa> Attend<'_, S> {
         attend(gathered);
     }
 
-    /// Adds a span's result to that of the spans before it, on the scale of their largest score.
-    fn merge(
-        &self,
-        out: &mut [f32],
-        statistics: &mut [[f32; STATISTICS]],
-        partial: &[f32],
-        is_first: bool,
-    ) {
-        let width = self.layer.width;
-        let heads = out.chunks_exact_mut(width).zip(partial.chunks_exact(width + STATISTICS));
-        for ((out, partial), [largest, total]) in heads.zip(statistics) {
-            let (values, span_largest, span_total) =
-                (&partial[..width], partial[width], partial[width + 1]);
-            if is_first {
-                out.copy_from_slice(values);
-                (*largest, *total) = (span_largest, span_total);
-                continue;
-            }
-            let new_largest = largest.max(span_largest);
-            let (keep, add) = ((*largest - new_largest).exp(), (span_largest - new_largest).exp());
-            blend(self.isa, out, values, keep, add);
-            (*largest, *total) = (new_largest, *total * keep + span_total * add);
-        }
-    }
-
     fn finish(
         &self,
         out: &mut [f32],
@@ -318,6 +294,30 @@ impl<S: Isa> Attend<'_, S> {
         let parts = sharing.div_ceil(TASK_HEADS);
         let (stored_head, heads) = (number / parts, run(number % parts, TASK_HEADS, sharing));
         Group { first: stored_head * sharing + heads.start, heads: heads.len(), stored_head }
+    }
+}
+
+/// Adds a span's result to that of the spans before it, on the scale of their largest score.
+pub fn merge<S: Isa>(
+    isa: S,
+    (out, width): (&mut [f32], usize),
+    statistics: &mut [[f32; STATISTICS]],
+    partial: &[f32],
+    is_first: bool,
+) {
+    let heads = out.chunks_exact_mut(width).zip(partial.chunks_exact(width + STATISTICS));
+    for ((out, partial), [largest, total]) in heads.zip(statistics) {
+        let (values, span_largest, span_total) =
+            (&partial[..width], partial[width], partial[width + 1]);
+        if is_first {
+            out.copy_from_slice(values);
+            (*largest, *total) = (span_largest, span_total);
+            continue;
+        }
+        let new_largest = largest.max(span_largest);
+        let (keep, add) = ((*largest - new_largest).exp(), (span_largest - new_largest).exp());
+        blend(isa, out, values, keep, add);
+        (*largest, *total) = (new_largest, *total * keep + span_total * add);
     }
 }
 

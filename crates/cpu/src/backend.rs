@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use spillway_formats::{Encoding, Float, Matrix};
 use spillway_ops::{
-    Attention, Backend, Convolution, Factor, Fuser, GatedDelta, Manifest, MatrixId, Mixture,
-    MixtureId, MixtureShape, Norm, Operation, Operations, Pattern, PrefetchTrial, Products, Result,
-    Rows, Selection, SequenceId, Shares, State, StateId,
+    Attention, Backend, Convolution, Factor, Fuser, GatedDelta, LatentAttention, Latents, Manifest,
+    MatrixId, Mixture, MixtureId, MixtureShape, Norm, Operation, Operations, Pattern,
+    PrefetchTrial, Products, Result, Rows, Selection, SequenceId, Shares, State, StateId,
 };
 use spillway_store::{ExpertId, Files, Index, Store};
 
@@ -19,10 +19,11 @@ use crate::grid::{Grid, run};
 use crate::kernels::elementwise::{add_scaled, sigmoid, swiglu};
 use crate::kernels::product::Weights;
 use crate::kernels::simd::Isa;
+use crate::latent::{AttendLatents, LatentCache};
 use crate::memory::{Share, touch};
 use crate::pool::Pool;
 use crate::prediction::Predictor;
-use crate::projection::{project, project_all};
+use crate::projection::{project, project_all, project_groups};
 use crate::routing::Routing;
 use crate::sizes::{Place, Sizes};
 use crate::weights::Dense;
@@ -123,6 +124,12 @@ impl<S: Isa> CpuBackend<S> {
         finished.expect("a projection cannot fail");
     }
 
+    fn project_groups(&mut self, out: Rows, x: Rows, matrix: MatrixId) {
+        let (weights, [floats, x]) = (self.dense.matrix(matrix), self.scratch.split([out, x]));
+        let (workspace, rows) = (self.workspace.as_mut(), (Grid::new(floats, out.width), &*x));
+        project_groups(self.isa, &mut self.pool, workspace, rows, weights, || self.store.poll());
+    }
+
     fn product(&mut self, out: Rows, x: Rows, weights: Rows) {
         let shape = Matrix::new(weights.count, weights.width, Encoding::Float(Float::F32));
         let [out, x, floats] = self.scratch.split([out, x, weights]);
@@ -162,6 +169,47 @@ impl<S: Isa> CpuBackend<S> {
             let attend = Attend { isa: self.isa, operation, layer, dense: &self.dense, groups };
             attend.store(&mut self.pool, cache, [queries, keys, values, angles]);
             attend.attend(&mut self.pool, self.workspace.as_mut(), cache, (out, queries));
+        }
+    }
+
+    fn latents_of(&self, state: StateId) -> LatentCache {
+        let Place::Latents(cache) = self.sizes.places[state.0] else {
+            unreachable!("the state has latents")
+        };
+        cache
+    }
+
+    fn remember(&mut self, latents: &Latents) {
+        let place = self.latents_of(latents.state);
+        let scratch = &*self.scratch.as_mut();
+        let rows = [latents.rows, latents.angles].map(|rows| &scratch[rows.floats()]);
+        let cache = self.sequences[latents.sequence.0].as_mut();
+        place.remember((self.isa, &self.dense), latents, cache, rows);
+    }
+
+    fn attend_latents(&mut self, out: Rows, whole: &LatentAttention) {
+        let own = self.latents_of(whole.latents.state);
+        let compressed = whole.compressed.map(|state| self.latents_of(state));
+        for tokens in spillway_ops::batches(out.count, own.rows.rows_at_once()) {
+            let (out, operation) = (out.slice(tokens.clone()), &whole.slice(tokens));
+            let LatentAttention { latents, queries, query_tails, picked, .. } = *operation;
+            self.remember(&latents);
+            let groups = picked.map_or(Rows::NONE, |picked| picked.groups);
+            let [out, queries, query_tails, angles, groups] =
+                self.scratch.split([out, queries, query_tails, latents.angles, groups]);
+            let attend = AttendLatents {
+                isa: self.isa,
+                operation,
+                dense: &self.dense,
+                cache: self.sequences[latents.sequence.0].as_mut(),
+                own,
+                compressed,
+                queries,
+                query_tails,
+                angles,
+                groups,
+            };
+            attend.attend(&mut self.pool, self.workspace.as_mut(), out);
         }
     }
 
@@ -253,6 +301,7 @@ impl<S: Isa> Operations for CpuBackend<S> {
             Operation::EndPass => self.trial.end_pass(self.store.reads()),
             Operation::RmsNorm { out, x, norm } => self.rms_norm(out, x, norm),
             Operation::Project { .. } => self.projections.push(operation),
+            Operation::ProjectGroups { out, x, matrix } => self.project_groups(out, x, matrix),
             Operation::Product { out, x, weights } => self.product(out, x, weights),
             Operation::Add { x, y, factor: Factor::Scale(scale) } => {
                 self.combine(x, y, |x, y| add_scaled(isa, x, y, scale));
@@ -266,6 +315,8 @@ impl<S: Isa> Operations for CpuBackend<S> {
             }
             Operation::Select(out, selection) => self.select(out, &selection),
             Operation::Attend(out, attention) => self.attend(out, &attention),
+            Operation::Remember(latents) => self.remember(&latents),
+            Operation::AttendLatents(out, attention) => self.attend_latents(out, &attention),
             Operation::GatedDelta(out, delta) => self.gated_delta(out, &delta),
             Operation::Convolve(out, convolution) => self.convolve(out, &convolution),
             Operation::Prefetch { mixture, x, norm, router } => {
@@ -324,6 +375,9 @@ impl<S: Isa> Backend for CpuBackend<S> {
                 bytes.copy_from_slice(&held[4 * floats.start..4 * floats.end])
             }
             Place::KeyValues(layer) => layer.save(positions, held, bytes),
+            Place::Latents(cache) => cache
+                .saved(positions)
+                .for_each(|[own, saved]| bytes[saved].copy_from_slice(&held[own])),
             Place::Index(index) => {
                 for (position, saved) in positions.zip(bytes.chunks_exact_mut(2 * index.width)) {
                     saved.copy_from_slice(&held[2 * index.words(position).start..][..saved.len()]);
@@ -346,6 +400,9 @@ impl<S: Isa> Backend for CpuBackend<S> {
                 held[4 * floats.start..4 * floats.end].copy_from_slice(bytes)
             }
             Place::KeyValues(layer) => layer.restore(positions, held, bytes),
+            Place::Latents(cache) => cache
+                .saved(positions)
+                .for_each(|[own, saved]| held[own].copy_from_slice(&bytes[saved])),
             Place::Index(index) => {
                 for (position, saved) in positions.zip(bytes.chunks_exact(2 * index.width)) {
                     held[2 * index.words(position).start..][..saved.len()].copy_from_slice(saved);

@@ -156,7 +156,8 @@ impl Device for Cpu {
         let host_bytes = self.threads * STACK_BYTES
             + routing_bytes
             + correction_bytes
-            + staging_bytes.unwrap_or(0);
+            + staging_bytes.unwrap_or(0)
+            + manifest.gathering_bytes();
         Ok(Costs {
             card_bytes: None,
             working_set_bytes: None,

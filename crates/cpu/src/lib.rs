@@ -17,6 +17,7 @@ mod experts;
 mod grid;
 mod kernels;
 mod key_values;
+mod latent;
 mod limits;
 mod memory;
 mod pool;

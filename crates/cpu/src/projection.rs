@@ -152,3 +152,30 @@ pub fn project_all<S: Isa>(
         }
     }
 }
+
+/// The same for a matrix in groups. Each row of `x` has a part for each, and meets its rows with it.
+pub fn project_groups<S: Isa>(
+    isa: S,
+    pool: &mut Pool,
+    workspace: &mut [u8],
+    (out, x): (Grid, &[f32]),
+    weights: Weights,
+    mut errand: impl FnMut(),
+) {
+    let (columns, grain) = (weights.columns, Grain::of(weights.encoding));
+    let groups = x.len() / out.rows() / columns;
+    let (group_rows, bytes) = (weights.rows / groups, weights.bytes() / groups);
+    for (block, x) in x.chunks(TASK_TOKENS * groups * columns).enumerate() {
+        let input = prepare(isa, pool, &mut &mut *workspace, (x, columns), grain);
+        let tokens = run(block, TASK_TOKENS, out.rows());
+        let sizes = (0..groups).map(|_| Size { rows: group_rows, bytes, tokens: tokens.len() });
+        let multiply = |group: usize, rows: Range<usize>| {
+            let rows = group * group_rows + rows.start..group * group_rows + rows.end;
+            let parts: [u32; TASK_TOKENS] = std::array::from_fn(|at| (at * groups + group) as u32);
+            // SAFETY: each call has its own run of the matrix's rows.
+            let mut out = unsafe { out.part(tokens.clone(), rows.clone()) };
+            product(isa, &mut out, weights.slice(rows), input, &parts[..tokens.len()]);
+        };
+        for_each_run(pool, sizes, multiply, &mut errand);
+    }
+}

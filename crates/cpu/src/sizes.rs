@@ -8,9 +8,10 @@ use crate::attention;
 use crate::experts;
 use crate::kernels::attention::SPAN;
 use crate::key_values::KeyValues;
+use crate::latent::LatentCache;
 use crate::memory::room;
 use crate::prediction;
-use crate::projection::{BLOCK_TOKENS, quantized_bytes};
+use crate::projection::{BLOCK_TOKENS, TASK_TOKENS, quantized_bytes};
 use crate::selection::Index;
 
 /// Where a layer's state lies in a sequence's region. That has the recurrent state first, and then
@@ -19,6 +20,7 @@ use crate::selection::Index;
 pub enum Place {
     KeyValues(KeyValues),
     Index(Index),
+    Latents(LatentCache),
     Floats(State, Range<usize>),
 }
 
@@ -54,6 +56,16 @@ impl Sizes {
                 span_words += SPAN * width;
                 Place::Index(Index { width, offset: span_words - SPAN * width, stride: 0 })
             }
+            State::Latents { .. } => {
+                let cache = LatentCache { rows: state.latents(), offset: span_words, stride: 0 };
+                span_words += room::<u8>(state.bytes(SPAN)) / 2;
+                Place::Latents(cache)
+            }
+            State::LatentWindow { width, .. } => {
+                let offset = recurrent_bytes / 2;
+                recurrent_bytes += room::<u8>(state.bytes(0));
+                Place::Latents(LatentCache { rows: state.latents(), offset, stride: SPAN * width })
+            }
             State::Delta(_) | State::History { .. } => {
                 let start = recurrent_bytes / 4;
                 recurrent_bytes += room::<u8>(state.bytes(0));
@@ -63,7 +75,8 @@ impl Sizes {
         let mut places: Vec<_> = manifest.states.iter().map(place).collect();
         for place in &mut places {
             if let Place::KeyValues(KeyValues { offset, stride, window: None, .. })
-            | Place::Index(Index { offset, stride, .. }) = place
+            | Place::Index(Index { offset, stride, .. })
+            | Place::Latents(LatentCache { offset, stride: stride @ 0, .. }) = place
             {
                 (*offset, *stride) = (*offset + recurrent_bytes / 2, span_words);
             }
@@ -71,6 +84,9 @@ impl Sizes {
         let layers = || manifest.mixtures.iter().map(Mixture::shape);
         let projections =
             manifest.matrices.iter().map(|m| quantized_bytes(BLOCK_TOKENS, m.columns));
+        let grouped = manifest.grouped_inputs();
+        let grouped =
+            grouped.map(|(groups, columns)| quantized_bytes(TASK_TOKENS * groups, columns));
         let waves = layers().map(|shape| experts::workspace_bytes(&shape).0);
         let predictions = layers().map(|shape| prediction::workspace_bytes(&shape));
         let convolved = manifest.states.iter().map(|state| match state {
@@ -82,6 +98,7 @@ impl Sizes {
             recurrent_bytes,
             span_words,
             workspace_bytes: projections
+                .chain(grouped)
                 .chain(waves)
                 .chain(predictions)
                 .fold(attention::workspace_bytes(), usize::max),

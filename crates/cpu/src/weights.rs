@@ -40,10 +40,17 @@ impl Dense {
             start..start + bytes
         };
         let (mut matrices, mut vectors) = (Vec::new(), Vec::new());
-        for matrix in &manifest.matrices {
+        for (id, matrix) in manifest.matrices.iter().enumerate() {
             let places = matrix.planes.map(|plane| place(plane.bytes));
-            for (plane, bytes) in matrix.planes.into_iter().zip(places.clone()) {
-                files.read(plane, &mut region[bytes])?;
+            if let Some(gathered) = manifest.gathered(MatrixId(id)) {
+                gathered.read(files, |offset, bytes| {
+                    region[places[0].start + offset..][..bytes.len()].copy_from_slice(bytes);
+                    Ok(())
+                })?;
+            } else {
+                for (plane, bytes) in matrix.planes.into_iter().zip(places.clone()) {
+                    files.read(plane, &mut region[bytes])?;
+                }
             }
             matrices.push((*matrix, places));
             progress(matrix.bytes());

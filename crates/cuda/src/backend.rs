@@ -31,12 +31,15 @@ impl Machine for Launcher {
             Operation::RmsNorm { .. } | Operation::Project { .. } => {
                 self.products(&fused.products())
             }
+            Operation::ProjectGroups { out, x, matrix } => self.project_groups(out, x, matrix),
             Operation::Product { out, x, weights } => self.scratch_product(out, x, weights),
             Operation::Add { x, y, factor } => self.add(x, y, factor),
             Operation::Swiglu { gate, up } => self.swiglu(gate, up),
             Operation::Rowwise(x, rowwise) => self.rowwise(x, rowwise),
             Operation::Select(out, selection) => self.select(out, &selection),
             Operation::Attend(out, attention) => self.attend(out, &attention, fused),
+            Operation::Remember(latents) => self.remember(&latents),
+            Operation::AttendLatents(out, attention) => self.attend_latents(out, &attention, fused),
             Operation::GatedDelta(out, delta) => self.gated_delta(out, &delta, fused),
             Operation::Convolve(out, convolution) => self.convolve(out, &convolution),
             Operation::Prefetch { mixture, x, norm, router } => {

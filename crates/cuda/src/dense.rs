@@ -1,6 +1,6 @@
 //! The weights that stay on the card, in their file encoding.
 
-use spillway_ops::{Manifest, Result, VectorId};
+use spillway_ops::{Manifest, MatrixId, Result, VectorId};
 use spillway_store::Files;
 
 use crate::driver::{Address, Span, Stream};
@@ -33,9 +33,15 @@ impl Dense {
             stream.copy(address, decoder.grid())?;
             grids.push((decoder, address));
         }
-        for matrix in &manifest.matrices {
+        for (id, matrix) in manifest.matrices.iter().enumerate() {
             let planes = matrix.planes.map(|plane| memory.at(packer.take(plane.bytes)));
-            for (mut to, extent) in planes.into_iter().zip(matrix.planes) {
+            let gathered = manifest.gathered(MatrixId(id));
+            if let Some(gathered) = gathered {
+                gathered.read(files, |at, bytes| stream.copy(planes[0] + at as u64, bytes))?;
+            }
+            for (mut to, extent) in
+                planes.into_iter().zip(matrix.planes).filter(|_| gathered.is_none())
+            {
                 let mut copied = Ok(());
                 files.read_pieces(extent, |piece| {
                     if copied.is_ok() {

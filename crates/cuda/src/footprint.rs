@@ -10,6 +10,7 @@ use crate::kernels::FEW_TOKENS;
 use crate::kernels::bindings::{Cursor, Job, SPAN};
 use crate::kernels::code::Decoder;
 use crate::kernels::experts::{MOST_JOBS, is_plain};
+use crate::kernels::latent;
 use crate::kernels::product::{MOST_COLUMNS, quantized_bytes};
 use crate::kernels::selection::SCORE_BYTES_PER_POSITION;
 use crate::queue::TRANSFER_BYTES;
@@ -72,7 +73,8 @@ fn partial_bytes_per_position(state: &State) -> usize {
         State::KeyValues { heads, head_width } => of(heads * PLANNED_ROWS, head_width),
         State::Window(window) => of(window.heads * PLANNED_WINDOW_ROWS, window.head_width),
         State::Index { .. } => SCORE_BYTES_PER_POSITION,
-        State::Delta(_) | State::History { .. } => 0,
+        State::Latents { .. } => latent::partial_bytes_per_position(state.latents()),
+        State::LatentWindow { .. } | State::Delta(_) | State::History { .. } => 0,
     }
 }
 
@@ -105,6 +107,8 @@ pub struct Footprint {
     pub remembered_launches: usize,
     buffer_bytes_per_token: usize,
     partial_bytes_per_position: usize,
+    fixed_partial_bytes: usize,
+    gathering_bytes: usize,
 }
 
 impl Footprint {
@@ -135,6 +139,9 @@ impl Footprint {
             recurrent.map(|&state| card_bytes(state, bits).next_multiple_of(ALIGNMENT)).sum();
         let (mut recurrent, mut position_end) = (Packer::default(), recurrent_bytes);
         let (mut buffer_bytes, mut partial_bytes) = (quantized_bytes(columns), 0);
+        for (groups, columns) in manifest.grouped_inputs() {
+            buffer_bytes = buffer_bytes.max(groups * quantized_bytes(columns));
+        }
         let mut state_offsets = Vec::new();
         for state in &manifest.states {
             partial_bytes = partial_bytes.max(partial_bytes_per_position(state));
@@ -164,6 +171,12 @@ impl Footprint {
             remembered_launches: (LAUNCHES_PER_WEIGHT * weights).max(FEWEST_LAUNCHES),
             buffer_bytes_per_token: mixtures.map(buffers).fold(buffer_bytes, usize::max),
             partial_bytes_per_position: partial_bytes,
+            fixed_partial_bytes: manifest
+                .states
+                .iter()
+                .map(latent::fixed_partial_bytes)
+                .fold(0, usize::max),
+            gathering_bytes: manifest.gathering_bytes(),
             caches,
             bits,
         })
@@ -175,6 +188,7 @@ impl Footprint {
 
     pub fn work(&self, shares: Shares) -> Work {
         let (mut work, picks) = (Packer::default(), shares.tokens * self.caches.most_per_token);
+        let positions: usize = shares.positions.iter().sum();
         work.take(4 * shares.scratch_floats);
         Work {
             cursors: work.take(FEW_TOKENS * size_of::<Cursor>()),
@@ -185,7 +199,7 @@ impl Footprint {
             order: work.take(4 * picks),
             buffers: work.take(shares.tokens * self.buffer_bytes_per_token),
             partials: work
-                .take(shares.positions.iter().sum::<usize>() * self.partial_bytes_per_position),
+                .take(self.fixed_partial_bytes + positions * self.partial_bytes_per_position),
             end: work.bytes,
         }
     }
@@ -202,7 +216,8 @@ impl Footprint {
         Costs {
             card_bytes: Some(card_bytes as u64),
             working_set_bytes: None,
-            host_bytes: (HOST_DRIVER_BYTES + graph_bytes + pinned_bytes) as u64
+            host_bytes: (HOST_DRIVER_BYTES + graph_bytes + pinned_bytes + self.gathering_bytes)
+                as u64
                 + self.caches.host_bytes(MAXIMUM_TOKENS),
             overhead_bytes: (context_bytes + graph_bytes + fixed_work_bytes + rounding_bytes)
                 as u64,

@@ -32,6 +32,8 @@ pub fn card_bytes(state: State, bits: KeyValueBits) -> usize {
     match state {
         State::KeyValues { .. } => entry_bytes(state, bits).next_multiple_of(LOAD_BYTES),
         State::Window(window) => window.ring_positions() * entry_bytes(state, bits),
+        State::Latents { .. } => state.position_bytes().next_multiple_of(LOAD_BYTES),
+        State::LatentWindow { .. } => state.bytes(0),
         State::Index { .. } | State::Delta(_) | State::History { .. } => state.bytes(1),
     }
 }
@@ -89,7 +91,11 @@ impl States {
 
     /// From one of a state's positions to the next.
     pub fn stride_bytes(&self, state: State) -> usize {
-        if state.is_recurrent() { entry_bytes(state, self.bits) } else { self.position_bytes }
+        match state {
+            State::LatentWindow { width, .. } => 2 * width,
+            _ if state.is_recurrent() => entry_bytes(state, self.bits),
+            _ => self.position_bytes,
+        }
     }
 
     /// The start of a sequence, which must have room for so many positions.
@@ -109,11 +115,14 @@ impl States {
         bytes: usize,
     ) -> Strided {
         let (state, offset) = self.layer(state);
-        assert_eq!(bytes, state.bytes(positions.len()));
+        assert_eq!(bytes, state.bytes_in(positions.clone()));
+        // A row of latents is spread over its group's positions.
+        let size =
+            if let State::Latents { group_positions, .. } = state { group_positions } else { 1 };
         let start = match state.is_recurrent() {
             true => self.start(sequence, 0) + offset as u64,
             false => {
-                let offset = offset + positions.start * self.position_bytes;
+                let offset = offset + positions.start / size * size * self.position_bytes;
                 self.start(sequence, positions.end) + offset as u64
             }
         };
@@ -121,7 +130,8 @@ impl States {
             State::KeyValues { .. } | State::Window(_) => {
                 [self.bits, KeyValueBits::Sixteen].map(|bits| entry_bytes(state, bits))
             }
-            State::Index { .. } => [state.bytes(1); 2],
+            State::Index { .. } | State::Latents { .. } => [state.position_bytes(); 2],
+            State::LatentWindow { .. } => return Strided::packed(start),
             State::Delta(_) | State::History { .. } => return Strided::packed(start),
         };
         Strided { start, row_bytes, stride_bytes: self.stride_bytes(state), host_row_bytes }

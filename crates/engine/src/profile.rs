@@ -127,6 +127,8 @@ impl Timed<'_> {
             Operation::Project { .. } if self.is_head => |all| &mut all.head,
             Operation::Project { .. } | Operation::Product { .. } => |all| &mut all.dense,
             Operation::Select(..) | Operation::Attend(..) => |all| &mut all.attention,
+            Operation::ProjectGroups { .. } => |all| &mut all.dense,
+            Operation::Remember(_) | Operation::AttendLatents(..) => |all| &mut all.attention,
             Operation::GatedDelta(..) | Operation::Convolve(..) => |all| &mut all.recurrence,
             Operation::Prefetch { .. } | Operation::Route { .. } => |all| &mut all.routing,
             Operation::Mix { .. } => |all| &mut all.experts,
@@ -139,6 +141,19 @@ impl Timed<'_> {
         match operation {
             Operation::Project { out, x, matrix } => {
                 (self.manifest.matrices[matrix.0].bytes(), x.count * x.width * out.width)
+            }
+            Operation::ProjectGroups { x, matrix, .. } => {
+                let matrix = self.manifest.matrices[matrix.0];
+                (matrix.bytes(), x.count * matrix.rows * matrix.columns)
+            }
+            Operation::AttendLatents(out, attention) => {
+                let shape = |state: spillway_ops::StateId| self.manifest.states[state.0].latents();
+                let (own, compressed) =
+                    (shape(attention.latents.state), attention.compressed.map(shape));
+                let seen = |token| attention.seen(token, own, compressed).iter().sum::<usize>();
+                let pairs: usize = (0..out.count).map(seen).sum();
+                let row_work = attention.heads * own.width + out.width;
+                (seen(out.count - 1) * own.width * size_of::<u16>(), pairs * row_work)
             }
             Operation::Product { out, x, weights } => {
                 (4 * weights.floats().len(), x.count * x.width * out.width)

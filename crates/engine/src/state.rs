@@ -36,7 +36,7 @@ impl Part {
     }
 
     pub fn bytes(&self, model: &Model) -> usize {
-        self.layers(model).map(|(_, state)| state.bytes(self.positions().len())).sum()
+        self.layers(model).map(|(_, state)| state.bytes_in(self.positions())).sum()
     }
 }
 

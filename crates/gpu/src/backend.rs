@@ -31,12 +31,15 @@ impl spillway_scheduler::Machine for Machine {
                 launcher.products(&fused.products());
                 self.last_products = Some(fused.products());
             }
+            Operation::ProjectGroups { out, x, matrix } => launcher.project_groups(out, x, matrix),
             Operation::Product { out, x, weights } => launcher.scratch_product(out, x, weights),
             Operation::Add { x, y, factor } => launcher.add(x, y, factor),
             Operation::Swiglu { gate, up } => launcher.swiglu(gate, up),
             Operation::Rowwise(x, rowwise) => launcher.rowwise(x, rowwise),
             Operation::Select(out, selection) => launcher.select(out, &selection),
             Operation::Attend(out, attention) => launcher.attend(out, &attention),
+            Operation::Remember(latents) => launcher.remember(&latents),
+            Operation::AttendLatents(out, attention) => launcher.attend_latents(out, &attention),
             Operation::GatedDelta(out, delta) => launcher.gated_delta(out, &delta),
             Operation::Convolve(out, convolution) => launcher.convolve(out, &convolution),
             Operation::Prefetch { mixture, x, norm, router } => {
@@ -105,7 +108,7 @@ impl Machine {
         match place {
             Place::Scratch(rows) => (arena.buffer.clone(), arena.byte_offset(rows), None),
             Place::State(sequence, state, positions) => {
-                assert_eq!(bytes, states.shape(state).bytes(positions.len()));
+                assert_eq!(bytes, states.shape(state).bytes_in(positions.clone()));
                 let (buffer, offset) = states.locate(sequence, state, positions);
                 (buffer.clone(), offset, Narrow::of(states.shape(state), states.bits))
             }

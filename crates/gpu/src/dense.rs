@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use spillway_formats::{Encoding, Extent, Matrix, Tiles};
-use spillway_ops::{Manifest, Result, VectorId};
+use spillway_ops::{Manifest, MatrixId, Result, VectorId};
 use spillway_store::{ALIGNMENT, Files};
 
 use crate::driver::{BindGroup, Buffer};
@@ -40,12 +40,16 @@ impl DensePlan {
         for matrix in &manifest.matrices {
             matrices.push((*matrix, place(matrix, &mut bank_bytes, limit_bytes)?));
         }
+        if manifest.grouped.iter().any(|grouped| matrices[grouped.matrix.0].1.len() > 1) {
+            return Err(too_large("a matrix"));
+        }
         let (mut vectors, mut end) = (Vec::new(), 0);
         for vector in &manifest.vectors {
             vectors.push(end..end + vector.floats());
             end += vector.floats();
         }
         let loading_bytes = 8 * vectors.iter().map(Range::len).max().unwrap_or(0);
+        let loading_bytes = loading_bytes.max(manifest.gathering_bytes());
         Ok(Self { bank_bytes, vector_bytes: 4 * end, loading_bytes, matrices, vectors })
     }
 
@@ -111,8 +115,15 @@ impl Dense {
         let vectors = stream.context.allocate(plan.vector_bytes)?;
 
         let mut bytes = Vec::with_capacity(CHUNK_BYTES);
-        for (matrix, pieces) in &plan.matrices {
+        for (id, (matrix, pieces)) in plan.matrices.iter().enumerate() {
             for piece in pieces {
+                if let Some(gathered) = manifest.gathered(MatrixId(id)) {
+                    gathered.read(files, |offset, bytes| {
+                        stream.upload(&banks[piece.bank], piece.planes[0] + offset, bytes);
+                        stream.check()
+                    })?;
+                    continue;
+                }
                 let planes = matrix.slice(piece.rows.clone()).planes;
                 for (plane, offset) in planes.into_iter().zip(piece.planes) {
                     upload_extent(stream, files, plane, (&banks[piece.bank], offset), &mut bytes)?;

@@ -105,6 +105,9 @@ impl Footprint {
                 State::KeyValues { head_width, .. } | State::Window(Window { head_width, .. }) => {
                     position_floats = position_floats.max(attention::position_floats(head_width));
                 }
+                State::Latents { width, .. } | State::LatentWindow { width, .. } => {
+                    position_floats = position_floats.max(attention::position_floats(width));
+                }
                 // A score for each group.
                 State::Index { .. } => position_floats = position_floats.max(1),
                 State::Delta(_) | State::History { .. } => {}
@@ -112,6 +115,9 @@ impl Footprint {
             layer_position_bytes = layer_position_bytes.max(position_bytes(*state, bits));
         }
         let mut rounded_floats = manifest.matrices.iter().map(|it| it.columns).fold(0, usize::max);
+        for (groups, columns) in manifest.grouped_inputs() {
+            rounded_floats = rounded_floats.max(groups * columns);
+        }
         for mixture in &manifest.mixtures {
             let (expert, picks) = (&mixture.experts[0], mixture.experts_per_token);
             if expert.gate.rows.max(expert.down.rows) > MOST_ROWS {
@@ -253,7 +259,7 @@ impl Footprint {
 }
 
 fn position_bytes(state: State, bits: KeyValueBits) -> usize {
-    stored_bytes(state, bits, 1) - stored_bytes(state, bits, 0)
+    (stored_bytes(state, bits, SPAN) - stored_bytes(state, bits, 0)) / SPAN
 }
 
 pub fn too_large(what: &str) -> Error {

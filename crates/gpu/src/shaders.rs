@@ -23,6 +23,14 @@ pub struct Team {
     pub in_bytes: bool,
 }
 
+/// The same for attention to latents, whose first so many `values` are the value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LatentTeam {
+    pub heads: usize,
+    pub width: usize,
+    pub values: usize,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Shader {
     RmsNorm,
@@ -44,6 +52,9 @@ pub enum Shader {
     Rotary,
     Attend(Team),
     Merge(Team),
+    Remember,
+    AttendLatents(LatentTeam),
+    MergeLatents(LatentTeam),
     IndexHeads,
     Score,
     Pick,
@@ -83,6 +94,8 @@ impl Shader {
             Matmul(Product { weights: Weights::Scratch, .. }) => Binds::State,
             Matvec(_) | Few(_) | Matmul(_) | Narrow(_) | Deliver => Binds::Weights,
             Rotary | Attend(_) | Merge(_) | IndexHeads | Score | Pick => Binds::State,
+            Remember | AttendLatents(_) => Binds::State,
+            MergeLatents(_) => Binds::Nothing,
             Recur(_) | Finish(_) | Convolve | Route | Receipt => Binds::State,
             RmsNorm | Add | Swiglu | Ready(_) | SortPicks | Combine | Pulse => Binds::Nothing,
             Change | NormalizeGroups | Softmax | MatchStreams | Shortlist => Binds::Nothing,
@@ -97,7 +110,7 @@ impl Shader {
             Self::Matmul(product) => {
                 product.integers && (!abilities.byte_products || product.is_plain())
             }
-            _ => matches!(self, Self::Attend(_)),
+            _ => matches!(self, Self::Attend(_) | Self::AttendLatents(_)),
         }
     }
 
@@ -149,7 +162,15 @@ impl Shader {
                     ("WIDTH", team.width),
                 ]);
                 let span = matrices.map_or(files!("attend_floats"), |_| files!("attend_matrices"));
-                shape + stored + files!("attention") + span
+                shape + stored + files!("attention", "soften") + span
+            }
+            Remember => files!("reduce", "head", "turn", "remember").into(),
+            AttendLatents(LatentTeam { heads, width, values })
+            | MergeLatents(LatentTeam { heads, width, values }) => {
+                let shape =
+                    constants(&[("TEAM", heads), ("WIDTH", width), ("VALUE_WIDTH", values)]);
+                let span = matrices.map_or(files!("attend_floats"), |_| files!("attend_matrices"));
+                shape + files!("stored_16", "turn", "latent", "soften") + span
             }
             IndexHeads | Score | Pick => threads + files!("reduce", "head", "selection"),
             Recur(heads) | Finish(heads) => {
@@ -239,6 +260,10 @@ mod tests {
         for (heads, width) in [(1, 16), (3, 48), (attention::MOST_TEAM_HEADS, 512)] {
             let teams = [false, true].map(|in_bytes| Team { heads, tokens: 2, width, in_bytes });
             shaders.extend(teams.into_iter().flat_map(|team| [Attend(team), Merge(team)]));
+        }
+        for (heads, width, values) in [(1, 16, 16), (attention::MOST_TEAM_HEADS, 640, 512)] {
+            let team = LatentTeam { heads, width, values };
+            shaders.extend([Remember, AttendLatents(team), MergeLatents(team)]);
         }
         for (width, taps, decays_by_channel) in [(16, 2, false), (256, 8, false), (128, 8, true)] {
             let heads = DeltaHeads {

@@ -35,6 +35,7 @@ impl Lengths {
         let [matrices, vectors, mixtures, states] = self.0;
         Manifest {
             matrices: manifest.matrices[..matrices].to_vec(),
+            grouped: manifest.grouped.iter().filter(|it| it.matrix.0 < matrices).copied().collect(),
             vectors: manifest.vectors[..vectors].to_vec(),
             mixtures: manifest.mixtures[..mixtures].to_vec(),
             states: manifest.states[..states].to_vec(),
@@ -299,7 +300,7 @@ impl<'a> Loader<'a> {
     }
 
     pub fn lengths(&self) -> Lengths {
-        let Manifest { matrices, vectors, mixtures, states } = &self.manifest;
+        let Manifest { matrices, vectors, mixtures, states, .. } = &self.manifest;
         Lengths([matrices.len(), vectors.len(), mixtures.len(), states.len()])
     }
 

@@ -35,7 +35,7 @@ pub trait Backend: Operations + Send {
     }
 
     /// Copies out one layer's state at `positions`, or all of it if it is recurrent:
-    /// [`crate::State::bytes`] bytes, in a layout of the back end's own. Positions come
+    /// [`crate::State::bytes_in`] bytes, in a layout of the back end's own. Positions come
     /// one after another, so the pieces of a range can be cut and joined.
     fn save(
         &mut self,

@@ -8,7 +8,9 @@ mod backend;
 mod device;
 mod error;
 mod fusion;
+mod grouped;
 mod grouping;
+mod latent;
 mod layers;
 mod manifest;
 mod operation;
@@ -23,7 +25,11 @@ pub use backend::{Backend, Operations};
 pub use device::{Costs, CpuShare, Device, KeyValueBits, MOST_SEQUENCES, SequenceId, Shares};
 pub use error::{DeviceError, Error, Remedy, Result};
 pub use fusion::{Fused, Fuser, MOST_PRODUCTS, Pattern, Products, SharedExpert};
+pub use grouped::{Gathered, Grouped, MOST_MATRIX_GROUPS};
 pub use grouping::Grouping;
+pub use latent::{
+    LatentAttention, LatentRows, Latents, MOST_LATENT_HEADS, MOST_LATENT_VALUES, MOST_LATENT_WIDTH,
+};
 pub use layers::{
     Attention, Convolution, DeltaHeads, GatedDelta, HeadPairing, MOST_TENTATIVE_CALL, Norm, Picked,
     Rotation, Selection,

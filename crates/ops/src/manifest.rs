@@ -3,7 +3,7 @@
 use spillway_formats::{Encoding, Extent, Matrix};
 use spillway_store::{Files, Layout};
 
-use crate::{Result, Router, State};
+use crate::{Gathered, Grouped, Result, Router, State};
 
 /// The most experts in a mixture, and the most that a token picks.
 pub const MOST_EXPERTS: usize = 1024;
@@ -36,6 +36,8 @@ pub struct StateId(pub usize);
 pub struct Manifest {
     /// Dense weights, kept in memory in their file encoding.
     pub matrices: Vec<Matrix>,
+    /// Those of them whose rows are in groups.
+    pub grouped: Vec<Grouped>,
     pub vectors: Vec<Vector>,
     pub mixtures: Vec<Mixture>,
     pub states: Vec<State>,
@@ -47,6 +49,22 @@ impl Manifest {
         let experts = self.mixtures.iter().map(|mixture| mixture.experts[0]);
         let matrices = experts.flat_map(|expert| [expert.gate, expert.up, expert.down]);
         matrices.chain(self.matrices.iter().copied()).map(|matrix| matrix.encoding)
+    }
+
+    /// Where a dense matrix comes from, unless its planes are in the files.
+    pub fn gathered(&self, matrix: MatrixId) -> Option<Gathered> {
+        self.grouped.iter().find(|grouped| grouped.matrix == matrix)?.gathered
+    }
+
+    /// The host's memory for loading any of those.
+    pub fn gathering_bytes(&self) -> usize {
+        let gathered = self.grouped.iter().filter_map(|grouped| grouped.gathered);
+        gathered.map(|gathered| gathered.loading_bytes()).fold(0, usize::max)
+    }
+
+    /// The groups and the columns of each matrix that has groups.
+    pub fn grouped_inputs(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.grouped.iter().map(|it| (it.groups, self.matrices[it.matrix.0].columns))
     }
 
     /// The one that stands for the model when a back end is timed. There must be a mixture.

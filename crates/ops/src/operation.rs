@@ -1,7 +1,8 @@
 //! The arithmetic of a forward pass, as data.
 
 use crate::{
-    Attention, Convolution, GatedDelta, MatrixId, MixtureId, Norm, Rows, Rowwise, Selection,
+    Attention, Convolution, GatedDelta, LatentAttention, Latents, MatrixId, MixtureId, Norm, Rows,
+    Rowwise, Selection,
 };
 
 /// One step of a pass. The `Rows` of an operation never overlap each other.
@@ -19,6 +20,9 @@ pub enum Operation {
     RmsNorm { out: Rows, x: Rows, norm: Norm },
     /// `out = x · matrixᵀ`, with as many of its first rows as `out` is wide.
     Project { out: Rows, x: Rows, matrix: MatrixId },
+    /// The same for a [`crate::Grouped`] matrix. Rows of `x` and of `out` have a part for each group,
+    /// which meets only that group's rows.
+    ProjectGroups { out: Rows, x: Rows, matrix: MatrixId },
     /// `out = x · weightsᵀ`, in `f32`. The width of both is a multiple of 32, and they start at a
     /// multiple of 16 floats. Their rows, and those of [`Self::Rowwise`], may exceed
     /// [`crate::Shares::tokens`].
@@ -33,6 +37,10 @@ pub enum Operation {
     Select(Rows, Selection),
     /// Puts attention's result in the rows.
     Attend(Rows, Attention),
+    /// Stores latents that any later attention may see.
+    Remember(Latents),
+    /// Puts the result of attention to latents in the rows.
+    AttendLatents(Rows, LatentAttention),
     /// Puts the delta rule's result in the rows.
     GatedDelta(Rows, GatedDelta),
     /// Puts a convolution's result in the rows.
@@ -63,6 +71,8 @@ impl Operation {
             Self::BeginPass { .. } | Self::EndPass | Self::Prefetch { .. } | Self::Route { .. } => {
                 list([])
             }
+            Self::Remember(_) => list([]),
+            Self::ProjectGroups { out, .. } | Self::AttendLatents(out, _) => list([out]),
             Self::RmsNorm { out, .. }
             | Self::Project { out, .. }
             | Self::Product { out, .. }
@@ -91,6 +101,15 @@ impl Operation {
             | Self::Prefetch { x, .. }
             | Self::Route { logits: x, .. }
             | Self::Mix { x, .. } => list([x]),
+            Self::ProjectGroups { x, .. } => list([x]),
+            Self::Remember(Latents { rows, angles, .. }) => list([rows, angles]),
+            Self::AttendLatents(
+                _,
+                LatentAttention { latents, queries, query_tails, picked, .. },
+            ) => {
+                let groups = picked.map_or(Rows::NONE, |picked| picked.groups);
+                list([latents.rows, latents.angles, queries, query_tails, groups])
+            }
             Self::Product { x, weights, .. } => list([x, weights]),
             Self::Add { y, factor: Factor::Gate(gate), .. } => list([y, gate]),
             Self::Rowwise(_, rowwise) => list(rowwise.inputs().map(|it| it.unwrap_or(Rows::NONE))),
@@ -116,7 +135,7 @@ impl Operation {
 }
 
 /// The most rows that an operation writes, or that it only reads.
-const MOST_LISTED: usize = 4;
+const MOST_LISTED: usize = 5;
 
 /// Leaves out [`Rows::NONE`], and has one type for lists of any length.
 fn list<const N: usize>(rows: [Rows; N]) -> std::iter::Flatten<Listed> {

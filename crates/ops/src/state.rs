@@ -1,6 +1,8 @@
 //! What layers remember of a conversation.
 
-use crate::DeltaHeads;
+use std::ops::Range;
+
+use crate::{DeltaHeads, LatentRows};
 
 /// One layer's memory. Either it has an entry for every position, and going back needs no work, or
 /// it is [recurrent](Self::is_recurrent).
@@ -13,6 +15,11 @@ pub enum State {
     /// For [`crate::Selection`]: `width` halves for every position. The last position of a group
     /// has the group's key, and each other its token's own.
     Index { width: usize },
+    /// For [`crate::Latents`]: a row of `width` halves for each group of positions, which is a power
+    /// of two up to 128. A row belongs to the last position of its group.
+    Latents { width: usize, group_positions: usize },
+    /// A row for each of the latest positions, of which there are at most 4,096, in a ring.
+    LatentWindow { width: usize, positions: usize },
     /// A convolution's last inputs and each value head's matrix, in `f32`.
     Delta(DeltaHeads),
     /// For [`crate::Convolution`]: its last inputs, in `f32`.
@@ -22,7 +29,7 @@ pub enum State {
 impl State {
     /// Whether it has one size whatever the length, and so cannot be rewound.
     pub fn is_recurrent(&self) -> bool {
-        !matches!(self, Self::KeyValues { .. } | Self::Index { .. })
+        !matches!(self, Self::KeyValues { .. } | Self::Index { .. } | Self::Latents { .. })
     }
 
     /// Attention's keys and values. Those of every position are a window that no context fills.
@@ -37,7 +44,30 @@ impl State {
         }
     }
 
-    /// The size of the state of so many positions, as [`crate::Backend::save`] writes it.
+    pub fn latents(&self) -> LatentRows {
+        let (width, group_positions, window) = match *self {
+            Self::Latents { width, group_positions } => {
+                (width, group_positions, LatentRows::ENDLESS)
+            }
+            Self::LatentWindow { width, positions } => (width, 1, positions),
+            _ => panic!("the state has no latents"),
+        };
+        let slack = if self.is_recurrent() { Window::SPAN } else { LatentRows::ENDLESS };
+        let ring_rows = (window + slack).next_multiple_of(Window::SPAN);
+        LatentRows { width, group_positions, ring_rows, window }
+    }
+
+    /// The size of the state at `positions`, as [`crate::Backend::save`] writes it.
+    pub fn bytes_in(&self, positions: Range<usize>) -> usize {
+        self.bytes(0) + self.bytes(positions.end) - self.bytes(positions.start)
+    }
+
+    /// What a position adds to the size, on average.
+    pub fn position_bytes(&self) -> usize {
+        (self.bytes(Window::SPAN) - self.bytes(0)) / Window::SPAN
+    }
+
+    /// The size of the state of the first so many positions.
     pub fn bytes(&self, positions: usize) -> usize {
         match *self {
             Self::KeyValues { heads, head_width } => positions * 2 * heads * head_width * 2,
@@ -45,6 +75,10 @@ impl State {
                 Self::KeyValues { heads, head_width }.bytes(window.ring_positions())
             }
             Self::Index { width } => positions * width * 2,
+            Self::Latents { group_positions, .. } => {
+                positions / group_positions * self.latents().row_halves() * 2
+            }
+            Self::LatentWindow { width, .. } => self.latents().ring_rows * width * 2,
             Self::Delta(heads) => (heads.history_floats() + heads.matrix_floats()) * 4,
             Self::History { rows, width } => rows * width * 4,
         }

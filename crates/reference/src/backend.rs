@@ -74,6 +74,18 @@ impl Operations for Scalar {
                     self.row_mut(out, token).copy_from_slice(&row);
                 }
             }
+            Operation::ProjectGroups { out, x, matrix } => {
+                let grouped = self.manifest.grouped.iter().find(|it| it.matrix == matrix);
+                let groups = grouped.expect("the manifest lists its groups").groups;
+                for token in 0..x.count {
+                    let (weights, x) = (&self.matrices[matrix.0], self.row(x, token));
+                    let parts =
+                        weights.chunks(weights.len() / groups).zip(x.chunks(x.len() / groups));
+                    let row =
+                        Vec::from_iter(parts.flat_map(|(weights, x)| math::project(weights, x)));
+                    self.row_mut(out, token).copy_from_slice(&row);
+                }
+            }
             Operation::Product { out, x, weights } => {
                 assert_eq!(x.width, weights.width);
                 for token in 0..x.count {
@@ -99,6 +111,8 @@ impl Operations for Scalar {
             }
             Operation::Select(out, selection) => self.selection(out, &selection),
             Operation::Attend(out, attention) => self.attention(out, &attention),
+            Operation::Remember(latents) => self.remember_latents(&latents),
+            Operation::AttendLatents(out, attention) => self.attend_latents(out, &attention),
             Operation::GatedDelta(out, delta) => self.delta(out, &delta),
             Operation::Convolve(out, convolution) => self.convolution(out, &convolution),
             Operation::Prefetch { x, .. } => assert_eq!(self.pass_tokens, Some(x.count)),
@@ -151,7 +165,7 @@ impl Backend for Scalar {
     ) -> Result<()> {
         let shape = &self.manifest.states[state.0];
         let floats = &self.states[sequence.0][state.0][first_element(shape, positions.start)..];
-        assert_eq!(bytes.len(), shape.bytes(positions.len()));
+        assert_eq!(bytes.len(), shape.bytes_in(positions));
         for (index, bytes) in bytes.chunks_mut(element_bytes(shape)).enumerate() {
             match bytes.len() {
                 2 => bytes.copy_from_slice(&f16::from_f32(floats[index]).to_le_bytes()),
@@ -170,7 +184,7 @@ impl Backend for Scalar {
     ) -> Result<()> {
         let shape = &self.manifest.states[state.0];
         let floats = &mut self.states[sequence.0][state.0][first_element(shape, positions.start)..];
-        assert_eq!(bytes.len(), shape.bytes(positions.len()));
+        assert_eq!(bytes.len(), shape.bytes_in(positions));
         for (index, bytes) in bytes.chunks(element_bytes(shape)).enumerate() {
             floats[index] = match *bytes {
                 [a, b, c, d] => f32::from_le_bytes([a, b, c, d]),
@@ -196,6 +210,7 @@ fn first_element(state: &State, position: usize) -> usize {
 fn element_bytes(state: &State) -> usize {
     match state {
         State::KeyValues { .. } | State::Window(_) | State::Index { .. } => 2,
+        State::Latents { .. } | State::LatentWindow { .. } => 2,
         State::Delta(_) | State::History { .. } => 4,
     }
 }

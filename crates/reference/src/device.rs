@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use spillway_formats::{Encoding, Matrix};
-use spillway_ops::{Backend, Costs, Device, MOST_SEQUENCES, Manifest, Result, Shares, Vector};
+use spillway_ops::{
+    Backend, Costs, Device, Gathered, MOST_SEQUENCES, Manifest, MatrixId, Result, Shares, Vector,
+};
 use spillway_store::{Files, Index, Slots};
 
 use crate::backend::Scalar;
@@ -41,7 +43,7 @@ impl Device for Reference {
         Ok(Costs {
             dense_bytes: 4 * floats as u64,
             recurrent_bytes: state_bytes(0),
-            position_bytes: 2 * (state_bytes(1) - state_bytes(0)),
+            position_bytes: manifest.states.iter().map(|it| 2 * it.position_bytes() as u64).sum(),
             position_step: 1,
             slot_bytes: Slots::for_reads(&manifest.layout(), 1).mean_bytes() as u64,
             minimum_slots: 1,
@@ -59,9 +61,14 @@ impl Device for Reference {
         ceiling: Shares,
         progress: &mut dyn FnMut(usize),
     ) -> Result<Box<dyn Backend>> {
-        let read =
-            |matrix: &Matrix| read_floats(&files, matrix).inspect(|_| progress(matrix.bytes()));
-        let matrices = manifest.matrices.iter().map(read).collect::<Result<_>>()?;
+        let mut matrices = Vec::new();
+        for (id, matrix) in manifest.matrices.iter().enumerate() {
+            matrices.push(match manifest.gathered(MatrixId(id)) {
+                Some(gathered) => gather(&files, &gathered)?,
+                None => read_floats(&files, matrix)?,
+            });
+            progress(matrix.bytes());
+        }
         let mut vectors = Vec::new();
         for vector in &manifest.vectors {
             vectors.push(vector.read(&files)?);
@@ -81,6 +88,17 @@ impl Device for Reference {
             route: None,
         }))
     }
+}
+
+fn gather(files: &Files, gathered: &Gathered) -> Result<Vec<f32>> {
+    let (matrix, mut bytes) = (gathered.matrix(), Vec::new());
+    gathered.read(files, |_, group| {
+        bytes.extend_from_slice(group);
+        Ok(())
+    })?;
+    let mut floats = vec![0.0; matrix.rows * matrix.columns];
+    matrix.dequantize([&bytes, &[], &[]], &mut floats);
+    Ok(floats)
 }
 
 pub fn read_floats(files: &Files, matrix: &Matrix) -> Result<Vec<f32>> {

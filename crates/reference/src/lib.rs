@@ -8,6 +8,7 @@ pub mod conformance;
 mod delta;
 mod device;
 mod experts;
+mod latent;
 mod math;
 mod router;
 mod rowwise;

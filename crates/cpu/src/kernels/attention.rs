@@ -286,7 +286,7 @@ unsafe fn multiply<L: Lanes>(scores: &mut [f32], scales: *const f32) {
 
 /// Replaces each score with `exp(score - largest)`. Returns the largest score and the new sum.
 #[inline(always)]
-unsafe fn exponentiate<L: Lanes>(scores: &mut [f32]) -> [f32; STATISTICS] {
+pub(super) unsafe fn exponentiate<L: Lanes>(scores: &mut [f32]) -> [f32; STATISTICS] {
     let mut largest = L::splat(f32::MIN);
     for vector in scores.chunks_exact(L::COUNT) {
         largest = L::max(largest, L::load(vector.as_ptr()));

@@ -16,6 +16,7 @@ pub mod delta;
 pub mod elementwise;
 mod floats;
 mod fp8;
+pub mod latent;
 mod matmul;
 mod matvec;
 pub mod probe;

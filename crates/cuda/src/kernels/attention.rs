@@ -9,7 +9,7 @@ use crate::driver::{Address, Launch};
 use crate::state::head_bytes;
 
 /// A decode's blocks come in steps of this many spans, so that its graph changes seldom.
-const SPAN_STEP: usize = 16;
+pub(super) const SPAN_STEP: usize = 16;
 /// Windows stops a kernel after two seconds, and so may a Linux desktop. A multiprocessor of a GTX
 /// 1650 has a peak of 100 billion multiply-adds a second, so this many take it some tenths of one.
 const MULTIPROCESSOR_WORK: usize = 1 << 34;
@@ -120,7 +120,7 @@ impl Launcher {
 }
 
 /// The most rows of queries, of so many floats each, that one launch takes through `spans`.
-fn affordable_rows(multiprocessors: usize, spans: usize, query_floats: usize) -> usize {
+pub(super) fn affordable_rows(multiprocessors: usize, spans: usize, query_floats: usize) -> usize {
     let row_work = 2 * spans * SPAN * query_floats;
     (multiprocessors * MULTIPROCESSOR_WORK / row_work / QUERY_ROWS).max(1) * QUERY_ROWS
 }

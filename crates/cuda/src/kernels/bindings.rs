@@ -13,6 +13,8 @@ include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
 const _: () = {
     assert!(MOST_EXPERTS == ops::MOST_EXPERTS && MOST_GROUPS == ops::MOST_GROUPS);
     assert!(FEW_PICKS == FEW_TOKENS * ops::MOST_PICKS && ROUTER_EPSILON == ops::Router::EPSILON);
+    assert!(MOST_LATENT_WIDTH == ops::MOST_LATENT_WIDTH);
+    assert!(VALUE_TURNS * BLOCK_WIDTH == ops::MOST_LATENT_VALUES);
     assert!(SEGMENT == spillway_twin::SEGMENT);
     assert!(size_of::<Products>() == ops::MOST_PRODUCTS * size_of::<Part>());
 };

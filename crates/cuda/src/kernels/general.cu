@@ -6,6 +6,7 @@
 #include "experts.cuh"
 #include "float_tiles.cuh"
 #include "floats.cuh"
+#include "latent.cuh"
 #include "rotary.cuh"
 #include "rowwise.cuh"
 #include "scratch_product.cuh"

@@ -8,6 +8,7 @@ mod convolution;
 mod delta;
 pub mod elementwise;
 pub mod experts;
+pub mod latent;
 pub mod product;
 mod rowwise;
 mod scratch_product;

@@ -39,6 +39,9 @@ HOST struct Part {
     float constant;
     u32 divides;
     u32 blocks, block_rows, block_tokens;
+    // A dense matrix may have several groups of `group_rows`, each a job. A token then has a row of the
+    // input and of the output for each. Otherwise there is one, and no rows lie between jobs.
+    u32 groups, group_rows;
 };
 
 HOST struct Products {
@@ -49,13 +52,13 @@ HOST struct Products {
 struct Work {
     const Part& part;
     u64 slot;
-    u32 first_row, rows, first_token, tokens, segments;
+    u32 first_row, rows, first_token, tokens, segments, first_weight_row;
 
-    DEVICE u32 out_row(u32 token) const { return part.selection.row(first_token + token); }
+    DEVICE u32 out_row(u32 token) const { return part.selection.row(first_token + token * part.groups); }
     DEVICE u32 input_row(u32 token) const { return out_row(token) / part.selection.divisor; }
     DEVICE const u8* plane(int index) const { return (const u8*)(slot + part.planes[index]); }
     // A tile that passes the end of the matrix repeats its last row.
-    DEVICE u64 weight_row(u32 row) const { return first_row + min(row, rows - 1); }
+    DEVICE u64 weight_row(u32 row) const { return first_weight_row + min(row, rows - 1); }
 
     DEVICE float tensor_scale() const {
         if (part.constant == 0) return 1;
@@ -71,11 +74,12 @@ DEVICE Work find_work(const Products& products) {
     u32 row_blocks = divide_up(part.rows, part.block_rows);
     u32 token_blocks = divide_up(part.selection.job_rows, part.block_tokens);
     if (part.selection.jobs) await_earlier_kernels();
-    Job job = part.selection.job(block / row_blocks / token_blocks);
+    u32 number = block / row_blocks / token_blocks;
+    Job job = part.selection.job(number);
     u32 row = block % row_blocks * part.block_rows;
     u32 token = min(block / row_blocks % token_blocks * part.block_tokens, job.count);
-    return {part, job.slot, row, min(part.block_rows, part.rows - row), job.first + token,
-            min(part.block_tokens, job.count - token), divide_up(part.input.columns, SEGMENT)};
+    return {part, job.slot, row, min(part.block_rows, part.rows - row), job.first + token * part.groups,
+            min(part.block_tokens, job.count - token), divide_up(part.input.columns, SEGMENT), row + number * part.group_rows};
 }
 
 DEVICE float widen(u32 bits, Element element) {

@@ -2,7 +2,7 @@
 //! a result.
 
 use spillway_formats::{Encoding, Float, Matrix, TensorScale, TileScale};
-use spillway_ops::{Factor, MOST_PRODUCTS, Norm, Products};
+use spillway_ops::{Factor, MOST_PRODUCTS, MatrixId, Norm, Products, Rows};
 
 use super::bindings::{
     self, Element, FLOAT_ROWS, FLOAT_TOKENS, Input, MANY_TOKENS, Part, Quantize, RUN, SEGMENT,
@@ -108,7 +108,7 @@ impl Quantize {
     }
 }
 
-/// Some jobs' rows, or a dense matrix's as one job.
+/// Some jobs' rows, or a dense matrix's as one job for each group.
 #[derive(Clone, Copy)]
 pub struct Jobs {
     pub selection: Selection,
@@ -153,6 +153,8 @@ impl Product {
             blocks: (weights.rows.div_ceil(block_rows) * token_blocks * count) as u32,
             block_rows: block_rows as u32,
             block_tokens: block_tokens as u32,
+            groups: if selection.jobs == 0 { count as u32 } else { 1 },
+            group_rows: if selection.jobs == 0 { weights.rows as u32 } else { 0 },
             ..weights.part()
         }
     }
@@ -217,6 +219,22 @@ impl Launcher {
         if let Some(((x, factor), (y, _))) = products.sum.zip(products.outputs[0]) {
             self.add(x, y, factor);
         }
+    }
+
+    pub fn project_groups(&mut self, out: Rows, x: Rows, matrix: MatrixId) {
+        let weights = self.dense.matrices[matrix.0];
+        let (tokens, groups) = (x.count, x.width / weights.columns);
+        assert_eq!((out.count, out.width), (tokens, weights.rows));
+        let input = Input::new(self.rows(x), weights.columns);
+        let jobs = Jobs { count: groups, ..Jobs::dense(tokens) };
+        let weights = Weights { rows: weights.rows / groups, ..weights };
+        let mut product = Product::new(weights, jobs, input, self.rows(out));
+        if tokens > 1 && weights.decoder().is_some() {
+            product.quantized = self.memory.at(self.work.buffers);
+            self.quantize(Jobs::dense(tokens * groups), input, product.quantized);
+        }
+        let batch = [Some(product), None, None, None];
+        if tokens <= FEW_TOKENS { self.matvec(batch) } else { self.matmul(batch) }
     }
 
     pub(super) fn normed(&self, input: Input, norm: Norm) -> Input {

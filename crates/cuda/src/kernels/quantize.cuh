@@ -23,7 +23,7 @@ HOST struct Selection {
     // Output row `r` reads input row `r / divisor`.
     u32 divisor;
 
-    DEVICE Job job(u32 index) const { return jobs ? jobs[index] : Job{0, 0, job_rows}; }
+    DEVICE Job job(u32 index) const { return jobs ? jobs[index] : Job{0, index, job_rows}; }
     DEVICE u32 row(u32 index) const { return order ? order[index] : index; }
 };
 

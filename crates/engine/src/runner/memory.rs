@@ -198,7 +198,7 @@ impl Memory {
         mut sink: impl FnMut(&[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
         for (id, state) in part.layers(&self.arena.model) {
-            let bytes = &mut self.layer[..state.bytes(part.positions().len())];
+            let bytes = &mut self.layer[..state.bytes_in(part.positions())];
             self.backend.save(sequence, id, part.positions(), bytes).map_err(Error::from)?;
             sink(bytes)?;
         }
@@ -214,10 +214,10 @@ impl Memory {
         mut source: impl FnMut(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
         for (id, state) in part.layers(&self.arena.model) {
-            let bytes = &mut self.layer[..state.bytes(part.positions().len())];
+            let bytes = &mut self.layer[..state.bytes_in(part.positions())];
             source(bytes)?;
-            let skipped = state.bytes(wanted.start - part.positions().start) - state.bytes(0);
-            let bytes = &bytes[skipped..][..state.bytes(wanted.len())];
+            let skipped = state.bytes(wanted.start) - state.bytes(part.positions().start);
+            let bytes = &bytes[skipped..][..state.bytes_in(wanted.clone())];
             self.backend.restore(sequence, id, wanted.clone(), bytes).map_err(Error::from)?;
         }
         Ok(())
@@ -225,7 +225,7 @@ impl Memory {
 
     pub fn copy(&mut self, from: SequenceId, to: SequenceId, part: &Part) -> Result<()> {
         for (id, state) in part.layers(&self.arena.model) {
-            let bytes = &mut self.layer[..state.bytes(part.positions().len())];
+            let bytes = &mut self.layer[..state.bytes_in(part.positions())];
             self.backend.save(from, id, part.positions(), bytes)?;
             self.backend.restore(to, id, part.positions(), bytes)?;
         }

@@ -5,8 +5,8 @@
 use std::ops::Range;
 
 use spillway_ops::{
-    Attention, Backend, Convolution, GatedDelta, Operation, Operations, Result, Rows, SequenceId,
-    State, StateId,
+    Attention, Backend, Convolution, GatedDelta, Latents, Operation, Operations, Result, Rows,
+    SequenceId, State, StateId,
 };
 
 use crate::sequence::Checkpoint;
@@ -58,6 +58,10 @@ fn target(operation: Operation) -> Option<(SequenceId, StateId, Range<usize>)> {
         | Operation::Convolve(out, Convolution { sequence, state, position, .. }) => {
             Some((sequence, state, position..position + out.count))
         }
+        Operation::AttendLatents(out, attention) => {
+            let Latents { sequence, state, position, .. } = attention.latents;
+            Some((sequence, state, position..position + out.count))
+        }
         _ => None,
     }
 }
@@ -67,6 +71,9 @@ fn part(operation: Operation, tokens: Range<usize>) -> Operation {
     let slice = |rows: Rows| rows.slice(tokens.clone());
     match operation {
         Operation::Attend(out, whole) => Operation::Attend(slice(out), whole.slice(tokens.clone())),
+        Operation::AttendLatents(out, whole) => {
+            Operation::AttendLatents(slice(out), whole.slice(tokens.clone()))
+        }
         Operation::GatedDelta(out, whole) => {
             let [mixed, gate, alpha, beta] =
                 [whole.mixed, whole.gate, whole.alpha, whole.beta].map(slice);

@@ -66,7 +66,7 @@ fn set_weights(token: u32, half: u32, weights: vec4<f32>, thread: u32) {
 // fourth position, with several loads under way at once, and is left with two of the columns.
 fn weigh(chunk: u32, positions: u32, partials: u32, thread: u32) {
     let quarter = thread / 8u % 4u;
-    let offset = arguments.key_heads * CHUNKS + chunk;
+    let offset = value_offset() + chunk;
     var sums: array<mat2x4<f32>, TEAM>;
     for (var first = 0u; first < select(0u, positions, chunk < CHUNKS); first += 16u) {
         let at = first + quarter + vec4(0u, 4u, 8u, 12u);
@@ -113,7 +113,7 @@ fn attend_span(span: Span, thread: u32) {
     workgroupBarrier();
     soften(span, 0u, thread);
     workgroupBarrier();
-    for (var chunk = 0u; chunk < CHUNKS; chunk += SPAN / 4u) {
+    for (var chunk = 0u; chunk < VALUE_WIDTH / 8u; chunk += SPAN / 4u) {
         weigh(chunk + thread / 32u * 8u + thread % 8u, positions, span.partials.x, thread);
     }
 }

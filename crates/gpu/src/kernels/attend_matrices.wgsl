@@ -130,7 +130,7 @@ fn weigh(span: Span, slab: u32, thread: u32) {
     for (var first = 0u; first < span.positions.y; first += 16u * DEPTH) {
         var shares: array<Share, DEPTH>;
         for (var ahead = 0u; ahead < DEPTH; ahead++) {
-            shares[ahead] = fetch(first + 16u * ahead, slab, arguments.key_heads * CHUNKS, thread);
+            shares[ahead] = fetch(first + 16u * ahead, slab, value_offset(), thread);
         }
         for (var ahead = 0u; ahead < DEPTH; ahead++) {
             stage(shares[ahead], first + 16u * ahead, true, thread);
@@ -184,7 +184,7 @@ fn attend_span(span: Span, thread: u32) {
         soften(span, token, thread);
     }
     workgroupBarrier();
-    for (var slab = thread / 32u; slab < SLABS; slab += 4u) {
+    for (var slab = thread / 32u; 32u * slab < VALUE_WIDTH; slab += 4u) {
         weigh(span, slab, thread);
     }
 }

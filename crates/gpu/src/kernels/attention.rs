@@ -18,7 +18,7 @@ pub fn position_floats(width: usize) -> usize {
     (MOST_TEAM_HEADS * partial_floats(width)).div_ceil(SPAN)
 }
 
-fn partial_floats(width: usize) -> usize {
+pub(super) fn partial_floats(width: usize) -> usize {
     width + 2
 }
 

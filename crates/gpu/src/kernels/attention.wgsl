@@ -45,6 +45,7 @@ const SPAN: u32 = 128u;
 const THREADS = SPAN;
 const CHUNKS = WIDTH / 8u;
 const PARTIAL_FLOATS = WIDTH + 2u;
+const VALUE_WIDTH = WIDTH;
 const LOWEST = -3.0e38;
 
 struct Team {
@@ -74,6 +75,11 @@ fn find_team(index: u32) -> Team {
         shared_head * group + skipped,
         min(TEAM, group - skipped),
     );
+}
+
+// From a key to its value.
+fn value_offset() -> u32 {
+    return arguments.key_heads * CHUNKS;
 }
 
 fn partial_at(team: u32, span: u32, head: u32) -> u32 {
@@ -114,7 +120,6 @@ fn query_quad(span: Span, token: u32, head: u32, quad: u32) -> vec4<f32> {
     return arena4(arguments.queries + (span.first_heads[token] + min(head, span.heads - 1u)) * arguments.query_stride + 4u * quad);
 }
 
-// Sixteen threads turn one head's scores into weights, eight each, and leave the top score and their sum.
 fn soften(span: Span, token: u32, thread: u32) {
     let positions = span.positions[token];
     let partials = span.partials[token];
@@ -127,23 +132,7 @@ fn soften(span: Span, token: u32, thread: u32) {
         low = select(low, get_scores(token, 0u, thread) * arguments.scale, is_low_seen);
         high = select(high, get_scores(token, 1u, thread) * arguments.scale, is_high_seen);
     }
-    let four = max(low, high);
-    var top = max(max(four.x, four.y), max(four.z, four.w));
-    top = max(top, swapped(top, thread, 1u));
-    top = max(top, swapped(top, thread, 2u));
-    top = max(top, swapped(top, thread, 4u));
-    top = max(top, swapped(top, thread, 8u));
-    low = select(vec4(0.0), exp(low - top), is_low_seen);
-    high = select(vec4(0.0), exp(high - top), is_high_seen);
-    if head < TEAM {
-        set_weights(token, 0u, low, thread);
-        set_weights(token, 1u, high, thread);
-    }
-    let total = sum_two(sum_slices(dot(low + high, vec4(1.0)), thread), thread, 1u);
-    if head < TEAM && thread % 16u == 0u {
-        arena[partials + head * PARTIAL_FLOATS + WIDTH] = top;
-        arena[partials + head * PARTIAL_FLOATS + WIDTH + 1u] = total;
-    }
+    leave_weights(mat2x4(low, high), is_low_seen, is_high_seen, token, partials, thread);
 }
 
 // The teams are the grid's first dimension, so that workgroups that read the same span run together.

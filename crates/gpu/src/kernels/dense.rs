@@ -1,10 +1,10 @@
 //! Launches the products around `dense.wgsl`.
 
-use spillway_formats::{Encoding, Float};
-use spillway_ops::{Norm, Products, Rows, batches};
+use spillway_formats::{Encoding, Float, Matrix};
+use spillway_ops::{MatrixId, Norm, Products, Rows, batches};
 
 use super::NONE;
-use super::bindings::dense::Arguments;
+use super::bindings::dense::{Arguments, GROUPS_SHIFT};
 use super::product::{FEW_TOKENS, Geometry, Kind, RUN, TILE};
 use crate::decoders::{Decoder, Product, Weights};
 use crate::dense::Piece;
@@ -100,6 +100,42 @@ impl Launcher<'_> {
         self.stream.dispatch(shader, None, &self.dense_arguments(x, norm), grid, work::rows(x));
     }
 
+    pub fn project_groups(&mut self, out: Rows, x: Rows, matrix: MatrixId) {
+        let (matrix, pieces) = &self.footprint.dense.matrices[matrix.0];
+        self.arena.address(out, x.count, matrix.rows);
+        let (groups, product) = (x.width / matrix.columns, self.footprint.dense_product(matrix));
+        let (is_many, group) =
+            (x.count > FEW_TOKENS, Matrix { rows: matrix.rows / groups, ..*matrix });
+        let kind = if is_many { Kind::for_many_tokens(&group) } else { Kind::Single };
+        let token_work = work::product(matrix.rows * matrix.columns, kind != Kind::Single);
+        let at_once = self.stream.at_once(token_work, if is_many { TILE } else { 1 });
+        for tokens in batches(x.count, at_once) {
+            // A row for each member.
+            let [out, x] = [out, x].map(|all| Rows {
+                count: tokens.len() * groups,
+                width: all.width / groups,
+                ..all.slice(tokens.clone())
+            });
+            if kind == Kind::Tiled && product.integers {
+                self.ready(x, None, true);
+            }
+            let piece = Piece { rows: 0..group.rows, ..pieces[0] };
+            let bank = Some(&self.dense.banks[piece.bank]);
+            let counts = (tokens.len() | (groups - 1) << GROUPS_SHIFT) as u32;
+            let mut arguments = Arguments { counts, ..self.dense_arguments(x, None) };
+            let part = Part { piece, encoding: matrix.encoding, product, out, kind };
+            let workgroups = self.add_part(&mut arguments, 0, &part);
+            let grid = [tokens.len().div_ceil(kind.tokens()), workgroups, groups];
+            self.stream.dispatch(
+                kind.shader(product),
+                bank,
+                &arguments,
+                grid,
+                tokens.len() * token_work,
+            );
+        }
+    }
+
     /// `out = x · weightsᵀ`, all in scratch memory.
     pub fn scratch_product(&mut self, out: Rows, x: Rows, weights: Rows) {
         const F32: Encoding = Encoding::Float(Float::F32);
@@ -158,7 +194,7 @@ impl Launcher<'_> {
         assert!(x.width.is_multiple_of(RUN));
         let mut arguments = Arguments {
             runs: (x.width / RUN) as u32,
-            tokens: x.count as u32,
+            counts: x.count as u32,
             input: self.arena.start(x),
             norm: NONE,
             sum: NONE,

@@ -1,6 +1,9 @@
 // Products of up to four resident matrices, called parts, with the same tokens. The grid's first
 // dimension is the tokens, so that workgroups that read the same weights run together. Its second
 // is the parts' rows, one part after another.
+//
+// A lone part may have several groups of its rows, which are the third dimension. A token then has a
+// member for each.
 
 struct Arguments {
     // For each part: its planes, its rows, and where its results go.
@@ -13,7 +16,8 @@ struct Arguments {
     codes: u32,
     // Runs in a row.
     runs: u32,
-    tokens: u32,
+    // The tokens, and from GROUPS_SHIFT on the groups less one.
+    counts: u32,
     input: u32,
     // The floats in a row of results if the only part is a piece of a matrix, or else zero.
     stride: u32,
@@ -27,6 +31,12 @@ struct Arguments {
     scale: f32,
     // 1.0, which the compiler cannot know: it may reorder a sum, but not a fused multiply-add.
     one: f32,
+}
+
+const GROUPS_SHIFT: u32 = 24u;
+
+fn member_step() -> u32 {
+    return (arguments.counts >> GROUPS_SHIFT) + 1u;
 }
 
 fn of_part(values: vec4<u32>, later: vec3<bool>) -> u32 {
@@ -49,18 +59,19 @@ fn find_task(group: vec3<u32>, tile: u32) -> Task {
             of_part(arguments.biases, later),
             of_part(codes, later),
         ),
-        first_row,
+        group.z * rows + first_row,
         min(1u << shift, rows - first_row),
-        group.x * tile,
-        min(tile, arguments.tokens - group.x * tile),
-        of_part(arguments.outputs, later),
+        group.x * tile * member_step() + group.z,
+        min(tile, (arguments.counts & ((1u << GROUPS_SHIFT) - 1u)) - group.x * tile),
+        // It makes up for the rows before the group, which a member's place already counts.
+        of_part(arguments.outputs, later) - group.z * rows,
         max(arguments.stride, rows),
         NONE,
     );
 }
 
 fn member_of(task: Task, index: u32) -> u32 {
-    return task.first + index;
+    return task.first + index * member_step();
 }
 
 fn input_at(member: u32) -> u32 {

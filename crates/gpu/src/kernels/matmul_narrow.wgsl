@@ -12,7 +12,7 @@ var<workgroup> inputs: array<vec4<f32>, SIDE * 9u>;
 
 // Past the last member a thread loads the last again.
 fn four_inputs(task: Task, first: u32, column: u32) -> mat4x4<f32> {
-    let members = task.first + min(first + vec4(0u, 4u, 8u, 12u), vec4(task.count - 1u));
+    let members = task.first + min(first + vec4(0u, 4u, 8u, 12u), vec4(task.count - 1u)) * member_step();
     return mat4x4(
         arena4(input_at(members.x) + column),
         arena4(input_at(members.y) + column),
@@ -70,7 +70,7 @@ fn narrow(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
     for (var index = member; index < task.count; index += 8u) {
         var next = totals[0];
         for (var at = row; at < task.rows; at += 8u) {
-            store(task, task.first + index, task.first_row + at, next.x);
+            store(task, member_of(task, index), task.first_row + at, next.x);
             next = next.yzww;
         }
         totals = mat4x4(totals[1], totals[2], totals[3], totals[3]);

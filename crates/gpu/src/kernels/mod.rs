@@ -7,6 +7,7 @@ mod delta;
 mod dense;
 mod elementwise;
 pub mod experts;
+mod latent;
 pub mod product;
 mod routed;
 mod rowwise;

@@ -60,6 +60,9 @@ impl Fused<'_> {
             | Operation::GatedDelta(_, GatedDelta { sequence, position, .. }) => {
                 Some((sequence, position))
             }
+            Operation::AttendLatents(_, attention) => {
+                Some((attention.latents.sequence, attention.latents.position))
+            }
             _ => None,
         })
     }

@@ -2,7 +2,7 @@
 
 use super::{Fused, MOST_PRODUCTS};
 use crate::Operation::{self, Add, Attend, Mix, Project, RmsNorm, Route, Swiglu};
-use crate::{Attention, Factor, GatedDelta, Rows};
+use crate::{Attention, Factor, GatedDelta, LatentAttention, Latents, Rows};
 
 /// A fusion that a device may have. One with `most_tokens` is for operations of up to so many rows.
 #[derive(Clone, Copy, Debug)]
@@ -102,6 +102,15 @@ fn is_same_layer(first: &Operation, next: &Operation) -> bool {
         (Attend(_, first @ Attention { picked: None, .. }), Attend(_, next)) => {
             let Attention { queries, keys, values, angles, sequence, position, .. } = *first;
             *first == Attention { queries, keys, values, angles, sequence, position, ..*next }
+        }
+        (
+            Operation::AttendLatents(_, first @ LatentAttention { picked: None, .. }),
+            Operation::AttendLatents(_, next),
+        ) => {
+            let LatentAttention { latents, queries, query_tails, .. } = *first;
+            let Latents { rows, angles, sequence, position, .. } = latents;
+            let latents = Latents { rows, angles, sequence, position, ..next.latents };
+            *first == LatentAttention { latents, queries, query_tails, ..*next }
         }
         (Operation::GatedDelta(_, first), Operation::GatedDelta(_, next)) => {
             let GatedDelta { mixed, gate, alpha, beta, sequence, position, .. } = *first;

@@ -9,6 +9,7 @@ use spillway_ops::{
     SequenceId, StateId,
 };
 
+use super::latent::{COMPRESSED, LATENT};
 use super::rig::{self, Subject, assert_identical};
 use super::scenes::{MixtureShape, Scene};
 use super::token_mixers::{AttentionShape, Sight};
@@ -255,7 +256,7 @@ pub fn logits_that_are_all_nan_spoil_only_their_token(subject: &Subject) {
     assert_identical(case, "beside NaN", &rig.whole(case)[rest.clone()], &expected[rest]);
 }
 
-/// One layer of each kind of state; case `i` has state `i`.
+/// One layer of each kind of state. Case `i` has state `i`, and the last also the one after it.
 fn stateful(tokens: usize) -> Scene {
     let mut scene = Scene::new(10);
     scene.attention(tokens, ATTENTION);
@@ -264,6 +265,8 @@ fn stateful(tokens: usize) -> Scene {
     scene.attention(tokens, AttentionShape { key_heads: 1, sight, ..ATTENTION });
     scene.selection(tokens, [2, 16], [4, 4]);
     scene.convolution(tokens, 32, 3);
+    scene.latent_attention(tokens, LATENT);
+    scene.latent_attention(tokens, COMPRESSED);
     scene
 }
 
@@ -291,25 +294,35 @@ pub fn restored_state_continues_exactly(subject: &Subject) {
     let scene = stateful(300);
     let (mut first, mut second) = (subject.load(&scene), subject.load(&scene));
     second.sequence = SequenceId(2);
-    for (state, case) in scene.cases.iter().enumerate() {
+    let shapes = &scene.weights.manifest.states;
+    for (number, case) in scene.cases.iter().enumerate() {
+        let end = if number + 1 == scene.cases.len() { shapes.len() } else { number + 1 };
         for positions in [2, 271] {
             first.backend.reserve(first.ceiling).unwrap();
             first.run(case, 0..positions).unwrap();
-            let (shape, state) = (scene.weights.manifest.states[state], StateId(state));
-            let mut save = |positions: Range<usize>| {
-                let mut saved = vec![0; shape.bytes(positions.len())];
-                first.backend.save(SequenceId(0), state, positions, &mut saved).unwrap();
-                saved
-            };
-            let (whole, end) = (save(0..positions), save(positions / 2..positions));
-            assert!(whole.ends_with(&end), "{}: saved pieces can be cut", case.name);
-            let start = &whole[..shape.bytes(positions / 2)];
+            let mut pieces = Vec::new();
+            for (state, shape) in shapes.iter().enumerate().take(end).skip(number) {
+                let mut save = |positions: Range<usize>| {
+                    let mut saved = vec![0; shape.bytes_in(positions.clone())];
+                    first
+                        .backend
+                        .save(SequenceId(0), StateId(state), positions, &mut saved)
+                        .unwrap();
+                    saved
+                };
+                let (mut start, end) = (save(0..positions), save(positions / 2..positions));
+                assert!(start.ends_with(&end), "{}: saved pieces can be cut", case.name);
+                start.truncate(shape.bytes(positions / 2));
+                pieces.push((StateId(state), 0..positions / 2, start));
+                pieces.push((StateId(state), positions / 2..positions, end));
+            }
             let rest = positions..positions + 20;
             let expected = first.run(case, rest.clone()).unwrap();
             for rig in [&mut first, &mut second] {
                 rig.reserve_for(case, rest.clone(), rig.costs.minimum_slots);
-                rig.backend.restore(rig.sequence, state, 0..positions / 2, start).unwrap();
-                rig.backend.restore(rig.sequence, state, positions / 2..positions, &end).unwrap();
+                for (state, positions, bytes) in &pieces {
+                    rig.backend.restore(rig.sequence, *state, positions.clone(), bytes).unwrap();
+                }
                 assert_identical(
                     case,
                     "restored",
@@ -366,7 +379,7 @@ pub fn going_back_forgets_what_came_later(subject: &Subject) {
     let mut scene = stateful(70);
     let mut rig = subject.load(&scene);
     // Recurrent state can go back only to the start.
-    for (case, back_to) in scene.cases.iter_mut().zip([37, 0, 0, 37, 0]) {
+    for (case, back_to) in scene.cases.iter_mut().zip([37, 0, 0, 37, 0, 37, 0]) {
         let expected = rig.whole(case);
         let operands = case.operands.clone();
         case.operands.iter_mut().for_each(|operand| operand.fill(f32::NAN));

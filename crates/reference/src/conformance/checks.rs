@@ -11,6 +11,7 @@ use spillway_ops::{
 };
 
 use super::behaviours::{ATTENTION, MIXTURE};
+use super::latent::{COMPRESSED, LATENT, LatentShape};
 use super::rig::{Rig, Subject, assert_identical};
 use super::scenes::{Case, MixtureShape, OUTPUT, Precision, Scene};
 use super::token_mixers::{AttentionShape, Sight};
@@ -62,6 +63,11 @@ pub enum Check {
     SparseAttention {
         index_width: usize,
     },
+    LatentAttention {
+        width: usize,
+        windowed: bool,
+    },
+    GroupedProducts(Listed),
     Delta(#[serde(with = "DeltaFields")] DeltaHeads),
     Convolution,
 }
@@ -140,9 +146,11 @@ impl Check {
         let experts = manifest.mixtures.iter().map(|mixture| mixture.experts[0].down);
         let has_scales =
             experts.chain(manifest.matrices.iter().copied()).any(|it| it.scale.is_some());
+        let grouped = manifest.grouped.iter().map(|it| manifest.matrices[it.matrix.0].encoding);
         let checks = std::iter::once(Self::Rows)
             .chain(reads_images.then_some(Self::ScratchProducts))
             .chain(dense.into_iter().map(|encoding| Self::Products(Listed::like(encoding))))
+            .chain(grouped.map(|encoding| Self::GroupedProducts(Listed::like(encoding))))
             .chain(has_scales.then_some(Self::TensorScales))
             .chain(manifest.mixtures.iter().flat_map(Self::of_mixture))
             .chain(manifest.states.iter().map(Self::of_state));
@@ -178,6 +186,8 @@ impl Check {
                 Self::Attention { head_width, windowed: true }
             }
             State::Index { width } => Self::SparseAttention { index_width: width },
+            State::Latents { width, .. } => Self::LatentAttention { width, windowed: false },
+            State::LatentWindow { width, .. } => Self::LatentAttention { width, windowed: true },
             State::Delta(heads) if heads.matrix_floats() > MOST_DELTA_FLOATS => {
                 Self::Delta(DeltaHeads { key_heads: 1, value_heads: 2, ..heads })
             }
@@ -270,6 +280,15 @@ impl Check {
                 let sight = Sight::Picked { groups: 3, group_positions: 4 };
                 scene.attention(TOKENS, AttentionShape { sight, ..ATTENTION });
             }
+            Self::LatentAttention { width, windowed } => {
+                let (shape, value_width) =
+                    (if windowed { COMPRESSED } else { LATENT }, width.min(512));
+                let shape = LatentShape { heads: 8, width, value_width, ..shape };
+                scene.latent_attention(ATTENDED_TOKENS, shape);
+            }
+            Self::GroupedProducts(Listed(encoding)) => {
+                scene.grouped_product(TOKENS, [2, 70, encoding.block_weights().max(64)], encoding);
+            }
             Self::Delta(heads) => scene.delta(TOKENS, heads, HeadPairing::Tiled),
             Self::Convolution => scene.convolution(TOKENS, 96, 3),
         }
@@ -290,6 +309,10 @@ impl fmt::Display for Check {
             Self::Attention { windowed: false, .. } => formatter.write_str("attention"),
             Self::Attention { windowed: true, .. } => formatter.write_str("attention in a window"),
             Self::SparseAttention { .. } => formatter.write_str("sparse attention"),
+            Self::LatentAttention { .. } => formatter.write_str("attention to latents"),
+            Self::GroupedProducts(Listed(encoding)) => {
+                write!(formatter, "products by groups in {encoding}")
+            }
             Self::Delta(_) => formatter.write_str("the delta rule"),
             Self::Convolution => formatter.write_str("convolutions"),
         }

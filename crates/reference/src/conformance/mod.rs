@@ -3,6 +3,7 @@
 mod behaviours;
 pub mod checks;
 mod families;
+mod latent;
 mod prefetch;
 mod rig;
 mod rowwise;
@@ -13,6 +14,7 @@ mod weights;
 
 pub use behaviours::*;
 pub use families::*;
+pub use latent::*;
 pub use prefetch::*;
 pub use rig::Subject;
 pub use scales::*;
@@ -58,6 +60,9 @@ macro_rules! conformance_tests {
             windows_and_sinks_match_the_reference_in_any_pieces
             rows_of_one_call_can_see_each_other
             sparse_attention_matches_the_reference_in_any_pieces
+            latent_attention_matches_the_reference_in_any_pieces
+            compressed_latents_match_the_reference_in_any_pieces
+            products_by_groups_match_the_reference_in_any_pieces
             convolutions_match_the_reference_in_any_pieces
             other_kinds_of_experts_match_the_reference_in_any_pieces
             other_routers_match_the_reference_in_any_pieces

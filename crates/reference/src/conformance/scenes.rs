@@ -163,7 +163,7 @@ impl Scene {
     }
 }
 
-fn precision(encodings: &[Encoding], products: f32) -> Precision {
+pub(super) fn precision(encodings: &[Encoding], products: f32) -> Precision {
     let floats = encodings.iter().all(|encoding| encoding.is_float());
     if floats { Precision::Float } else { Precision::Quantized { products } }
 }

@@ -122,14 +122,7 @@ impl Scene {
             },
         );
         make_angles(&mut case.operands[4], angles);
-        let mut random = fastrand::Rng::with_seed(0);
-        for (token, row) in case.operands[5].chunks_mut(groups).enumerate() {
-            let complete = group_positions.map_or(0, |positions| (token + 1) / positions);
-            let mut picked = random.choose_multiple(0..complete, groups);
-            picked.sort_unstable();
-            row.fill(-1.0);
-            row.iter_mut().zip(picked).for_each(|(float, group)| *float = group as f32);
-        }
+        make_picks(&mut case.operands[5], groups, group_positions);
     }
 
     pub fn delta(&mut self, tokens: usize, heads: DeltaHeads, pairing: HeadPairing) {
@@ -225,8 +218,20 @@ impl Scene {
     }
 }
 
+/// Fills each row with so many of its token's complete `groups`, drawn at random.
+pub(super) fn make_picks(rows: &mut [f32], groups: usize, group_positions: Option<usize>) {
+    let mut random = fastrand::Rng::with_seed(0);
+    for (token, row) in rows.chunks_mut(groups).enumerate() {
+        let complete = group_positions.map_or(0, |positions| (token + 1) / positions);
+        let mut picked = random.choose_multiple(0..complete, groups);
+        picked.sort_unstable();
+        row.fill(-1.0);
+        row.iter_mut().zip(picked).for_each(|(float, group)| *float = group as f32);
+    }
+}
+
 /// Turns the first half of each row into cosines and sines.
-fn make_angles(rows: &mut [f32], angles: usize) {
+pub(super) fn make_angles(rows: &mut [f32], angles: usize) {
     for row in rows.chunks_mut(2 * angles) {
         for index in 0..angles {
             (row[angles + index], row[index]) = row[index].sin_cos();
