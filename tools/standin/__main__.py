@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from . import gemma, gpt_oss, qwen
+from . import gemma, gpt_oss, inkling, qwen
 from .family import Model, Options
 from .mixed import mixed_kind
 from .tensors import GRIDS, Kind, Tensor, stored_bytes, write
@@ -20,9 +20,14 @@ MODELS: dict[str, Callable[[Options], Model]] = {
     "gemma4": gemma.model,
     "gpt-oss-20b": partial(gpt_oss.model, 24, 32),
     "gpt-oss-120b": partial(gpt_oss.model, 36, 128),
+    "inkling-2-mini": inkling.model,
 }
 # These cannot be loaded without a layer of each kind.
-MINIMUM_LAYERS = {"flash-next": qwen.ATTENTION_INTERVAL, "gemma4": gemma.GLOBAL_INTERVAL}
+MINIMUM_LAYERS = {
+    "flash-next": qwen.ATTENTION_INTERVAL,
+    "gemma4": gemma.GLOBAL_INTERVAL,
+    "inkling-2-mini": inkling.FEWEST_LAYERS,
+}
 # These can, but need so many for `--smallest`.
 SMALLEST_LAYERS = {"qwen3.6": qwen.ATTENTION_INTERVAL, "qwen3-next": qwen.ATTENTION_INTERVAL}
 MAXIMUM_LAYERS = 64

@@ -31,7 +31,7 @@ pub fn replay(arguments: &Replay) -> Result<()> {
             policies.map(|policy| trace.misses_per_token(policy, slots)),
         )
     });
-    let picks = trace.layers * trace.experts_per_token;
+    let picks = trace.picks_per_token();
     if arguments.json {
         let caches = rows.map(|(slots, bytes, [aging_lfu, lru, optimal])| {
             let misses = json!({ "aging_lfu": aging_lfu, "lru": lru, "optimal": optimal });

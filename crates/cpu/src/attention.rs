@@ -6,7 +6,8 @@ use spillway_ops::{Attention, KeyValueBits, Picked, Rotation};
 
 use crate::grid::{Grid, run};
 use crate::kernels::attention::{
-    Queries, SPAN, STATISTICS, attend_span, copy_positions, remember, remember_bytes, span_words,
+    Bias, Queries, SPAN, STATISTICS, attend_span, copy_positions, remember, remember_bytes,
+    span_words,
 };
 use crate::kernels::elementwise::{blend, gate_by_sigmoid, scale};
 use crate::kernels::simd::Isa;
@@ -38,6 +39,9 @@ pub struct Attend<'a, S> {
     pub dense: &'a Dense,
     /// The floats of [`Picked::groups`].
     pub groups: &'a [f32],
+    /// Those of the operation's biases.
+    pub bias_weights: &'a [f32],
+    pub sinks: &'a [f32],
 }
 
 /// Some query heads that share a key/value head.
@@ -194,11 +198,18 @@ impl<S: Isa> Attend<'_, S> {
             KeyValueBits::Sixteen => attend_span::<S, false>,
             KeyValueBits::Eight => attend_span::<S, true>,
         };
+        let bias = self.operation.biases.map(|biases| Bias {
+            weights: &self.bias_weights
+                [(token * self.operation.heads + group.first) * biases.rank()..],
+            profiles: self.dense.vector(biases.profiles),
+            rank: biases.rank(),
+            farthest: seen.end - 1 - start,
+        });
         let mut attend = |stored: &[u16]| {
             kernel(
                 self.isa,
                 out,
-                Queries { floats, heads, width, stride },
+                Queries { floats, heads, width, stride, bias },
                 stored,
                 positions.clone(),
             );
@@ -251,6 +262,7 @@ impl<S: Isa> Attend<'_, S> {
             (first_head..).zip(out.chunks_exact_mut(width).zip(statistics))
         {
             let sink = self.operation.sinks.map(|sinks| self.dense.vector(sinks)[head]);
+            let sink = sink.or(self.sinks.get(token * self.operation.heads + head).copied());
             scale(out, (total + sink.map_or(0.0, |sink| (sink - largest).exp())).recip());
             if self.operation.gated {
                 let gate = (token * self.operation.heads + head) * self.query_stride() + width;

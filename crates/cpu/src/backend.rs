@@ -162,11 +162,13 @@ impl<S: Isa> CpuBackend<S> {
         let size = layer.window.map_or(out.count, |window| window.rows_at_once());
         for tokens in (0..out.count.div_ceil(size)).map(|number| run(number, size, out.count)) {
             let (out, operation) = (out.slice(tokens.clone()), &whole.slice(tokens));
-            let Attention { queries, keys, values, angles, picked, .. } = *operation;
+            let Attention { queries, keys, values, angles, picked, biases, .. } = *operation;
             let groups = picked.map_or(Rows::NONE, |picked| picked.groups);
-            let [out, queries, keys, values, angles, groups] =
-                self.scratch.split([out, queries, keys, values, angles, groups]);
-            let attend = Attend { isa: self.isa, operation, layer, dense: &self.dense, groups };
+            let [weights, sinks] = biases.map_or([Rows::NONE; 2], |it| [it.weights, it.sinks]);
+            let [out, queries, keys, values, angles, groups, bias_weights, sinks] =
+                self.scratch.split([out, queries, keys, values, angles, groups, weights, sinks]);
+            let (isa, dense) = (self.isa, &self.dense);
+            let attend = Attend { isa, operation, layer, dense, groups, bias_weights, sinks };
             attend.store(&mut self.pool, cache, [queries, keys, values, angles]);
             attend.attend(&mut self.pool, self.workspace.as_mut(), cache, (out, queries));
         }
@@ -232,9 +234,9 @@ impl<S: Isa> CpuBackend<S> {
     fn convolve(&mut self, out: Rows, operation: &Convolution) {
         let floats = self.floats_of(operation.state);
         let history = &mut self.sequences[operation.sequence.0].as_mut()[floats];
-        let [out, input] = self.scratch.split([out, operation.input]);
+        let [out, input, own] = self.scratch.split([out, operation.input, operation.own_weights]);
         let weights = self.dense.vector(operation.weights);
-        convolve((self.isa, &mut self.pool), operation, (weights, history), (out, input));
+        convolve((self.isa, &mut self.pool), operation, (weights, history), (out, input, own));
     }
 
     /// A long chunk reads a whole layer while its token mixer runs. Others have been predicted a
@@ -277,7 +279,8 @@ impl<S: Isa> CpuBackend<S> {
     }
 
     fn mix(&mut self, residual: Rows, x: Rows, scale: f32) -> Result<()> {
-        if let Some((next, x)) = self.predictor.next(self.routed, x) {
+        let following = self.store.index().following_layer().map(MixtureId);
+        if let Some((next, x)) = following.and_then(|it| self.predictor.next(self.routed, it, x)) {
             self.predict(next, x);
         }
         let [residual, x] = self.scratch.split([residual, x]);

@@ -62,11 +62,16 @@ impl Predictor {
         self.predicted.is_some_and(|predicted| predicted.0 == mixture)
     }
 
-    /// The layer after one whose experts take `input`, and the rows to predict it from.
-    pub fn next(&mut self, mixture: MixtureId, input: Rows) -> Option<(MixtureId, Rows)> {
+    /// The layer `following` one whose experts take `input`, and the rows to predict it from.
+    pub fn next(
+        &mut self,
+        mixture: MixtureId,
+        following: MixtureId,
+        input: Rows,
+    ) -> Option<(MixtureId, Rows)> {
         let (_, residual) = self.present.take().filter(|present| present.0 == mixture)?;
-        self.layers.get(mixture.0 + 1)?.router?;
-        Some((MixtureId(mixture.0 + 1), residual.unwrap_or(input)))
+        self.layers[following.0].router?;
+        Some((following, residual.unwrap_or(input)))
     }
 
     /// Has the store prefetch for an expected layer, whose router will take rows much like `x`.

@@ -1,10 +1,11 @@
 //! The operations on one row at a time, cut into tasks by rows.
 
-use spillway_ops::{Gating, Rows, Rowwise, shortlist};
+use spillway_ops::{Gating, MOST_ATTENDED_STREAMS, Rows, Rowwise, shortlist};
 
 use crate::grid::Grid;
 use crate::kernels::elementwise::{
-    activate, add_gated, add_scaled, dot, join, multiply, scale, sigmoid, softmax, sum_of_squares,
+    activate, add_gated, add_scaled, blend_pair, dot, gate_by_sigmoid, join, multiply, scale,
+    sigmoid, softmax, sum_of_squares,
 };
 use crate::kernels::simd::Isa;
 use crate::kernels::streams;
@@ -51,6 +52,14 @@ fn change<S: Isa>(
         Rowwise::MultiplyVector(vector) => multiply_along(x, dense.vector(vector)),
         Rowwise::Add(_) => add_scaled(isa, x, first, 1.0),
         Rowwise::Multiply(_) => multiply(isa, x, first, 1.0),
+        Rowwise::Gate(_) => gate_by_sigmoid(isa, x, first),
+        Rowwise::Clip { group, limit, weight, .. } => {
+            weight.inspect(|&weight| multiply_along(x, dense.vector(weight)));
+            for x in x.chunks_exact_mut(group) {
+                let shrink = (limit / (sum_of_squares(isa, x).sqrt() + 1e-6)).min(1.0);
+                scale(x, shrink * first.first().unwrap_or(&1.0));
+            }
+        }
         Rowwise::Softmax { columns } => {
             x[columns..].fill(0.0);
             softmax(isa, &mut x[..columns]);
@@ -93,6 +102,14 @@ fn change<S: Isa>(
         }
         Rowwise::SumStreams { .. } => streams::sum(isa, x, first, second),
         Rowwise::MixStreams { .. } => streams::mix(isa, x, first, second),
+        Rowwise::AttendStreams { chosen, query, to, .. } => {
+            let query = dense.vector(query);
+            let streams = first.chunks_exact(query.len()).enumerate();
+            let streams = streams.filter_map(|(at, it)| (chosen >> at & 1 == 1).then_some(it));
+            let seen = streams.chain(second.chunks_exact(query.len()));
+            attend_streams(isa, &mut x[to * query.len()..][..query.len()], seen, query);
+        }
+        Rowwise::BlendPair { .. } => blend_pair(isa, x, first.split_at(x.len()).into(), second),
         Rowwise::Shortlist(_) => shortlist::make(x, first),
         Rowwise::MatchStreams { .. } => {
             let width = first.len() / x.len();
@@ -102,5 +119,24 @@ fn change<S: Isa>(
                 *x = if dot == 0.0 { 0.0 } else { dot.abs().max(1e-6).sqrt() * dot.signum() };
             }
         }
+    }
+}
+
+fn attend_streams<'a, S: Isa>(
+    isa: S,
+    out: &mut [f32],
+    streams: impl Iterator<Item = &'a [f32]> + Clone,
+    query: &[f32],
+) {
+    let ([mut factors, mut shares], width) =
+        ([[0.0; MOST_ATTENDED_STREAMS + 1]; 2], out.len() as f32);
+    for (at, stream) in streams.clone().enumerate() {
+        factors[at] = (sum_of_squares(isa, stream) / width + 1e-6).sqrt().recip();
+        shares[at] = dot(isa, stream, query) * factors[at] / width.sqrt();
+    }
+    softmax(isa, &mut shares[..streams.clone().count()]);
+    out.fill(0.0);
+    for (at, stream) in streams.enumerate() {
+        add_scaled(isa, out, stream, shares[at] * factors[at]);
     }
 }

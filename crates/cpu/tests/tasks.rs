@@ -98,6 +98,7 @@ fn attention_in_several_rounds_gives_the_bits_of_one_thread() {
         scale: 0.3,
         causal: true,
         sinks: None,
+        biases: None,
         picked: None,
     };
     // The upper half of a float under one is an `f16` under two.

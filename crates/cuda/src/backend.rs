@@ -41,7 +41,7 @@ impl Machine for Launcher {
             Operation::Remember(latents) => self.remember(&latents),
             Operation::AttendLatents(out, attention) => self.attend_latents(out, &attention, fused),
             Operation::GatedDelta(out, delta) => self.gated_delta(out, &delta, fused),
-            Operation::Convolve(out, convolution) => self.convolve(out, &convolution),
+            Operation::Convolve(out, convolution) => self.convolve(out, &convolution, fused),
             Operation::Prefetch { mixture, x, norm, router } => {
                 scheduler.expect(mixture.0, x, norm, router)
             }

@@ -163,6 +163,8 @@ impl Footprint {
         let caches = Caches::on_card(manifest, fewest_slots, FEW_TOKENS);
         let buffers = |mixture: &Mixture| expert_buffers(&mixture.shape(), 1).1;
         let weights = manifest.matrices.len() + manifest.vectors.len();
+        // Those of a loop are launched in every round.
+        let weights = weights * manifest.order().count().max(1) / manifest.mixtures.len().max(1);
         Ok(Self {
             state_offsets,
             recurrent_bytes,

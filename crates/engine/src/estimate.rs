@@ -72,7 +72,8 @@ impl Estimate {
 /// What a model has to do.
 #[derive(Clone, Copy, Debug)]
 pub struct Workload {
-    /// The weights that stay in memory, and the recurrent state, once read and once written.
+    /// The weights that stay in memory, and the recurrent state, once read and once written. Also
+    /// what a loop's later rounds go through, whose experts are taken to be cached by then.
     pub dense_bytes: f64,
     /// All routed experts.
     pub expert_bytes: f64,
@@ -170,17 +171,25 @@ impl Workload {
         let manifest = model.network().manifest();
         let layers =
             manifest.matrices.iter().filter(|matrix| matrix.rows != model.vocabulary_size());
-        let mut multiply_adds: usize = layers.map(|matrix| matrix.rows * matrix.columns).sum();
+        let looped = &manifest.matrices[manifest.looped.matrices.clone()];
+        let again = std::iter::repeat_n(looped, manifest.looped.repeats).flatten();
+        let mut multiply_adds: usize =
+            layers.chain(again.clone()).map(|matrix| matrix.rows * matrix.columns).sum();
         let (mut expert_bytes, mut picked_bytes) = (0, 0);
-        for layer in &manifest.mixtures {
+        let mut again_bytes: usize = again.map(|matrix| matrix.bytes()).sum();
+        for (number, layer) in manifest.mixtures.iter().enumerate() {
+            let rounds = manifest.order().filter(|&visited| visited == number).count();
             let expert = &layer.experts[0];
             let bytes: usize = expert.parts().iter().map(|part| part.bytes).sum();
             expert_bytes += layer.experts.len() * bytes;
             picked_bytes += layer.experts_per_token * bytes;
-            multiply_adds += layer.experts_per_token * 3 * expert.down.rows * expert.down.columns;
+            again_bytes += (rounds - 1) * layer.experts_per_token * bytes;
+            multiply_adds +=
+                rounds * layer.experts_per_token * 3 * expert.down.rows * expert.down.columns;
         }
         Self {
-            dense_bytes: (costs.dense_bytes + 2 * costs.recurrent_bytes) as f64,
+            dense_bytes: (costs.dense_bytes + 2 * costs.recurrent_bytes + again_bytes as u64)
+                as f64,
             expert_bytes: expert_bytes as f64,
             picked_share: picked_bytes as f64 / expert_bytes as f64,
             multiply_adds: multiply_adds as f64,

@@ -156,6 +156,13 @@ impl Catalog {
         self.tensors.named(name).into_iter().flat_map(|weights| self.stored(weights).names())
     }
 
+    /// The name and the place of an `f32` that the matrix `name` has beside its largest weights. The
+    /// matrix is read rightly only if that is [`TensorScale::LARGEST_NVFP4`].
+    pub fn denominator(&self, name: &str) -> Option<(&str, Extent)> {
+        let (name, tensor) = self.stored(self.tensors.named(name)?).denominator?;
+        Some((name, tensor.extent))
+    }
+
     fn stored<'a>(&'a self, weights: Named<'a>) -> Stored<'a> {
         Stored::gather(&self.tensors, weights, matches!(self.source, Source::Folder(_)))
     }

@@ -33,16 +33,17 @@ pub struct Matrix {
 pub enum TensorScale {
     Factor,
     Divisor,
-    /// MLX keeps the largest weight, which the largest NVFP4 value under the largest scale stands for.
+    /// MLX and Inkling keep the largest weight, which the largest NVFP4 value under the largest scale stands for.
     Largest,
 }
 
 impl TensorScale {
     pub const BYTES: usize = 4;
+    pub const LARGEST_NVFP4: f32 = 6.0 * 448.0;
 
     /// The weights are multiplied by this, and by the number or, if it is a divisor, its reciprocal.
     pub const fn constant(self) -> f32 {
-        if matches!(self, Self::Largest) { 1.0 / (6.0 * 448.0) } else { 1.0 }
+        if matches!(self, Self::Largest) { 1.0 / Self::LARGEST_NVFP4 } else { 1.0 }
     }
 }
 

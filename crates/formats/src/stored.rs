@@ -42,12 +42,21 @@ pub(crate) struct Stored<'a> {
     scales: Option<Named<'a>>,
     biases: Option<Named<'a>>,
     global: Option<(Named<'a>, TensorScale)>,
+    /// What a largest weight is divided by, where a file says so.
+    pub denominator: Option<Named<'a>>,
 }
 
 impl<'a> Stored<'a> {
     pub fn gather(tensors: &'a Tensors, (name, weights): Named<'a>, in_folder: bool) -> Self {
-        let mut stored =
-            Self { name, weights, in_folder, scales: None, biases: None, global: None };
+        let mut stored = Self {
+            name,
+            weights,
+            in_folder,
+            scales: None,
+            biases: None,
+            global: None,
+            denominator: None,
+        };
         // A stack of experts has no `.weight` in its name, and its scales may.
         let beside = |end: &str| {
             let named = |infix| tensors.named(&format!("{name}{infix}{end}"));
@@ -76,6 +85,13 @@ impl<'a> Stored<'a> {
                 stored.scales = beside("_scale");
                 let divisor = || beside("_global_scale").zip(Some(TensorScale::Divisor));
                 stored.global = beside("_scale_2").zip(Some(TensorScale::Factor)).or_else(divisor);
+                if stored.global.is_none()
+                    && let Some(largest) = beside("_amax")
+                    && let Some(denominator) = beside("_outer_scale_denominator")
+                {
+                    stored.global = Some((largest, TensorScale::Largest));
+                    stored.denominator = Some(denominator);
+                }
             }
             _ => {}
         }
@@ -83,7 +99,8 @@ impl<'a> Stored<'a> {
     }
 
     pub fn names(&self) -> impl Iterator<Item = &'a str> + use<'a> {
-        let others = [self.scales, self.biases, self.global.map(|global| global.0)];
+        let others =
+            [self.scales, self.biases, self.global.map(|global| global.0), self.denominator];
         others.into_iter().flatten().map(|other| other.0).chain([self.name])
     }
 
@@ -130,6 +147,10 @@ impl<'a> Stored<'a> {
             && [tiles.row_shift, tiles.column_shift] == [Tiles::WHOLE; 2]
         {
             deal_out(scales, 1, &mut matrices, cut.count)?;
+        }
+        let is_unfit = |it: &Named| it.1.float() != Some(Float::F32) || it.1.elements() != 1;
+        if let Some(denominator) = self.denominator.filter(is_unfit) {
+            return Err(Fault::Unfit(denominator));
         }
         match self.global {
             Some((global, _)) if encoding != Encoding::Nvfp4Planar => {

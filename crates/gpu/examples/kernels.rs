@@ -132,6 +132,7 @@ fn attention(weights: &mut Weights) -> Work {
             scale: 1.0 / 16.0,
             causal: true,
             sinks: None,
+            biases: None,
             picked: None,
         };
         backend.run(Operation::Attend(operand(0, tokens, 4096), attention))

@@ -43,6 +43,8 @@ pub enum Shader {
     WeighStreams,
     SumStreams,
     MixStreams,
+    Clip,
+    AttendStreams,
     Shortlist,
     Ready(Product),
     Matvec(Product),
@@ -100,6 +102,7 @@ impl Shader {
             RmsNorm | Add | Swiglu | Ready(_) | SortPicks | Combine | Pulse => Binds::Nothing,
             Change | NormalizeGroups | Softmax | MatchStreams | Shortlist => Binds::Nothing,
             WeighStreams | SumStreams | MixStreams => Binds::Nothing,
+            Clip | AttendStreams => Binds::Nothing,
         }
     }
 
@@ -130,9 +133,8 @@ impl Shader {
         });
         let body = match self {
             RmsNorm | Add | Swiglu => threads + files!("reduce", "elementwise"),
-            Change | NormalizeGroups | Softmax | MatchStreams | Shortlist => {
-                threads + files!("reduce", "rowwise")
-            }
+            Change | NormalizeGroups | Softmax | MatchStreams | Shortlist | Clip
+            | AttendStreams => threads + files!("reduce", "rowwise"),
             WeighStreams | SumStreams | MixStreams => {
                 threads + files!("reduce", "rowwise", "streams")
             }
@@ -239,6 +241,7 @@ mod tests {
         shaders.extend([MatchStreams, Shortlist, Rotary, IndexHeads, Score, Pick, Convolve]);
         shaders.extend([WeighStreams, SumStreams, MixStreams]);
         shaders.extend([Route, SortPicks, Combine, Deliver, Pulse, Receipt]);
+        shaders.extend([Clip, AttendStreams]);
         let product = |weights, encoding, aligned, integers| {
             Product::new(weights, Decoder::new(encoding, aligned), integers)
         };

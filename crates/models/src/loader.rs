@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use spillway_formats::{Catalog, Error, Extent, Matrix, Result, is_calibration};
 use spillway_ops::{
-    Manifest, MatrixId, Mixture, MixtureId, Norm, State, StateId, Transform, Vector, VectorId,
+    Loop, Manifest, MatrixId, Mixture, MixtureId, Norm, State, StateId, Transform, Vector, VectorId,
 };
 
 use crate::blocks::Projection;
@@ -12,9 +12,14 @@ use crate::settings::{MAXIMUM_WIDTH, Name, Settings, Synonyms, spelling};
 use crate::step::ALIGNMENT_FLOATS;
 
 pub const EMBEDDING: Name = Name("embed_tokens.weight", "token_embd.weight");
-/// Where folders keep the decoder: text-only, with a vision tower, and as MLX renames that.
-const ROOTS: [&str; 3] = ["model.", "model.language_model.", "language_model.model."];
-const HEADS: [&str; 3] = ["lm_head.weight", "language_model.lm_head.weight", "output.weight"];
+/// Where folders keep the decoder: text-only, with a vision tower, as MLX renames that, and Inkling's.
+const ROOTS: [&str; 4] = ["model.", "model.language_model.", "language_model.model.", "model.llm."];
+const HEADS: [&str; 4] = [
+    "lm_head.weight",
+    "language_model.lm_head.weight",
+    "output.weight",
+    "model.llm.unembed.weight",
+];
 pub const EPSILON: Name = Name("rms_norm_eps", "attention.layer_norm_rms_epsilon");
 /// How the names of towers and draft heads start: in a GGUF, and in a folder after the root.
 const OTHERS_IN_GGUF: [&str; 5] = ["v.", "a.", "mm.", "mtp.", "model.vision_tower."];
@@ -39,6 +44,7 @@ impl Lengths {
             vectors: manifest.vectors[..vectors].to_vec(),
             mixtures: manifest.mixtures[..mixtures].to_vec(),
             states: manifest.states[..states].to_vec(),
+            looped: manifest.looped.clone(),
         }
     }
 }
@@ -59,7 +65,11 @@ pub struct Loader<'a> {
     pub has_logit_cap: bool,
     /// Whether the settings may give some layers an MLP in place of experts.
     pub has_dense_layers: bool,
+    /// Whether the settings say how many of the head's rows are tokens.
+    pub has_padded_head: bool,
     pub synonyms: Synonyms,
+    /// Constants of the weights' encoding, which are checked when the files are first read.
+    pub denominators: Vec<(String, Extent)>,
     root: &'static str,
     /// What names are relative to: the root, or a layer.
     prefix: String,
@@ -72,7 +82,11 @@ pub struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     pub fn new(catalog: &'a Catalog, settings: Settings<'a>) -> Result<Self> {
-        let has_embedding = |root: &&str| catalog.contains(&format!("{root}{}", EMBEDDING.0));
+        let has_embedding = |root: &&str| {
+            [EMBEDDING.0, "embed.weight"]
+                .iter()
+                .any(|name| catalog.contains(&format!("{root}{name}")))
+        };
         let root = match settings.gguf() {
             Some(_) => "",
             None => ROOTS.into_iter().find(has_embedding).unwrap_or(ROOTS[0]),
@@ -86,8 +100,10 @@ impl<'a> Loader<'a> {
             has_biases: false,
             has_logit_cap: false,
             has_dense_layers: false,
+            has_padded_head: false,
             image_tokens: 0,
             synonyms: &[],
+            denominators: Vec::new(),
             root,
             prefix: root.to_owned(),
             manifest: Manifest::default(),
@@ -112,6 +128,11 @@ impl<'a> Loader<'a> {
         let loaded = load(self);
         self.prefix = outer;
         loaded
+    }
+
+    /// The full name of a tensor that belongs to a layer, but that a folder keeps outside it.
+    pub fn outside_layers(&self, name: &str) -> String {
+        format!("{}{name}", self.root)
     }
 
     fn layers_prefix(&self) -> String {
@@ -161,6 +182,8 @@ impl<'a> Loader<'a> {
     /// get the scale that is named for them, unless the family has already read it as something else.
     fn take(&mut self, full_name: &str, matrices: &mut [Matrix], count: usize) -> Result<()> {
         self.used.extend(self.catalog.parts_of(full_name));
+        let denominator = self.catalog.denominator(full_name);
+        self.denominators.extend(denominator.map(|(name, extent)| (name.to_owned(), extent)));
         let stem = full_name.strip_suffix(".weight").filter(|_| self.is_gguf());
         let scale = stem.and_then(|stem| self.catalog.parts_of(&format!("{stem}.scale")).last());
         if let Some(scale) = scale.filter(|scale| !self.values.contains(scale)) {
@@ -275,7 +298,7 @@ impl<'a> Loader<'a> {
         Ok(self.keep_vector(source, transform))
     }
 
-    fn keep_vector(&mut self, source: Matrix, transform: Transform) -> VectorId {
+    pub fn keep_vector(&mut self, source: Matrix, transform: Transform) -> VectorId {
         self.manifest.vectors.push(Vector { sources: vec![source], transform });
         VectorId(self.manifest.vectors.len() - 1)
     }
@@ -302,6 +325,12 @@ impl<'a> Loader<'a> {
     pub fn lengths(&self) -> Lengths {
         let Manifest { matrices, vectors, mixtures, states, .. } = &self.manifest;
         Lengths([matrices.len(), vectors.len(), mixtures.len(), states.len()])
+    }
+
+    /// Says that a pass goes through what was loaded between two lengths so many more times.
+    pub fn repeat(&mut self, [Lengths(start), Lengths(end)]: [Lengths; 2], repeats: usize) {
+        let (matrices, mixtures) = (start[0]..end[0], start[2]..end[2]);
+        self.manifest.looped = Loop { matrices, mixtures, repeats };
     }
 
     pub fn mixture(&mut self, mixture: Mixture) -> MixtureId {

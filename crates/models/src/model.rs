@@ -4,7 +4,7 @@ use std::ops::{ControlFlow, Range};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use spillway_formats::{Catalog, Extent, Matrix};
+use spillway_formats::{Catalog, Extent, Matrix, TensorScale};
 use spillway_ops::{Manifest, Operations, Result};
 
 use crate::blocks::{Decoder, DraftHead, Logits, Ngrams};
@@ -22,6 +22,7 @@ pub struct Model {
     path: PathBuf,
     manifest: Manifest,
     decoder: Arc<Decoder>,
+    denominators: Arc<[(String, Extent)]>,
     uses_drafts: bool,
     /// The scratch memory of the layers, and of the output head.
     peaks: [Peaks; 2],
@@ -44,6 +45,7 @@ impl Model {
         loader.image_tokens = image_tokens;
         let decoder = (family.load)(&mut loader)?;
         unread::refuse_rest(&settings, &asked)?;
+        let denominators = std::mem::take(&mut loader.denominators).into();
         let manifest = loader.finish(decoder.layers.len())?;
         let path = catalog.path().to_owned();
         Ok(Self {
@@ -51,6 +53,7 @@ impl Model {
             path,
             manifest,
             decoder: Arc::new(decoder),
+            denominators,
             uses_drafts: true,
             peaks: Default::default(),
         }
@@ -67,7 +70,18 @@ impl Model {
         let rotaries =
             self.decoder.rotaries.iter().try_for_each(|rotary| rotary.read_constants(read));
         let all = rotaries.and(self.ngrams().map_or(Ok(()), Ngrams::check_constants));
-        Ok(all.map_err(|cause| spillway_formats::Error::damaged(&self.path, cause))?)
+        let damaged = |cause| spillway_formats::Error::damaged(&self.path, cause);
+        all.map_err(damaged)?;
+        for (name, extent) in &*self.denominators {
+            let (mut bytes, usual) = ([0; TensorScale::BYTES], TensorScale::LARGEST_NVFP4);
+            read(*extent, &mut bytes).map_err(damaged)?;
+            if f32::from_le_bytes(bytes) != usual {
+                let cause = format!("tensor `{name}` is not {usual}, which is not supported");
+                let fix = "Use the published weights, or a GGUF conversion";
+                return Err(spillway_formats::Error::unsupported(&self.path, cause, fix).into());
+            }
+        }
+        Ok(())
     }
 
     /// The same model without its draft head, if it has one.
@@ -80,6 +94,7 @@ impl Model {
                 path: self.path.clone(),
                 manifest,
                 decoder,
+                denominators: self.denominators.clone(),
                 uses_drafts: false,
                 peaks: Default::default(),
             }
@@ -110,6 +125,7 @@ impl Model {
         self.decoder.maximum_context
     }
 
+    /// Those of a loop count once for each round.
     pub fn layers(&self) -> usize {
         self.decoder.layers.len()
     }

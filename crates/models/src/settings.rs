@@ -29,6 +29,9 @@ pub fn spelling(catalog: &Catalog, name: String, synonyms: Synonyms) -> String {
 /// The most floats in one token's activations; real models stay under 20,000.
 pub const MAXIMUM_WIDTH: usize = 1 << 17;
 
+/// The models whose towers are passed over.
+const WITH_UNUSED_TOWERS: &[&str] = &["inkling2_loop"];
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Setting<'a> {
     /// Missing, which stands for the default.
@@ -103,7 +106,9 @@ impl<'a> Settings<'a> {
         let (outer, inner) = (&folder.config, &folder.config["text_config"]);
         let is_outer = path.starts_with("vision_config.")
             || path == "tie_word_embeddings" && outer.get(path).is_some();
-        let has_inner = inner.is_object() && crate::vision::is_possible(self.architecture);
+        let has_tower = crate::vision::is_possible(self.architecture)
+            || WITH_UNUSED_TOWERS.contains(&self.architecture);
+        let has_inner = inner.is_object() && has_tower;
         if has_inner && !is_outer { inner } else { outer }
     }
 
@@ -214,6 +219,11 @@ impl<'a> Settings<'a> {
             }
             _ => Err(self.invalid(name, "a number above zero")),
         }
+    }
+
+    /// The same, where no default is taken.
+    pub fn required_positive(&self, name: Name) -> Result<f32> {
+        self.require(name).and_then(|()| self.positive(name, 1.0))
     }
 
     pub fn flag(&self, name: Name, default: bool) -> Result<bool> {

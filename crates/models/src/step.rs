@@ -130,6 +130,8 @@ pub struct Step<'a> {
     pub frame: Frame,
     /// Every token's angles, under each of the decoder's rotations.
     pub angles: [Rows; 2],
+    /// Every token's factor under the decoder's [`crate::blocks::LogScale`], if it has one.
+    pub query_scales: Rows,
     /// The draft head is running, whose experts most tokens do not need.
     pub is_drafting: bool,
     /// The most tokens of an image that see each other, and so share a block; or zero.
@@ -153,6 +155,7 @@ impl<'a> Step<'a> {
             pass,
             frame,
             angles,
+            query_scales: Rows::NONE,
             is_drafting: false,
             mutual_rows: 0,
             peaks: None,

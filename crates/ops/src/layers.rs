@@ -29,7 +29,7 @@ pub struct Attention {
     pub queries: Rows,
     pub keys: Rows,
     pub values: Rows,
-    /// For each token, the cosines of its `n` angles and then their sines.
+    /// For each token, the cosines of its `n` angles and then their sines. `n` may be zero.
     pub angles: Rows,
     /// A [`crate::State::KeyValues`] or a [`crate::State::Window`]. Query head `h` reads its head
     /// `h / (heads / its heads)`.
@@ -53,6 +53,8 @@ pub struct Attention {
     /// Limits what each row sees. Only for causal attention to [`crate::State::KeyValues`], with
     /// heads of at most 256.
     pub picked: Option<Picked>,
+    /// Only for causal attention with neither `sinks` nor `picked`.
+    pub biases: Option<Biases>,
 }
 
 impl Attention {
@@ -61,8 +63,31 @@ impl Attention {
         let [queries, keys, values, angles] = [self.queries, self.keys, self.values, self.angles]
             .map(|all| all.slice(tokens.clone()));
         let position = self.position + tokens.start;
+        let biases = self.biases.map(|all| {
+            let [weights, sinks] = [all.weights, all.sinks].map(|all| all.slice(tokens.clone()));
+            Biases { weights, sinks, ..all }
+        });
         let picked = self.picked.map(|all| Picked { groups: all.groups.slice(tokens), ..all });
-        Self { queries, keys, values, angles, position, picked, ..*self }
+        Self { queries, keys, values, angles, position, picked, biases, ..*self }
+    }
+}
+
+/// What each token adds to the scores of its own heads. None of it is scaled.
+///
+/// A key that lies `distance` positions back gets `Σ weights[head][p] * profiles[p][distance]`, or
+/// nothing if the profiles end before that.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Biases {
+    pub weights: Rows,
+    pub profiles: VectorId,
+    /// For each head, one more score in the softmax, whose value is zero.
+    pub sinks: Rows,
+}
+
+impl Biases {
+    /// The number of profiles.
+    pub fn rank(&self) -> usize {
+        self.weights.width / self.sinks.width
     }
 }
 
@@ -107,13 +132,16 @@ pub struct Selection {
     pub group_positions: usize,
 }
 
-/// A causal convolution of each channel by itself, and then SiLU:
-/// `out[t] = silu(Σ weights[tap] * input[t - (taps - 1 - tap) * dilation])`.
+/// A causal convolution of each channel by itself. With `lag = taps - 1 - tap`:
+/// `sum[t] = Σ (weights[tap] + own_weights[t][lag]) * input[t - lag * dilation]`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Convolution {
     pub input: Rows,
-    /// `[channel][tap]`.
+    /// `[tap][channel]`.
     pub weights: VectorId,
+    /// Each token's `[group][lag]`, for equal groups of channels. They may have no width.
+    pub own_weights: Rows,
+    pub ending: Ending,
     pub dilation: usize,
     /// A [`crate::State::History`] of `(taps - 1) * dilation` rows.
     pub state: StateId,
@@ -122,6 +150,24 @@ pub struct Convolution {
     pub position: usize,
     /// As in [`GatedDelta`].
     pub tentative: usize,
+}
+
+impl Convolution {
+    /// The same for some of the tokens.
+    pub fn slice(&self, tokens: Range<usize>) -> Self {
+        let [input, own_weights] =
+            [self.input, self.own_weights].map(|all| all.slice(tokens.clone()));
+        Self { input, own_weights, position: self.position + tokens.start, ..*self }
+    }
+}
+
+/// What becomes of a convolution's sum.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    /// `out = silu(sum)`.
+    Silu,
+    /// `out = scale * (sum + input)`, or `out +=` that if it `adds`.
+    Residual { scale: f32, adds: bool },
 }
 
 /// The shape of a gated delta layer.

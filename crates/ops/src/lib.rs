@@ -31,16 +31,16 @@ pub use latent::{
     LatentAttention, LatentRows, Latents, MOST_LATENT_HEADS, MOST_LATENT_VALUES, MOST_LATENT_WIDTH,
 };
 pub use layers::{
-    Attention, Convolution, DeltaHeads, GatedDelta, HeadPairing, MOST_TENTATIVE_CALL, Norm, Picked,
-    Rotation, Selection,
+    Attention, Biases, Convolution, DeltaHeads, Ending, GatedDelta, HeadPairing,
+    MOST_TENTATIVE_CALL, Norm, Picked, Rotation, Selection,
 };
 pub use manifest::{
-    Expert, ExpertBiases, Gating, MOST_EXPERTS, MOST_PICKS, Manifest, MatrixId, Mixture, MixtureId,
-    MixtureShape, StateId, Transform, Vector, VectorId,
+    Expert, ExpertBiases, Gating, Loop, MOST_EXPERTS, MOST_PICKS, Manifest, MatrixId, Mixture,
+    MixtureId, MixtureShape, StateId, Transform, Vector, VectorId,
 };
 pub use operation::{Factor, Operation};
 pub use prefetch::PrefetchTrial;
 pub use router::{Groups, MOST_GROUPS, Router, Score};
 pub use rows::{Rows, batches};
-pub use rowwise::{Activation, MIXED_STREAMS, Rowwise, STREAM_WEIGHTS};
+pub use rowwise::{Activation, MIXED_STREAMS, MOST_ATTENDED_STREAMS, Rowwise, STREAM_WEIGHTS};
 pub use state::{State, Window};

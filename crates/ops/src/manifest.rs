@@ -1,5 +1,7 @@
 //! Everything that a model keeps in memory or streams, as plain data.
 
+use std::ops::Range;
+
 use spillway_formats::{Encoding, Extent, Matrix};
 use spillway_store::{Files, Layout};
 
@@ -41,6 +43,16 @@ pub struct Manifest {
     pub vectors: Vec<Vector>,
     pub mixtures: Vec<Mixture>,
     pub states: Vec<State>,
+    pub looped: Loop,
+}
+
+/// Layers that a pass goes through several times in a row, with the same weights. Most models have none.
+#[derive(Clone, Debug, Default)]
+pub struct Loop {
+    pub matrices: Range<usize>,
+    pub mixtures: Range<usize>,
+    /// The rounds after the first.
+    pub repeats: usize,
 }
 
 impl Manifest {
@@ -75,6 +87,14 @@ impl Manifest {
     /// The experts as the store sees them: nine parts each, in the order of [`Expert::parts`].
     pub fn layout(&self) -> Layout {
         Layout::new(self.mixtures.iter().map(|mixture| mixture.experts.iter().map(Expert::parts)))
+            .visited_in(self.order())
+    }
+
+    /// The numbers of the mixtures, as a pass comes to them.
+    pub fn order(&self) -> impl Iterator<Item = usize> + use<> {
+        let Loop { mixtures, repeats, .. } = self.looped.clone();
+        let (before, after) = (0..mixtures.end, mixtures.end..self.mixtures.len());
+        before.chain(std::iter::repeat_n(mixtures, repeats).flatten()).chain(after)
     }
 }
 
@@ -111,7 +131,7 @@ impl Vector {
             files.read_floats(source, staging, &mut floats[start..][..count])?;
             start += count;
         }
-        floats.iter_mut().for_each(|float| *float = self.transform.apply(*float));
+        self.transform.apply(floats, self.sources[0].columns);
         Ok(())
     }
 }
@@ -122,14 +142,26 @@ pub enum Transform {
     None,
     PlusOne,
     NegativeExp,
+    Transposed,
+    RowsReversed,
 }
 
 impl Transform {
-    pub fn apply(self, value: f32) -> f32 {
+    pub fn apply(self, floats: &mut [f32], columns: usize) {
         match self {
-            Self::None => value,
-            Self::PlusOne => value + 1.0,
-            Self::NegativeExp => -value.exp(),
+            Self::None => {}
+            Self::PlusOne => floats.iter_mut().for_each(|float| *float += 1.0),
+            Self::NegativeExp => floats.iter_mut().for_each(|float| *float = -float.exp()),
+            Self::Transposed => {
+                let (rows, stored) = (floats.len() / columns, floats.to_vec());
+                for (at, float) in floats.iter_mut().enumerate() {
+                    *float = stored[at % rows * columns + at / rows];
+                }
+            }
+            Self::RowsReversed => {
+                floats.reverse();
+                floats.chunks_exact_mut(columns).for_each(<[f32]>::reverse);
+            }
         }
     }
 }
@@ -191,6 +223,8 @@ pub enum Gating {
     Clamped { slope: f32, limit: f32 },
     /// `silu(g) * u`, with the same `g` and `u`.
     ClampedSilu { limit: f32 },
+    /// `capped(gate) * sigmoid(gate) * capped(up)`, where `capped(x) = cap * tanh(x / cap)`.
+    Softcapped { gate_cap: f32, up_cap: f32 },
 }
 
 /// What is added to the result of each matrix, as `[expert][row]`. In an interleaved mixture `gate`

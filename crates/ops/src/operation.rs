@@ -12,7 +12,8 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Operation {
     /// Begins a pass of so many tokens through the layers, and abandons one that has not ended.
-    /// Experts are used only within a pass, each mixture at most once and for all its tokens.
+    /// Experts are used only within a pass, for all its tokens, and in the order of
+    /// [`crate::Manifest::order`].
     BeginPass { tokens: usize },
     /// Follows the last layer, and does not wait for the device. The output head may come after it.
     EndPass,
@@ -97,7 +98,6 @@ impl Operation {
             | Self::Project { x, .. }
             | Self::Add { y: x, factor: Factor::Scale(_), .. }
             | Self::Swiglu { up: x, .. }
-            | Self::Convolve(_, Convolution { input: x, .. })
             | Self::Prefetch { x, .. }
             | Self::Route { logits: x, .. }
             | Self::Mix { x, .. } => list([x]),
@@ -114,9 +114,11 @@ impl Operation {
             Self::Add { y, factor: Factor::Gate(gate), .. } => list([y, gate]),
             Self::Rowwise(_, rowwise) => list(rowwise.inputs().map(|it| it.unwrap_or(Rows::NONE))),
             Self::Select(_, Selection { angles, group_angles, .. }) => list([angles, group_angles]),
-            Self::Attend(_, Attention { angles, picked, .. }) => {
-                list([angles, picked.map_or(Rows::NONE, |picked| picked.groups)])
+            Self::Attend(_, Attention { angles, picked, biases, .. }) => {
+                let [weights, sinks] = biases.map_or([Rows::NONE; 2], |it| [it.weights, it.sinks]);
+                list([angles, picked.map_or(Rows::NONE, |picked| picked.groups), weights, sinks])
             }
+            Self::Convolve(_, Convolution { input, own_weights, .. }) => list([input, own_weights]),
             Self::GatedDelta(_, GatedDelta { mixed, gate, alpha, beta, .. }) => {
                 list([mixed, gate, alpha, beta])
             }
@@ -128,7 +130,7 @@ impl Operation {
         self.writes().chain(self.reads())
     }
 
-    /// Whether the host takes part in it. Any other operation is only queued, and cannot fail.
+    /// Whether the host takes part in it. Any other operation is only queued, unless a loop goes round.
     pub fn involves_host(&self) -> bool {
         matches!(self, Self::BeginPass { .. } | Self::EndPass | Self::Mix { .. })
     }

@@ -20,6 +20,11 @@ impl Rows {
     /// Stands for an operand that a call does not have.
     pub const NONE: Self = Self { start: 0, count: 0, width: 0 };
 
+    /// The same, for one that is sliced with the others.
+    pub const fn empty(count: usize) -> Self {
+        Self { count, ..Self::NONE }
+    }
+
     /// The rows of some of the tokens.
     pub fn slice(self, tokens: Range<usize>) -> Self {
         assert!(tokens.start <= tokens.end && tokens.end <= self.count);

@@ -6,6 +6,8 @@ use crate::{Rows, VectorId};
 pub const MIXED_STREAMS: usize = 4;
 /// A token's weights for them: `read[s]`, then `write[s]`, then `mix[s][d]`.
 pub const STREAM_WEIGHTS: usize = MIXED_STREAMS * (2 + MIXED_STREAMS);
+/// The most streams in the rows of [`Rowwise::AttendStreams`].
+pub const MOST_ATTENDED_STREAMS: usize = 31;
 
 /// What becomes of the rows `x`. A vector that is shorter than a row repeats along it.
 ///
@@ -24,6 +26,11 @@ pub enum Rowwise {
     Add(Rows),
     /// `x *= rows`, on the same terms.
     Multiply(Rows),
+    /// `x *= sigmoid(rows)`. They are as wide as `x`.
+    Gate(Rows),
+    /// `x *= weight`. Then each run of `group` floats is multiplied by
+    /// `min(1, limit / (its length + 1e-6))`, and by its row's one float of `factors`.
+    Clip { group: usize, limit: f32, weight: Option<VectorId>, factors: Option<Rows> },
     /// The softmax of each row's first `columns`. The rest of the row becomes zero, whatever it held.
     Softmax { columns: usize },
     /// `x = activation(scale * x)`.
@@ -62,6 +69,12 @@ pub enum Rowwise {
     SumStreams { streams: Rows, weights: Rows },
     /// `x[d] = write[d] * from + Σ mix[s][d] * x[s]`, by [`STREAM_WEIGHTS`].
     MixStreams { from: Rows, weights: Rows },
+    /// Attention of one `query` to the `streams` whose bits are set in `chosen`, and to `last`. Each
+    /// is divided by `sqrt(mean(squares) + 1e-6)`, and is then both key and value. Scores are divided
+    /// by the root of the query's width. The result goes to stream `to` of `x`, and the rest is unchanged.
+    AttendStreams { streams: Rows, chosen: u32, last: Option<Rows>, query: VectorId, to: usize },
+    /// `x = (1 - tanh(x)) * pair[0] + tanh(gains) * pair[1]`, where `pair` has two streams.
+    BlendPair { pair: Rows, gains: Rows },
     /// The [shortlist](crate::shortlist) of each of the rows.
     Shortlist(Rows),
 }
@@ -77,7 +90,10 @@ impl Rowwise {
             | Self::Softmax { .. }
             | Self::WeighStreams { .. }
             | Self::Activate { .. } => [None, None],
+            Self::Clip { factors, .. } => [factors, None],
+            Self::AttendStreams { streams, last, .. } => [Some(streams), last],
             Self::Add(from)
+            | Self::Gate(from)
             | Self::Multiply(from)
             | Self::Repeat(from)
             | Self::Shortlist(from)
@@ -85,6 +101,7 @@ impl Rowwise {
             | Self::Copy { from, .. }
             | Self::Normalize { from, .. } => [Some(from), None],
             Self::MergeStreams { streams: first, gates: second }
+            | Self::BlendPair { pair: first, gains: second }
             | Self::AddToStreams { from: first, gates: second, .. }
             | Self::SumStreams { streams: first, weights: second }
             | Self::MixStreams { from: first, weights: second }

@@ -89,8 +89,12 @@ impl Scalar {
             let value_start = key_start + heads * head_width;
             let scores: Vec<f64> = past()
                 .map(|entry| math::dot(query, &entry[key_start..][..head_width]))
-                .map(|score| score * f64::from(attention.scale))
+                .zip(seen)
+                .map(|(score, &at)| {
+                    score * f64::from(attention.scale) + self.bias(attention, (token, head), at)
+                })
                 .chain(attention.sinks.map(|sinks| self.vectors[sinks.0][head].into()))
+                .chain(attention.biases.map(|biases| self.row(biases.sinks, token)[head].into()))
                 .collect();
             let mut sums = vec![0.0; head_width];
             for (entry, weight) in past().zip(math::softmax(&scores)) {
@@ -102,6 +106,16 @@ impl Scalar {
             result.extend(sums.iter().enumerate().map(|(index, &sum)| sum as f32 * gate(index)));
         }
         result
+    }
+
+    /// What a token's head adds to its score for a position.
+    fn bias(&self, attention: &Attention, (token, head): (usize, usize), position: usize) -> f64 {
+        let Some(biases) = attention.biases else { return 0.0 };
+        let (profiles, rank) = (&self.vectors[biases.profiles.0], biases.rank());
+        let weights = &self.scratch[biases.weights.slice(token..token + 1).floats()][head * rank..];
+        let distance = attention.position + token - position;
+        let terms = profiles.chunks(profiles.len() / rank).zip(weights);
+        terms.filter_map(|(profile, weight)| Some(f64::from(profile.get(distance)? * weight))).sum()
     }
 
     pub(crate) fn prepare(

@@ -1,6 +1,6 @@
 //! The gated delta rule and the convolution. The state is the history, oldest token first, then `[head][value][key]`.
 
-use spillway_ops::{Convolution, GatedDelta, Rows, State};
+use spillway_ops::{Convolution, Ending, GatedDelta, Rows, State};
 
 use crate::backend::Scalar;
 use crate::math;
@@ -17,7 +17,9 @@ impl Scalar {
         for token in 0..out.count {
             let (history, matrices) = state.split_at_mut(heads.history_floats());
             let taps = &self.vectors[delta.convolution.0];
-            let mixed = convolve(history, &self.row(delta.mixed, token), taps, 1);
+            let weight = |channel, tap| taps[channel * heads.taps + tap];
+            let sums = convolve(history, &self.row(delta.mixed, token), weight, 1);
+            let mixed = Vec::from_iter(sums.into_iter().map(math::silu));
             let (queries, rest) = mixed.split_at(heads.key_heads * heads.key_width);
             let (keys, values) = rest.split_at(queries.len());
             let (alpha, beta) = (self.row(delta.alpha, token), self.row(delta.beta, token));
@@ -62,16 +64,29 @@ impl Scalar {
     }
 
     pub(crate) fn convolution(&mut self, out: Rows, convolution: &Convolution) {
-        let Convolution { input, weights, dilation, state, sequence, position, tentative } =
+        let Convolution { input, dilation, state, sequence, position, tentative, .. } =
             *convolution;
         let mut history = std::mem::take(&mut self.states[sequence.0][state.0]);
         if position == 0 {
             history.fill(0.0);
         }
         for token in 0..out.count {
-            let row = self.row(input, token);
-            let row = convolve(&mut history, &row, &self.vectors[weights.0], dilation);
-            self.row_mut(out, token).copy_from_slice(&row);
+            let (row, own) = (self.row(input, token), self.row(convolution.own_weights, token));
+            let weights = &self.vectors[convolution.weights.0];
+            let taps = weights.len() / row.len();
+            let weight = |channel: usize, tap: usize| {
+                let group = channel * (own.len() / taps) / row.len();
+                let own = own.get(group * taps + taps - 1 - tap);
+                weights[tap * row.len() + channel] + own.unwrap_or(&0.0)
+            };
+            let sums = convolve(&mut history, &row, weight, dilation);
+            for ((out, sum), input) in self.row_mut(out, token).iter_mut().zip(sums).zip(row) {
+                *out = match convolution.ending {
+                    Ending::Silu => math::silu(sum),
+                    Ending::Residual { scale, adds: false } => scale * (sum + input),
+                    Ending::Residual { scale, adds: true } => *out + scale * (sum + input),
+                };
+            }
             if token + 1 + tentative == out.count {
                 self.states[sequence.0][state.0] = history.clone();
             }
@@ -79,16 +94,22 @@ impl Scalar {
     }
 }
 
-/// `silu(convolution(input))`, which also moves `input` into `history`.
-fn convolve(history: &mut [f32], input: &[f32], taps: &[f32], dilation: usize) -> Vec<f32> {
+/// The sums under the `weight` of each channel and tap. It also moves `input` into `history`.
+fn convolve(
+    history: &mut [f32],
+    input: &[f32],
+    weight: impl Fn(usize, usize) -> f32,
+    dilation: usize,
+) -> Vec<f32> {
     let channels = input.len();
     let window = [history, input].concat();
     history.copy_from_slice(&window[channels..]);
     let mut output = Vec::new();
-    for (channel, taps) in taps.chunks(taps.len() / channels).enumerate() {
+    for channel in 0..channels {
         let inputs: Vec<f32> =
             window[channel..].iter().step_by(dilation * channels).copied().collect();
-        output.push(math::silu(math::dot(&inputs, taps) as f32));
+        let taps = Vec::from_iter((0..inputs.len()).map(|tap| weight(channel, tap)));
+        output.push(math::dot(&inputs, &taps) as f32);
     }
     output
 }

@@ -49,6 +49,9 @@ pub fn gate(gating: Gating, gate: f32, up: f32) -> f32 {
             gate.min(limit) * sigmoid(slope * gate.min(limit)) * (up.clamp(-limit, limit) + 1.0)
         }
         Gating::ClampedSilu { limit } => silu(gate.min(limit)) * up.clamp(-limit, limit),
+        Gating::Softcapped { gate_cap, up_cap } => {
+            gate_cap * (gate / gate_cap).tanh() * sigmoid(gate) * up_cap * (up / up_cap).tanh()
+        }
     }
 }
 

@@ -21,6 +21,16 @@ impl Scalar {
             Rowwise::Add(rows) => with(&row, &of(rows), |x, y| x + y),
             Rowwise::Multiply(rows) => with(&row, &of(rows), |x, y| x * y),
             Rowwise::Repeat(rows) => with(&row, &of(rows), |_, y| y),
+            Rowwise::Gate(rows) => with(&row, &of(rows), |x, y| x * math::sigmoid(y)),
+            Rowwise::Clip { group, limit, weight, factors } => {
+                let weight = weight.map_or(&[1.0][..], |weight| &self.vectors[weight.0]);
+                let mut row = with(&row, weight, |x, y| x * y);
+                for floats in row.chunks_mut(group) {
+                    let length = math::dot(floats, floats).sqrt() as f32;
+                    floats.iter_mut().for_each(|x| *x *= (limit / (length + 1e-6)).min(1.0));
+                }
+                with(&row, &factors.map_or(vec![1.0], of), |x, y| x * y)
+            }
             Rowwise::Softmax { columns } => {
                 let logits = Vec::from_iter(row[..columns].iter().copied().map(f64::from));
                 let shares = math::softmax(&logits).into_iter().map(|share| share as f32);
@@ -70,6 +80,26 @@ impl Scalar {
             }
             Rowwise::SumStreams { streams, weights } => streams::sum(&of(streams), &of(weights)),
             Rowwise::MixStreams { from, weights } => streams::mix(&row, &of(from), &of(weights)),
+            Rowwise::AttendStreams { streams, chosen, last, query, to } => {
+                let (streams, query) = (of(streams), &self.vectors[query.0]);
+                let width = query.len();
+                let seen = streams.chunks(width).enumerate().filter(|it| chosen >> it.0 & 1 == 1);
+                let mut seen = Vec::from_iter(seen.map(|it| it.1.to_vec()).chain(last.map(of)));
+                seen.iter_mut().for_each(|it| math::rms_norm(it, &vec![1.0; width], 1e-6));
+                let scores = seen.iter().map(|key| math::dot(key, query) / (width as f64).sqrt());
+                let shares = math::softmax(&Vec::from_iter(scores));
+                for (column, x) in row[to * width..][..width].iter_mut().enumerate() {
+                    let terms = seen.iter().zip(&shares);
+                    *x = terms.map(|(it, share)| f64::from(it[column]) * share).sum::<f64>() as f32;
+                }
+                row
+            }
+            Rowwise::BlendPair { pair, gains } => {
+                let pair = of(pair);
+                let kept = with(&pair[..x.width], &row, |x, gate| (1.0 - gate.tanh()) * x);
+                let added = with(&pair[x.width..], &of(gains), |x, gate| gate.tanh() * x);
+                with(&kept, &added, |x, y| x + y)
+            }
             Rowwise::Shortlist(from) => {
                 let (from, classes) = (of(from), x.width / shortlist::ENTRY);
                 let entry = |class: usize| {

@@ -47,6 +47,8 @@ pub struct Loaded<M> {
     machine: M,
     scheduler: Scheduler,
     fuser: Fuser,
+    /// The last layer of this pass that has been routed.
+    routed: Option<MixtureId>,
     /// Once the device has failed, nothing that it holds can be trusted.
     failure: Option<DeviceError>,
 }
@@ -61,12 +63,18 @@ impl<M: Machine> Loaded<M> {
     ) -> Result<Box<dyn Backend>> {
         // SAFETY: the machine is dropped first, and waits for the device then.
         let scheduler = unsafe { Scheduler::new(caches, files, ceiling, host_slots) }?;
-        Ok(Box::new(Self { machine, scheduler, fuser: Fuser::new(M::FUSIONS), failure: None }))
+        Ok(Box::new(Self {
+            machine,
+            scheduler,
+            fuser: Fuser::new(M::FUSIONS),
+            routed: None,
+            failure: None,
+        }))
     }
 
     /// Launches the queued operations, and then does `work`. A failure of the device lasts.
     fn launch(&mut self, work: impl FnOnce(&mut M, &mut Scheduler) -> Result<()>) -> Result<()> {
-        let Self { machine, scheduler, fuser, failure } = self;
+        let Self { machine, scheduler, fuser, failure, .. } = self;
         let check = || failure.clone().map_or(Ok(()), |error| Err(Error::Device(error)));
         let launched = fuser.drain(|fused| check().and_then(|()| machine.launch(fused, scheduler)));
         let outcome = launched.and_then(|()| check()).and_then(|()| work(machine, scheduler));
@@ -87,6 +95,23 @@ impl<M: Machine> Loaded<M> {
 
 impl<M: Machine> Operations for Loaded<M> {
     fn run(&mut self, operation: Operation) -> Result<()> {
+        if let Operation::Prefetch { mixture, x: rows, .. }
+        | Operation::Route { mixture, logits: rows } = operation
+            && self.routed.take_if(|last| mixture.0 <= last.0).is_some()
+        {
+            // A loop goes round. The scheduler uses a layer's mail and table only once between two
+            // waits, and may still be copying the experts of the layers that it has passed.
+            self.flush(|machine, scheduler| {
+                scheduler.report()?;
+                machine.start(rows.count)?;
+                scheduler.settle(machine)
+            })?;
+        }
+        match operation {
+            Operation::BeginPass { .. } => self.routed = None,
+            Operation::Route { mixture, .. } => self.routed = Some(mixture),
+            _ => {}
+        }
         self.fuser.push(operation);
         if operation.involves_host() { self.launch(|_, _| Ok(())) } else { Ok(()) }
     }

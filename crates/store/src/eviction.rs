@@ -3,11 +3,15 @@
 //! An expert has two counts, which age at different rates. The slow one knows what the
 //! conversation favours; the fast one knows that the last token's experts are likely to return,
 //! which is what matters in a cache of only a few tokens' worth.
+//!
+//! A layer of a loop is counted in every round and ages by the token, so its experts rank by how often
+//! they are used. Until its last round, those that the pass has picked go after all others.
 
 use std::ops::Range;
 
 use crate::ExpertId;
 use crate::layout::Key;
+use crate::order::Visit;
 
 /// What a use adds to each count, and what is left of each after a token, out of 2¹⁶: half-lives
 /// of 1 and 64 tokens. Chosen on traces of Granite and of the Qwen3.6 stand-in.
@@ -17,13 +21,19 @@ const KEPT: [u64; 2] = [32_768, 64_830];
 /// The slow count of an expert that every token picks is under 2²⁷.
 const HEAT_SHIFT: u32 = 11;
 
-fn aged([fast, slow]: [u32; 2]) -> [u32; 2] {
-    [((u64::from(fast) * KEPT[0]) >> 16) as u32, ((u64::from(slow) * KEPT[1]) >> 16) as u32]
+/// Added to the rank of an expert that a later round of the pass is likely to pick again.
+const AWAITED: u32 = 1 << 30;
+
+fn aged([fast, slow]: [u32; 2], kept: [u64; 2]) -> [u32; 2] {
+    [((u64::from(fast) * kept[0]) >> 16) as u32, ((u64::from(slow) * kept[1]) >> 16) as u32]
 }
 
 /// Counts outlive eviction, so a returning expert keeps its rank.
 pub(crate) struct Ranking {
     counts: Vec<[u32; 2]>,
+    is_awaited: Vec<bool>,
+    /// Whether any expert may be.
+    has_awaited: bool,
     slot_of: Vec<Option<u32>>,
     key_in: Vec<Option<u32>>,
     /// For each slot, one more than its expert's counts; zero when empty.
@@ -36,6 +46,8 @@ impl Ranking {
     pub fn new(keys: usize, slots: usize) -> Self {
         let mut ranking = Self {
             counts: vec![[0; 2]; keys],
+            is_awaited: vec![false; keys],
+            has_awaited: false,
             slot_of: vec![None; keys],
             key_in: Vec::with_capacity(keys),
             ranks: Vec::with_capacity(keys),
@@ -61,16 +73,39 @@ impl Ranking {
 
     /// Counts a pass's picks in the layer that has these keys, as if its tokens had come one by
     /// one. So a long prompt leaves the experts of its end in the cache.
-    pub fn record(&mut self, layer: Range<Key>, picks: &[ExpertId], per_token: usize) {
+    pub fn record(
+        &mut self,
+        (layer, visit): (Range<Key>, Visit),
+        picks: &[ExpertId],
+        per_token: usize,
+    ) {
+        self.await_picks(layer.clone(), visit, picks);
+        let root = |kept| (kept as f64 / 65_536.0).powf((visit.rounds as f64).recip()) * 65_536.0;
+        let kept = if visit.rounds == 1 { KEPT } else { KEPT.map(|kept| root(kept) as u64) };
         let counts = &mut self.counts[layer.clone()];
         for token in picks.chunks_exact(per_token) {
-            counts.iter_mut().for_each(|counts| *counts = aged(*counts));
+            counts.iter_mut().for_each(|counts| *counts = aged(*counts, kept));
             for &expert in token {
                 let [fast, slow] = &mut counts[usize::from(expert)];
                 (*fast, *slow) = (fast.saturating_add(USE[0]), slow.saturating_add(USE[1]));
             }
         }
         self.rerank(layer);
+    }
+
+    fn await_picks(&mut self, layer: Range<Key>, visit: Visit, picks: &[ExpertId]) {
+        if visit.returns {
+            picks
+                .iter()
+                .for_each(|&expert| self.is_awaited[layer.start + usize::from(expert)] = true);
+            self.has_awaited = true;
+        } else if visit.rounds > 1 {
+            self.is_awaited[layer].fill(false);
+        } else if std::mem::take(&mut self.has_awaited) {
+            // The loop is over, though its last round may have been dropped.
+            self.is_awaited.fill(false);
+            self.rerank(0..self.counts.len());
+        }
     }
 
     /// The slot to fill next, among the `usable` ones: the lowest empty one, if there is one.
@@ -149,7 +184,7 @@ impl Ranking {
 
     fn rank(&self, key: Key) -> u32 {
         let [fast, slow] = self.counts[key];
-        1 + fast / 4 + slow / 4
+        1 + fast / 4 + slow / 4 + u32::from(self.is_awaited[key]) * AWAITED
     }
 }
 
@@ -157,11 +192,14 @@ impl Ranking {
 mod tests {
     use super::*;
 
+    const ONCE: Visit = Visit { rounds: 1, returns: false };
+
     /// The expert that goes first out of a cache of experts 0 and 1, after runs of uses.
     fn victim_after(runs: &[(ExpertId, usize)]) -> usize {
         let mut ranking = Ranking::new(3, 2);
         (0..2).for_each(|slot| ranking.assign(slot, slot));
-        runs.iter().for_each(|&(expert, tokens)| ranking.record(0..3, &vec![expert; tokens], 1));
+        runs.iter()
+            .for_each(|&(expert, tokens)| ranking.record((0..3, ONCE), &vec![expert; tokens], 1));
         ranking.victim(|_| true).unwrap()
     }
 
@@ -180,7 +218,7 @@ mod tests {
     #[test]
     fn recalled_heat_names_the_same_favourites() {
         let (mut first, mut second) = (Ranking::new(5, 2), Ranking::new(5, 2));
-        first.record(0..5, &[3, 3, 3, 1, 1, 4], 1);
+        first.record((0..5, ONCE), &[3, 3, 3, 1, 1, 4], 1);
         assert!(second.missing_favourites().is_empty());
         second.recall(first.heat());
         assert_eq!(second.missing_favourites(), [3, 1]);

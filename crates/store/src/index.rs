@@ -94,7 +94,8 @@ impl Index {
 
     /// Ranks, counts and traces a layer's picks: `per_token` experts for each token, in router order.
     pub fn record(&mut self, layer: usize, picks: &[ExpertId], per_token: usize) {
-        self.ranking.record(self.layout.keys(layer), picks, per_token);
+        let visit = self.layout.order.visit(layer);
+        self.ranking.record((self.layout.keys(layer), visit), picks, per_token);
         if let Some(recorder) = &mut self.recorder {
             recorder.record(layer, picks, per_token);
         }
@@ -107,6 +108,11 @@ impl Index {
                 }
             }
         }
+    }
+
+    /// The layer that a pass comes to after the last one [recorded](Self::record).
+    pub fn following_layer(&self) -> Option<usize> {
+        self.layout.order.following()
     }
 
     /// Gives an expert that has no slot the coldest `usable` one of its class, or failing that of a

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use spillway_formats::{Extent, FileId};
 
 use crate::ALIGNMENT;
+use crate::order::Order;
 
 /// The most extents that make up one expert.
 pub const PARTS: usize = 9;
@@ -80,6 +81,7 @@ pub struct Layout {
     experts: Arc<[[Extent; PARTS]]>,
     /// Each layer's first key, then the number of keys.
     starts: Arc<[Key]>,
+    pub(crate) order: Order,
 }
 
 impl Layout {
@@ -92,7 +94,16 @@ impl Layout {
             experts.extend(layer);
             starts.push(experts.len());
         }
-        Self { experts: experts.into(), starts: starts.into() }
+        Self {
+            order: Order::new(0..starts.len() - 1),
+            experts: experts.into(),
+            starts: starts.into(),
+        }
+    }
+
+    /// For passes that come to the `layers` in this order, and to each at least once.
+    pub fn visited_in(self, layers: impl IntoIterator<Item = usize>) -> Self {
+        Self { order: Order::new(layers), ..self }
     }
 
     /// Room for the largest expert of a layer as it is read; a multiple of [`ALIGNMENT`].

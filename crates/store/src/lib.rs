@@ -16,6 +16,7 @@ mod index;
 mod lanes;
 mod layout;
 mod lease;
+mod order;
 pub mod pages;
 mod platform;
 mod queue;

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use crate::Trace;
 use crate::eviction::Ranking;
 use crate::layout::Key;
+use crate::order::Order;
 
 /// A rule for which expert to evict. None evicts an expert that the current layer needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +37,7 @@ impl Trace {
     }
 
     fn key(&self, index: usize) -> Key {
-        let layer = index / self.experts_per_token % self.layers;
+        let layer = self.order[index / self.experts_per_token % self.order.len()];
         layer * self.layer_experts + usize::from(self.picks[index])
     }
 
@@ -57,11 +58,10 @@ impl Trace {
 
     fn aging_lfu_misses(&self, slots: usize) -> usize {
         let mut ranking = Ranking::new(self.keys(), slots);
-        let mut misses = 0;
-        for (number, step) in self.steps().enumerate() {
-            let first_key = number % self.layers * self.layer_experts;
-            let layer = first_key..first_key + self.layer_experts;
-            ranking.record(layer, &self.picks[step.clone()], step.len());
+        let (mut order, mut misses) = (Order::new(self.order.iter().copied()), 0);
+        for (&layer, step) in self.order.iter().cycle().zip(self.steps()) {
+            let keys = layer * self.layer_experts..(layer + 1) * self.layer_experts;
+            ranking.record((keys, order.visit(layer)), &self.picks[step.clone()], step.len());
             let keys = step.map(|index| self.key(index));
             for key in keys.clone() {
                 if ranking.slot_of(key).is_none() {

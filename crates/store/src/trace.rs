@@ -2,7 +2,8 @@
 //!
 //! All numbers are little-endian. The header is `SPILLWAY`, `ROUT`, then as `u32` the version, the
 //! layers and the experts a layer, then as `u64` the mean bytes of a slot. Each record is one layer of
-//! one pass: as `u32` the layer, the tokens and the picks a token, then the picks as `u16`.
+//! one pass: as `u32` the layer, the tokens and the picks a token, then the picks as `u16`. A layer
+//! of a loop has a record for each round.
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
@@ -15,6 +16,9 @@ const VERSION: u32 = 1;
 
 /// Layers times experts. The largest models have under a twentieth of this.
 const MAXIMUM_EXPERTS: u64 = 1 << 20;
+
+/// The turns of a pass that has a loop. No model has more.
+const MAXIMUM_VISITS: usize = 1024;
 
 pub(crate) struct Recorder {
     path: PathBuf,
@@ -78,7 +82,9 @@ pub struct Trace {
     pub layer_experts: usize,
     pub experts_per_token: usize,
     pub slot_bytes: u64,
-    /// `[token][layer][rank]`.
+    /// The layers, as a pass comes to them.
+    pub(crate) order: Vec<usize>,
+    /// `[token][place in the order][rank]`.
     pub(crate) picks: Vec<ExpertId>,
 }
 
@@ -96,7 +102,24 @@ impl Trace {
     }
 
     pub fn tokens(&self) -> usize {
-        self.picks.len() / (self.layers * self.experts_per_token)
+        self.picks.len() / self.picks_per_token()
+    }
+
+    pub fn picks_per_token(&self) -> usize {
+        self.order.len() * self.experts_per_token
+    }
+
+    /// Takes the records of a pass, unless it was stopped. The longest passes are the whole ones.
+    fn add_pass(&mut self, pass: Vec<(usize, Vec<ExpertId>)>) {
+        let order = Vec::from_iter(pass.iter().map(|record| record.0));
+        if order.last() == Some(&(self.layers - 1)) && order.len() > self.order.len() {
+            (self.order, self.picks) = (order.clone(), Vec::new());
+        }
+        let Some((_, first)) = pass.first().filter(|_| order == self.order) else { return };
+        for start in (0..first.len()).step_by(self.experts_per_token) {
+            let ranks = start..start + self.experts_per_token;
+            self.picks.extend(pass.iter().flat_map(|record| &record.1[ranks.clone()]));
+        }
     }
 
     fn parse(reader: &mut impl io::BufRead) -> io::Result<Self> {
@@ -110,19 +133,22 @@ impl Trace {
             (1..=MAXIMUM_EXPERTS).contains(&experts) && (1..1 << 40).contains(&slot_bytes);
         check(sensible, "its header has impossible sizes")?;
 
+        let (order, picks) = (Vec::new(), Vec::new());
         let mut trace =
-            Self { layers, layer_experts, experts_per_token: 0, slot_bytes, picks: Vec::new() };
-        let mut pass: Vec<Vec<ExpertId>> = Vec::new();
+            Self { layers, layer_experts, experts_per_token: 0, slot_bytes, order, picks };
+        let mut pass: Vec<(usize, Vec<ExpertId>)> = Vec::new();
         while !reader.fill_buf()?.is_empty() {
             let (layer, tokens) = (read_word(reader)?, read_word(reader)?);
             let per_token = read_word(reader)?;
             if layer == 0 {
-                pass.clear();
+                trace.add_pass(std::mem::take(&mut pass));
             }
             let fits = (1..=layer_experts).contains(&per_token)
                 && [0, per_token].contains(&trace.experts_per_token)
-                && layer == pass.len()
-                && pass.first().is_none_or(|first| first.len() == tokens * per_token);
+                && layer < layers
+                && layer <= pass.last().map_or(0, |last| last.0 + 1)
+                && pass.len() < layers.max(MAXIMUM_VISITS)
+                && pass.first().is_none_or(|first| first.1.len() == tokens * per_token);
             check(fits, "its records do not fit together")?;
             trace.experts_per_token = per_token;
             // Grown as the picks arrive, so that a false count allocates nothing.
@@ -132,15 +158,9 @@ impl Trace {
             }
             let known = picks.iter().all(|&pick| usize::from(pick) < layer_experts);
             check(known, "it names an expert that the model lacks")?;
-            pass.push(picks);
-            if pass.len() == layers {
-                for token in 0..tokens {
-                    let ranks = token * per_token..(token + 1) * per_token;
-                    trace.picks.extend(pass.iter().flat_map(|layer| &layer[ranks.clone()]));
-                }
-                pass.clear();
-            }
+            pass.push((layer, picks));
         }
+        trace.add_pass(pass);
         check(!trace.picks.is_empty(), "it holds no tokens")?;
         Ok(trace)
     }

@@ -36,6 +36,12 @@ fn sigmoid(x: f32) -> f32 {
 }
 
 #[inline(always)]
+fn capped(x: f32, cap: f32) -> f32 {
+    let twice = cap + cap;
+    twice.mul_add(sigmoid(2.0 * x * reciprocal(cap)), x.mul_add(0.0, -cap))
+}
+
+#[inline(always)]
 pub fn join(gating: Gating, mut gates: [f32; RUN], mut ups: [f32; RUN]) -> [f32; RUN] {
     let mut arguments = gates;
     match gating {
@@ -43,6 +49,11 @@ pub fn join(gating: Gating, mut gates: [f32; RUN], mut ups: [f32; RUN]) -> [f32;
         Gating::Gelu => {
             for x in &mut arguments {
                 *x = 1.595_769_2 * (0.044_715 * *x * *x).mul_add(*x, *x);
+            }
+        }
+        Gating::Softcapped { gate_cap, up_cap } => {
+            for at in 0..RUN {
+                (gates[at], ups[at]) = (capped(gates[at], gate_cap), capped(ups[at], up_cap));
             }
         }
         Gating::Clamped { slope, limit } => {

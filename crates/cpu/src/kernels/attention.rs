@@ -139,6 +139,54 @@ pub struct Queries<'a> {
     pub width: usize,
     /// From head to head.
     pub stride: usize,
+    pub bias: Option<Bias<'a>>,
+}
+
+/// The [`spillway_ops::Biases`] of those heads.
+#[derive(Clone, Copy)]
+pub struct Bias<'a> {
+    pub weights: &'a [f32],
+    pub profiles: &'a [f32],
+    pub rank: usize,
+    /// How far back the span's first position lies.
+    pub farthest: usize,
+}
+
+impl Bias<'_> {
+    /// Adds to a head's scores for some `positions` of the span. Vectors run along the distances.
+    #[inline(always)]
+    unsafe fn add_to<L: Lanes>(
+        self,
+        scores: &mut [f32; SPAN],
+        head: usize,
+        positions: Range<usize>,
+    ) {
+        let extent = self.profiles.len() / self.rank;
+        let nearest = self.farthest + 1 - positions.end;
+        let count = positions.len().min(extent.saturating_sub(nearest));
+        let weights = &self.weights[head * self.rank..][..self.rank];
+        let (mut sums, whole) = ([0.0; SPAN], count - count % (2 * L::COUNT));
+        for start in (0..whole).step_by(2 * L::COUNT) {
+            let mut two = [L::splat(0.0); 2];
+            for (profile, &weight) in weights.iter().enumerate() {
+                let from = self.profiles.as_ptr().add(profile * extent + nearest + start);
+                two[0] = L::fma(L::splat(weight), L::load(from), two[0]);
+                two[1] = L::fma(L::splat(weight), L::load(from.add(L::COUNT)), two[1]);
+            }
+            L::store(sums.as_mut_ptr().add(start), two[0]);
+            L::store(sums.as_mut_ptr().add(start + L::COUNT), two[1]);
+        }
+        if whole < count {
+            for (profile, weight) in self.profiles.chunks_exact(extent).zip(weights) {
+                for (sum, value) in sums[whole..count].iter_mut().zip(&profile[nearest + whole..]) {
+                    *sum = weight.mul_add(*value, *sum);
+                }
+            }
+        }
+        for (score, sum) in scores[positions].iter_mut().rev().zip(&sums[..count]) {
+            *score += sum;
+        }
+    }
 }
 
 /// Attends over some `positions` of a span. For each head, `out` gets the weighted sum of the
@@ -150,7 +198,7 @@ pub fn attend_span<S: Isa, const BYTES: bool>(
     span: &[u16],
     positions: Range<usize>,
 ) {
-    let Queries { floats, heads, width, stride } = queries;
+    let Queries { floats, heads, width, stride, bias } = queries;
     let bits = if BYTES { KeyValueBits::Eight } else { KeyValueBits::Sixteen };
     assert!(width.is_multiple_of(TILE) && span.len() == span_words(width, bits));
     assert!(
@@ -163,7 +211,8 @@ pub fn attend_span<S: Isa, const BYTES: bool>(
             let mut head = 0;
             while head < heads {
                 let out = out[head * (width + STATISTICS)..].as_mut_ptr();
-                let some = Queries { floats: &floats[head * stride..], ..queries };
+                let bias = bias.map(|it| Bias { weights: &it.weights[head * it.rank..], ..it });
+                let some = Queries { floats: &floats[head * stride..], bias, ..queries };
                 let positions = positions.clone();
                 // SAFETY: `isa` vouches for the instructions, and the sizes were checked above.
                 head += unsafe {
@@ -173,7 +222,8 @@ pub fn attend_span<S: Isa, const BYTES: bool>(
                         }
                         8.. => attend::<S::Wide, BYTES, 4, 2>(out, some, span, positions),
                         4.. => attend::<S::Wide, BYTES, 4, 1>(out, some, span, positions),
-                        2.. => attend::<S::Wide, BYTES, 2, 1>(out, some, span, positions),
+                        3 => attend::<S::Wide, BYTES, 3, 1>(out, some, span, positions),
+                        2 => attend::<S::Wide, BYTES, 2, 1>(out, some, span, positions),
                         _ => attend::<S::Wide, BYTES, 1, 1>(out, some, span, positions),
                     }
                 };
@@ -205,10 +255,14 @@ unsafe fn attend<L: Lanes, const BYTES: bool, const H: usize, const TURNS: usize
         );
     }
     for head in 0..TURNS * H {
-        let scores = &mut scores[head][padded.clone()];
         if BYTES {
-            multiply::<L>(scores, span.add(key_scales + 4 * padded.start).cast());
+            let scales = span.add(key_scales + 4 * padded.start).cast();
+            multiply::<L>(&mut scores[head][padded.clone()], scales);
         }
+        if let Some(bias) = queries.bias {
+            bias.add_to::<L>(&mut scores[head], head, positions.clone());
+        }
+        let scores = &mut scores[head][padded.clone()];
         scores[..positions.start - padded.start].fill(f32::NEG_INFINITY);
         scores[positions.end - padded.start..].fill(f32::NEG_INFINITY);
         let statistics = exponentiate::<L>(scores);
@@ -321,7 +375,7 @@ mod tests {
             remember_bytes(bytemuck::cast_slice_mut(&mut bytes), position, &key, &value);
         }
         let floats: Vec<_> = (0..heads * width).map(|at| (at % 11) as f32 / 2e3).collect();
-        let queries = Queries { floats: &floats, heads, width, stride: width };
+        let queries = Queries { floats: &floats, heads, width, stride: width, bias: None };
         let [mut expected, mut found] = [(); 2].map(|()| vec![0.0; heads * (width + STATISTICS)]);
         attend_span::<S, false>(isa, &mut expected, queries, &halves, 19..positions);
         attend_span::<S, true>(isa, &mut found, queries, &bytes, 19..positions);

@@ -28,6 +28,12 @@ pub(super) unsafe fn times_sigmoid<L: Lanes>(value: L::F, x: L::F) -> L::F {
     L::div(value, L::add(L::splat(1.0), exp::<L>(L::sub(L::splat(0.0), x))))
 }
 
+/// `cap * tanh(x / cap)`.
+#[inline(always)]
+unsafe fn capped<L: Lanes>(x: L::F, cap: L::F) -> L::F {
+    L::sub(times_sigmoid::<L>(L::add(cap, cap), L::mul(x, L::div(L::splat(2.0), cap))), cap)
+}
+
 /// What GELU takes the sigmoid of.
 #[inline(always)]
 unsafe fn gelu_argument<L: Lanes>(x: L::F) -> L::F {
@@ -131,6 +137,11 @@ combine! {
     bounded_decay(x, bias, slope, floor) = exp::<L>(times_sigmoid::<L>(floor, L::mul(slope, L::add(x, bias))))
 }
 
+combine! {
+    softcapped_swiglu(gate, up, gate_cap, up_cap) =
+        times_sigmoid::<L>(L::mul(capped::<L>(gate, gate_cap), capped::<L>(up, up_cap)), gate)
+}
+
 /// `gate = gating(gate, up)`.
 pub fn join<S: Isa>(isa: S, gate: &mut [f32], up: &[f32], gating: Gating) {
     match gating {
@@ -138,6 +149,9 @@ pub fn join<S: Isa>(isa: S, gate: &mut [f32], up: &[f32], gating: Gating) {
         Gating::Gelu => geglu(isa, gate, up),
         Gating::Clamped { slope, limit } => clamped_swiglu(isa, gate, up, slope, limit),
         Gating::ClampedSilu { limit } => clamped_silu(isa, gate, up, limit),
+        Gating::Softcapped { gate_cap, up_cap } => {
+            softcapped_swiglu(isa, gate, up, gate_cap, up_cap)
+        }
     }
 }
 
@@ -150,6 +164,20 @@ pub fn add_gated<S: Isa>(isa: S, x: &mut [f32], y: &[f32], gates: &[f32]) {
         let gated = &mut [0.0; PIECE][..x.len()];
         gated.copy_from_slice(y);
         gate_by_sigmoid(isa, gated, gates);
+        add_scaled(isa, x, gated, 1.0);
+    }
+}
+
+/// `x = (1 - tanh(x)) * kept + tanh(gains) * added`.
+pub fn blend_pair<S: Isa>(isa: S, x: &mut [f32], [kept, added]: [&[f32]; 2], gains: &[f32]) {
+    combine! { keep(x, y) = times_sigmoid::<L>(L::add(y, y), L::mul(x, L::splat(-2.0))) }
+    combine! { gate_by_tanh(x, y) = L::mul(x, capped::<L>(y, L::splat(1.0))) }
+    keep(isa, x, kept);
+    for ((x, added), gains) in x.chunks_mut(PIECE).zip(added.chunks(PIECE)).zip(gains.chunks(PIECE))
+    {
+        let gated = &mut [0.0; PIECE][..x.len()];
+        gated.copy_from_slice(added);
+        gate_by_tanh(isa, gated, gains);
         add_scaled(isa, x, gated, 1.0);
     }
 }

@@ -26,6 +26,8 @@ struct Sight {
 HOST struct Attention {
     float* queries;
     const float *keys, *values, *angles, *query_norm, *key_norm, *sinks, *groups;
+    // The biases, if there are any: `rank` profiles of `extent` distances.
+    const float *profiles, *profile_weights, *own_sinks;
     float* out;
     const Cursor* cursors;
     // For each span and head: the weighted values, the top score and the sum of weights.
@@ -41,7 +43,7 @@ HOST struct Attention {
     u32 group_count, group_shift;
     // The tokens between a cursor and the first row.
     u32 skipped;
-    u32 eight_bits, head_bytes;
+    u32 eight_bits, head_bytes, rank, extent;
 
     DEVICE u64 row(u32 token) const { return blockIdx.z * tokens + token; }
     DEVICE float* query(u32 token, u32 head) const { return queries + (row(token) * heads + head) * (width << gated); }
@@ -72,7 +74,24 @@ HOST struct Attention {
     }
 
     // The top score and the sum of weights before any span.
-    DEVICE float2 start(u32 head) const { return sinks ? make_float2(sinks[head], 1) : make_float2(lowest(), 0); }
+    DEVICE float2 start(u32 token, u32 head) const {
+        if (own_sinks) return make_float2(own_sinks[row(token) * heads + head], 1);
+        return sinks ? make_float2(sinks[head], 1) : make_float2(lowest(), 0);
+    }
+
+    // Adds to the scores of four entries, of which the first lies so far back. That wraps for a later one.
+    DEVICE void add_biases(float (&scores)[4], u32 token, u32 head, u32 distance) const {
+        if (distance >= extent + 3) return;
+        const float* weights = profile_weights + (row(token) * heads + head) * rank;
+#pragma unroll 4
+        for (u32 profile = 0; profile < rank; profile++) {
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                float value = profiles[profile * extent + min(distance - i, extent - 1)];
+                scores[i] = fmaf(weights[profile], distance - i < extent ? value : 0, scores[i]);
+            }
+        }
+    }
 
     DEVICE void finish(u32 token, u32 head, u32 column, float sum, float total) const {
         float gate = gated ? sigmoid(query(token, head)[width + column]) : 1.0f;
@@ -158,13 +177,15 @@ DEVICE void score_span(QueryTile& tile, const Attention& a, const u16* queries, 
 }
 
 // A warp turns the scores that a row sees into weights. Gives their top and the weights' sum.
-DEVICE float2 weigh_row(QueryTile& tile, u32 row, u32 span, Sight sight, float scale) {
+DEVICE float2 weigh_row(QueryTile& tile, const Attention& a, u32 row, uint2 token_and_head, u32 span, Sight sight) {
     auto is_seen = [&](int i) { return span * SPAN + 4 * lane() + i - sight.first < sight.end - sight.first; };
     float4 four = ((const float4*)tile.scores[row])[lane()];
     float scores[4] = {four.x, four.y, four.z, four.w}, top = lowest(), total = 0;
 #pragma unroll
+    for (int i = 0; i < 4; i++) scores[i] *= a.scale;
+    if (a.profiles) a.add_biases(scores, token_and_head.x, token_and_head.y, sight.end - 1 - span * SPAN - 4 * lane());
+#pragma unroll
     for (int i = 0; i < 4; i++) {
-        scores[i] *= scale;
         if (is_seen(i)) top = fmaxf(top, scores[i]);
     }
 #pragma unroll
@@ -269,7 +290,7 @@ KERNEL(attend, THREADS, 2, Attention) {
                 if (start + 32 * i < a.width) queries[row * (a.width + 16) + start + 32 * i] = to_half(floats[i]);
             }
         }
-        float2 start = a.split ? make_float2(lowest(), 0) : a.start(head(row));
+        float2 start = a.split || row >= rows ? make_float2(lowest(), 0) : a.start(token(row), head(row));
         if (lane() == 0) tile.tops[row] = start.x, tile.totals[row] = start.y;
     }
     __syncthreads();
@@ -282,7 +303,7 @@ KERNEL(attend, THREADS, 2, Attention) {
         if (span < last_span) find_places(span + 1);
 #pragma unroll 1
         for (u32 row = warp(); row < rows; row += WARPS) {
-            float2 weighed = weigh_row(tile, row, span, a.sight(cursor, token(row)), a.scale);
+            float2 weighed = weigh_row(tile, a, row, make_uint2(token(row), head(row)), span, a.sight(cursor, token(row)));
             if (lane() > 0) continue;
             tile.blends[row] = raise_top(tile.tops[row], weighed.x);
             tile.totals[row] = tile.blends[row](tile.totals[row], weighed.y);
@@ -324,7 +345,8 @@ KERNEL(merge, 64, 4, Attention) {
     if (column >= a.width) return;
     Sight sight = a.sight(cursor, token);
     u32 skipped_spans = a.sight(cursor, 0).first / SPAN, last = (sight.end - 1) / SPAN - skipped_spans;
-    float top = a.start(head).x, total = a.start(head).y, sum = 0;
+    float2 start = a.start(token, head);
+    float top = start.x, total = start.y, sum = 0;
 #pragma unroll 1
     for (u32 first = sight.first / SPAN - skipped_spans; first <= last; first += 16) {
         float sums[16];

@@ -67,6 +67,7 @@ impl Launcher {
         };
         let ((query_norm, query_epsilon), (key_norm, key_epsilon)) =
             (norm(attention.query_norm), norm(attention.key_norm));
+        let biases = attention.biases;
         let arguments = bindings::Attention {
             queries: rows(attention.queries),
             keys: rows(attention.keys),
@@ -76,6 +77,11 @@ impl Launcher {
             key_norm,
             sinks: self.dense.optional(attention.sinks),
             groups: picked.map_or(0, |picked| rows(picked.groups)),
+            profiles: self.dense.optional(biases.map(|biases| biases.profiles)),
+            profile_weights: biases.map_or(0, |biases| rows(biases.weights)),
+            own_sinks: biases.map_or(0, |biases| rows(biases.sinks)),
+            rank: biases.map_or(0, |biases| biases.rank() as u32),
+            extent: biases.map_or(0, |it| self.dense.vector_floats(it.profiles) / it.rank()) as u32,
             out: rows(out),
             cursors: turn.cursors,
             partials: self.memory.at(self.work.partials),

@@ -114,7 +114,7 @@ EAGER_KERNEL(group, THREADS, 4, Group) {
     }
 }
 
-HOST enum Gating : u32 { GATED_BY_SILU, GATED_BY_GELU, CLAMPED, CLAMPED_SILU };
+HOST enum Gating : u32 { GATED_BY_SILU, GATED_BY_GELU, CLAMPED, CLAMPED_SILU, SOFTCAPPED };
 
 // The input of an expert's last matrix, where that is more than the `silu(gate) * up` that a
 // product makes on its way.
@@ -125,6 +125,7 @@ HOST struct Join {
     float* out;
     Gating gating;
     u32 width, interleaved, job_blocks;
+    // Soft caps are the gate's and then up's.
     float slope, limit;
 
     // Float `place` of a pick's gates followed by its ups, with its bias.
@@ -144,6 +145,10 @@ KERNEL(join, THREADS, 4, Join) {
     if (at / a.width >= job.count) return;
     u64 pick = a.selection.row(job.first + at / a.width);
     float gate = a.at(pick, column << a.interleaved), up = a.at(pick, a.interleaved ? 2 * column + 1 : a.width + column);
+    if (a.gating == SOFTCAPPED) {
+        a.out[pick * a.width + column] = portable_cap(up, a.limit) * (portable_cap(gate, a.slope) * portable_sigmoid(gate));
+        return;
+    }
     if (a.gating == CLAMPED || a.gating == CLAMPED_SILU) gate = at_most(gate, a.limit), up = within(up, a.limit);
     if (a.gating == CLAMPED) up += 1;
     a.out[pick * a.width + column] = up * (gate * portable_sigmoid(a.gating == GATED_BY_GELU ? gelu_argument(gate) : a.slope * gate));

@@ -176,6 +176,9 @@ impl Launcher {
             Gating::Gelu => (bindings::Gating::GATED_BY_GELU, 0.0, 0.0),
             Gating::Clamped { slope, limit } => (bindings::Gating::CLAMPED, slope, limit),
             Gating::ClampedSilu { limit } => (bindings::Gating::CLAMPED_SILU, 1.0, limit),
+            Gating::Softcapped { gate_cap, up_cap } => {
+                (bindings::Gating::SOFTCAPPED, gate_cap, up_cap)
+            }
         };
         let width = shape.expert.down.columns;
         let job_blocks = (jobs.selection.job_rows as usize * width).div_ceil(THREADS);

@@ -2,6 +2,7 @@
 #include "attention.cuh"
 #include "convolution.cuh"
 #include "delta.cuh"
+#include "depth.cuh"
 #include "elementwise.cuh"
 #include "experts.cuh"
 #include "float_tiles.cuh"

@@ -23,3 +23,8 @@ DEVICE float portable_sigmoid(float x) {
     power = fmaf(fmaf(fmaf(power, rest, 0.2402265f), rest, 0.69314718f), rest, 1.0f);
     return reciprocal(1.0f + __uint_as_float(__float_as_uint(power) + (__float_as_uint(twos) << 23)));
 }
+
+// `cap * tanh(x / cap)`. The product with zero keeps a NaN.
+DEVICE float portable_cap(float x, float cap) {
+    return fmaf(cap + cap, portable_sigmoid(2.0f * x * reciprocal(cap)), fmaf(x, 0.0f, -cap));
+}

@@ -2,7 +2,7 @@
 #pragma once
 #include "common.cuh"
 
-HOST enum Kind : u32 { FILL, SCALE, ADD, MULTIPLY, REPEAT, ACTIVATE, COPY, MERGE_STREAMS, ADD_TO_STREAMS, SOFTMAX, NORMALIZE, MATCH_STREAMS, SHORTLIST, CLAMPED_SWIGLU, SUM_STREAMS };
+HOST enum Kind : u32 { FILL, SCALE, ADD, MULTIPLY, REPEAT, ACTIVATE, COPY, MERGE_STREAMS, ADD_TO_STREAMS, SOFTMAX, NORMALIZE, MATCH_STREAMS, SHORTLIST, CLAMPED_SWIGLU, SUM_STREAMS, GATE, BLEND_PAIR, CLIP };
 
 HOST constexpr int MIXED_STREAMS = 4;
 
@@ -47,6 +47,13 @@ KERNEL(rowwise, THREADS, 4, Rowwise) {
 #pragma unroll
             for (u32 s = 0; s < MIXED_STREAMS; s++) sum = fmaf(a.second.row(token)[s], a.first.row(token)[s * a.width + column], sum);
             x = sum;
+            break;
+        }
+        case GATE: x *= sigmoid(a.first.at(token, column)); break;
+        case BLEND_PAIR: {
+            const float* pair = a.first.row(token) + column;
+            float gain = fmaf(2.0f, sigmoid(2.0f * a.second.at(token, column)), -1.0f);
+            x = fmaf(gain, pair[a.width], 2.0f * sigmoid(-2.0f * x) * pair[0]);
             break;
         }
         case COPY: {
@@ -136,6 +143,14 @@ KERNEL(rowwise_runs, THREADS, 4, Rowwise) {
         float total = sum_terms(a.team, a.columns, [&](u32 i) { return __expf(x[i] - top); });
 #pragma unroll 4
         for (u32 i = member; i < a.run; i += a.team) x[i] = i < a.columns ? __fdividef(__expf(x[i] - top), total) : 0;
+        return;
+    }
+    if (a.kind == CLIP) {
+        auto weighed = [&](u32 i) { return x[i] * (a.second.start ? a.second.at(0, start + i) : 1.0f); };
+        float length = sqrtf(sum_terms(a.team, a.run, [&](u32 i) { return weighed(i) * weighed(i); }));
+        float factor = fminf(__fdividef(a.value, length + 1e-6f), 1.0f) * (a.first.start ? *a.first.row(token) : 1.0f);
+#pragma unroll 4
+        for (u32 i = member; i < a.run; i += a.team) x[i] = weighed(i) * factor;
         return;
     }
     float mean = a.centered ? __fdividef(sum_terms(a.team, a.run, [&](u32 i) { return from[i]; }), (float)a.run) : 0;

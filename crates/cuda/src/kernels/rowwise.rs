@@ -3,7 +3,7 @@
 use spillway_ops::{Rows, Rowwise, VectorId, shortlist};
 
 use super::Launcher;
-use super::bindings::{Kind, MIXED_STREAMS, Operand, Rowwise as Arguments, THREADS};
+use super::bindings::{Depth, Kind, MIXED_STREAMS, Operand, Rowwise as Arguments, THREADS};
 use super::code::Kernel;
 
 /// A longer run is shared by a block instead of a warp. This changes its rounding.
@@ -13,6 +13,21 @@ const _: () = assert!(MIXED_STREAMS == spillway_ops::MIXED_STREAMS);
 
 impl Launcher {
     pub fn rowwise(&mut self, x: Rows, operation: Rowwise) {
+        if let Rowwise::AttendStreams { streams, chosen, last, query, to } = operation {
+            let width = self.dense.vector_floats(query);
+            assert!((to + 1) * width <= x.width && chosen >> (streams.width / width) == 0);
+            let arguments = Depth {
+                out: self.floats(x) + (4 * to * width) as u64,
+                streams: self.floats(streams),
+                last: last.map_or(0, |last| self.floats(last)),
+                query: self.dense.vector(query),
+                out_stride: x.width as u32,
+                streams_stride: streams.width as u32,
+                width: width as u32,
+                chosen,
+            };
+            return self.launch(Kernel::ATTEND_STREAMS, [x.count, 1, 1], &arguments);
+        }
         let arguments = self.rowwise_arguments(x, operation);
         let threads = arguments.items as usize * arguments.team.max(1) as usize;
         let kernel = match operation {
@@ -64,6 +79,14 @@ impl Launcher {
             }
             Rowwise::Add(_) => floats(Kind::ADD),
             Rowwise::Multiply(_) => floats(Kind::MULTIPLY),
+            Rowwise::Gate(_) => floats(Kind::GATE),
+            Rowwise::BlendPair { .. } => floats(Kind::BLEND_PAIR),
+            Rowwise::AttendStreams { .. } => unreachable!("it has a kernel of its own"),
+            Rowwise::Clip { group, limit, weight, .. } => Arguments {
+                second: weight.map_or(second, vector),
+                value: limit,
+                ..runs(Kind::CLIP, x.width / group, group)
+            },
             Rowwise::Repeat(_) => floats(Kind::REPEAT),
             Rowwise::Activate { activation, scale } => {
                 Arguments { activation: activation.into(), scale, ..floats(Kind::ACTIVATE) }

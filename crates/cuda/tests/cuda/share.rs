@@ -117,6 +117,7 @@ fn the_cpu_gives_every_kind_of_expert_the_cards_bits() {
     for (gating, is_biased, interleaved) in [
         (Gating::Gelu, false, false),
         (Gating::ClampedSilu { limit: 0.5 }, false, false),
+        (Gating::Softcapped { gate_cap: 0.4, up_cap: 1.5 }, true, false),
         (clamped, true, false),
         (clamped, true, true),
         (Gating::Silu, false, true),

@@ -82,8 +82,7 @@ fn part(operation: Operation, tokens: Range<usize>) -> Operation {
             Operation::GatedDelta(slice(out), delta)
         }
         Operation::Convolve(out, whole) => {
-            let (input, position) = (slice(whole.input), whole.position + tokens.start);
-            Operation::Convolve(slice(out), Convolution { input, position, ..whole })
+            Operation::Convolve(slice(out), whole.slice(tokens.clone()))
         }
         _ => unreachable!("it has no target"),
     }

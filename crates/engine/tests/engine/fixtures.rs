@@ -9,9 +9,15 @@ use spillway_engine::{Backend, Event, Model, Options, Session, Size, TokenId};
 pub const HYBRID: &str = "qwen35/q8_0.gguf";
 pub const PLAIN: &str = "qwen3/hf";
 
-/// The other families: Granite, and those with windows, sparse attention and n-grams.
-pub const OTHERS: [&str; 5] =
-    ["granite/mlx-4bit", "gemma4/f16.gguf", "gpt-oss/hf", "qwen4/f16.gguf", "qwen3-next/hf-fp8"];
+/// The other families: Granite, and those with windows, sparse attention, n-grams and a loop.
+pub const OTHERS: [&str; 6] = [
+    "granite/mlx-4bit",
+    "gemma4/f16.gguf",
+    "gpt-oss/hf",
+    "qwen4/f16.gguf",
+    "qwen3-next/hf-fp8",
+    "inkling2/hf",
+];
 
 /// Its first layer is dense, and so are three between those with experts.
 const PARTLY_DENSE: &str = "qwen3/hf-dense";

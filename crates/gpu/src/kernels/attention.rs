@@ -55,6 +55,9 @@ impl Launcher<'_> {
             Team { heads: group.div_ceil(teams), tokens: 1, width, in_bytes: rotary.in_bytes != 0 };
         let (picked, dense) = (attention.picked, &self.footprint.dense);
         let groups = |Picked { groups, .. }| self.arena.address(groups, tokens, groups.width);
+        let (biases, rank) = (attention.biases, attention.biases.map_or(1, |biases| biases.rank()));
+        let profile_floats = biases.map_or(0, |biases| dense.vector_floats(biases.profiles));
+        let per_head = |rows, floats| self.arena.address(rows, tokens, attention.heads * floats);
         let mut arguments = Arguments {
             out: self.arena.address(out, tokens, attention.heads * width),
             queries: rotary.queries,
@@ -70,6 +73,11 @@ impl Launcher<'_> {
             picks: picked.map_or(0, |picked| picked.groups.width as u32),
             group_positions: picked.map_or(1, |picked| picked.group_positions as u32),
             sinks: attention.sinks.map_or(NONE, |sinks| dense.vector(sinks, attention.heads)),
+            profiles: biases.map_or(NONE, |biases| dense.vector(biases.profiles, profile_floats)),
+            profile_weights: biases.map_or(NONE, |biases| per_head(biases.weights, rank)),
+            own_sinks: biases.map_or(NONE, |biases| per_head(biases.sinks, 1)),
+            rank: rank as u32,
+            extent: (profile_floats / rank) as u32,
             first_team: 0,
             count: 0,
             partials: self.arena.work.start as u32,

@@ -28,6 +28,12 @@ struct Arguments {
     group_positions: u32,
     // A score for each query head, or NONE.
     sinks: u32,
+    // The biases, unless NONE: `rank` profiles of `extent` distances.
+    profiles: u32,
+    profile_weights: u32,
+    own_sinks: u32,
+    rank: u32,
+    extent: u32,
     // This dispatch's first team, counted over all tokens, and how many it has.
     first_team: u32,
     count: u32,
@@ -62,6 +68,8 @@ struct Span {
     first_heads: vec2<u32>,
     positions: vec2<u32>,
     partials: vec2<u32>,
+    // How far back the span's first position lies.
+    farthest: vec2<u32>,
 }
 
 fn find_team(index: u32) -> Team {
@@ -120,6 +128,18 @@ fn query_quad(span: Span, token: u32, head: u32, quad: u32) -> vec4<f32> {
     return arena4(arguments.queries + (span.first_heads[token] + min(head, span.heads - 1u)) * arguments.query_stride + 4u * quad);
 }
 
+// Adds the biases of a head, which is counted over all tokens.
+fn biased(scores: vec4<f32>, head: u32, distances: vec4<u32>) -> vec4<f32> {
+    var sums = scores;
+    let is_near = distances < vec4(arguments.extent);
+    let at = arguments.profiles + select(vec4(0u), distances, is_near);
+    for (var profile = 0u; profile < select(0u, arguments.rank, any(is_near)); profile++) {
+        let values = select(vec4(0.0), gather_vectors(at + profile * arguments.extent), is_near);
+        sums = fma(vec4(arena[arguments.profile_weights + head * arguments.rank + profile]), values, sums);
+    }
+    return sums;
+}
+
 fn soften(span: Span, token: u32, thread: u32) {
     let positions = span.positions[token];
     let partials = span.partials[token];
@@ -129,8 +149,15 @@ fn soften(span: Span, token: u32, thread: u32) {
     var low = vec4(LOWEST);
     var high = low;
     if head < TEAM {
-        low = select(low, get_scores(token, 0u, thread) * arguments.scale, is_low_seen);
-        high = select(high, get_scores(token, 1u, thread) * arguments.scale, is_high_seen);
+        var low_scores = get_scores(token, 0u, thread) * arguments.scale;
+        var high_scores = get_scores(token, 1u, thread) * arguments.scale;
+        if arguments.profiles != NONE {
+            let own = span.first_heads[token] + min(head, span.heads - 1u);
+            low_scores = biased(low_scores, own, span.farthest[token] - softened(0u, thread));
+            high_scores = biased(high_scores, own, span.farthest[token] - softened(1u, thread));
+        }
+        low = select(low, low_scores, is_low_seen);
+        high = select(high, high_scores, is_high_seen);
     }
     leave_weights(mat2x4(low, high), is_low_seen, is_high_seen, token, partials, thread);
 }
@@ -157,7 +184,7 @@ fn attend(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
         scales[thread] = bitcast<vec2<f32>>(state[start + 2u * arguments.key_heads * CHUNKS + team.key_head].xy);
     }
     let partials = vec2(partial_at(early, group.y, 0u), partial_at(late, group.y, 0u));
-    attend_span(Span(team.heads, vec2(partner.first_head, team.first_head), positions, partials), thread);
+    attend_span(Span(team.heads, vec2(partner.first_head, team.first_head), positions, partials, ends - 1u - first), thread);
 }
 
 // A thread for each float of each team's output.
@@ -173,6 +200,9 @@ fn merge(@builtin(global_invocation_id) id: vec3<u32>) {
     var sink = LOWEST;
     if arguments.sinks != NONE {
         sink = vectors[arguments.sinks + (team.first_head + head) % arguments.query_heads];
+    }
+    if arguments.profiles != NONE {
+        sink = arena[arguments.own_sinks + team.first_head + head];
     }
     // Four spans at a time. Past the last it is the last again, with a weight of zero.
     let start = partial_at(id.y, 0u, head);

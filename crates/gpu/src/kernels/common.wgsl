@@ -36,6 +36,11 @@ fn silu(x: f32) -> f32 {
     return x * sigmoid(x);
 }
 
+// `cap * tanh(x / cap)`. A shader's own `tanh` may overflow.
+fn capped(x: f32, cap: f32) -> f32 {
+    return fma(2.0 * cap, sigmoid(2.0 * x / cap), -cap);
+}
+
 // A shader's logarithm is coarse near one, so small arguments take the series.
 fn softplus(x: f32) -> f32 {
     let small = exp(-abs(x));

@@ -1,10 +1,9 @@
 //! Launches `convolution.wgsl`.
 
-use spillway_ops::{Convolution, MOST_TENTATIVE_CALL, Rows, State, batches};
+use spillway_ops::{Convolution, Ending, MOST_TENTATIVE_CALL, Rows, State, batches};
 
-use super::THREADS;
 use super::bindings::convolution::Arguments;
-use super::delta::MOST_SERIAL_TOKENS;
+use super::{MOST_WORKGROUPS, THREADS};
 use crate::machine::Launcher;
 use crate::shaders::Shader;
 use crate::work;
@@ -17,7 +16,11 @@ impl Launcher<'_> {
         let state = Some(&self.states.home(convolution.sequence, convolution.state, 0).group);
         let taps = rows / convolution.dilation + 1;
         let token_work = work::FLOAT * width * taps;
-        let at_once = self.stream.at_once(token_work, MOST_TENTATIVE_CALL).min(MOST_SERIAL_TOKENS);
+        let at_once = self.stream.at_once(token_work, MOST_TENTATIVE_CALL).min(MOST_WORKGROUPS);
+        let (scale, adds) = match convolution.ending {
+            Ending::Silu => (1.0, false),
+            Ending::Residual { scale, adds } => (scale, adds),
+        };
         for some in batches(out.count, at_once) {
             let tokens = some.len();
             let address = |rows: Rows| self.arena.address(rows.slice(some.clone()), tokens, width);
@@ -28,11 +31,17 @@ impl Launcher<'_> {
                 tokens: tokens as u32,
                 kept: (tokens - convolution.tentative) as u32,
                 weights: self.footprint.dense.vector(convolution.weights, width * taps),
+                own_weights: self.arena.start(convolution.own_weights.slice(some.clone())),
+                groups: (convolution.own_weights.width / taps) as u32,
+                residual: u32::from(convolution.ending != Ending::Silu),
+                adds: u32::from(adds),
+                scale,
+                one: 1.0,
                 taps: taps as u32,
                 dilation: convolution.dilation as u32,
                 fresh: u32::from(convolution.position + some.start == 0),
             };
-            let grid = [width.div_ceil(THREADS), 1, 1];
+            let grid = [width.div_ceil(THREADS), tokens.div_ceil(rows), 1];
             self.stream.dispatch(Shader::Convolve, state, &arguments, grid, tokens * token_work);
         }
     }

@@ -1,4 +1,5 @@
-// A causal convolution of each channel by itself. A thread takes one channel through all the tokens.
+// A causal convolution of each channel by itself. A thread takes one channel through a run of tokens, as
+// long as the history. Only the first run reaches back into that, so its thread also moves the history on.
 
 struct Arguments {
     out: u32,
@@ -8,10 +9,18 @@ struct Arguments {
     // So many of them go into the state.
     kept: u32,
     weights: u32,
+    own_weights: u32,
+    groups: u32,
     taps: u32,
     dilation: u32,
     // Whether the state counts as zeros.
     fresh: u32,
+    // Without a residual, it ends in SiLU.
+    residual: u32,
+    adds: u32,
+    scale: f32,
+    // 1.0, which the compiler cannot know: it may reorder a sum, but not a fused multiply-add.
+    one: f32,
 }
 
 // The last inputs, oldest token first.
@@ -35,13 +44,27 @@ fn convolve(@builtin(global_invocation_id) id: vec3<u32>) {
     if channel >= arguments.width {
         return;
     }
-    for (var token = 0u; token < arguments.tokens; token++) {
+    let group = channel * arguments.groups / arguments.width;
+    for (var token = id.y * history_rows(); token < min(arguments.tokens, (id.y + 1u) * history_rows()); token++) {
         var sum = 0.0;
+        var input = 0.0;
         for (var tap = 0u; tap < arguments.taps; tap++) {
-            let weight = vectors[arguments.weights + channel * arguments.taps + tap];
-            sum = fma(weight, windowed(token + tap * arguments.dilation, channel), sum);
+            var weight = vectors[arguments.weights + tap * arguments.width + channel];
+            if arguments.groups > 0u {
+                weight += arena[arguments.own_weights + (token * arguments.groups + group + 1u) * arguments.taps - 1u - tap];
+            }
+            input = windowed(token + tap * arguments.dilation, channel);
+            sum = fma(weight, input, sum);
         }
-        arena[arguments.out + token * arguments.width + channel] = silu(sum);
+        let at = arguments.out + token * arguments.width + channel;
+        if arguments.residual == 0u {
+            arena[at] = silu(sum);
+        } else {
+            arena[at] = fma(arguments.scale, fma(input, arguments.one, sum), select(0.0, arena[at], arguments.adds != 0u));
+        }
+    }
+    if id.y > 0u {
+        return;
     }
     for (var row = 0u; row < history_rows(); row++) {
         state[row * arguments.width + channel] = windowed(row + arguments.kept, channel);

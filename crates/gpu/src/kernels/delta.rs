@@ -10,7 +10,7 @@ use crate::shaders::Shader;
 use crate::work;
 
 /// Drivers end a thread that runs too long; lavapipe does after 65,535 turns of its loops.
-pub const MOST_SERIAL_TOKENS: usize = 1024;
+const MOST_SERIAL_TOKENS: usize = 1024;
 
 impl Launcher<'_> {
     pub fn gated_delta(&mut self, out: Rows, delta: &GatedDelta) {

@@ -8,7 +8,7 @@ use spillway_ops::{Expert, Gating, MixtureShape, Rows, batches};
 
 use super::NONE;
 use super::bindings::routed::{
-    Arguments, GATING_CLAMPED, GATING_CLAMPED_SILU, GATING_GELU, GATING_SILU,
+    Arguments, GATING_CLAMPED, GATING_CLAMPED_SILU, GATING_GELU, GATING_SILU, GATING_SOFTCAPPED,
 };
 use super::experts::{JOB_WORDS, Jobs};
 use super::product::{Geometry, Kind, RUN, RUN_QUADS};
@@ -62,6 +62,7 @@ impl Launcher<'_> {
             Gating::Gelu => (GATING_GELU, 0.0, 0.0),
             Gating::Clamped { slope, limit } => (GATING_CLAMPED, slope, limit),
             Gating::ClampedSilu { limit } => (GATING_CLAMPED_SILU, 1.0, limit),
+            Gating::Softcapped { gate_cap, up_cap } => (GATING_SOFTCAPPED, gate_cap, up_cap),
         };
         let outward = Arguments {
             runs: (down.columns / RUN) as u32,

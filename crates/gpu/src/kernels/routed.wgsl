@@ -40,6 +40,8 @@ const GATING_SILU: u32 = 0u;
 const GATING_GELU: u32 = 1u;
 const GATING_CLAMPED: u32 = 2u;
 const GATING_CLAMPED_SILU: u32 = 3u;
+// The slope is then the gate's cap, and the limit is up's.
+const GATING_SOFTCAPPED: u32 = 4u;
 
 fn find_task(group: vec3<u32>, tile: u32) -> Task {
     let job = arguments.jobs + group.x * JOB_WORDS;
@@ -93,6 +95,9 @@ fn joined_gate(gate: f32, up: f32) -> f32 {
     }
     if arguments.gating == GATING_GELU {
         return gelu(gate) * up;
+    }
+    if arguments.gating == GATING_SOFTCAPPED {
+        return capped(gate, arguments.slope) * sigmoid(gate) * capped(up, arguments.limit);
     }
     let limited = min(gate, arguments.limit);
     let factor = clamp(up, -arguments.limit, arguments.limit) + f32(arguments.gating == GATING_CLAMPED);

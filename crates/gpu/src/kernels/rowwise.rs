@@ -1,6 +1,9 @@
 //! Launches `rowwise.wgsl`.
 
-use spillway_ops::{Activation, MIXED_STREAMS, Rows, Rowwise, STREAM_WEIGHTS, VectorId, shortlist};
+use spillway_ops::{
+    Activation, MIXED_STREAMS, MOST_ATTENDED_STREAMS, Rows, Rowwise, STREAM_WEIGHTS, VectorId,
+    shortlist,
+};
 
 use super::bindings::rowwise::{self as kind, Arguments, GRID_WIDTH};
 use super::{NONE, THREADS};
@@ -70,6 +73,32 @@ impl Launcher<'_> {
             Rowwise::MultiplyVector(vector) => change(kind::MULTIPLY, with_vector(vector)),
             Rowwise::Add(rows) => change(kind::ADD, with_rows(rows)),
             Rowwise::Multiply(rows) => change(kind::MULTIPLY, with_rows(rows)),
+            Rowwise::Gate(rows) => change(kind::GATE, with_rows(rows)),
+            Rowwise::BlendPair { pair, gains } => {
+                has_width(pair, 2 * x.width);
+                has_width(gains, x.width);
+                change(kind::BLEND_PAIR, plain)
+            }
+            Rowwise::Clip { group, limit, weight, factors } => {
+                factors.inspect(|&factors| has_width(factors, 1));
+                let (streams, weighted) =
+                    (quotient(x.width, group), weight.map_or(plain, with_vector));
+                (Shader::Clip, cut(streams, Arguments { streams, scalar: limit, ..weighted }))
+            }
+            Rowwise::AttendStreams { streams, chosen, last, query, to } => {
+                let width = self.footprint.dense.vector_floats(query);
+                has_width(streams, streams.width);
+                last.inspect(|&last| has_width(last, width));
+                assert!((to + 1) * width <= x.width && chosen >> (streams.width / width) == 0);
+                let arguments = Arguments {
+                    width: width as u32,
+                    x: plain.x + (to * width) as u32,
+                    first_stride: streams.width as u32,
+                    streams: chosen | u32::from(last.is_some()) << MOST_ATTENDED_STREAMS,
+                    ..with_vector(query)
+                };
+                (Shader::AttendStreams, arguments)
+            }
             Rowwise::Repeat(rows) => change(kind::REPLACE, with_rows(rows)),
             Rowwise::Activate { activation, scale } => match activation {
                 Activation::Sigmoid => change(kind::SIGMOID, with_scalar(scale)),

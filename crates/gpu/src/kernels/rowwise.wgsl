@@ -34,6 +34,8 @@ const GELU: u32 = 5u;
 const MERGE_STREAMS: u32 = 6u;
 const ADD_TO_STREAMS: u32 = 7u;
 const CLAMPED_SWIGLU: u32 = 8u;
+const GATE: u32 = 9u;
+const BLEND_PAIR: u32 = 10u;
 
 // Workgroups in a row of the grid. Some operations need more than one row can have.
 const GRID_WIDTH: u32 = 1u << 15u;
@@ -81,6 +83,12 @@ fn change(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
         case GELU: { x = gelu(arguments.scalar * x); }
         case CLAMPED_SWIGLU: {
             x = silu(min(x, arguments.scalar)) * clamp(operand(row, column), -arguments.scalar, arguments.scalar);
+        }
+        case GATE: { x *= sigmoid(operand(row, column)); }
+        case BLEND_PAIR: {
+            let pair = arguments.first + 2u * row * arguments.width + column;
+            let gain = capped(arena[arguments.second + row * arguments.width + column], 1.0);
+            x = fma(gain, arena[pair + arguments.width], 2.0 * sigmoid(-2.0 * x) * arena[pair]);
         }
         case MERGE_STREAMS: { x = merged_streams(row, column); }
         case ADD_TO_STREAMS, default: {
@@ -154,6 +162,77 @@ fn normalize_groups(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invo
             x *= operand(row, row % arguments.streams * width + column);
         }
         arena[arguments.x + row * width + column] = x;
+    }
+}
+
+fn weighed(row: u32, column: u32) -> f32 {
+    let x = arena[arguments.x + row * arguments.width + column];
+    if arguments.vector == NONE {
+        return x;
+    }
+    return x * operand(row, row % arguments.streams * arguments.width + column);
+}
+
+// A row is a group here too.
+@compute @workgroup_size(THREADS)
+fn clip(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let row = group_index(group);
+    if row >= arguments.rows {
+        return;
+    }
+    var squares = 0.0;
+    for (var column = thread; column < arguments.width; column += THREADS) {
+        squares = fma(weighed(row, column), weighed(row, column), squares);
+    }
+    var factor = min(arguments.scalar / (sqrt(workgroup_sum(thread, squares)) + 1e-6), 1.0);
+    if arguments.first != NONE {
+        factor *= arena[arguments.first + row / arguments.streams];
+    }
+    for (var column = thread; column < arguments.width; column += THREADS) {
+        arena[arguments.x + row * arguments.width + column] = weighed(row, column) * factor;
+    }
+}
+
+// Where the lowest of some streams starts, which are bits. The last input has the highest bit.
+fn stream_at(row: u32, streams: u32) -> u32 {
+    let stream = firstTrailingBit(streams);
+    let own = arguments.first + row * arguments.first_stride + stream * arguments.width;
+    return select(own, arguments.second + row * arguments.width, stream == 31u);
+}
+
+// Each stream's score, and the factor of its norm.
+var<workgroup> scored: array<vec2<f32>, 32>;
+
+// `streams` has a bit for each that is seen, and the vector is the query.
+@compute @workgroup_size(THREADS)
+fn attend_streams(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let row = group_index(group);
+    if row >= arguments.rows {
+        return;
+    }
+    let width = arguments.width;
+    var top = -3.0e38;
+    for (var left = arguments.streams; left != 0u; left &= left - 1u) {
+        var sums = vec2(0.0);
+        for (var column = thread; column < width; column += THREADS) {
+            let x = arena[stream_at(row, left) + column];
+            sums = fma(vec2(x), vec2(x, vectors[arguments.vector + column]), sums);
+        }
+        let factor = inverseSqrt(workgroup_sum(thread, sums.x) / f32(width) + 1e-6);
+        let score = workgroup_sum(thread, sums.y) * factor * inverseSqrt(f32(width));
+        top = max(top, score);
+        if thread == 0u {
+            scored[firstTrailingBit(left)] = vec2(score, factor);
+        }
+    }
+    workgroupBarrier();
+    for (var column = thread; column < width; column += THREADS) {
+        var sums = vec2(0.0);
+        for (var left = arguments.streams; left != 0u; left &= left - 1u) {
+            let own = scored[firstTrailingBit(left)];
+            sums = fma(vec2(exp(max(own.x - top, -200.0))), vec2(own.y * arena[stream_at(row, left) + column], 1.0), sums);
+        }
+        arena[arguments.x + row * arguments.x_stride + column] = sums.x / sums.y;
     }
 }
 

@@ -62,6 +62,7 @@ fn they_are_near_the_reference_and_continue_exactly_when_restored() {
                 scale: 0.3,
                 causal: true,
                 sinks: None,
+                biases: None,
                 picked: None,
             };
             backend.write(Rows { start: 0, count: 1, width: floats.len() }, &floats);

@@ -17,11 +17,11 @@ use crate::step::Step;
 pub const KEYS: Name = Name("self_attn.k_proj.weight", "attn_k.weight");
 pub const VALUES: Name = Name("self_attn.v_proj.weight", "attn_v.weight");
 pub const KEY_NORM: Name = Name("self_attn.k_norm.weight", "attn_k_norm.weight");
-const HEADS: Name = Name("num_attention_heads", "attention.head_count");
+pub const HEADS: Name = Name("num_attention_heads", "attention.head_count");
 
-const MAXIMUM_HEADS: usize = 256;
-const MAXIMUM_HEAD_WIDTH: usize = 512;
-const HEAD_WIDTH_STEP: usize = 16;
+pub const MAXIMUM_HEADS: usize = 256;
+pub const MAXIMUM_HEAD_WIDTH: usize = 512;
+pub const HEAD_WIDTH_STEP: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionConfig {
@@ -231,6 +231,7 @@ impl Attention {
             scale,
             causal: true,
             sinks: self.sinks,
+            biases: None,
             picked: self.indexer.as_ref().map(|indexer| indexer.pick(step, x, block.clone())),
         };
         let attended = step.rows(x.count, heads * head_width);

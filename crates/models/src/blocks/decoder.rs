@@ -7,14 +7,16 @@ use spillway_ops::{
     Activation, MIXED_STREAMS, Norm, Operation, Operations, Rows, Rowwise, shortlist,
 };
 
-use super::{Connection, DraftHead, Layer, Merged, Ngrams, Projection, Rotary};
+use super::{
+    Connection, DepthOutput, DraftHead, Layer, LogScale, Merged, Ngrams, Projection, Rotary,
+};
 use crate::loader::{EMBEDDING, Loader};
 use crate::settings::Setting::{Null, Number};
 use crate::settings::{Name, Settings};
 use crate::step::{Frame, Step};
 
 /// The deepest real models have about a hundred.
-const MAXIMUM_LAYERS: usize = 256;
+pub const MAXIMUM_LAYERS: usize = 256;
 /// The largest real vocabularies have about 260,000 tokens.
 const MAXIMUM_VOCABULARY: usize = 1 << 21;
 /// Beyond this, `f32` cannot tell positions apart.
@@ -40,6 +42,7 @@ pub enum Output {
     Norm(Norm),
     Streams(Connection),
     Merged(Merged),
+    Depth(DepthOutput),
 }
 
 impl Output {
@@ -48,6 +51,7 @@ impl Output {
             Self::Norm(_) => 1,
             Self::Streams(connection) => connection.streams,
             Self::Merged(_) => MIXED_STREAMS,
+            Self::Depth(output) => output.streams,
         }
     }
 
@@ -58,6 +62,7 @@ impl Output {
     fn apply(&self, step: &mut Step, x: Rows) -> Rows {
         match self {
             Self::Norm(norm) => step.rms_norm(x, *norm),
+            Self::Depth(output) => output.apply(step, x),
             Self::Streams(connection) => {
                 let out = step.rows(x.count, x.width / connection.streams);
                 connection.read(step, x, out, Rows::NONE);
@@ -105,6 +110,7 @@ pub struct Decoder {
     logit_cap: Option<f32>,
     /// Up to two, for [`Step::angles`].
     pub rotaries: Vec<Rotary>,
+    pub log_scale: Option<LogScale>,
     pub ngrams: Option<Ngrams>,
     pub draft: Option<DraftHead>,
     /// What each token of a tentative run takes of the log.
@@ -138,7 +144,9 @@ impl Decoder {
             settings.refuse(dense, Name("mlp_only_layers", "leading_dense_block_count"), &none)?;
             settings.refuse(dense, Name("decoder_sparse_step", ""), &[Number(1.0)])?;
         }
-        let context = Name("max_position_embeddings", "context_length");
+        let context =
+            [Name("max_position_embeddings", "context_length"), Name("model_max_length", "")];
+        let context = settings.first_of(&context);
         // Qwen's advice on turning YaRN on leaves that setting as it was.
         let stretched = rotaries.first().map_or(0, |it| it.stretched_context.min(MAXIMUM_CONTEXT));
         let maximum_context = settings.count(context, 1..=MAXIMUM_CONTEXT)?.max(stretched);
@@ -158,6 +166,12 @@ impl Decoder {
                 loader.find(name, &[embedding.rows, loader.width])?
             }
         };
+        // Rows that only pad the head get no logits, where the settings say which they are.
+        let unpadded = Name("unpadded_vocab_size", "vocab_size_unpadded");
+        let head = match loader.has_padded_head {
+            true => head.slice(0..settings.count(unpadded, 1..=head.rows)?),
+            false => head,
+        };
         Ok(Self {
             embedding,
             layers,
@@ -169,6 +183,7 @@ impl Decoder {
             logit_divisor: 1.0,
             logit_cap: logit_cap(&settings)?,
             rotaries,
+            log_scale: None,
             ngrams: None,
             draft: None,
             log_floats: loader.log(0),
@@ -196,6 +211,7 @@ impl Decoder {
         for (index, rotary) in self.rotaries.iter().enumerate() {
             step.angles[index] = rotary.angles(step);
         }
+        step.query_scales = self.log_scale.map_or(Rows::NONE, |scale| scale.factors(step));
     }
 
     /// Runs the layers after the first `done_layers`.

@@ -48,7 +48,9 @@ impl ExpertTensors {
     /// `count` experts whose gates have `inner` rows.
     pub fn experts(self, loader: &mut Loader, count: usize, inner: usize) -> Result<Vec<Expert>> {
         let width = loader.width;
-        if let Self::Interleaved([both, _]) = self {
+        if let Self::Interleaved([both, _]) = self
+            && both.ends_with("gate_up_proj")
+        {
             refuse_transposed(loader, both, [count, width, 2 * inner])?;
         }
         let mut stack = |name, [rows, columns]: [usize; 2], parts| {
@@ -105,7 +107,7 @@ impl ExpertTensors {
     }
 }
 
-/// transformers keeps interleaved experts with a column for each output, unless they are MXFP4.
+/// transformers keeps gpt-oss's experts with a column for each output, unless they are MXFP4.
 fn refuse_transposed(loader: &Loader, name: &'static str, shape: [usize; 3]) -> Result<()> {
     let name = full_name(loader, name);
     let stack = loader.catalog.stack(&name, shape, 1);

@@ -4,6 +4,7 @@
 mod attention;
 mod decoder;
 mod delta_rule;
+mod depth;
 mod draft;
 mod expert_tensors;
 mod experts;
@@ -13,7 +14,9 @@ mod layer;
 mod mlp;
 mod ngrams;
 mod recurrence;
+mod relative_attention;
 mod rotary;
+mod short_convolution;
 #[allow(dead_code)]
 mod sinkhorn;
 mod streams;
@@ -22,7 +25,8 @@ mod yarn;
 use spillway_ops::{MatrixId, VectorId};
 
 pub use attention::{Attention, AttentionConfig, KEY_NORM, KEYS, VALUES};
-pub use decoder::{Decoder, FINAL_NORM, Logits, Output, layer_count};
+pub use decoder::{Decoder, FINAL_NORM, Logits, MAXIMUM_LAYERS, Output, layer_count};
+pub use depth::{DepthOutput, MessageGate, Place, Schedule};
 pub use draft::DraftHead;
 pub use expert_tensors::ExpertTensors;
 pub use experts::{EXPERTS_PER_TOKEN, ExpertNames, Experts, ExpertsConfig, SharedExpert};
@@ -34,7 +38,9 @@ pub use layer::{
 #[allow(unused_imports)]
 pub use mlp::{MLP, Mlp, swiglu_limit};
 pub use ngrams::{NgramBlock, Ngrams};
+pub use relative_attention::{LogScale, RelativeAttention, RelativeConfig, RelativeState};
 pub use rotary::{Rotary, refuse_scaling};
+pub use short_convolution::{History, ShortConvolution};
 #[allow(unused_imports)]
 pub use sinkhorn::{Merge, Merged, Sinkhorn, SinkhornConfig};
 pub use streams::{Connection, StreamsConfig};

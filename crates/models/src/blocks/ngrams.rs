@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use spillway_formats::{Matrix, Result};
-use spillway_ops::{Convolution, Norm, Operation, Rows, Rowwise, State, Transform, VectorId};
+use spillway_ops::{
+    Convolution, Ending, Norm, Operation, Rows, Rowwise, State, Transform, VectorId,
+};
 
 use super::Projection;
 use super::recurrence::{Recurrence, Target};
@@ -188,7 +190,7 @@ impl NgramBlock {
                 convolution: loader.vector(
                     Name("conv1d.weight", "conv1d.weight"),
                     &[width, taps],
-                    Transform::None,
+                    Transform::Transposed,
                 )?,
                 dilation,
                 history: Recurrence::new(
@@ -233,8 +235,18 @@ impl NgramBlock {
     fn convolve(&self, step: &mut Step, target: Target, out: Rows, input: Rows) {
         let (Target { state, sequence, position, tentative }, weights, dilation) =
             (target, self.convolution, self.dilation);
-        let convolution =
-            Convolution { input, weights, dilation, state, sequence, position, tentative };
+        let (own_weights, ending) = (Rows::empty(input.count), Ending::Silu);
+        let convolution = Convolution {
+            input,
+            weights,
+            own_weights,
+            ending,
+            dilation,
+            state,
+            sequence,
+            position,
+            tentative,
+        };
         step.ops.run(Operation::Convolve(out, convolution));
     }
 }

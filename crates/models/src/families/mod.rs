@@ -3,6 +3,7 @@
 mod gemma4;
 mod gpt_oss;
 mod granite;
+mod inkling2;
 mod norms;
 mod qwen3;
 mod qwen35;
@@ -25,7 +26,7 @@ pub struct Family {
     pub load: fn(&mut Loader) -> Result<Decoder>,
 }
 
-static FAMILIES: [Family; 7] = [
+static FAMILIES: [Family; 8] = [
     Family {
         name: "Qwen3.5/3.6 MoE",
         architectures: &["qwen3_5_moe", "qwen3_5_moe_text", "qwen35moe"],
@@ -46,6 +47,11 @@ static FAMILIES: [Family; 7] = [
         name: "gpt-oss",
         architectures: &["gpt_oss", "gpt-oss", "gptoss"],
         load: gpt_oss::load,
+    },
+    Family {
+        name: "Inkling-2-Mini",
+        architectures: &["inkling2_loop", "inkling2_loop_text"],
+        load: inkling2::load,
     },
     Family { name: "Qwen3 MoE", architectures: &["qwen3_moe", "qwen3moe"], load: qwen3::load },
     Family { name: "Granite MoE", architectures: &["granitemoe"], load: granite::load },

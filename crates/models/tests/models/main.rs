@@ -1,5 +1,6 @@
 mod conversions;
 mod ggufs;
+mod inkling2;
 mod lists;
 mod logits;
 mod norms;
@@ -20,8 +21,8 @@ use serde_json::Value;
 use spillway_formats::Catalog;
 use spillway_models::{Error, Model};
 
-const FAMILIES: [&str; 7] =
-    ["qwen35", "qwen3", "granite", "gemma4", "gpt-oss", "qwen4", "qwen3-next"];
+const FAMILIES: [&str; 8] =
+    ["qwen35", "qwen3", "granite", "gemma4", "gpt-oss", "qwen4", "qwen3-next", "inkling2"];
 
 fn workspace() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")

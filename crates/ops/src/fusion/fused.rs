@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use crate::{Attention, Factor, GatedDelta, MatrixId, Norm, Operation, Rows, SequenceId};
+use crate::{
+    Attention, Convolution, Factor, GatedDelta, MatrixId, Norm, Operation, Rows, SequenceId,
+};
 
 /// The most matrices in one launch.
 pub const MOST_PRODUCTS: usize = 4;
@@ -57,6 +59,7 @@ impl Fused<'_> {
     pub fn places(self) -> impl Iterator<Item = (SequenceId, usize)> + Clone {
         self.0.iter().filter_map(|operation| match *operation {
             Operation::Attend(_, Attention { sequence, position, .. })
+            | Operation::Convolve(_, Convolution { sequence, position, .. })
             | Operation::GatedDelta(_, GatedDelta { sequence, position, .. }) => {
                 Some((sequence, position))
             }

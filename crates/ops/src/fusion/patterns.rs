@@ -2,7 +2,7 @@
 
 use super::{Fused, MOST_PRODUCTS};
 use crate::Operation::{self, Add, Attend, Mix, Project, RmsNorm, Route, Swiglu};
-use crate::{Attention, Factor, GatedDelta, LatentAttention, Latents, Rows};
+use crate::{Attention, Convolution, Factor, GatedDelta, LatentAttention, Latents, Rows};
 
 /// A fusion that a device may have. One with `most_tokens` is for operations of up to so many rows.
 #[derive(Clone, Copy, Debug)]
@@ -101,7 +101,14 @@ fn is_same_layer(first: &Operation, next: &Operation) -> bool {
     match (first, next) {
         (Attend(_, first @ Attention { picked: None, .. }), Attend(_, next)) => {
             let Attention { queries, keys, values, angles, sequence, position, .. } = *first;
-            *first == Attention { queries, keys, values, angles, sequence, position, ..*next }
+            let [ours, theirs] = [first, next].map(|it| it.biases.map(|biases| biases.profiles));
+            let next = Attention { biases: first.biases, ..*next };
+            ours == theirs
+                && *first == Attention { queries, keys, values, angles, sequence, position, ..next }
+        }
+        (Operation::Convolve(_, first), Operation::Convolve(_, next)) => {
+            let Convolution { input, own_weights, sequence, position, .. } = *first;
+            *first == Convolution { input, own_weights, sequence, position, ..*next }
         }
         (
             Operation::AttendLatents(_, first @ LatentAttention { picked: None, .. }),

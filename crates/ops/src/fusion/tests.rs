@@ -74,6 +74,7 @@ fn attend(index: usize, stride: usize, sequence: usize, state: usize) -> Operati
         scale: 1.0,
         causal: true,
         sinks: None,
+        biases: None,
         picked: None,
     };
     Attend(out, attention)

@@ -27,6 +27,7 @@ pub(super) const ATTENTION: AttentionShape = AttentionShape {
     rotation: Rotation::Halves,
     sinks: false,
     sight: Sight::All,
+    biases: None,
 };
 const DELTA: DeltaHeads = DeltaHeads {
     key_heads: 2,

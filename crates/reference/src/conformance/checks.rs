@@ -6,8 +6,8 @@ use std::panic::{self, AssertUnwindSafe};
 use serde::{Deserialize, Serialize};
 use spillway_formats::{Encoding, Float, TensorScale};
 use spillway_ops::{
-    DeltaHeads, Device, Factor, Gating, Groups, HeadPairing, KeyValueBits, Manifest, Mixture,
-    Operation, Router, Score, State, Window,
+    DeltaHeads, Device, Ending, Factor, Gating, Groups, HeadPairing, KeyValueBits, Manifest,
+    Mixture, Operation, Router, Score, State, Window,
 };
 
 use super::behaviours::{ATTENTION, MIXTURE};
@@ -79,6 +79,7 @@ enum GatingFields {
     Gelu,
     Clamped { slope: f32, limit: f32 },
     ClampedSilu { limit: f32 },
+    Softcapped { gate_cap: f32, up_cap: f32 },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -274,6 +275,7 @@ impl Check {
                 let sight = if windowed { Sight::Window { positions: 20 } } else { Sight::All };
                 let shape = AttentionShape { gated: true, normed: true, sinks: true, ..sizes };
                 scene.attention(ATTENDED_TOKENS, AttentionShape { sight, ..shape });
+                scene.attention(TOKENS, AttentionShape { sight, biases: Some([4, 9]), ..sizes });
             }
             Self::SparseAttention { index_width } => {
                 scene.selection(TOKENS, [4, index_width], [3, 4]);
@@ -290,7 +292,11 @@ impl Check {
                 scene.grouped_product(TOKENS, [2, 70, encoding.block_weights().max(64)], encoding);
             }
             Self::Delta(heads) => scene.delta(TOKENS, heads, HeadPairing::Tiled),
-            Self::Convolution => scene.convolution(TOKENS, 96, 3),
+            Self::Convolution => {
+                scene.convolution(TOKENS, 96, 3);
+                let ending = Ending::Residual { scale: 0.4, adds: true };
+                scene.convolution_with(TOKENS, [96, 1], 2, ending);
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The tests of what only some families use.
 
 use spillway_formats::Encoding::{Q4_0, Q5_1, Q8_0};
-use spillway_ops::{Gating, Groups, MOST_EXPERTS, MOST_GROUPS, Router, Score};
+use spillway_ops::{Ending, Gating, Groups, MOST_EXPERTS, MOST_GROUPS, Router, Score};
 
 use super::behaviours::{ATTENTION, MIXTURE};
 use super::rig::Subject;
@@ -36,6 +36,16 @@ pub fn windows_and_sinks_match_the_reference_in_any_pieces(subject: &Subject) {
     subject.check(&scene);
 }
 
+pub fn biased_attention_matches_the_reference_in_any_pieces(subject: &Subject) {
+    let mut scene = Scene::new(40);
+    let shape = AttentionShape { angles: 0, key_heads: 1, group: 3, ..ATTENTION };
+    // The profiles end inside the context, and then with the window, which goes round its ring.
+    scene.attention(150, AttentionShape { key_heads: 2, biases: Some([5, 70]), ..shape });
+    let sight = Sight::Window { positions: 37 };
+    scene.attention(270, AttentionShape { sight, biases: Some([16, 37]), ..shape });
+    subject.check(&scene);
+}
+
 pub fn rows_of_one_call_can_see_each_other(subject: &Subject) {
     let mut scene = Scene::new(23);
     let sight = Sight::Mutual { positions: 100, rows: 150 };
@@ -60,6 +70,9 @@ pub fn convolutions_match_the_reference_in_any_pieces(subject: &Subject) {
     let mut scene = Scene::new(25);
     scene.convolution(40, 96, 3);
     scene.convolution(23, 1056, 1);
+    for (groups, adds) in [(0, true), (3, false)] {
+        scene.convolution_with(70, [288, 1], groups, Ending::Residual { scale: 0.4, adds });
+    }
     subject.check(&scene);
 }
 
@@ -72,6 +85,8 @@ pub fn other_kinds_of_experts_match_the_reference_in_any_pieces(subject: &Subjec
         MixtureShape { gating: Gating::Gelu, expert_scales: true, encodings, ..shape },
     );
     scene.mixture(23, MixtureShape { gating: Gating::ClampedSilu { limit: 0.5 }, ..shape });
+    let gating = Gating::Softcapped { gate_cap: 0.4, up_cap: 1.5 };
+    scene.mixture(23, MixtureShape { gating, ..shape });
     let shape =
         MixtureShape { gating: Gating::Clamped { slope: 1.7, limit: 1.5 }, biased: true, ..shape };
     scene.mixture(23, shape);

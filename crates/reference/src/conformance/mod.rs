@@ -58,6 +58,7 @@ macro_rules! conformance_tests {
             rowwise_operations_match_the_reference_in_any_pieces
             products_in_scratch_match_the_reference_in_any_pieces
             windows_and_sinks_match_the_reference_in_any_pieces
+            biased_attention_matches_the_reference_in_any_pieces
             rows_of_one_call_can_see_each_other
             sparse_attention_matches_the_reference_in_any_pieces
             latent_attention_matches_the_reference_in_any_pieces

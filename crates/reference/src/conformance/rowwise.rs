@@ -129,6 +129,33 @@ impl Scene {
             gate_scale: 0.25,
             scale: 2.0,
         });
+        self.rowwise(tokens, &[x, (all, 100.0)], |rows| Rowwise::Gate(rows[1]));
+        // About half of the runs are longer than this.
+        let (group, limit) = (width, (width as f32 * 4.0 / 3.0).sqrt());
+        self.rowwise(tokens, &[x], move |_| Rowwise::Clip {
+            group,
+            limit,
+            weight: None,
+            factors: None,
+        });
+        self.rowwise(tokens, &[x, (1, 2.0)], move |rows| Rowwise::Clip {
+            group,
+            limit,
+            weight: Some(long),
+            factors: Some(rows[1]),
+        });
+        self.cases.last_mut().expect("a case was just added").operands[0][..width].fill(0.0);
+        for (chosen, has_last, to) in [(0b101_0110_1101, true, 1), (0b110, false, 0), (0, true, 0)]
+        {
+            self.rowwise(tokens, &[x, (11 * width, 3.0), (width, 0.003)], move |rows| {
+                let last = has_last.then_some(rows[2]);
+                Rowwise::AttendStreams { streams: rows[1], chosen, last, query: short, to }
+            });
+        }
+        self.rowwise(tokens, &[one, (2 * width, 1.0), (width, 60.0)], |rows| Rowwise::BlendPair {
+            pair: rows[1],
+            gains: rows[2],
+        });
         // With ties, and in classes of unequal lengths. Then with floats that are not finite.
         for odd in [[1.0; 3], [f32::NAN, f32::INFINITY, f32::NEG_INFINITY]] {
             let operands = [(3 * shortlist::ENTRY, OUTPUT), (all + 1, 9.0)];

@@ -1,9 +1,9 @@
 //! The scenes of the operations that have state.
 
 use spillway_ops::{
-    Activation, Attention, Backend, Convolution, DeltaHeads, GatedDelta, HeadPairing,
-    MOST_TENTATIVE_CALL, Operation, Picked, Result, Rotation, Rows, Selection, SequenceId, State,
-    Transform, Window,
+    Activation, Attention, Backend, Biases, Convolution, DeltaHeads, Ending, GatedDelta,
+    HeadPairing, MOST_TENTATIVE_CALL, Operation, Picked, Result, Rotation, Rows, Selection,
+    SequenceId, State, Transform, Window,
 };
 
 use super::scenes::{Case, OUTPUT, Precision, Scene};
@@ -19,6 +19,8 @@ pub struct AttentionShape {
     pub rotation: Rotation,
     pub sinks: bool,
     pub sight: Sight,
+    /// The number of profiles of its biases, and their length.
+    pub biases: Option<[usize; 2]>,
 }
 
 /// Which positions a token sees.
@@ -77,6 +79,8 @@ impl Scene {
         });
         let sinks =
             shape.sinks.then(|| self.weights.vector(key_heads * group, 1, Transform::PlusOne));
+        let profiles =
+            shape.biases.map(|[rank, extent]| self.weights.vector(rank, extent, Transform::None));
         let (groups, group_positions) = match sight {
             Sight::Picked { groups, group_positions } => (groups, Some(group_positions)),
             _ => (1, None),
@@ -91,6 +95,8 @@ impl Scene {
             (key_floats, 1.0),
             (2 * angles, 3.0),
             (groups, 1.0),
+            (heads * shape.biases.map_or(0, |[rank, _]| rank), 3.0),
+            (heads, 6.0),
         ];
         let name = format!("{shape:?}");
         let case = self.add(
@@ -115,6 +121,11 @@ impl Scene {
                     scale: 1.5 / (head_width as f32).sqrt(),
                     causal: position == 0 || !matches!(sight, Sight::Mutual { .. }),
                     sinks,
+                    biases: profiles.map(|profiles| Biases {
+                        weights: rows[6],
+                        profiles,
+                        sinks: rows[7],
+                    }),
                     picked: group_positions
                         .map(|group_positions| Picked { groups: rows[5], group_positions }),
                 };
@@ -173,15 +184,37 @@ impl Scene {
     }
 
     pub fn convolution(&mut self, tokens: usize, width: usize, dilation: usize) {
+        self.convolution_with(tokens, [width, dilation], 0, Ending::Silu);
+    }
+
+    /// Each token has weights of its own for so many `groups` of channels.
+    pub fn convolution_with(
+        &mut self,
+        tokens: usize,
+        [width, dilation]: [usize; 2],
+        groups: usize,
+        ending: Ending,
+    ) {
         const TAPS: usize = 4;
         let state = self.weights.state(State::History { rows: (TAPS - 1) * dilation, width });
-        let weights = self.weights.vector(width, TAPS, Transform::None);
-        let operands = [(width, OUTPUT), (width, 2.0)];
-        let name = format!("convolution of {width}, dilated by {dilation}");
+        let weights = self.weights.vector(width, TAPS, Transform::Transposed);
+        let adds = matches!(ending, Ending::Residual { adds: true, .. });
+        let operands =
+            [(width, if adds { 1.0 } else { OUTPUT }), (width, 2.0), (groups * TAPS, 1.0)];
+        let name = format!("convolution of {width} in {groups}, dilated by {dilation}, {ending:?}");
         self.add_recurrent(name, tokens, &operands, move |backend, rows, place, tentative| {
-            let (input, (sequence, position)) = (rows[1], place);
-            let convolution =
-                Convolution { input, weights, dilation, state, sequence, position, tentative };
+            let (input, own_weights, (sequence, position)) = (rows[1], rows[2], place);
+            let convolution = Convolution {
+                input,
+                weights,
+                own_weights,
+                ending,
+                dilation,
+                state,
+                sequence,
+                position,
+                tentative,
+            };
             backend.run(Operation::Convolve(rows[0], convolution))
         });
     }
@@ -232,7 +265,7 @@ pub(super) fn make_picks(rows: &mut [f32], groups: usize, group_positions: Optio
 
 /// Turns the first half of each row into cosines and sines.
 pub(super) fn make_angles(rows: &mut [f32], angles: usize) {
-    for row in rows.chunks_mut(2 * angles) {
+    for row in rows.chunks_mut(2 * angles.max(1)) {
         for index in 0..angles {
             (row[angles + index], row[index]) = row[index].sin_cos();
         }

@@ -39,6 +39,35 @@ fn a_replay_counts_the_stores_own_misses_and_the_optimum_is_lower() {
     assert!(optimal < own && optimal < lru);
 }
 
+/// Eight slots, where a pass picks four experts in each of five layers and two of those are a loop.
+#[test]
+fn a_loops_experts_are_read_once_a_pass_however_hot_the_others_are_and_its_trace_replays() {
+    const ORDER: [usize; 9] = [0, 1, 2, 3, 2, 3, 2, 3, 4];
+    let disk = Disk::new();
+    let (path, mut parts) = (disk.folder.path().join("trace"), [Extent::default(); PARTS]);
+    parts[0].bytes = 100;
+    let layout = Layout::new([[parts; 80]; 5]).visited_in(ORDER);
+    let mut store =
+        Store::new(&Arc::new(Files::open(&disk.paths()).unwrap()), layout, 1, 8).unwrap();
+    store.resize(8).unwrap();
+    store.index_mut().start_trace(&path).unwrap();
+    for token in 0..20 {
+        for (place, layer) in ORDER.into_iter().enumerate() {
+            // Only the loop's picks change from token to token.
+            let first = if (2..4).contains(&layer) { 4 * token } else { 0 };
+            let before = store.index().counters().misses;
+            store.request(layer, &[0, 1, 2, 3].map(|rank| first + rank), 4);
+            while store.wait().unwrap().is_some() {}
+            assert!(!(4..8).contains(&place) || store.index().counters().misses == before);
+            assert_eq!(store.index().following_layer(), ORDER.get(place + 1).copied());
+        }
+    }
+    store.index_mut().finish_trace().unwrap();
+    let (trace, misses) = (Trace::open(&path).unwrap(), store.index().counters().misses);
+    assert_eq!((trace.tokens(), trace.picks_per_token()), (20, 36));
+    assert_eq!(trace.misses_per_token(Policy::AgingLfu, 8), misses as f64 / 20.0);
+}
+
 /// The reference string and the fault counts are those of Silberschatz, Galvin and Gagne's
 /// *Operating System Concepts*. The bytes are written by hand, to pin the format.
 #[test]
