@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from . import gemma, gpt_oss, inkling, qwen
+from . import gemma, glm4, gpt_oss, inkling, qwen
 from .family import Model, Options
 from .mixed import mixed_kind
 from .tensors import GRIDS, Kind, Tensor, stored_bytes, write
@@ -18,6 +18,7 @@ MODELS: dict[str, Callable[[Options], Model]] = {
     "flash-next": partial(qwen.model, qwen.FLASH_NEXT),
     "qwen3-next": partial(qwen.model, qwen.QWEN3_NEXT),
     "gemma4": gemma.model,
+    "glm-4.7-flash": glm4.model,
     "gpt-oss-20b": partial(gpt_oss.model, 24, 32),
     "gpt-oss-120b": partial(gpt_oss.model, 36, 128),
     "inkling-2-mini": inkling.model,

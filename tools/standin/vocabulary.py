@@ -117,6 +117,20 @@ GEMMA = Vocabulary(
         opening="<|turn>model\n",
     ),
 )
+GLM = Vocabulary(
+    kind="glm4",
+    controls="<|endoftext|> [gMASK] <sop> <|system|> <|user|> <|assistant|> <|observation|>",
+    markers="<think> </think> <tool_call> </tool_call> <tool_response> </tool_response>"
+    " <arg_key> </arg_key> <arg_value> </arg_value>",
+    bos="[gMASK]",
+    eos="<|user|>",
+    merges_per_token=2,
+    template=template(
+        start="[gMASK]<sop>",
+        turn="<|{{ message.role }}|>{{ message.content }}",
+        opening="<|assistant|>",
+    ),
+)
 HARMONY = Vocabulary(
     kind="gpt-4o",
     controls="<|startoftext|> <|endoftext|> <|start|> <|end|> <|message|> <|channel|>"

@@ -4,7 +4,8 @@ use std::collections::HashSet;
 
 use spillway_formats::{Catalog, Error, Extent, Matrix, Result, is_calibration};
 use spillway_ops::{
-    Loop, Manifest, MatrixId, Mixture, MixtureId, Norm, State, StateId, Transform, Vector, VectorId,
+    Gathered, Grouped, Loop, Manifest, MatrixId, Mixture, MixtureId, Norm, State, StateId,
+    Transform, Vector, VectorId,
 };
 
 use crate::blocks::Projection;
@@ -234,6 +235,21 @@ impl<'a> Loader<'a> {
             bias: None,
             outputs: matrix.rows,
         }
+    }
+
+    /// Keeps a matrix whose rows are so many equal `groups`, each with an input of its own.
+    pub fn keep_grouped(&mut self, matrix: Matrix, groups: usize) -> Projection {
+        self.keep_groups(matrix, groups, None)
+    }
+
+    pub fn keep_gathered(&mut self, gathered: Gathered) -> Projection {
+        self.keep_groups(gathered.matrix(), gathered.groups, Some(gathered))
+    }
+
+    fn keep_groups(&mut self, whole: Matrix, groups: usize, from: Option<Gathered>) -> Projection {
+        let projection = self.keep(whole);
+        self.manifest.grouped.push(Grouped { matrix: projection.matrix, groups, gathered: from });
+        projection
     }
 
     pub fn projection(&mut self, name: Name, outputs: usize, inputs: usize) -> Result<Projection> {

@@ -246,6 +246,13 @@ impl<'a> Step<'a> {
         }
     }
 
+    /// The same for a matrix [in groups](crate::loader::Loader::keep_grouped).
+    pub fn project_groups(&mut self, x: Rows, projection: Projection) -> Rows {
+        let out = self.rows(x.count, projection.outputs);
+        self.ops.run(Operation::ProjectGroups { out, x, matrix: projection.matrix });
+        out
+    }
+
     /// Each of the rows comes with the column at which its part starts.
     pub fn copy_columns(
         &mut self,

@@ -10,13 +10,14 @@ pub const HYBRID: &str = "qwen35/q8_0.gguf";
 pub const PLAIN: &str = "qwen3/hf";
 
 /// The other families: Granite, and those with windows, sparse attention, n-grams and a loop.
-pub const OTHERS: [&str; 6] = [
+pub const OTHERS: [&str; 7] = [
     "granite/mlx-4bit",
     "gemma4/f16.gguf",
     "gpt-oss/hf",
     "qwen4/f16.gguf",
     "qwen3-next/hf-fp8",
     "inkling2/hf",
+    "glm4/f16.gguf",
 ];
 
 /// Its first layer is dense, and so are three between those with experts.

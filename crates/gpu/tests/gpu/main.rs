@@ -85,6 +85,7 @@ mod in_short_submissions {
             float_products_match_the_reference_in_any_pieces,
             products_in_scratch_match_the_reference_in_any_pieces,
             rows_of_one_call_can_see_each_other,
+            products_by_groups_match_the_reference_in_any_pieces,
             sparse_attention_matches_the_reference_in_any_pieces,
             tentative_rows_stay_out_of_the_state
         ]

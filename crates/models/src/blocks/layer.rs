@@ -6,7 +6,7 @@ use std::ops::Range;
 use spillway_formats::Result;
 use spillway_ops::{Norm, Rows};
 
-use super::{Attention, Experts, GatedDelta, Mlp};
+use super::{Attention, Experts, GatedDelta, LatentAttention, Mlp};
 use crate::loader::Loader;
 use crate::settings::Name;
 use crate::step::Step;
@@ -31,6 +31,7 @@ pub trait Layer: Debug + Send + Sync {
 pub enum Mixer {
     Attention(Box<Attention>),
     GatedDelta(Box<GatedDelta>),
+    Latent(Box<LatentAttention>),
 }
 
 impl Mixer {
@@ -38,6 +39,7 @@ impl Mixer {
         match self {
             Self::Attention(attention) => attention.forward(step, x, block),
             Self::GatedDelta(delta) => delta.forward(step, x, block),
+            Self::Latent(attention) => attention.forward(step, x, block),
         }
     }
 

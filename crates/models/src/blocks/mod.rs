@@ -10,6 +10,7 @@ mod expert_tensors;
 mod experts;
 mod gated_delta;
 mod indexer;
+mod latent;
 mod layer;
 mod mlp;
 mod ngrams;
@@ -32,6 +33,7 @@ pub use expert_tensors::ExpertTensors;
 pub use experts::{EXPERTS_PER_TOKEN, ExpertNames, Experts, ExpertsConfig, SharedExpert};
 pub use gated_delta::{CONVOLUTION, DeltaConfig, GatedDelta};
 pub use indexer::IndexerConfig;
+pub use latent::{LatentAttention, LatentConfig};
 pub use layer::{
     FEED_FORWARD_NORM, FeedForward, Layer, MIXER_NORM, Mixer, POST_MIXER_NORM, PreNorm,
 };

@@ -116,6 +116,7 @@ fn experts(settings: &Settings) -> Result<ExpertsConfig> {
         inner_width: settings.count(inner_width, 1..=MAXIMUM_WIDTH)?,
         router: Router { score: Score::Sigmoid, scale, ..Router::softmax(true) },
         gating,
+        selection_bias: None,
     })
 }
 

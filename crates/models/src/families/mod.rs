@@ -1,6 +1,7 @@
 //! One file a family.
 
 mod gemma4;
+mod glm4;
 mod gpt_oss;
 mod granite;
 mod inkling2;
@@ -26,7 +27,7 @@ pub struct Family {
     pub load: fn(&mut Loader) -> Result<Decoder>,
 }
 
-static FAMILIES: [Family; 8] = [
+static FAMILIES: [Family; 9] = [
     Family {
         name: "Qwen3.5/3.6 MoE",
         architectures: &["qwen3_5_moe", "qwen3_5_moe_text", "qwen35moe"],
@@ -53,6 +54,11 @@ static FAMILIES: [Family; 8] = [
         architectures: &["inkling2_loop", "inkling2_loop_text"],
         load: inkling2::load,
     },
+    Family {
+        name: "GLM-4.7-Flash",
+        architectures: &["glm4_moe_lite", "deepseek2", "glm4moelite"],
+        load: glm4::load,
+    },
     Family { name: "Qwen3 MoE", architectures: &["qwen3_moe", "qwen3moe"], load: qwen3::load },
     Family { name: "Granite MoE", architectures: &["granitemoe"], load: granite::load },
 ];
@@ -72,7 +78,15 @@ pub fn find(settings: &Settings) -> Result<&'static Family> {
 
 /// The `layer_types` of a `config.json`, if it has them: one of the `supported` for each layer.
 fn layer_types<'a>(settings: &Settings<'a>, supported: &[&str]) -> Result<Option<Vec<&'a str>>> {
-    let listed = settings.json("layer_types");
+    listed_kinds(settings, "layer_types", supported)
+}
+
+fn listed_kinds<'a>(
+    settings: &Settings<'a>,
+    key: &'static str,
+    supported: &[&str],
+) -> Result<Option<Vec<&'a str>>> {
+    let listed = settings.json(key);
     if listed.is_null() {
         return Ok(None);
     }
@@ -81,8 +95,23 @@ fn layer_types<'a>(settings: &Settings<'a>, supported: &[&str]) -> Result<Option
     let kinds = listed.as_array().filter(|kinds| kinds.len() == layers);
     kinds.and_then(|kinds| kinds.iter().map(kind).collect()).map(Some).ok_or_else(|| {
         let expected = format!("{} for each of {layers} layers", supported.join(" or "));
-        settings.invalid(Name("layer_types", ""), expected)
+        settings.invalid(Name(key, ""), expected)
     })
+}
+
+/// For each layer, whether it has an MLP in place of experts. Without a list, the first few do: in a
+/// folder that does not say how many, `usual`.
+fn dense_layers(settings: &Settings, usual: usize) -> Result<Vec<bool>> {
+    let (key, layers) = ("mlp_layer_types", layer_count(settings)?);
+    if let Some(kinds) = listed_kinds(settings, key, &["dense", "sparse"])? {
+        let is_dense = kinds.iter().map(|&kind| kind == "dense").collect();
+        let invalid = || settings.invalid(Name(key, ""), "sparse in some layer");
+        return kinds.contains(&"sparse").then_some(is_dense).ok_or_else(invalid);
+    }
+    let leading = Name("first_k_dense_replace", "leading_dense_block_count");
+    let usual = if settings.gguf().is_some() { 0 } else { usual.min(layers - 1) };
+    let leading = settings.optional_count(leading, 0..=layers - 1)?.unwrap_or(usual);
+    Ok((0..layers).map(|layer| layer < leading).collect())
 }
 
 /// For each layer, whether it is of the first of `kinds`, if the settings list that. A GGUF does

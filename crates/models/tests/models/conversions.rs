@@ -50,24 +50,34 @@ fn qwen3_next_gives_the_same_logits_from_its_first_ggufs() {
     let (header, mut tensors) = parts("qwen3-next/f16.gguf");
     tensors.retain(|it| !["blk.0.attn_qkv.weight", "blk.0.attn_gate.weight"].contains(&&*it.name));
     tensors.push(float_tensor(GROUPED, vec![64, 256]));
-    let folder = write_gguf(header, &tensors);
-    let file = folder.path().join("model.gguf");
-    let [old, new, original] = [&file, &fixture("qwen3-next/f16.gguf"), &fixture("qwen3-next/hf")]
-        .map(|path| Catalog::open(path).unwrap());
+    let original = "model.layers.0.linear_attn.in_proj_qkvz.weight";
+    assert_rewritten_matches(
+        "qwen3-next",
+        write_gguf(header, &tensors).path(),
+        [GROUPED, original],
+    );
+}
+
+/// Gives the GGUF in `folder` the weights of the family's own, and compares it with transformers. The
+/// tensors that are named like `renamed`, in any layer, come from the folder's `original` instead.
+pub fn assert_rewritten_matches(family: &str, folder: &Path, [renamed, original]: [&str; 2]) {
+    let (file, own) = (folder.join("model.gguf"), |name| fixture(family).join(name));
+    let [old, new, hf] = [&file, &own("f16.gguf"), &own("hf")].map(|it| Catalog::open(it).unwrap());
     let mut bytes = fs::read(&file).unwrap();
     for name in old.names() {
-        let values = match name {
-            GROUPED => values_of(&original, "model.layers.0.linear_attn.in_proj_qkvz.weight"),
-            _ => values_of(&new, name),
+        let layer = format!(".{}.", name.split('.').nth(1).unwrap());
+        let values = match name == renamed.replace(".0.", &layer) {
+            true => values_of(&hf, &original.replace(".0.", &layer)),
+            false => values_of(&new, name),
         };
         let extent = old.matrix(name, old.shape(name).unwrap()).unwrap().planes[0];
         let values = Vec::from_iter(values.into_iter().flat_map(f32::to_le_bytes));
         bytes[extent.offset as usize..][..extent.bytes].copy_from_slice(&values);
     }
     fs::write(&file, bytes).unwrap();
-    let tokens = tokens(&fixture("qwen3-next/hf.tokens.json"));
+    let tokens = tokens(&own("hf.tokens.json"));
     let found = run(&file, &tokens[..TOKENS], TOKENS, TOKENS);
-    let error = largest_error(&found, &floats(&fixture("qwen3-next/hf.f32"))[..found.len()]);
+    let error = largest_error(&found, &floats(&own("hf.f32"))[..found.len()]);
     assert!(error < LARGEST_ERROR, "off by {error}");
 }
 

@@ -86,7 +86,7 @@ fn features_that_are_not_implemented_are_refused() {
     }
 }
 
-const ARCHITECTURES: [(&str, &str); 7] = [
+const ARCHITECTURES: [(&str, &str); 8] = [
     (QWEN35, "qwen35moe"),
     ("qwen3/f16.gguf", "qwen3moe"),
     ("granite/f16.gguf", "granitemoe"),
@@ -94,6 +94,7 @@ const ARCHITECTURES: [(&str, &str); 7] = [
     ("gpt-oss/f16.gguf", "gpt-oss"),
     ("qwen4/f16.gguf", "qwen4exp"),
     ("qwen3-next/f16.gguf", "qwen3next"),
+    ("glm4/f16.gguf", "deepseek2"),
 ];
 
 #[test]

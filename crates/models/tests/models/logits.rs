@@ -197,6 +197,11 @@ fn inkling_matches_its_oracles_in_every_format() {
     assert_matches_oracles("inkling2");
 }
 
+#[test]
+fn glm_4_7_flash_matches_its_oracles_in_every_format() {
+    assert_matches_oracles("glm4");
+}
+
 /// The draft head's logits after each of `tokens`.
 pub fn drafts(path: &Path, tokens: &[u32]) -> Vec<f32> {
     let (mut rig, mut logits) = (Rig::new(path, tokens, 1, 1), Vec::new());

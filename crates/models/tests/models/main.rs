@@ -1,5 +1,6 @@
 mod conversions;
 mod ggufs;
+mod glm4;
 mod inkling2;
 mod lists;
 mod logits;
@@ -21,8 +22,8 @@ use serde_json::Value;
 use spillway_formats::Catalog;
 use spillway_models::{Error, Model};
 
-const FAMILIES: [&str; 8] =
-    ["qwen35", "qwen3", "granite", "gemma4", "gpt-oss", "qwen4", "qwen3-next", "inkling2"];
+const FAMILIES: [&str; 9] =
+    ["qwen35", "qwen3", "granite", "gemma4", "gpt-oss", "qwen4", "qwen3-next", "inkling2", "glm4"];
 
 fn workspace() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")

@@ -62,6 +62,11 @@ fn models() -> [Model; FAMILIES.len()] {
     FAMILIES.map(|family| load(&fixture(family).join("hf")).unwrap())
 }
 
+fn routed_layers(model: &Model) -> usize {
+    let (all, looped) = (model.manifest().mixtures.len(), &model.manifest().looped);
+    all + looped.mixtures.len() * looped.repeats - usize::from(model.has_drafts())
+}
+
 fn watch(model: &Model, tokens: usize, block_tokens: usize, logits: &mut [f32]) -> Watcher {
     let runs = &[Run { position: 3, tokens, ..Run::default() }];
     let (mut watcher, pass) = (Watcher::default(), Pass { runs, images: &[], block_tokens });
@@ -98,7 +103,7 @@ fn scratch_floats_is_a_tight_bound_on_what_a_pass_touches_and_never_falls() {
 fn dense_work_goes_by_blocks_and_routed_experts_get_the_whole_chunk() {
     for model in models() {
         let watcher = watch(&model, 1000, 64, &mut vec![0.0; model.vocabulary_size()]);
-        assert_eq!((watcher.most_projected_rows, watcher.mixes), (64, model.layers()));
+        assert_eq!((watcher.most_projected_rows, watcher.mixes), (64, routed_layers(&model)));
     }
 }
 
@@ -140,7 +145,8 @@ fn a_pass_stops_at_the_operation_that_fails() {
                 ControlFlow::Continue(())
             });
         assert!(matches!(flow, Err(Error::Device(_))));
-        assert_eq!((layers, watcher.mixes), (1, 2));
+        let dense_layers = model.layers() - routed_layers(&model);
+        assert_eq!((layers, watcher.mixes), (1 + dense_layers, 2));
     }
 }
 

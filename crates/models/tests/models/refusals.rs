@@ -58,7 +58,8 @@ fn features_that_are_not_implemented_are_refused_by_name() {
 
 #[test]
 fn dense_layers_are_refused_in_the_families_that_have_none() {
-    for model in FAMILIES.into_iter().filter(|&family| family != "qwen3").map(Copied::new) {
+    let has_none = |family: &&str| *family != "qwen3" && !family.starts_with("glm");
+    for model in FAMILIES.into_iter().filter(has_none).map(Copied::new) {
         for (key, value) in [("mlp_only_layers", json!([0])), ("decoder_sparse_step", json!(2))] {
             assert_refused(model.with(key, &value), &["config.json", key, "without experts"]);
         }
