@@ -137,7 +137,7 @@ impl ExpertsConfig {
             experts_per_token: self.experts_per_token,
             router: Router {
                 expert_scales: expert_scales?,
-                selection_bias: selection_bias?,
+                selection_bias: selection_bias?.or(self.router.selection_bias),
                 ..self.router
             },
             gating: self.gating,
