@@ -7,12 +7,13 @@ use std::time::Duration;
 use spillway_formats::{Encoding, Float, Matrix};
 use spillway_ops::{
     Attention, Backend, Convolution, Factor, Fuser, GatedDelta, LatentAttention, Latents, Manifest,
-    MatrixId, Mixture, MixtureId, MixtureShape, Norm, Operation, Operations, Pattern,
-    PrefetchTrial, Products, Result, Rows, Selection, SequenceId, Shares, State, StateId,
+    MatrixId, Mixture, MixtureId, MixtureShape, Norm, Operation, Operations, Pattern, Picking,
+    Pooling, PrefetchTrial, Products, Result, Rows, Selection, SequenceId, Shares, State, StateId,
 };
 use spillway_store::{ExpertId, Files, Index, Store};
 
 use crate::attention::Attend;
+use crate::compression;
 use crate::convolution::convolve;
 use crate::delta::Delta;
 use crate::grid::{Grid, run};
@@ -152,6 +153,21 @@ impl<S: Isa> CpuBackend<S> {
         let rows = self.scratch.split([out, queries, keys, angles, group_angles]);
         let machine = (self.isa, &mut self.pool, &self.dense);
         index.select(machine, operation, self.sequences[sequence.0].as_mut(), rows);
+    }
+
+    fn pool_groups(&mut self, out: Rows, operation: &Pooling) {
+        let floats = self.floats_of(operation.state);
+        let ring = &mut self.sequences[operation.sequence.0].as_mut()[floats];
+        let bias = operation.bias.map_or(&[][..], |bias| self.dense.vector(bias));
+        let rows = self.scratch.split([out, operation.values, operation.gates]);
+        compression::pool((self.isa, &mut self.pool), operation, (bias, ring), rows);
+    }
+
+    fn pick_groups(&mut self, out: Rows, operation: &Picking) {
+        let Picking { queries, weights, blocks, state, sequence, .. } = *operation;
+        let (stored, cache) = (self.latents_of(state), self.sequences[sequence.0].as_mut());
+        let rows = self.scratch.split([out, queries, weights, blocks.picked()]);
+        compression::pick((self.isa, &mut self.pool), operation, (stored, cache), rows);
     }
 
     fn attend(&mut self, out: Rows, whole: &Attention) {
@@ -317,6 +333,8 @@ impl<S: Isa> Operations for CpuBackend<S> {
                 rowwise::run((isa, &mut self.pool, &self.dense), &mut self.scratch, x, rowwise);
             }
             Operation::Select(out, selection) => self.select(out, &selection),
+            Operation::Pool(out, pooling) => self.pool_groups(out, &pooling),
+            Operation::Pick(out, picking) => self.pick_groups(out, &picking),
             Operation::Attend(out, attention) => self.attend(out, &attention),
             Operation::Remember(latents) => self.remember(&latents),
             Operation::AttendLatents(out, attention) => self.attend_latents(out, &attention),

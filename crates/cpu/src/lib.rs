@@ -9,12 +9,14 @@
 
 mod attention;
 mod backend;
+mod compression;
 mod convolution;
 mod correction;
 mod delta;
 mod device;
 mod experts;
 mod grid;
+mod highest;
 mod kernels;
 mod key_values;
 mod latent;

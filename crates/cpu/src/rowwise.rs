@@ -72,6 +72,15 @@ fn change<S: Isa>(
                 part[to_column..][..columns].copy_from_slice(&source[from_column..][..columns]);
             }
         }
+        Rowwise::Rotate { head_width, .. } => {
+            let (cosines, sines) = first.split_at(first.len() / 2);
+            for head in x.chunks_exact_mut(head_width) {
+                let pairs = head[head_width - first.len()..].as_chunks_mut().0;
+                for (([a, b], cosine), sine) in pairs.iter_mut().zip(cosines).zip(sines) {
+                    (*a, *b) = (*a * cosine - *b * sine, *a * sine + *b * cosine);
+                }
+            }
+        }
         Rowwise::Repeat(_) => {
             x.chunks_exact_mut(first.len()).for_each(|x| x.copy_from_slice(first))
         }

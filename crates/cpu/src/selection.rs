@@ -6,6 +6,7 @@ use spillway_ops::{Rotation, Selection};
 
 use crate::attention::rotate;
 use crate::grid::Grid;
+use crate::highest::{Highest, write_all};
 use crate::kernels::attention::SPAN;
 use crate::kernels::elementwise::scale;
 use crate::kernels::selection::{add_halves, score, to_halves};
@@ -14,7 +15,6 @@ use crate::pool::Pool;
 use crate::weights::Dense;
 
 const MOST_WIDTH: usize = 256;
-const MOST_PICKS: usize = 1024;
 
 /// Where one layer's keys lie among the spans of the key/value cache, in 16-bit words.
 #[derive(Clone, Copy)]
@@ -77,25 +77,11 @@ impl Index {
     }
 }
 
-/// Keeps the best of the scores so far, and thins them whenever twice as many have gathered.
 fn pick_highest(out: &mut [f32], groups: usize, score: impl Fn(usize) -> f32) {
     if groups <= out.len() {
-        out.fill(-1.0);
-        return (0..groups).for_each(|group| out[group] = group as f32);
+        return write_all(out, 0..groups);
     }
-    // Scores are never negative, so their bits sort as they do. The best rank is the least.
-    let rank = |group: usize| u64::from(!score(group).to_bits()) << 32 | group as u64;
-    let (picks, ranks) = (out.len(), &mut [0; 2 * MOST_PICKS][..2 * out.len()]);
-    let (mut held, mut worst) = (0, u64::MAX);
-    for rank in (0..groups).map(rank) {
-        if rank < worst {
-            (ranks[held], held) = (rank, held + 1);
-        }
-        if held == ranks.len() {
-            (worst, held) = (*ranks.select_nth_unstable(picks - 1).1, picks);
-        }
-    }
-    ranks[..held].select_nth_unstable(picks - 1);
-    ranks[..picks].sort_unstable_by_key(|&rank| rank as u32);
-    out.iter_mut().zip(ranks).for_each(|(out, rank)| *out = *rank as u32 as f32);
+    let mut highest = Highest::new(out.len());
+    (0..groups).for_each(|group| highest.add(group, score(group)));
+    highest.write(out);
 }

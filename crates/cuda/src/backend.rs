@@ -37,6 +37,8 @@ impl Machine for Launcher {
             Operation::Swiglu { gate, up } => self.swiglu(gate, up),
             Operation::Rowwise(x, rowwise) => self.rowwise(x, rowwise),
             Operation::Select(out, selection) => self.select(out, &selection),
+            Operation::Pool(out, pooling) => self.pool(out, &pooling),
+            Operation::Pick(out, picking) => self.pick_rows(out, &picking),
             Operation::Attend(out, attention) => self.attend(out, &attention, fused),
             Operation::Remember(latents) => self.remember(&latents),
             Operation::AttendLatents(out, attention) => self.attend_latents(out, &attention, fused),

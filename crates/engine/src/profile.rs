@@ -127,6 +127,7 @@ impl Timed<'_> {
             Operation::Project { .. } if self.is_head => |all| &mut all.head,
             Operation::Project { .. } | Operation::Product { .. } => |all| &mut all.dense,
             Operation::Select(..) | Operation::Attend(..) => |all| &mut all.attention,
+            Operation::Pool(..) | Operation::Pick(..) => |all| &mut all.attention,
             Operation::ProjectGroups { .. } => |all| &mut all.dense,
             Operation::Remember(_) | Operation::AttendLatents(..) => |all| &mut all.attention,
             Operation::GatedDelta(..) | Operation::Convolve(..) => |all| &mut all.recurrence,

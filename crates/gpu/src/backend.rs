@@ -37,6 +37,8 @@ impl spillway_scheduler::Machine for Machine {
             Operation::Swiglu { gate, up } => launcher.swiglu(gate, up),
             Operation::Rowwise(x, rowwise) => launcher.rowwise(x, rowwise),
             Operation::Select(out, selection) => launcher.select(out, &selection),
+            Operation::Pool(out, pooling) => launcher.pool(out, &pooling),
+            Operation::Pick(out, picking) => launcher.pick_rows(out, &picking),
             Operation::Attend(out, attention) => launcher.attend(out, &attention),
             Operation::Remember(latents) => launcher.remember(&latents),
             Operation::AttendLatents(out, attention) => launcher.attend_latents(out, &attention),

@@ -60,6 +60,11 @@ pub enum Shader {
     IndexHeads,
     Score,
     Pick,
+    PoolGroups,
+    KeepPooled,
+    ScoreCandidates,
+    PickCandidates,
+    Rotate,
     Recur(DeltaHeads),
     Finish(DeltaHeads),
     Convolve,
@@ -96,6 +101,8 @@ impl Shader {
             Matmul(Product { weights: Weights::Scratch, .. }) => Binds::State,
             Matvec(_) | Few(_) | Matmul(_) | Narrow(_) | Deliver => Binds::Weights,
             Rotary | Attend(_) | Merge(_) | IndexHeads | Score | Pick => Binds::State,
+            PoolGroups | KeepPooled | ScoreCandidates | PickCandidates => Binds::State,
+            Rotate => Binds::Nothing,
             Remember | AttendLatents(_) => Binds::State,
             MergeLatents(_) => Binds::Nothing,
             Recur(_) | Finish(_) | Convolve | Route | Receipt => Binds::State,
@@ -174,7 +181,10 @@ impl Shader {
                 let span = matrices.map_or(files!("attend_floats"), |_| files!("attend_matrices"));
                 shape + files!("stored_16", "turn", "latent", "soften") + span
             }
-            IndexHeads | Score | Pick => threads + files!("reduce", "head", "selection"),
+            IndexHeads | Score | Pick => threads + files!("reduce", "head", "highest", "selection"),
+            PoolGroups | KeepPooled => threads + files!("pooling"),
+            ScoreCandidates | PickCandidates => threads + files!("highest", "picking"),
+            Rotate => threads + files!("reduce", "rowwise"),
             Recur(heads) | Finish(heads) => {
                 let shape = [
                     ("KEY_HEADS", heads.key_heads),
@@ -240,6 +250,7 @@ mod tests {
         let mut shaders = HashSet::from([RmsNorm, Add, Swiglu, Change, NormalizeGroups, Softmax]);
         shaders.extend([MatchStreams, Shortlist, Rotary, IndexHeads, Score, Pick, Convolve]);
         shaders.extend([WeighStreams, SumStreams, MixStreams]);
+        shaders.extend([PoolGroups, KeepPooled, ScoreCandidates, PickCandidates, Rotate]);
         shaders.extend([Route, SortPicks, Combine, Deliver, Pulse, Receipt]);
         shaders.extend([Clip, AttendStreams]);
         let product = |weights, encoding, aligned, integers| {

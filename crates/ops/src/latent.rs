@@ -139,6 +139,11 @@ impl LatentRows {
         self.group_positions * self.position_halves()
     }
 
+    /// The groups that end at or before `position`.
+    pub fn visible(&self, position: usize) -> usize {
+        (position + 1) / self.group_positions
+    }
+
     /// How many rows can be stored before the first of them has attended.
     pub fn rows_at_once(&self) -> usize {
         self.ring_rows - self.window

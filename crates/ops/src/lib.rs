@@ -5,6 +5,7 @@
 //! So a model names no back end, and a back end names no model.
 
 mod backend;
+mod compression;
 mod device;
 mod error;
 mod fusion;
@@ -22,6 +23,7 @@ pub mod shortlist;
 mod state;
 
 pub use backend::{Backend, Operations};
+pub use compression::{Blocks, Picking, Pooling};
 pub use device::{Costs, CpuShare, Device, KeyValueBits, MOST_SEQUENCES, SequenceId, Shares};
 pub use error::{DeviceError, Error, Remedy, Result};
 pub use fusion::{Fused, Fuser, MOST_PRODUCTS, Pattern, Products, SharedExpert};

@@ -1,8 +1,8 @@
 //! The arithmetic of a forward pass, as data.
 
 use crate::{
-    Attention, Convolution, GatedDelta, LatentAttention, Latents, MatrixId, MixtureId, Norm, Rows,
-    Rowwise, Selection,
+    Attention, Convolution, GatedDelta, LatentAttention, Latents, MatrixId, MixtureId, Norm,
+    Picking, Pooling, Rows, Rowwise, Selection,
 };
 
 /// One step of a pass. The `Rows` of an operation never overlap each other.
@@ -36,6 +36,10 @@ pub enum Operation {
     Rowwise(Rows, Rowwise),
     /// Puts the groups of positions that each token attends to in the rows.
     Select(Rows, Selection),
+    /// Puts the row of the group that each token ends in the rows.
+    Pool(Rows, Pooling),
+    /// Puts the stored rows that each token attends to in the rows.
+    Pick(Rows, Picking),
     /// Puts attention's result in the rows.
     Attend(Rows, Attention),
     /// Stores latents that any later attention may see.
@@ -80,6 +84,8 @@ impl Operation {
             | Self::Add { x: out, .. }
             | Self::Swiglu { gate: out, .. }
             | Self::Rowwise(out, _)
+            | Self::Pool(out, _)
+            | Self::Pick(out, _)
             | Self::GatedDelta(out, _)
             | Self::Convolve(out, _)
             | Self::Mix { residual: out, .. } => list([out]),
@@ -114,6 +120,10 @@ impl Operation {
             Self::Add { y, factor: Factor::Gate(gate), .. } => list([y, gate]),
             Self::Rowwise(_, rowwise) => list(rowwise.inputs().map(|it| it.unwrap_or(Rows::NONE))),
             Self::Select(_, Selection { angles, group_angles, .. }) => list([angles, group_angles]),
+            Self::Pool(_, Pooling { values, gates, .. }) => list([values, gates]),
+            Self::Pick(_, Picking { queries, weights, blocks, .. }) => {
+                list([queries, weights, blocks.picked()])
+            }
             Self::Attend(_, Attention { angles, picked, biases, .. }) => {
                 let [weights, sinks] = biases.map_or([Rows::NONE; 2], |it| [it.weights, it.sinks]);
                 list([angles, picked.map_or(Rows::NONE, |picked| picked.groups), weights, sinks])

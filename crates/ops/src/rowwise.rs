@@ -41,6 +41,9 @@ pub enum Rowwise {
     /// its column `to_column` on, `columns` floats of the same part of `from`, from `from_column`
     /// on. The rest of `x` is unchanged.
     Copy { from: Rows, parts: usize, from_column: usize, to_column: usize, columns: usize },
+    /// Turns adjacent pairs among the last floats of each head. `angles` has a token's
+    /// cosines and then its sines, one of each for a pair.
+    Rotate { angles: Rows, head_width: usize },
     /// Every stream of `x`, which may be the only one, becomes a copy of the rows.
     Repeat(Rows),
     /// Each run of `group` floats is normalized by itself: less its mean if `centered`, and then
@@ -99,6 +102,7 @@ impl Rowwise {
             | Self::Shortlist(from)
             | Self::ClampedSwiglu { up: from, .. }
             | Self::Copy { from, .. }
+            | Self::Rotate { angles: from, .. }
             | Self::Normalize { from, .. } => [Some(from), None],
             Self::MergeStreams { streams: first, gates: second }
             | Self::BlendPair { pair: first, gains: second }

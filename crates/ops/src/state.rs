@@ -22,7 +22,7 @@ pub enum State {
     LatentWindow { width: usize, positions: usize },
     /// A convolution's last inputs and each value head's matrix, in `f32`.
     Delta(DeltaHeads),
-    /// For [`crate::Convolution`]: its last inputs, in `f32`.
+    /// For [`crate::Convolution`] and [`crate::Pooling`]: their last inputs, in `f32`.
     History { rows: usize, width: usize },
 }
 

@@ -110,6 +110,8 @@ impl Operations for Scalar {
                 }
             }
             Operation::Select(out, selection) => self.selection(out, &selection),
+            Operation::Pool(out, pooling) => self.pool(out, &pooling),
+            Operation::Pick(out, picking) => self.pick(out, &picking),
             Operation::Attend(out, attention) => self.attention(out, &attention),
             Operation::Remember(latents) => self.remember_latents(&latents),
             Operation::AttendLatents(out, attention) => self.attend_latents(out, &attention),

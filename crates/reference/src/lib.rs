@@ -4,6 +4,7 @@
 
 mod attention;
 mod backend;
+mod compression;
 pub mod conformance;
 mod delta;
 mod device;

@@ -1,6 +1,6 @@
 //! The operations on one row at a time.
 
-use spillway_ops::{Gating, Rows, Rowwise, shortlist};
+use spillway_ops::{Gating, Rotation, Rows, Rowwise, shortlist};
 
 use crate::backend::Scalar;
 use crate::{math, streams};
@@ -48,6 +48,18 @@ impl Scalar {
                 let sources = source.chunks(from.width / parts);
                 for (part, source) in row.chunks_mut(x.width / parts).zip(sources) {
                     part[to_column..][..columns].copy_from_slice(&source[from_column..][..columns]);
+                }
+                row
+            }
+            Rowwise::Rotate { angles, head_width } => {
+                let (angles, width) = (of(angles), angles.width);
+                for head in row.chunks_mut(head_width) {
+                    self.prepare(
+                        &mut head[head_width - width..],
+                        None,
+                        &angles,
+                        Rotation::Adjacent,
+                    );
                 }
                 row
             }

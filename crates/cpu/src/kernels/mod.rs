@@ -12,6 +12,7 @@
 
 pub mod attention;
 pub mod blocks;
+pub mod compression;
 pub mod delta;
 pub mod elementwise;
 mod floats;

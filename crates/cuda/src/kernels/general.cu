@@ -1,5 +1,6 @@
 // The kernels that do not depend on a quantized encoding.
 #include "attention.cuh"
+#include "compression.cuh"
 #include "convolution.cuh"
 #include "delta.cuh"
 #include "depth.cuh"

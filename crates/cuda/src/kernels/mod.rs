@@ -4,6 +4,7 @@
 mod attention;
 pub mod bindings;
 pub mod code;
+mod compression;
 mod convolution;
 mod delta;
 pub mod elementwise;

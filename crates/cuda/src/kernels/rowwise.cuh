@@ -2,7 +2,7 @@
 #pragma once
 #include "common.cuh"
 
-HOST enum Kind : u32 { FILL, SCALE, ADD, MULTIPLY, REPEAT, ACTIVATE, COPY, MERGE_STREAMS, ADD_TO_STREAMS, SOFTMAX, NORMALIZE, MATCH_STREAMS, SHORTLIST, CLAMPED_SWIGLU, SUM_STREAMS, GATE, BLEND_PAIR, CLIP };
+HOST enum Kind : u32 { FILL, SCALE, ADD, MULTIPLY, REPEAT, ACTIVATE, COPY, ROTATE, MERGE_STREAMS, ADD_TO_STREAMS, SOFTMAX, NORMALIZE, MATCH_STREAMS, SHORTLIST, CLAMPED_SWIGLU, SUM_STREAMS, GATE, BLEND_PAIR, CLIP };
 
 HOST constexpr int MIXED_STREAMS = 4;
 
@@ -22,7 +22,7 @@ HOST struct Rowwise {
     u32 items, width;
     Kind kind;
     Activation activation;
-    // The length of a run or of a part that is copied to, or Sinkhorn's iterations.
+    // The length of a run, a head or a part that is copied to, or Sinkhorn's iterations.
     u32 run;
     u32 from_column, to_column, columns, centered;
     // The threads that share a run: a warp or a block.
@@ -59,6 +59,15 @@ KERNEL(rowwise, THREADS, 4, Rowwise) {
         case COPY: {
             u32 part = column / a.run, place = column % a.run - a.to_column;
             if (place < a.columns) x = a.first.row(token)[part * (a.first.width / (a.width / a.run)) + a.from_column + place];
+            break;
+        }
+        case ROTATE: {
+            // The first of a pair turns both.
+            u32 place = column % a.run - (a.run - a.first.width);
+            if (place >= a.first.width || place % 2 != 0) break;
+            const float* angle = a.first.row(token) + place / 2;
+            float cosine = angle[0], sine = angle[a.first.width / 2], first = x, second = a.x[at + 1];
+            x = fmaf(first, cosine, -second * sine), a.x[at + 1] = fmaf(first, sine, second * cosine);
             break;
         }
         case MERGE_STREAMS: {

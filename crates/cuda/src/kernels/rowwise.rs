@@ -96,6 +96,9 @@ impl Launcher {
                     [x.width / parts, from_column, to_column, columns].map(|count| count as u32);
                 Arguments { run, from_column, to_column, columns, ..floats(Kind::COPY) }
             }
+            Rowwise::Rotate { head_width, .. } => {
+                Arguments { run: head_width as u32, ..floats(Kind::ROTATE) }
+            }
             Rowwise::MergeStreams { .. } => floats(Kind::MERGE_STREAMS),
             Rowwise::AddToStreams { gate_scale, scale, .. } => {
                 Arguments { gate_scale, scale, ..floats(Kind::ADD_TO_STREAMS) }

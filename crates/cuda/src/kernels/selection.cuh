@@ -57,6 +57,22 @@ KERNEL(index_keys, 128, 8, Indexer) {
     }
 }
 
+// Adds the products of eight `halves` of a key with the same floats of so many queries of `width`.
+DEVICE void add_products(float (&dots)[SCORED_HEADS], uint4 halves, const float4* queries, u32 width, u32 rows) {
+    u32 pairs[4] = {halves.x, halves.y, halves.z, halves.w};
+    float key[8];
+#pragma unroll
+    for (int i = 0; i < 8; i++) key[i] = from_half(pairs[i / 2] >> i % 2 * 16);
+#pragma unroll
+    for (u32 row = 0; row < SCORED_HEADS; row++) {
+        if (row >= rows) break;
+        float4 low = queries[row * width / 4], high = queries[row * width / 4 + 1];
+        float query[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+        for (int i = 0; i < 8; i++) dots[row] = fmaf(query[i], key[i], dots[row]);
+    }
+}
+
 // A thread for each group, and a block for as many tokens as have SCORED_HEADS heads.
 KERNEL(score_groups, THREADS, 2, Indexer) {
     __shared__ float4 queries[SCORED_HEADS * MOST_INDEX_WIDTH / 4];
@@ -72,19 +88,9 @@ KERNEL(score_groups, THREADS, 2, Indexer) {
     uint4 next = stored[0];
 #pragma unroll 1
     for (u32 step = 0; step < a.width / 8; step++) {
-        u32 pairs[4] = {next.x, next.y, next.z, next.w};
+        uint4 halves = next;
         next = stored[min(step + 1, a.width / 8 - 1)];
-        float key[8];
-#pragma unroll
-        for (int i = 0; i < 8; i++) key[i] = from_half(pairs[i / 2] >> i % 2 * 16);
-#pragma unroll
-        for (u32 row = 0; row < SCORED_HEADS; row++) {
-            if (row >= rows) break;
-            float4 low = queries[row * a.width / 4 + 2 * step], high = queries[row * a.width / 4 + 2 * step + 1];
-            float query[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-            for (int i = 0; i < 8; i++) dots[row] = fmaf(query[i], key[i], dots[row]);
-        }
+        add_products(dots, halves, queries + 2 * step, a.width, rows);
     }
     float score = 0, *out = a.scores + (u64)first_token * a.score_stride + group;
     u32 heads = 0;
@@ -95,8 +101,8 @@ KERNEL(score_groups, THREADS, 2, Indexer) {
     }
 }
 
-// The `picks`-th highest of some scores, found a byte at a time. None is negative, so they compare
-// as integers. `picks` becomes the number of those that tie with it and are among the highest.
+// The `picks`-th highest of some scores, found a byte at a time. They compare as integers.
+// `picks` becomes the number of those that tie with it and are among the highest.
 DEVICE u32 find_threshold(const u32* scores, u32 count, u32& picks) {
     __shared__ u32 counts[THREADS], found[2];
     u32 threshold = 0;
@@ -119,14 +125,14 @@ DEVICE u32 find_threshold(const u32* scores, u32 count, u32& picks) {
     return threshold;
 }
 
-// A block for each token. Each warp goes through an eighth of the groups, in order.
-KERNEL(pick_groups, THREADS, 4, Indexer) {
+// A block writes the `number` of each of the highest scores. Each warp goes through an eighth of
+// them, in order.
+template <class Number>
+DEVICE void pick_highest(float* out, u32 picks, const u32* scores, u32 groups, Number number) {
     __shared__ uint2 counted[WARPS];
-    const u32* scores = (const u32*)a.scores + (u64)blockIdx.x * a.score_stride;
-    float* out = a.out + blockIdx.x * a.picks;
-    u32 groups = a.groups(blockIdx.x), wanted_ties = a.picks;
-    if (groups <= a.picks) {
-        for (u32 at = threadIdx.x; at < a.picks; at += THREADS) out[at] = at < groups ? (float)at : -1.0f;
+    u32 wanted_ties = picks;
+    if (groups <= picks) {
+        for (u32 at = threadIdx.x; at < picks; at += THREADS) out[at] = at < groups ? (float)number(at) : -1.0f;
         return;
     }
     u32 threshold = find_threshold(scores, groups, wanted_ties), share = divide_up(groups, WARPS);
@@ -145,8 +151,14 @@ KERNEL(pick_groups, THREADS, 4, Indexer) {
         u32 higher_lanes = __ballot_sync(0xffffffff, is_higher), tie_lanes = __ballot_sync(0xffffffff, is_tie);
         u32 ties_before = ties + __popc(tie_lanes & lanes_before);
         if (is_higher || (is_tie && ties_before < wanted_ties)) {
-            out[higher + __popc(higher_lanes & lanes_before) + min(ties_before, wanted_ties)] = (float)at;
+            out[higher + __popc(higher_lanes & lanes_before) + min(ties_before, wanted_ties)] = (float)number(at);
         }
         higher += __popc(higher_lanes), ties += __popc(tie_lanes);
     }
+}
+
+// A block for each token. No score is negative, so their bits are in their order.
+KERNEL(pick_groups, THREADS, 4, Indexer) {
+    const u32* scores = (const u32*)a.scores + (u64)blockIdx.x * a.score_stride;
+    pick_highest(a.out + blockIdx.x * a.picks, a.picks, scores, a.groups(blockIdx.x), [](u32 group) { return group; });
 }

@@ -5,8 +5,8 @@
 use std::ops::Range;
 
 use spillway_ops::{
-    Attention, Backend, Convolution, GatedDelta, Latents, Operation, Operations, Result, Rows,
-    SequenceId, State, StateId,
+    Attention, Backend, Convolution, GatedDelta, Latents, Operation, Operations, Pooling, Result,
+    Rows, SequenceId, State, StateId,
 };
 
 use crate::sequence::Checkpoint;
@@ -54,6 +54,7 @@ impl Operations for Splitter<'_> {
 fn target(operation: Operation) -> Option<(SequenceId, StateId, Range<usize>)> {
     match operation {
         Operation::Attend(out, Attention { sequence, state, position, .. })
+        | Operation::Pool(out, Pooling { sequence, state, position, .. })
         | Operation::GatedDelta(out, GatedDelta { sequence, state, position, .. })
         | Operation::Convolve(out, Convolution { sequence, state, position, .. }) => {
             Some((sequence, state, position..position + out.count))
@@ -74,6 +75,7 @@ fn part(operation: Operation, tokens: Range<usize>) -> Operation {
         Operation::AttendLatents(out, whole) => {
             Operation::AttendLatents(slice(out), whole.slice(tokens.clone()))
         }
+        Operation::Pool(out, whole) => Operation::Pool(slice(out), whole.slice(tokens.clone())),
         Operation::GatedDelta(out, whole) => {
             let [mixed, gate, alpha, beta] =
                 [whole.mixed, whole.gate, whole.alpha, whole.beta].map(slice);

@@ -2,6 +2,7 @@
 //! beside it has the launch.
 
 pub mod attention;
+mod compression;
 mod convolution;
 mod delta;
 mod dense;

@@ -23,7 +23,9 @@ impl Launcher<'_> {
         let rows = arguments.rows as usize;
         let floats = rows * arguments.width as usize;
         let groups = match shader {
-            Shader::Change | Shader::SumStreams | Shader::MixStreams => floats.div_ceil(THREADS),
+            Shader::Change | Shader::Rotate | Shader::SumStreams | Shader::MixStreams => {
+                floats.div_ceil(THREADS)
+            }
             Shader::Shortlist | Shader::WeighStreams => rows.div_ceil(THREADS),
             _ => rows,
         };
@@ -119,6 +121,18 @@ impl Launcher<'_> {
                     ..cut(parts as u32, plain)
                 };
                 change(kind::REPLACE, arguments)
+            }
+            Rowwise::Rotate { angles, head_width } => {
+                has_width(angles, angles.width);
+                let streams = quotient(x.width, head_width);
+                let arguments = Arguments {
+                    width: quotient(angles.width, 2),
+                    x: plain.x + (head_width - angles.width) as u32,
+                    first_stride: angles.width as u32,
+                    streams,
+                    ..cut(streams, plain)
+                };
+                (Shader::Rotate, arguments)
             }
             Rowwise::MergeStreams { streams, gates } => {
                 has_width(streams, gates.width);

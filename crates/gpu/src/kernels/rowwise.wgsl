@@ -99,6 +99,23 @@ fn change(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
     arena[at] = x;
 }
 
+// A thread for each pair that turns. A row is the `width` pairs of one head, and a token has `streams`.
+@compute @workgroup_size(THREADS)
+fn rotate(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let index = group_index(group) * THREADS + thread;
+    let row = index / arguments.width;
+    if row >= arguments.rows {
+        return;
+    }
+    let at = arguments.x + row * arguments.x_stride + 2u * (index % arguments.width);
+    let angle = arguments.first + row / arguments.streams * arguments.first_stride + index % arguments.width;
+    let cosine = arena[angle];
+    let sine = arena[angle + arguments.width];
+    let pair = vec2(arena[at], arena[at + 1u]);
+    arena[at] = fma(pair.x, cosine, -pair.y * sine);
+    arena[at + 1u] = fma(pair.x, sine, pair.y * cosine);
+}
+
 // A thread for each class, which is a row here: see `spillway_ops::shortlist`. A token has `streams`
 // classes and `period` columns. Bound by the latency of the loads, so sixteen are under way together.
 @compute @workgroup_size(THREADS)

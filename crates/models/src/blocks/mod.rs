@@ -2,6 +2,7 @@
 //! loads one layer's tensors by it.
 
 mod attention;
+mod compressor;
 mod decoder;
 mod delta_rule;
 mod depth;
@@ -26,6 +27,7 @@ mod yarn;
 use spillway_ops::{MatrixId, VectorId};
 
 pub use attention::{Attention, AttentionConfig, KEY_NORM, KEYS, VALUES};
+pub use compressor::{CompressedRows, Pooler};
 pub use decoder::{Decoder, FINAL_NORM, Logits, MAXIMUM_LAYERS, Output, layer_count};
 pub use depth::{DepthOutput, MessageGate, Place, Schedule};
 pub use draft::DraftHead;

@@ -266,6 +266,7 @@ fn stateful(tokens: usize) -> Scene {
     scene.attention(tokens, AttentionShape { key_heads: 1, sight, ..ATTENTION });
     scene.selection(tokens, [2, 16], [4, 4]);
     scene.convolution(tokens, 32, 3);
+    scene.pooling(tokens, [16, 2], 2, true);
     scene.latent_attention(tokens, LATENT);
     scene.latent_attention(tokens, COMPRESSED);
     scene
@@ -380,7 +381,7 @@ pub fn going_back_forgets_what_came_later(subject: &Subject) {
     let mut scene = stateful(70);
     let mut rig = subject.load(&scene);
     // Recurrent state can go back only to the start.
-    for (case, back_to) in scene.cases.iter_mut().zip([37, 0, 0, 37, 0, 37, 0]) {
+    for (case, back_to) in scene.cases.iter_mut().zip([37, 0, 0, 37, 0, 0, 37, 0]) {
         let expected = rig.whole(case);
         let operands = case.operands.clone();
         case.operands.iter_mut().for_each(|operand| operand.fill(f32::NAN));

@@ -68,6 +68,7 @@ pub enum Check {
         windowed: bool,
     },
     GroupedProducts(Listed),
+    Compression,
     Delta(#[serde(with = "DeltaFields")] DeltaHeads),
     Convolution,
 }
@@ -148,12 +149,15 @@ impl Check {
         let has_scales =
             experts.chain(manifest.matrices.iter().copied()).any(|it| it.scale.is_some());
         let grouped = manifest.grouped.iter().map(|it| manifest.matrices[it.matrix.0].encoding);
+        let has_groups = (manifest.states.iter())
+            .any(|it| matches!(it, State::Latents { group_positions: 2.., .. }));
         let checks = std::iter::once(Self::Rows)
             .chain(reads_images.then_some(Self::ScratchProducts))
             .chain(dense.into_iter().map(|encoding| Self::Products(Listed::like(encoding))))
             .chain(grouped.map(|encoding| Self::GroupedProducts(Listed::like(encoding))))
             .chain(has_scales.then_some(Self::TensorScales))
             .chain(manifest.mixtures.iter().flat_map(Self::of_mixture))
+            .chain(has_groups.then_some(Self::Compression))
             .chain(manifest.states.iter().map(Self::of_state));
         distinct(checks)
     }
@@ -291,6 +295,11 @@ impl Check {
             Self::GroupedProducts(Listed(encoding)) => {
                 scene.grouped_product(TOKENS, [2, 70, encoding.block_weights().max(64)], encoding);
             }
+            Self::Compression => {
+                let shape = [128, 2];
+                scene.pooling(TOKENS, shape, 2, true);
+                scene.picking(TOKENS, shape, [33, 3], Some([3, 2]));
+            }
             Self::Delta(heads) => scene.delta(TOKENS, heads, HeadPairing::Tiled),
             Self::Convolution => {
                 scene.convolution(TOKENS, 96, 3);
@@ -319,6 +328,7 @@ impl fmt::Display for Check {
             Self::GroupedProducts(Listed(encoding)) => {
                 write!(formatter, "products by groups in {encoding}")
             }
+            Self::Compression => formatter.write_str("compressed attention"),
             Self::Delta(_) => formatter.write_str("the delta rule"),
             Self::Convolution => formatter.write_str("convolutions"),
         }

@@ -2,6 +2,7 @@
 
 mod behaviours;
 pub mod checks;
+mod compression;
 mod families;
 mod latent;
 mod prefetch;
@@ -13,6 +14,7 @@ mod token_mixers;
 mod weights;
 
 pub use behaviours::*;
+pub use compression::*;
 pub use families::*;
 pub use latent::*;
 pub use prefetch::*;
@@ -61,6 +63,9 @@ macro_rules! conformance_tests {
             biased_attention_matches_the_reference_in_any_pieces
             rows_of_one_call_can_see_each_other
             sparse_attention_matches_the_reference_in_any_pieces
+            pooling_matches_the_reference_in_any_pieces
+            pooling_forgets_tentative_tokens
+            picks_match_the_reference_in_any_pieces
             latent_attention_matches_the_reference_in_any_pieces
             compressed_latents_match_the_reference_in_any_pieces
             products_by_groups_match_the_reference_in_any_pieces

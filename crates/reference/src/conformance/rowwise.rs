@@ -109,6 +109,10 @@ impl Scene {
         });
         self.rowwise(tokens, &[x, x], |rows| Rowwise::ClampedSwiglu { up: rows[1], limit: 1.5 });
         self.mixed_streams(tokens, width);
+        self.rowwise(tokens, &[x, (width / 4 * 2, 1.0)], move |rows| Rowwise::Rotate {
+            angles: rows[1],
+            head_width: width,
+        });
         self.rowwise(tokens, &[out, one], |rows| Rowwise::Repeat(rows[1]));
         for (centered, weight) in [(false, Some(long)), (false, Some(short)), (true, None)] {
             self.rowwise(tokens, &[out, x], move |rows| Rowwise::Normalize {
