@@ -13,6 +13,7 @@ use crate::fixtures::*;
 pub use crate::idle::filled_caches_spare_the_disk_and_change_no_answer;
 pub use crate::images::images_give_the_logits_of_transformers;
 pub use crate::long_messages::checkpoints_and_pauses_inside_a_chunk_change_no_answer;
+use crate::long_messages::interrupt;
 pub use crate::reuse::any_history_of_requests_gives_the_tokens_of_fresh_reads;
 pub use crate::service::a_batch_gives_each_request_the_answer_that_it_gets_alone;
 
@@ -54,7 +55,7 @@ pub fn every_fixture_matches_its_oracle(backend: Backend) {
 pub fn logits_do_not_depend_on_the_budget_or_the_threads(backend: Backend) {
     // Emulated GPUs are slow. These are still more than a span, a window or the shortest chunk.
     let tokens = random_tokens(if backend == Backend::Cpu { 400 } else { 136 });
-    for model in every_family() {
+    for model in families_on(backend) {
         let mut roomy = options(backend);
         (roomy.threads, roomy.context) = (Some(5), Some(tokens.len()));
         let tight = tighten(&model, roomy.clone());
@@ -78,7 +79,7 @@ pub fn logits_do_not_depend_on_the_budget_or_the_threads(backend: Backend) {
 
 pub fn decoding_gives_the_logits_of_a_fresh_read(backend: Backend) {
     let tokens = random_tokens(if backend == Backend::Cpu { 140 } else { 132 });
-    for model in every_family() {
+    for model in families_on(backend) {
         let mut session = load(&model, &tight_options(&model, backend));
         let expected = all_logits(&mut session, &tokens);
         let rows: Vec<_> = expected.chunks(model.vocabulary_size()).collect();
@@ -91,8 +92,23 @@ pub fn decoding_gives_the_logits_of_a_fresh_read(backend: Backend) {
     }
 }
 
+/// The pause comes in the second of three rounds, and the tokens cross the window.
+pub fn a_loop_gives_the_same_logits_after_a_pause_and_at_the_smallest_budget(backend: Backend) {
+    let (model, tokens) = (open("inkling2/hf"), random_tokens(24));
+    let expected = all_logits(&mut load(&model, &options(backend)), &tokens);
+    let prompt = |length: usize| Prompt::from_tokens(tokens[..length].into());
+    for options in [options(backend), tight_options(&model, backend)] {
+        let mut session = load(&model, &options);
+        interrupt(&mut session, &prompt(21), 50);
+        for (row, length) in expected.chunks(model.vocabulary_size()).zip(1..).skip(20) {
+            let logits = session.next_logits(&prompt(length)).unwrap();
+            assert!(bits(logits) == bits(row), "at {length}");
+        }
+    }
+}
+
 pub fn a_conversation_reuses_its_history_and_answers_as_a_fresh_read_would(backend: Backend) {
-    for model in every_family() {
+    for model in families_on(backend) {
         let (mut session, mut sampling) = (load(&model, &options(backend)), model.sampling());
         (sampling.seed, sampling.max_tokens, sampling.logprobs) = (Some(4), Some(6), Some(0));
         let (mut turns, mut held, mut oracle) = (Vec::new(), 0, load(&model, &options(backend)));

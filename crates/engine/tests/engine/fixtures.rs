@@ -27,6 +27,11 @@ pub fn every_family() -> impl Iterator<Item = Model> {
     [HYBRID, PLAIN, PARTLY_DENSE].into_iter().chain(OTHERS).map(open)
 }
 
+/// Without those that take an emulated GPU too long, unless the back end is the CPU.
+pub fn families_on(backend: Backend) -> impl Iterator<Item = Model> {
+    every_family().filter(move |it| backend == Backend::Cpu || it.family() != "Inkling-2-Mini")
+}
+
 pub fn path(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/models").join(name)
 }

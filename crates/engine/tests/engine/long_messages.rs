@@ -15,11 +15,15 @@ fn about(document: &str, question: u64) -> Conversation {
     Conversation(vec![Message::new(Role::User, format!("{document} {}", words(question, 60)))])
 }
 
-/// Stops a prompt after so many layers.
-fn interrupt(session: &mut Session, prompt: &Prompt, mut layers: usize) {
-    let stop = |_: Event| {
-        layers -= 1;
-        if layers == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+/// Stops a prompt after the layer that takes it to so many `percent`.
+pub fn interrupt(session: &mut Session, prompt: &Prompt, percent: usize) {
+    let stop = |event: Event| match event {
+        Event::Prefill { done_tokens, total_tokens, .. }
+            if 100 * done_tokens < percent * total_tokens =>
+        {
+            ControlFlow::Continue(())
+        }
+        _ => ControlFlow::Break(()),
     };
     let answer = session.generate(prompt, &sampling(&session.model().clone(), 1), stop).unwrap();
     assert!(answer.finish_reason == FinishReason::Cancelled && answer.tokens.is_empty());
@@ -77,14 +81,14 @@ fn an_interrupted_chunk_goes_on_after_a_restart_unless_its_file_is_damaged() {
         let (state, mut main) = (StateOptions::new(folder.path()), Conversation::new(1, 100));
         main.ask(0, 20).answer(&mut start(&model, &state).0);
         let held = main.answer(&mut start(&model, &state).0).stats.cached_tokens;
-        interrupt(&mut start(&model, &state).0, &main.ask(1, 300).prompt(&model), 1);
+        interrupt(&mut start(&model, &state).0, &main.ask(1, 300).prompt(&model), 30);
         let (cached, all) = main.checked(&mut start(&model, &state).0);
         assert!((held + 30..all - 100).contains(&cached), "{}: {cached}", model.family());
         assert!(files(folder.path(), "chunk").is_empty());
         // The checkpoint that was half taken is whole now.
         assert!(main.checked(&mut start(&model, &state).0).0 + OPENING_TOKENS >= all);
 
-        interrupt(&mut start(&model, &state).0, &main.ask(2, 200).prompt(&model), 1);
+        interrupt(&mut start(&model, &state).0, &main.ask(2, 200).prompt(&model), 30);
         let [path] = &files(folder.path(), "chunk")[..] else { panic!("one chunk is saved") };
         let mut bytes = fs::read(path).unwrap();
         bytes[200] ^= 1;
@@ -106,7 +110,7 @@ pub fn checkpoints_and_pauses_inside_a_chunk_change_no_answer(backend: Backend) 
             conversation.ask(seed, length);
             conversation
         });
-        interrupt(&mut session, &first.prompt(&model), 1);
+        interrupt(&mut session, &first.prompt(&model), 30);
         for (conversation, least_cached) in [(first, 10), (second, 30)] {
             oracle.score(&[0], |_, _| {}).unwrap();
             let [answer, fresh] = [&mut session, &mut oracle].map(|it| conversation.answer(it));

@@ -17,6 +17,7 @@ macro_rules! on_backend {
             images_give_the_logits_of_transformers,
             logits_do_not_depend_on_the_budget_or_the_threads,
             decoding_gives_the_logits_of_a_fresh_read,
+            a_loop_gives_the_same_logits_after_a_pause_and_at_the_smallest_budget,
             a_conversation_reuses_its_history_and_answers_as_a_fresh_read_would,
             a_stopped_prefill_leaves_no_trace,
             checkpoints_and_pauses_inside_a_chunk_change_no_answer,
