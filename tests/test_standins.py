@@ -46,6 +46,7 @@ def test_the_tensors_are_those_of_the_published_gguf(make, folder, form):
         ("flash-next", 4, ["--ngram-rows", "100", "--experts", "IQ2_XS"]),
         ("gemma4", 6, ["--mixed-experts"]),
         ("gpt-oss-20b", 2, []),
+        ("glm-4.7-flash", 2, []),
     ],
 )
 def test_the_shortest_one_runs(spillway, tmp_path, name, layers, flags):
@@ -62,6 +63,19 @@ def test_the_shortest_one_runs(spillway, tmp_path, name, layers, flags):
     model.unlink()
     # Random weights do about as well as a blind guess among 200,000 tokens or more.
     assert 8 < math.log(report["perplexity"]) < 20
+
+
+def test_the_smallest_has_each_kind_of_layer_and_a_short_table(tmp_path):
+    model = tmp_path / "standin.gguf"
+    command = [sys.executable, "-m", "tools.standin", "flash-next", model, "--smallest"]
+    subprocess.run([*command, "--hollow", "experts"], cwd=ROOT, check=True)
+    with model.open("rb") as file:
+        header = file.read(1 << 24)
+    size = model.stat().st_size
+    model.unlink()
+    assert all(name in header for name in [b"blk.0.ssm_a", b"blk.1.ple_key", b"blk.3.indexer"])
+    # Four layers' experts take 5.7 GB, and the whole table 28.8.
+    assert b"blk.4." not in header and size < 7e9
 
 
 def test_mixed_experts_come_in_three_sizes():

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from . import gemma, gpt_oss, qwen
+from . import gemma, glm4, gpt_oss, inkling, qwen
 from .family import Model, Options
 from .mixed import mixed_kind
 from .tensors import GRIDS, Kind, Tensor, stored_bytes, write
@@ -16,13 +16,23 @@ from .tensors import GRIDS, Kind, Tensor, stored_bytes, write
 MODELS: dict[str, Callable[[Options], Model]] = {
     "qwen3.6": partial(qwen.model, qwen.QWEN36),
     "flash-next": partial(qwen.model, qwen.FLASH_NEXT),
+    "qwen3-next": partial(qwen.model, qwen.QWEN3_NEXT),
     "gemma4": gemma.model,
+    "glm-4.7-flash": glm4.model,
     "gpt-oss-20b": partial(gpt_oss.model, 24, 32),
     "gpt-oss-120b": partial(gpt_oss.model, 36, 128),
+    "inkling-2-mini": inkling.model,
 }
 # These cannot be loaded without a layer of each kind.
-MINIMUM_LAYERS = {"flash-next": qwen.ATTENTION_INTERVAL, "gemma4": gemma.GLOBAL_INTERVAL}
+MINIMUM_LAYERS = {
+    "flash-next": qwen.ATTENTION_INTERVAL,
+    "gemma4": gemma.GLOBAL_INTERVAL,
+    "inkling-2-mini": inkling.FEWEST_LAYERS,
+}
+# These can, but need so many for `--smallest`.
+SMALLEST_LAYERS = {"qwen3.6": qwen.ATTENTION_INTERVAL, "qwen3-next": qwen.ATTENTION_INTERVAL}
 MAXIMUM_LAYERS = 64
+NGRAM_ROWS, SMALLEST_NGRAM_ROWS = 20_000_000, 1000
 # llama.cpp counts the table's rows in 31 bits.
 MAXIMUM_NGRAM_ROWS = 100_000_000
 
@@ -38,13 +48,15 @@ def arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("model", choices=MODELS)
     add("output", type=Path)
-    add("--layers", type=int, help="fewer than the real model has, to fit a disk")
+    depth = parser.add_mutually_exclusive_group().add_argument
+    depth("--layers", type=int, help="fewer than the real model has, to fit a disk")
+    depth("--smallest", action="store_true", help="the fewest layers and rows with every feature")
     add("--draft-head", action="store_true", help="add the draft layer of qwen3.6 or flash-next")
     add("--dense-8bit", action="store_true", help="Q8_0 in the layers, as popular GGUFs have")
     either = parser.add_mutually_exclusive_group().add_argument
     either("--mixed-experts", action="store_true", help="experts of three sizes, by layer")
     either("--experts", choices=[kind.name for kind in GRIDS], help="experts of fewer bits")
-    add("--ngram-rows", type=int, default=20_000_000, help="for each head of flash-next's table")
+    add("--ngram-rows", type=int, help="for each head of flash-next's table")
     add(
         "--hollow",
         choices=["experts", "table"],
@@ -54,6 +66,10 @@ def arguments() -> argparse.Namespace:
     )
     given = parser.parse_args()
     fewest = MINIMUM_LAYERS.get(given.model, 2)
+    if given.smallest:
+        given.layers = SMALLEST_LAYERS.get(given.model, fewest)
+    if given.ngram_rows is None:
+        given.ngram_rows = SMALLEST_NGRAM_ROWS if given.smallest else NGRAM_ROWS
     if given.layers is not None and not fewest <= given.layers <= MAXIMUM_LAYERS:
         parser.error(f"--layers must be from {fewest} to {MAXIMUM_LAYERS} for {given.model}")
     if not 1 <= given.ngram_rows <= MAXIMUM_NGRAM_ROWS:

@@ -9,14 +9,17 @@
 
 mod attention;
 mod backend;
+mod compression;
 mod convolution;
 mod correction;
 mod delta;
 mod device;
 mod experts;
 mod grid;
+mod highest;
 mod kernels;
 mod key_values;
+mod latent;
 mod limits;
 mod memory;
 mod pool;

@@ -40,10 +40,17 @@ impl Dense {
             start..start + bytes
         };
         let (mut matrices, mut vectors) = (Vec::new(), Vec::new());
-        for matrix in &manifest.matrices {
+        for (id, matrix) in manifest.matrices.iter().enumerate() {
             let places = matrix.planes.map(|plane| place(plane.bytes));
-            for (plane, bytes) in matrix.planes.into_iter().zip(places.clone()) {
-                files.read(plane, &mut region[bytes])?;
+            if let Some(gathered) = manifest.gathered(MatrixId(id)) {
+                gathered.read(files, |offset, bytes| {
+                    region[places[0].start + offset..][..bytes.len()].copy_from_slice(bytes);
+                    Ok(())
+                })?;
+            } else {
+                for (plane, bytes) in matrix.planes.into_iter().zip(places.clone()) {
+                    files.read(plane, &mut region[bytes])?;
+                }
             }
             matrices.push((*matrix, places));
             progress(matrix.bytes());
@@ -52,10 +59,9 @@ impl Dense {
         for vector in &manifest.vectors {
             let bytes = place(4 * vector.floats());
             let floats = bytemuck::cast_slice_mut(&mut region[bytes.clone()]);
-            files.read_floats(&vector.source, &mut staging, floats)?;
-            floats.iter_mut().for_each(|value| *value = vector.transform.apply(*value));
+            vector.read_into(files, &mut staging, floats)?;
             vectors.push(bytes);
-            progress(vector.source.bytes());
+            progress(vector.stored_bytes());
         }
         Ok(Self { region, matrices, vectors })
     }

@@ -23,6 +23,14 @@ pub struct Team {
     pub in_bytes: bool,
 }
 
+/// The same for attention to latents, whose first so many `values` are the value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LatentTeam {
+    pub heads: usize,
+    pub width: usize,
+    pub values: usize,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Shader {
     RmsNorm,
@@ -32,6 +40,11 @@ pub enum Shader {
     NormalizeGroups,
     Softmax,
     MatchStreams,
+    WeighStreams,
+    SumStreams,
+    MixStreams,
+    Clip,
+    AttendStreams,
     Shortlist,
     Ready(Product),
     Matvec(Product),
@@ -41,9 +54,17 @@ pub enum Shader {
     Rotary,
     Attend(Team),
     Merge(Team),
+    Remember,
+    AttendLatents(LatentTeam),
+    MergeLatents(LatentTeam),
     IndexHeads,
     Score,
     Pick,
+    PoolGroups,
+    KeepPooled,
+    ScoreCandidates,
+    PickCandidates,
+    Rotate,
     Recur(DeltaHeads),
     Finish(DeltaHeads),
     Convolve,
@@ -80,9 +101,15 @@ impl Shader {
             Matmul(Product { weights: Weights::Scratch, .. }) => Binds::State,
             Matvec(_) | Few(_) | Matmul(_) | Narrow(_) | Deliver => Binds::Weights,
             Rotary | Attend(_) | Merge(_) | IndexHeads | Score | Pick => Binds::State,
+            PoolGroups | KeepPooled | ScoreCandidates | PickCandidates => Binds::State,
+            Rotate => Binds::Nothing,
+            Remember | AttendLatents(_) => Binds::State,
+            MergeLatents(_) => Binds::Nothing,
             Recur(_) | Finish(_) | Convolve | Route | Receipt => Binds::State,
             RmsNorm | Add | Swiglu | Ready(_) | SortPicks | Combine | Pulse => Binds::Nothing,
             Change | NormalizeGroups | Softmax | MatchStreams | Shortlist => Binds::Nothing,
+            WeighStreams | SumStreams | MixStreams => Binds::Nothing,
+            Clip | AttendStreams => Binds::Nothing,
         }
     }
 
@@ -93,7 +120,7 @@ impl Shader {
             Self::Matmul(product) => {
                 product.integers && (!abilities.byte_products || product.is_plain())
             }
-            _ => matches!(self, Self::Attend(_)),
+            _ => matches!(self, Self::Attend(_) | Self::AttendLatents(_)),
         }
     }
 
@@ -113,8 +140,10 @@ impl Shader {
         });
         let body = match self {
             RmsNorm | Add | Swiglu => threads + files!("reduce", "elementwise"),
-            Change | NormalizeGroups | Softmax | MatchStreams | Shortlist => {
-                threads + files!("reduce", "rowwise")
+            Change | NormalizeGroups | Softmax | MatchStreams | Shortlist | Clip
+            | AttendStreams => threads + files!("reduce", "rowwise"),
+            WeighStreams | SumStreams | MixStreams => {
+                threads + files!("reduce", "rowwise", "streams")
             }
             // An expert has so few hidden floats that most threads of a full workgroup would idle.
             Ready(product @ Product { weights: Weights::Routed, .. }) => {
@@ -142,9 +171,20 @@ impl Shader {
                     ("WIDTH", team.width),
                 ]);
                 let span = matrices.map_or(files!("attend_floats"), |_| files!("attend_matrices"));
-                shape + stored + files!("attention") + span
+                shape + stored + files!("attention", "soften") + span
             }
-            IndexHeads | Score | Pick => threads + files!("reduce", "head", "selection"),
+            Remember => files!("reduce", "head", "turn", "remember").into(),
+            AttendLatents(LatentTeam { heads, width, values })
+            | MergeLatents(LatentTeam { heads, width, values }) => {
+                let shape =
+                    constants(&[("TEAM", heads), ("WIDTH", width), ("VALUE_WIDTH", values)]);
+                let span = matrices.map_or(files!("attend_floats"), |_| files!("attend_matrices"));
+                shape + files!("stored_16", "turn", "latent", "soften") + span
+            }
+            IndexHeads | Score | Pick => threads + files!("reduce", "head", "highest", "selection"),
+            PoolGroups | KeepPooled => threads + files!("pooling"),
+            ScoreCandidates | PickCandidates => threads + files!("highest", "picking"),
+            Rotate => threads + files!("reduce", "rowwise"),
             Recur(heads) | Finish(heads) => {
                 let shape = [
                     ("KEY_HEADS", heads.key_heads),
@@ -152,6 +192,7 @@ impl Shader {
                     ("KEY_WIDTH", heads.key_width),
                     ("VALUE_WIDTH", heads.value_width),
                     ("TAPS", heads.taps),
+                    ("BY_CHANNEL", heads.decays_by_channel.into()),
                 ];
                 let is_recur = matches!(self, Recur(_));
                 let threads = if is_recur { 8 * bindings::delta::COLUMNS } else { 128 };
@@ -208,7 +249,10 @@ mod tests {
         use Shader::*;
         let mut shaders = HashSet::from([RmsNorm, Add, Swiglu, Change, NormalizeGroups, Softmax]);
         shaders.extend([MatchStreams, Shortlist, Rotary, IndexHeads, Score, Pick, Convolve]);
+        shaders.extend([WeighStreams, SumStreams, MixStreams]);
+        shaders.extend([PoolGroups, KeepPooled, ScoreCandidates, PickCandidates, Rotate]);
         shaders.extend([Route, SortPicks, Combine, Deliver, Pulse, Receipt]);
+        shaders.extend([Clip, AttendStreams]);
         let product = |weights, encoding, aligned, integers| {
             Product::new(weights, Decoder::new(encoding, aligned), integers)
         };
@@ -231,13 +275,18 @@ mod tests {
             let teams = [false, true].map(|in_bytes| Team { heads, tokens: 2, width, in_bytes });
             shaders.extend(teams.into_iter().flat_map(|team| [Attend(team), Merge(team)]));
         }
-        for (width, taps) in [(16, 2), (256, 8)] {
+        for (heads, width, values) in [(1, 16, 16), (attention::MOST_TEAM_HEADS, 640, 512)] {
+            let team = LatentTeam { heads, width, values };
+            shaders.extend([Remember, AttendLatents(team), MergeLatents(team)]);
+        }
+        for (width, taps, decays_by_channel) in [(16, 2, false), (256, 8, false), (128, 8, true)] {
             let heads = DeltaHeads {
                 key_heads: 2,
                 value_heads: 6,
                 key_width: width,
                 value_width: width,
                 taps,
+                decays_by_channel,
             };
             shaders.extend([Recur(heads), Finish(heads)]);
         }

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use spillway_ops::{MOST_SEQUENCES, Norm, Operation, Result, Rows, Rowwise, SequenceId};
+use spillway_ops::{
+    MIXED_STREAMS, MOST_SEQUENCES, Norm, Operation, Result, Rows, Rowwise, SequenceId,
+};
 
 use crate::ImageSpan;
 use crate::blocks::Projection;
@@ -73,6 +75,8 @@ pub struct Frame {
     pub previous: Rows,
     /// The residual stream. After a pass it holds the last layer's output.
     pub x: Rows,
+    /// The weights by which the next block reads the streams, where the block before it makes them.
+    pub(crate) read_weights: Rows,
     /// Where the log of recurrent state's inputs starts. Only a pass with tentative tokens has one.
     pub(crate) log: usize,
     /// Where the stack starts.
@@ -83,12 +87,20 @@ impl Frame {
     /// The rows that carry a pass from one layer to the next.
     pub fn carried(self) -> impl Iterator<Item = Rows> {
         let x = if self.x == self.embedded { Rows::NONE } else { self.x };
-        [self.embedded, x, self.ngrams].into_iter().filter(|&rows| rows != Rows::NONE)
+        [self.embedded, x, self.ngrams, self.read_weights]
+            .into_iter()
+            .filter(|&rows| rows != Rows::NONE)
+    }
+
+    /// Those that belong to some rows of `x`.
+    pub(crate) fn read_weights_of(self, x: Rows) -> Rows {
+        let first = (x.start - self.x.start) / x.width;
+        self.read_weights.slice(first..first + x.count)
     }
 
     pub(crate) fn new(
         tokens: usize,
-        (width, streams): (usize, usize),
+        (width, streams, lags): (usize, usize, bool),
         ngram_width: Option<usize>,
         has_draft_head: bool,
     ) -> Self {
@@ -105,8 +117,9 @@ impl Frame {
         let ngrams = ngram_width.map_or(Rows::NONE, |width| take(tokens, width));
         let previous =
             if has_draft_head { take(tokens.min(MOST_SEQUENCES), x.width) } else { Rows::NONE };
+        let read_weights = if lags { take(tokens, MIXED_STREAMS) } else { Rows::NONE };
         let end = end.next_multiple_of(ALIGNMENT_FLOATS);
-        Self { embedded, ngrams, previous, x, log: end, end }
+        Self { embedded, ngrams, previous, x, read_weights, log: end, end }
     }
 }
 
@@ -117,6 +130,8 @@ pub struct Step<'a> {
     pub frame: Frame,
     /// Every token's angles, under each of the decoder's rotations.
     pub angles: [Rows; 2],
+    /// Every token's factor under the decoder's [`crate::blocks::LogScale`], if it has one.
+    pub query_scales: Rows,
     /// The draft head is running, whose experts most tokens do not need.
     pub is_drafting: bool,
     /// The most tokens of an image that see each other, and so share a block; or zero.
@@ -140,6 +155,7 @@ impl<'a> Step<'a> {
             pass,
             frame,
             angles,
+            query_scales: Rows::NONE,
             is_drafting: false,
             mutual_rows: 0,
             peaks: None,
@@ -219,6 +235,22 @@ impl<'a> Step<'a> {
         if let Some(bias) = projection.bias {
             self.ops.rowwise(out, Rowwise::AddVector(bias));
         }
+    }
+
+    /// Lays the `parts` side by side in `to`.
+    pub fn join_columns(&mut self, to: Rows, parts: &[Rows]) {
+        let mut column = 0;
+        for &part in parts {
+            self.copy_columns((to, column), (part, 0), part.width);
+            column += part.width;
+        }
+    }
+
+    /// The same for a matrix [in groups](crate::loader::Loader::keep_grouped).
+    pub fn project_groups(&mut self, x: Rows, projection: Projection) -> Rows {
+        let out = self.rows(x.count, projection.outputs);
+        self.ops.run(Operation::ProjectGroups { out, x, matrix: projection.matrix });
+        out
     }
 
     /// Each of the rows comes with the column at which its part starts.

@@ -1,9 +1,11 @@
 //! Everything that a model keeps in memory or streams, as plain data.
 
+use std::ops::Range;
+
 use spillway_formats::{Encoding, Extent, Matrix};
 use spillway_store::{Files, Layout};
 
-use crate::{Result, Router, State};
+use crate::{Gathered, Grouped, Result, Router, State};
 
 /// The most experts in a mixture, and the most that a token picks.
 pub const MOST_EXPERTS: usize = 1024;
@@ -36,9 +38,21 @@ pub struct StateId(pub usize);
 pub struct Manifest {
     /// Dense weights, kept in memory in their file encoding.
     pub matrices: Vec<Matrix>,
+    /// Those of them whose rows are in groups.
+    pub grouped: Vec<Grouped>,
     pub vectors: Vec<Vector>,
     pub mixtures: Vec<Mixture>,
     pub states: Vec<State>,
+    pub looped: Loop,
+}
+
+/// Layers that a pass goes through several times in a row, with the same weights. Most models have none.
+#[derive(Clone, Debug, Default)]
+pub struct Loop {
+    pub matrices: Range<usize>,
+    pub mixtures: Range<usize>,
+    /// The rounds after the first.
+    pub repeats: usize,
 }
 
 impl Manifest {
@@ -49,6 +63,22 @@ impl Manifest {
         matrices.chain(self.matrices.iter().copied()).map(|matrix| matrix.encoding)
     }
 
+    /// Where a dense matrix comes from, unless its planes are in the files.
+    pub fn gathered(&self, matrix: MatrixId) -> Option<Gathered> {
+        self.grouped.iter().find(|grouped| grouped.matrix == matrix)?.gathered
+    }
+
+    /// The host's memory for loading any of those.
+    pub fn gathering_bytes(&self) -> usize {
+        let gathered = self.grouped.iter().filter_map(|grouped| grouped.gathered);
+        gathered.map(|gathered| gathered.loading_bytes()).fold(0, usize::max)
+    }
+
+    /// The groups and the columns of each matrix that has groups.
+    pub fn grouped_inputs(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.grouped.iter().map(|it| (it.groups, self.matrices[it.matrix.0].columns))
+    }
+
     /// The one that stands for the model when a back end is timed. There must be a mixture.
     pub fn typical_encoding(&self) -> Encoding {
         self.mixtures[0].experts[0].gate.encoding
@@ -57,26 +87,52 @@ impl Manifest {
     /// The experts as the store sees them: nine parts each, in the order of [`Expert::parts`].
     pub fn layout(&self) -> Layout {
         Layout::new(self.mixtures.iter().map(|mixture| mixture.experts.iter().map(Expert::parts)))
+            .visited_in(self.order())
+    }
+
+    /// The numbers of the mixtures, as a pass comes to them.
+    pub fn order(&self) -> impl Iterator<Item = usize> + use<> {
+        let Loop { mixtures, repeats, .. } = self.looped.clone();
+        let (before, after) = (0..mixtures.end, mixtures.end..self.mixtures.len());
+        before.chain(std::iter::repeat_n(mixtures, repeats).flatten()).chain(after)
     }
 }
 
-/// Small parameters, kept in memory as `f32`: every element of `source`, transformed.
-#[derive(Clone, Copy, Debug)]
+/// Small parameters, kept in memory as `f32`: every element of the `sources` in turn, transformed.
+#[derive(Clone, Debug)]
 pub struct Vector {
-    pub source: Matrix,
+    pub sources: Vec<Matrix>,
     pub transform: Transform,
 }
 
 impl Vector {
     pub fn floats(&self) -> usize {
-        self.source.rows * self.source.columns
+        self.sources.iter().map(|source| source.rows * source.columns).sum()
+    }
+
+    pub fn stored_bytes(&self) -> usize {
+        self.sources.iter().map(Matrix::bytes).sum()
     }
 
     pub fn read(&self, files: &Files) -> Result<Vec<f32>> {
         let mut floats = vec![0.0; self.floats()];
-        files.read_floats(&self.source, &mut Vec::new(), &mut floats)?;
-        floats.iter_mut().for_each(|float| *float = self.transform.apply(*float));
-        Ok(floats)
+        self.read_into(files, &mut Vec::new(), &mut floats).map(|()| floats)
+    }
+
+    pub fn read_into(
+        &self,
+        files: &Files,
+        staging: &mut Vec<u8>,
+        floats: &mut [f32],
+    ) -> Result<()> {
+        let mut start = 0;
+        for source in &self.sources {
+            let count = source.rows * source.columns;
+            files.read_floats(source, staging, &mut floats[start..][..count])?;
+            start += count;
+        }
+        self.transform.apply(floats, self.sources[0].columns);
+        Ok(())
     }
 }
 
@@ -86,14 +142,26 @@ pub enum Transform {
     None,
     PlusOne,
     NegativeExp,
+    Transposed,
+    RowsReversed,
 }
 
 impl Transform {
-    pub fn apply(self, value: f32) -> f32 {
+    pub fn apply(self, floats: &mut [f32], columns: usize) {
         match self {
-            Self::None => value,
-            Self::PlusOne => value + 1.0,
-            Self::NegativeExp => -value.exp(),
+            Self::None => {}
+            Self::PlusOne => floats.iter_mut().for_each(|float| *float += 1.0),
+            Self::NegativeExp => floats.iter_mut().for_each(|float| *float = -float.exp()),
+            Self::Transposed => {
+                let (rows, stored) = (floats.len() / columns, floats.to_vec());
+                for (at, float) in floats.iter_mut().enumerate() {
+                    *float = stored[at % rows * columns + at / rows];
+                }
+            }
+            Self::RowsReversed => {
+                floats.reverse();
+                floats.chunks_exact_mut(columns).for_each(<[f32]>::reverse);
+            }
         }
     }
 }
@@ -153,6 +221,10 @@ pub enum Gating {
     Gelu,
     /// `g * sigmoid(slope * g) * (u + 1)`, where `g = min(gate, limit)` and `u` is up within ±`limit`.
     Clamped { slope: f32, limit: f32 },
+    /// `silu(g) * u`, with the same `g` and `u`.
+    ClampedSilu { limit: f32 },
+    /// `capped(gate) * sigmoid(gate) * capped(up)`, where `capped(x) = cap * tanh(x / cap)`.
+    Softcapped { gate_cap: f32, up_cap: f32 },
 }
 
 /// What is added to the result of each matrix, as `[expert][row]`. In an interleaved mixture `gate`

@@ -1,7 +1,8 @@
 //! The arithmetic of a forward pass, as data.
 
 use crate::{
-    Attention, Convolution, GatedDelta, MatrixId, MixtureId, Norm, Rows, Rowwise, Selection,
+    Attention, Convolution, GatedDelta, LatentAttention, Latents, MatrixId, MixtureId, Norm,
+    Picking, Pooling, Rows, Rowwise, Selection,
 };
 
 /// One step of a pass. The `Rows` of an operation never overlap each other.
@@ -11,7 +12,8 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Operation {
     /// Begins a pass of so many tokens through the layers, and abandons one that has not ended.
-    /// Experts are used only within a pass, each mixture at most once and for all its tokens.
+    /// Experts are used only within a pass, for all its tokens, and in the order of
+    /// [`crate::Manifest::order`].
     BeginPass { tokens: usize },
     /// Follows the last layer, and does not wait for the device. The output head may come after it.
     EndPass,
@@ -19,6 +21,9 @@ pub enum Operation {
     RmsNorm { out: Rows, x: Rows, norm: Norm },
     /// `out = x · matrixᵀ`, with as many of its first rows as `out` is wide.
     Project { out: Rows, x: Rows, matrix: MatrixId },
+    /// The same for a [`crate::Grouped`] matrix. Rows of `x` and of `out` have a part for each group,
+    /// which meets only that group's rows.
+    ProjectGroups { out: Rows, x: Rows, matrix: MatrixId },
     /// `out = x · weightsᵀ`, in `f32`. The width of both is a multiple of 32, and they start at a
     /// multiple of 16 floats. Their rows, and those of [`Self::Rowwise`], may exceed
     /// [`crate::Shares::tokens`].
@@ -31,8 +36,16 @@ pub enum Operation {
     Rowwise(Rows, Rowwise),
     /// Puts the groups of positions that each token attends to in the rows.
     Select(Rows, Selection),
+    /// Puts the row of the group that each token ends in the rows.
+    Pool(Rows, Pooling),
+    /// Puts the stored rows that each token attends to in the rows.
+    Pick(Rows, Picking),
     /// Puts attention's result in the rows.
     Attend(Rows, Attention),
+    /// Stores latents that any later attention may see.
+    Remember(Latents),
+    /// Puts the result of attention to latents in the rows.
+    AttendLatents(Rows, LatentAttention),
     /// Puts the delta rule's result in the rows.
     GatedDelta(Rows, GatedDelta),
     /// Puts a convolution's result in the rows.
@@ -63,12 +76,16 @@ impl Operation {
             Self::BeginPass { .. } | Self::EndPass | Self::Prefetch { .. } | Self::Route { .. } => {
                 list([])
             }
+            Self::Remember(_) => list([]),
+            Self::ProjectGroups { out, .. } | Self::AttendLatents(out, _) => list([out]),
             Self::RmsNorm { out, .. }
             | Self::Project { out, .. }
             | Self::Product { out, .. }
             | Self::Add { x: out, .. }
             | Self::Swiglu { gate: out, .. }
             | Self::Rowwise(out, _)
+            | Self::Pool(out, _)
+            | Self::Pick(out, _)
             | Self::GatedDelta(out, _)
             | Self::Convolve(out, _)
             | Self::Mix { residual: out, .. } => list([out]),
@@ -87,17 +104,31 @@ impl Operation {
             | Self::Project { x, .. }
             | Self::Add { y: x, factor: Factor::Scale(_), .. }
             | Self::Swiglu { up: x, .. }
-            | Self::Convolve(_, Convolution { input: x, .. })
             | Self::Prefetch { x, .. }
             | Self::Route { logits: x, .. }
             | Self::Mix { x, .. } => list([x]),
+            Self::ProjectGroups { x, .. } => list([x]),
+            Self::Remember(Latents { rows, angles, .. }) => list([rows, angles]),
+            Self::AttendLatents(
+                _,
+                LatentAttention { latents, queries, query_tails, picked, .. },
+            ) => {
+                let groups = picked.map_or(Rows::NONE, |picked| picked.groups);
+                list([latents.rows, latents.angles, queries, query_tails, groups])
+            }
             Self::Product { x, weights, .. } => list([x, weights]),
             Self::Add { y, factor: Factor::Gate(gate), .. } => list([y, gate]),
             Self::Rowwise(_, rowwise) => list(rowwise.inputs().map(|it| it.unwrap_or(Rows::NONE))),
             Self::Select(_, Selection { angles, group_angles, .. }) => list([angles, group_angles]),
-            Self::Attend(_, Attention { angles, picked, .. }) => {
-                list([angles, picked.map_or(Rows::NONE, |picked| picked.groups)])
+            Self::Pool(_, Pooling { values, gates, .. }) => list([values, gates]),
+            Self::Pick(_, Picking { queries, weights, blocks, .. }) => {
+                list([queries, weights, blocks.picked()])
             }
+            Self::Attend(_, Attention { angles, picked, biases, .. }) => {
+                let [weights, sinks] = biases.map_or([Rows::NONE; 2], |it| [it.weights, it.sinks]);
+                list([angles, picked.map_or(Rows::NONE, |picked| picked.groups), weights, sinks])
+            }
+            Self::Convolve(_, Convolution { input, own_weights, .. }) => list([input, own_weights]),
             Self::GatedDelta(_, GatedDelta { mixed, gate, alpha, beta, .. }) => {
                 list([mixed, gate, alpha, beta])
             }
@@ -109,14 +140,14 @@ impl Operation {
         self.writes().chain(self.reads())
     }
 
-    /// Whether the host takes part in it. Any other operation is only queued, and cannot fail.
+    /// Whether the host takes part in it. Any other operation is only queued, unless a loop goes round.
     pub fn involves_host(&self) -> bool {
         matches!(self, Self::BeginPass { .. } | Self::EndPass | Self::Mix { .. })
     }
 }
 
 /// The most rows that an operation writes, or that it only reads.
-const MOST_LISTED: usize = 4;
+const MOST_LISTED: usize = 5;
 
 /// Leaves out [`Rows::NONE`], and has one type for lists of any length.
 fn list<const N: usize>(rows: [Rows; N]) -> std::iter::Flatten<Listed> {

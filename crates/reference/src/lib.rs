@@ -4,13 +4,16 @@
 
 mod attention;
 mod backend;
+mod compression;
 pub mod conformance;
 mod delta;
 mod device;
 mod experts;
+mod latent;
 mod math;
 mod router;
 mod rowwise;
 mod selection;
+mod streams;
 
 pub use device::Reference;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use spillway_formats::{Extent, FileId};
 
 use crate::ALIGNMENT;
+use crate::order::Order;
 
 /// The most extents that make up one expert.
 pub const PARTS: usize = 9;
@@ -82,6 +83,7 @@ pub struct Layout {
     starts: Arc<[Key]>,
     /// For each layer. Working it out takes longer than a card's token spends in one.
     padded_bytes: Arc<[usize]>,
+    pub(crate) order: Order,
 }
 
 impl Layout {
@@ -99,7 +101,17 @@ impl Layout {
             placements.map(|placement| placement.bytes()).fold(0, usize::max)
         };
         let padded_bytes = starts.windows(2).map(largest).collect();
-        Self { experts: experts.into(), starts: starts.into(), padded_bytes }
+        Self {
+            order: Order::new(0..starts.len() - 1),
+            experts: experts.into(),
+            starts: starts.into(),
+            padded_bytes,
+        }
+    }
+
+    /// For passes that come to the `layers` in this order, and to each at least once.
+    pub fn visited_in(self, layers: impl IntoIterator<Item = usize>) -> Self {
+        Self { order: Order::new(layers), ..self }
     }
 
     /// Room for the largest expert of a layer as it is read; a multiple of [`ALIGNMENT`].

@@ -36,6 +36,12 @@ fn sigmoid(x: f32) -> f32 {
 }
 
 #[inline(always)]
+fn capped(x: f32, cap: f32) -> f32 {
+    let twice = cap + cap;
+    twice.mul_add(sigmoid(2.0 * x * reciprocal(cap)), x.mul_add(0.0, -cap))
+}
+
+#[inline(always)]
 pub fn join(gating: Gating, mut gates: [f32; RUN], mut ups: [f32; RUN]) -> [f32; RUN] {
     let mut arguments = gates;
     match gating {
@@ -45,6 +51,11 @@ pub fn join(gating: Gating, mut gates: [f32; RUN], mut ups: [f32; RUN]) -> [f32;
                 *x = 1.595_769_2 * (0.044_715 * *x * *x).mul_add(*x, *x);
             }
         }
+        Gating::Softcapped { gate_cap, up_cap } => {
+            for at in 0..RUN {
+                (gates[at], ups[at]) = (capped(gates[at], gate_cap), capped(ups[at], up_cap));
+            }
+        }
         Gating::Clamped { slope, limit } => {
             for at in 0..RUN {
                 let (gate, up) = (gates[at], ups[at]);
@@ -52,6 +63,14 @@ pub fn join(gating: Gating, mut gates: [f32; RUN], mut ups: [f32; RUN]) -> [f32;
                 ups[at] = if up.abs() > limit { limit.copysign(up) } else { up } + 1.0;
                 arguments[at] = slope * gates[at];
             }
+        }
+        Gating::ClampedSilu { limit } => {
+            for at in 0..RUN {
+                let (gate, up) = (gates[at], ups[at]);
+                gates[at] = if gate > limit { limit } else { gate };
+                ups[at] = if up.abs() > limit { limit.copysign(up) } else { up };
+            }
+            arguments = gates;
         }
     }
     for at in 0..RUN {

@@ -12,10 +12,12 @@
 
 pub mod attention;
 pub mod blocks;
+pub mod compression;
 pub mod delta;
 pub mod elementwise;
 mod floats;
 mod fp8;
+pub mod latent;
 mod matmul;
 mod matvec;
 pub mod probe;
@@ -23,4 +25,5 @@ pub mod product;
 pub mod quantize;
 pub mod selection;
 pub mod simd;
+pub mod streams;
 mod walk;

@@ -9,7 +9,7 @@ use crate::driver::{Address, Launch};
 use crate::state::head_bytes;
 
 /// A decode's blocks come in steps of this many spans, so that its graph changes seldom.
-const SPAN_STEP: usize = 16;
+pub(super) const SPAN_STEP: usize = 16;
 /// Windows stops a kernel after two seconds, and so may a Linux desktop. A multiprocessor of a GTX
 /// 1650 has a peak of 100 billion multiply-adds a second, so this many take it some tenths of one.
 const MULTIPROCESSOR_WORK: usize = 1 << 34;
@@ -67,6 +67,7 @@ impl Launcher {
         };
         let ((query_norm, query_epsilon), (key_norm, key_epsilon)) =
             (norm(attention.query_norm), norm(attention.key_norm));
+        let biases = attention.biases;
         let arguments = bindings::Attention {
             queries: rows(attention.queries),
             keys: rows(attention.keys),
@@ -76,6 +77,11 @@ impl Launcher {
             key_norm,
             sinks: self.dense.optional(attention.sinks),
             groups: picked.map_or(0, |picked| rows(picked.groups)),
+            profiles: self.dense.optional(biases.map(|biases| biases.profiles)),
+            profile_weights: biases.map_or(0, |biases| rows(biases.weights)),
+            own_sinks: biases.map_or(0, |biases| rows(biases.sinks)),
+            rank: biases.map_or(0, |biases| biases.rank() as u32),
+            extent: biases.map_or(0, |it| self.dense.vector_floats(it.profiles) / it.rank()) as u32,
             out: rows(out),
             cursors: turn.cursors,
             partials: self.memory.at(self.work.partials),
@@ -120,7 +126,7 @@ impl Launcher {
 }
 
 /// The most rows of queries, of so many floats each, that one launch takes through `spans`.
-fn affordable_rows(multiprocessors: usize, spans: usize, query_floats: usize) -> usize {
+pub(super) fn affordable_rows(multiprocessors: usize, spans: usize, query_floats: usize) -> usize {
     let row_work = 2 * spans * SPAN * query_floats;
     (multiprocessors * MULTIPROCESSOR_WORK / row_work / QUERY_ROWS).max(1) * QUERY_ROWS
 }

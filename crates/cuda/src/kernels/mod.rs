@@ -4,10 +4,12 @@
 mod attention;
 pub mod bindings;
 pub mod code;
+mod compression;
 mod convolution;
 mod delta;
 pub mod elementwise;
 pub mod experts;
+pub mod latent;
 pub mod product;
 mod rowwise;
 mod scratch_product;

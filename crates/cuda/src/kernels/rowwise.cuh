@@ -2,7 +2,9 @@
 #pragma once
 #include "common.cuh"
 
-HOST enum Kind : u32 { FILL, SCALE, ADD, MULTIPLY, REPEAT, ACTIVATE, COPY, MERGE_STREAMS, ADD_TO_STREAMS, SOFTMAX, NORMALIZE, MATCH_STREAMS, SHORTLIST };
+HOST enum Kind : u32 { FILL, SCALE, ADD, MULTIPLY, REPEAT, ACTIVATE, COPY, ROTATE, MERGE_STREAMS, ADD_TO_STREAMS, SOFTMAX, NORMALIZE, MATCH_STREAMS, SHORTLIST, CLAMPED_SWIGLU, SUM_STREAMS, GATE, BLEND_PAIR, CLIP };
+
+HOST constexpr int MIXED_STREAMS = 4;
 
 // Rows, or one that serves every token. It repeats along a row that is wider.
 HOST struct Operand {
@@ -20,7 +22,7 @@ HOST struct Rowwise {
     u32 items, width;
     Kind kind;
     Activation activation;
-    // The length of a run, or of a part that is copied to.
+    // The length of a run, a head or a part that is copied to, or Sinkhorn's iterations.
     u32 run;
     u32 from_column, to_column, columns, centered;
     // The threads that share a run: a warp or a block.
@@ -39,9 +41,33 @@ KERNEL(rowwise, THREADS, 4, Rowwise) {
         case MULTIPLY: x *= a.first.at(token, column); break;
         case REPEAT: x = a.first.at(token, column); break;
         case ACTIVATE: x = activate(a.activation, a.scale * x); break;
+        case CLAMPED_SWIGLU: x = silu(at_most(x, a.value)) * within(a.first.row(token)[column], a.value); break;
+        case SUM_STREAMS: {
+            float sum = 0;
+#pragma unroll
+            for (u32 s = 0; s < MIXED_STREAMS; s++) sum = fmaf(a.second.row(token)[s], a.first.row(token)[s * a.width + column], sum);
+            x = sum;
+            break;
+        }
+        case GATE: x *= sigmoid(a.first.at(token, column)); break;
+        case BLEND_PAIR: {
+            const float* pair = a.first.row(token) + column;
+            float gain = fmaf(2.0f, sigmoid(2.0f * a.second.at(token, column)), -1.0f);
+            x = fmaf(gain, pair[a.width], 2.0f * sigmoid(-2.0f * x) * pair[0]);
+            break;
+        }
         case COPY: {
             u32 part = column / a.run, place = column % a.run - a.to_column;
             if (place < a.columns) x = a.first.row(token)[part * (a.first.width / (a.width / a.run)) + a.from_column + place];
+            break;
+        }
+        case ROTATE: {
+            // The first of a pair turns both.
+            u32 place = column % a.run - (a.run - a.first.width);
+            if (place >= a.first.width || place % 2 != 0) break;
+            const float* angle = a.first.row(token) + place / 2;
+            float cosine = angle[0], sine = angle[a.first.width / 2], first = x, second = a.x[at + 1];
+            x = fmaf(first, cosine, -second * sine), a.x[at + 1] = fmaf(first, sine, second * cosine);
             break;
         }
         case MERGE_STREAMS: {
@@ -126,6 +152,14 @@ KERNEL(rowwise_runs, THREADS, 4, Rowwise) {
         float total = sum_terms(a.team, a.columns, [&](u32 i) { return __expf(x[i] - top); });
 #pragma unroll 4
         for (u32 i = member; i < a.run; i += a.team) x[i] = i < a.columns ? __fdividef(__expf(x[i] - top), total) : 0;
+        return;
+    }
+    if (a.kind == CLIP) {
+        auto weighed = [&](u32 i) { return x[i] * (a.second.start ? a.second.at(0, start + i) : 1.0f); };
+        float length = sqrtf(sum_terms(a.team, a.run, [&](u32 i) { return weighed(i) * weighed(i); }));
+        float factor = fminf(__fdividef(a.value, length + 1e-6f), 1.0f) * (a.first.start ? *a.first.row(token) : 1.0f);
+#pragma unroll 4
+        for (u32 i = member; i < a.run; i += a.team) x[i] = weighed(i) * factor;
         return;
     }
     float mean = a.centered ? __fdividef(sum_terms(a.team, a.run, [&](u32 i) { return from[i]; }), (float)a.run) : 0;

@@ -5,8 +5,8 @@
 use std::ops::Range;
 
 use spillway_ops::{
-    Attention, Backend, Convolution, GatedDelta, Operation, Operations, Result, Rows, SequenceId,
-    State, StateId,
+    Attention, Backend, Convolution, GatedDelta, Latents, Operation, Operations, Pooling, Result,
+    Rows, SequenceId, State, StateId,
 };
 
 use crate::sequence::Checkpoint;
@@ -54,8 +54,13 @@ impl Operations for Splitter<'_> {
 fn target(operation: Operation) -> Option<(SequenceId, StateId, Range<usize>)> {
     match operation {
         Operation::Attend(out, Attention { sequence, state, position, .. })
+        | Operation::Pool(out, Pooling { sequence, state, position, .. })
         | Operation::GatedDelta(out, GatedDelta { sequence, state, position, .. })
         | Operation::Convolve(out, Convolution { sequence, state, position, .. }) => {
+            Some((sequence, state, position..position + out.count))
+        }
+        Operation::AttendLatents(out, attention) => {
+            let Latents { sequence, state, position, .. } = attention.latents;
             Some((sequence, state, position..position + out.count))
         }
         _ => None,
@@ -67,6 +72,10 @@ fn part(operation: Operation, tokens: Range<usize>) -> Operation {
     let slice = |rows: Rows| rows.slice(tokens.clone());
     match operation {
         Operation::Attend(out, whole) => Operation::Attend(slice(out), whole.slice(tokens.clone())),
+        Operation::AttendLatents(out, whole) => {
+            Operation::AttendLatents(slice(out), whole.slice(tokens.clone()))
+        }
+        Operation::Pool(out, whole) => Operation::Pool(slice(out), whole.slice(tokens.clone())),
         Operation::GatedDelta(out, whole) => {
             let [mixed, gate, alpha, beta] =
                 [whole.mixed, whole.gate, whole.alpha, whole.beta].map(slice);
@@ -75,8 +84,7 @@ fn part(operation: Operation, tokens: Range<usize>) -> Operation {
             Operation::GatedDelta(slice(out), delta)
         }
         Operation::Convolve(out, whole) => {
-            let (input, position) = (slice(whole.input), whole.position + tokens.start);
-            Operation::Convolve(slice(out), Convolution { input, position, ..whole })
+            Operation::Convolve(slice(out), whole.slice(tokens.clone()))
         }
         _ => unreachable!("it has no target"),
     }

@@ -9,15 +9,27 @@ use spillway_engine::{Backend, Event, Model, Options, Session, Size, TokenId};
 pub const HYBRID: &str = "qwen35/q8_0.gguf";
 pub const PLAIN: &str = "qwen3/hf";
 
-/// The other families: Granite, and those with windows, sparse attention and n-grams.
-pub const OTHERS: [&str; 4] =
-    ["granite/mlx-4bit", "gemma4/f16.gguf", "gpt-oss/hf", "qwen4/f16.gguf"];
+/// The other families: Granite, and those with windows, sparse attention, n-grams and a loop.
+pub const OTHERS: [&str; 7] = [
+    "granite/mlx-4bit",
+    "gemma4/f16.gguf",
+    "gpt-oss/hf",
+    "qwen4/f16.gguf",
+    "qwen3-next/hf-fp8",
+    "inkling2/hf",
+    "glm4/f16.gguf",
+];
 
 /// Its first layer is dense, and so are three between those with experts.
 const PARTLY_DENSE: &str = "qwen3/hf-dense";
 
 pub fn every_family() -> impl Iterator<Item = Model> {
     [HYBRID, PLAIN, PARTLY_DENSE].into_iter().chain(OTHERS).map(open)
+}
+
+/// Without those that take an emulated GPU too long, unless the back end is the CPU.
+pub fn families_on(backend: Backend) -> impl Iterator<Item = Model> {
+    every_family().filter(move |it| backend == Backend::Cpu || it.family() != "Inkling-2-Mini")
 }
 
 pub fn path(name: &str) -> PathBuf {

@@ -28,6 +28,12 @@ struct Arguments {
     group_positions: u32,
     // A score for each query head, or NONE.
     sinks: u32,
+    // The biases, unless NONE: `rank` profiles of `extent` distances.
+    profiles: u32,
+    profile_weights: u32,
+    own_sinks: u32,
+    rank: u32,
+    extent: u32,
     // This dispatch's first team, counted over all tokens, and how many it has.
     first_team: u32,
     count: u32,
@@ -45,6 +51,7 @@ const SPAN: u32 = 128u;
 const THREADS = SPAN;
 const CHUNKS = WIDTH / 8u;
 const PARTIAL_FLOATS = WIDTH + 2u;
+const VALUE_WIDTH = WIDTH;
 const LOWEST = -3.0e38;
 
 struct Team {
@@ -61,6 +68,8 @@ struct Span {
     first_heads: vec2<u32>,
     positions: vec2<u32>,
     partials: vec2<u32>,
+    // How far back the span's first position lies.
+    farthest: vec2<u32>,
 }
 
 fn find_team(index: u32) -> Team {
@@ -74,6 +83,11 @@ fn find_team(index: u32) -> Team {
         shared_head * group + skipped,
         min(TEAM, group - skipped),
     );
+}
+
+// From a key to its value.
+fn value_offset() -> u32 {
+    return arguments.key_heads * CHUNKS;
 }
 
 fn partial_at(team: u32, span: u32, head: u32) -> u32 {
@@ -114,7 +128,18 @@ fn query_quad(span: Span, token: u32, head: u32, quad: u32) -> vec4<f32> {
     return arena4(arguments.queries + (span.first_heads[token] + min(head, span.heads - 1u)) * arguments.query_stride + 4u * quad);
 }
 
-// Sixteen threads turn one head's scores into weights, eight each, and leave the top score and their sum.
+// Adds the biases of a head, which is counted over all tokens.
+fn biased(scores: vec4<f32>, head: u32, distances: vec4<u32>) -> vec4<f32> {
+    var sums = scores;
+    let is_near = distances < vec4(arguments.extent);
+    let at = arguments.profiles + select(vec4(0u), distances, is_near);
+    for (var profile = 0u; profile < select(0u, arguments.rank, any(is_near)); profile++) {
+        let values = select(vec4(0.0), gather_vectors(at + profile * arguments.extent), is_near);
+        sums = fma(vec4(arena[arguments.profile_weights + head * arguments.rank + profile]), values, sums);
+    }
+    return sums;
+}
+
 fn soften(span: Span, token: u32, thread: u32) {
     let positions = span.positions[token];
     let partials = span.partials[token];
@@ -124,26 +149,17 @@ fn soften(span: Span, token: u32, thread: u32) {
     var low = vec4(LOWEST);
     var high = low;
     if head < TEAM {
-        low = select(low, get_scores(token, 0u, thread) * arguments.scale, is_low_seen);
-        high = select(high, get_scores(token, 1u, thread) * arguments.scale, is_high_seen);
+        var low_scores = get_scores(token, 0u, thread) * arguments.scale;
+        var high_scores = get_scores(token, 1u, thread) * arguments.scale;
+        if arguments.profiles != NONE {
+            let own = span.first_heads[token] + min(head, span.heads - 1u);
+            low_scores = biased(low_scores, own, span.farthest[token] - softened(0u, thread));
+            high_scores = biased(high_scores, own, span.farthest[token] - softened(1u, thread));
+        }
+        low = select(low, low_scores, is_low_seen);
+        high = select(high, high_scores, is_high_seen);
     }
-    let four = max(low, high);
-    var top = max(max(four.x, four.y), max(four.z, four.w));
-    top = max(top, swapped(top, thread, 1u));
-    top = max(top, swapped(top, thread, 2u));
-    top = max(top, swapped(top, thread, 4u));
-    top = max(top, swapped(top, thread, 8u));
-    low = select(vec4(0.0), exp(low - top), is_low_seen);
-    high = select(vec4(0.0), exp(high - top), is_high_seen);
-    if head < TEAM {
-        set_weights(token, 0u, low, thread);
-        set_weights(token, 1u, high, thread);
-    }
-    let total = sum_two(sum_slices(dot(low + high, vec4(1.0)), thread), thread, 1u);
-    if head < TEAM && thread % 16u == 0u {
-        arena[partials + head * PARTIAL_FLOATS + WIDTH] = top;
-        arena[partials + head * PARTIAL_FLOATS + WIDTH + 1u] = total;
-    }
+    leave_weights(mat2x4(low, high), is_low_seen, is_high_seen, token, partials, thread);
 }
 
 // The teams are the grid's first dimension, so that workgroups that read the same span run together.
@@ -168,7 +184,7 @@ fn attend(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
         scales[thread] = bitcast<vec2<f32>>(state[start + 2u * arguments.key_heads * CHUNKS + team.key_head].xy);
     }
     let partials = vec2(partial_at(early, group.y, 0u), partial_at(late, group.y, 0u));
-    attend_span(Span(team.heads, vec2(partner.first_head, team.first_head), positions, partials), thread);
+    attend_span(Span(team.heads, vec2(partner.first_head, team.first_head), positions, partials, ends - 1u - first), thread);
 }
 
 // A thread for each float of each team's output.
@@ -184,6 +200,9 @@ fn merge(@builtin(global_invocation_id) id: vec3<u32>) {
     var sink = LOWEST;
     if arguments.sinks != NONE {
         sink = vectors[arguments.sinks + (team.first_head + head) % arguments.query_heads];
+    }
+    if arguments.profiles != NONE {
+        sink = arena[arguments.own_sinks + team.first_head + head];
     }
     // Four spans at a time. Past the last it is the last again, with a weight of zero.
     let start = partial_at(id.y, 0u, head);

@@ -10,7 +10,7 @@ use crate::shaders::Shader;
 use crate::work;
 
 /// Drivers end a thread that runs too long; lavapipe does after 65,535 turns of its loops.
-pub const MOST_SERIAL_TOKENS: usize = 1024;
+const MOST_SERIAL_TOKENS: usize = 1024;
 
 impl Launcher<'_> {
     pub fn gated_delta(&mut self, out: Rows, delta: &GatedDelta) {
@@ -30,11 +30,12 @@ impl Launcher<'_> {
                 out: address(out, value_heads * value_width),
                 mixed: address(delta.mixed, heads.channels()),
                 gate: address(delta.gate, value_heads * value_width),
-                alpha: address(delta.alpha, value_heads),
+                alpha: address(delta.alpha, heads.decays()),
                 beta: address(delta.beta, value_heads),
                 convolution: dense.vector(delta.convolution, heads.channels() * taps),
                 decay_rate: dense.vector(delta.decay_rate, value_heads),
-                decay_bias: dense.vector(delta.decay_bias, value_heads),
+                decay_bias: dense.vector(delta.decay_bias, heads.decays()),
+                decay_floor: delta.decay_floor,
                 norm: dense.vector(delta.norm.weight, value_width),
                 epsilon: delta.norm.epsilon,
                 tokens: tokens as u32,

@@ -2,11 +2,13 @@
 //! beside it has the launch.
 
 pub mod attention;
+mod compression;
 mod convolution;
 mod delta;
 mod dense;
 mod elementwise;
 pub mod experts;
+mod latent;
 pub mod product;
 mod routed;
 mod rowwise;

@@ -1,12 +1,18 @@
 //! Launches `rowwise.wgsl`.
 
-use spillway_ops::{Activation, Rows, Rowwise, VectorId, shortlist};
+use spillway_ops::{
+    Activation, MIXED_STREAMS, MOST_ATTENDED_STREAMS, Rows, Rowwise, STREAM_WEIGHTS, VectorId,
+    shortlist,
+};
 
 use super::bindings::rowwise::{self as kind, Arguments, GRID_WIDTH};
 use super::{NONE, THREADS};
 use crate::machine::Launcher;
 use crate::shaders::Shader;
 use crate::work;
+
+// `streams.wgsl` has them in one vector.
+const _: () = assert!(MIXED_STREAMS == 4);
 
 impl Launcher<'_> {
     pub fn rowwise(&mut self, x: Rows, operation: Rowwise) {
@@ -17,8 +23,10 @@ impl Launcher<'_> {
         let rows = arguments.rows as usize;
         let floats = rows * arguments.width as usize;
         let groups = match shader {
-            Shader::Change => floats.div_ceil(THREADS),
-            Shader::Shortlist => rows.div_ceil(THREADS),
+            Shader::Change | Shader::Rotate | Shader::SumStreams | Shader::MixStreams => {
+                floats.div_ceil(THREADS)
+            }
+            Shader::Shortlist | Shader::WeighStreams => rows.div_ceil(THREADS),
             _ => rows,
         };
         let grid = [groups.min(GRID_WIDTH), groups.div_ceil(GRID_WIDTH), 1];
@@ -67,6 +75,32 @@ impl Launcher<'_> {
             Rowwise::MultiplyVector(vector) => change(kind::MULTIPLY, with_vector(vector)),
             Rowwise::Add(rows) => change(kind::ADD, with_rows(rows)),
             Rowwise::Multiply(rows) => change(kind::MULTIPLY, with_rows(rows)),
+            Rowwise::Gate(rows) => change(kind::GATE, with_rows(rows)),
+            Rowwise::BlendPair { pair, gains } => {
+                has_width(pair, 2 * x.width);
+                has_width(gains, x.width);
+                change(kind::BLEND_PAIR, plain)
+            }
+            Rowwise::Clip { group, limit, weight, factors } => {
+                factors.inspect(|&factors| has_width(factors, 1));
+                let (streams, weighted) =
+                    (quotient(x.width, group), weight.map_or(plain, with_vector));
+                (Shader::Clip, cut(streams, Arguments { streams, scalar: limit, ..weighted }))
+            }
+            Rowwise::AttendStreams { streams, chosen, last, query, to } => {
+                let width = self.footprint.dense.vector_floats(query);
+                has_width(streams, streams.width);
+                last.inspect(|&last| has_width(last, width));
+                assert!((to + 1) * width <= x.width && chosen >> (streams.width / width) == 0);
+                let arguments = Arguments {
+                    width: width as u32,
+                    x: plain.x + (to * width) as u32,
+                    first_stride: streams.width as u32,
+                    streams: chosen | u32::from(last.is_some()) << MOST_ATTENDED_STREAMS,
+                    ..with_vector(query)
+                };
+                (Shader::AttendStreams, arguments)
+            }
             Rowwise::Repeat(rows) => change(kind::REPLACE, with_rows(rows)),
             Rowwise::Activate { activation, scale } => match activation {
                 Activation::Sigmoid => change(kind::SIGMOID, with_scalar(scale)),
@@ -88,6 +122,18 @@ impl Launcher<'_> {
                 };
                 change(kind::REPLACE, arguments)
             }
+            Rowwise::Rotate { angles, head_width } => {
+                has_width(angles, angles.width);
+                let streams = quotient(x.width, head_width);
+                let arguments = Arguments {
+                    width: quotient(angles.width, 2),
+                    x: plain.x + (head_width - angles.width) as u32,
+                    first_stride: angles.width as u32,
+                    streams,
+                    ..cut(streams, plain)
+                };
+                (Shader::Rotate, arguments)
+            }
             Rowwise::MergeStreams { streams, gates } => {
                 has_width(streams, gates.width);
                 has_width(gates, streams.width);
@@ -98,6 +144,30 @@ impl Launcher<'_> {
                 let arguments = Arguments { scalar: scale, gate_scale, ..with_rows(from) };
                 has_width(gates, arguments.streams as usize);
                 change(kind::ADD_TO_STREAMS, arguments)
+            }
+            Rowwise::ClampedSwiglu { up, limit } => {
+                change(kind::CLAMPED_SWIGLU, Arguments { scalar: limit, ..with_rows(up) })
+            }
+            Rowwise::WeighStreams { scales, biases, iterations, epsilon } => {
+                assert!([MIXED_STREAMS, STREAM_WEIGHTS].contains(&x.width));
+                let (second, period) =
+                    (self.footprint.dense.vector(biases, x.width), iterations as u32);
+                (
+                    Shader::WeighStreams,
+                    Arguments { second, period, scalar: epsilon, ..with_vector(scales) },
+                )
+            }
+            Rowwise::SumStreams { streams, weights } => {
+                has_width(streams, MIXED_STREAMS * x.width);
+                has_width(weights, weights.width.max(MIXED_STREAMS));
+                (Shader::SumStreams, Arguments { second_stride: weights.width as u32, ..plain })
+            }
+            Rowwise::MixStreams { from, weights } => {
+                let (width, second_stride) =
+                    (quotient(x.width, MIXED_STREAMS), STREAM_WEIGHTS as u32);
+                has_width(from, width as usize);
+                has_width(weights, STREAM_WEIGHTS);
+                (Shader::MixStreams, Arguments { width, second_stride, ..plain })
             }
             Rowwise::Softmax { columns } => {
                 assert!(columns <= x.width);

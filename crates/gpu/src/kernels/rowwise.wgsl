@@ -11,9 +11,11 @@ struct Arguments {
     first: u32,
     first_stride: u32,
     second: u32,
+    second_stride: u32,
     // A vector, or NONE.
     vector: u32,
-    // The floats of the vector or of a row of `first`, which repeat; the columns of a softmax.
+    // The floats of the vector or of a row of `first`, which repeat; the columns of a softmax;
+    // Sinkhorn's iterations.
     period: u32,
     streams: u32,
     centered: u32,
@@ -31,6 +33,9 @@ const SILU: u32 = 4u;
 const GELU: u32 = 5u;
 const MERGE_STREAMS: u32 = 6u;
 const ADD_TO_STREAMS: u32 = 7u;
+const CLAMPED_SWIGLU: u32 = 8u;
+const GATE: u32 = 9u;
+const BLEND_PAIR: u32 = 10u;
 
 // Workgroups in a row of the grid. Some operations need more than one row can have.
 const GRID_WIDTH: u32 = 1u << 15u;
@@ -76,6 +81,15 @@ fn change(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
         case SIGMOID: { x = sigmoid(arguments.scalar * x); }
         case SILU: { x = silu(arguments.scalar * x); }
         case GELU: { x = gelu(arguments.scalar * x); }
+        case CLAMPED_SWIGLU: {
+            x = silu(min(x, arguments.scalar)) * clamp(operand(row, column), -arguments.scalar, arguments.scalar);
+        }
+        case GATE: { x *= sigmoid(operand(row, column)); }
+        case BLEND_PAIR: {
+            let pair = arguments.first + 2u * row * arguments.width + column;
+            let gain = capped(arena[arguments.second + row * arguments.width + column], 1.0);
+            x = fma(gain, arena[pair + arguments.width], 2.0 * sigmoid(-2.0 * x) * arena[pair]);
+        }
         case MERGE_STREAMS: { x = merged_streams(row, column); }
         case ADD_TO_STREAMS, default: {
             let gate = arena[arguments.second + row * arguments.streams + column / arguments.period];
@@ -83,6 +97,23 @@ fn change(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
         }
     }
     arena[at] = x;
+}
+
+// A thread for each pair that turns. A row is the `width` pairs of one head, and a token has `streams`.
+@compute @workgroup_size(THREADS)
+fn rotate(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let index = group_index(group) * THREADS + thread;
+    let row = index / arguments.width;
+    if row >= arguments.rows {
+        return;
+    }
+    let at = arguments.x + row * arguments.x_stride + 2u * (index % arguments.width);
+    let angle = arguments.first + row / arguments.streams * arguments.first_stride + index % arguments.width;
+    let cosine = arena[angle];
+    let sine = arena[angle + arguments.width];
+    let pair = vec2(arena[at], arena[at + 1u]);
+    arena[at] = fma(pair.x, cosine, -pair.y * sine);
+    arena[at + 1u] = fma(pair.x, sine, pair.y * cosine);
 }
 
 // A thread for each class, which is a row here: see `spillway_ops::shortlist`. A token has `streams`
@@ -148,6 +179,77 @@ fn normalize_groups(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invo
             x *= operand(row, row % arguments.streams * width + column);
         }
         arena[arguments.x + row * width + column] = x;
+    }
+}
+
+fn weighed(row: u32, column: u32) -> f32 {
+    let x = arena[arguments.x + row * arguments.width + column];
+    if arguments.vector == NONE {
+        return x;
+    }
+    return x * operand(row, row % arguments.streams * arguments.width + column);
+}
+
+// A row is a group here too.
+@compute @workgroup_size(THREADS)
+fn clip(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let row = group_index(group);
+    if row >= arguments.rows {
+        return;
+    }
+    var squares = 0.0;
+    for (var column = thread; column < arguments.width; column += THREADS) {
+        squares = fma(weighed(row, column), weighed(row, column), squares);
+    }
+    var factor = min(arguments.scalar / (sqrt(workgroup_sum(thread, squares)) + 1e-6), 1.0);
+    if arguments.first != NONE {
+        factor *= arena[arguments.first + row / arguments.streams];
+    }
+    for (var column = thread; column < arguments.width; column += THREADS) {
+        arena[arguments.x + row * arguments.width + column] = weighed(row, column) * factor;
+    }
+}
+
+// Where the lowest of some streams starts, which are bits. The last input has the highest bit.
+fn stream_at(row: u32, streams: u32) -> u32 {
+    let stream = firstTrailingBit(streams);
+    let own = arguments.first + row * arguments.first_stride + stream * arguments.width;
+    return select(own, arguments.second + row * arguments.width, stream == 31u);
+}
+
+// Each stream's score, and the factor of its norm.
+var<workgroup> scored: array<vec2<f32>, 32>;
+
+// `streams` has a bit for each that is seen, and the vector is the query.
+@compute @workgroup_size(THREADS)
+fn attend_streams(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let row = group_index(group);
+    if row >= arguments.rows {
+        return;
+    }
+    let width = arguments.width;
+    var top = -3.0e38;
+    for (var left = arguments.streams; left != 0u; left &= left - 1u) {
+        var sums = vec2(0.0);
+        for (var column = thread; column < width; column += THREADS) {
+            let x = arena[stream_at(row, left) + column];
+            sums = fma(vec2(x), vec2(x, vectors[arguments.vector + column]), sums);
+        }
+        let factor = inverseSqrt(workgroup_sum(thread, sums.x) / f32(width) + 1e-6);
+        let score = workgroup_sum(thread, sums.y) * factor * inverseSqrt(f32(width));
+        top = max(top, score);
+        if thread == 0u {
+            scored[firstTrailingBit(left)] = vec2(score, factor);
+        }
+    }
+    workgroupBarrier();
+    for (var column = thread; column < width; column += THREADS) {
+        var sums = vec2(0.0);
+        for (var left = arguments.streams; left != 0u; left &= left - 1u) {
+            let own = scored[firstTrailingBit(left)];
+            sums = fma(vec2(exp(max(own.x - top, -200.0))), vec2(own.y * arena[stream_at(row, left) + column], 1.0), sums);
+        }
+        arena[arguments.x + row * arguments.x_stride + column] = sums.x / sums.y;
     }
 }
 

@@ -9,6 +9,7 @@ use spillway_ops::{
     SequenceId, StateId,
 };
 
+use super::latent::{COMPRESSED, LATENT};
 use super::rig::{self, Subject, assert_identical};
 use super::scenes::{MixtureShape, Scene};
 use super::token_mixers::{AttentionShape, Sight};
@@ -26,9 +27,16 @@ pub(super) const ATTENTION: AttentionShape = AttentionShape {
     rotation: Rotation::Halves,
     sinks: false,
     sight: Sight::All,
+    biases: None,
 };
-const DELTA: DeltaHeads =
-    DeltaHeads { key_heads: 2, value_heads: 4, key_width: 16, value_width: 32, taps: 4 };
+const DELTA: DeltaHeads = DeltaHeads {
+    key_heads: 2,
+    value_heads: 4,
+    key_width: 16,
+    value_width: 32,
+    taps: 4,
+    decays_by_channel: false,
+};
 pub(super) const MIXTURE: MixtureShape = MixtureShape {
     experts: 12,
     picks: 3,
@@ -131,9 +139,16 @@ pub fn the_delta_rule_matches_the_reference_in_any_pieces(subject: &Subject) {
     scene.delta(70, DELTA, HeadPairing::Grouped);
     let odd = DeltaHeads { value_heads: 6, key_width: 48, value_width: 16, taps: 2, ..DELTA };
     scene.delta(70, odd, HeadPairing::Tiled);
-    let wide =
-        DeltaHeads { key_heads: 1, value_heads: 1, key_width: 256, value_width: 80, taps: 8 };
+    let wide = DeltaHeads {
+        key_heads: 1,
+        value_heads: 1,
+        key_width: 256,
+        value_width: 80,
+        taps: 8,
+        decays_by_channel: false,
+    };
     scene.delta(23, wide, HeadPairing::Grouped);
+    scene.delta(40, DeltaHeads { decays_by_channel: true, ..odd }, HeadPairing::Grouped);
     subject.check(&scene);
 }
 
@@ -142,6 +157,8 @@ pub fn tentative_rows_stay_out_of_the_state(subject: &Subject) {
     scene.is_tentative = true;
     scene.delta(50, DELTA, HeadPairing::Grouped);
     scene.delta(50, DeltaHeads { key_width: 256, taps: 8, ..DELTA }, HeadPairing::Tiled);
+    let by_channel = DeltaHeads { key_width: 128, decays_by_channel: true, ..DELTA };
+    scene.delta(50, DeltaHeads { value_heads: 2, ..by_channel }, HeadPairing::Tiled);
     scene.convolution(50, 96, 3);
     let mut rig = subject.load(&scene);
     for case in &scene.cases {
@@ -160,8 +177,14 @@ pub fn real_head_shapes_match_the_reference_in_any_pieces(subject: &Subject) {
     let mut scene = Scene::new(6);
     let shape = AttentionShape { group: 8, head_width: 256, angles: 32, ..ATTENTION };
     scene.attention(19, AttentionShape { gated: true, normed: true, ..shape });
-    let heads =
-        DeltaHeads { key_heads: 16, value_heads: 32, key_width: 128, value_width: 128, taps: 4 };
+    let heads = DeltaHeads {
+        key_heads: 16,
+        value_heads: 32,
+        key_width: 128,
+        value_width: 128,
+        taps: 4,
+        decays_by_channel: false,
+    };
     scene.delta(9, heads, HeadPairing::Tiled);
     subject.check(&scene);
 }
@@ -234,7 +257,7 @@ pub fn logits_that_are_all_nan_spoil_only_their_token(subject: &Subject) {
     assert_identical(case, "beside NaN", &rig.whole(case)[rest.clone()], &expected[rest]);
 }
 
-/// One layer of each kind of state; case `i` has state `i`.
+/// One layer of each kind of state. Case `i` has state `i`, and the last also the one after it.
 fn stateful(tokens: usize) -> Scene {
     let mut scene = Scene::new(10);
     scene.attention(tokens, ATTENTION);
@@ -243,6 +266,9 @@ fn stateful(tokens: usize) -> Scene {
     scene.attention(tokens, AttentionShape { key_heads: 1, sight, ..ATTENTION });
     scene.selection(tokens, [2, 16], [4, 4]);
     scene.convolution(tokens, 32, 3);
+    scene.pooling(tokens, [16, 2], 2, true);
+    scene.latent_attention(tokens, LATENT);
+    scene.latent_attention(tokens, COMPRESSED);
     scene
 }
 
@@ -270,25 +296,35 @@ pub fn restored_state_continues_exactly(subject: &Subject) {
     let scene = stateful(300);
     let (mut first, mut second) = (subject.load(&scene), subject.load(&scene));
     second.sequence = SequenceId(2);
-    for (state, case) in scene.cases.iter().enumerate() {
+    let shapes = &scene.weights.manifest.states;
+    for (number, case) in scene.cases.iter().enumerate() {
+        let end = if number + 1 == scene.cases.len() { shapes.len() } else { number + 1 };
         for positions in [2, 271] {
             first.backend.reserve(first.ceiling).unwrap();
             first.run(case, 0..positions).unwrap();
-            let (shape, state) = (scene.weights.manifest.states[state], StateId(state));
-            let mut save = |positions: Range<usize>| {
-                let mut saved = vec![0; shape.bytes(positions.len())];
-                first.backend.save(SequenceId(0), state, positions, &mut saved).unwrap();
-                saved
-            };
-            let (whole, end) = (save(0..positions), save(positions / 2..positions));
-            assert!(whole.ends_with(&end), "{}: saved pieces can be cut", case.name);
-            let start = &whole[..shape.bytes(positions / 2)];
+            let mut pieces = Vec::new();
+            for (state, shape) in shapes.iter().enumerate().take(end).skip(number) {
+                let mut save = |positions: Range<usize>| {
+                    let mut saved = vec![0; shape.bytes_in(positions.clone())];
+                    first
+                        .backend
+                        .save(SequenceId(0), StateId(state), positions, &mut saved)
+                        .unwrap();
+                    saved
+                };
+                let (mut start, end) = (save(0..positions), save(positions / 2..positions));
+                assert!(start.ends_with(&end), "{}: saved pieces can be cut", case.name);
+                start.truncate(shape.bytes(positions / 2));
+                pieces.push((StateId(state), 0..positions / 2, start));
+                pieces.push((StateId(state), positions / 2..positions, end));
+            }
             let rest = positions..positions + 20;
             let expected = first.run(case, rest.clone()).unwrap();
             for rig in [&mut first, &mut second] {
                 rig.reserve_for(case, rest.clone(), rig.costs.minimum_slots);
-                rig.backend.restore(rig.sequence, state, 0..positions / 2, start).unwrap();
-                rig.backend.restore(rig.sequence, state, positions / 2..positions, &end).unwrap();
+                for (state, positions, bytes) in &pieces {
+                    rig.backend.restore(rig.sequence, *state, positions.clone(), bytes).unwrap();
+                }
                 assert_identical(
                     case,
                     "restored",
@@ -345,7 +381,7 @@ pub fn going_back_forgets_what_came_later(subject: &Subject) {
     let mut scene = stateful(70);
     let mut rig = subject.load(&scene);
     // Recurrent state can go back only to the start.
-    for (case, back_to) in scene.cases.iter_mut().zip([37, 0, 0, 37, 0]) {
+    for (case, back_to) in scene.cases.iter_mut().zip([37, 0, 0, 37, 0, 0, 37, 0]) {
         let expected = rig.whole(case);
         let operands = case.operands.clone();
         case.operands.iter_mut().for_each(|operand| operand.fill(f32::NAN));

@@ -6,11 +6,12 @@ use std::panic::{self, AssertUnwindSafe};
 use serde::{Deserialize, Serialize};
 use spillway_formats::{Encoding, Float, TensorScale};
 use spillway_ops::{
-    DeltaHeads, Device, Factor, Gating, Groups, HeadPairing, KeyValueBits, Manifest, Mixture,
-    Operation, Router, Score, State, Window,
+    DeltaHeads, Device, Ending, Factor, Gating, Groups, HeadPairing, KeyValueBits, Manifest,
+    Mixture, Operation, Router, Score, State, Window,
 };
 
 use super::behaviours::{ATTENTION, MIXTURE};
+use super::latent::{COMPRESSED, LATENT, LatentShape};
 use super::rig::{Rig, Subject, assert_identical};
 use super::scenes::{Case, MixtureShape, OUTPUT, Precision, Scene};
 use super::token_mixers::{AttentionShape, Sight};
@@ -62,6 +63,12 @@ pub enum Check {
     SparseAttention {
         index_width: usize,
     },
+    LatentAttention {
+        width: usize,
+        windowed: bool,
+    },
+    GroupedProducts(Listed),
+    Compression,
     Delta(#[serde(with = "DeltaFields")] DeltaHeads),
     Convolution,
 }
@@ -72,6 +79,8 @@ enum GatingFields {
     Silu,
     Gelu,
     Clamped { slope: f32, limit: f32 },
+    ClampedSilu { limit: f32 },
+    Softcapped { gate_cap: f32, up_cap: f32 },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -90,6 +99,8 @@ struct DeltaFields {
     key_width: usize,
     value_width: usize,
     taps: usize,
+    #[serde(default)]
+    decays_by_channel: bool,
 }
 
 /// One of [`Encoding::all`], which is stored by its name.
@@ -137,11 +148,16 @@ impl Check {
         let experts = manifest.mixtures.iter().map(|mixture| mixture.experts[0].down);
         let has_scales =
             experts.chain(manifest.matrices.iter().copied()).any(|it| it.scale.is_some());
+        let grouped = manifest.grouped.iter().map(|it| manifest.matrices[it.matrix.0].encoding);
+        let has_groups = (manifest.states.iter())
+            .any(|it| matches!(it, State::Latents { group_positions: 2.., .. }));
         let checks = std::iter::once(Self::Rows)
             .chain(reads_images.then_some(Self::ScratchProducts))
             .chain(dense.into_iter().map(|encoding| Self::Products(Listed::like(encoding))))
+            .chain(grouped.map(|encoding| Self::GroupedProducts(Listed::like(encoding))))
             .chain(has_scales.then_some(Self::TensorScales))
             .chain(manifest.mixtures.iter().flat_map(Self::of_mixture))
+            .chain(has_groups.then_some(Self::Compression))
             .chain(manifest.states.iter().map(Self::of_state));
         distinct(checks)
     }
@@ -175,6 +191,8 @@ impl Check {
                 Self::Attention { head_width, windowed: true }
             }
             State::Index { width } => Self::SparseAttention { index_width: width },
+            State::Latents { width, .. } => Self::LatentAttention { width, windowed: false },
+            State::LatentWindow { width, .. } => Self::LatentAttention { width, windowed: true },
             State::Delta(heads) if heads.matrix_floats() > MOST_DELTA_FLOATS => {
                 Self::Delta(DeltaHeads { key_heads: 1, value_heads: 2, ..heads })
             }
@@ -261,14 +279,33 @@ impl Check {
                 let sight = if windowed { Sight::Window { positions: 20 } } else { Sight::All };
                 let shape = AttentionShape { gated: true, normed: true, sinks: true, ..sizes };
                 scene.attention(ATTENDED_TOKENS, AttentionShape { sight, ..shape });
+                scene.attention(TOKENS, AttentionShape { sight, biases: Some([4, 9]), ..sizes });
             }
             Self::SparseAttention { index_width } => {
                 scene.selection(TOKENS, [4, index_width], [3, 4]);
                 let sight = Sight::Picked { groups: 3, group_positions: 4 };
                 scene.attention(TOKENS, AttentionShape { sight, ..ATTENTION });
             }
+            Self::LatentAttention { width, windowed } => {
+                let (shape, value_width) =
+                    (if windowed { COMPRESSED } else { LATENT }, width.min(512));
+                let shape = LatentShape { heads: 8, width, value_width, ..shape };
+                scene.latent_attention(ATTENDED_TOKENS, shape);
+            }
+            Self::GroupedProducts(Listed(encoding)) => {
+                scene.grouped_product(TOKENS, [2, 70, encoding.block_weights().max(64)], encoding);
+            }
+            Self::Compression => {
+                let shape = [128, 2];
+                scene.pooling(TOKENS, shape, 2, true);
+                scene.picking(TOKENS, shape, [33, 3], Some([3, 2]));
+            }
             Self::Delta(heads) => scene.delta(TOKENS, heads, HeadPairing::Tiled),
-            Self::Convolution => scene.convolution(TOKENS, 96, 3),
+            Self::Convolution => {
+                scene.convolution(TOKENS, 96, 3);
+                let ending = Ending::Residual { scale: 0.4, adds: true };
+                scene.convolution_with(TOKENS, [96, 1], 2, ending);
+            }
         }
     }
 }
@@ -287,6 +324,11 @@ impl fmt::Display for Check {
             Self::Attention { windowed: false, .. } => formatter.write_str("attention"),
             Self::Attention { windowed: true, .. } => formatter.write_str("attention in a window"),
             Self::SparseAttention { .. } => formatter.write_str("sparse attention"),
+            Self::LatentAttention { .. } => formatter.write_str("attention to latents"),
+            Self::GroupedProducts(Listed(encoding)) => {
+                write!(formatter, "products by groups in {encoding}")
+            }
+            Self::Compression => formatter.write_str("compressed attention"),
             Self::Delta(_) => formatter.write_str("the delta rule"),
             Self::Convolution => formatter.write_str("convolutions"),
         }

@@ -2,7 +2,9 @@
 
 mod behaviours;
 pub mod checks;
+mod compression;
 mod families;
+mod latent;
 mod prefetch;
 mod rig;
 mod rowwise;
@@ -12,7 +14,9 @@ mod token_mixers;
 mod weights;
 
 pub use behaviours::*;
+pub use compression::*;
 pub use families::*;
+pub use latent::*;
 pub use prefetch::*;
 pub use rig::Subject;
 pub use scales::*;
@@ -56,8 +60,15 @@ macro_rules! conformance_tests {
             rowwise_operations_match_the_reference_in_any_pieces
             products_in_scratch_match_the_reference_in_any_pieces
             windows_and_sinks_match_the_reference_in_any_pieces
+            biased_attention_matches_the_reference_in_any_pieces
             rows_of_one_call_can_see_each_other
             sparse_attention_matches_the_reference_in_any_pieces
+            pooling_matches_the_reference_in_any_pieces
+            pooling_forgets_tentative_tokens
+            picks_match_the_reference_in_any_pieces
+            latent_attention_matches_the_reference_in_any_pieces
+            compressed_latents_match_the_reference_in_any_pieces
+            products_by_groups_match_the_reference_in_any_pieces
             convolutions_match_the_reference_in_any_pieces
             other_kinds_of_experts_match_the_reference_in_any_pieces
             other_routers_match_the_reference_in_any_pieces

@@ -1,9 +1,9 @@
 //! The scenes of the operations that have state.
 
 use spillway_ops::{
-    Activation, Attention, Backend, Convolution, DeltaHeads, GatedDelta, HeadPairing,
-    MOST_TENTATIVE_CALL, Operation, Picked, Result, Rotation, Rows, Selection, SequenceId, State,
-    Transform, Window,
+    Activation, Attention, Backend, Biases, Convolution, DeltaHeads, Ending, GatedDelta,
+    HeadPairing, MOST_TENTATIVE_CALL, Operation, Picked, Result, Rotation, Rows, Selection,
+    SequenceId, State, Transform, Window,
 };
 
 use super::scenes::{Case, OUTPUT, Precision, Scene};
@@ -19,6 +19,8 @@ pub struct AttentionShape {
     pub rotation: Rotation,
     pub sinks: bool,
     pub sight: Sight,
+    /// The number of profiles of its biases, and their length.
+    pub biases: Option<[usize; 2]>,
 }
 
 /// Which positions a token sees.
@@ -77,6 +79,8 @@ impl Scene {
         });
         let sinks =
             shape.sinks.then(|| self.weights.vector(key_heads * group, 1, Transform::PlusOne));
+        let profiles =
+            shape.biases.map(|[rank, extent]| self.weights.vector(rank, extent, Transform::None));
         let (groups, group_positions) = match sight {
             Sight::Picked { groups, group_positions } => (groups, Some(group_positions)),
             _ => (1, None),
@@ -91,6 +95,8 @@ impl Scene {
             (key_floats, 1.0),
             (2 * angles, 3.0),
             (groups, 1.0),
+            (heads * shape.biases.map_or(0, |[rank, _]| rank), 3.0),
+            (heads, 6.0),
         ];
         let name = format!("{shape:?}");
         let case = self.add(
@@ -115,6 +121,11 @@ impl Scene {
                     scale: 1.5 / (head_width as f32).sqrt(),
                     causal: position == 0 || !matches!(sight, Sight::Mutual { .. }),
                     sinks,
+                    biases: profiles.map(|profiles| Biases {
+                        weights: rows[6],
+                        profiles,
+                        sinks: rows[7],
+                    }),
                     picked: group_positions
                         .map(|group_positions| Picked { groups: rows[5], group_positions }),
                 };
@@ -122,14 +133,7 @@ impl Scene {
             },
         );
         make_angles(&mut case.operands[4], angles);
-        let mut random = fastrand::Rng::with_seed(0);
-        for (token, row) in case.operands[5].chunks_mut(groups).enumerate() {
-            let complete = group_positions.map_or(0, |positions| (token + 1) / positions);
-            let mut picked = random.choose_multiple(0..complete, groups);
-            picked.sort_unstable();
-            row.fill(-1.0);
-            row.iter_mut().zip(picked).for_each(|(float, group)| *float = group as f32);
-        }
+        make_picks(&mut case.operands[5], groups, group_positions);
     }
 
     pub fn delta(&mut self, tokens: usize, heads: DeltaHeads, pairing: HeadPairing) {
@@ -141,14 +145,14 @@ impl Scene {
         let state = self.weights.state(State::Delta(heads));
         let convolution = self.weights.vector(heads.channels(), heads.taps, Transform::None);
         let decay_rate = self.weights.vector(heads.value_heads, 1, Transform::NegativeExp);
-        let decay_bias = self.weights.vector(heads.value_heads, 1, Transform::None);
+        let decay_bias = self.weights.vector(heads.decays(), 1, Transform::None);
         let norm = self.weights.norm(heads.value_width);
         let width = heads.value_heads * heads.value_width;
         let operands = [
             (width, OUTPUT),
             (heads.channels(), 2.0),
             (width, 3.0),
-            (heads.value_heads, 3.0),
+            (heads.decays(), 3.0),
             (heads.value_heads, 3.0),
         ];
         let name = format!("{heads:?}, {pairing:?}");
@@ -166,6 +170,7 @@ impl Scene {
                     convolution,
                     decay_rate,
                     decay_bias,
+                    decay_floor: -3.0,
                     norm,
                     pairing,
                     activation,
@@ -174,20 +179,42 @@ impl Scene {
             });
         // Slow decay, so that old tokens matter; and two steps that overflow a careless softplus.
         case.operands[3].iter_mut().for_each(|alpha| *alpha -= 4.0);
-        case.operands[3][heads.value_heads] = 100.0;
-        case.operands[3][2 * heads.value_heads] = -100.0;
+        case.operands[3][heads.decays()] = 100.0;
+        case.operands[3][2 * heads.decays()] = -100.0;
     }
 
     pub fn convolution(&mut self, tokens: usize, width: usize, dilation: usize) {
+        self.convolution_with(tokens, [width, dilation], 0, Ending::Silu);
+    }
+
+    /// Each token has weights of its own for so many `groups` of channels.
+    pub fn convolution_with(
+        &mut self,
+        tokens: usize,
+        [width, dilation]: [usize; 2],
+        groups: usize,
+        ending: Ending,
+    ) {
         const TAPS: usize = 4;
         let state = self.weights.state(State::History { rows: (TAPS - 1) * dilation, width });
-        let weights = self.weights.vector(width, TAPS, Transform::None);
-        let operands = [(width, OUTPUT), (width, 2.0)];
-        let name = format!("convolution of {width}, dilated by {dilation}");
+        let weights = self.weights.vector(width, TAPS, Transform::Transposed);
+        let adds = matches!(ending, Ending::Residual { adds: true, .. });
+        let operands =
+            [(width, if adds { 1.0 } else { OUTPUT }), (width, 2.0), (groups * TAPS, 1.0)];
+        let name = format!("convolution of {width} in {groups}, dilated by {dilation}, {ending:?}");
         self.add_recurrent(name, tokens, &operands, move |backend, rows, place, tentative| {
-            let (input, (sequence, position)) = (rows[1], place);
-            let convolution =
-                Convolution { input, weights, dilation, state, sequence, position, tentative };
+            let (input, own_weights, (sequence, position)) = (rows[1], rows[2], place);
+            let convolution = Convolution {
+                input,
+                weights,
+                own_weights,
+                ending,
+                dilation,
+                state,
+                sequence,
+                position,
+                tentative,
+            };
             backend.run(Operation::Convolve(rows[0], convolution))
         });
     }
@@ -224,9 +251,21 @@ impl Scene {
     }
 }
 
+/// Fills each row with so many of its token's complete `groups`, drawn at random.
+pub(super) fn make_picks(rows: &mut [f32], groups: usize, group_positions: Option<usize>) {
+    let mut random = fastrand::Rng::with_seed(0);
+    for (token, row) in rows.chunks_mut(groups).enumerate() {
+        let complete = group_positions.map_or(0, |positions| (token + 1) / positions);
+        let mut picked = random.choose_multiple(0..complete, groups);
+        picked.sort_unstable();
+        row.fill(-1.0);
+        row.iter_mut().zip(picked).for_each(|(float, group)| *float = group as f32);
+    }
+}
+
 /// Turns the first half of each row into cosines and sines.
-fn make_angles(rows: &mut [f32], angles: usize) {
-    for row in rows.chunks_mut(2 * angles) {
+pub(super) fn make_angles(rows: &mut [f32], angles: usize) {
+    for row in rows.chunks_mut(2 * angles.max(1)) {
         for index in 0..angles {
             (row[angles + index], row[index]) = row[index].sin_cos();
         }
