@@ -46,6 +46,8 @@ def test_the_tensors_are_those_of_the_published_gguf(make, folder, form):
         ("flash-next", 4, ["--ngram-rows", "100", "--experts", "IQ2_XS"]),
         ("gemma4", 6, ["--mixed-experts"]),
         ("gpt-oss-20b", 2, []),
+        ("qwen3-next", 2, []),
+        ("glm-5.3-flash", 4, []),
         ("glm-4.7-flash", 2, []),
     ],
 )

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from . import gemma, glm4, gpt_oss, inkling, qwen
+from . import gemma, glm4, glm5, gpt_oss, inkling, qwen
 from .family import Model, Options
 from .mixed import mixed_kind
 from .tensors import GRIDS, Kind, Tensor, stored_bytes, write
@@ -17,6 +17,7 @@ MODELS: dict[str, Callable[[Options], Model]] = {
     "qwen3.6": partial(qwen.model, qwen.QWEN36),
     "flash-next": partial(qwen.model, qwen.FLASH_NEXT),
     "qwen3-next": partial(qwen.model, qwen.QWEN3_NEXT),
+    "glm-5.3-flash": glm5.model,
     "gemma4": gemma.model,
     "glm-4.7-flash": glm4.model,
     "gpt-oss-20b": partial(gpt_oss.model, 24, 32),
@@ -28,6 +29,7 @@ MINIMUM_LAYERS = {
     "flash-next": qwen.ATTENTION_INTERVAL,
     "gemma4": gemma.GLOBAL_INTERVAL,
     "inkling-2-mini": inkling.FEWEST_LAYERS,
+    "glm-5.3-flash": glm5.ATTENTION_INTERVAL,
 }
 # These can, but need so many for `--smallest`.
 SMALLEST_LAYERS = {"qwen3.6": qwen.ATTENTION_INTERVAL, "qwen3-next": qwen.ATTENTION_INTERVAL}

@@ -314,6 +314,14 @@ impl<'a> Loader<'a> {
         Ok(self.keep_vector(source, transform))
     }
 
+    /// One vector of several tensors, which have the same `shape`.
+    pub fn joined_vector(&mut self, names: &[Name], shape: &[usize]) -> Result<VectorId> {
+        let find = |&name: &Name| self.find_values(&self.full_name(name), shape);
+        let sources = names.iter().map(find).collect::<Result<_>>()?;
+        self.manifest.vectors.push(Vector { sources, transform: Transform::None });
+        Ok(VectorId(self.manifest.vectors.len() - 1))
+    }
+
     pub fn keep_vector(&mut self, source: Matrix, transform: Transform) -> VectorId {
         self.manifest.vectors.push(Vector { sources: vec![source], transform });
         VectorId(self.manifest.vectors.len() - 1)

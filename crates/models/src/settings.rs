@@ -30,7 +30,7 @@ pub fn spelling(catalog: &Catalog, name: String, synonyms: Synonyms) -> String {
 pub const MAXIMUM_WIDTH: usize = 1 << 17;
 
 /// The models whose towers are passed over.
-const WITH_UNUSED_TOWERS: &[&str] = &["inkling2_loop"];
+const WITH_UNUSED_TOWERS: &[&str] = &["glm5_next", "inkling2_loop"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Setting<'a> {

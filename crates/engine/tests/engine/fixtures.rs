@@ -10,7 +10,7 @@ pub const HYBRID: &str = "qwen35/q8_0.gguf";
 pub const PLAIN: &str = "qwen3/hf";
 
 /// The other families: Granite, and those with windows, sparse attention, n-grams and a loop.
-pub const OTHERS: [&str; 7] = [
+pub const OTHERS: [&str; 8] = [
     "granite/mlx-4bit",
     "gemma4/f16.gguf",
     "gpt-oss/hf",
@@ -18,6 +18,7 @@ pub const OTHERS: [&str; 7] = [
     "qwen3-next/hf-fp8",
     "inkling2/hf",
     "glm4/f16.gguf",
+    "glm5/hf",
 ];
 
 /// Its first layer is dense, and so are three between those with experts.

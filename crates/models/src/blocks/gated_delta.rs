@@ -11,7 +11,7 @@ use crate::loader::Loader;
 use crate::settings::{MAXIMUM_WIDTH, Name, Settings};
 use crate::step::Step;
 
-const MAXIMUM_HEADS: usize = 256;
+pub const MAXIMUM_HEADS: usize = 256;
 const MAXIMUM_HEAD_WIDTH: usize = 256;
 const HEAD_WIDTH_STEP: usize = 16;
 

@@ -26,7 +26,7 @@ const KEYS_AND_VALUES: Name = Name("self_attn.kv_b_proj.weight", "attn_kv_b.weig
 #[derive(Clone, Copy, Debug)]
 pub struct LatentConfig {
     heads: usize,
-    query_rank: usize,
+    pub query_rank: usize,
     latent_width: usize,
     /// A key has so many floats from the latent, and then the rotated ones, which all heads share.
     plain_width: usize,

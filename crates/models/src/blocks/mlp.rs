@@ -18,7 +18,6 @@ pub const MLP: [Name; 3] = [
 
 /// What the gates and ups of every SwiGLU are clamped to. A GGUF has that for each layer, and for
 /// routed experts and other MLPs apart. There, zero turns it off.
-#[allow(dead_code)]
 pub fn swiglu_limit(settings: &Settings, default: f32) -> Result<Option<f32>> {
     let Some(gguf) = settings.gguf() else {
         return settings.positive(Name("swiglu_limit", ""), default).map(Some);
@@ -71,7 +70,6 @@ impl Mlp {
     }
 
     /// With a [limit](swiglu_limit), the activation is [`Rowwise::ClampedSwiglu`].
-    #[allow(dead_code)]
     pub fn clamped(self, limit: Option<f32>) -> Self {
         Self { limit, ..self }
     }

@@ -2,6 +2,7 @@
 //! loads one layer's tensors by it.
 
 mod attention;
+mod channel_delta;
 mod compressor;
 mod decoder;
 mod delta_rule;
@@ -15,6 +16,7 @@ mod latent;
 mod layer;
 mod mlp;
 mod ngrams;
+mod pooled_indexer;
 mod recurrence;
 mod relative_attention;
 mod rotary;
@@ -27,6 +29,7 @@ mod yarn;
 use spillway_ops::{MatrixId, VectorId};
 
 pub use attention::{Attention, AttentionConfig, KEY_NORM, KEYS, VALUES};
+pub use channel_delta::{ChannelDelta, ChannelDeltaConfig};
 pub use compressor::{CompressedRows, Pooler};
 pub use decoder::{Decoder, FINAL_NORM, Logits, MAXIMUM_LAYERS, Output, layer_count};
 pub use depth::{DepthOutput, MessageGate, Place, Schedule};
@@ -39,13 +42,12 @@ pub use latent::{LatentAttention, LatentConfig};
 pub use layer::{
     FEED_FORWARD_NORM, FeedForward, Layer, MIXER_NORM, Mixer, POST_MIXER_NORM, PreNorm,
 };
-#[allow(unused_imports)]
 pub use mlp::{MLP, Mlp, swiglu_limit};
 pub use ngrams::{NgramBlock, Ngrams};
+pub use pooled_indexer::{PooledIndexer, PooledIndexerConfig};
 pub use relative_attention::{LogScale, RelativeAttention, RelativeConfig, RelativeState};
 pub use rotary::{Rotary, refuse_scaling};
 pub use short_convolution::{History, ShortConvolution};
-#[allow(unused_imports)]
 pub use sinkhorn::{Merge, Merged, Sinkhorn, SinkhornConfig};
 pub use streams::{Connection, StreamsConfig};
 pub use yarn::Yarn;

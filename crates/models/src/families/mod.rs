@@ -2,6 +2,7 @@
 
 mod gemma4;
 mod glm4;
+mod glm5;
 mod gpt_oss;
 mod granite;
 mod inkling2;
@@ -27,7 +28,7 @@ pub struct Family {
     pub load: fn(&mut Loader) -> Result<Decoder>,
 }
 
-static FAMILIES: [Family; 9] = [
+static FAMILIES: [Family; 10] = [
     Family {
         name: "Qwen3.5/3.6 MoE",
         architectures: &["qwen3_5_moe", "qwen3_5_moe_text", "qwen35moe"],
@@ -58,6 +59,11 @@ static FAMILIES: [Family; 9] = [
         name: "GLM-4.7-Flash",
         architectures: &["glm4_moe_lite", "deepseek2", "glm4moelite"],
         load: glm4::load,
+    },
+    Family {
+        name: "GLM-5.3-Flash",
+        architectures: &["glm5_next", "glm5-next", "glm5next"],
+        load: glm5::load,
     },
     Family { name: "Qwen3 MoE", architectures: &["qwen3_moe", "qwen3moe"], load: qwen3::load },
     Family { name: "Granite MoE", architectures: &["granitemoe"], load: granite::load },

@@ -86,7 +86,7 @@ fn features_that_are_not_implemented_are_refused() {
     }
 }
 
-const ARCHITECTURES: [(&str, &str); 8] = [
+const ARCHITECTURES: [(&str, &str); 9] = [
     (QWEN35, "qwen35moe"),
     ("qwen3/f16.gguf", "qwen3moe"),
     ("granite/f16.gguf", "granitemoe"),
@@ -95,6 +95,7 @@ const ARCHITECTURES: [(&str, &str); 8] = [
     ("qwen4/f16.gguf", "qwen4exp"),
     ("qwen3-next/f16.gguf", "qwen3next"),
     ("glm4/f16.gguf", "deepseek2"),
+    ("glm5/f16.gguf", "glm5-next"),
 ];
 
 #[test]
@@ -119,7 +120,10 @@ fn keys_and_tensors_that_would_change_the_arithmetic_are_refused_in_every_family
         for key in ["rope.freq_base", "attention.layer_norm_rms_epsilon", "rope.dimension_count"] {
             let key = &format!("{architecture}.{key}");
             let without = header.clone().without(key);
-            for header in [without.clone().string(key, "8"), without.integer(key, 0)] {
+            // Zero is right for a family that does not rotate.
+            let is_unrotated = key.starts_with("glm5-next.rope.");
+            let zero = (!is_unrotated).then(|| without.clone().integer(key, 0));
+            for header in zero.into_iter().chain([without.string(key, "8")]) {
                 assert_refused(write_gguf(header, &tensors).path(), &[key]);
             }
         }

@@ -143,7 +143,7 @@ pub fn largest_error(found: &[f32], expected: &[f32]) -> f32 {
 fn assert_matches_oracles(family: &str) {
     let index = read_json(&fixture("index.json"));
     let cases = index.as_array().unwrap().iter().filter(|case| case["family"] == family);
-    let has_mlx = !["qwen4", "inkling2"].contains(&family);
+    let has_mlx = !["qwen4", "inkling2", "glm5"].contains(&family);
     for oracle in ["transformers", "llama.cpp"].into_iter().chain(has_mlx.then_some("mlx-lm")) {
         assert!(cases.clone().any(|case| case["oracle"] == oracle), "no case from {oracle}");
     }
@@ -202,6 +202,11 @@ fn glm_4_7_flash_matches_its_oracles_in_every_format() {
     assert_matches_oracles("glm4");
 }
 
+#[test]
+fn glm_5_3_flash_matches_its_oracles_in_every_format() {
+    assert_matches_oracles("glm5");
+}
+
 /// The draft head's logits after each of `tokens`.
 pub fn drafts(path: &Path, tokens: &[u32]) -> Vec<f32> {
     let (mut rig, mut logits) = (Rig::new(path, tokens, 1, 1), Vec::new());
@@ -242,7 +247,9 @@ fn draft_heads_match_llama_cpp() {
 fn tentative_tokens_count_only_if_they_are_accepted() {
     let mut random = fastrand::Rng::with_seed(1);
     let tokens = Vec::from_iter((0..60).map(|_| random.u32(..300)));
-    for path in ["qwen35/hf-drafts", "qwen4/hf", "qwen3-next/hf", "inkling2/hf"].map(fixture) {
+    for path in
+        ["qwen35/hf-drafts", "qwen4/hf", "qwen3-next/hf", "glm5/hf", "inkling2/hf"].map(fixture)
+    {
         let (mut rig, mut found) = (Rig::new(&path, &tokens, 16, 16), Vec::new());
         while let start @ ..44 = found.len() / rig.model.vocabulary_size() {
             let tentative = random.usize(..=MOST_DRAFTS);

@@ -1,6 +1,7 @@
 mod conversions;
 mod ggufs;
 mod glm4;
+mod glm5;
 mod inkling2;
 mod lists;
 mod logits;
@@ -22,8 +23,18 @@ use serde_json::Value;
 use spillway_formats::Catalog;
 use spillway_models::{Error, Model};
 
-const FAMILIES: [&str; 9] =
-    ["qwen35", "qwen3", "granite", "gemma4", "gpt-oss", "qwen4", "qwen3-next", "inkling2", "glm4"];
+const FAMILIES: [&str; 10] = [
+    "qwen35",
+    "qwen3",
+    "granite",
+    "gemma4",
+    "gpt-oss",
+    "qwen4",
+    "qwen3-next",
+    "inkling2",
+    "glm4",
+    "glm5",
+];
 
 fn workspace() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
