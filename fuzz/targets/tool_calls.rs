@@ -12,8 +12,16 @@ use spillway_fuzz::write;
 use spillway_tokenizer::{TokenId, Tokenizer};
 
 /// What shows each syntax in a template.
-const SIGNS: [&str; 5] =
-    ["<|channel|>", "<|tool_call>", "<|tool_call|>", "<function=", "<tool_call>"];
+const SIGNS: [&str; 8] = [
+    "<|channel|>",
+    "<|tool_call>",
+    "<|tool_call|>",
+    "<function=",
+    "<tool_call>",
+    "<|content_invoke_tool_json|>",
+    "<arg_key>",
+    "<｜DSML｜ calls>",
+];
 const TAGS: &str = "<|call|> <|channel|> <|constrain|> <|channel> <channel|> <|tool_call> <tool_call|> \
                     <|\"|> <|tool_call|> <tool_call> </tool_call>";
 
@@ -32,7 +40,7 @@ static BYTE_TOKENS: LazyLock<Vec<TokenId>> = LazyLock::new(|| {
     (0..=255).map(|byte| (0..).find(|&token| TOKENIZER.bytes(token) == [byte]).unwrap()).collect()
 });
 static GRAMMARS: LazyLock<Arc<Grammars>> = LazyLock::new(Arc::default);
-static TURNS: LazyLock<[Turn; 5]> = LazyLock::new(|| SIGNS.map(turn));
+static TURNS: LazyLock<[Turn; SIGNS.len()]> = LazyLock::new(|| SIGNS.map(turn));
 
 fn turn(sign: &str) -> Turn {
     let source = format!(

@@ -1,13 +1,26 @@
 """What agents really send."""
 
 import json
+import shutil
 
 import pytest
 from dialects import CHAT, DIALECTS, Question, error_message, events
 
-from .wire import CONTEXT, ENDLESS, FIXTURES, chat, connect, fingerprint, letters, message, post
+from .wire import (
+    CONTEXT,
+    ENDLESS,
+    FIXTURES,
+    TINY,
+    chat,
+    connect,
+    fingerprint,
+    letters,
+    message,
+    post,
+)
 from .wire import prompt_counts as counts
 
+AGENTS = ["claude", "codex", "opencode"]
 HELLO = message("user", "Hello")
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "QUJD" * 2_000_000}}
 each_dialect = pytest.mark.parametrize("dialect", DIALECTS, ids=lambda dialect: dialect.path)
@@ -22,8 +35,8 @@ def called(arguments):
     return [message("assistant", None, tool_calls=[call]), message("tool", "ok", tool_call_id="1")]
 
 
-@pytest.mark.parametrize("agent", ["claude", "codex", "opencode"])
-def test_a_real_agents_prompt_is_read_only_once(http, agent):
+def replay(http, agent):
+    """For each step of an agent's recording, the prompt's cached tokens and all of them."""
     seen = {}
     for request in json.loads((FIXTURES / f"agents/{agent}.json").read_text())["requests"]:
         limit = "max_output_tokens" if agent == "codex" else "max_tokens"
@@ -34,10 +47,36 @@ def test_a_real_agents_prompt_is_read_only_once(http, agent):
             one.get("response", one).get("usage") for one in events(response.content.splitlines())
         ]
         seen[request["step"]] = counts([usage for usage in usages if usage][-1])
-    opening = len("assistant\n<think>\n")
+    return seen
+
+
+def assert_read_once(seen, opening):
     assert seen["tool result"][0] >= seen["first turn"][1] - opening > 2000
     assert seen["second turn"][0] >= seen["tool result"][1] - opening
     assert seen["new conversation"][0] > 0.8 * seen["first turn"][1]
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_a_real_agents_prompt_is_read_only_once(http, agent):
+    assert_read_once(replay(http, agent), len("assistant\n<think>\n"))
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "fixtures/chat/templates/qwen3-coder.jinja",
+        "fixtures/chat/templates/inkling.jinja",
+        "fixtures/chat/templates/glm.jinja",
+        "crates/chat/templates/deepseek-v4.jinja",
+        "crates/chat/templates/deepseek-v4.1.jinja",
+    ],
+)
+def test_real_agents_are_served_with_each_familys_template(serve, model, tmp_path, template):
+    folder = shutil.copytree(model, tmp_path / "model")
+    shutil.copy(FIXTURES.parent / template, folder / "chat_template.jinja")
+    with connect(serve(folder, *TINY)) as http:
+        for agent in AGENTS:
+            assert_read_once(replay(http, agent), len("</think>"))
 
 
 @pytest.mark.parametrize("role", ["system", "developer"])

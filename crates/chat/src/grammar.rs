@@ -75,22 +75,31 @@ impl<'a> Lark<'a> {
 
     /// Exactly this text, with the control tokens that it spells.
     pub fn literal(&self, text: &str) -> String {
-        let tokens = self.tokenizer.encode(text);
-        let (mut pieces, mut rest) = (Vec::new(), text);
-        for token in tokens.into_iter().filter(|&token| self.tokenizer.is_control(token)) {
-            let spelling = String::from_utf8_lossy(self.tokenizer.bytes(token));
-            let Some((before, after)) = rest.split_once(&*spelling) else { continue };
-            pieces.extend([quoted(before), format!("<[{token}]>")]);
-            rest = after;
+        self.between(text, "", "")
+    }
+
+    /// Exactly `text`, with no control token in it, between two literals.
+    pub fn between(&self, before: &str, text: &str, after: &str) -> String {
+        let (mut pieces, mut plain) = (Vec::new(), String::new());
+        for (mut rest, next) in [(before, text), (after, "")] {
+            while let Some((start, token, end)) = self.split_at_control(rest) {
+                pieces.extend([
+                    quoted(&(std::mem::take(&mut plain) + start)),
+                    format!("<[{token}]>"),
+                ]);
+                rest = end;
+            }
+            plain.extend([rest, next]);
         }
-        pieces.push(quoted(rest));
+        pieces.push(quoted(&plain));
         pieces.join(" ")
     }
 
     /// Any text, up to and including the first `end`.
     pub fn text_until(&mut self, end: &str) -> String {
-        match self.control(end) {
-            Some(token) => format!("/(?s:.*)/ <[{token}]>"),
+        match self.split_at_control(end) {
+            Some(("", token, "")) => format!("/(?s:.*)/ <[{token}]>"),
+            Some(end) => self.text_before_control("/(?s:.*)/", end),
             None => {
                 let name = self.name();
                 self.define(&format!("{name}[lazy]"), &format!("/(?s:.*)/ {}", quoted(end)));
@@ -123,18 +132,33 @@ impl<'a> Lark<'a> {
         if terms.is_empty() {
             return None;
         }
-        let name = self.name();
-        if let Some(token) = self.control(end) {
-            self.define(&name.to_uppercase(), &terms.join(" & "));
-            return Some(format!("{} <[{token}]>", name.to_uppercase()));
+        if let Some(end) = self.split_at_control(end) {
+            return Some(self.text_before_control(&terms.join(" & "), end));
         }
+        let name = self.name();
         terms.extend(too_little.map(|text| format!("~({text} {} {ANY})", quoted(end))));
         self.define(&format!("{name}[lazy]"), &format!("({}) {}", terms.join(" & "), quoted(end)));
         Some(name)
     }
 
-    fn control(&self, spelling: &str) -> Option<TokenId> {
-        self.tokenizer.token(spelling).filter(|&token| self.tokenizer.is_control(token))
+    /// No text has a control token in it, so one that ends at such a token need not be lazy.
+    fn text_before_control(
+        &mut self,
+        text: &str,
+        (start, token, rest): (&str, TokenId, &str),
+    ) -> String {
+        let name = self.name().to_uppercase();
+        self.define(&name, &format!("({text}) {}", quoted(start)));
+        format!("{name} <[{token}]> {}", self.literal(rest))
+    }
+
+    /// The first control token that a text spells, and what lies on either side of it.
+    fn split_at_control<'t>(&self, text: &'t str) -> Option<(&'t str, TokenId, &'t str)> {
+        let tokenizer = self.tokenizer;
+        let token =
+            tokenizer.encode(text).into_iter().find(|&token| tokenizer.is_control(token))?;
+        let (before, after) = text.split_once(str::from_utf8(tokenizer.bytes(token)).ok()?)?;
+        Some((before, token, after))
     }
 
     /// JSON spaced as templates write it, so that a call comes back as the tokens that made it.
@@ -142,6 +166,11 @@ impl<'a> Lark<'a> {
         let spacing =
             json!({ "item_separator": ", ", "key_separator": ": ", "whitespace_flexible": false });
         self.spaced_json(schema, spacing)
+    }
+
+    /// The same, for a template that writes no spaces.
+    pub fn compact_json(&mut self, schema: &Value) -> String {
+        self.spaced_json(schema, json!({ "whitespace_flexible": false }))
     }
 
     /// JSON spaced as the model likes, within a bound that keeps it from looping on white space.

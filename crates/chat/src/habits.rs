@@ -3,6 +3,7 @@
 use crate::{Error, Message, Role, preamble};
 
 const SIGN: &str = "a text to look for";
+const QUESTION: &str = "a question to look for";
 const TOOL: &str = "a_tool_to_look_for";
 
 #[derive(Clone, Copy, Debug)]
@@ -22,9 +23,13 @@ impl Habits {
             Err(Error::Refused(_) | Error::Failed(_)) => Ok(String::new()),
             other => other,
         };
-        let (user, sign) = (|| Message::new(Role::User, "a"), |role| Message::new(role, SIGN));
+        let (user, sign) = (|| Message::new(Role::User, QUESTION), |role| Message::new(role, SIGN));
         let first = |role| Ok::<_, Error>(text(&[sign(role), user()])?.contains(SIGN));
-        let later = |role| Ok::<_, Error>(text(&[user(), sign(role)])?.contains(SIGN));
+        // DeepSeek V4's template moves every system message to the start.
+        let later = |role| {
+            let text = text(&[user(), sign(role)])?;
+            Ok::<_, Error>(text.find(SIGN) > text.find(QUESTION))
+        };
         let [call, result] = Message::round(TOOL);
         let packs = |ending: &[Message]| {
             let is_in_place = |caller: &Message| {

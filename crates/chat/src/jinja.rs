@@ -39,6 +39,7 @@ impl Program {
             }
         });
         environment.add_filter("tojson", crate::json::tojson);
+        environment.add_filter("string", crate::json::string);
         environment.add_filter("trim", |value: &Value, set: Option<&str>| {
             let is_trimmed = |c| set.map_or(is_space(c), |set| set.contains(c));
             value.to_string().trim_matches(is_trimmed).to_owned()

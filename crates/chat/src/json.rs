@@ -156,6 +156,11 @@ fn scalar(value: &Value) -> Result<String, Error> {
     }
 }
 
+/// The `string` filter, which spells a float as Python does.
+pub(crate) fn string(value: &Value) -> Result<String, Error> {
+    if value.kind() == ValueKind::Number { scalar(value) } else { Ok(value.to_string()) }
+}
+
 /// Rust's debug form switches to an exponent where Python does, but spells the exponent bare.
 fn float(number: f64) -> String {
     let text = format!("{number:?}").replace("inf", "Infinity");

@@ -219,6 +219,12 @@ impl Matcher {
             .is_some()
     }
 
+    /// Whether what has been written starts with all of `text`.
+    pub fn has_spelled(&self, tokenizer: &Tokenizer, text: &str) -> bool {
+        let written = self.tokens.iter().flat_map(|&token| tokenizer.bytes(token));
+        written.take(text.len()).eq(text.as_bytes())
+    }
+
     /// The text that has been written, once nothing can be added to it.
     pub fn whole_text(&self, tokenizer: &Tokenizer) -> Option<Vec<u8>> {
         let text = self.tokens.iter().flat_map(|&token| tokenizer.bytes(token)).copied();

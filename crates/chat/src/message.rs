@@ -122,8 +122,10 @@ impl Message {
         if !self.tool_calls.is_empty() {
             fields["tool_calls"] = self.tool_calls.iter().map(ToolCall::to_json).collect();
         }
-        for (name, value) in [("tool_call_id", &self.tool_call_id), ("name", &self.name)] {
-            if let Some(value) = value.as_deref().filter(|value| !value.is_empty()) {
+        // Inkling's template takes a caller's name for that of its tool.
+        let speaker = self.name.as_deref().filter(|_| self.tool_calls.is_empty());
+        for (name, value) in [("tool_call_id", self.tool_call_id.as_deref()), ("name", speaker)] {
+            if let Some(value) = value.filter(|value| !value.is_empty()) {
                 fields[name] = value.into();
             }
         }

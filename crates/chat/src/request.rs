@@ -11,6 +11,22 @@ pub enum Effort {
     Low,
     Medium,
     High,
+    /// The highest level that the template has.
+    Max,
+}
+
+impl Effort {
+    /// What templates call this level, or else the nearest, in order of preference. The last is for
+    /// a template that lists none of them. `None` is no reasoning.
+    pub(crate) fn names(effort: Option<Self>) -> &'static [&'static str] {
+        match effort {
+            None => &["none", "low"],
+            Some(Self::Low) => &["low"],
+            Some(Self::Medium) => &["medium", "high", "medium"],
+            Some(Self::High) => &["high", "xhigh", "high"],
+            Some(Self::Max) => &["max", "xhigh", "high"],
+        }
+    }
 }
 
 /// How a conversation is put to the model.

@@ -36,9 +36,11 @@ struct Named {
     template: String,
 }
 
-/// For a GGUF that has none. Ollama's often do not, since its prompts are written by Go code.
+/// For a model that has none. Ollama's prompts are written by Go code, and DeepSeek's by Python.
 fn own_template(architecture: &str) -> Option<&'static str> {
     match architecture {
+        "deepseek4" | "deepseek_v4" => Some(include_str!("../templates/deepseek-v4.jinja")),
+        "deepseek41" | "deepseek_v41" => Some(include_str!("../templates/deepseek-v4.1.jinja")),
         "gemma4" => Some(include_str!("../templates/gemma4.jinja")),
         "gpt-oss" | "gptoss" => Some(include_str!("../templates/gpt-oss.jinja")),
         "qwen35moe" => Some(include_str!("../templates/qwen35.jinja")),
@@ -54,6 +56,17 @@ impl Sources {
             default: template("tokenizer.chat_template").or_else(own).ok_or(Error::Missing)?,
             tool_use: template("tokenizer.chat_template.tool_use"),
         })
+    }
+
+    /// Only DeepSeek publishes chat models without a template. Any other such folder is a base model.
+    pub fn from_model_folder(folder: &Path, model_type: &str) -> Result<Self, Error> {
+        match Self::from_folder(folder) {
+            Err(Error::Missing) if model_type.starts_with("deepseek_") => {
+                let default = own_template(model_type).ok_or(Error::Missing)?.into();
+                Ok(Self { default, tool_use: None })
+            }
+            found => found,
+        }
     }
 
     /// The files are tried in the order that transformers prefers them.

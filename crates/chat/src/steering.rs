@@ -9,10 +9,10 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use spillway_tokenizer::{TokenId, Tokenizer};
 
-use crate::grammar::{Lark, quoted};
+use crate::grammar::Lark;
 use crate::matcher::{Matcher, try_apart};
 use crate::parser::Parser;
-use crate::syntax::Several;
+use crate::syntax::{Notation, Several, Syntax};
 use crate::{Error, Grammars, Turn, schema};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +25,7 @@ enum Stage {
     /// Holds the text before the name.
     Name(&'static str),
     Arguments,
-    /// The end, or the opening of another call.
+    /// The opening of a call, or once there has been one, the end.
     Next,
     Done,
 }
@@ -40,8 +40,10 @@ pub(crate) struct Steering {
     banned: Option<TokenId>,
     /// The start of a spelled opening, which is ordinary text anywhere but in the first token.
     banned_first: Option<TokenId>,
+    /// Tokens that end the answer, besides the stop tokens.
+    turn_ends: Vec<TokenId>,
     /// A tool's name and what is enforced of its schema, which took some trials to find.
-    last_call: Option<(Vec<u8>, Value)>,
+    last_call: Option<(String, Value)>,
     was_in_call: bool,
     was_cut_short: bool,
 }
@@ -55,18 +57,21 @@ impl Steering {
     ) -> Result<Self, Error> {
         let syntax = turn.syntax;
         let spelled_open = syntax.calls.spelled_open.filter(|_| turn.must_not_call);
+        let others = syntax.channels.iter().flat_map(|channels| channels.others);
         let mut steering = Self {
             turn: turn.clone(),
             grammars,
             stage: Stage::Free,
             forced: VecDeque::new(),
             matcher: None,
-            banned: tokenizer.token(syntax.calls.open).filter(|_| turn.must_not_call),
+            banned: opening_token(syntax, tokenizer).filter(|_| turn.must_not_call),
             banned_first: spelled_open.and_then(|open| tokenizer.encode(open).first().copied()),
+            turn_ends: others.filter_map(|spelling| tokenizer.token(spelling)).collect(),
             last_call: None,
             was_in_call: false,
             was_cut_short: false,
         };
+        steering.force(tokenizer, &[turn.header]);
         if turn.must_call
             || turn.grammar.is_some()
             || (turn.must_not_call && syntax.channels.is_some() && turn.will_reason)
@@ -87,9 +92,12 @@ impl Steering {
 
     /// Whether the text is known to be JSON, in which a call's tag is part of a string.
     pub fn is_in_schema(&self, tokenizer: &Tokenizer) -> bool {
-        let open = self.turn.syntax.calls.open;
-        self.stage == Stage::Answer
-            && self.matcher.as_ref().is_some_and(|matcher| !matcher.may_spell(tokenizer, open))
+        let Syntax { calls, channels, .. } = self.turn.syntax;
+        let matcher = self.matcher.as_ref().filter(|_| self.stage == Stage::Answer);
+        matcher.is_some_and(|matcher| match channels {
+            Some(channels) => matcher.has_spelled(tokenizer, channels.text),
+            None => !matcher.may_spell(tokenizer, &[calls.before, calls.open].concat()),
+        })
     }
 
     pub fn has_grammar(&self) -> bool {
@@ -111,11 +119,14 @@ impl Steering {
                 *logit = f32::NEG_INFINITY;
             }
         }
+        if self.stage == Stage::Answer && self.turn.syntax.channels.is_some() {
+            self.lend_message_end(tokenizer, logits);
+        }
         if let Some(matcher) = &mut self.matcher {
             matcher.mask(&self.grammars, tokenizer, logits)?;
         }
         let token = sample(logits);
-        if tokenizer.stop_tokens().contains(&token) {
+        if tokenizer.stop_tokens().contains(&token) || self.turn_ends.contains(&token) {
             if self.stage == Stage::Waiting && !self.was_in_call {
                 self.close_reasoning(tokenizer);
             }
@@ -125,6 +136,18 @@ impl Steering {
             matcher.push(&self.grammars, tokenizer, token)?;
         }
         Ok(Some(token))
+    }
+
+    /// A schema's text ends only at a stop token, where the model would first end its message.
+    /// Without that token's logit, a number would go on and on.
+    fn lend_message_end(&self, tokenizer: &Tokenizer, logits: &mut [f32]) {
+        let end = tokenizer.token(self.turn.syntax.reasoning.close);
+        if let Some(&lent) = end.and_then(|end| logits.get(end as usize))
+            && let Some(stop) = tokenizer.stop_tokens().first()
+            && let Some(logit) = logits.get_mut(*stop as usize)
+        {
+            *logit = logit.max(lent);
+        }
     }
 
     /// Moves on, after the parser has read the last token.
@@ -138,10 +161,12 @@ impl Steering {
         if !self.forced.is_empty() {
             return Ok(());
         }
-        if let Some(matcher) = &self.matcher {
-            return matcher
-                .whole_text(tokenizer)
-                .map_or(Ok(()), |text| self.next_grammar(tokenizer, &text));
+        if self.matcher.is_some() {
+            // The tag that ends a name may be all that its arguments' grammar allows.
+            while let Some(text) = self.matcher.as_ref().and_then(|it| it.whole_text(tokenizer)) {
+                self.next_grammar(tokenizer, &String::from_utf8_lossy(&text))?;
+            }
+            return Ok(());
         }
         match parser.open_call() {
             Some((name, body)) if self.turn.guides_calls && !was_in_call => {
@@ -177,8 +202,12 @@ impl Steering {
         let calls = &self.turn.syntax.calls;
         if let Some(grammar) = &self.turn.grammar {
             self.follow(tokenizer, Stage::Answer, grammar.to_string())
+        } else if self.turn.must_call && calls.notation == Notation::Addressed {
+            let lark = Lark::new(tokenizer);
+            let start = calls.opening(&lark, calls.before, &self.turn.tools);
+            self.follow(tokenizer, Stage::Next, lark.finish(&start))
         } else if self.turn.must_call {
-            self.force(tokenizer, &[calls.open]);
+            self.force(tokenizer, &[calls.before, calls.open]);
             self.begin_name(tokenizer, calls.before_name)
         } else {
             self.begin_text(tokenizer);
@@ -197,39 +226,38 @@ impl Steering {
     fn join_call(&mut self, tokenizer: &Tokenizer, name: Option<&str>, body: &str) {
         let stage = self.stage;
         let begun = match name {
-            Some(name) => self.begin_arguments(tokenizer, name.as_bytes()),
+            Some(name) => self.begin_arguments(tokenizer, name, ""),
             None => self.begin_name(tokenizer, self.turn.syntax.calls.before_name),
         };
-        let joined = begun.and_then(|()| {
-            let Some(matcher) = &mut self.matcher else { return Ok(()) };
-            tokenizer
-                .encode_plain(body)
-                .into_iter()
-                .try_for_each(|token| matcher.push(&self.grammars, tokenizer, token))
-        });
-        if joined.is_err() {
+        if begun.and_then(|()| self.catch_up(tokenizer, tokenizer.encode_plain(body))).is_err() {
             (self.stage, self.matcher) = (stage, None);
         }
     }
 
-    fn next_grammar(&mut self, tokenizer: &Tokenizer, text: &[u8]) -> Result<(), Error> {
+    /// Gives a new grammar the tokens that were written before it began.
+    fn catch_up(&mut self, tokenizer: &Tokenizer, tokens: Vec<TokenId>) -> Result<(), Error> {
+        let Some(matcher) = &mut self.matcher else { return Ok(()) };
+        tokens.into_iter().try_for_each(|token| matcher.push(&self.grammars, tokenizer, token))
+    }
+
+    fn next_grammar(&mut self, tokenizer: &Tokenizer, text: &str) -> Result<(), Error> {
         let calls = &self.turn.syntax.calls;
         match (self.stage, &calls.several) {
             (Stage::Name(before), _) => {
-                let name = text
-                    .strip_prefix(before.as_bytes())
-                    .and_then(|rest| rest.strip_suffix(calls.after_name.as_bytes()));
-                self.begin_arguments(tokenizer, name.unwrap_or_default())
+                let (name, start) = calls.split_name(text.strip_prefix(before).unwrap_or_default());
+                self.begin_arguments(tokenizer, name, start)
             }
-            (Stage::Answer | Stage::Next, _) if text.ends_with(calls.open.as_bytes()) => {
+            (Stage::Answer | Stage::Next, _) if text.ends_with(calls.open) => {
                 self.begin_name(tokenizer, calls.before_name)
             }
-            (Stage::Arguments, Several::Listed(before)) if text.ends_with(b",") => {
-                self.begin_name(tokenizer, before)
+            (Stage::Arguments, Several::Listed { more, before_name, .. })
+                if text.ends_with(more) =>
+            {
+                self.begin_name(tokenizer, before_name)
             }
             (Stage::Arguments, Several::Apart(between)) if !self.turn.single_call => {
                 let lark = Lark::new(tokenizer);
-                let start = format!("({})?", lark.literal(&[between, calls.open].concat()));
+                let start = format!("({})?", calls.opening(&lark, between, &self.turn.tools));
                 self.follow(tokenizer, Stage::Next, lark.finish(&start))
             }
             _ => {
@@ -241,13 +269,18 @@ impl Steering {
 
     fn begin_name(&mut self, tokenizer: &Tokenizer, before: &'static str) -> Result<(), Error> {
         let lark = Lark::new(tokenizer);
-        let names: Vec<_> = self.turn.tools.iter().map(|tool| quoted(&tool.name)).collect();
-        let after = lark.literal(self.turn.syntax.calls.after_name);
-        let start = format!("{} ({}) {after}", lark.literal(before), names.join(" | "));
+        let name = self.turn.syntax.calls.name(&lark, &self.turn.tools);
+        let start = format!("{} {name}", lark.literal(before));
         self.follow(tokenizer, Stage::Name(before), lark.finish(&start))
     }
 
-    fn begin_arguments(&mut self, tokenizer: &Tokenizer, name: &[u8]) -> Result<(), Error> {
+    /// `start` is what has been written of them.
+    fn begin_arguments(
+        &mut self,
+        tokenizer: &Tokenizer,
+        name: &str,
+        start: &str,
+    ) -> Result<(), Error> {
         let Turn { syntax, tools, single_call, .. } = self.turn.clone();
         let calls = &syntax.calls;
         let grammar = |schema: &Value| {
@@ -257,20 +290,24 @@ impl Steering {
             let is_stop = |token| tokenizer.stop_tokens().contains(&token);
             let close =
                 if tokenizer.token(calls.close).is_some_and(is_stop) { "" } else { calls.close };
-            let list_end = match calls.several {
-                Several::Listed(_) if single_call => "\"]\"",
-                Several::Listed(_) => "(\"]\" | \",\")",
-                _ => "",
+            let ends = match calls.several {
+                Several::Listed { end, .. } if single_call => vec![[end, close]],
+                Several::Listed { end, more, .. } => vec![[end, close], [more, ""]],
+                _ => vec![["", close]],
             };
-            let end = lark.literal(&[calls.after_arguments, close].concat());
-            lark.finish(&format!("{arguments} {end} {list_end}"))
+            let end = |[end, close]: [&str; 2]| {
+                lark.literal(&[calls.after_arguments, end, close].concat())
+            };
+            let ends = ends.into_iter().map(end).collect::<Vec<_>>().join(" | ");
+            lark.finish(&format!("{arguments} ({ends})"))
         };
-        let tool = tools.iter().find(|tool| tool.name.as_bytes() == name);
+        let tool = tools.iter().find(|tool| tool.name == name);
         let exact = tool.into_iter().flat_map(|tool| schema::attempts(&tool.parameters));
         let tried = exact.filter(|schema| try_apart(&grammar(schema)).is_ok());
         let last = self.last_call.take().filter(|(last, _)| last == name);
         for schema in last.map(|(_, schema)| schema).into_iter().chain(tried) {
             if self.follow(tokenizer, Stage::Arguments, grammar(&schema)).is_ok()
+                && self.catch_up(tokenizer, tokenizer.encode(start)).is_ok()
                 && let Some(matcher) = &mut self.matcher
             {
                 matcher.fall_back_on(schema::fallbacks(&schema).iter().map(grammar));
@@ -278,7 +315,8 @@ impl Steering {
                 return Ok(());
             }
         }
-        self.follow(tokenizer, Stage::Arguments, grammar(&schema::for_arguments(&json!({}))))
+        self.follow(tokenizer, Stage::Arguments, grammar(&schema::for_arguments(&json!({}))))?;
+        self.catch_up(tokenizer, tokenizer.encode(start))
     }
 
     fn follow(
@@ -295,5 +333,15 @@ impl Steering {
 
     fn force(&mut self, tokenizer: &Tokenizer, texts: &[&str]) {
         self.forced.extend(tokenizer.encode(&texts.concat()));
+    }
+}
+
+/// The token without which no call opens, if there is one.
+fn opening_token(syntax: &Syntax, tokenizer: &Tokenizer) -> Option<TokenId> {
+    match syntax.calls.notation {
+        Notation::Dsml => {
+            tokenizer.encode(syntax.calls.open).into_iter().find(|&it| tokenizer.is_control(it))
+        }
+        _ => tokenizer.token(syntax.calls.open),
     }
 }

@@ -45,7 +45,10 @@ impl Template {
     pub fn new(catalog: &Catalog, tokenizer: &Tokenizer) -> Result<Self, Error> {
         match catalog.source() {
             Source::Gguf(metadata) => Self::of(Sources::from_gguf(metadata)?, tokenizer),
-            Source::Folder(folder) => Self::from_folder(&folder.path, tokenizer),
+            Source::Folder(folder) => {
+                let model_type = folder.config["model_type"].as_str().unwrap_or_default();
+                Self::of(Sources::from_model_folder(&folder.path, model_type)?, tokenizer)
+            }
         }
     }
 
@@ -151,18 +154,14 @@ impl Template {
         let mut values = vec![("tools", Value::Null), ("documents", Value::Null)];
         values.extend(self.special_tokens.iter().map(|(name, text)| (*name, json!(text))));
         // Reasoning that was dropped from the history would cost the prefix from there on.
-        values.push(("preserve_thinking", true.into()));
+        let preserves = options.variables.get("preserve_thinking").is_none_or(|it| it != false);
+        values.push(("preserve_thinking", preserves.into()));
+        // GLM's name for the opposite, and DeepSeek's.
+        values.extend(["clear_thinking", "drop_thinking"].map(|name| (name, (!preserves).into())));
         let switch = options.reasoning_switch();
         values.extend(switch.map(|switch| ("enable_thinking", switch.into())));
-        let effort = if switch == Some(false) { Some(Effort::Low) } else { options.effort };
-        let effort = effort.map(|effort| match effort {
-            Effort::Low => "low",
-            Effort::Medium => "medium",
-            Effort::High if self.source.contains("'xhigh'") && !self.source.contains("'high'") => {
-                "xhigh"
-            }
-            Effort::High => "high",
-        });
+        let effort = if switch == Some(false) { Some(None) } else { options.effort.map(Some) };
+        let effort = effort.and_then(|effort| self.listed(Effort::names(effort)));
         values.extend(effort.map(|effort| ("reasoning_effort", effort.into())));
         let given = options.variables.iter();
         values.extend(given.map(|(name, value)| (&**name, self.guards.text.mark_json(value))));
@@ -171,6 +170,14 @@ impl Template {
             tools: self.tools(&options.tools),
             fuel: fuel(messages, schema_bytes),
         }
+    }
+
+    /// The first of these words that the template has in quotes, or else the last.
+    fn listed(&self, words: &[&'static str]) -> Option<&'static str> {
+        let is_listed = |word: &&&str| {
+            ['\'', '"'].iter().any(|quote| self.source.contains(&format!("{quote}{word}{quote}")))
+        };
+        words.iter().find(is_listed).or(words.last()).copied()
     }
 
     /// Offers other tools than the options had.

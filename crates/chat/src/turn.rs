@@ -9,7 +9,7 @@ use crate::parser::Place;
 use crate::syntax::{Several, Syntax};
 use crate::{ChatOptions, Effort, Error, Grammars, Template, Tool, ToolChoice, schema};
 
-/// The efforts of a model whose template has no switch for them. High is unlimited.
+/// The efforts of a model whose template has no switch for them. The higher ones are unlimited.
 const LOW_EFFORT_TOKENS: usize = 1024;
 const MEDIUM_EFFORT_TOKENS: usize = 4096;
 
@@ -18,6 +18,8 @@ const MEDIUM_EFFORT_TOKENS: usize = 4096;
 pub struct Turn {
     pub(crate) syntax: &'static Syntax,
     pub(crate) place: Place,
+    /// The start of the first header, if the prompt lacks it.
+    pub(crate) header: &'static str,
     /// The model is expected to open reasoning by itself.
     pub(crate) will_reason: bool,
     pub(crate) budget_tokens: Option<usize>,
@@ -48,17 +50,19 @@ impl Turn {
             _ if ending.ends_with(syntax.reasoning.open) => Place::Reasoning,
             _ => Place::Start,
         };
+        let header = syntax.channels.as_ref().map(|channels| channels.first);
+        let header = header.filter(|first| place == Place::Start && !ending.ends_with(first));
         let switch = options.reasoning_switch();
         let will_reason = place == Place::Start
             && (template.has_variable("enable_thinking") || syntax.channels.is_some())
             && template.reasons()
             && switch.unwrap_or(syntax.reasoning.by_default)
-            && !ending.ends_with(syntax.reasoning.close);
+            && (header.is_some() || !ending.ends_with(syntax.reasoning.close));
         let effort_tokens =
             match options.effort.filter(|_| !template.has_variable("reasoning_effort")) {
                 Some(Effort::Low) => Some(LOW_EFFORT_TOKENS),
                 Some(Effort::Medium) => Some(MEDIUM_EFFORT_TOKENS),
-                Some(Effort::High) | None => None,
+                Some(Effort::High | Effort::Max) | None => None,
             };
 
         let choice = &options.tool_choice;
@@ -90,7 +94,8 @@ impl Turn {
                 lark.literal(syntax.channels.as_ref().map_or("", |channels| channels.text));
             let mut start = format!("{header} {}", lark.free_json(&schema));
             if !tools.is_empty() {
-                start += &format!(" | {}", lark.literal(syntax.calls.open));
+                start +=
+                    &format!(" | {}", syntax.calls.opening(&lark, syntax.calls.before, &tools));
             }
             lark.finish(&start).into()
         });
@@ -100,6 +105,7 @@ impl Turn {
         Ok(Self {
             syntax,
             place,
+            header: header.unwrap_or_default(),
             will_reason,
             budget_tokens: if switch == Some(false) {
                 Some(0)

@@ -59,10 +59,11 @@ pub struct AnswerFlags {
 }
 
 fn effort() -> impl TypedValueParser<Value = Effort> {
-    PossibleValuesParser::new(["low", "medium", "high"]).map(|name| match name.as_str() {
+    PossibleValuesParser::new(["low", "medium", "high", "max"]).map(|name| match name.as_str() {
         "low" => Effort::Low,
         "medium" => Effort::Medium,
-        _ => Effort::High,
+        "high" => Effort::High,
+        _ => Effort::Max,
     })
 }
 

@@ -19,10 +19,12 @@ use crate::{anthropic, ollama, openai};
 
 const CONVERSATIONS: u64 = 25;
 const CONTROLS: &str = "<|im_start|> <|im_end|> <|turn> <turn|> <|start|> <|end|> <|message|> \
-    <|channel|> <|call|> <|start_of_role|> <|end_of_text|> <|tool_call|>";
+    <|channel|> <|call|> <|start_of_role|> <|end_of_text|> <|tool_call|> \
+    <|message_user|> <|end_message|> <|content_text|> <|user|> <|observation|> [gMASK] <｜User｜> ｜DSML｜";
 /// Tokens that the tokenizers do not call special. Gemma's are not in a GGUF.
 const TAGS: &str = "<think> </think> <tool_call> </tool_call> <tool_response> </tool_response> \
-    <|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|\"|>";
+    <|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|\"|> \
+    <arg_key> </arg_value>";
 
 /// A text that can be found by its first word.
 #[derive(Clone)]
@@ -294,7 +296,7 @@ fn assert_in_place(turns: &[Turn], text: &str) {
         for pieces in series {
             let places: Vec<_> = pieces.iter().map(|piece| place(piece, text)).collect();
             assert!(
-                start < places[0] && places.is_sorted(),
+                start <= places[0] && places.is_sorted(),
                 "{} is misplaced in {text}",
                 pieces[0].word
             );
@@ -329,7 +331,11 @@ fn check(templates: &[&str], folder: &str) {
 #[test]
 fn each_piece_of_text_is_in_the_prompt_once_and_in_its_place() {
     check(&["qwen35.jinja", "gemma4.jinja", "gpt-oss.jinja"], "crates/chat/templates");
-    check(&["qwen3.jinja", "granite.jinja"], "fixtures/chat/templates");
+    check(&["deepseek-v4.jinja", "deepseek-v4.1.jinja"], "crates/chat/templates");
+    check(
+        &["qwen3.jinja", "granite.jinja", "glm.jinja", "inkling.jinja"],
+        "fixtures/chat/templates",
+    );
     check(&["chat_template.jinja"], "fixtures/models/qwen35/hf");
 }
 
@@ -343,6 +349,10 @@ fn each_piece_of_text_is_in_a_published_templates_prompt_once_and_in_its_place()
         "gemma-4-26b-a4b/chat_template.jinja",
         "gemma-4-26b-a4b/chat_template.older-31B.jinja",
         "gpt-oss/chat_template.jinja",
+        "inkling-2-mini/chat_template.Inkling-2-Small.jinja",
+        "glm-5.3-flash/chat_template.jinja",
+        "deepseek-v4-flash/chat_template.jinja",
+        "deepseek-v4.1-flash/chat_template.jinja",
     ];
     check(&templates, "../shared/models");
 }

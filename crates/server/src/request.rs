@@ -191,7 +191,8 @@ impl Request {
             "none" => None,
             "minimal" | "low" => Some(Effort::Low),
             "medium" => Some(Effort::Medium),
-            "high" | "xhigh" | "max" => Some(Effort::High),
+            "high" => Some(Effort::High),
+            "xhigh" | "max" => Some(Effort::Max),
             _ => return Err(effort.must_be("none, minimal, low, medium, high, xhigh or max")),
         };
         self.options.reasoning = Some(self.options.effort.is_some());

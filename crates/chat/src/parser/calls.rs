@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use super::objects::{self, find_tool};
 use super::reader::{Ending, Read, Reader, Stop};
-use super::xml;
+use super::{dsml, pairs, xml};
 use crate::Tool;
-use crate::syntax::{Call, Syntax};
+use crate::syntax::{Call, Notation, Syntax};
 
 const FENCE: &str = "```";
 
@@ -77,7 +77,8 @@ impl Candidate<'_> {
             (Err(_), _) => Outcome::NoCall,
         };
         // A search for the end of a call in tags may have gone further than the call.
-        let is_searched = text[..bytes].contains("<parameter");
+        let is_searched =
+            ["<parameter", "arg_key>", "DSML"].iter().any(|it| text[..bytes].contains(it));
         (outcome, if is_searched { text.len() } else { bytes })
     }
 
@@ -184,6 +185,11 @@ impl Candidate<'_> {
             _ => while reader.skip_any(&openings)? {},
         }
         let is_fenced = is_tagged && skip_fence(reader)?;
+        let notation = self.syntax.calls.notation;
+        if notation == Notation::Addressed {
+            reader.arguments_key = "args";
+        }
+        let mut is_closed = false;
         let calls = match (self.opening, reader.peek()?) {
             (Opening::Header(_, name), _) => vec![objects::arguments(reader, self.tools, name)?],
             (_, Some('{' | '[')) => {
@@ -192,17 +198,24 @@ impl Candidate<'_> {
                 }
                 objects::json(reader, self.tools, is_tagged)?
             }
+            _ if notation == Notation::Dsml && dsml::starts(reader)? => {
+                let calls;
+                (calls, is_closed) = dsml::block(reader, self.tools)?;
+                calls
+            }
             _ if reader.sees("<function")? => vec![xml::call(reader, self.tools, is_tagged)?],
             _ if is_tagged || reader.sees("call:")? => {
-                vec![objects::named(reader, self.tools, is_tagged)?]
+                let is_paired = is_tagged && notation == Notation::Pairs;
+                let call = if is_paired { pairs::call(reader, self.tools)? } else { None };
+                vec![call.map_or_else(|| objects::named(reader, self.tools, is_tagged), Ok)?]
             }
             _ => return Err(Stop::NoCall),
         };
-        while reader.skip_any(&["</function>", "}", "]", ")", ";"])? {}
+        while !is_closed && reader.skip_any(&["</function>", "}", "]", ")", ";"])? {}
         if is_fenced {
             reader.skip(FENCE)?;
         }
-        Ok(Block { calls, is_closed: reader.skip_any(self.syntax.calls.closings)? })
+        Ok(Block { calls, is_closed: is_closed || reader.skip_any(self.syntax.calls.closings)? })
     }
 
     /// A call that lacks its closing tag must not seem to go on in the text after it.

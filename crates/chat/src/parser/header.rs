@@ -5,7 +5,7 @@ use super::reader::{Ending, Read, Reader};
 use crate::Tool;
 
 /// A header that runs on beyond this is over.
-const MAX_HEADER_BYTES: usize = 1024;
+pub(super) const MAX_HEADER_BYTES: usize = 1024;
 /// Stray words in a header are dropped up to this length. More of them are the message itself.
 const MAX_STRAY_CHARACTERS: usize = 24;
 const MARKERS: [&str; 6] =

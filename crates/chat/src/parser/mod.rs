@@ -4,11 +4,16 @@
 //! into pieces.
 
 mod calls;
+mod content;
+mod dsml;
 mod header;
 mod markdown;
 mod objects;
+mod pairs;
+mod parameters;
 mod preview;
 mod reader;
+mod unquoted;
 mod xml;
 
 use std::sync::Arc;
@@ -16,7 +21,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use crate::Tool;
-use crate::syntax::{Marker, Syntax};
+use crate::syntax::{Headers, Marker, Syntax};
 use calls::{Candidate, Opening, Outcome, Setting};
 use header::Section;
 use markdown::Markdown;
@@ -194,9 +199,13 @@ impl Parser {
     }
 
     fn read_header(&mut self, ending: Ending) -> bool {
-        let Ok((bytes, section)) = header::read(self.unread(), ending, &self.tools) else {
-            return self.wait(ending);
+        let header = match &self.syntax.channels {
+            Some(channels) if channels.headers == Headers::Tokens => {
+                content::read(self.unread(), ending, &self.tools, self.syntax, channels)
+            }
+            _ => header::read(self.unread(), ending, &self.tools),
         };
+        let Ok((bytes, section)) = header else { return self.wait(ending) };
         self.awaits_marker = section != Section::Final;
         match section {
             Section::Reasoning => self.enter(Place::Reasoning, bytes),
@@ -502,5 +511,5 @@ impl Parser {
 
 /// Control tokens have a bar in every family. Other markers look like the tags of any document.
 fn is_control(spelling: &str) -> bool {
-    spelling.contains('|')
+    spelling.contains('|') || spelling.ends_with("｜>")
 }

@@ -80,8 +80,10 @@ fn unwrap(
         NAME_KEYS.into_iter().find(|&key| fields.get(key).is_some_and(Value::is_string))?;
     let name = fields.shift_remove(name_key)?.as_str()?.to_owned();
     let tool = find_tool(tools, &name);
-    let is_wrapper =
-        |key: &&str| fields.contains_key(*key) && (*key == "arguments" || !declares(tool, key));
+    let is_wrapper = |key: &&str| {
+        let is_usual = ["arguments", reader.arguments_key].contains(key);
+        fields.contains_key(*key) && (is_usual || !declares(tool, key))
+    };
     let arguments_key = ARGUMENT_KEYS.into_iter().find(is_wrapper);
     reader.has_slipped |= name_key != "name" || (arguments_key.is_none() && !fields.is_empty());
     let wrapped = arguments_key.and_then(|key| fields.shift_remove(key));

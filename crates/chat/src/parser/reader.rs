@@ -43,6 +43,8 @@ pub(super) struct Reader<'a> {
     pub lacks_brace: bool,
     /// In Gemma's notation, the arguments whose text had no quotes. `None` in JSON.
     pub unquoted: Option<Vec<String>>,
+    /// The key under which the family's calls in JSON have their arguments.
+    pub arguments_key: &'static str,
     /// After [`Stop::More`], the value that was being read, as far as it is plain.
     pub partial_value: Option<Value>,
     /// The same for the call that it belongs to.
@@ -73,6 +75,7 @@ impl<'a> Reader<'a> {
             has_slipped: false,
             lacks_brace: false,
             unquoted: None,
+            arguments_key: "arguments",
             partial_value: None,
             partial_call: None,
         }
@@ -213,7 +216,14 @@ impl<'a> Reader<'a> {
     }
 
     fn sees_closing_tag(&mut self) -> Read<bool> {
-        let tags = ["</tool_call>", "</function>", "<tool_call|>", "<|call|>", "<|end|>"];
+        let tags = [
+            "</tool_call>",
+            "</function>",
+            "<tool_call|>",
+            "<|call|>",
+            "<|end|>",
+            "<|end_message|>",
+        ];
         self.clone().skip_any(&tags)
     }
 

@@ -7,14 +7,14 @@ use std::collections::HashSet;
 use serde_json::{Map, Value};
 
 use super::objects::{self, MAX_NAME_BYTES, find_tool};
-use super::reader::{Ending, Read, Reader, Stop, whole_value};
+use super::reader::{Ending, Read, Reader, Stop};
+use super::unquoted::{partial_text, settled, typed};
 use crate::Tool;
-use crate::schema::{self, Shape};
+use crate::schema;
 use crate::syntax::Call;
 
 /// Each search for a missing closing tag reads the rest of the call.
 const MAX_SEARCHES: usize = 16;
-const MAX_SCALAR_BYTES: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
@@ -51,6 +51,15 @@ fn tag(text: &str) -> Option<(Kind, &str, bool, usize)> {
     ];
     if let Some((spelling, kind)) = fixed.into_iter().find(|(each, _)| text.starts_with(each)) {
         return Some((kind, "", false, spelling.len()));
+    }
+    // Qwen3-Coder's misspellings: `</parameter/>`, `</parameter1>`, and no `>` before the line ends.
+    if let Some(rest) = text.strip_prefix("</parameter") {
+        let bytes = match rest.as_bytes() {
+            [b'/' | b'0'..=b'9', b'>', ..] => 2,
+            [b'\n', ..] => 0,
+            _ => return None,
+        };
+        return Some((Kind::ParameterEnd, "", false, text.len() - rest.len() + bytes));
     }
     let (kind, rest) = match text.strip_prefix("<parameter") {
         Some(rest) => (Kind::Parameter, rest),
@@ -263,28 +272,11 @@ fn partial_parameters(text: &str, root: &Value) -> Map<String, Value> {
         let value = &text[open.end..close.map_or(text.len(), |tag| tag.start)];
         let value = match next {
             Some(_) => Some(typed(without_margins(value), &shapes)),
-            None => partial_text(value, &shapes).map(Value::from),
+            None => partial_text(without_margins(settled(value)), &shapes).map(Value::from),
         };
         arguments.extend(value.map(|value| (open.name.into(), value)));
     }
     arguments
-}
-
-/// The start of a value that goes on, if it can only be a string. JSON may yet turn out to be broken.
-fn partial_text<'a>(value: &'a str, shapes: &[Shape]) -> Option<&'a str> {
-    let line =
-        value.rfind('<').filter(|&at| value.len() - at < MAX_NAME_BYTES + "<parameter".len());
-    let begun_tag = line.filter(|&at| !value[at..].contains(['>', '\n']));
-    let text = without_margins(value[..begun_tag.unwrap_or(value.len())].trim_end());
-    let fits = |value: Value| shapes.iter().any(|shape| shape.fits(&value));
-    let is_text = match text.trim_start().chars().next()? {
-        '{' => fits(text.into()) && !fits(Map::new().into()),
-        '[' => fits(text.into()) && !fits(Value::Array(Vec::new())),
-        _ => shapes.is_empty() || fits(text.into()),
-    };
-    // A number or a truth value has no white space in it, and is short.
-    (is_text && (text.len() > MAX_SCALAR_BYTES || text.trim().contains(char::is_whitespace)))
-        .then_some(text)
 }
 
 // A value's end is given as its offset, and the index of the tag that opens the next.
@@ -359,23 +351,4 @@ fn without_margins(text: &str) -> &str {
     let unindented = text.trim_end_matches([' ', '\t']);
     let text = unindented.strip_suffix(newline).unwrap_or(text);
     text.strip_prefix(newline).unwrap_or(text)
-}
-
-/// Nothing is quoted, so only the schema says what is a string. `shapes` is empty if it is silent.
-fn typed(text: &str, shapes: &[Shape]) -> Value {
-    let string = Value::from(text);
-    let fits = |value: &Value| shapes.iter().any(|shape| shape.fits(value));
-    let may_be_text = shapes.is_empty() || fits(&string);
-    let is_word = text.trim().bytes().all(|byte| byte.is_ascii_alphabetic());
-    let value = match may_be_text && (shapes.is_empty() || !is_word) {
-        true => serde_json::from_str(text).ok(),
-        false => whole_value(text),
-    };
-    match value {
-        // A number that would not come back as written, such as `1.10`, is better off as text.
-        Some(Value::Number(number)) if may_be_text && number.to_string() != text.trim() => string,
-        Some(Value::String(_)) if may_be_text => string,
-        Some(value) if fits(&value) || !value.is_string() && !fits(&string) => value,
-        _ => string,
-    }
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::{Calls, Marker, Reasoning, Several, Syntax};
+use super::{Calls, Marker, Notation, Reasoning, Several, Syntax};
 use crate::grammar::Lark;
 use crate::parser::is_plain_key;
 use crate::schema::{self, ANY, Member, Shape};
@@ -21,6 +21,8 @@ pub(super) static SYNTAX: Syntax = Syntax {
         by_default: false,
     },
     calls: Calls {
+        notation: Notation::Common,
+        before: "",
         open: "<|tool_call>",
         spelled_open: None,
         before_name: "call:",

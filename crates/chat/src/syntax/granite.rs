@@ -11,7 +11,7 @@ pub(super) static SYNTAX: Syntax = Syntax {
         before_name: "[{\"name\": \"",
         after_arguments: "}",
         close: "",
-        several: Several::Listed(" {\"name\": \""),
+        several: Several::Listed { end: "]", more: ",", before_name: " {\"name\": \"" },
         closings: &["</tool_call>", "<|/tool_call|>", "</|tool_call|>"],
         lead: "[",
         write: Some(|text, calls| text.push_str(&format!("<|tool_call|>[{}]", calls.join(", ")))),

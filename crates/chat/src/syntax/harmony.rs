@@ -1,7 +1,7 @@
 //! The channels of gpt-oss. Each part of an answer is a message with a header, and a call ends it:
 //! `<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a": 1}<|call|>`.
 
-use super::{Calls, Channels, Marker, Reasoning, Several, Syntax};
+use super::{Calls, Channels, Headers, Marker, Notation, Reasoning, Several, Syntax};
 
 pub(super) static SYNTAX: Syntax = Syntax {
     reasoning: Reasoning {
@@ -12,6 +12,8 @@ pub(super) static SYNTAX: Syntax = Syntax {
         by_default: true,
     },
     calls: Calls {
+        notation: Notation::Common,
+        before: "",
         open: "<|channel|>commentary to=functions",
         spelled_open: None,
         before_name: ".",
@@ -24,7 +26,12 @@ pub(super) static SYNTAX: Syntax = Syntax {
         arguments: |lark, schema| lark.json(schema),
         write: None,
     },
-    channels: Some(Channels { text: "<|channel|>final<|message|>" }),
+    channels: Some(Channels {
+        headers: Headers::Words,
+        first: "",
+        text: "<|channel|>final<|message|>",
+        others: &[],
+    }),
     other_markers: &[
         ("<|end|>", Marker::Header),
         ("<|call|>", Marker::Header),

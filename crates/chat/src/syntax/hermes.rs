@@ -3,13 +3,15 @@
 
 use serde_json::Value;
 
-use super::{CHATML, Calls, Several, Syntax, THINK};
+use super::{CHATML, Calls, Notation, Several, Syntax, THINK};
 use crate::grammar::Lark;
 
 pub(super) static SYNTAX: Syntax =
     Syntax { reasoning: THINK, calls: CALLS, channels: None, other_markers: CHATML };
 
 pub(super) const CALLS: Calls = Calls {
+    notation: Notation::Common,
+    before: "",
     open: "<tool_call>",
     spelled_open: None,
     before_name: "\n{\"name\": \"",

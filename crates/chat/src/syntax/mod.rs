@@ -1,15 +1,20 @@
 //! How each family spells reasoning and calls. The parser and the steering are written once, over
 //! these tables.
 
+mod deepseek;
 mod gemma;
+mod glm;
 mod granite;
 mod harmony;
 mod hermes;
+mod inkling;
+mod parameters;
 mod qwen;
 
 use serde_json::{Map, Value};
 
-use crate::grammar::Lark;
+use crate::Tool;
+use crate::grammar::{Lark, quoted};
 
 pub(crate) use gemma::QUOTE as GEMMA_QUOTE;
 pub(crate) use hermes::{RESULT, instructions};
@@ -71,12 +76,14 @@ pub(crate) struct Reasoning {
 }
 
 /// A call is `open`, `before_name`, the name, `after_name`, the arguments, `after_arguments` and
-/// `close`. Each seam that the steering changes grammars at is also a seam between words, so that
-/// the model can use the tokens that it was trained on.
+/// `close`, and the first has `before` before it. Each seam that the steering changes grammars at is
+/// also a seam between words, so that the model can use the tokens that it was trained on.
 #[derive(Debug)]
 pub(crate) struct Calls {
+    pub notation: Notation,
+    pub before: &'static str,
     pub open: &'static str,
-    /// Plain text that the model writes in place of `open`.
+    /// What the model may write in place of `open`.
     pub spelled_open: Option<&'static str>,
     pub before_name: &'static str,
     pub after_name: &'static str,
@@ -98,6 +105,49 @@ impl Calls {
     pub fn openings(&self) -> impl Iterator<Item = &'static str> + Clone + use<> {
         [self.open].into_iter().chain(self.spelled_open)
     }
+
+    /// The grammar of a call's opening, with `before` before it.
+    pub fn opening(&self, lark: &Lark, before: &str, tools: &[Tool]) -> String {
+        match self.notation {
+            Notation::Addressed => {
+                format!("{} ({})? {}", lark.literal(before), names(tools), lark.literal(self.open))
+            }
+            _ => lark.literal(&[before, self.open].concat()),
+        }
+    }
+
+    /// The grammar of a tool's name, and of what shows that it has ended.
+    pub fn name(&self, lark: &Lark, tools: &[Tool]) -> String {
+        match self.notation {
+            Notation::Pairs => glm::name(lark, tools),
+            _ => format!("({}) {}", names(tools), lark.literal(self.after_name)),
+        }
+    }
+
+    /// Splits what was written under [`Self::name`] into the name and the start of the arguments.
+    pub fn split_name<'a>(&self, text: &'a str) -> (&'a str, &'a str) {
+        match self.notation {
+            Notation::Pairs => text.split_at(text.find('<').unwrap_or(text.len())),
+            _ => (text.strip_suffix(self.after_name).unwrap_or_default(), ""),
+        }
+    }
+}
+
+fn names<'a>(tools: impl IntoIterator<Item = &'a Tool>) -> String {
+    tools.into_iter().map(|tool| quoted(&tool.name)).collect::<Vec<_>>().join(" | ")
+}
+
+/// What a family's calls have that those of the others do not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Notation {
+    /// JSON, Qwen's tags or Gemma's braces, which are read in every family's calls.
+    Common,
+    /// JSON with `args`, after a header that may name the tool too.
+    Addressed,
+    /// The bare name, and then a tag for each key and each value.
+    Pairs,
+    /// DeepSeek's markup language.
+    Dsml,
 }
 
 /// How one call follows another.
@@ -106,14 +156,33 @@ pub(crate) enum Several {
     Never,
     /// Each has its own `open` and `close`, with this between them.
     Apart(&'static str),
-    /// They are items of a JSON list, and this takes the place of `before_name` after a comma.
-    Listed(&'static str),
+    /// They share one `open` and `close`. Each is followed by `end`, or by `more` and another call,
+    /// in which `before_name` takes the place of the first's.
+    Listed {
+        end: &'static str,
+        more: &'static str,
+        before_name: &'static str,
+    },
 }
 
 #[derive(Debug)]
 pub(crate) struct Channels {
+    pub headers: Headers,
+    /// The start of the first header, which the prompt may leave to the model.
+    pub first: &'static str,
     /// The header of the answer's text.
     pub text: &'static str,
+    /// Tokens that open a message of someone else's, and so end the answer.
+    pub others: &'static [&'static str],
+}
+
+/// How a header says what its message is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Headers {
+    /// In words, for a channel and a recipient.
+    Words,
+    /// By its last token.
+    Tokens,
 }
 
 const CHATML: &[(&str, Marker)] = &[
@@ -131,17 +200,25 @@ const THINK: Reasoning = Reasoning {
     by_default: true,
 };
 
+const UNPADDED_THINK: Reasoning = Reasoning { padding: "", bridge: "", ..THINK };
+
 /// What a model is taught when its template has no syntax that is known here.
 pub(crate) const TAUGHT: &Syntax = &hermes::SYNTAX;
 
 /// The syntax that a template's text shows.
 pub(crate) fn detect(source: &str) -> Option<&'static Syntax> {
-    let signs = [
-        ("<|channel|>", &harmony::SYNTAX),
-        ("<|tool_call>", &gemma::SYNTAX),
-        ("<|tool_call|>", &granite::SYNTAX),
-        ("<function=", &qwen::SYNTAX),
-        ("<tool_call>", &hermes::SYNTAX),
+    let signs: [(&[&str], _); _] = [
+        (&["<|channel|>"], &harmony::SYNTAX),
+        (&[inkling::SYNTAX.calls.open], &inkling::SYNTAX),
+        // DeepSeek's templates put their tags together from pieces.
+        (&["｜DSML｜", " calls>"], &deepseek::V4_1),
+        (&["｜DSML｜", "tool_calls>"], &deepseek::V4),
+        (&["<|tool_call>"], &gemma::SYNTAX),
+        (&["<|tool_call|>"], &granite::SYNTAX),
+        (&["<arg_key>"], &glm::SYNTAX),
+        (&["<function="], &qwen::SYNTAX),
+        (&["<tool_call>"], &hermes::SYNTAX),
     ];
-    signs.into_iter().find(|(sign, _)| source.contains(sign)).map(|(_, syntax)| syntax)
+    let is_shown = |signs: &[&str]| signs.iter().all(|sign| source.contains(sign));
+    signs.into_iter().find(|(signs, _)| is_shown(signs)).map(|(_, syntax)| syntax)
 }

@@ -8,7 +8,7 @@ use spillway_chat::{
 use crate::*;
 
 fn all(origin: Origin) -> Vec<(&'static str, Template)> {
-    origin.templates(&[&SYNTAXES[..], &[FLASH, OLDER_GEMMA]].concat())
+    origin.templates(&[&SYNTAXES[..], &[FLASH, OLDER_GEMMA, CODER, OLDER_DEEPSEEK]].concat())
 }
 
 fn prompt(template: &Template, messages: &[Message], options: &ChatOptions) -> Prompt {
@@ -140,6 +140,42 @@ fn an_effort_uses_the_templates_own_switch(origin: Origin) {
     }
 }
 
+fn each_effort_is_the_nearest_level_that_the_template_has(origin: Origin) {
+    let thinks = "Thinking effort level: ";
+    for (name, label, levels) in [
+        (INKLING, thinks, ["0<", "0.2", "0.7", "0.9<", "0.99"]),
+        (DEEPSEEK, "Reasoning Effort: ", ["", "50", "75", "75", "100"]),
+        (OLDER_DEEPSEEK, "Reasoning Effort: ", ["", "", "Absolute", "Absolute", "Beyond"]),
+        (HARMONY, "Reasoning: ", ["low", "low", "medium", "high", "high"]),
+        (GLM, "Reasoning Effort: ", ["", "Low", "High", "High", "Max"]),
+    ] {
+        // The fixture has the layout of GLM-4.7, which has no levels.
+        let levels = if (name, origin) == (GLM, Origin::Own) { [""; 5] } else { levels };
+        let efforts = [Effort::Low, Effort::Medium, Effort::High, Effort::Max].map(Some);
+        for (effort, level) in [None].into_iter().chain(efforts).zip(levels) {
+            let mut options = ChatOptions::default();
+            (options.effort, options.reasoning) = (effort, Some(effort.is_some()));
+            let text = origin.template(name).render(&[user("")], &options).unwrap();
+            let found = text.split_once(label).map_or("", |(_, rest)| rest);
+            assert!(found.starts_with(level) && found.is_empty() == level.is_empty(), "{text}");
+            let is_tagged = ![INKLING, HARMONY].contains(&name);
+            assert_eq!(text.ends_with("<think>"), is_tagged && effort.is_some(), "{text}");
+        }
+    }
+}
+
+fn earlier_reasoning_is_kept_unless_the_request_says_otherwise(origin: Origin) {
+    let mut answer = said("So.");
+    answer.reasoning = Some("Hm.".into());
+    for (name, template) in origin.templates(&[QWEN, GLM, DEEPSEEK, OLDER_DEEPSEEK]) {
+        for mut options in [ChatOptions::default(), with("preserve_thinking", false.into())] {
+            options.reasoning = Some(true);
+            let text = template.render(&[user("a"), answer.clone(), user("b")], &options).unwrap();
+            assert_eq!(text.contains("Hm."), options.variables.is_empty(), "{name}");
+        }
+    }
+}
+
 #[test]
 fn a_request_that_cannot_be_met_is_refused() {
     let template = &Origin::Own.template(CHATML);
@@ -173,4 +209,6 @@ for_each_origin!(
     control_tokens_in_tools_arguments_and_results_stay_text,
     the_marked_prefixes_are_repeated_and_leave_out_little,
     an_effort_uses_the_templates_own_switch,
+    each_effort_is_the_nearest_level_that_the_template_has,
+    earlier_reasoning_is_kept_unless_the_request_says_otherwise,
 );

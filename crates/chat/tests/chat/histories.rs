@@ -149,7 +149,7 @@ fn tags_stay_text_except_where_a_client_must_spell_them(origin: Origin) {
         let tokens = template.prompt(&TAGGED, messages, options, NO_LIMIT).unwrap().tokens;
         tokens.iter().filter(|&&token: &&TokenId| token == tag).count()
     };
-    for (name, template) in origin.templates(&[QWEN, FLASH, HERMES]) {
+    for (name, template) in origin.templates(&[QWEN, FLASH, HERMES, GLM]) {
         let (plain, none) = (ChatOptions::default(), [user("a"), said("a"), user("a")]);
         let with = |at: usize, role| {
             let mut messages = none.clone();

@@ -19,9 +19,11 @@ macro_rules! for_each_origin {
 }
 
 mod conversations;
+mod headers;
 mod histories;
 mod images;
 mod memory;
+mod parameters;
 mod parsing;
 mod pieces;
 mod prompts;
@@ -46,7 +48,12 @@ const GEMMA: &str = "gemma-4-26b-a4b/chat_template.jinja";
 const HARMONY: &str = "gpt-oss/chat_template.jinja";
 const GRANITE: &str = "granite";
 const CHATML: &str = "chatml";
-const SYNTAXES: [&str; 6] = [QWEN, HERMES, GEMMA, HARMONY, GRANITE, CHATML];
+const INKLING: &str = "inkling-2-mini/chat_template.Inkling-2-Small.jinja";
+const GLM: &str = "glm-5.3-flash/chat_template.jinja";
+const DEEPSEEK: &str = "deepseek-v4.1-flash/chat_template.jinja";
+const SYNTAXES: [&str; 9] = [QWEN, HERMES, GEMMA, HARMONY, GRANITE, CHATML, INKLING, GLM, DEEPSEEK];
+const CODER: &str = "qwen3-coder";
+const OLDER_DEEPSEEK: &str = "deepseek-v4-flash/chat_template.jinja";
 const FLASH: &str = "qwen3.8-flash-next/chat_template.jinja";
 const OLDER_GEMMA: &str = "gemma-4-26b-a4b/chat_template.older-31B.jinja";
 
@@ -72,16 +79,21 @@ enum Origin {
 }
 
 impl Origin {
-    /// `None` for a variant that has no fixture. Granite and ChatML are always fixtures.
+    /// `None` for a variant that has no fixture. Granite, Qwen3-Coder and ChatML are always fixtures.
     fn source(self, name: &str) -> Option<String> {
         let path = match (self, name) {
             (_, CHATML) => "fixtures/models/qwen35/hf/chat_template.jinja",
             (_, GRANITE) => "fixtures/chat/templates/granite.jinja",
+            (_, CODER) => "fixtures/chat/templates/qwen3-coder.jinja",
             (Self::Published, _) => &format!("../shared/models/{name}"),
             (Self::Own, QWEN) => "crates/chat/templates/qwen35.jinja",
             (Self::Own, HERMES) => "fixtures/chat/templates/qwen3.jinja",
             (Self::Own, GEMMA) => "crates/chat/templates/gemma4.jinja",
             (Self::Own, HARMONY) => "crates/chat/templates/gpt-oss.jinja",
+            (Self::Own, INKLING) => "fixtures/chat/templates/inkling.jinja",
+            (Self::Own, GLM) => "fixtures/chat/templates/glm.jinja",
+            (Self::Own, DEEPSEEK) => "crates/chat/templates/deepseek-v4.1.jinja",
+            (Self::Own, OLDER_DEEPSEEK) => "crates/chat/templates/deepseek-v4.jinja",
             (Self::Own, _) => return None,
         };
         Some(read_file(&root().join(path)))
@@ -105,7 +117,10 @@ static TAGGED: LazyLock<Tokenizer> = LazyLock::new(|| {
     let bytes = std::fs::read(root().join("fixtures/tokenizers/qwen35/tokenizer.json")).unwrap();
     let mut json: Value = serde_json::from_slice(&bytes).unwrap();
     let tags = "<|call|> <|channel|> <|constrain|> <|channel> <channel|> <|tool_call> <tool_call|> <|\"|> \
-                <|tool_call|> <|end_of_text|> <tool_call> </tool_call>";
+                <|tool_call|> <|end_of_text|> <tool_call> </tool_call> <|message_model|> \
+                <|message_user|> <|content_text|> <|content_thinking|> <|content_invoke_tool_json|> \
+                <|end_message|> <|user|> <|assistant|> <arg_key> </arg_key> <arg_value> </arg_value> \
+                <｜User｜> <｜Assistant｜> ｜DSML｜";
     for (id, tag) in (614..).zip(tags.split(' ')) {
         let token = json!({ "id": id, "content": tag, "special": tag.contains('|') });
         json["added_tokens"].as_array_mut().unwrap().push(token);
@@ -120,8 +135,9 @@ static GRAMMARS: LazyLock<Arc<Grammars>> = LazyLock::new(Arc::default);
 
 /// A fixture's template, compiled once, for tests of many cases.
 fn own(name: &str) -> &'static Template {
-    static ALL: LazyLock<Vec<(&str, Template)>> =
-        LazyLock::new(|| Origin::Own.templates(&SYNTAXES));
+    static ALL: LazyLock<Vec<(&str, Template)>> = LazyLock::new(|| {
+        Origin::Own.templates(&[&SYNTAXES[..], &[CODER, OLDER_DEEPSEEK]].concat())
+    });
     &ALL.iter().find(|(each, _)| *each == name).expect(name).1
 }
 
@@ -139,6 +155,14 @@ fn with_tools(tools: impl Into<Vec<Tool>>) -> ChatOptions {
     let mut options = ChatOptions::default();
     options.tools = tools.into();
     options
+}
+
+/// DeepSeek V4.1's tags, with `@` for the control token, and in V4's spelling if `name` says so.
+fn dsml(name: &str, text: &str) -> String {
+    match name {
+        OLDER_DEEPSEEK => text.replace("@calls", "@tool_calls").replace('@', "｜DSML｜"),
+        _ => text.replace('@', "｜DSML｜ "),
+    }
 }
 
 fn user(text: &str) -> Message {

@@ -138,7 +138,37 @@ fn answers() -> Vec<(&'static str, String, Vec<Value>)> {
         format!("<|tool_call>call:f{{n:1,s:<|\"|>{text}<|\"|>,z:{{k:[true,null]}}}}<tool_call|>");
     let both = vec![arguments.clone(), json!({})];
     let analysis = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant";
+    let pairs =
+        [("n", "false", "1"), ("s", "true", text), ("z", "false", r#"{"k": [true, null]}"#)];
+    let glm = pairs
+        .map(|(key, _, text)| format!("<arg_key>{key}</arg_key><arg_value>{text}</arg_value>"));
+    let deepseek = pairs.map(|(key, is_text, text)| {
+        format!("<@parameter name=\"{key}\" string=\"{is_text}\">{text}</@parameter>\n")
+    });
+    let deepseek = format!(
+        "Hm.</think>So.\n\n<@calls>\n<@invoke name=\"f\">\n{}</@invoke>\n<@invoke name=\"f\">\n\n</@invoke>\n</@calls>",
+        deepseek.concat()
+    );
+    let inkling = [
+        "<|content_thinking|>Hm.".into(),
+        "<|content_text|>So.".into(),
+        format!(r#"f<|content_invoke_tool_json|>{{"name":"f","args":{arguments}}}"#),
+        r#"f<|content_invoke_tool_json|>{"name":"f","args":{}}"#.into(),
+    ];
+    let inkling = inkling.map(|each: String| format!("<|message_model|>{each}<|end_message|>"));
     vec![
+        (INKLING, inkling.concat(), both.clone()),
+        (
+            GLM,
+            format!(
+                "Hm.</think>So.<tool_call>f{}</tool_call><tool_call>f</tool_call>",
+                glm.concat()
+            ),
+            both.clone(),
+        ),
+        (DEEPSEEK, dsml(DEEPSEEK, &deepseek), both.clone()),
+        (OLDER_DEEPSEEK, dsml(OLDER_DEEPSEEK, &deepseek), both.clone()),
+        (CODER, format!("So.\n\n{first}\n{}", xml(&[])), both.clone()),
         (QWEN, format!("Hm.\n</think>\n\nSo.\n\n{first}\n{}", xml(&[])), both.clone()),
         (HERMES, format!("<think>\nHm.\n</think>\n\n{hermes}"), both.clone()),
         (CHATML, hermes, both.clone()),

@@ -9,7 +9,7 @@ use crate::*;
 type Slip = (&'static str, &'static str);
 
 /// For each family, a call with a long `TEXT`, and slips that are mended.
-const CALLS: [(&str, &str, &[Slip]); 5] = [
+const CALLS: [(&str, &str, &[Slip]); 8] = [
     (
         QWEN,
         "</think>\n\n<tool_call>\n<function=note>\n<parameter=size>\n7\n</parameter>\n<parameter=title>\nTEXT\n</parameter>\n<parameter=tags>\n[\"a\"]\n</parameter>\n</function>\n</tool_call>",
@@ -57,6 +57,25 @@ const CALLS: [(&str, &str, &[Slip]); 5] = [
         "<|channel|>commentary to=functions.note <|constrain|>json<|message|>{\"title\":\"TEXT\",\"size\":7}",
         &[("<|message|>", ""), ("7}", "7"), ("7}", "7,}"), ("\\n", "\n")],
     ),
+    (
+        INKLING,
+        "<|message_model|>note<|content_invoke_tool_json|>{\"name\":\"note\",\"args\":{\"size\":7,\"title\":\"TEXT\"}}<|end_message|>",
+        &[("<|message_model|>note", ""), ("}}<", "}<"), ("\"args\"", "\"arguments\"")],
+    ),
+    (
+        GLM,
+        "</think><tool_call>note<arg_key>size</arg_key><arg_value>7</arg_value><arg_key>title</arg_key><arg_value>TEXT</arg_value><arg_key>tags</arg_key><arg_value>[\"a\"]</arg_value></tool_call>",
+        &[
+            ("note<arg_key>", "note"),
+            ("title</arg_key><arg_value>", "title</arg_key>"),
+            ("</arg_value><arg_key>tags", "<arg_key>tags"),
+        ],
+    ),
+    (
+        DEEPSEEK,
+        "</think>\n\n<｜DSML｜ calls>\n<｜DSML｜ invoke name=\"note\">\n<｜DSML｜ parameter name=\"title\" string=\"true\">TEXT</｜DSML｜ parameter>\n<｜DSML｜ parameter name=\"size\" string=\"false\">7</｜DSML｜ parameter>\n</｜DSML｜ invoke>\n</｜DSML｜ calls>",
+        &[("<｜DSML｜ calls>\n", ""), ("</｜DSML｜ parameter>", ""), ("\n</｜DSML｜ calls>", "")],
+    ),
 ];
 
 /// The pieces that came before the first call, and the calls.
@@ -79,7 +98,7 @@ fn spelled(name: &str, call: &str, text: &str) -> String {
     let json = json!(text).to_string();
     call.replace(
         "TEXT",
-        if [QWEN, GEMMA].contains(&name) { text } else { &json[1..json.len() - 1] },
+        if [QWEN, GEMMA, GLM, DEEPSEEK].contains(&name) { text } else { &json[1..json.len() - 1] },
     )
 }
 
@@ -103,7 +122,7 @@ fn most_of_a_long_call_comes_before_its_end_whatever_slip_is_mended() {
 #[test]
 fn whatever_a_value_holds_a_call_starts_with_its_pieces() {
     let oddities = "<parameter=tags> </parameter> </function> <function=note> <tool_call> </tool_call> \
-        <|\"|> <tool_call|> <| < \" \\ \\u00 } ] , : \n \r\n \t \u{1} 😀 12 true";
+        <arg_key> </arg_value> </｜DSML｜> <|\"|> <tool_call|> <| < \" \\ \\u00 } ] , : \n \r\n \t \u{1} 😀 12 true";
     let (oddities, mut random): (Vec<_>, _) = (oddities.split(' ').collect(), Rng::with_seed(1));
     let mut compared = 0;
     for (name, call, slips) in CALLS.into_iter().cycle().take(200) {

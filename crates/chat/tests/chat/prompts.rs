@@ -3,7 +3,10 @@ use spillway_chat::{ChatOptions, Error, Message, Role, Template, Tool};
 use spillway_formats::Catalog;
 use spillway_tokenizer::Tokenizer;
 
-use crate::{GEMMA, NO_LIMIT, Origin, QWEN, decode, root, tokenizer, with, with_tools};
+use crate::{
+    DEEPSEEK, GEMMA, NO_LIMIT, OLDER_DEEPSEEK, Origin, QWEN, decode, root, tokenizer, with,
+    with_tools,
+};
 
 fn render(source: &str) -> Result<String, Error> {
     Template::from_source(source, &tokenizer())?.render(&[], &ChatOptions::default())
@@ -60,6 +63,24 @@ fn a_gguf_file_gives_its_template_and_special_tokens() {
     let template = Template::new(&catalog, &Tokenizer::new(&catalog).unwrap()).unwrap();
     let text = template.render(&[Message::new(Role::User, "hi")], &ChatOptions::default());
     assert_eq!(text.unwrap(), "<bos>hi<|im_end|>");
+}
+
+#[test]
+fn deepseeks_folder_gets_a_built_in_template_and_another_without_one_is_a_base_model() {
+    let (tokenizer, folder) = (tokenizer(), tempfile::tempdir().unwrap());
+    let weights = root().join("fixtures/models/qwen3/hf/model.safetensors");
+    std::fs::copy(weights, folder.path().join("model.safetensors")).unwrap();
+    let source = |model_type: &str| {
+        let config = json!({ "model_type": model_type }).to_string();
+        std::fs::write(folder.path().join("config.json"), config).unwrap();
+        let template = Template::new(&Catalog::open(folder.path()).unwrap(), &tokenizer);
+        template.ok().map(|template| template.source().to_owned())
+    };
+    assert_eq!(source("deepseek_v4"), Origin::Own.source(OLDER_DEEPSEEK));
+    assert_eq!(source("deepseek_v41"), Origin::Own.source(DEEPSEEK));
+    assert_eq!(source("gemma4"), None);
+    std::fs::write(folder.path().join("chat_template.jinja"), "own").unwrap();
+    assert_eq!(source("deepseek_v4").unwrap(), "own");
 }
 
 #[test]

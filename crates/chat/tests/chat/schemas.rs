@@ -7,7 +7,7 @@ use spillway_chat::{Error, ToolChoice};
 
 use crate::*;
 
-const FAMILIES: [&str; 5] = [QWEN, HERMES, GEMMA, HARMONY, GRANITE];
+const FAMILIES: [&str; 6] = [QWEN, HERMES, GEMMA, HARMONY, GRANITE, DEEPSEEK];
 const EMAIL: &str = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$";
 const DECIMAL: &str = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$";
 
@@ -61,15 +61,29 @@ fn may_call(name: &str, parameters: &Value, arguments: &Value) -> bool {
     let mut options = with_tools([Tool::new("f", parameters.clone())]);
     (options.tool_choice, options.reasoning) = (ToolChoice::Named("f".into()), Some(false));
     let parameter = |(key, value): (&String, &Value)| {
-        let text = value.as_str().map_or_else(|| spaced(value), String::from);
-        format!("<parameter={key}>\n{text}\n</parameter>\n")
+        let (text, is_text) =
+            (value.as_str().map_or_else(|| spaced(value), String::from), value.is_string());
+        match name {
+            GLM => format!("<arg_key>{key}</arg_key><arg_value>{text}</arg_value>"),
+            DEEPSEEK => format!(
+                "<｜DSML｜ parameter name=\"{key}\" string=\"{is_text}\">{text}</｜DSML｜ parameter>\n"
+            ),
+            _ => format!("<parameter={key}>\n{text}\n</parameter>\n"),
+        }
     };
     let (object, members) = (spaced(arguments), arguments.as_object().unwrap());
+    let tagged: String = members.iter().map(parameter).collect();
     let script = match name {
-        QWEN => format!(
-            "\n<function=f>\n{}</function>\n</tool_call>",
-            members.iter().map(parameter).collect::<String>()
-        ),
+        QWEN => format!("\n<function=f>\n{tagged}</function>\n</tool_call>"),
+        GLM => format!("f{tagged}</tool_call>"),
+        DEEPSEEK => {
+            dsml(name, "<@invoke name=\"f\">\n") + &tagged + &dsml(name, "</@invoke>\n</@calls>")
+        }
+        INKLING => {
+            let mut sorted = arguments.clone();
+            sorted.sort_all_objects();
+            format!(r#"f<|content_invoke_tool_json|>{{"name":"f","args":{sorted}}}<|end_message|>"#)
+        }
         HERMES => format!("\n{{\"name\": \"f\", \"arguments\": {object}}}\n</tool_call>"),
         GRANITE => format!("[{{\"name\": \"f\", \"arguments\": {object}}}]"),
         GEMMA => format!("call:f{}<tool_call|>", gemma(arguments)),
@@ -291,6 +305,26 @@ fn loose_schemas_are_read_as_they_were_meant() {
         (json!("boolean"), json!(true), json!([1])),
     ] {
         assert_property(schema, good, bad.as_array().unwrap());
+    }
+}
+
+#[test]
+fn a_call_is_held_in_glms_tags_and_in_inklings_sorted_json() {
+    let (text, count) = (json!({"type": "string", "maxLength": 3}), json!({"type": "integer"}));
+    let schema = json!({"properties": {"z": text, "a": count}, "required": ["z"]});
+    for name in [GLM, INKLING] {
+        for (schema, arguments, fits) in [
+            (&schema, json!({"z": "abc", "a": 1}), true),
+            (&schema, json!({"z": "abcd"}), false),
+            (&schema, json!({"z": "", "a": 0.5}), false),
+            (&schema, json!({}), false),
+            (&json!({"properties": {"a": count}}), json!({}), true),
+            (&Value::Null, json!({}), true),
+            (&Value::Null, json!({"a": 1}), false),
+            (&json!({"type": "object"}), json!({"any": [1]}), true),
+        ] {
+            assert_eq!(may_call(name, schema, &arguments), fits, "{name} {arguments}");
+        }
     }
 }
 

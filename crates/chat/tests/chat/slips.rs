@@ -24,25 +24,29 @@ pub fn options() -> ChatOptions {
 
 /// An answer's reasoning, its text, and its calls as a list of names and arguments.
 fn parts(name: &str, answer: &str) -> (String, String, Value) {
-    // Qwen's prompt has opened the reasoning.
-    let is_closed = name != QWEN || answer.starts_with("Hm.");
-    let answer = if is_closed { answer.into() } else { format!("</think>\n\n{answer}") };
+    // Some prompts have opened the reasoning.
+    let answer = match name {
+        _ if answer.starts_with("Hm.") => answer.into(),
+        QWEN => format!("</think>\n\n{answer}"),
+        GLM | DEEPSEEK | OLDER_DEEPSEEK => format!("</think>{answer}"),
+        _ => answer.into(),
+    };
     let message = read(own(name), &options(), &answer, true);
     let calls = message.tool_calls.iter().map(|call| json!([call.name, call.arguments]));
     (message.reasoning.unwrap_or_default(), message.content, calls.collect())
 }
 
 #[track_caller]
-fn expect(name: &str, answer: &str, reasoning: &str, text: &str, calls: Value) {
+pub fn expect(name: &str, answer: &str, reasoning: &str, text: &str, calls: Value) {
     assert_eq!(parts(name, answer), (reasoning.into(), text.into(), calls), "{name}: {answer:?}");
 }
 
 #[track_caller]
-fn expect_note(name: &str, answer: &str, arguments: &Value) {
+pub fn expect_note(name: &str, answer: &str, arguments: &Value) {
     expect(name, answer, "", "", json!([["note", arguments]]));
 }
 
-fn reads(count: usize) -> Value {
+pub fn reads(count: usize) -> Value {
     vec![json!(["read", {"path": "a.md"}]); count].into()
 }
 
@@ -105,6 +109,20 @@ fn the_tags_around_a_call_may_be_missing_or_doubled() {
         reads(1),
     );
     expect(GRANITE, &format!("<tool_call>\n{JSON}\n</tool_call>"), "", "", reads(1));
+}
+
+#[test]
+fn qwen3_coders_misspelled_closing_tags_are_read() {
+    for closing in ["</parameter/>", "</parameter1>", "</parameter"] {
+        let call = XML.replace("</parameter>", closing);
+        expect(
+            CODER,
+            &format!("I will look.\n\n{call}\n</tool_call>"),
+            "",
+            "I will look.",
+            reads(1),
+        );
+    }
 }
 
 #[test]
@@ -422,7 +440,25 @@ fn a_limit_drops_half_a_call_without_its_tag_and_keeps_text() {
 }
 
 /// Pieces of calls and markers, from which answers are put together at random.
-fn scraps() -> Vec<&'static str> {
+fn scraps(name: &str) -> Vec<&'static str> {
+    let own = match name {
+        INKLING => {
+            "<|message_model|>~<|end_message|>~<|content_text|>~<|content_thinking|>~read~\
+            <|content_invoke_tool_json|>~{\"name\":\"read\",\"args\":{}}~{~\"~\n~ ~é~<"
+        }
+        GLM => {
+            "<tool_call>~</tool_call>~<tool_call>read~<arg_key>~</arg_key>~<arg_value>~</arg_value>~\
+            <arg_key>path</arg_key><arg_value>~<think>~</think>~<|user|>~{~\n~ ~é~<"
+        }
+        DEEPSEEK => {
+            "<｜DSML｜ calls>~</｜DSML｜ calls>~<｜DSML｜ invoke name=\"read\">~</｜DSML｜ invoke>~｜DSML｜~\
+            <｜DSML｜ parameter name=\"path\" string=\"true\">~</｜DSML｜ parameter>~</think>~{~\n~ ~é~<"
+        }
+        _ => "",
+    };
+    if !own.is_empty() {
+        return own.split('~').collect();
+    }
     let scraps = "<tool_call>~</tool_call>~<function=read>~</function>~<parameter=path>~</parameter>~<think>~\
         </think>~<|tool_call>~<tool_call|>~<|tool_call|>~call:read{~path:~<|\"|>~<|channel>~thought~<channel|>~\
         <|channel|>~analysis~final~ to=functions.read~<|message|>~<|end|>~<|start|>~{\"name\": \"read\", ~\
@@ -432,8 +468,9 @@ fn scraps() -> Vec<&'static str> {
 
 #[test]
 fn any_answer_is_read_alike_at_any_split_and_loses_no_word() {
-    let (mut random, scraps, options) = (fastrand::Rng::with_seed(1), scraps(), options());
-    for (name, template) in Origin::Own.templates(&[QWEN, HERMES, GEMMA, HARMONY, GRANITE]) {
+    let (mut random, options) = (fastrand::Rng::with_seed(1), options());
+    for name in SYNTAXES.into_iter().filter(|&name| name != CHATML) {
+        let (template, scraps) = (own(name), scraps(name));
         let turn = template.prompt(&TAGGED, &[user("")], &options, NO_LIMIT).unwrap().turn;
         let mut with_calls = 0;
         for _ in 0..1000 {
@@ -468,7 +505,9 @@ fn any_answer_is_read_alike_at_any_split_and_loses_no_word() {
                     });
             assert_eq!(whole, split, "{name}: {answer:?}");
             with_calls += usize::from(!whole.tool_calls.is_empty());
-            let (shown, is_named) = (format!("{whole:?}"), answer.contains("to=functions"));
+            // A word in a header may be the name of a tool.
+            let is_named = answer.contains("to=functions") || answer.contains("invoke_tool");
+            let shown = format!("{whole:?}");
             assert!(
                 !is_whole || is_named || (0..words).all(|n| shown.contains(&word(n))),
                 "{name}: {answer:?} {shown}"
@@ -479,6 +518,7 @@ fn any_answer_is_read_alike_at_any_split_and_loses_no_word() {
                 }
                 HARMONY => &["<|channel|>", "<|message|>", "<|end|>", "<|start|>"],
                 GRANITE => &["<|tool_call|>"],
+                INKLING => &["<|message_model|>", "<|end_message|>", "<|content_"],
                 _ => &[],
             };
             assert!(
@@ -502,14 +542,15 @@ fn reading_takes_time_in_proportion_to_the_answer() {
         (GEMMA, "", "call:read{path:<|\"|>a", false),
         (HARMONY, "", "<|channel|>commentary ", false),
         (HARMONY, "", " ", false),
+        (INKLING, "", "<|message_model|>", false),
+        (GLM, "</think><tool_call>other", "<arg_key>a</arg_key><arg_value>", false),
+        (DEEPSEEK, "</think><｜DSML｜ calls>", "<｜DSML｜ invoke name=\"now\">...", false),
     ] {
         let end = if has_call { "</parameter></function></tool_call>" } else { "" };
         let text = format!("{start}{}{end}", repeated.repeat(BYTES / repeated.len()));
-        let tokens: Vec<_> = text
-            .as_bytes()
-            .chunks(1000)
-            .flat_map(|chunk| TAGGED.encode(str::from_utf8(chunk).unwrap()))
-            .collect();
+        let characters: Vec<_> = text.chars().collect();
+        let chunks = characters.chunks(1000).map(String::from_iter);
+        let tokens: Vec<_> = chunks.flat_map(|chunk| TAGGED.encode(&chunk)).collect();
         let (mut reply, begun) = (reply(own(name), &options()), Instant::now());
         let mut parts: Vec<_> =
             tokens.iter().flat_map(|&token| reply.push(&TAGGED, token).unwrap()).collect();

@@ -8,11 +8,21 @@ use crate::*;
 
 /// An answer that starts with `script` as far as it is allowed to. After that the tokens are
 /// random, with a liking for those that end something.
-fn answer(template: &Template, options: &ChatOptions, script: &str, seed: u64) -> (Message, usize) {
+pub fn answer(
+    template: &Template,
+    options: &ChatOptions,
+    script: &str,
+    seed: u64,
+) -> (Message, usize) {
     let (mut reply, mut random) = (reply(template, options), fastrand::Rng::with_seed(seed));
     let (mut script, mut parts) = (TAGGED.encode(script).into_iter(), Vec::new());
     let ends = TAGGED.encode("\"<|im_end|>}<|\"|>]<|im_end|>,");
-    let close = TAGGED.encode("\n</parameter>");
+    let close = TAGGED.encode(&match template.source() {
+        source if source.contains("<arg_key>") => "</arg_value>".into(),
+        source if source.contains("｜System｜") => dsml(DEEPSEEK, "</@parameter>"),
+        source if source.contains("｜DSML｜") => dsml(OLDER_DEEPSEEK, "</@parameter>"),
+        _ => String::from("\n</parameter>"),
+    });
     let mut wanted = Vec::new();
     for _ in 0..6000 {
         let mut sample = |logits: &mut [f32]| {
@@ -88,7 +98,7 @@ fn a_schema_holds_the_text_after_the_reasoning(origin: Origin) {
 }
 
 fn a_forced_call_has_a_valid_name_and_arguments(origin: Origin) {
-    for (name, template) in origin.templates(&SYNTAXES) {
+    for (name, template) in origin.templates(&[&SYNTAXES[..], &[OLDER_DEEPSEEK]].concat()) {
         let mut most_calls = 0;
         for seed in 0..12 {
             let (message, _) = answer(&template, &options(ToolChoice::Required), "", seed);
@@ -112,6 +122,34 @@ fn a_schema_with_tools_allows_either(origin: Origin) {
         assert_valid_calls(&answer(&template, &options, "<tool_call>", 0).0);
         let text = "\"<tool_call><function=get>{\"";
         assert_eq!(answer(&template, &options, text, 0).0.content, text);
+    }
+}
+
+fn a_schema_with_tools_allows_either_after_a_header_or_a_blank_line(origin: Origin) {
+    for (name, open, header) in [
+        (INKLING, "get<|content_invoke_tool_json|>", "<|content_text|>"),
+        (DEEPSEEK, &dsml(DEEPSEEK, "\n\n<@calls>\n"), ""),
+        (GLM, "<tool_call>", ""),
+    ] {
+        let (template, mut options) = (origin.template(name), options(ToolChoice::Auto));
+        (options.schema, options.reasoning) = (Some(json!({"type": "string"})), Some(false));
+        assert_valid_calls(&answer(&template, &options, open, 0).0);
+        let text = "\"<tool_call>get</tool_call>\"";
+        assert_eq!(answer(&template, &options, &format!("{header}{text}"), 0).0.content, text);
+    }
+}
+
+#[test]
+fn a_forbidden_call_lacks_its_control_token() {
+    let mut options = options(ToolChoice::None);
+    options.reasoning = Some(false);
+    for (name, token) in [(INKLING, "<|content_invoke_tool_json|>"), (DEEPSEEK, "｜DSML｜")] {
+        let (mut reply, mut logits) = (reply(own(name), &options), vec![0.0; TAGGED.len()]);
+        while logits.iter().all(|&logit| logit == 0.0) {
+            let drawn = reply.draw(&TAGGED, &mut logits, &mut |_| 0).unwrap().unwrap();
+            assert!(reply.push(&TAGGED, drawn).is_ok() && reply.offset() < 100, "{name}");
+        }
+        assert_eq!(logits[TAGGED.token(token).unwrap() as usize], f32::NEG_INFINITY, "{name}");
     }
 }
 
@@ -140,6 +178,9 @@ fn a_strict_tool_holds_a_call_that_the_model_opens_by_itself() {
         (HERMES, "<tool_call>"),
         (GEMMA, "<|tool_call>"),
         (HARMONY, "<|channel|>commentary to=functions.get json<|message|>"),
+        (INKLING, "get<|content_invoke_tool_json|>"),
+        (GLM, "<tool_call>"),
+        (DEEPSEEK, &dsml(DEEPSEEK, "\n\n<@calls>\n")),
     ] {
         for seed in 0..4 {
             assert_valid_calls(&answer(&Origin::Own.template(name), &options, open, seed).0);
@@ -165,7 +206,7 @@ fn an_odd_tool_schema_never_fails_a_request(origin: Origin) {
         json!({"properties": wide(590)}),
         json!({"properties": wide(5000)}),
     ] {
-        for (name, template) in origin.templates(&[QWEN, GEMMA, CHATML]) {
+        for (name, template) in origin.templates(&[QWEN, GEMMA, CHATML, GLM, DEEPSEEK]) {
             let mut options = options(ToolChoice::Named("f".into()));
             options.tools = vec![Tool::new("f", parameters.clone())];
             let (message, _) = answer(&template, &options, "", 1);
@@ -201,10 +242,13 @@ fn an_answers_schema_is_enforced_or_refused() {
 }
 
 fn a_budget_closes_the_reasoning_and_the_answer_goes_on(origin: Origin) {
-    for (name, template) in origin.templates(&[QWEN, HERMES, GEMMA, HARMONY]) {
+    for (name, template) in
+        origin.templates(&[QWEN, HERMES, GEMMA, HARMONY, INKLING, GLM, DEEPSEEK])
+    {
         let mut options = ChatOptions::default();
         let open = match name {
-            QWEN => "",
+            QWEN | GLM | DEEPSEEK => "",
+            INKLING => "<|content_thinking|>",
             HERMES => "<think>\n",
             GEMMA => "<|channel>thought\n",
             _ => "<|channel|>analysis<|message|>",
@@ -213,7 +257,7 @@ fn a_budget_closes_the_reasoning_and_the_answer_goes_on(origin: Origin) {
         for (budget, effort, tokens) in [(Some(10), None, 10), (None, Some(Effort::Low), 1024)] {
             (options.reasoning_budget, options.effort) = (budget, effort);
             let (message, reasoning_tokens) = answer(&template, &options, &script, 0);
-            let has_own_switch = name == HARMONY && effort.is_some();
+            let has_own_switch = template.source().contains("reasoning_effort") && effort.is_some();
             assert_eq!((tokens..tokens + 6).contains(&reasoning_tokens), !has_own_switch, "{name}");
             assert_eq!(
                 (message.reasoning.unwrap() + &message.content),
@@ -231,6 +275,7 @@ for_each_origin!(
     a_schema_holds_the_text_after_the_reasoning,
     a_forced_call_has_a_valid_name_and_arguments,
     a_schema_with_tools_allows_either,
+    a_schema_with_tools_allows_either_after_a_header_or_a_blank_line,
     an_odd_tool_schema_never_fails_a_request,
     a_budget_closes_the_reasoning_and_the_answer_goes_on,
 );

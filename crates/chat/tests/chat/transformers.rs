@@ -4,9 +4,12 @@ use std::path::PathBuf;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
-use spillway_chat::{ChatOptions, Message, Role, Template};
+use spillway_chat::{ChatOptions, Effort, Message, Role, Template, Tool};
 
-use crate::{GEMMA, HARMONY, NO_LIMIT, QWEN, read_file, root, tokenizer, with};
+use crate::{
+    DEEPSEEK, GEMMA, HARMONY, INKLING, NO_LIMIT, OLDER_DEEPSEEK, QWEN, read_file, root, tokenizer,
+    with,
+};
 
 #[derive(Deserialize)]
 struct Expected {
@@ -14,8 +17,18 @@ struct Expected {
     conversations: Vec<Vec<Message>>,
     options: Vec<Map<String, Value>>,
     outcomes: BTreeMap<String, Vec<String>>,
+    deepseek: BTreeMap<String, Vec<Encoded>>,
     data: Value,
     snippets: BTreeMap<String, String>,
+}
+
+/// What DeepSeek's own library made of a conversation.
+#[derive(Deserialize)]
+struct Encoded {
+    conversation: usize,
+    effort: Option<String>,
+    tools: Vec<Tool>,
+    hash: String,
 }
 
 fn expected() -> Expected {
@@ -32,18 +45,53 @@ fn is_own(name: &str) -> bool {
 }
 
 #[test]
-fn built_in_templates_give_the_text_and_tokens_of_the_published_ones() {
+fn own_templates_give_the_text_and_tokens_of_the_published_ones() {
     let Expected { outcomes, options, .. } = expected();
-    for (own, published) in [("gemma4", GEMMA), ("gpt-oss", HARMONY), ("qwen35", QWEN)] {
-        let pairs = outcomes[&format!("crates/chat/templates/{own}.jinja")]
+    // Some explain tools in words of their own. DeepSeek V4's follows the encoder, which unlike the
+    // template has a blank line before the tools even without a system message.
+    for (folder, own, published, is_alike_with_tools) in [
+        ("crates", "gemma4", GEMMA, true),
+        ("crates", "gpt-oss", HARMONY, true),
+        ("crates", "qwen35", QWEN, false),
+        ("crates", "deepseek-v4", OLDER_DEEPSEEK, false),
+        ("crates", "deepseek-v4.1", DEEPSEEK, true),
+        ("fixtures", "inkling", INKLING, true),
+        ("fixtures", "glm", "llama.cpp/GLM-4.7-Flash", false),
+        ("fixtures", "qwen3-coder", "llama.cpp/Qwen3-Coder", false),
+    ] {
+        let pairs = outcomes[&format!("{folder}/chat/templates/{own}.jinja")]
             .iter()
             .zip(&outcomes[published]);
         for (case, ((found, expected), options)) in pairs.zip(options.iter().cycle()).enumerate() {
-            // Qwen's explains tools in words of its own.
+            let is_mended = found == "refused" && expected == "moved";
             assert!(
-                found == expected || own == "qwen35" && options.contains_key("tools"),
+                found == expected
+                    || is_mended
+                    || !is_alike_with_tools && options.contains_key("tools"),
                 "{own}, {case}"
             );
+        }
+    }
+}
+
+#[test]
+fn deepseeks_built_in_templates_give_the_text_of_its_own_encoder() {
+    let (expected, tokenizer) = (expected(), tokenizer());
+    for (version, cases) in &expected.deepseek {
+        let path = root().join(format!("crates/chat/templates/deepseek-{version}.jinja"));
+        let template = Template::from_source(&read_file(&path), &tokenizer).unwrap();
+        for case in cases {
+            let mut options = with("preserve_thinking", false.into());
+            options.reasoning = Some(case.effort.is_some());
+            options.effort = case.effort.as_deref().map(|effort| match effort {
+                "low" => Effort::Low,
+                "high" => Effort::High,
+                _ => Effort::Max,
+            });
+            options.tools = case.tools.clone();
+            let text =
+                template.render(&expected.conversations[case.conversation], &options).unwrap();
+            assert_eq!(digest(&text), case.hash, "{text}");
         }
     }
 }
@@ -56,7 +104,8 @@ fn templates_give_the_text_and_tokens_of_transformers() {
 #[test]
 #[ignore = "needs the published files in ../shared"]
 fn published_templates_give_the_text_and_tokens_of_transformers() {
-    let is_shared = |name: &str| name != "granite" && !is_own(name);
+    let is_shared =
+        |name: &str| name != "granite" && !name.starts_with("llama.cpp/") && !is_own(name);
     compare(|name| is_shared(name).then(|| read_file(&root().join("../shared/models").join(name))));
 }
 
