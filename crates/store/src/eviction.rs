@@ -4,8 +4,8 @@
 //! conversation favours; the fast one knows that the last token's experts are likely to return,
 //! which is what matters in a cache of only a few tokens' worth.
 //!
-//! A layer of a loop is counted in every round and ages by the token, so its experts rank by how often
-//! they are used. Until its last round, those that the pass has picked go after all others.
+//! Until a loop's last round, the experts that the pass has picked in it go after all others. So one
+//! that several rounds pick is read once, and it counts once.
 
 use std::ops::Range;
 
@@ -24,8 +24,12 @@ const HEAT_SHIFT: u32 = 11;
 /// Added to the rank of an expert that a later round of the pass is likely to pick again.
 const AWAITED: u32 = 1 << 30;
 
-fn aged([fast, slow]: [u32; 2], kept: [u64; 2]) -> [u32; 2] {
-    [((u64::from(fast) * kept[0]) >> 16) as u32, ((u64::from(slow) * kept[1]) >> 16) as u32]
+fn aged([fast, slow]: [u32; 2]) -> [u32; 2] {
+    [((u64::from(fast) * KEPT[0]) >> 16) as u32, ((u64::from(slow) * KEPT[1]) >> 16) as u32]
+}
+
+fn count_use([fast, slow]: &mut [u32; 2]) {
+    (*fast, *slow) = (fast.saturating_add(USE[0]), slow.saturating_add(USE[1]));
 }
 
 /// Counts outlive eviction, so a returning expert keeps its rank.
@@ -79,17 +83,20 @@ impl Ranking {
         picks: &[ExpertId],
         per_token: usize,
     ) {
-        self.await_picks(layer.clone(), visit, picks);
-        let root = |kept| (kept as f64 / 65_536.0).powf((visit.rounds as f64).recip()) * 65_536.0;
-        let kept = if visit.rounds == 1 { KEPT } else { KEPT.map(|kept| root(kept) as u64) };
-        let counts = &mut self.counts[layer.clone()];
-        for token in picks.chunks_exact(per_token) {
-            counts.iter_mut().for_each(|counts| *counts = aged(*counts, kept));
-            for &expert in token {
-                let [fast, slow] = &mut counts[usize::from(expert)];
-                (*fast, *slow) = (fast.saturating_add(USE[0]), slow.saturating_add(USE[1]));
+        if visit.repeats {
+            for key in picks.iter().map(|&expert| layer.start + usize::from(expert)) {
+                if !std::mem::replace(&mut self.is_awaited[key], true) {
+                    count_use(&mut self.counts[key]);
+                }
+            }
+        } else {
+            let counts = &mut self.counts[layer.clone()];
+            for token in picks.chunks_exact(per_token) {
+                counts.iter_mut().for_each(|counts| *counts = aged(*counts));
+                token.iter().for_each(|&expert| count_use(&mut counts[usize::from(expert)]));
             }
         }
+        self.await_picks(layer.clone(), visit, picks);
         self.rerank(layer);
     }
 
@@ -99,7 +106,7 @@ impl Ranking {
                 .iter()
                 .for_each(|&expert| self.is_awaited[layer.start + usize::from(expert)] = true);
             self.has_awaited = true;
-        } else if visit.rounds > 1 {
+        } else if visit.repeats {
             self.is_awaited[layer].fill(false);
         } else if std::mem::take(&mut self.has_awaited) {
             // The loop is over, though its last round may have been dropped.
@@ -192,7 +199,7 @@ impl Ranking {
 mod tests {
     use super::*;
 
-    const ONCE: Visit = Visit { rounds: 1, returns: false };
+    const ONCE: Visit = Visit { repeats: false, returns: false };
 
     /// The expert that goes first out of a cache of experts 0 and 1, after runs of uses.
     fn victim_after(runs: &[(ExpertId, usize)]) -> usize {
@@ -213,6 +220,19 @@ mod tests {
     fn an_old_favourite_ages_away() {
         assert_eq!(victim_after(&[(0, 100), (1, 3), (2, 9)]), 1);
         assert_eq!(victim_after(&[(0, 100), (2, 500), (1, 3), (2, 9)]), 0);
+    }
+
+    #[test]
+    fn an_expert_counts_once_however_many_rounds_pick_it() {
+        let mut ranking = Ranking::new(4, 2);
+        for _ in 0..2 {
+            let rounds = [(false, true, 1), (true, true, 2), (true, false, 2)];
+            for (repeats, returns, other) in rounds {
+                ranking.record((0..3, Visit { repeats, returns }), &[0, other], 2);
+            }
+            ranking.record((3..4, ONCE), &[0], 1);
+        }
+        assert!((0..3).all(|key| ranking.rank(key) == ranking.rank(3)));
     }
 
     #[test]

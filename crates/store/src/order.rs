@@ -5,9 +5,8 @@ use std::sync::Arc;
 /// A layer's turn in a pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Visit {
-    /// How many turns the layer has in all.
-    pub rounds: usize,
-    /// Whether another follows in this pass.
+    /// Whether the layer has had a turn before in this pass, and whether another follows.
+    pub repeats: bool,
     pub returns: bool,
 }
 
@@ -30,8 +29,8 @@ impl Order {
         let mut places = (self.next..self.layers.len()).chain(0..self.next);
         self.next =
             1 + places.find(|&at| self.layers[at] == layer).expect("every layer has a turn");
-        let rounds = self.layers.iter().filter(|&&other| other == layer).count();
-        Visit { rounds, returns: self.layers[self.next..].contains(&layer) }
+        let (before, after) = (&self.layers[..self.next - 1], &self.layers[self.next..]);
+        Visit { repeats: before.contains(&layer), returns: after.contains(&layer) }
     }
 
     /// The layer after the last visit, unless that ended the pass.
