@@ -12,6 +12,7 @@ use spillway_store::Files;
 
 const LONGEST: usize = 160;
 const SEQUENCES: usize = 3;
+const MIXED: &str = "qwen35/mixed.gguf";
 
 struct Rig {
     model: Model,
@@ -20,14 +21,14 @@ struct Rig {
 
 impl Rig {
     /// With a slot for every expert, or with the fewest.
-    fn new(resident: bool) -> Self {
-        Self::with_share(resident, CpuShare::None)
+    fn new(name: &str, resident: bool) -> Self {
+        Self::with_share(name, resident, CpuShare::None)
     }
 
-    fn with_share(resident: bool, share: CpuShare) -> Self {
+    fn with_share(name: &str, resident: bool, share: CpuShare) -> Self {
         let mut cuda = crate::cuda().helped_by(Processor::new(2), share);
         let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/models");
-        let catalog = Catalog::open(&fixtures.join("qwen35/mixed.gguf")).unwrap();
+        let catalog = Catalog::open(&fixtures.join(name)).unwrap();
         let model = Model::new(&catalog).unwrap();
         let (manifest, files) = (model.manifest(), Arc::new(Files::open(catalog.files()).unwrap()));
         if share != CpuShare::None {
@@ -76,8 +77,8 @@ fn a_batch_decodes_as_each_of_its_sequences_would_be_read() {
     // The second crosses into another span of attention, and the third is there already.
     const PROMPTS: [usize; SEQUENCES] = [3, 126, 140];
     const STEPS: usize = 4;
-    for resident in [true, false] {
-        let mut rig = Rig::new(resident);
+    for (name, resident) in [(MIXED, true), (MIXED, false), ("glm4/hf", true)] {
+        let mut rig = Rig::new(name, resident);
         let mut read = |extra| -> Vec<u32> {
             (0..SEQUENCES).flat_map(|id| rig.pass(&[run(id, 0, PROMPTS[id] + extra)])).collect()
         };
@@ -85,14 +86,14 @@ fn a_batch_decodes_as_each_of_its_sequences_would_be_read() {
         read(0);
         let batch = |step| [0, 1, 2].map(|id| run(id, PROMPTS[id] + step, 1));
         let decoded: Vec<_> = (0..STEPS).map(|step| rig.pass(&batch(step))).collect();
-        assert!(decoded[STEPS - 1] == expected, "resident: {resident}");
+        assert!(decoded[STEPS - 1] == expected, "{name}, resident: {resident}");
     }
 }
 
 #[test]
 #[ignore = "needs an NVIDIA card or the emulated driver"]
 fn a_card_with_room_completes_its_layers_and_still_counts_their_picks() {
-    let mut rig = Rig::new(true);
+    let mut rig = Rig::new(MIXED, true);
     for position in 0..40 {
         rig.pass(&[run(0, position, 1)]);
     }
@@ -109,7 +110,7 @@ fn a_card_with_room_completes_its_layers_and_still_counts_their_picks() {
 fn logits_do_not_depend_on_the_cpus_share() {
     let [none, others @ ..] =
         [CpuShare::None, CpuShare::Half, CpuShare::All, CpuShare::Auto].map(|share| {
-            let (mut rig, mut end) = (Rig::with_share(false, share), 0);
+            let (mut rig, mut end) = (Rig::with_share(MIXED, false, share), 0);
             [20, 1, 1, 1, 4, 1].map(|tokens| {
                 end += tokens;
                 rig.pass(&[run(0, end - tokens, tokens)])

@@ -91,7 +91,7 @@ pub fn check_together(
 }
 
 pub fn a_batch_gives_each_request_the_answer_that_it_gets_alone(backend: Backend) {
-    for model in [HYBRID, PLAIN].map(open) {
+    for model in [HYBRID, PLAIN, "glm4/hf"].map(open) {
         let mut options = options(backend);
         options.parallel = Some(10);
         let prompts: Vec<_> = (0..12)

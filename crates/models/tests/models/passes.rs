@@ -63,8 +63,7 @@ fn models() -> [Model; FAMILIES.len()] {
 }
 
 fn routed_layers(model: &Model) -> usize {
-    let (all, looped) = (model.manifest().mixtures.len(), &model.manifest().looped);
-    all + looped.mixtures.len() * looped.repeats - usize::from(model.has_drafts())
+    model.manifest().order().count() - usize::from(model.has_drafts())
 }
 
 fn watch(model: &Model, tokens: usize, block_tokens: usize, logits: &mut [f32]) -> Watcher {
