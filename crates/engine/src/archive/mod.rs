@@ -103,11 +103,11 @@ impl Archive {
     pub fn save_chunk(&mut self, memory: &mut Memory, id: SequenceId) -> Result<bool> {
         let (sequence, model) = (memory.sequence(id), &memory.arena().model);
         let Some(chunk) = &sequence.chunk else { return Ok(false) };
-        let bytes = paused::body_bytes(model, chunk.tokens.len(), chunk.checkpoints.len());
         let tokens = [&sequence.tokens[..], &chunk.tokens].concat();
         let (start, end) = (sequence.len(), tokens.len());
         let digest = Digests::new(&self.identity, &tokens).up_to(end);
         let label = Label { owner: self.owner, kind: Kind::Chunk, positions: start..end, digest };
+        let bytes = paused::body_bytes(model, &label, chunk.checkpoints.len());
         let is_worthwhile = memory.read_tokens(id) - start >= bytes / BYTES_PER_SPARED_TOKEN;
         Ok(is_worthwhile && self.write(memory, id, start, Some((label, bytes)))?)
     }

@@ -16,11 +16,12 @@ use crate::{Model, TokenId};
 /// The layers that are done, and then each checkpoint's position or zero.
 type Lead = [[u8; 4]; 1 + MOST_CHUNK_CHECKPOINTS];
 
-pub fn body_bytes(model: &Model, tokens: usize, checkpoints: usize) -> usize {
+/// Where a chunk lies matters too, since a group's row belongs to its last position.
+pub fn body_bytes(model: &Model, label: &Label, checkpoints: usize) -> usize {
     size_of::<Lead>()
-        + 4 * paused_floats(model, tokens)
+        + 4 * paused_floats(model, label.positions.len())
         + (checkpoints + 1) * Part::Recurrent.bytes(model)
-        + Part::KeyValues(0..tokens).bytes(model)
+        + Part::KeyValues(label.positions.clone()).bytes(model)
 }
 
 pub fn write(
@@ -70,7 +71,7 @@ pub fn read(
     }
 
     let file = File::open(&path)?;
-    let mut record = Record::open(&file, label, body_bytes(&model, tokens.len(), positions.len()))?;
+    let mut record = Record::open(&file, label, body_bytes(&model, label, positions.len()))?;
     record.skip(size_of::<Lead>())?;
     memory.begin_chunk(id, tokens, &positions)?;
     memory.reserve(memory.demand(1), 1)?;
