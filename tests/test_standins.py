@@ -49,6 +49,8 @@ def test_the_tensors_are_those_of_the_published_gguf(make, folder, form):
         ("qwen3-next", 2, []),
         ("glm-5.3-flash", 4, []),
         ("glm-4.7-flash", 2, []),
+        ("deepseek-v4-flash", 2, []),
+        ("deepseek-v4.1-flash", 3, ["--ngram-rows", "100"]),
     ],
 )
 def test_the_shortest_one_runs(spillway, tmp_path, name, layers, flags):
@@ -63,7 +65,7 @@ def test_the_shortest_one_runs(spillway, tmp_path, name, layers, flags):
     command = [spillway, "score", model, "--tokens-file", tokens, "--backend", "cpu", "--json"]
     report = json.loads(subprocess.check_output([*command, "--context", "64"]))
     model.unlink()
-    # Random weights do about as well as a blind guess among 200,000 tokens or more.
+    # Random weights do about as well as a blind guess among 100,000 tokens or more.
     assert 8 < math.log(report["perplexity"]) < 20
 
 

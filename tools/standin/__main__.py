@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from . import gemma, glm4, glm5, gpt_oss, inkling, qwen
+from . import deepseek, gemma, glm4, glm5, gpt_oss, inkling, qwen
 from .family import Model, Options
 from .mixed import mixed_kind
 from .tensors import GRIDS, Kind, Tensor, stored_bytes, write
@@ -18,6 +18,8 @@ MODELS: dict[str, Callable[[Options], Model]] = {
     "flash-next": partial(qwen.model, qwen.FLASH_NEXT),
     "qwen3-next": partial(qwen.model, qwen.QWEN3_NEXT),
     "glm-5.3-flash": glm5.model,
+    "deepseek-v4-flash": partial(deepseek.model, deepseek.V4),
+    "deepseek-v4.1-flash": partial(deepseek.model, deepseek.V41),
     "gemma4": gemma.model,
     "glm-4.7-flash": glm4.model,
     "gpt-oss-20b": partial(gpt_oss.model, 24, 32),
@@ -26,6 +28,7 @@ MODELS: dict[str, Callable[[Options], Model]] = {
 }
 # These cannot be loaded without a layer of each kind.
 MINIMUM_LAYERS = {
+    "deepseek-v4.1-flash": 3,
     "flash-next": qwen.ATTENTION_INTERVAL,
     "gemma4": gemma.GLOBAL_INTERVAL,
     "inkling-2-mini": inkling.FEWEST_LAYERS,
@@ -34,9 +37,10 @@ MINIMUM_LAYERS = {
 # These can, but need so many for `--smallest`.
 SMALLEST_LAYERS = {"qwen3.6": qwen.ATTENTION_INTERVAL, "qwen3-next": qwen.ATTENTION_INTERVAL}
 MAXIMUM_LAYERS = 64
-NGRAM_ROWS, SMALLEST_NGRAM_ROWS = 20_000_000, 1000
+NGRAM_ROWS = {"flash-next": 20_000_000, "deepseek-v4.1-flash": 16_000_000}
+SMALLEST_NGRAM_ROWS = 1000
 # llama.cpp counts the table's rows in 31 bits.
-MAXIMUM_NGRAM_ROWS = 100_000_000
+MAXIMUM_NGRAM_ROWS = 40_000_000
 
 
 def part(tensor: Tensor) -> str:
@@ -58,7 +62,7 @@ def arguments() -> argparse.Namespace:
     either = parser.add_mutually_exclusive_group().add_argument
     either("--mixed-experts", action="store_true", help="experts of three sizes, by layer")
     either("--experts", choices=[kind.name for kind in GRIDS], help="experts of fewer bits")
-    add("--ngram-rows", type=int, help="for each head of flash-next's table")
+    add("--ngram-rows", type=int, help="for each head of an n-gram table")
     add(
         "--hollow",
         choices=["experts", "table"],
@@ -71,14 +75,14 @@ def arguments() -> argparse.Namespace:
     if given.smallest:
         given.layers = SMALLEST_LAYERS.get(given.model, fewest)
     if given.ngram_rows is None:
-        given.ngram_rows = SMALLEST_NGRAM_ROWS if given.smallest else NGRAM_ROWS
+        given.ngram_rows = SMALLEST_NGRAM_ROWS if given.smallest else NGRAM_ROWS.get(given.model, 1)
     if given.layers is not None and not fewest <= given.layers <= MAXIMUM_LAYERS:
         parser.error(f"--layers must be from {fewest} to {MAXIMUM_LAYERS} for {given.model}")
     if not 1 <= given.ngram_rows <= MAXIMUM_NGRAM_ROWS:
         parser.error(f"--ngram-rows must be from 1 to {MAXIMUM_NGRAM_ROWS}")
     if given.draft_head and given.model not in ("qwen3.6", "flash-next"):
         parser.error(f"{given.model} has no draft head")
-    if (given.mixed_experts or given.experts) and given.model.startswith("gpt-oss"):
+    if (given.mixed_experts or given.experts) and given.model.startswith(("gpt-oss", "deepseek")):
         parser.error(f"{given.model}'s experts are always MXFP4")
     if given.output.exists():
         parser.error(f"{given.output} exists. Remove it, or give another path")
@@ -87,7 +91,8 @@ def arguments() -> argparse.Namespace:
 
 def main() -> None:
     given = arguments()
-    model = MODELS[given.model](Options(given.layers, given.draft_head, given.ngram_rows))
+    options = Options(given.layers, given.draft_head, given.ngram_rows, given.smallest)
+    model = MODELS[given.model](options)
     for tensor in model.tensors:
         in_layer = tensor.name.startswith("blk.") and part(tensor) == "other"
         if given.dense_8bit and in_layer and tensor.kind in (Kind.Q4_0, Kind.Q4_K):

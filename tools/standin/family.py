@@ -12,6 +12,7 @@ class Options:
     layers: int | None
     draft_head: bool
     ngram_rows: int
+    smallest: bool = False
 
 
 @dataclass(frozen=True)

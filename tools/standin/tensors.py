@@ -63,7 +63,7 @@ class Floats:
         return self.values.shape
 
     def chunks(self, random: np.random.Generator) -> Iterator[np.ndarray]:
-        yield self.values.astype("<f4")
+        yield self.values.astype("<i4" if self.kind == Kind.I32 else "<f4")
 
 
 @dataclass
@@ -184,6 +184,8 @@ def typed(value: Any) -> tuple[Any, ...]:
     types = gguf.GGUFValueType
     if isinstance(value, np.ndarray):
         return value.tolist(), types.ARRAY, types.UINT64
+    if isinstance(value, np.int32):
+        return int(value), types.INT32
     if isinstance(value, list):
         return value, types.ARRAY, types.get_type(value[0])
     return value, types.UINT32 if type(value) is int else types.get_type(value)

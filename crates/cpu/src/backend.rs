@@ -441,6 +441,12 @@ impl<S: Isa> Backend for CpuBackend<S> {
         Ok(())
     }
 
+    fn foresee(&mut self, mixture: MixtureId, experts: &[ExpertId]) {
+        let touch = &mut |bytes: &mut [u8]| touch(&mut self.pool, bytes);
+        self.store.commit_rationed(mixture.0, experts.len(), touch);
+        self.store.foresee(mixture.0, experts.iter().copied());
+    }
+
     fn index(&mut self) -> &mut Index {
         self.store.index_mut()
     }

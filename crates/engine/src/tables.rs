@@ -1,9 +1,10 @@
 //! The tables that stay in the model's file, of which a token needs only a few rows.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use spillway_models::{Frame, Run};
-use spillway_ops::Operations;
+use spillway_ops::{Backend, MOST_EXPERTS, MixtureId, Operations, batches};
 use spillway_store::{Files, Table};
 
 use crate::sequence::Sequence;
@@ -19,7 +20,10 @@ pub struct Tables {
 impl Tables {
     pub fn bytes(model: &Model) -> usize {
         let ngrams = model.network().ngrams().map_or(0, |ngrams| Table::bytes(&ngrams.shards[0]));
-        4 * batch_floats(model) + Table::bytes(&model.network().embedding()) + ngrams
+        4 * batch_floats(model)
+            + Table::bytes(&model.network().embedding())
+            + ngrams
+            + model.network().constant_bytes()
     }
 
     pub fn new(model: &Model, files: &Arc<Files>) -> Result<Self> {
@@ -75,6 +79,30 @@ impl Tables {
             }
         }
         Ok(())
+    }
+
+    /// Where tables name the experts of `tokens`, has those read early, and writes the routers' masks.
+    pub fn write_routes(&mut self, backend: &mut dyn Backend, tokens: &[TokenId]) {
+        let (model, network) = (&self.model, self.model.network());
+        let Some(routes) = network.routes() else { return };
+        let rows_of =
+            |some: Range<usize>| tokens[some].iter().map(|&token| model.table_token(token));
+        for layer in 0..routes.layers() {
+            let (mut is_picked, mut picked, mut count) =
+                ([false; MOST_EXPERTS], [0; MOST_EXPERTS], 0);
+            for &expert in rows_of(0..tokens.len()).flat_map(|token| routes.picks(layer, token)) {
+                if !std::mem::replace(&mut is_picked[usize::from(expert)], true) {
+                    (picked[count], count) = (expert, count + 1);
+                }
+            }
+            backend.foresee(MixtureId(layer), &picked[..count]);
+            let masks = network.frame(tokens.len()).masks_of(layer);
+            for some in batches(tokens.len(), self.floats.len() / routes.experts) {
+                let floats = &mut self.floats[..some.len() * routes.experts];
+                routes.mask(layer, rows_of(some.clone()), floats);
+                backend.write(masks.slice(some), floats);
+            }
+        }
     }
 
     /// Writes one token's embedding, which is all that a draft head takes.

@@ -23,6 +23,14 @@ pub enum Source {
     Folder(Folder),
 }
 
+/// Where a tensor's little-endian integers lie.
+#[derive(Clone, Copy, Debug)]
+pub struct IntegerTable {
+    pub extent: Extent,
+    /// 4 or 8.
+    pub entry_bytes: usize,
+}
+
 /// The headers of a model's files. Every tensor lies inside its file, apart from the others.
 ///
 /// It keeps no file open. A GGUF's vocabulary is in here, so drop it once the model is loaded.
@@ -180,6 +188,21 @@ impl Catalog {
         };
         integers
             .ok_or_else(|| Error::unexpected(file, format!("tensor `{name}` must hold integers")))
+    }
+
+    /// The tensor `name`, which must be integers of this `shape`. It is not read.
+    pub fn integer_table(&self, name: &str, shape: &[usize]) -> Result<IntegerTable> {
+        let tensor = self.tensor(name)?;
+        match tensor.element {
+            _ if !same_shape(&tensor.shape, shape) => Err(self.wrong_shape(name, tensor, shape)),
+            Element::Integer(scalar) if scalar.bytes() >= 4 => {
+                Ok(IntegerTable { extent: tensor.extent, entry_bytes: scalar.bytes() })
+            }
+            _ => {
+                let cause = format!("tensor `{name}` must hold integers of 32 or 64 bits");
+                Err(Error::unexpected(self.file_of(tensor), cause))
+            }
+        }
     }
 
     /// Reads the tensor `name`, which must be a vector.

@@ -28,7 +28,7 @@ mod stored;
 mod tensor;
 mod tiles;
 
-pub use catalog::{Catalog, Source};
+pub use catalog::{Catalog, IntegerTable, Source};
 pub use dequantize::dequantize;
 pub use draft_heads::is_draft_head;
 pub use encoding::{BlockFactor, Encoding, Float, Format};

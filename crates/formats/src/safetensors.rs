@@ -114,6 +114,7 @@ impl Entry {
         let element = match &*self.dtype {
             "U32" => Element::Packed,
             "U8" | "F8_E8M0" => Element::Integer(Scalar::Unsigned(1)),
+            "I8" => Element::Integer(Scalar::Signed(1)),
             "I32" => Element::Integer(Scalar::Signed(4)),
             "I64" => Element::Integer(Scalar::Signed(8)),
             name => match Encoding::named(name) {

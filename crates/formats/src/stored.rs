@@ -4,6 +4,7 @@
 //! always match the tensors' names.
 
 use crate::encoding::{AFFINE_BITS, AFFINE_GROUPS};
+use crate::metadata::Scalar;
 use crate::tensor::{Element, Named, Tensor, Tensors, same_shape};
 use crate::{Encoding, Extent, Float, Matrix, TensorScale, TileScale, Tiles};
 
@@ -62,6 +63,8 @@ impl<'a> Stored<'a> {
             let named = |infix| tensors.named(&format!("{name}{infix}{end}"));
             named("").or_else(|| named("_weight"))
         };
+        // As DeepSeek names it.
+        let of_module = || tensors.named(&format!("{}.scale", name.strip_suffix(".weight")?));
         match weights.element {
             Element::Packed => {
                 let part = |end| tensors.named(&format!("{}.{end}", name.strip_suffix(".weight")?));
@@ -80,7 +83,9 @@ impl<'a> Stored<'a> {
                         .filter(|it| it.1.elements() == 1)
                 };
                 stored.scales = beside("_scale_inv").or_else(|| beside("_scale")).or_else(shared);
+                stored.scales = stored.scales.or_else(of_module);
             }
+            Element::Integer(Scalar::Signed(1)) if in_folder => stored.scales = of_module(),
             _ if weights.is_bytes() => {
                 stored.scales = beside("_scale");
                 let divisor = || beside("_global_scale").zip(Some(TensorScale::Divisor));
@@ -206,7 +211,7 @@ impl<'a> Stored<'a> {
         Ok(Encoding::Affine { bits, group, float })
     }
 
-    /// Two to a byte, as ModelOpt and compressed-tensors pack them.
+    /// Two to a byte, as ModelOpt, compressed-tensors and DeepSeek pack them.
     fn four_bit_floats(&self, outer: &[usize], columns: usize) -> Result<Encoding, Fault<'a>> {
         let scales = self.scales.ok_or_else(|| Fault::Unsupported("plain integers".into()))?;
         let (bits, group) = self.bits_and_group(scales.1, 8, (outer, columns))?;

@@ -18,7 +18,7 @@ mod step;
 mod unread;
 mod vision;
 
-pub use blocks::{Logits, Ngrams};
+pub use blocks::{Logits, Ngrams, TokenRoutes};
 pub use model::Model;
 pub use spans::ImageSpan;
 pub use step::{Frame, MOST_DRAFTS, Pass, Run};

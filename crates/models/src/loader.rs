@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use spillway_formats::{Catalog, Error, Extent, Matrix, Result, is_calibration};
+use spillway_formats::{Catalog, Error, Extent, IntegerTable, Matrix, Result, is_calibration};
 use spillway_ops::{
     Gathered, Grouped, Loop, Manifest, MatrixId, Mixture, MixtureId, Norm, State, StateId,
     Transform, Vector, VectorId,
@@ -24,8 +24,17 @@ const HEADS: [&str; 4] = [
 pub const EPSILON: Name = Name("rms_norm_eps", "attention.layer_norm_rms_epsilon");
 /// How the names of towers and draft heads start: in a GGUF, and in a folder after the root.
 const OTHERS_IN_GGUF: [&str; 5] = ["v.", "a.", "mm.", "mtp.", "model.vision_tower."];
-const OTHERS_IN_FOLDER: [&str; 6] =
-    ["visual.", "vision_tower.", "embed_vision.", "audio_tower.", "embed_audio.", "mtp."];
+const OTHERS_IN_FOLDER: [&str; 9] = [
+    "visual.",
+    "vision_tower.",
+    "embed_vision.",
+    "audio_tower.",
+    "embed_audio.",
+    "mtp.",
+    "vision.",
+    "aligner.",
+    "image_",
+];
 const COLUMN_STEP: usize = 32;
 
 /// Fills a buffer from the model's files, or says why not.
@@ -90,6 +99,8 @@ impl<'a> Loader<'a> {
         };
         let root = match settings.gguf() {
             Some(_) => "",
+            // DeepSeek's own names have none.
+            None if catalog.contains("embed.weight") => "",
             None => ROOTS.into_iter().find(has_embedding).unwrap_or(ROOTS[0]),
         };
         Ok(Self {
@@ -156,7 +167,8 @@ impl<'a> Loader<'a> {
 
     /// The output head's full name, unless the files have none.
     pub fn head_name(&self) -> Option<String> {
-        HEADS.into_iter().find(|name| self.catalog.contains(name)).map(str::to_owned)
+        let mut names = HEADS.into_iter().chain(self.root.is_empty().then_some("head.weight"));
+        names.find(|name| self.catalog.contains(name)).map(str::to_owned)
     }
 
     /// A tensor's outermost size. For one that is missing it is one, so that finding it says so.
@@ -199,6 +211,18 @@ impl<'a> Loader<'a> {
         let integers = self.catalog.integers(&name, count)?;
         self.used.extend(self.catalog.parts_of(&name));
         Ok(integers)
+    }
+
+    /// Finds integers that are too many to be read with the headers.
+    pub fn integer_table(&mut self, name: Name, shape: &[usize]) -> Result<IntegerTable> {
+        let name = self.full_name(name);
+        self.used.extend(self.catalog.parts_of(&name));
+        self.catalog.integer_table(&name, shape)
+    }
+
+    /// Accepts a tensor that the files may have, and that has no effect on text.
+    pub fn pass_over(&mut self, name: Name) {
+        self.used.extend(self.catalog.parts_of(&self.full_name(name)));
     }
 
     /// Finds a matrix without making it resident.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use spillway_formats::{Catalog, Extent, Matrix, TensorScale};
 use spillway_ops::{Manifest, Operations, Result};
 
-use crate::blocks::{Decoder, DraftHead, Logits, Ngrams};
+use crate::blocks::{Decoder, DraftHead, Logits, Ngrams, TokenRoutes};
 use crate::emitter::Emitter;
 use crate::loader::Loader;
 use crate::scratch::Peaks;
@@ -70,6 +70,7 @@ impl Model {
         let rotaries =
             self.decoder.rotaries.iter().try_for_each(|rotary| rotary.read_constants(read));
         let all = rotaries.and(self.ngrams().map_or(Ok(()), Ngrams::check_constants));
+        let all = all.and_then(|()| self.routes().map_or(Ok(()), |it| it.read_constants(read)));
         let damaged = |cause| spillway_formats::Error::damaged(&self.path, cause);
         all.map_err(damaged)?;
         for (name, extent) in &*self.denominators {
@@ -82,6 +83,18 @@ impl Model {
             }
         }
         Ok(())
+    }
+
+    /// Gives it the `text` of each token, which some models' n-grams need before the first pass.
+    pub fn read_vocabulary<'a>(&self, text: impl Fn(u32) -> &'a [u8]) -> Result<(), Error> {
+        let sorted = self.ngrams().and_then(Ngrams::classes).map_or(Ok(()), |it| it.sort(text));
+        Ok(sorted.map_err(|cause| spillway_formats::Error::unexpected(&self.path, cause))?)
+    }
+
+    /// The memory of what the host keeps of those two.
+    pub fn constant_bytes(&self) -> usize {
+        let classes = self.ngrams().and_then(Ngrams::classes).map_or(0, |classes| classes.bytes());
+        classes + self.routes().map_or(0, TokenRoutes::bytes)
     }
 
     /// The same model without its draft head, if it has one.
@@ -143,6 +156,11 @@ impl Model {
     /// A second table that stays in the file, of which a token has several rows.
     pub fn ngrams(&self) -> Option<&Ngrams> {
         self.decoder.ngrams.as_ref()
+    }
+
+    /// The experts of each token in the first layers, if tables name them.
+    pub fn routes(&self) -> Option<&TokenRoutes> {
+        self.decoder.routes.as_ref()
     }
 
     /// Room for [`Self::forward`], and then for [`Self::logits`] of up to `logit_rows` rows or for

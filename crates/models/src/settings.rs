@@ -30,7 +30,7 @@ pub fn spelling(catalog: &Catalog, name: String, synonyms: Synonyms) -> String {
 pub const MAXIMUM_WIDTH: usize = 1 << 17;
 
 /// The models whose towers are passed over.
-const WITH_UNUSED_TOWERS: &[&str] = &["glm5_next", "inkling2_loop"];
+const WITH_UNUSED_TOWERS: &[&str] = &["deepseek_v41", "glm5_next", "inkling2_loop"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Setting<'a> {
@@ -49,6 +49,8 @@ pub struct Settings<'a> {
     source: &'a Source,
     /// The `model_type`, or the GGUF's architecture.
     pub architecture: &'a str,
+    /// Whether a GGUF's count of layers includes the draft layers that it names.
+    pub counts_draft_layers: bool,
     asked: Option<&'a Asked>,
 }
 
@@ -61,7 +63,12 @@ impl<'a> Settings<'a> {
             Source::Folder(folder) => ("model_type", folder.config["model_type"].as_str()),
             Source::Gguf(gguf) => ("general.architecture", gguf.string("general.architecture")),
         };
-        let settings = Self { source, architecture: architecture.unwrap_or_default(), asked: None };
+        let settings = Self {
+            source,
+            architecture: architecture.unwrap_or_default(),
+            counts_draft_layers: true,
+            asked: None,
+        };
         match architecture {
             Some(_) => Ok(settings),
             None => Err(Error::unexpected(&settings.path(), format!("has no `{key}`"))),

@@ -77,6 +77,10 @@ pub struct Frame {
     pub x: Rows,
     /// The weights by which the next block reads the streams, where the block before it makes them.
     pub(crate) read_weights: Rows,
+    /// Layer after layer, the rows for [`Self::masks_of`].
+    masks: Rows,
+    /// The rows and the blocks of rows that an indexer has picked, where later layers share them.
+    pub(crate) picks: [Rows; 2],
     /// Where the log of recurrent state's inputs starts. Only a pass with tentative tokens has one.
     pub(crate) log: usize,
     /// Where the stack starts.
@@ -87,9 +91,28 @@ impl Frame {
     /// The rows that carry a pass from one layer to the next.
     pub fn carried(self) -> impl Iterator<Item = Rows> {
         let x = if self.x == self.embedded { Rows::NONE } else { self.x };
-        [self.embedded, x, self.ngrams, self.read_weights]
+        [self.embedded, x, self.ngrams, self.read_weights, self.masks]
             .into_iter()
+            .chain(self.picks)
             .filter(|&rows| rows != Rows::NONE)
+    }
+
+    /// Where the caller writes a layer's [masks](crate::TokenRoutes::mask), if the model has any.
+    pub fn masks_of(self, layer: usize) -> Rows {
+        self.masks.slice(layer * self.x.count..(layer + 1) * self.x.count)
+    }
+
+    /// The same frame with the masks of so many layers and experts, and picks of these widths.
+    pub(crate) fn with_choices(mut self, [layers, experts]: [usize; 2], picks: [usize; 2]) -> Self {
+        let tokens = self.x.count;
+        let mut take = |count: usize, width: usize| {
+            let rows = Rows { start: self.end, count, width };
+            self.end = rows.floats().end.next_multiple_of(ALIGNMENT_FLOATS);
+            if width == 0 { Rows::NONE } else { rows }
+        };
+        let (masks, picks) =
+            (take(layers * tokens, experts), picks.map(|width| take(tokens, width)));
+        Self { masks, picks, log: self.end, ..self }
     }
 
     /// Those that belong to some rows of `x`.
@@ -119,7 +142,17 @@ impl Frame {
             if has_draft_head { take(tokens.min(MOST_SEQUENCES), x.width) } else { Rows::NONE };
         let read_weights = if lags { take(tokens, MIXED_STREAMS) } else { Rows::NONE };
         let end = end.next_multiple_of(ALIGNMENT_FLOATS);
-        Self { embedded, ngrams, previous, x, read_weights, log: end, end }
+        Self {
+            embedded,
+            ngrams,
+            previous,
+            x,
+            read_weights,
+            masks: Rows::NONE,
+            picks: [Rows::NONE; 2],
+            log: end,
+            end,
+        }
     }
 }
 
@@ -129,7 +162,7 @@ pub struct Step<'a> {
     pub pass: Pass<'a>,
     pub frame: Frame,
     /// Every token's angles, under each of the decoder's rotations.
-    pub angles: [Rows; 2],
+    pub angles: [Rows; 4],
     /// Every token's factor under the decoder's [`crate::blocks::LogScale`], if it has one.
     pub query_scales: Rows,
     /// The draft head is running, whose experts most tokens do not need.
@@ -149,7 +182,7 @@ impl<'a> Step<'a> {
             assert!(run.tentative <= MOST_DRAFTS && run.tokens == 1 + run.tentative);
             assert!(pass.runs.len() == 1 && run.tokens <= pass.block_tokens);
         }
-        let (angles, end) = ([Rows::NONE; 2], frame.end);
+        let (angles, end) = ([Rows::NONE; _], frame.end);
         Self {
             ops,
             pass,

@@ -71,6 +71,10 @@ pub trait Backend: Operations + Send {
     /// Brings experts into the cache, between passes. This changes no result.
     fn preload(&mut self, mixture: MixtureId, experts: &[ExpertId]) -> Result<()>;
 
+    /// Before a pass, names every expert that a mixture will pick in it, so that the misses can be
+    /// read while the work before them runs. This changes no result.
+    fn foresee(&mut self, _mixture: MixtureId, _experts: &[ExpertId]) {}
+
     /// The index of a card's second cache, in host memory.
     fn second_index(&mut self) -> Option<&mut Index> {
         None

@@ -176,6 +176,10 @@ impl<M: Machine> Backend for Loaded<M> {
         self.flush(|machine, scheduler| scheduler.preload(machine, mixture.0, experts))
     }
 
+    fn foresee(&mut self, mixture: MixtureId, experts: &[ExpertId]) {
+        self.scheduler.foresee(mixture.0, experts);
+    }
+
     fn second_index(&mut self) -> Option<&mut Index> {
         self.scheduler.second_index()
     }

@@ -112,6 +112,14 @@ impl Scheduler {
             && self.tiers.host.prefetch_all_for(layer, x.count * self.caches.per_token[layer]);
     }
 
+    /// Has the host read those of a layer's coming picks that no cache has.
+    pub(crate) fn foresee(&mut self, layer: usize, experts: &[ExpertId]) {
+        let Tiers { card, host, .. } = &mut self.tiers;
+        let is_on_card =
+            |expert| card.as_ref().is_some_and(|it| it.index.slot_of(layer, expert).is_some());
+        host.foresee(layer, experts.iter().copied().filter(|&expert| !is_on_card(expert)));
+    }
+
     /// Comes before the launch of a layer's router.
     pub fn route(&mut self, device: &impl ExpertDevice, layer: usize, tokens: usize) -> Routed {
         let mailbox = self.caches.mailbox(layer, tokens);

@@ -53,6 +53,7 @@ impl Runner {
     pub fn new(backend: Box<dyn Backend>, arena: Arena, files: Arc<Files>) -> Result<Self> {
         let model = &arena.model;
         model.network().read_constants(|extent, bytes| files.read(extent, bytes))?;
+        model.network().read_vocabulary(|token| model.token_bytes(token))?;
         Ok(Self {
             tables: Tables::new(model, &files)?,
             images: Images::default(),
@@ -271,6 +272,7 @@ impl Runner {
                 backend.write(rows, rest.split_off(..rows.floats().len()).expect("sized alike"));
             }
         } else {
+            self.tables.write_routes(backend, tokens);
             self.tables.write(backend, (pass.runs, tokens), &memory.sequences)?;
         }
         encoded.into_iter().for_each(|image| image.write(backend, frame));

@@ -10,7 +10,7 @@ pub const HYBRID: &str = "qwen35/q8_0.gguf";
 pub const PLAIN: &str = "qwen3/hf";
 
 /// The other families: Granite, and those with windows, sparse attention, n-grams and a loop.
-pub const OTHERS: [&str; 8] = [
+pub const OTHERS: [&str; 10] = [
     "granite/mlx-4bit",
     "gemma4/f16.gguf",
     "gpt-oss/hf",
@@ -19,6 +19,8 @@ pub const OTHERS: [&str; 8] = [
     "inkling2/hf",
     "glm4/f16.gguf",
     "glm5/hf",
+    "deepseek4/hf",
+    "deepseek41/mxfp4.gguf",
 ];
 
 /// Its first layer is dense, and so are three between those with experts.

@@ -50,11 +50,12 @@ impl Pooler {
 #[derive(Clone, Copy, Debug)]
 pub struct CompressedRows {
     pub state: StateId,
+    pub group_positions: usize,
 }
 
 impl CompressedRows {
     pub fn new(loader: &mut Loader, width: usize, group_positions: usize) -> Self {
-        Self { state: loader.state(State::Latents { width, group_positions }) }
+        Self { state: loader.state(State::Latents { width, group_positions }), group_positions }
     }
 
     /// Keeps the row of each token that ends a group, after any norm and rotation.

@@ -9,6 +9,7 @@ use spillway_ops::{
 
 use super::{
     Connection, DepthOutput, DraftHead, Layer, LogScale, Merged, Ngrams, Projection, Rotary,
+    TokenRoutes,
 };
 use crate::loader::{EMBEDDING, Loader};
 use crate::settings::Setting::{Null, Number};
@@ -33,7 +34,8 @@ fn logit_cap(settings: &Settings) -> Result<Option<f32>> {
 /// The decoder's layers. A GGUF counts its draft layers among them, at the end.
 pub fn layer_count(settings: &Settings) -> Result<usize> {
     let all = settings.count(Name("num_hidden_layers", "block_count"), 1..=MAXIMUM_LAYERS)?;
-    Ok(all - settings.optional_count(Name("", "nextn_predict_layers"), 0..=all - 1)?.unwrap_or(0))
+    let drafts = settings.optional_count(Name("", "nextn_predict_layers"), 0..=all - 1)?;
+    Ok(all - drafts.filter(|_| settings.counts_draft_layers).unwrap_or(0))
 }
 
 /// What makes the head's input of the residual stream.
@@ -108,10 +110,13 @@ pub struct Decoder {
     pub logit_divisor: f32,
     /// Logits become `cap * tanh(logit / cap)`.
     logit_cap: Option<f32>,
-    /// Up to two, for [`Step::angles`].
+    /// Up to four, for [`Step::angles`].
     pub rotaries: Vec<Rotary>,
     pub log_scale: Option<LogScale>,
     pub ngrams: Option<Ngrams>,
+    pub routes: Option<TokenRoutes>,
+    /// The widths of [`Frame::picks`].
+    pub shared_picks: [usize; 2],
     pub draft: Option<DraftHead>,
     /// What each token of a tentative run takes of the log.
     pub log_floats: usize,
@@ -185,13 +190,15 @@ impl Decoder {
             rotaries,
             log_scale: None,
             ngrams: None,
+            routes: None,
+            shared_picks: [0; 2],
             draft: None,
             log_floats: loader.log(0),
         })
     }
 
     /// Most GGUFs give the vocabulary's size only as this tensor's rows.
-    fn embedding(loader: &mut Loader) -> Result<Matrix> {
+    pub fn embedding(loader: &mut Loader) -> Result<Matrix> {
         let name = loader.full_name(EMBEDDING);
         let rows = loader.rows_of(&name);
         if !(1..=MAXIMUM_VOCABULARY).contains(&rows) {
@@ -204,7 +211,9 @@ impl Decoder {
 
     pub fn frame(&self, tokens: usize, has_draft_head: bool) -> Frame {
         let shape = (self.embedding.columns, self.output.streams(), self.output.lags());
+        let masks = self.routes.as_ref().map_or([0; 2], |routes| [routes.layers(), routes.experts]);
         Frame::new(tokens, shape, self.ngrams.as_ref().map(Ngrams::width), has_draft_head)
+            .with_choices(masks, self.shared_picks)
     }
 
     pub fn write_angles(&self, step: &mut Step) {

@@ -17,6 +17,8 @@ pub enum ExpertTensors {
     Interleaved([&'static str; 2]),
     /// This prefix, the expert's number, and `gate_proj`, `up_proj` or `down_proj`.
     OneByOne(&'static str),
+    /// The same, with `w1`, `w3` or `w2`.
+    Numbered(&'static str),
 }
 
 /// llama.cpp has the same names for every family. Ollama may leave a draft head's experts unstacked.
@@ -40,6 +42,7 @@ impl ExpertTensors {
                     full_name(loader, gate)
                 }
                 Self::OneByOne(prefix) => full_name(loader, prefix) + ".0.down_proj.weight",
+                Self::Numbered(prefix) => full_name(loader, prefix) + ".0.w2.weight",
             })
         };
         *ways.iter().find(is_present).unwrap_or(&ways[0])
@@ -73,7 +76,17 @@ impl ExpertTensors {
                 let halves = |both: &Matrix| [0, inner].map(|row| both.slice(row..row + inner));
                 (downs, both.iter().map(halves).collect())
             }
-            Self::OneByOne(prefix) => return one_by_one(loader, prefix, count, inner),
+            Self::OneByOne(prefix) => {
+                return one_by_one(
+                    loader,
+                    (prefix, ["gate_proj", "up_proj", "down_proj"]),
+                    count,
+                    inner,
+                );
+            }
+            Self::Numbered(prefix) => {
+                return one_by_one(loader, (prefix, ["w1", "w3", "w2"]), count, inner);
+            }
         };
         Ok(pairs
             .into_iter()
@@ -96,11 +109,11 @@ impl ExpertTensors {
             Self::Interleaved([both, down]) => {
                 bias(both, 2 * inner).map(|both| (both, both, down))?
             }
-            Self::Fused(_) | Self::OneByOne(_) if has_biases => {
+            Self::Fused(_) | Self::OneByOne(_) | Self::Numbered(_) if has_biases => {
                 let cause = "experts with biases must be in stacks of gates, ups and downs";
                 return Err(loader.settings.beyond_limits(cause));
             }
-            Self::Fused(_) | Self::OneByOne(_) => return Ok(None),
+            Self::Fused(_) | Self::OneByOne(_) | Self::Numbered(_) => return Ok(None),
         };
         let all = gate.zip(up).zip(bias(down, width)?);
         Ok(all.map(|((gate, up), down)| ExpertBiases { gate, up, down }))
@@ -121,7 +134,7 @@ fn refuse_transposed(loader: &Loader, name: &'static str, shape: [usize; 3]) -> 
 
 fn one_by_one(
     loader: &mut Loader,
-    prefix: &'static str,
+    (prefix, [gate, up, down]): (&'static str, [&str; 3]),
     count: usize,
     inner: usize,
 ) -> Result<Vec<Expert>> {
@@ -131,12 +144,12 @@ fn one_by_one(
     let mut experts: Vec<Expert> = Vec::with_capacity(count);
     for index in 0..count {
         let mut find = |part: &str, shape: [usize; 2]| -> Result<Matrix> {
-            loader.find(format!("{prefix}.{index}.{part}_proj.weight"), &shape)
+            loader.find(format!("{prefix}.{index}.{part}.weight"), &shape)
         };
         let expert = Expert {
-            gate: find("gate", [inner, width])?,
-            up: find("up", [inner, width])?,
-            down: find("down", [width, inner])?,
+            gate: find(gate, [inner, width])?,
+            up: find(up, [inner, width])?,
+            down: find(down, [width, inner])?,
         };
         if experts.first().is_some_and(|first| encodings(first) != encodings(&expert)) {
             let cause = format!("`{prefix}.{index}` is encoded unlike its layer's first expert");

@@ -144,7 +144,7 @@ impl ExpertsConfig {
             interleaved: matches!(tensors, ExpertTensors::Interleaved(_)),
             biases: tensors.biases(loader, count, inner_width)?,
         };
-        Ok(Experts { router, mixture: loader.mixture(mixture), shared })
+        Ok(Experts { router, mixture: loader.mixture(mixture), shared, is_masked: false })
     }
 }
 
@@ -153,12 +153,18 @@ pub struct Experts {
     router: Projection,
     mixture: MixtureId,
     shared: Option<SharedExpert>,
+    is_masked: bool,
 }
 
 impl Experts {
+    /// For a layer whose picks [a table](super::TokenRoutes) names.
+    pub fn masked(self) -> Self {
+        Self { is_masked: true, ..self }
+    }
+
     /// The disk is idle while the token mixer runs, so a back end hears of the experts before it.
     pub fn prefetch(&self, step: &mut Step, x: Rows, norm: Option<Norm>) {
-        if !step.is_drafting {
+        if !step.is_drafting && !self.is_masked {
             let (mixture, router) = (self.mixture, self.router.matrix);
             step.ops.run(Operation::Prefetch { mixture, x, norm, router });
         }
@@ -172,6 +178,9 @@ impl Experts {
             let x = input(step, block.clone());
             step.project_into(logits.slice(block), x, self.router);
         });
+        if self.is_masked {
+            step.ops.add_scaled(logits, step.frame.masks_of(self.mixture.0), 1.0);
+        }
         step.ops.run(Operation::Route { mixture: self.mixture, logits });
     }
 

@@ -92,7 +92,7 @@ impl Indexer {
         let IndexerConfig { groups, group_positions, .. } = self.config;
         let [queries, keys] =
             [self.queries, self.keys].map(|projection| step.project(x, projection));
-        let [angles, group_angles] = step.angles.map(|angles| angles.slice(block.clone()));
+        let [angles, group_angles] = [0, 1].map(|rotary| step.angles[rotary].slice(block.clone()));
         let groups = step.rows(x.count, groups);
         for (run, rows) in step.pass.runs_in(block) {
             let [out, queries, keys, angles, group_angles] =

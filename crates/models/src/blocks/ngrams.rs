@@ -9,12 +9,13 @@ use spillway_ops::{
 
 use super::Projection;
 use super::recurrence::{Recurrence, Target};
+use super::token_classes::TokenClasses;
 use crate::loader::Loader;
 use crate::settings::{MAXIMUM_WIDTH, Name, Settings, Synonyms, spelling};
 use crate::step::Step;
 
-const MAXIMUM_ORDER: usize = 8;
-const MAXIMUM_HEADS: usize = 64;
+pub(super) const MAXIMUM_ORDER: usize = 8;
+pub(super) const MAXIMUM_HEADS: usize = 64;
 
 /// The multipliers of the tokens, and each head's first row and count of rows.
 const CONSTANTS: [Name; 3] = [
@@ -25,16 +26,26 @@ const CONSTANTS: [Name; 3] = [
 /// As mlx-vlm and mlx-lm name the table's pieces.
 const SHARDS: Synonyms = &[("shard_", "shards."), ("shard_", "")];
 
+/// What an n-gram is made of.
+#[derive(Debug)]
+pub(super) enum Reading {
+    /// Tokens. No n-gram reaches across this one, and it stands for those that are missing.
+    UpTo(u32),
+    /// The classes of tokens. That of the token `padding` stands for those that are missing.
+    ByClass { classes: TokenClasses, padding: u32 },
+}
+
 /// Which rows of the table a token has.
 #[derive(Debug)]
 pub struct Ngrams {
     /// The table's rows, in pieces of one encoding.
     pub shards: Vec<Matrix>,
+    /// Those that use the table. Each has multipliers and heads of its own.
+    pub(super) layers: usize,
     /// The longest n-gram. Those of each length from two on have as many heads.
     order: usize,
     heads_per_order: usize,
-    /// No n-gram reaches across it, and it stands for the tokens that are missing.
-    end_token: u32,
+    reading: Reading,
     constants: [Vec<i64>; 3],
 }
 
@@ -71,7 +82,26 @@ impl Ngrams {
                 constants[index] = loader.integers(CONSTANTS[index], count)?;
             }
         }
-        Ok(Self { shards, order, heads_per_order, end_token, constants })
+        Self::new(
+            &settings,
+            shards,
+            [1, order, heads_per_order],
+            Reading::UpTo(end_token),
+            constants,
+        )
+    }
+
+    pub(super) fn new(
+        settings: &Settings,
+        shards: Vec<Matrix>,
+        [layers, order, heads_per_order]: [usize; 3],
+        reading: Reading,
+        constants: [Vec<i64>; 3],
+    ) -> Result<Self> {
+        if shards.iter().any(|shard| shard.encoding != shards[0].encoding) {
+            return Err(settings.beyond_limits("the n-gram table must have one encoding"));
+        }
+        Ok(Self { shards, layers, order, heads_per_order, reading, constants })
     }
 
     fn shards(loader: &mut Loader, width: usize) -> Result<Vec<Matrix>> {
@@ -91,9 +121,6 @@ impl Ngrams {
             let rows = loader.rows_of(&name);
             shards.push(loader.find_table(name, &[rows, width])?);
         }
-        if shards.iter().any(|shard| shard.encoding != shards[0].encoding) {
-            return Err(loader.settings.beyond_limits("the n-gram table must have one encoding"));
-        }
         Ok(shards)
     }
 
@@ -107,16 +134,20 @@ impl Ngrams {
         };
         let heads = starts.iter().zip(counts).filter(|&head| fits(head)).count();
         if [multipliers.len(), starts.len(), counts.len(), heads]
-            != [self.order, self.heads(), heads, self.heads()]
+            != [self.layers * self.order, self.heads(), heads, self.heads()]
         {
             return Err("has n-gram constants that do not fit its n-gram table".into());
         }
         Ok(())
     }
 
+    pub(crate) fn classes(&self) -> Option<&TokenClasses> {
+        if let Reading::ByClass { classes, .. } = &self.reading { Some(classes) } else { None }
+    }
+
     /// Rows for each token.
     pub fn heads(&self) -> usize {
-        (self.order - 1) * self.heads_per_order
+        self.layers * (self.order - 1) * self.heads_per_order
     }
 
     pub(crate) fn width(&self) -> usize {
@@ -127,12 +158,24 @@ impl Ngrams {
     pub fn rows(&self, mut tokens: impl Iterator<Item = u32>, rows: &mut [u32]) {
         let [multipliers, starts, counts] = &self.constants;
         let own = tokens.next().expect("there is a token");
-        let mut earlier = tokens.take_while(|&token| token != self.end_token).fuse();
-        let mut hash = i64::from(own).wrapping_mul(multipliers[0]);
+        let (end, padding) = match self.reading {
+            Reading::UpTo(end) => (Some(end), end),
+            Reading::ByClass { padding, .. } => (None, padding),
+        };
+        let mut earlier = tokens.take_while(|&token| Some(token) != end).fuse();
+        let mut gram = [own; MAXIMUM_ORDER];
+        gram[1..self.order].fill_with(|| earlier.next().unwrap_or(padding));
+        let gram = gram.map(|token| i64::from(self.classes().map_or(token, |it| it.of(token))));
+        let (layer_heads, mut hash) = (self.heads() / self.layers, 0);
         for (head, row) in rows.iter_mut().enumerate() {
+            let term = |at: usize| {
+                gram[at].wrapping_mul(multipliers[head / layer_heads * self.order + at])
+            };
+            if head.is_multiple_of(layer_heads) {
+                hash = term(0);
+            }
             if head.is_multiple_of(self.heads_per_order) {
-                let token = i64::from(earlier.next().unwrap_or(self.end_token));
-                hash ^= token.wrapping_mul(multipliers[1 + head / self.heads_per_order]);
+                hash ^= term(1 + head % layer_heads / self.heads_per_order);
             }
             *row = (starts[head] + hash.rem_euclid(counts[head])) as u32;
         }

@@ -90,7 +90,18 @@ impl Rotary {
     }
 
     fn read(settings: &Settings, width: usize, default_base: f32, yarn: Yarn) -> Result<Self> {
-        let base = base(settings, default_base)?;
+        Self::scaled(settings, width, base(settings, default_base)?, yarn)
+    }
+
+    /// For a family that has its own `base`, and whose YaRN changes the angles but no length.
+    pub fn with_base(settings: &Settings, width: usize, base: f32) -> Result<Self> {
+        settings.refuse("another rotated part", settings.first_of(&FRACTION), &[Null])?;
+        let outer = Name("original_max_position_embeddings", "");
+        settings.refuse("an original context outside the scaling", outer, &[Null])?;
+        Ok(Self { magnitude: 1.0, ..Self::scaled(settings, width, base, Yarn::USUAL)? })
+    }
+
+    fn scaled(settings: &Settings, width: usize, base: f32, yarn: Yarn) -> Result<Self> {
         let mut rotary = Self::new(width, base);
         if yarn.is_on(settings) {
             check_sections(settings)?;

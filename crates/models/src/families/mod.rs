@@ -1,5 +1,7 @@
 //! One file a family.
 
+mod deepseek4;
+mod deepseek41;
 mod gemma4;
 mod glm4;
 mod glm5;
@@ -28,7 +30,7 @@ pub struct Family {
     pub load: fn(&mut Loader) -> Result<Decoder>,
 }
 
-static FAMILIES: [Family; 10] = [
+static FAMILIES: [Family; 12] = [
     Family {
         name: "Qwen3.5/3.6 MoE",
         architectures: &["qwen3_5_moe", "qwen3_5_moe_text", "qwen35moe"],
@@ -64,6 +66,16 @@ static FAMILIES: [Family; 10] = [
         name: "GLM-5.3-Flash",
         architectures: &["glm5_next", "glm5-next", "glm5next"],
         load: glm5::load,
+    },
+    Family {
+        name: "DeepSeek V4",
+        architectures: &["deepseek_v4", "deepseek4"],
+        load: deepseek4::load,
+    },
+    Family {
+        name: "DeepSeek V4.1",
+        architectures: &["deepseek_v41", "deepseek41"],
+        load: deepseek41::load,
     },
     Family { name: "Qwen3 MoE", architectures: &["qwen3_moe", "qwen3moe"], load: qwen3::load },
     Family { name: "Granite MoE", architectures: &["granitemoe"], load: granite::load },

@@ -11,6 +11,7 @@ use spillway_models::{MOST_DRAFTS, Model, Pass, Run};
 use spillway_ops::{Backend, Device, Rows, Shares};
 use spillway_reference::Reference;
 use spillway_store::{Files, Table};
+use spillway_tokenizer::Tokenizer;
 
 use crate::{FAMILIES, fixture, read_json};
 
@@ -35,6 +36,9 @@ impl<'a> Rig<'a> {
         let model = Model::new(&catalog).unwrap();
         let files = Arc::new(Files::open(catalog.files()).unwrap());
         model.read_constants(|extent, bytes| files.read(extent, bytes)).unwrap();
+        if let Ok(tokenizer) = Tokenizer::new(&catalog) {
+            model.read_vocabulary(|token| tokenizer.bytes(token)).unwrap();
+        }
         let shares = Shares {
             positions: Shares::positions_for(1, tokens.len() + 1),
             tokens: chunk_tokens,
@@ -75,6 +79,13 @@ impl<'a> Rig<'a> {
                 ngrams.rows(self.tokens[..=position].iter().rev().copied(), rows);
             }
             self.look_up(&ngrams.shards.clone(), &rows, frame.ngrams);
+        }
+        if let Some(routes) = self.model.routes() {
+            let mut masks = vec![0.0; chunk.len() * routes.experts];
+            for layer in 0..routes.layers() {
+                routes.mask(layer, self.tokens[chunk.clone()].iter().copied(), &mut masks);
+                self.backend.write(frame.masks_of(layer), &masks);
+            }
         }
         if self.model.has_drafts() {
             self.backend.write(frame.previous.slice(0..1), &self.output);
@@ -143,8 +154,13 @@ pub fn largest_error(found: &[f32], expected: &[f32]) -> f32 {
 fn assert_matches_oracles(family: &str) {
     let index = read_json(&fixture("index.json"));
     let cases = index.as_array().unwrap().iter().filter(|case| case["family"] == family);
-    let has_mlx = !["qwen4", "inkling2", "glm5"].contains(&family);
-    for oracle in ["transformers", "llama.cpp"].into_iter().chain(has_mlx.then_some("mlx-lm")) {
+    let oracles = match family {
+        "deepseek41" => 1,
+        "qwen4" | "inkling2" | "glm5" | "deepseek4" => 2,
+        _ => 3,
+    };
+    // Not every oracle has every family.
+    for oracle in ["llama.cpp", "transformers", "mlx-lm"].into_iter().take(oracles) {
         assert!(cases.clone().any(|case| case["oracle"] == oracle), "no case from {oracle}");
     }
     for case in cases {
@@ -207,6 +223,16 @@ fn glm_5_3_flash_matches_its_oracles_in_every_format() {
     assert_matches_oracles("glm5");
 }
 
+#[test]
+fn deepseek_v4_matches_its_oracles_in_every_format() {
+    assert_matches_oracles("deepseek4");
+}
+
+#[test]
+fn deepseek_v4_1_matches_its_oracle_in_every_format() {
+    assert_matches_oracles("deepseek41");
+}
+
 /// The draft head's logits after each of `tokens`.
 pub fn drafts(path: &Path, tokens: &[u32]) -> Vec<f32> {
     let (mut rig, mut logits) = (Rig::new(path, tokens, 1, 1), Vec::new());
@@ -247,8 +273,16 @@ fn draft_heads_match_llama_cpp() {
 fn tentative_tokens_count_only_if_they_are_accepted() {
     let mut random = fastrand::Rng::with_seed(1);
     let tokens = Vec::from_iter((0..60).map(|_| random.u32(..300)));
-    for path in
-        ["qwen35/hf-drafts", "qwen4/hf", "qwen3-next/hf", "glm5/hf", "inkling2/hf"].map(fixture)
+    for path in [
+        "qwen35/hf-drafts",
+        "qwen4/hf",
+        "qwen3-next/hf",
+        "glm5/hf",
+        "inkling2/hf",
+        "deepseek4/hf",
+        "deepseek41/hf",
+    ]
+    .map(fixture)
     {
         let (mut rig, mut found) = (Rig::new(&path, &tokens, 16, 16), Vec::new());
         while let start @ ..44 = found.len() / rig.model.vocabulary_size() {

@@ -1,4 +1,5 @@
 mod conversions;
+mod deepseek;
 mod ggufs;
 mod glm4;
 mod glm5;
@@ -23,7 +24,7 @@ use serde_json::Value;
 use spillway_formats::Catalog;
 use spillway_models::{Error, Model};
 
-const FAMILIES: [&str; 10] = [
+const FAMILIES: [&str; 12] = [
     "qwen35",
     "qwen3",
     "granite",
@@ -34,6 +35,8 @@ const FAMILIES: [&str; 10] = [
     "inkling2",
     "glm4",
     "glm5",
+    "deepseek4",
+    "deepseek41",
 ];
 
 fn workspace() -> PathBuf {

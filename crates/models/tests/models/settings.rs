@@ -31,7 +31,8 @@ fn apply(mut config: Value, changes: &[Vec<Value>]) -> Value {
 #[test]
 fn a_setting_that_is_missing_null_mistyped_or_added_never_gives_other_logits_than_transformers() {
     let mut wrong = Vec::new();
-    for family in FAMILIES {
+    // transformers has no DeepSeek V4.1.
+    for family in FAMILIES.into_iter().filter(|&family| family != "deepseek41") {
         let (copied, tokens) =
             (Copied::new(family), tokens(&fixture(family).join("hf.tokens.json")));
         let lines = fs::read_to_string(fixture(family).join("settings.jsonl")).unwrap();

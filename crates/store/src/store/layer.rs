@@ -10,6 +10,8 @@ impl Store {
         self.abandon();
         self.layer = layer;
         self.wanted.fill(false);
+        self.forget_foreseen(layer);
+        self.queue_foreseen(layer + 1);
     }
 
     /// [Begins](Self::begin) a layer, [records](crate::Index::record) its picks and asks for them.

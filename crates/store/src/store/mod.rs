@@ -43,6 +43,8 @@ pub struct Store {
     /// Prefetches that have not been started, and the slots that hold or await prefetches.
     prefetches: VecDeque<(usize, ExpertId)>,
     is_prefetched: Vec<bool>,
+    /// By key, the experts that are known to be picked in this pass.
+    foreseen: Vec<bool>,
     depth: Depth,
     error: Option<Error>,
 }
@@ -50,7 +52,8 @@ pub struct Store {
 impl Store {
     /// An upper bound on the host memory of a store and its files, besides the slots.
     pub fn overhead_bytes(layout: &Layout) -> u64 {
-        (Index::bytes(layout) + Files::overhead_bytes(LANES) + Region::GRAIN) as u64
+        (Index::bytes(layout) + layout.experts() + Files::overhead_bytes(LANES) + Region::GRAIN)
+            as u64
     }
 
     /// A store with no slots yet, that can be [resized](Self::resize) up to `maximum_slots`. The
@@ -63,6 +66,7 @@ impl Store {
     ) -> Result<Self> {
         let (slots, layer_experts) =
             (Slots::for_reads(&layout, fewest_slots), layout.layer_experts());
+        let foreseen = vec![false; layout.experts()];
         Ok(Self {
             reader: Reader::new(files, layout.clone())?,
             memory: Arc::new(Memory::new(slots.clone(), maximum_slots)?),
@@ -80,6 +84,7 @@ impl Store {
             ready: VecDeque::with_capacity(layer_experts),
             prefetches: VecDeque::with_capacity(layer_experts),
             is_prefetched: vec![false; maximum_slots],
+            foreseen,
             depth: Depth::new(),
             error: None,
         })

@@ -64,6 +64,34 @@ impl Store {
         self.queue_prefetches(layer, likely[..cut.unwrap_or(likely.len())].iter().copied());
     }
 
+    /// Before a pass, names all the experts that a layer will pick. The first layer's are read at
+    /// once, and any other's when the reads of the layer before it have ended.
+    pub fn foresee(&mut self, layer: usize, experts: impl IntoIterator<Item = ExpertId>) {
+        self.forget_foreseen(layer);
+        for expert in experts {
+            self.foreseen[self.index.layout().key(layer, expert)] = true;
+        }
+        if layer == 0 {
+            self.prefetches.clear();
+            self.queue_foreseen(0);
+            self.start_reads();
+        }
+    }
+
+    pub(super) fn forget_foreseen(&mut self, layer: usize) {
+        self.index.layout().keys(layer).for_each(|key| self.foreseen[key] = false);
+    }
+
+    pub(super) fn queue_foreseen(&mut self, layer: usize) {
+        if layer < self.index.layout().layers() {
+            for (expert, key) in (0..).zip(self.index.layout().keys(layer)) {
+                if self.foreseen[key] {
+                    self.queue_prefetch(layer, expert);
+                }
+            }
+        }
+    }
+
     /// Comes when a layer's picks do.
     pub(super) fn judge_prefetches(&mut self) {
         self.collect_landed();
@@ -75,11 +103,13 @@ impl Store {
             self.heed_limit();
         }
         self.prefetches.clear();
-        for expert in experts {
-            match self.index.slot_of(layer, expert) {
-                Some(slot) => self.is_prefetched[slot.0] = true,
-                None => self.prefetches.push_back((layer, expert)),
-            }
+        experts.into_iter().for_each(|expert| self.queue_prefetch(layer, expert));
+    }
+
+    fn queue_prefetch(&mut self, layer: usize, expert: ExpertId) {
+        match self.index.slot_of(layer, expert) {
+            Some(slot) => self.is_prefetched[slot.0] = true,
+            None => self.prefetches.push_back((layer, expert)),
         }
     }
 }

@@ -28,13 +28,14 @@ fn every_lease_has_its_experts_bytes_whatever_else_happens() {
         for _ in 0..400 {
             let (layer, count) = (random.usize(..LAYERS), random.usize(1..=EXPERTS));
             let picks = picks(&mut random, count);
-            match random.u8(..14) {
+            match random.u8(..15) {
                 0 => store.resize(random.usize(1..=LAYERS * EXPERTS)).unwrap(),
                 1 => store.request(layer, &picks, count),
                 2 | 3 => store.prefetch(layer, picks),
                 4 => store.commit_rationed(layer, count, &mut |bytes| bytes.fill(0xee)),
                 5 => store.queue_request(layer, &picks, count),
                 6 => store.prefetch_likeliest(layer, &picks, count),
+                7 => store.foresee(layer, picks),
                 _ => check_layer(&disk, &mut store, layer, &picks).unwrap(),
             }
         }
@@ -108,6 +109,25 @@ fn a_prefetch_starts_only_when_the_layers_own_reads_have_ended() {
     assert_eq!(store.reads(), 2);
     while store.wait().unwrap().is_some() {}
     assert!(store.index().slot_of(1, 3).is_some());
+}
+
+#[test]
+fn foreseen_experts_are_read_a_layer_ahead_and_only_in_their_pass() {
+    let disk = Disk::new();
+    let mut store = disk.store(Access::Direct, LAYERS * EXPERTS);
+    store.foresee(0, [1, 2]);
+    store.foresee(1, [3]);
+    assert!(store.index().slot_of(0, 2).is_some() && store.index().slot_of(1, 3).is_none());
+    check_layer(&disk, &mut store, 0, &[1, 2]).unwrap();
+    store.poll();
+    check_layer(&disk, &mut store, 1, &[3]).unwrap();
+    assert_eq!(store.index().counters(), Counters { hits: 3, misses: 0 });
+
+    store.foresee(1, [4]);
+    check_layer(&disk, &mut store, 1, &[3]).unwrap();
+    check_layer(&disk, &mut store, 0, &[1]).unwrap();
+    store.poll();
+    assert!(store.index().slot_of(1, 4).is_none());
 }
 
 #[test]
