@@ -18,6 +18,11 @@ pub const SHORT_NAMES: &[(&str, &str)] = &[
     ("gpt-oss", "ggml-org/gpt-oss-20b-GGUF"),
     ("gpt-oss-120b", "ggml-org/gpt-oss-120b-GGUF"),
     ("qwen3", "unsloth/Qwen3-30B-A3B-GGUF"),
+    ("coder-next", "unsloth/Qwen3-Coder-Next-GGUF"),
+    ("qwen3-next", "unsloth/Qwen3-Next-80B-A3B-Instruct-GGUF"),
+    ("inkling", "ggml-org/Inkling-2-Mini-GGUF"),
+    ("glm-4.7-flash", "unsloth/GLM-4.7-Flash-GGUF"),
+    ("glm-5.3-flash", "unsloth/GLM-5.3-Flash-GGUF"),
     ("granite", "ibm-granite/granite-3.1-1b-a400m-instruct"),
 ];
 
