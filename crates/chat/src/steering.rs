@@ -64,7 +64,7 @@ impl Steering {
             stage: Stage::Free,
             forced: VecDeque::new(),
             matcher: None,
-            banned: opening_token(syntax, tokenizer).filter(|_| turn.must_not_call),
+            banned: syntax.calls.opening_token(tokenizer).filter(|_| turn.must_not_call),
             banned_first: spelled_open.and_then(|open| tokenizer.encode(open).first().copied()),
             turn_ends: others.filter_map(|spelling| tokenizer.token(spelling)).collect(),
             last_call: None,
@@ -282,25 +282,7 @@ impl Steering {
         start: &str,
     ) -> Result<(), Error> {
         let Turn { syntax, tools, single_call, .. } = self.turn.clone();
-        let calls = &syntax.calls;
-        let grammar = |schema: &Value| {
-            let mut lark = Lark::new(tokenizer);
-            let arguments = (calls.arguments)(&mut lark, schema);
-            // A closing tag that is also a stop token is never part of an answer.
-            let is_stop = |token| tokenizer.stop_tokens().contains(&token);
-            let close =
-                if tokenizer.token(calls.close).is_some_and(is_stop) { "" } else { calls.close };
-            let ends = match calls.several {
-                Several::Listed { end, .. } if single_call => vec![[end, close]],
-                Several::Listed { end, more, .. } => vec![[end, close], [more, ""]],
-                _ => vec![["", close]],
-            };
-            let end = |[end, close]: [&str; 2]| {
-                lark.literal(&[calls.after_arguments, end, close].concat())
-            };
-            let ends = ends.into_iter().map(end).collect::<Vec<_>>().join(" | ");
-            lark.finish(&format!("{arguments} ({ends})"))
-        };
+        let grammar = |schema: &Value| syntax.calls.ending(tokenizer, schema, single_call);
         let tool = tools.iter().find(|tool| tool.name == name);
         let exact = tool.into_iter().flat_map(|tool| schema::attempts(&tool.parameters));
         let tried = exact.filter(|schema| try_apart(&grammar(schema)).is_ok());
@@ -333,15 +315,5 @@ impl Steering {
 
     fn force(&mut self, tokenizer: &Tokenizer, texts: &[&str]) {
         self.forced.extend(tokenizer.encode(&texts.concat()));
-    }
-}
-
-/// The token without which no call opens, if there is one.
-fn opening_token(syntax: &Syntax, tokenizer: &Tokenizer) -> Option<TokenId> {
-    match syntax.calls.notation {
-        Notation::Dsml => {
-            tokenizer.encode(syntax.calls.open).into_iter().find(|&it| tokenizer.is_control(it))
-        }
-        _ => tokenizer.token(syntax.calls.open),
     }
 }

@@ -2,7 +2,8 @@
 //! `<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>`.
 
 use super::parameters::Tags;
-use super::{Calls, Marker, Notation, Several, Syntax, UNPADDED_THINK, names};
+use super::stages::names;
+use super::{Calls, Marker, Notation, Several, Syntax, UNPADDED_THINK};
 use crate::grammar::Lark;
 use crate::{Tool, schema};
 

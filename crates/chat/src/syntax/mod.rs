@@ -10,11 +10,11 @@ mod hermes;
 mod inkling;
 mod parameters;
 mod qwen;
+mod stages;
 
 use serde_json::{Map, Value};
 
-use crate::Tool;
-use crate::grammar::{Lark, quoted};
+use crate::grammar::Lark;
 
 pub(crate) use gemma::QUOTE as GEMMA_QUOTE;
 pub(crate) use hermes::{RESULT, instructions};
@@ -105,36 +105,6 @@ impl Calls {
     pub fn openings(&self) -> impl Iterator<Item = &'static str> + Clone + use<> {
         [self.open].into_iter().chain(self.spelled_open)
     }
-
-    /// The grammar of a call's opening, with `before` before it.
-    pub fn opening(&self, lark: &Lark, before: &str, tools: &[Tool]) -> String {
-        match self.notation {
-            Notation::Addressed => {
-                format!("{} ({})? {}", lark.literal(before), names(tools), lark.literal(self.open))
-            }
-            _ => lark.literal(&[before, self.open].concat()),
-        }
-    }
-
-    /// The grammar of a tool's name, and of what shows that it has ended.
-    pub fn name(&self, lark: &Lark, tools: &[Tool]) -> String {
-        match self.notation {
-            Notation::Pairs => glm::name(lark, tools),
-            _ => format!("({}) {}", names(tools), lark.literal(self.after_name)),
-        }
-    }
-
-    /// Splits what was written under [`Self::name`] into the name and the start of the arguments.
-    pub fn split_name<'a>(&self, text: &'a str) -> (&'a str, &'a str) {
-        match self.notation {
-            Notation::Pairs => text.split_at(text.find('<').unwrap_or(text.len())),
-            _ => (text.strip_suffix(self.after_name).unwrap_or_default(), ""),
-        }
-    }
-}
-
-fn names<'a>(tools: impl IntoIterator<Item = &'a Tool>) -> String {
-    tools.into_iter().map(|tool| quoted(&tool.name)).collect::<Vec<_>>().join(" | ")
 }
 
 /// What a family's calls have that those of the others do not.
