@@ -40,7 +40,8 @@ const KNOWN: &[Known] = &[
     known("qwen3", true, [0.40e9, 0.82e9, 17.55e9, 8.0 / 128.0, 2.73e9]),
     known("coder-next", true, [0.10e9, 1.65e9, 46.81e9, 10.0 / 512.0, 3.25e9]),
     known("qwen3-next", true, [0.10e9, 1.65e9, 46.81e9, 10.0 / 512.0, 3.25e9]),
-    known("inkling", true, [0.30e9, 1.51e9, 15.80e9, 16.0 / 128.0, 4.02e9]),
+    // What the later rounds of its loop read again counts as dense.
+    known("inkling", true, [0.30e9, 2.37e9, 15.80e9, 8.0 / 128.0, 4.02e9]),
     known("glm-4.7-flash", true, [0.22e9, 1.30e9, 16.82e9, 4.0 / 64.0, 3.26e9]),
     known("glm-5.3-flash", true, [0.05e9, 9.17e9, 185.7e9, 8.0 / 288.0, 16.2e9]),
     known("granite", false, [0.20e9, 0.25e9, 2.42e9, 8.0 / 32.0, 0.38e9]),
