@@ -23,6 +23,8 @@ pub const SHORT_NAMES: &[(&str, &str)] = &[
     ("inkling", "ggml-org/Inkling-2-Mini-GGUF"),
     ("glm-4.7-flash", "unsloth/GLM-4.7-Flash-GGUF"),
     ("glm-5.3-flash", "unsloth/GLM-5.3-Flash-GGUF"),
+    ("deepseek-v4", "unsloth/DeepSeek-V4-Flash-0731-GGUF"),
+    ("deepseek-v4.1", "unsloth/DeepSeek-V4.1-Flash-1017-GGUF"),
     ("granite", "ibm-granite/granite-3.1-1b-a400m-instruct"),
 ];
 

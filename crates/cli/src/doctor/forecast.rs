@@ -44,6 +44,8 @@ const KNOWN: &[Known] = &[
     known("inkling", true, [0.30e9, 2.37e9, 15.80e9, 8.0 / 128.0, 4.02e9]),
     known("glm-4.7-flash", true, [0.22e9, 1.30e9, 16.82e9, 4.0 / 64.0, 3.26e9]),
     known("glm-5.3-flash", true, [0.05e9, 9.17e9, 185.7e9, 8.0 / 288.0, 16.2e9]),
+    known("deepseek-v4", true, [0.04e9, 7.18e9, 147.2e9, 6.0 / 256.0, 12.7e9]),
+    known("deepseek-v4.1", true, [0.02e9, 8.12e9, 288.8e9, 6.0 / 384.0, 15.5e9]),
     known("granite", false, [0.20e9, 0.25e9, 2.42e9, 8.0 / 32.0, 0.38e9]),
 ];
 
