@@ -15,11 +15,10 @@ use crate::step::Step;
 /// Published models have 20.
 const MAXIMUM_ITERATIONS: usize = 256;
 
-/// How a connection's tensors start: in the published files, and in transformers' own.
-type Stems = [Name; 2];
-const AROUND_MIXER: Stems = [Name("hc_attn_", "hc_attn_"), Name("attn_hc.", "hc_attn_")];
-const AROUND_FEED_FORWARD: Stems = [Name("hc_ffn_", "hc_ffn_"), Name("ffn_hc.", "hc_ffn_")];
-const BEFORE_HEAD: Stems = [Name("hc_head_", "output_hc_"), Name("hc_head.hc_", "output_hc_")];
+/// How a connection's tensors start.
+const AROUND_MIXER: Name = Name("hc_attn_", "hc_attn_");
+const AROUND_FEED_FORWARD: Name = Name("hc_ffn_", "hc_ffn_");
+const BEFORE_HEAD: Name = Name("hc_head_", "output_hc_");
 
 #[derive(Clone, Copy, Debug)]
 pub struct SinkhornConfig {
@@ -52,9 +51,9 @@ impl SinkhornConfig {
 
     /// A layer's connections around its token mixer and its feed-forward, which have those `norms`.
     pub fn load_pair(self, loader: &mut Loader, norms: [Name; 2]) -> Result<[Sinkhorn; 2]> {
-        let mut load = |stems, norm| -> Result<Sinkhorn> {
+        let mut load = |stem, norm| -> Result<Sinkhorn> {
             Ok(Sinkhorn {
-                weigher: self.weigher(loader, stems, STREAM_WEIGHTS)?,
+                weigher: self.weigher(loader, stem, STREAM_WEIGHTS)?,
                 norm: loader.norm(norm, loader.width)?,
                 lags: self.merge == Merge::Lagged,
             })
@@ -69,11 +68,9 @@ impl SinkhornConfig {
         Ok(Merged { weigher, lags, norm: loader.norm(norm, loader.width)? })
     }
 
-    fn weigher(self, loader: &mut Loader, stems: Stems, weights: usize) -> Result<Weigher> {
+    fn weigher(self, loader: &mut Loader, stem: Name, weights: usize) -> Result<Weigher> {
         let (Self { iterations, epsilon, .. }, matrix) = (self, Name("fn", "fn.weight"));
-        let [published, own] = stems.map(|stem| loader.full_name(stem));
-        let is_own = loader.within(own.clone(), |loader| loader.has(matrix));
-        loader.within(if is_own { own } else { published }, |loader| {
+        loader.within(loader.full_name(stem), |loader| {
             let parts = (weights / MIXED_STREAMS).min(3);
             let scales = loader.vector(Name("scale", "scale.weight"), &[parts], Transform::None)?;
             let biases = loader.vector(Name("base", "base.weight"), &[weights], Transform::None)?;
