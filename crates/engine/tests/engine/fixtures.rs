@@ -32,7 +32,8 @@ pub fn every_family() -> impl Iterator<Item = Model> {
 
 /// Without those that take an emulated GPU too long, unless the back end is the CPU.
 pub fn families_on(backend: Backend) -> impl Iterator<Item = Model> {
-    every_family().filter(move |it| backend == Backend::Cpu || it.family() != "Inkling-2-Mini")
+    const SLOW: [&str; 3] = ["Inkling-2-Mini", "Qwen3-Next", "GLM-5.3-Flash"];
+    every_family().filter(move |it| backend == Backend::Cpu || !SLOW.contains(&it.family()))
 }
 
 pub fn path(name: &str) -> PathBuf {
