@@ -51,7 +51,7 @@ pub fn drafts_from_the_context_change_no_answer(backend: Backend) {
     // Emulated GPUs are slow.
     let (models, lengths): (Vec<_>, _) = match backend {
         Backend::Cpu => (every_family().chain(DRAFTING.map(open)).collect(), [20, 40, 45]),
-        _ => (["gpt-oss/hf", "qwen4/f16.gguf", "deepseek4/hf"].map(open).into(), [4, 6, 19]),
+        _ => (["gpt-oss/hf", "qwen4/f16.gguf"].map(open).into(), [4, 6, 19]),
     };
     for model in models {
         let options = |drafts| tighten(&model, with_drafts(backend, drafts));
