@@ -30,10 +30,15 @@ pub fn every_family() -> impl Iterator<Item = Model> {
     [HYBRID, PLAIN, PARTLY_DENSE].into_iter().chain(OTHERS).map(open)
 }
 
-/// Without those that take an emulated GPU too long, unless the back end is the CPU.
-pub fn families_on(backend: Backend) -> impl Iterator<Item = Model> {
-    const SLOW: [&str; 3] = ["Inkling-2-Mini", "Qwen3-Next", "GLM-5.3-Flash"];
-    every_family().filter(move |it| backend == Backend::Cpu || !SLOW.contains(&it.family()))
+/// An emulated GPU would take many minutes for all, so it gets those with recurrent state, windows,
+/// sparse attention and latents.
+pub fn families_on(backend: Backend) -> Vec<Model> {
+    let model = open(PLAIN);
+    let plan = model.plan(&options(backend)).unwrap();
+    if ["llvmpipe", "emulated"].iter().any(|name| plan.device().contains(name)) {
+        return [HYBRID, "gemma4/f16.gguf", "qwen4/f16.gguf", "glm4/f16.gguf"].map(open).into();
+    }
+    every_family().collect()
 }
 
 pub fn path(name: &str) -> PathBuf {
