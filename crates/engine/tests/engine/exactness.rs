@@ -28,11 +28,21 @@ pub fn mean_kl(expected: &[f32], found: &[f32], width: usize) -> f64 {
     sum / (expected.len() / width) as f64
 }
 
-pub fn every_fixture_matches_its_oracle(backend: Backend) {
+pub fn every_family_matches_its_oracle(backend: Backend) {
+    assert_eq!(match_oracles(backend, true), 2 + OTHERS.len());
+}
+
+pub fn every_other_form_matches_its_oracle(backend: Backend) {
+    assert!(match_oracles(backend, false) >= 28);
+}
+
+/// Checks the form of each family that the other tests use, or all the rest. Gives their number.
+fn match_oracles(backend: Backend, are_usual: bool) -> usize {
     let read = |name: &Value| fs::read(path(name.as_str().unwrap())).unwrap();
-    let cases: Vec<Value> = serde_json::from_slice(&read(&"index.json".into())).unwrap();
-    assert!(cases.len() >= 28);
-    for case in cases {
+    let mut cases: Vec<Value> = serde_json::from_slice(&read(&"index.json".into())).unwrap();
+    let usual = || [HYBRID, PLAIN].into_iter().chain(OTHERS);
+    cases.retain(|case| usual().any(|path| case["path"] == path) == are_usual);
+    for case in &cases {
         let model = open(case["path"].as_str().unwrap());
         let tokens: Vec<TokenId> = serde_json::from_slice(&read(&case["tokens"])).unwrap();
         let found = all_logits(&mut load(&model, &options(backend)), &tokens);
@@ -50,6 +60,7 @@ pub fn every_fixture_matches_its_oracle(backend: Backend) {
         let oracle_limit = limit + 1.5 * case["oracle_kl"].as_f64().unwrap_or(0.0);
         assert!(exact < limit && oracle < oracle_limit, "{}: {exact}, {oracle}", case["name"]);
     }
+    cases.len()
 }
 
 pub fn logits_do_not_depend_on_the_budget_or_the_threads(backend: Backend) {

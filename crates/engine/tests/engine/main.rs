@@ -13,7 +13,8 @@ macro_rules! on_backend {
     ($backend:ident $attributes:tt) => {
         on_backend!(
             $backend $attributes,
-            every_fixture_matches_its_oracle,
+            every_family_matches_its_oracle,
+            every_other_form_matches_its_oracle,
             images_give_the_logits_of_transformers,
             logits_do_not_depend_on_the_budget_or_the_threads,
             decoding_gives_the_logits_of_a_fresh_read,
