@@ -27,12 +27,28 @@ class Question:
 
 
 @dataclass(frozen=True)
+class Text:
+    """In two parts, since only a stream shows in which order they were written."""
+
+    reasoning: str = ""
+    content: str = ""
+
+    def __bool__(self) -> bool:
+        return bool(self.reasoning or self.content)
+
+
+def joined(texts: Iterable[Text]) -> Text:
+    parts = list(texts)
+    return Text("".join(one.reasoning for one in parts), "".join(one.content for one in parts))
+
+
+@dataclass(frozen=True)
 class Dialect:
     path: str
     prompt_field: str
     fields: Callable[[Question], Json]
-    whole_text: Callable[[Json], str]
-    event_text: Callable[[Json], str]
+    whole_text: Callable[[Json], Text]
+    event_text: Callable[[Json], Text]
     is_last_event: Callable[[Json], bool]
 
     def body(self, question: Question, stream: bool) -> Json:
@@ -43,22 +59,35 @@ def strings(value: Json, *names: str) -> str:
     return "".join(text for name in names if isinstance(text := value.get(name), str))
 
 
-def choices_text(value: Json) -> str:
+def text_of(value: Json, reasoning: str, *content: str) -> Text:
+    return Text(strings(value, reasoning), strings(value, *content))
+
+
+def choices_text(value: Json) -> Text:
     parts = (one.get("message") or one.get("delta") or one for one in value["choices"])
-    return "".join(strings(part, "reasoning_content", "content", "text") for part in parts)
+    return joined(text_of(part, "reasoning_content", "content", "text") for part in parts)
 
 
 def is_last_choice(event: Json) -> bool:
     return any(choice.get("finish_reason") for choice in event["choices"])
 
 
-def output_text(response: Json) -> str:
+def typed_text(kind: str, text: str) -> Text:
+    return Text(reasoning=text) if "reasoning" in kind else Text(content=text)
+
+
+def output_delta(event: Json) -> Text:
+    is_text = event["type"].endswith("_text.delta")
+    return typed_text(event["type"], event["delta"]) if is_text else Text()
+
+
+def output_text(response: Json) -> Text:
     parts = (part for item in response["output"] for part in item.get("content", []))
-    return "".join(part["text"] for part in parts)
+    return joined(typed_text(part["type"], part["text"]) for part in parts)
 
 
-def ollama_text(value: Json) -> str:
-    return strings(value.get("message", value), "thinking", "content", "response")
+def ollama_text(value: Json) -> Text:
+    return text_of(value.get("message", value), "thinking", "content", "response")
 
 
 CHAT = Dialect(
@@ -87,7 +116,7 @@ DIALECTS = [
         "input",
         lambda question: {"input": question.messages()} | question.greedy("max_output_tokens"),
         output_text,
-        lambda event: event["delta"] if event["type"].endswith("_text.delta") else "",
+        output_delta,
         lambda event: event["type"] in ("response.completed", "response.incomplete"),
     ),
     Dialect(
@@ -97,8 +126,8 @@ DIALECTS = [
             {"system": question.system, "messages": question.messages()[1:]}
             | question.greedy("max_tokens")
         ),
-        lambda message: "".join(strings(part, "thinking", "text") for part in message["content"]),
-        lambda event: strings(event.get("delta", {}), "thinking", "text"),
+        lambda message: joined(text_of(part, "thinking", "text") for part in message["content"]),
+        lambda event: text_of(event.get("delta", {}), "thinking", "text"),
         lambda event: event["type"] == "message_stop",
     ),
     Dialect(

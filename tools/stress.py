@@ -26,14 +26,14 @@ from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPResponse
 from pathlib import Path
 
-from dialects import CHAT, DIALECTS, Dialect, Json, Question, error_message, events
+from dialects import CHAT, DIALECTS, Dialect, Json, Question, Text, error_message, events, joined
 from serving import HOST, Server, serving
 
 WORDS = ("river", "stone", "light", "green", "seven", "north", "paper", "cloud", "iron", "salt")
 QUEUE_IS_FULL = (429, 503, 529)
 FAILED = "FAILED"
 
-Answers = dict[tuple[Dialect, Question], str]
+Answers = dict[tuple[Dialect, Question], Text]
 
 
 class Busy(Exception):
@@ -85,34 +85,34 @@ class Client:
                 raise TimeoutError("nothing but keep-alives")
             yield line
 
-    def answer(self, dialect: Dialect, question: Question, stream: bool) -> str:
+    def answer(self, dialect: Dialect, question: Question, stream: bool) -> Text:
         with self.ask(dialect, question, stream) as response:
             if not stream:
                 return dialect.whole_text(json.loads(b"".join(self.lines(response))))
             received = list(events(self.lines(response)))
         if sum(map(dialect.is_last_event, received)) != 1:
             raise RuntimeError(f"a stream ended with {received[-1:]}")
-        return "".join(map(dialect.event_text, received))
+        return joined(map(dialect.event_text, received))
 
     def status(self) -> Json:
         with self.connect() as connection:
             connection.request("GET", "/status")
             return dict(json.load(connection.getresponse()))
 
-    def complete(self, dialect: Dialect, question: Question, expected: str) -> str:
+    def complete(self, dialect: Dialect, question: Question, expected: Text) -> str:
         stream = self.generator.random() < 0.5
         text = self.answer(dialect, question, stream)
         if text != expected:
             raise RuntimeError(f"{text!r} in place of {expected!r}")
         return f"answered, {'streamed' if stream else 'whole'}"
 
-    def cancel_at_once(self, dialect: Dialect, question: Question, _: str) -> str:
+    def cancel_at_once(self, dialect: Dialect, question: Question, _: Text) -> str:
         body = dialect.body(question, stream=self.generator.random() < 0.5)
         with self.send(dialect.path, json.dumps(body).encode()):
             time.sleep(self.generator.uniform(0, 0.05))
         return "cancelled at once"
 
-    def cancel_before_decode(self, _: Dialect, question: Question, __: str) -> str:
+    def cancel_before_decode(self, _: Dialect, question: Question, __: Text) -> str:
         """Only this dialect tells how far a request has got. New words give it some to read."""
         phase = self.generator.choice(["queued", "prefill"])
         longer = Question(question.system, words(self.generator, 150), question.seed, 1)
@@ -121,21 +121,23 @@ class Client:
                 return f"cancelled, {phase}"
         return "ended before it could be cancelled"
 
-    def cancel_in_decode(self, dialect: Dialect, question: Question, expected: str) -> str:
+    def cancel_in_decode(self, dialect: Dialect, question: Question, expected: Text) -> str:
         longer = Question(question.system, question.user, question.seed, 500)
         with self.ask(dialect, longer, stream=True) as response:
-            text = next(filter(None, map(dialect.event_text, events(self.lines(response)))), "")
+            texts = map(dialect.event_text, events(self.lines(response)))
+            text = next(filter(None, texts), Text())
         # The limit may have cut the expected answer's last character in two.
-        if not all(got == wanted for got, wanted in zip(text, expected[:-1], strict=False)):
+        parts = [(text.reasoning, expected.reasoning), (text.content, expected.content)]
+        if any(got[: len(wanted[:-1])] != wanted[:-1][: len(got)] for got, wanted in parts):
             raise RuntimeError(f"{text!r} does not start {expected!r}")
         return "cancelled, decode" if text else "ended before it could be cancelled"
 
-    def cancel_in_upload(self, dialect: Dialect, _: Question, __: str) -> str:
+    def cancel_in_upload(self, dialect: Dialect, _: Question, __: Text) -> str:
         with self.connect() as connection:
             connection.request("POST", dialect.path, b'{"model":', {"content-length": "1000"})
         return "cancelled, upload"
 
-    def malformed(self, dialect: Dialect, question: Question, _: str) -> str:
+    def malformed(self, dialect: Dialect, question: Question, _: Text) -> str:
         body = dialect.body(question, stream=self.generator.random() < 0.5)
         whole = json.dumps(body).encode()
         endless = Question(question.system, "1 " * self.status()["context"], 0, 1)
@@ -158,7 +160,7 @@ class Client:
         return "refused as malformed"
 
     def run(self, answers: Answers, deadline: float) -> Counter[str]:
-        actions: list[Callable[[Dialect, Question, str], str]] = [self.complete] * 6
+        actions: list[Callable[[Dialect, Question, Text], str]] = [self.complete] * 6
         actions += [self.malformed, self.cancel_before_decode] * 2
         actions += [self.cancel_at_once, self.cancel_in_decode, self.cancel_in_upload]
         outcomes: Counter[str] = Counter()

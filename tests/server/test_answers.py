@@ -6,7 +6,7 @@ import anthropic
 import ollama
 import openai
 import pytest
-from dialects import CHAT, DIALECTS, Question, events
+from dialects import CHAT, DIALECTS, Question, Text, events, joined
 
 from .wire import ENDLESS, chat, message, post
 
@@ -26,7 +26,7 @@ def test_a_stream_has_the_text_of_the_whole_answer(http, dialect):
     question = Question("Be brief.", "Hello", 3, 40)
     whole = dialect.whole_text(post(http, dialect.path, dialect.body(question, stream=False)))
     lines = http.post(dialect.path, json=dialect.body(question, stream=True)).content.splitlines()
-    assert "".join(map(dialect.event_text, events(lines))) == whole != ""
+    assert joined(map(dialect.event_text, events(lines))) == whole != Text()
 
 
 def test_chat_completions_reason_within_a_budget_and_then_call(url):
@@ -114,4 +114,4 @@ def test_no_part_of_a_stop_string_is_streamed(http):
     output = {"type": "json_schema", "json_schema": {"schema": {"const": "é€😀 stop here"}}}
     body = {"messages": [HELLO], "stream": True, "stop": "stop h", "response_format": output}
     lines = http.post(CHAT.path, json=body | {"reasoning_effort": "none"}).content.splitlines()
-    assert "".join(map(CHAT.event_text, events(lines))).lstrip() == '"é€😀 '
+    assert joined(map(CHAT.event_text, events(lines))).content.lstrip() == '"é€😀 '

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import requests
-from dialects import CHAT, DIALECTS, Question, error_message
+from dialects import CHAT, DIALECTS, Question, error_message, joined
 
 from .wire import ENDLESS, FIXTURES, TINY, chat, connect, fingerprint, message, post
 
@@ -97,7 +97,7 @@ def test_another_servers_constraint_is_enforced_or_refused(http, dialect):
         if dialect.path == "/v1/completions":
             assert "schema" in refusal(http, dialect.path, body | spelling)
         else:
-            answer = dialect.whole_text(post(http, dialect.path, body | spelling))
+            answer = dialect.whole_text(post(http, dialect.path, body | spelling)).content
             assert json.loads(answer) == "held"
     for spelling in ({"grammar": 'root ::= "a"'}, {"structured_outputs": {"regex": "a"}}):
         assert "JSON schema instead" in refusal(http, dialect.path, body | spelling)
@@ -114,7 +114,7 @@ def test_a_stream_is_read_right_by_requests(url, dialect):
         lines = session.post(url + dialect.path, json=body, stream=True).iter_lines(1, True)
         data = [line.removeprefix("data: ") for line in lines]
     events = [json.loads(each) for each in data if each.startswith("{")]
-    assert json.loads("".join(map(dialect.event_text, events))) == greeting
+    assert json.loads(joined(map(dialect.event_text, events)).content) == greeting
 
 
 def test_a_number_in_arguments_keeps_its_last_digit(http):

@@ -13,7 +13,7 @@ import httpx
 import ollama
 import openai
 import pytest
-from dialects import CHAT, Json, events
+from dialects import CHAT, Json, events, joined
 
 from . import wire
 from .wire import FIXTURES, connect, fingerprint, message, prompt_counts
@@ -180,7 +180,7 @@ def test_an_image_that_cannot_be_read_becomes_a_note_in_a_history(serve, fault, 
             body = {"messages": messages, "max_tokens": 8, "seed": 1, "stream": stream}
             response = http.post(CHAT.path, json=body)
             assert response.status_code == 200, response.text
-            return "".join(map(CHAT.event_text, events(response.content.splitlines())))
+            return joined(map(CHAT.event_text, events(response.content.splitlines()))).content
 
         assert answer(bad, *later) == answer(bad, *later) == answer(note, *later) != answer(*later)
         assert fault in refusal(http, bad)
