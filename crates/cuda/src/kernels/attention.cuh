@@ -200,6 +200,23 @@ DEVICE float2 weigh_row(QueryTile& tile, const Attention& a, u32 row, uint2 toke
     return make_float2(top, sum_lanes(total));
 }
 
+// Adds eight steps of `value` from step `first` on, by pairs of `weights` in halves. `sums` are as in `add_values`.
+template <int STRIDE>
+DEVICE void add_weighted(float (&sums)[2][4][4], const u32 (&weights)[QUERY_ROWS][STRIDE], const uint2 (&value)[8][2],
+                         u32 first, bool full) {
+#pragma unroll
+    for (int i = 0; i < 16; i++) {
+        int step = i / 2, m = i % 2, pair = 4 * (first + step) + quarter();
+        if (m == 1 && !full) continue;
+        u32 upper = weights[16 * m + quad()][pair], lower = weights[16 * m + 8 + quad()][pair];
+        uint2 even = value[step][0], odd = value[step][1];
+        multiply_halves(sums[m][0], upper, lower, __byte_perm(even.x, odd.x, 0x5410));
+        multiply_halves(sums[m][1], upper, lower, __byte_perm(even.x, odd.x, 0x7632));
+        multiply_halves(sums[m][2], upper, lower, __byte_perm(even.y, odd.y, 0x5410));
+        multiply_halves(sums[m][3], upper, lower, __byte_perm(even.y, odd.y, 0x7632));
+    }
+}
+
 // A lane reads four columns from `column` on, one for each instruction. So `sums[m][j][2 * half + e]`
 // is column `8 * quarter() + 4 * e + j` of the warp's 32, in row `16 * m + 8 * half + quad()`.
 DEVICE void add_values(float (&sums)[2][4][4], const QueryTile& tile, const Attention& a, const u8* values,
@@ -227,17 +244,7 @@ DEVICE void add_values(float (&sums)[2][4][4], const QueryTile& tile, const Atte
         } else {
             load(false);
         }
-#pragma unroll
-        for (int i = 0; i < 16; i++) {
-            int step = i / 2, m = i % 2, pair = 4 * (first + step) + quarter();
-            if (m == 1 && !full) continue;
-            u32 upper = tile.weights[16 * m + quad()][pair], lower = tile.weights[16 * m + 8 + quad()][pair];
-            uint2 even = value[step][0], odd = value[step][1];
-            multiply_halves(sums[m][0], upper, lower, __byte_perm(even.x, odd.x, 0x5410));
-            multiply_halves(sums[m][1], upper, lower, __byte_perm(even.x, odd.x, 0x7632));
-            multiply_halves(sums[m][2], upper, lower, __byte_perm(even.y, odd.y, 0x5410));
-            multiply_halves(sums[m][3], upper, lower, __byte_perm(even.y, odd.y, 0x7632));
-        }
+        add_weighted(sums, tile.weights, value, first, full);
     }
 }
 

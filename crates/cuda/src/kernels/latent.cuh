@@ -204,17 +204,7 @@ DEVICE void add_latents(float (&sums)[2][4][4], const LatentTile& tile, u32 at, 
         for (int i = 0; i < 16; i++) {
             value[i / 2][i % 2] = __ldg((const uint2*)(tile.rows[8 * (first + i / 2) + 2 * quarter() + i % 2] + at));
         }
-#pragma unroll
-        for (int i = 0; i < 16; i++) {
-            int step = i / 2, m = i % 2, pair = 4 * (first + step) + quarter();
-            if (m == 1 && !full) continue;
-            u32 upper = tile.scores[16 * m + quad()][pair], lower = tile.scores[16 * m + 8 + quad()][pair];
-            uint2 even = value[step][0], odd = value[step][1];
-            multiply_halves(sums[m][0], upper, lower, __byte_perm(even.x, odd.x, 0x5410));
-            multiply_halves(sums[m][1], upper, lower, __byte_perm(even.x, odd.x, 0x7632));
-            multiply_halves(sums[m][2], upper, lower, __byte_perm(even.y, odd.y, 0x5410));
-            multiply_halves(sums[m][3], upper, lower, __byte_perm(even.y, odd.y, 0x7632));
-        }
+        add_weighted(sums, tile.scores, value, first, full);
     }
 }
 
