@@ -47,6 +47,7 @@ def test_the_tensors_are_those_of_the_published_gguf(make, folder, form):
         ("gemma4", 6, ["--mixed-experts"]),
         ("gpt-oss-20b", 2, []),
         ("qwen3-next", 2, []),
+        ("inkling-2-mini", 8, []),
         ("glm-5.3-flash", 4, []),
         ("glm-4.7-flash", 2, []),
         ("deepseek-v4-flash", 2, []),
@@ -97,3 +98,12 @@ def test_an_experts_weights_are_alike_in_every_encoding(kind):
     weights = gguf.dequantize(stored.reshape(256, -1), kind)
     assert weights.std() == pytest.approx(0.01, rel=0.02)
     assert abs(weights.mean()) < 1e-4
+
+
+@pytest.mark.parametrize("kind", [Kind.Q4_0, Kind.Q4_K, Kind.Q5_K])
+def test_columns_without_a_spread_are_zero_and_leave_their_neighbours_random(kind):
+    has_spread = np.arange(16) % 3 == 1
+    matrix = Matrix("", (256, 512), 0.01 * has_spread, kind=kind)
+    (stored,) = matrix.chunks(np.random.default_rng(0))
+    runs = gguf.dequantize(stored.reshape(256, -1), kind).reshape(256, 16, -1)
+    assert runs.std(axis=(0, 2)) == pytest.approx(0.01 * has_spread, rel=0.05)

@@ -46,8 +46,6 @@ QUANTS = GRIDS | {
     Kind.IQ4_NL: Quants(2, 67.5, 113),
     Kind.MXFP4: Quants(1, 5.85, -12),
 }
-# Q4_K's and Q5_K's eight multipliers and eight minimums, all one.
-UNIT_GROUPS = [1] * 8 + [0x11] * 4
 
 
 @dataclass
@@ -115,7 +113,8 @@ def blocks(
 ) -> np.ndarray:
     """Random quants under the scales that give `spread`, after blocks of one `level` a row."""
     quants, (weights, size) = QUANTS[kind], gguf.GGML_QUANT_SIZES[kind]
-    scales = spread[:, :: weights // RUN] / np.float32(quants.random_spread)
+    runs = spread.reshape(len(spread), -1, weights // RUN)
+    scales = runs.max(axis=-1) / np.float32(quants.random_spread)
     count = scales.size * size
     stored = random.bit_generator.random_raw(-(-count // 8)).view(np.uint8)[:count]
     stored = stored.reshape(*scales.shape, size)
@@ -137,7 +136,9 @@ def blocks(
     if kind in (Kind.Q4_K, Kind.Q5_K):
         # The minimum is half of the quants' range.
         halves[..., 1] = quants.all_bits_set * scales
-        stored[..., 4:16] = UNIT_GROUPS
+        # Each run has a multiplier and a minimum: one, or zero where only the others have a spread.
+        low, high = np.split((runs > 0) | ~runs.any(axis=-1, keepdims=True), 2, axis=-1)
+        stored[..., 4:16] = np.concatenate([low, low, high * np.uint8(0x11)], axis=-1)
     return stored
 
 

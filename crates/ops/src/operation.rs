@@ -51,7 +51,8 @@ pub enum Operation {
     /// Puts a convolution's result in the rows.
     Convolve(Rows, Convolution),
     /// Says that `mixture` is routed next, by `router` after any `norm`, from rows much like `x`. A
-    /// back end may start reading the experts that it expects. This changes no result.
+    /// back end may start reading the experts that it expects. This changes no result. With a norm,
+    /// `x` must be the residual stream, since the next layer is predicted from what it later holds.
     Prefetch { mixture: MixtureId, x: Rows, norm: Option<Norm>, router: MatrixId },
     /// Picks each token's experts from its `logits`, by the mixture's [`crate::Router`]. The work
     /// between this and [`Self::Mix`] overlaps with the reads of the missing experts.

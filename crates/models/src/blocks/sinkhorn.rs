@@ -106,13 +106,13 @@ impl Weigher {
 #[derive(Debug)]
 pub struct Sinkhorn {
     weigher: Weigher,
-    pub norm: Norm,
+    norm: Norm,
     lags: bool,
 }
 
 impl Sinkhorn {
     /// For the whole pass: the block's input before its norm, and the weights for [`Self::write`].
-    pub fn read(&self, step: &mut Step, x: Rows) -> [Rows; 2] {
+    fn read(&self, step: &mut Step, x: Rows) -> [Rows; 2] {
         let all = [x.width / MIXED_STREAMS, STREAM_WEIGHTS].map(|width| step.rows(x.count, width));
         step.for_each_block(|step, block| {
             let [x, input, own] = [x, all[0], all[1]].map(|all| all.slice(block.clone()));
@@ -126,20 +126,23 @@ impl Sinkhorn {
         all
     }
 
-    pub fn write(&self, step: &mut Step, x: Rows, from: Rows, weights: Rows) {
+    fn write(&self, step: &mut Step, x: Rows, from: Rows, weights: Rows) {
         step.ops.rowwise(x, Rowwise::MixStreams { from, weights });
     }
 
-    /// `prefetch` is given the whole pass's input, and `mixer` each block's after the norm.
+    /// `mixer` is given each block's input after the norm, and the layer's feed-forward comes `next`.
     pub fn mix_tokens(
         &self,
         step: &mut Step,
         x: Rows,
-        prefetch: impl FnOnce(&mut Step, Rows),
+        next: &FeedForward,
         mut mixer: impl FnMut(&mut Step, Rows, Range<usize>) -> Rows,
     ) {
         let [input, weights] = self.read(step, x);
-        prefetch(step, input);
+        if let FeedForward::Routed(experts) = next {
+            // Without a norm, since the input is gone by the time that the layer is routed.
+            experts.prefetch(step, input, None);
+        }
         step.for_each_block(|step, block| {
             let [x, input, weights] = [x, input, weights].map(|all| all.slice(block.clone()));
             let normed = step.rms_norm(input, self.norm);
@@ -152,7 +155,7 @@ impl Sinkhorn {
         let experts = match feed_forward {
             FeedForward::Routed(experts) => experts,
             FeedForward::Dense(mlp) => {
-                return self.mix_tokens(step, x, |_, _| {}, |step, x, _| mlp.forward(step, x));
+                return self.mix_tokens(step, x, feed_forward, |step, x, _| mlp.forward(step, x));
             }
         };
         let [input, weights] = self.read(step, x);

@@ -194,12 +194,7 @@ pub struct CompressedLayer<S> {
 
 impl<S: Sight> Layer for CompressedLayer<S> {
     fn mix_tokens(&self, step: &mut Step, x: Rows) {
-        let prefetch = |step: &mut Step, input| {
-            if let FeedForward::Routed(experts) = &self.experts {
-                experts.prefetch(step, input, None);
-            }
-        };
-        self.connections[0].mix_tokens(step, x, prefetch, |step, x, block| {
+        self.connections[0].mix_tokens(step, x, &self.experts, |step, x, block| {
             let inputs = self.attention.inputs(step, x, block.clone());
             let seen = self.sight.as_ref().map(|sight| sight.look(step, x, inputs, block.clone()));
             let (rows, picks) = seen.unzip();

@@ -125,13 +125,8 @@ struct GlmLayer {
 
 impl Layer for GlmLayer {
     fn mix_tokens(&self, step: &mut Step, x: Rows) {
-        let prefetch = |step: &mut Step, input| {
-            if let FeedForward::Routed(experts) = &self.feed_forward {
-                experts.prefetch(step, input, Some(self.around_feed_forward.norm));
-            }
-        };
         let mixer = |step: &mut Step, x, block| self.mixer.forward(step, x, block);
-        self.around_mixer.mix_tokens(step, x, prefetch, mixer);
+        self.around_mixer.mix_tokens(step, x, &self.feed_forward, mixer);
     }
 
     fn feed_forward(&self, step: &mut Step, x: Rows) {

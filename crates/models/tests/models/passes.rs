@@ -18,6 +18,8 @@ struct Watcher {
     mixes: usize,
     routed: bool,
     failing_mix: Option<usize>,
+    /// The rows from which prefetches asked for a prediction after a norm.
+    normed_for_prefetch: Option<Rows>,
 }
 
 impl Operations for Watcher {
@@ -34,6 +36,9 @@ impl Operations for Watcher {
                 self.most_projected_rows = self.most_projected_rows.max(x.count);
             }
             Operation::Add { factor: Factor::Gate(_), .. } => assert!(self.routed),
+            Operation::Prefetch { x, norm: Some(_), .. } => {
+                assert_eq!(*self.normed_for_prefetch.get_or_insert(x), x);
+            }
             Operation::Route { .. } => self.routed = true,
             Operation::Mix { x, .. } => {
                 assert!(std::mem::take(&mut self.routed) && self.pass == Some(x.count));
@@ -104,6 +109,19 @@ fn dense_work_goes_by_blocks_and_routed_experts_get_the_whole_chunk() {
         let watcher = watch(&model, 1000, 64, &mut vec![0.0; model.vocabulary_size()]);
         assert_eq!((watcher.most_projected_rows, watcher.mixes), (64, routed_layers(&model)));
     }
+}
+
+#[test]
+fn a_prefetch_with_a_norm_names_the_residual_stream() {
+    let mut checked = 0;
+    for model in models() {
+        let watcher = watch(&model, 5, 4, &mut vec![0.0; model.vocabulary_size()]);
+        if let Some(rows) = watcher.normed_for_prefetch {
+            assert_eq!(rows, model.frame(5).x);
+            checked += 1;
+        }
+    }
+    assert!(checked > 0);
 }
 
 #[test]
