@@ -445,6 +445,7 @@ impl<S: Isa> Backend for CpuBackend<S> {
         let touch = &mut |bytes: &mut [u8]| touch(&mut self.pool, bytes);
         self.store.commit_rationed(mixture.0, experts.len(), touch);
         self.store.foresee(mixture.0, experts.iter().copied());
+        self.predictor.foresee(mixture);
     }
 
     fn index(&mut self) -> &mut Index {

@@ -30,6 +30,8 @@ struct Layer {
     /// Its norm and its router, once a pass has named them.
     router: Option<(Option<Norm>, MatrixId)>,
     correction: Correction,
+    /// Its experts are named before the pass, so it is never expected.
+    is_foreseen: bool,
 }
 
 pub struct Predictor {
@@ -43,7 +45,11 @@ pub struct Predictor {
 impl Predictor {
     pub fn new(manifest: &Manifest) -> Self {
         let experts = manifest.mixtures.iter().map(|mixture| mixture.experts.len());
-        let layer = |experts| Layer { router: None, correction: Correction::new(experts) };
+        let layer = |experts| Layer {
+            router: None,
+            correction: Correction::new(experts),
+            is_foreseen: false,
+        };
         Self { layers: experts.map(layer).collect(), present: None, predicted: None }
     }
 
@@ -58,6 +64,10 @@ impl Predictor {
         self.present = Some((mixture, norm.map(|_| x)));
     }
 
+    pub fn foresee(&mut self, mixture: MixtureId) {
+        self.layers[mixture.0].is_foreseen = true;
+    }
+
     pub fn has_predicted(&self, mixture: MixtureId) -> bool {
         self.predicted.is_some_and(|predicted| predicted.0 == mixture)
     }
@@ -69,7 +79,11 @@ impl Predictor {
         following: MixtureId,
         input: Rows,
     ) -> Option<(MixtureId, Rows)> {
-        let (_, residual) = self.present.take().filter(|present| present.0 == mixture)?;
+        let residual = match self.present.take() {
+            Some((present, residual)) if present == mixture => residual,
+            _ if self.layers[mixture.0].is_foreseen => None,
+            _ => return None,
+        };
         self.layers[following.0].router?;
         Some((following, residual.unwrap_or(input)))
     }
@@ -82,7 +96,7 @@ impl Predictor {
         mut workspace: &mut [u8],
         x: &[f32],
     ) {
-        let Layer { router, correction } = &mut self.layers[mixture.0];
+        let Layer { router, correction, .. } = &mut self.layers[mixture.0];
         let (norm, matrix) = router.expect("the layer has been expected");
         let (hidden, tokens) = (shape.expert.gate.columns, x.len() / shape.expert.gate.columns);
         let samples = tokens.min(SAMPLES);

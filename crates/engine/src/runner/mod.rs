@@ -272,8 +272,9 @@ impl Runner {
                 backend.write(rows, rest.split_off(..rows.floats().len()).expect("sized alike"));
             }
         } else {
-            self.tables.write_routes(backend, tokens);
+            // The rows first, or they would wait behind the experts that the routes name.
             self.tables.write(backend, (pass.runs, tokens), &memory.sequences)?;
+            self.tables.write_routes(backend, tokens);
         }
         encoded.into_iter().for_each(|image| image.write(backend, frame));
         for (number, run) in pass.runs.iter().enumerate().filter(|_| network.has_drafts()) {

@@ -112,7 +112,7 @@ impl Store {
         self.unread.clear();
         self.awaited.clear();
         self.ready.drain(..).for_each(|(_, slot)| self.memory.release(slot));
-        self.prefetches.clear();
+        self.clear_prefetches();
         self.is_prefetched.fill(false);
         self.error = None;
     }

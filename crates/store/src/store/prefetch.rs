@@ -14,24 +14,48 @@ const TOKENS_AS_ONE: usize = 6;
 const STEP_UP: f32 = 0.2;
 const STEP_DOWN: f32 = 0.1;
 
-/// How many experts of a prediction are read: as many as the disk finishes before the picks come.
-/// Any more would hold up the layer's own reads, and some of them are wrong.
+/// How many experts of a prediction are read at once: as many as the disk finishes before the picks
+/// come. Any more would hold up the layer's own reads, and some of them are wrong. So the rest start
+/// one at a time, and only on an idle disk.
 pub(super) struct Depth {
     experts: f32,
-    /// While a prediction waits for its picks: whether it named more than were read.
-    was_cut: Option<bool>,
+    waiting: Option<Waiting>,
+}
+
+/// A prediction whose picks have not come.
+struct Waiting {
+    /// Its absent experts, those of them that may start at once, and those that have started.
+    named: usize,
+    at_once: usize,
+    started: usize,
 }
 
 impl Depth {
     pub fn new() -> Self {
-        Self { experts: 1.0, was_cut: None }
+        Self { experts: 1.0, waiting: None }
     }
 
-    fn adapt(&mut self, has_landed: bool) {
-        match self.was_cut.take() {
-            Some(_) if !has_landed => self.experts = (self.experts - STEP_DOWN).max(1.0),
-            Some(true) => self.experts += STEP_UP,
-            _ => {}
+    fn expect(&mut self, named: usize, tokens: usize) {
+        let at_once = self.experts.round() as usize * tokens.div_ceil(TOKENS_AS_ONE);
+        self.waiting = Some(Waiting { named, at_once, started: 0 });
+    }
+
+    /// Whether the next prefetch waits until nothing is being read.
+    pub fn is_reached(&self) -> bool {
+        self.waiting.as_ref().is_some_and(|waiting| waiting.started >= waiting.at_once)
+    }
+
+    pub fn count_start(&mut self) {
+        self.waiting.iter_mut().for_each(|waiting| waiting.started += 1);
+    }
+
+    fn adapt(&mut self, is_idle: bool) {
+        let Some(Waiting { named, at_once, started }) = self.waiting.take() else { return };
+        let have_landed = started > at_once || (is_idle && started >= at_once.min(named));
+        if !have_landed {
+            self.experts = (self.experts - STEP_DOWN).max(1.0);
+        } else if named > at_once {
+            self.experts += STEP_UP;
         }
     }
 }
@@ -54,14 +78,11 @@ impl Store {
         needs_all
     }
 
-    /// Prefetches the first of a prediction for so many tokens, as far as the disk has the time.
+    /// Prefetches a prediction for so many tokens, as far as the disk has the time.
     /// The reads start at a later [`Self::poll`].
     pub fn prefetch_likeliest(&mut self, layer: usize, likely: &[ExpertId], tokens: usize) {
-        let depth = self.depth.experts.round() as usize * tokens.div_ceil(TOKENS_AS_ONE);
-        let is_absent = |&place: &usize| self.index.slot_of(layer, likely[place]).is_none();
-        let cut = (0..likely.len()).filter(is_absent).nth(depth);
-        self.depth.was_cut = Some(cut.is_some());
-        self.queue_prefetches(layer, likely[..cut.unwrap_or(likely.len())].iter().copied());
+        self.queue_prefetches(layer, likely.iter().copied());
+        self.depth.expect(self.prefetches.len(), tokens);
     }
 
     /// Before a pass, names all the experts that a layer will pick. The first layer's are read at
@@ -72,7 +93,7 @@ impl Store {
             self.foreseen[self.index.layout().key(layer, expert)] = true;
         }
         if layer == 0 {
-            self.prefetches.clear();
+            self.clear_prefetches();
             self.queue_foreseen(0);
             self.start_reads();
         }
@@ -95,14 +116,19 @@ impl Store {
     /// Comes when a layer's picks do.
     pub(super) fn judge_prefetches(&mut self) {
         self.collect_landed();
-        self.depth.adapt(self.prefetches.is_empty() && !self.is_reading());
+        self.depth.adapt(!self.is_reading());
+    }
+
+    pub(super) fn clear_prefetches(&mut self) {
+        self.prefetches.clear();
+        self.depth.waiting = None;
     }
 
     fn queue_prefetches(&mut self, layer: usize, experts: impl IntoIterator<Item = ExpertId>) {
         if self.remaining() == 0 {
             self.heed_limit();
         }
-        self.prefetches.clear();
+        self.clear_prefetches();
         experts.into_iter().for_each(|expert| self.queue_prefetch(layer, expert));
     }
 
@@ -121,11 +147,15 @@ mod tests {
     #[test]
     fn the_depth_follows_the_disk_up_and_down_and_never_passes_the_predictions() {
         let mut depth = Depth::new();
-        for (room, named, expected) in [(5.0, 8.0, 5.0), (0.0, 8.0, 1.0), (9.0, 3.0, 3.0)] {
+        for (room, named, expected) in [(5, 8, 5.0), (0, 8, 1.0), (9, 3, 3.0)] {
             for _ in 0..60 {
-                let read = depth.experts.round().min(named);
-                depth.was_cut = Some(read < named);
-                depth.adapt(read <= room);
+                depth.expect(named, 1);
+                let mut started = 0;
+                while started < named && (!depth.is_reached() || started <= room) {
+                    depth.count_start();
+                    started += 1;
+                }
+                depth.adapt(started <= room);
             }
             assert!((depth.experts - expected).abs() < 0.75, "{} for {room}", depth.experts);
         }

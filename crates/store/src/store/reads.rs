@@ -21,9 +21,11 @@ impl Store {
         while let Some(&(layer, expert)) = self.prefetches.front()
             && self.unread.is_empty()
             && self.awaited.is_empty()
+            && !(self.depth.is_reached() && self.is_reading())
             && (self.index.slot_of(layer, expert).is_some() || self.start(layer, expert, true))
         {
             self.prefetches.pop_front();
+            self.depth.count_start();
         }
         self.reader.submit();
     }

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use spillway_store::{Access, Counters, Error, ExpertId, Files, Result, Store};
 
@@ -109,6 +109,22 @@ fn a_prefetch_starts_only_when_the_layers_own_reads_have_ended() {
     assert_eq!(store.reads(), 2);
     while store.wait().unwrap().is_some() {}
     assert!(store.index().slot_of(1, 3).is_some());
+}
+
+#[test]
+fn past_its_depth_a_prediction_is_read_one_expert_at_a_time_until_its_picks_come() {
+    let disk = Disk::new();
+    let mut store = disk.store(Access::Direct, 8);
+    store.prefetch_likeliest(1, &[4, 3, 2, 1], 1);
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while let before @ ..3 = store.reads() {
+        store.poll();
+        assert!(store.reads() <= before + 1 && Instant::now() < deadline);
+    }
+    check_layer(&disk, &mut store, 1, &[2, 3, 4]).unwrap();
+    store.poll();
+    assert_eq!(store.index().counters(), Counters { hits: 3, misses: 0 });
+    assert!(store.index().slot_of(1, 1).is_none());
 }
 
 #[test]
