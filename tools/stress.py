@@ -262,6 +262,7 @@ def main() -> None:
     parser.add_argument("--patience", type=float, default=900, help="seconds until one is lost")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_intermixed_args()
+    args.spillway = args.spillway.absolute()
     flags = ["--memory", f"{args.memory / 1e6:f}MB", *args.flags]
 
     # Not in /tmp, which may be memory.
