@@ -112,12 +112,29 @@ KERNEL(shortlist, THREADS, 4, Rowwise) {
     entry[0] = first, entry[1] = second, entry[2] = third, entry[3] = at_first, entry[4] = at_second;
 }
 
+// Calls `use(i, term(i))` in order, for this thread's `i` under `count`. A long run is bound by the
+// latency of its loads, so several terms are made before any is used.
+template <class Term, class Use>
+DEVICE void for_terms(u32 team, u32 count, Term term, Use use) {
+    constexpr int AHEAD = 8;
+    u32 i = threadIdx.x % team;
+#pragma unroll 1
+    for (; i + (AHEAD - 1) * team < count; i += AHEAD * team) {
+        float terms[AHEAD];
+#pragma unroll
+        for (int k = 0; k < AHEAD; k++) terms[k] = term(i + k * team);
+#pragma unroll
+        for (int k = 0; k < AHEAD; k++) use(i + k * team, terms[k]);
+    }
+#pragma unroll 4
+    for (; i < count; i += team) use(i, term(i));
+}
+
 // Folds `term(i)` for every `i` under `count` by `join`. Each of the team's threads gets the result.
 template <class Term, class Join>
 DEVICE float fold(u32 team, u32 count, float result, Term term, Join join) {
     __shared__ float parts[WARPS];
-#pragma unroll 4
-    for (u32 i = threadIdx.x % team; i < count; i += team) result = join(result, term(i));
+    for_terms(team, count, term, [&](u32, float value) { result = join(result, value); });
 #pragma unroll
     for (int distance = 16; distance > 0; distance /= 2) result = join(result, exchange(result, distance));
     if (team == 32) return result;
@@ -165,8 +182,8 @@ KERNEL(rowwise_runs, THREADS, 4, Rowwise) {
     float mean = a.centered ? __fdividef(sum_terms(a.team, a.run, [&](u32 i) { return from[i]; }), (float)a.run) : 0;
     float squares = sum_terms(a.team, a.run, [&](u32 i) { return (from[i] - mean) * (from[i] - mean); });
     float factor = inverse_root_mean(squares, a.run, a.epsilon);
-#pragma unroll 4
-    for (u32 i = member; i < a.run; i += a.team) {
-        x[i] = (from[i] - mean) * factor * (a.second.start ? a.second.at(0, start + i) : 1.0f);
-    }
+    auto normed = [&](u32 i) { return (from[i] - mean) * factor; };
+    auto store = [&](u32 i, float value) { x[i] = value; };
+    if (!a.second.start) return for_terms(a.team, a.run, normed, store);
+    for_terms(a.team, a.run, [&](u32 i) { return normed(i) * a.second.at(0, start + i); }, store);
 }

@@ -12,6 +12,8 @@ pub fn rowwise_operations_match_the_reference_in_any_pieces(subject: &Subject) {
     let mut scene = Scene::new(20);
     scene.all_rowwise(9, 3, 17);
     scene.all_rowwise(3, 4, 320);
+    // Longer than a GPU's threads load at once.
+    scene.all_rowwise(2, 2, 2400);
     subject.check(&scene);
 }
 
