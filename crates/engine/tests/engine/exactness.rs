@@ -75,7 +75,7 @@ pub fn logits_do_not_depend_on_the_budget_or_the_threads(backend: Backend) {
         let mut tiered = tight.clone();
         tiered.memory = None;
         let is_tiered = model.plan(&tiered).unwrap().host_expert_slots() > 0;
-        assert_eq!(is_tiered, backend == Backend::Cuda);
+        assert_eq!(is_tiered, tight.gpu_memory.is_some());
         for options in [&tight].into_iter().chain(is_tiered.then_some(&tiered)) {
             let mut session = load(&model, options);
             for _cold_then_warm in 0..2 {
