@@ -58,7 +58,7 @@ def apart(folder: str | Path) -> dict[str, str]:
 
 @contextmanager
 def serving(
-    spillway: Path,
+    spillway: str | Path,
     model: str | Path,
     flags: list[str],
     state: Path,

@@ -254,7 +254,7 @@ def main() -> None:
     )
     parser.add_argument("model", type=Path, help="a single GGUF file or a folder")
     parser.add_argument("flags", nargs="*")
-    parser.add_argument("--spillway", type=Path, default="target/release/spillway")
+    parser.add_argument("--spillway", default="target/release/spillway")
     parser.add_argument("--memory", type=size_bytes, required=True)
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--clients", type=int, default=32)
@@ -262,7 +262,6 @@ def main() -> None:
     parser.add_argument("--patience", type=float, default=900, help="seconds until one is lost")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_intermixed_args()
-    args.spillway = args.spillway.absolute()
     flags = ["--memory", f"{args.memory / 1e6:f}MB", *args.flags]
 
     # Not in /tmp, which may be memory.
