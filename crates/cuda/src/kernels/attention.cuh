@@ -188,8 +188,7 @@ DEVICE float2 weigh_row(QueryTile& tile, const Attention& a, u32 row, uint2 toke
     for (int i = 0; i < 4; i++) {
         if (is_seen(i)) top = fmaxf(top, scores[i]);
     }
-#pragma unroll
-    for (int distance = 16; distance > 0; distance /= 2) top = fmaxf(top, exchange(top, distance));
+    top = max_lanes(top);
     u32 halves[4];
 #pragma unroll
     for (int i = 0; i < 4; i++) {

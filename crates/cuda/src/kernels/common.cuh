@@ -47,6 +47,13 @@ DEVICE T sum_lanes(T value) {
     return value;
 }
 
+// The highest of a warp's values, in all of its lanes.
+DEVICE float max_lanes(float value) {
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2) value = fmaxf(value, exchange(value, distance));
+    return value;
+}
+
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
 DEVICE float softplus(float x) { return fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x))); }

@@ -58,8 +58,7 @@ KERNEL(attend_streams, THREADS, 2, Depth) {
 #pragma unroll
         for (int part = 0; part < WARPS; part++) squares += parts[0][part][min((u32)lane(), count - 1)], dot += parts[1][part][min((u32)lane(), count - 1)];
         float factor = inverse_root_mean(squares, a.width, 1e-6f), score = dot * factor * rsqrtf((float)a.width), top = score;
-#pragma unroll
-        for (int distance = 16; distance > 0; distance /= 2) top = fmaxf(top, exchange(top, distance));
+        top = max_lanes(top);
         float odds = lane() < count ? __expf(score - top) : 0;
         shares[lane()] = factor * __fdividef(odds, sum_lanes(odds));
     }

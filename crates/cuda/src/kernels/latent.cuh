@@ -183,8 +183,7 @@ DEVICE float2 weigh_latents(u32* scores, u32 count, float scale) {
     for (int i = 0; i < 4; i++) {
         if (4 * lane() + i < count) top = fmaxf(top, __uint_as_float(bits[i]) * scale);
     }
-#pragma unroll
-    for (int distance = 16; distance > 0; distance /= 2) top = fmaxf(top, exchange(top, distance));
+    top = max_lanes(top);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
         bits[i] = 4 * lane() + i < count ? to_half(__expf(__uint_as_float(bits[i]) * scale - top)) : 0;
